@@ -1,0 +1,61 @@
+"""Compiler Lab: a PyTorch 2 style compiler that you can watch.
+
+The names below are the whole public API. Each is imported on first use, so that `import compiler_lab`
+costs nothing and `compile` works without any Jupyter package.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from compiler_lab.api import GraphBreakError, compile, disable, graph_break, mark_dynamic, reset
+    from compiler_lab.backends import list_backends, register_backend
+    from compiler_lab.report import Report, explain, load, report_of
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GraphBreakError",
+    "Report",
+    "compile",
+    "disable",
+    "explain",
+    "graph_break",
+    "list_backends",
+    "load",
+    "mark_dynamic",
+    "register_backend",
+    "report_of",
+    "reset",
+]
+
+_HOMES = {
+    "api": ("GraphBreakError", "compile", "disable", "graph_break", "mark_dynamic", "reset"),
+    "backends": ("list_backends", "register_backend"),
+    "report": ("Report", "explain", "load", "report_of"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            globals()[name] = value = getattr(import_module(f"{__name__}.{module}"), name)
+            return value
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Called by `%load_ext compiler_lab`."""
+    from compiler_lab.notebook import register
+
+    register(shell)
+
+
+def _jupyter_labextension_paths() -> list[dict[str, str]]:
+    return [{"src": "labextension", "dest": "compiler-lab"}]

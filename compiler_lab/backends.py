@@ -1,0 +1,53 @@
+"""The named back ends, and the one door through which a captured graph reaches any of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from compiler_lab.compiled import CompiledGraph
+from compiler_lab.options import Options, require_known
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule
+
+Backend = Callable[..., Callable[..., Any]]
+
+# Each built-in back end is the pipeline, stopped after the pass named here.
+_LAST_PASS = {"lab": "plan", "eager": None, "aot_eager": "aten", "prims": "prims"}
+_ALIASES = {"inductor": "lab"}
+_registered: dict[str, Backend] = {}
+
+
+def list_backends() -> list[str]:
+    """The names that `backend=` accepts."""
+    return [*_LAST_PASS, *_registered]
+
+
+def register_backend(name: str, fn: Backend) -> None:
+    """Make `backend=name` mean `fn(graph_module, example_inputs) -> callable`."""
+    if not isinstance(name, str) or not callable(fn):
+        raise TypeError("register_backend takes a name and a function of (graph_module, example_inputs).")
+    if name in _LAST_PASS or name in _ALIASES:
+        raise ValueError(f"{name!r} is a built-in back end. Choose another name.")
+    _registered[name] = fn
+
+
+def check_backend(backend: str | Backend) -> None:
+    if not callable(backend) and backend not in _ALIASES:
+        require_known("back end", backend, list_backends())
+
+
+def rule_names() -> list[str]:
+    """The names that `options={"off": ...}` accepts."""
+    return ["fusion"]
+
+
+def compile_graph(graph: GraphModule, example_inputs: Sequence[Any], options: Options) -> CompiledGraph:
+    """Hand `graph` to the chosen back end. Only a user's own back end can make this raise."""
+    backend = options.backend
+    if isinstance(backend, str):
+        backend = _registered.get(backend) or _ALIASES.get(backend, backend)
+    if callable(backend):
+        return CompiledGraph(backend(graph, list(example_inputs)))
+    return CompiledGraph(graph.forward)

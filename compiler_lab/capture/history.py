@@ -1,0 +1,63 @@
+"""What capture has done for one compiled callable. Reports are made from this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+from compiler_lab.compiled import CompiledGraph
+from compiler_lab.ir.origin import Span
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule
+
+
+@dataclass
+class Break:
+    """A place where capture stopped and CPython ran an instruction. Repeats are counted, not listed."""
+
+    filename: str  # With `line`: the innermost frame that is the user's own, not a library's.
+    line: int
+    reason: str
+    hint: str
+    stack: tuple[Span, ...] = ()  # Every inlined frame, outermost first.
+    instruction: str = ""
+    live: dict[str, str] = field(default_factory=dict)  # Variable name -> a description such as "f32[8, 4]".
+    count: int = 0
+
+
+@dataclass
+class Recompile:
+    function: str
+    filename: str
+    line: int
+    reason: str  # The guard that failed, with the old and the new value.
+
+
+@dataclass
+class Segment:
+    """One stretch of captured code: from a function's start or a break, to its return or the next break."""
+
+    name: str
+    original: CodeType  # The code of the outermost frame.
+    rewritten: CodeType  # The code object that runs in its place.
+    guards: list[str]
+    fx: GraphModule | None = None  # None if the stretch has no tensor work. Nodes have `meta["origin"]`.
+    compiled: CompiledGraph | None = None
+    ends_in: Break | None = None
+    resumes: Break | None = None
+    inlined: list[CodeType] = field(default_factory=list)
+    seconds: float = 0.0  # Spent in capture, without the back end.
+    calls: int = 0
+    inputs: tuple[Any, ...] | None = None  # The graph's latest inputs, held only under `History.keep_inputs`.
+
+
+@dataclass
+class History:
+    segments: list[Segment] = field(default_factory=list)  # In the order that they were compiled.
+    breaks: list[Break] = field(default_factory=list)
+    recompiles: list[Recompile] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # Anything else that ran eagerly or may differ, and why.
+    errors: list[str] = field(default_factory=list)  # Faults of capture. A back end's are in its `CompiledGraph`.
+    keep_inputs: bool = False

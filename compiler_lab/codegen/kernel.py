@@ -1,0 +1,35 @@
+"""A generated kernel: its source, and what each line of it came from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from compiler_lab.ir.listing import Line, Listing
+from compiler_lab.ir.origin import Origin
+
+
+@dataclass
+class Kernel:
+    """One distinct piece of generated code. Repeated layers launch the same kernel many times."""
+
+    name: str
+    language: Literal["triton", "cpp"]
+    text: tuple[Line, ...]
+    groups: list[str] = field(default_factory=list)  # Ids of the fusion groups that launch it.
+    origins: list[Origin] = field(default_factory=list)  # Of every operation in any of those groups.
+    phase: Literal["forward", "backward"] = "forward"
+    runs: bool = True  # False for Triton made for an absent GPU, and for what could not be built.
+    target: str = "cpu"  # Or a GPU architecture such as "sm_90".
+    assembly: dict[str, str] = field(default_factory=dict)  # "ttir", "ttgir" and "ptx", once Triton is built.
+
+    @property
+    def source(self) -> str:
+        return str(self.listing())
+
+    @property
+    def lines(self) -> set[tuple[str, int]]:
+        return {line for origin in self.origins for line in origin.lines}
+
+    def listing(self) -> Listing:
+        return Listing("python" if self.language == "triton" else "cpp", self.text)

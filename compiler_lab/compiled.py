@@ -1,0 +1,48 @@
+"""What a back end makes of one captured graph: something to call, and the record of how it was made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+from compiler_lab.ir.listing import Listing
+
+if TYPE_CHECKING:
+    from compiler_lab.codegen.kernel import Kernel
+    from compiler_lab.fuse.decisions import Decision
+    from compiler_lab.runtime.executor import Executable
+
+
+class Artifact(Protocol):
+    def listing(self) -> Listing: ...
+
+
+@dataclass
+class Stage:
+    """The result of one row of the table of passes."""
+
+    name: str
+    title: str
+    summary: str
+    artifact: Artifact
+    seconds: float
+
+
+@dataclass
+class CompiledGraph:
+    """`run` takes the graph's inputs in order and returns its outputs.
+
+    Where `atomic` is true, a call that raises has written to none of its inputs.
+    """
+
+    run: Callable[..., Sequence[Any]]
+    atomic: bool = False
+    stages: list[Stage] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
+    library_calls: list[str] = field(default_factory=list)
+    fallbacks: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # Why it runs eagerly, when that is no fault of ours.
+    errors: list[str] = field(default_factory=list)  # Faults of ours, after which it runs eagerly.
+    executable: Executable | None = None  # Present when generated code is what runs.

@@ -1,0 +1,1 @@
+"""What every stage shares: graphs, symbolic sizes, origins and printed listings."""

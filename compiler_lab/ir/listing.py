@@ -1,0 +1,36 @@
+"""The printed form of a stage: lines of text that know what they came from.
+
+Every stage's artifact can print itself as a `Listing`. That is all that golden tests and the report
+need to know of it. Ids are unique in one compiled graph, as "<stage>:<name>":
+
+    Line("sin: f32[8] = sin(cos)", id="prims:sin", inputs=("prims:cos",), parents=("aten:sin",), origins=(...))
+
+Lines that make up one thing, such as a fusion group, may share an id.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from compiler_lab.ir.origin import Origin
+
+Language = Literal["python", "cpp", "text"]
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    text: str
+    id: str = ""  # Empty for a line that stands for no node, such as a brace.
+    inputs: tuple[str, ...] = ()  # Lines of this listing whose results it reads: the edges of a picture.
+    parents: tuple[str, ...] = ()  # Lines of the previous stage that it was made from.
+    origins: tuple[Origin, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    language: Language
+    lines: tuple[Line, ...]
+
+    def __str__(self) -> str:
+        return "".join(f"{line.text}\n" for line in self.lines)

@@ -1,0 +1,30 @@
+"""Where a node came from in the user's program."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A stretch of source in one function. Lines count from 1 and columns from 0, as in `co_positions`."""
+
+    filename: str
+    line: int
+    function: str = ""
+    end_line: int | None = None
+    column: int | None = None
+    end_column: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """The inlined calls that led to an operation, outermost first, and the module that was running."""
+
+    stack: tuple[Span, ...]
+    module: str = ""  # A path such as "model.layer1.0.conv1", or "" outside any module.
+    variable: str = ""  # The name that the program gave the result, if it gave one.
+
+    @property
+    def lines(self) -> frozenset[tuple[str, int]]:
+        return frozenset((span.filename, span.line) for span in self.stack)
