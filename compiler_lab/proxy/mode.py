@@ -1,0 +1,120 @@
+"""The dispatch mode under which every ATen operator gives proxies instead of computing."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from compiler_lab.ir.symbolic import SizeEnv, size_of, sizes_of
+from compiler_lab.proxy.infer import infer
+from compiler_lab.proxy.tensor import Meta, Proxy, map_leaves
+
+# A graph is traced twice, by capture and again to ATen, and its layers repeat. A remembered answer
+# is valid for as long as the guards that it left in the environment are, so each has its own memo.
+_memos: WeakKeyDictionary[SizeEnv, dict[Any, Any]] = WeakKeyDictionary()
+
+
+class ProxyMode(TorchDispatchMode):
+    def __init__(self, env: SizeEnv) -> None:
+        super().__init__()
+        self.env = env
+        self._memo = _memos.setdefault(env, {})
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise PyTorch imports Dynamo, which takes seconds, only to switch it off.
+
+    def from_real(self, tensor: torch.Tensor, name: str, dynamic_dims: Collection[int] = ()) -> Proxy:
+        """A proxy for `tensor`. The sizes in `dynamic_dims` become symbols, unless they are 0 or 1.
+
+        A stride that is the extent of the dimensions inside it is written in terms of their sizes.
+        Any other becomes a symbol too. A caller must guard each stride to equal the proxy's. The
+        storage offset is always 0: nothing traced may depend on where in its storage an input starts.
+        """
+        shape = [
+            self.env.symbol(f"{name}.shape[{dim}]", size) if dim in dynamic_dims and size > 1 else size
+            for dim, size in enumerate(tensor.shape)
+        ]
+        strides: list[Any] = list(tensor.stride())
+        if any(isinstance(size, torch.SymInt) for size in shape):
+            extents: dict[int, Any] = {0: 0, 1: 1}
+            for dim in sorted(range(tensor.ndim), key=lambda dim: (tensor.stride(dim), -dim)):
+                step = tensor.stride(dim)
+                if step not in extents:
+                    extents[step] = self.env.symbol(f"{name}.stride({dim})", step)
+                strides[dim] = extents[step]
+                extents.setdefault(step * tensor.shape[dim], strides[dim] * shape[dim])
+        proxy = Proxy(Meta(tuple(shape), tuple(strides), tensor.dtype, tensor.device), self)
+        return proxy.requires_grad_() if tensor.requires_grad else proxy  # type: ignore[return-value]
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_composite(op):  # Reached in inference mode, which skips the layer that would have expanded it.
+            with self:
+                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        return self.dispatch(op, args, kwargs)
+
+    def dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The proxies that `op` returns."""
+        key = (op, _signature(args), _signature(kwargs), torch.get_default_dtype())
+        if key not in self._memo:
+            with torch._C._DisableAutocast():
+                self._memo[key] = infer(op, args, kwargs, self)
+        metas, returns = self._memo[key], op._schema.returns
+        if len(returns) == 1:
+            return self._result(op, returns[0], metas, args, kwargs)
+        return tuple(self._result(op, r, m, args, kwargs) for r, m in zip(returns, metas or (), strict=True)) or None
+
+    def _result(self, op: OpOverload, declared: Any, metas: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        memory = None
+        if declared.alias_info and declared.alias_info.is_write:
+            written = _argument_with_alias(op, declared.alias_info.before_set, args, kwargs)
+            if isinstance(written, Proxy) and _signature(written) != _signature(metas):
+                written.set_geometry(metas)
+            return written
+        if is_view(op):
+            memory = getattr(args[0], "memory", None)
+        return map_leaves(lambda meta: Proxy(meta, self, memory) if isinstance(meta, Meta) else meta, metas)
+
+
+@cache
+def is_view(op: OpOverload) -> bool:
+    """Whether the results of `op` share memory with its first argument."""
+    undeclared = (torch.ops.aten._unsafe_view, torch.ops.aten.unsafe_split, torch.ops.aten.unsafe_split_with_sizes)
+    return bool(op.is_view) or op.overloadpacket in undeclared
+
+
+@cache
+def is_composite(op: OpOverload) -> bool:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return has_kernel(op.name(), "CompositeImplicitAutograd") and not has_kernel(op.name(), "CPU")  # type: ignore[no-any-return]
+
+
+def _argument_with_alias(op: OpOverload, alias: set[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    for position, argument in enumerate(op._schema.arguments):
+        if argument.alias_info and argument.alias_info.before_set == alias:
+            return args[position] if position < len(args) else kwargs[argument.name]
+    return args[0]
+
+
+def _signature(value: Any) -> Any:
+    """Something hashable that tells apart any two arguments for which an operator's metadata may differ."""
+    if isinstance(value, torch.Tensor):
+        value = Meta.of(value)
+    if isinstance(value, Meta):
+        return (sizes_of(value.shape), sizes_of(value.strides), size_of(value.offset), value.dtype, value.device)
+    if isinstance(value, list | tuple):
+        return tuple(map(_signature, value))
+    if isinstance(value, dict):
+        return tuple((key, _signature(item)) for key, item in value.items())
+    if isinstance(value, torch.SymInt):
+        return int, size_of(value)
+    if isinstance(value, torch.SymFloat | torch.SymBool):
+        return type(value), repr(value)
+    return type(value), value

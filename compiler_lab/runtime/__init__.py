@@ -1,0 +1,1 @@
+"""Building generated kernels, and running a graph's plan."""
