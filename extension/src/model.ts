@@ -1,0 +1,93 @@
+/** What the panes of one explorer share: the report, the selection, the times and the live channel. */
+
+import { type Channel, DISCONNECTED } from "./channel";
+import { placesOf, readProgress, type Report } from "./document";
+import { Signal } from "./dom";
+import { Links } from "./links";
+import { makeSheets, type Row, type Sheet } from "./sheets";
+import { Times } from "./times";
+
+export interface Selection {
+  row: Row | null;
+  marked: Set<Row>;
+  source?: Row; // The line that the source pane should bring into view.
+}
+
+/** What differs between the places that show an explorer. */
+export interface Host {
+  layoutWorkerSource(): Promise<string>;
+  fills?: boolean; // It has a panel or a page to itself.
+  openInPanel?: () => void;
+}
+
+export class Model {
+  readonly sheets: Sheet[];
+  readonly links: Links;
+  readonly selected = new Signal();
+  readonly updated = new Signal(); // The times, the verdict or the connection changed.
+  selection: Selection = { row: null, marked: new Set() };
+  times: Times;
+  timingState = "finished";
+  private channel: Channel | null = null;
+  private unsubscribe = () => {};
+
+  constructor(
+    readonly report: Report,
+    readonly host: Host,
+  ) {
+    this.sheets = makeSheets(report);
+    this.links = new Links(report, this.sheets);
+    this.times = new Times(report, this.links);
+  }
+
+  sheet(name: string): Sheet | undefined {
+    return this.sheets.find((sheet) => sheet.name === name);
+  }
+
+  select(row: Row | null | undefined): void {
+    if (row) this.mark(this.links.relatives(row), row, this.mostTellingSource(row));
+    else this.mark(new Set());
+  }
+
+  mark(marked: Set<Row>, row: Row | null = null, source?: Row): void {
+    this.selection = { row, marked, source };
+    this.selected.emit();
+  }
+
+  /** The innermost call that is not PyTorch's own: `self.dense(x)` says more than `F.linear(...)`. */
+  private mostTellingSource(row: Row): Row | undefined {
+    const stack = placesOf(this.report, this.links.origins(row).slice(0, 1));
+    const place = stack.findLast(({ filename }) => !filename.startsWith("torch/")) ?? stack.at(-1);
+    return place && this.links.sourceRow(place);
+  }
+
+  get connected(): boolean {
+    return this.channel?.connected ?? false;
+  }
+
+  ask(request: string, parameters?: object): Promise<unknown> {
+    return this.channel?.ask(request, parameters) ?? Promise.reject(new Error(DISCONNECTED));
+  }
+
+  connect(channel: Channel | null): void {
+    this.unsubscribe();
+    this.channel = channel;
+    if (!channel) return;
+    this.unsubscribe = channel.changed.connect(() => this.takeProgress(channel.progress));
+    this.takeProgress(channel.progress);
+  }
+
+  private takeProgress(text: string): void {
+    if (text) {
+      const { timing, verdict, state } = readProgress(JSON.parse(text), "the progress");
+      this.timingState = state;
+      this.update({ timing, verdict });
+    } else this.updated.emit();
+  }
+
+  update({ timing, verdict }: Pick<Report, "timing" | "verdict">): void {
+    Object.assign(this.report, { timing, verdict });
+    this.times = new Times(this.report, this.links);
+    this.updated.emit();
+  }
+}

@@ -1,0 +1,180 @@
+/** The stepper: graph, break, resume, in the order that they ran. */
+
+import { type Break, labelOf, type Report, type Segment } from "../document";
+import { button, type Child, fill, h, icon, iconButton } from "../dom";
+import { duration, plural } from "../format";
+import { type Model } from "../model";
+import { functionName, type Row, segmentTitle } from "../sheets";
+import { facts, liveButton, type Pane, paragraph, section, statusArea } from "./pane";
+
+type Stop = { kind: "segment"; index: number; segment: Segment } | { kind: "break"; index: number; stop: Break };
+
+export class BreaksPane implements Pane {
+  readonly body: HTMLElement;
+  readonly tools = [
+    iconButton("left", "Step back (Left arrow)", () => this.step(-1)),
+    iconButton("right", "Step forward (Right arrow)", () => this.step(1)),
+  ];
+  private stops: Stop[];
+  private position = 0;
+  private timeline = h("div", "cl-timeline");
+  private card = h("div", { class: "cl-card", "aria-live": "polite" });
+
+  constructor(private model: Model) {
+    this.stops = stopsOf(model.report);
+    const onkeydown = (event: KeyboardEvent) => {
+      if (event.key !== "ArrowLeft" && event.key !== "ArrowRight") return;
+      event.preventDefault();
+      this.step(event.key === "ArrowLeft" ? -1 : 1);
+      this.body.focus();
+    };
+    this.body = h("div", { class: "cl-page", tabindex: 0, onkeydown }, this.timeline, this.card);
+    this.position = Math.max(this.positionOf(0), 0);
+    this.draw();
+  }
+
+  goTo(index: number): void {
+    this.moveTo(this.positionOf(index));
+  }
+
+  /** To the next or the previous break, going round at the ends. */
+  skip(direction: 1 | -1): void {
+    const breaks = this.stops.flatMap((stop, position) => (stop.kind === "break" ? [position] : []));
+    if (direction === -1) breaks.reverse();
+    this.moveTo(breaks.find((position) => (position - this.position) * direction > 0) ?? breaks[0] ?? -1);
+  }
+
+  private step(direction: 1 | -1): void {
+    this.moveTo(this.position + direction);
+  }
+
+  private positionOf(index: number): number {
+    return this.stops.findIndex((stop) => stop.kind === "break" && stop.index === index);
+  }
+
+  private moveTo(position: number): void {
+    const stop = this.stops[position];
+    if (!stop) return;
+    this.position = position;
+    this.draw();
+    if (stop.kind === "break") this.model.select(this.model.links.sourceRow(stop.stop));
+    else this.markSegment(stop.index, stop.segment);
+  }
+
+  private markSegment(index: number, segment: Segment): void {
+    const { sheets, links, report } = this.model;
+    const rows = sheets.flatMap((sheet) => sheet.rows).filter((row) => row.segment === index);
+    const origins = new Set(segment.graph?.stages[0]?.lines.flatMap((line) => line.origins));
+    const places = [...origins].flatMap((origin) => report.origins[origin]?.stack ?? []).map((at) => report.places[at]);
+    const source = places.flatMap((place): Row | [] => (place && links.sourceRow(place)) ?? []);
+    this.model.mark(new Set([...rows, ...source]), null, source.at(-1));
+  }
+
+  private draw(): void {
+    const chips = this.stops.map((stop, position) => {
+      const chip = button(this.titleOf(stop), () => (this.moveTo(position), this.body.focus()), {
+        class: `cl-stop cl-stop-${stop.kind}`,
+        "aria-current": position === this.position && "step",
+      });
+      if (stop.kind === "break") chip.prepend(icon("break"));
+      return chip;
+    });
+    fill(this.timeline, chips);
+    this.timeline.scrollLeft = (chips[this.position]?.offsetLeft ?? 0) - this.timeline.clientWidth / 2;
+    const stop = this.stops[this.position];
+    if (!stop || !this.model.report.breaks.length) fill(this.card, [paragraph("There are no graph breaks.")]);
+    else if (stop.kind === "break") fill(this.card, this.describeBreak(stop.index, stop.stop));
+    else fill(this.card, this.describeSegment(stop.index, stop.segment));
+  }
+
+  private titleOf(stop: Stop): string {
+    if (stop.kind === "break") return `Break ${stop.index + 1}`;
+    const title = segmentTitle(this.model.report, stop.index);
+    if (stop.segment.resumes === null) return stop.segment.graph ? title : "Start";
+    return stop.segment.graph ? `Resume: ${title.toLowerCase()}` : "Resume";
+  }
+
+  private describeBreak(index: number, stop: Break): Child[] {
+    const { report, links } = this.model;
+    const frames = stop.stack.flatMap((at) => report.places[at] ?? []);
+    const stack = frames.map((place) => {
+      const row = links.sourceRow(place);
+      const where = button(labelOf(report, place), () => this.model.select(row), { class: "cl-link" });
+      return h("div", "cl-frame", where, ` in ${functionName(place.function)} `, h("code", {}, row?.text.trim()));
+    });
+    return [
+      h("div", "cl-card-title", `Break ${index + 1} of ${report.breaks.length}, at ${labelOf(report, stop)}`),
+      h("div", "cl-code", links.sourceRow(stop)?.text.trim()),
+      paragraph(stop.reason),
+      section("Fix", paragraph(stop.hint), ...this.describeFix(index, stop)),
+      section("Cost", paragraph(costOf(report, index, stop))),
+      stop.live.size > 0 && section("Live values", facts([...stop.live].map(([name, v]) => [name, h("code", {}, v)]))),
+      stop.instruction && section("Instruction", h("code", {}, stop.instruction)),
+      stack.length > 0 && section("Call stack", ...stack),
+    ];
+  }
+
+  private describeFix(index: number, { fix }: Break): Child[] {
+    if (!fix) return [];
+    const indent = /^\s*/.exec(fix.before)?.[0].length ?? 0;
+    const side = (text: string, sign: string, style: string) =>
+      text.split("\n").map((line) => h("div", style, `${sign} ${line.slice(indent)}`));
+    const status = statusArea();
+    const verify = liveButton(this.model, "Verify", status, async () => [
+      paragraph(String(await this.model.ask("verify", { index }))),
+    ]);
+    return [
+      h("div", "cl-code cl-diff", ...side(fix.before, "−", "cl-removed"), ...side(fix.after, "+", "cl-added")),
+      h("div", "cl-actions", verify, paragraph(`${fix.caveat} Verify runs your code again, on copies.`, "cl-muted")),
+      status,
+    ];
+  }
+
+  private describeSegment(index: number, segment: Segment): Child[] {
+    const { report, times } = this.model;
+    const { graph, resumes, ends_in } = segment;
+    const replayed = times.of(index, "compiled");
+    const start = resumes === null ? "Capture starts here" : `After break ${resumes + 1}, capture resumes`;
+    const end = ends_in === null ? "runs to the end" : `stops at break ${ends_in + 1}`;
+    const entries: [string, string | undefined][] = [
+      ["Function", functionName(segment.name)],
+      ["Calls", `${segment.calls}`],
+      ["Guards", `${segment.guards.length}`],
+      ["Kernels", graph ? [...new Set(graph.kernels.map(({ name }) => name))].join(", ") : ""],
+      ["Time", replayed && `${duration(replayed.median_us)} a call, replayed`],
+    ];
+    return [
+      h("div", "cl-card-title", segmentTitle(report, index)),
+      paragraph(`${start} and ${end}.`),
+      facts(entries.filter(([, value]) => value)),
+    ];
+  }
+}
+
+function stopsOf(report: Report): Stop[] {
+  const stops: Stop[] = [];
+  const placed = new Set<number>();
+  const place = (index: number | null) => {
+    const stop = index === null ? undefined : report.breaks[index];
+    if (index === null || !stop || placed.has(index)) return;
+    placed.add(index);
+    stops.push({ kind: "break", index, stop });
+  };
+  report.segments.forEach((segment, index) => {
+    place(segment.resumes);
+    stops.push({ kind: "segment", index, segment });
+    place(segment.ends_in);
+  });
+  report.breaks.forEach((_, index) => place(index));
+  return stops;
+}
+
+function costOf(report: Report, index: number, stop: Break): string {
+  const after = report.segments.filter((segment) => segment.resumes === index);
+  const graphs = after.filter((segment) => segment.graph).length;
+  const guards = after[0]?.guards.length ?? 0;
+  const returns = `It was reached ${plural(stop.count, "time")}. Each time, Python takes over`;
+  const checks = guards ? `, then checks ${plural(guards, "more guard")}` : "";
+  const split = graphs ? ` It adds ${plural(graphs, "graph")}, and nothing is fused across it.` : "";
+  return `${returns}${checks}.${split}`;
+}

@@ -1,0 +1,63 @@
+/** Every pane that a report can show: one for each of its sheets, then the tools. */
+
+import { type Model } from "../model";
+import { BreaksPane } from "./breaks";
+import { CodePane } from "./code";
+import { detailsPane } from "./details";
+import { KernelPane } from "./kernels";
+import { type PaneKind } from "./pane";
+import { passesPane } from "./passes";
+import { recompilesPane } from "./recompiles";
+import { TimingPane } from "./timing";
+import { WhyPane } from "./why";
+
+export function catalogue(model: Model): PaneKind[] {
+  const sheets = model.sheets.map((sheet): PaneKind => {
+    const kernel = sheet.rows[0]?.kernel;
+    return {
+      name: sheet.name,
+      title: kernel && kernel.target !== "cpu" ? `${sheet.title} · ${kernel.target}` : sheet.title,
+      summary: sheet.summary,
+      build: () => new (kernel ? KernelPane : CodePane)(model, sheet),
+    };
+  });
+  return [
+    ...sheets,
+    {
+      name: "breaks",
+      title: "Graph breaks",
+      summary: "Where capture had to hand back to Python, and resume afterwards. Step with the arrow keys.",
+      build: () => new BreaksPane(model),
+    },
+    {
+      name: "recompiles",
+      title: "Recompiles",
+      summary: "A guard failed, so the same code was compiled again. The guards pane lists them all.",
+      build: () => recompilesPane(model),
+    },
+    {
+      name: "timing",
+      title: "Timing",
+      summary: "Each kernel and library call, replayed alone on the recorded inputs. Your Python is not run again.",
+      build: () => new TimingPane(model),
+    },
+    {
+      name: "why",
+      title: "Why not fused?",
+      summary: "Click two operations in any pane. The compiler says what kept them out of one kernel.",
+      build: () => new WhyPane(model),
+    },
+    {
+      name: "passes",
+      title: "Passes",
+      summary: "What each pass did. Lines that it consumed (−) stand above those that it made from them (+).",
+      build: () => passesPane(model),
+    },
+    {
+      name: "details",
+      title: "Details",
+      summary: "The figures behind the verdict. Whatever ran eagerly is listed here.",
+      build: () => detailsPane(model),
+    },
+  ];
+}

@@ -1,0 +1,142 @@
+/**
+ * A report as sheets of rows: one sheet for the source, one for each stage, one for each kernel language.
+ * A sheet holds every graph's rows in turn, under headings. The panes show sheets, and `links.ts` joins them.
+ */
+
+import { type Kernel, type Line, type Report, type Segment } from "./document";
+import { groupBy, plural, sum } from "./format";
+
+export interface Row extends Line {
+  sheet: string;
+  segment: number;
+  gutter?: string;
+  detail?: string; // Said in grey after a heading.
+  place?: string; // In the source: which line this is.
+  kernel?: Kernel;
+}
+
+export interface Sheet {
+  name: string;
+  title: string;
+  summary: string;
+  count: number;
+  rows: Row[];
+}
+
+const SUMMARIES = {
+  source:
+    "Your code and the library code that was inlined; grey lines ran as plain Python. " +
+    "Click a line to mark what came from it.",
+  bytecode:
+    "Python's instructions before (−) and after (+) capture. " +
+    "The new code calls the graph and replays the side effects, and it is what really runs.",
+  guards:
+    "What capture assumed about everything that the code reads. " +
+    "They are checked on every call, and if one fails the code is compiled again.",
+  cpp:
+    "One loop nest for each fusion group, vectorised and threaded for the CPU. " +
+    "Values inside a kernel stay in registers.",
+  triton:
+    "One program for each fusion group, run by the GPU over blocks of elements. " +
+    "Triton lowers it through TTIR and TTGIR to PTX.",
+};
+const GUTTERS = new Map(Object.entries({ added: "+", removed: "−", absorbed: "·" }));
+const BLANK: Line = { text: "", id: "", inputs: [], parents: [], origins: [], mark: "", colours: "" };
+
+export function placeKey(place: { filename: string; line: number }): string {
+  return `${place.line} ${place.filename}`;
+}
+
+/** Ids are unique only within a segment. */
+export function nodeKey(segment: number, id: string): string {
+  return `${segment}/${id}`;
+}
+
+export function makeRow(sheet: string, segment: number, fields: Partial<Row>): Row {
+  return { ...BLANK, ...fields, sheet, segment };
+}
+
+export function makeSheets(report: Report): Sheet[] {
+  return [source(report), bytecode(report), guards(report), ...stages(report), ...kernels(report)];
+}
+
+/** Such as "Graph 2". A stretch of captured code with no tensor work has no number. */
+export function segmentTitle(report: Report, index: number): string {
+  if (!report.segments[index]?.graph) return "No tensor work";
+  return `Graph ${report.segments.slice(0, index + 1).filter((segment) => segment.graph).length}`;
+}
+
+export function functionName(name: string): string {
+  return name.replace("<module>", "top level");
+}
+
+function source(report: Report): Sheet {
+  const rows = report.files.flatMap((file, index) => {
+    const detail = file.library ? "library" : "";
+    const heading = makeRow("source", -1, { text: file.label, mark: "heading", detail });
+    const lines = file.lines.flatMap(({ number, text, colours, plain }, at) => {
+      const place = placeKey({ filename: file.name, line: number });
+      const row = makeRow("source", -1, { text, colours, place, gutter: `${number}`, mark: plain ? "plain" : "" });
+      const skips = at > 0 && file.lines[at - 1]?.number !== number - 1;
+      return skips ? [makeRow("source", -1, { mark: "gap", gutter: "⋯" }), row] : [row];
+    });
+    if (!lines.length) heading.detail = "its source is not available";
+    return index === 0 && lines.length && file.label === "Cell" ? lines : [heading, ...lines];
+  });
+  return { name: "source", title: "Source", summary: SUMMARIES.source, count: 0, rows };
+}
+
+function bytecode(report: Report): Sheet {
+  const rows = bySegment(report, "bytecode", (segment) =>
+    segment.bytecode.map((line) => ({ ...line, gutter: GUTTERS.get(line.mark) ?? " " })),
+  );
+  const count = rows.filter((row) => row.mark === "added" || row.mark === "").length;
+  return { name: "bytecode", title: "Bytecode", summary: SUMMARIES.bytecode, count, rows };
+}
+
+function guards(report: Report): Sheet {
+  const rows = bySegment(report, "guards", (segment) => segment.guards.map((text) => ({ text })));
+  const count = sum(report.segments.map((segment) => segment.guards.length));
+  return { name: "guards", title: "Guards", summary: SUMMARIES.guards, count, rows };
+}
+
+function stages(report: Report): Sheet[] {
+  const all = report.segments.flatMap((segment) => segment.graph?.stages ?? []);
+  return [...groupBy(all, (stage) => stage.name)].map(([name, [first]]) => {
+    const rows = bySegment(
+      report,
+      name,
+      ({ graph }) => graph?.stages.find((stage) => stage.name === name)?.lines ?? [],
+    );
+    const count = new Set(rows.filter((row) => row.id).map((row) => nodeKey(row.segment, row.id))).size;
+    return { name, title: first?.title ?? name, summary: first?.summary ?? "", count, rows };
+  });
+}
+
+function kernels(report: Report): Sheet[] {
+  const all = report.segments.flatMap((segment) => segment.graph?.kernels ?? []);
+  return [...groupBy(all, (kernel) => kernel.language)].map(([language, { length: count }]) => {
+    const rows = report.segments.flatMap(({ graph }, index) =>
+      (graph?.kernels ?? [])
+        .filter((kernel) => kernel.language === language)
+        .flatMap((kernel) => [kernelHeading(kernel), ...kernel.text].map((line) => ({ ...line, kernel })))
+        .map((fields) => makeRow(language, index, fields)),
+    );
+    const [title, summary] = language === "cpp" ? ["C++", SUMMARIES.cpp] : ["Triton", SUMMARIES.triton];
+    return { name: language, title, summary, count, rows };
+  });
+}
+
+function kernelHeading({ name, groups, origins, phase }: Kernel): Partial<Row> {
+  const facts = [groups.length > 1 && `×${groups.length}`, phase !== "forward" && phase];
+  return { text: name, mark: "heading", detail: facts.filter(Boolean).join(" · "), parents: groups, origins };
+}
+
+function bySegment(report: Report, sheet: string, linesOf: (segment: Segment) => Partial<Row>[]): Row[] {
+  return report.segments.flatMap((segment, index) => {
+    const rows = linesOf(segment).map((fields) => makeRow(sheet, index, fields));
+    if (!rows.length || report.segments.length === 1) return rows;
+    const detail = `${functionName(segment.name)} · ${plural(segment.calls, "call")}`;
+    return [makeRow(sheet, index, { text: segmentTitle(report, index), mark: "heading", detail }), ...rows];
+  });
+}

@@ -1,0 +1,65 @@
+/** The measurements, added up by kernel and by source line. A graph counts once for each call that it had. */
+
+import { type Measurement, placesOf, type Report } from "./document";
+import { groupBy, sum } from "./format";
+import { type Links } from "./links";
+import { nodeKey, placeKey, type Row } from "./sheets";
+
+/** Every launch of one kernel, or every call of one library operation. */
+export interface Cost {
+  name: string;
+  steps: Measurement[];
+  share: number;
+}
+
+export class Times {
+  readonly costs: Cost[]; // The costliest first.
+  private steps: Measurement[];
+  private byNode: Map<string, Measurement>;
+  private total: number;
+  private heat?: Map<string, number>;
+
+  constructor(
+    private report: Report,
+    private links: Links,
+  ) {
+    this.steps = report.timing.measurements.filter((step) => step.kind !== "graph");
+    this.byNode = new Map(report.timing.measurements.map((step) => [nodeKey(step.segment, step.id), step]));
+    this.total = sum(this.steps.map(this.weighted)) || 1;
+    this.costs = [...groupBy(this.steps, (step) => step.name)]
+      .map(([name, steps]) => ({ name, steps, share: sum(steps.map(this.weighted)) / this.total }))
+      .sort((a, b) => b.share - a.share);
+  }
+
+  of(segment: number, id: string): Measurement | undefined {
+    return this.byNode.get(nodeKey(segment, id));
+  }
+
+  /** The time of one call of the graph, and the share of the whole, for some of its fusion groups. */
+  ofGroups(segment: number, ids: string[]): { microseconds: number; share: number } | null {
+    const steps = ids.flatMap((id) => this.of(segment, id) ?? []);
+    if (!steps.length || steps.length < ids.length) return null;
+    return {
+      microseconds: sum(steps.map((step) => step.median_us)),
+      share: sum(steps.map(this.weighted)) / this.total,
+    };
+  }
+
+  /** A kernel's time is shared evenly among the origins of its operations. */
+  shareOfSource(row: Row): number {
+    if (!this.heat) {
+      const heat = (this.heat = new Map<string, number>());
+      for (const step of this.steps) {
+        const origins = new Set(this.links.rowsOf(step.segment, step.id).flatMap((row) => this.links.origins(row)));
+        for (const origin of origins) {
+          for (const place of new Set(placesOf(this.report, [origin]).map(placeKey))) {
+            heat.set(place, (heat.get(place) ?? 0) + this.weighted(step) / origins.size / this.total);
+          }
+        }
+      }
+    }
+    return this.heat.get(row.place ?? "") ?? 0;
+  }
+
+  private weighted = (step: Measurement): number => step.median_us * (this.report.segments[step.segment]?.calls || 1);
+}
