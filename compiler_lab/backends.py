@@ -40,7 +40,9 @@ def check_backend(backend: str | Backend) -> None:
 
 def rule_names() -> list[str]:
     """The names that `options={"off": ...}` accepts."""
-    return ["fusion"]
+    from compiler_lab.pipeline import RULES
+
+    return list(RULES)
 
 
 def compile_graph(graph: GraphModule, example_inputs: Sequence[Any], options: Options) -> CompiledGraph:
@@ -50,4 +52,8 @@ def compile_graph(graph: GraphModule, example_inputs: Sequence[Any], options: Op
         backend = _registered.get(backend) or _ALIASES.get(backend, backend)
     if callable(backend):
         return CompiledGraph(backend(graph, list(example_inputs)))
-    return CompiledGraph(graph.forward)
+    if (last := _LAST_PASS[backend]) is None:
+        return CompiledGraph(graph.forward)
+    from compiler_lab.pipeline import compile_through
+
+    return compile_through(last, graph, options)

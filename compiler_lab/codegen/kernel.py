@@ -5,11 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
+
 from compiler_lab.ir.listing import Line, Listing
 from compiler_lab.ir.origin import Origin
+from compiler_lab.ir.sizes import Size
 
 
-@dataclass
+@dataclass(eq=False)
 class Kernel:
     """One distinct piece of generated code. Repeated layers launch the same kernel many times."""
 
@@ -22,6 +25,15 @@ class Kernel:
     runs: bool = True  # False for Triton made for an absent GPU, and for what could not be built.
     target: str = "cpu"  # Or a GPU architecture such as "sm_90".
     assembly: dict[str, str] = field(default_factory=dict)  # "ttir", "ttgir" and "ptx", once Triton is built.
+
+    # What the runtime needs. Its parameters are the pointers, then the sizes.
+    helpers: tuple[str, ...] = ()  # With `body`, the source in pieces, so that kernels can be built together.
+    body: str = ""
+    pointers: tuple[torch.dtype, ...] = ()
+    sizes: tuple[Size, ...] = ()
+    programs: Size = 1
+    warps: int = 0
+    problems: tuple[str, ...] = ()  # What it checks for.
 
     @property
     def source(self) -> str:

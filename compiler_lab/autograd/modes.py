@@ -1,0 +1,38 @@
+"""The thread's settings that decide which operators a graph turns into."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+_DEVICES = ("cpu", "cuda")
+
+
+@dataclass(frozen=True)
+class Modes:
+    grad: bool
+    autocast: tuple[tuple[bool, torch.dtype], ...]
+
+    @classmethod
+    def current(cls) -> Modes:
+        autocast = tuple((torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in _DEVICES)
+        return cls(torch.is_grad_enabled(), autocast)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """These settings, for the length of a block."""
+        outside = Modes.current()
+        self.restore()
+        try:
+            yield
+        finally:
+            outside.restore()
+
+    def restore(self) -> None:
+        torch._C._set_grad_enabled(self.grad)
+        for device, (enabled, dtype) in zip(_DEVICES, self.autocast, strict=True):
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)

@@ -1,0 +1,256 @@
+"""The dispatch mode that records ATen operators on proxies as a functional graph.
+
+It sits below autograd and autocast, so what it sees is what would reach a kernel: `linear` is already
+`addmm`, and the casts are explicit. Writes become new values, through `views`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from compiler_lab.autograd import mutation, views
+from compiler_lab.autograd.views import Memory, Place, Step
+from compiler_lab.ir.boundary import ALIAS, CONSTANT, GETITEM, INPUT, RESULT, WRITE_BACK
+from compiler_lab.ir.graph import Graph, Node, TensorType, Unsupported, map_arguments
+from compiler_lab.ir.origin import Origin
+from compiler_lab.ir.sizes import hint
+from compiler_lab.ir.symbolic import SizeEnv, size_of, sizes_of
+from compiler_lab.proxy import Proxy, ProxyMode
+from compiler_lab.proxy.mode import is_view
+from compiler_lab.proxy.tensor import Meta, tensors_in
+
+aten = torch.ops.aten
+
+# In training these update the running statistics, though their schemas do not say so.
+_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
+
+
+def type_of(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return TensorType(sizes_of(value.shape), value.dtype, value.device, sizes_of(value.stride()))
+    return tuple(map(type_of, value)) if isinstance(value, list | tuple) else None
+
+
+def plain(value: Any) -> Any:
+    """A number as a graph holds it."""
+    if isinstance(value, torch.SymInt):
+        return size_of(value)
+    if isinstance(value, torch.SymFloat):
+        return float(value)
+    return bool(value) if isinstance(value, torch.SymBool) else value
+
+
+class Tracer(ProxyMode):
+    def __init__(self, env: SizeEnv, origin: Origin, parents: tuple[str, ...]) -> None:
+        super().__init__(env)
+        self.graph = Graph("aten", env)
+        self.origin, self.parents = origin, parents  # Given to every node that is recorded.
+        self._inputs: list[Proxy] = []
+
+    def emit(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], type_: Any) -> Node:
+        label = op.overloadpacket.__name__ if isinstance(op, OpOverload) else op.name
+        node = Node(op, args, kwargs, type_, self.origin, self.parents, label)
+        self.graph.nodes.append(node)
+        return node
+
+    def add_input(self, name: str, type_: Any) -> Any:
+        """The proxy or number that stands for a new input."""
+        node = self.emit(INPUT, (), {}, type_)
+        node.label = name
+        self.graph.inputs.append(node)
+        if not isinstance(type_, TensorType):
+            return self.env.wrap(type_)
+        shape, strides = map_arguments(self.env.wrap, (type_.shape, type_.strides))
+        proxy = Proxy(Meta(shape, strides, type_.dtype, type_.device), self)
+        self._place(proxy, node, Memory(type_, node, source=node))
+        self._inputs.append(proxy)
+        return proxy
+
+    def value_of(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return plain(value)
+        if not isinstance(value, Proxy):
+            return self.emit(CONSTANT, (value,), {}, type_of(value))
+        return views.read(place_of(value), self.emit)
+
+    def dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op in _BATCH_NORMS and args[5] and args[3] is not None:
+            return self._batch_norm_with_update(op, args)
+        before = type_of(args[0]) if op._schema.is_mutable else None
+        outs = [type_of(kwargs[name]) for name in mutation.written_arguments(op) if name in kwargs]
+        result = super().dispatch(op, args, kwargs)
+        if torch.Tag.inplace_view in op.tags:
+            self._record_view_in_place(op, args, kwargs)
+        elif op._schema.is_mutable:
+            if outs != [type_of(kwargs[name]) for name in mutation.written_arguments(op) if name in kwargs]:
+                raise Unsupported(f"{op} resizes its `out` argument")
+            if before != type_of(args[0]):
+                raise Unsupported(f"{op} resizes a tensor in place")
+            self._record_write(op, args, kwargs, result)
+        elif is_view(op) and isinstance(args[0], Proxy):
+            self._record_view(op, args, kwargs, result)
+        elif op is aten.lift_fresh.default:
+            self._place(result, self.value_of(args[0]))
+        elif tensors_in(result) or result is None:
+            node = self._record(op, args, kwargs, type_of(result))
+            for tensor, value in self._unpack(result, node):
+                self._place(tensor, value)
+        return result
+
+    def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], type_: Any) -> Node:
+        return self.emit(op, map_arguments(self.value_of, args), map_arguments(self.value_of, kwargs), type_)
+
+    def _unpack(self, result: Any, node: Node) -> list[tuple[Proxy, Node]]:
+        """Each tensor in `result`, with the node that picks it out of `node`."""
+        if not isinstance(result, list | tuple):
+            return [(result, node)] if isinstance(result, Proxy) else []
+        parts = [(item, self.emit(GETITEM, (node, i), {}, type_of(item))) for i, item in enumerate(result)]
+        for _, part in parts:
+            part.label = node.label
+        return [pair for item, part in parts for pair in self._unpack(item, part)]
+
+    def _place(self, proxy: Proxy, value: Node, memory: Memory | None = None, path: tuple[Step, ...] = ()) -> None:
+        memory = memory or Memory(value.type, value)
+        proxy.place = Place(memory, path, value, memory.value)  # type: ignore[attr-defined]
+
+    def _record_view(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        base = place_of(args[0])
+        if op is aten.as_strided.default:
+            geometry = (sizes_of(result.shape), sizes_of(result.stride()), size_of(result.storage_offset()))
+            step = Step(views.STRIDED, (*geometry, base.memory.type.strides), {}, type_of(result))
+            if result.dtype != base.memory.type.dtype or not _is_dense(base.memory.type) or _overruns(step, base):
+                raise Unsupported("as_strided reads memory outside the elements of its tensor")
+            self._place(
+                result, self.emit(step.op, (base.memory.value, *step.args), {}, step.type), base.memory, (step,)
+            )
+            return
+        if isinstance(result, Proxy):
+            steps = [Step(op, map_arguments(plain, args[1:]), map_arguments(plain, kwargs), type_of(result))]
+        else:
+            steps = _split_into_steps(op, mutation.named_arguments(op, args, kwargs), result)
+        for view, step in zip(tensors_in(result), steps, strict=True):
+            value = self.emit(step.op, (self.value_of(args[0]), *step.args), step.kwargs, step.type)
+            self._place(view, value, base.memory, (*base.path, step))
+
+    def _record_view_in_place(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        variant = mutation.functional_variant(op)
+        if variant is None or not is_view(variant) or any(args[0] is proxy for proxy in self._inputs):
+            raise Unsupported(f"{op} changes the shape or storage of a tensor in place")
+        self._record_view(variant, args, kwargs, args[0])
+
+    def _record_write(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        named = mutation.named_arguments(op, args, kwargs)
+        targets = tensors_in([named[name] for name in mutation.written_arguments(op)])
+        for target in targets:
+            if not isinstance(target, Proxy) or views.may_overlap(type_of(target)):
+                raise Unsupported(f"{op} writes to a tensor whose elements share memory")
+        _refuse_partial_overlap(op, targets, tensors_in((args, kwargs)))
+        if variant := mutation.functional_variant(op):
+            outs = [argument.name for argument in op._schema.arguments if argument.is_out]
+            inputs = {name: value for name, value in kwargs.items() if name not in outs}
+            with self:
+                computed = tensors_in(self.__torch_dispatch__(variant, (), args, inputs))
+            values = [self.value_of(tensor) for tensor in computed]
+        else:
+            everything = (*targets, *(result if isinstance(result, list | tuple) else [result]))
+            node = self._record(mutation.on_copies(op), args, kwargs, type_of(everything))
+            parts = self._unpack(everything, node)
+            values = [value for _, value in parts[: len(targets)]]
+            for tensor, value in parts[len(targets) :]:
+                if not hasattr(tensor, "place"):
+                    self._place(tensor, value)
+        for target, value in zip(targets, values, strict=True):
+            self._write(target, value)
+
+    def _write(self, target: torch.Tensor, value: Node) -> None:
+        if value.type != type_of(target):
+            value = self.emit(aten.copy.default, (self.value_of(target), value), {}, type_of(target))
+        views.write(place_of(target), value, self.emit)
+
+    def _batch_norm_with_update(self, op: OpOverload, args: tuple[Any, ...]) -> Any:
+        *results, mean, variance = self.dispatch(aten._native_batch_norm_legit_functional.default, args, {})
+        self._write(args[3], self.value_of(mean))
+        self._write(args[4], self.value_of(variance))
+        if op is aten.cudnn_batch_norm.default:  # It also returns a workspace.
+            results.append(self.dispatch(aten.new_empty.default, (args[0], [0]), {"dtype": torch.uint8}))
+        return tuple(results)
+
+    def finish(self, outputs: list[Any]) -> Graph:
+        """Hand back `outputs` with eager's strides and aliasing, and the writes to the inputs."""
+        bases: dict[Memory, Node] = {}
+        for tensor in tensors_in(outputs):
+            memory = place_of(tensor).memory
+            if memory not in bases:
+                self._inherit(memory.value)
+                bases[memory] = memory.source or self.emit(RESULT, (memory.value, memory.type.strides), {}, memory.type)
+                bases[memory].label = memory.source.label if memory.source else self.origin.variable or "out"
+        for memory in (place_of(proxy).memory for proxy in self._inputs):
+            if memory.value is not memory.source:
+                self._inherit(memory.value)
+                self.emit(WRITE_BACK, (memory.source, memory.value), {}, None)
+        handed = {id(tensor): self._hand_back(tensor, bases) for tensor in tensors_in(outputs)}
+        self.graph.outputs = [handed[id(value)] if id(value) in handed else plain(value) for value in outputs]
+        return self.graph.finish(_is_pure)
+
+    def _inherit(self, node: Node) -> None:
+        self.origin, self.parents = node.origin, node.parents
+
+    def _hand_back(self, tensor: torch.Tensor, bases: dict[Memory, Node]) -> Node:
+        place = place_of(tensor)
+        base, type_ = bases[place.memory], type_of(tensor)
+        if not place.path:
+            return base
+        if type_.dtype != place.memory.type.dtype:
+            raise Unsupported("it returns a view of a tensor as another dtype")
+        self._inherit(place.value)
+        return self.emit(ALIAS, (base, type_.shape, type_.strides, size_of(tensor.storage_offset())), {}, type_)
+
+
+def place_of(tensor: torch.Tensor) -> Place:
+    return tensor.place  # type: ignore[attr-defined, no-any-return]
+
+
+def _is_pure(op: Any) -> bool:
+    """Only views are known here never to fail. Lowering knows more."""
+    return is_view(op) or op is aten.reshape.default if isinstance(op, OpOverload) else op.pure
+
+
+def _split_into_steps(op: OpOverload, named: dict[str, Any], pieces: list[Proxy]) -> list[Step]:
+    """The pieces of a `split` or an `unbind`, each as a view of its own."""
+    dim, steps, start = named["dim"], [], 0
+    for position, piece in enumerate(pieces):
+        if op.overloadpacket is aten.unbind:
+            steps.append(Step(aten.select.int, (dim, position), {}, type_of(piece)))
+        else:
+            end = start + size_of(piece.shape[dim])
+            steps.append(Step(aten.slice.Tensor, (dim, start, end), {}, type_of(piece)))
+            start = end  # type: ignore[assignment]
+    return steps
+
+
+def _is_dense(type_: TensorType) -> bool:
+    return not views.may_overlap(type_) and type_.reach == type_.numel
+
+
+def _overruns(step: Step, base: Place) -> bool:
+    return hint(step.args[2] + step.type.reach) > hint(base.memory.type.numel)
+
+
+def _refuse_partial_overlap(op: OpOverload, targets: list[torch.Tensor], operands: list[torch.Tensor]) -> None:
+    """Eager raises for some operands that overlap their target, and reads others half overwritten."""
+
+    def span(tensor: torch.Tensor) -> tuple[int, int]:
+        start = hint(size_of(tensor.storage_offset()))
+        return start, start + hint(type_of(tensor).reach)
+
+    for target in targets:
+        for operand in operands:
+            if isinstance(operand, Proxy) and place_of(operand).memory is place_of(target).memory:
+                (a, b), (c, d) = span(target), span(operand)
+                same = a == c and replace(type_of(operand), dtype=target.dtype) == type_of(target)
+                if not same and a < d and c < b and _is_dense(type_of(target)) and _is_dense(type_of(operand)):
+                    raise Unsupported(f"{op} reads memory that it also writes")

@@ -1,0 +1,1 @@
+"""From fusion groups to Triton and C++, through one loop IR."""

@@ -1,0 +1,101 @@
+"""The few lines of C++ that kernels may call. They stand in for headers, which take far longer to compile.
+
+A helper may use only those above it.
+"""
+
+from __future__ import annotations
+
+_UNARY = "sqrt floor ceil trunc rint lgamma".split()
+_BINARY = "copysign nextafter fmod".split()
+# glibc's libmvec has vector forms of these, accurate to four units in the last place.
+VECTOR_UNARY = (
+    "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc".split()
+)
+VECTOR_BINARY = "pow atan2 hypot".split()
+
+HELPERS: dict[str, str] = {
+    "int64": "using int64 = long long;",
+    "uint8": "using uint8 = unsigned char;",
+    "VECTOR_MATH": """\
+#ifdef HAVE_LIBMVEC
+#define VECTOR_MATH __attribute__((simd("notinbranch"), const))
+#else
+#define VECTOR_MATH
+#endif""",
+}
+
+for _names, _arity, _attribute in (
+    (_UNARY, 1, ""),
+    (_BINARY, 2, ""),
+    (VECTOR_UNARY, 1, "VECTOR_MATH "),
+    (VECTOR_BINARY, 2, "VECTOR_MATH "),
+):
+    for _name in _names:
+        for _type, _suffix in (("float", "f"), ("double", "")):
+            _signature = f"{_type} {_name}{_suffix}({', '.join([_type] * _arity)})"
+            HELPERS[_name + _suffix] = f'extern "C" {_attribute}{_signature} noexcept;'
+
+HELPERS |= {
+    "bit_cast": """\
+template <class To, class From> inline To bit_cast(From x) {
+    To y;
+    __builtin_memcpy(&y, &x, sizeof y);
+    return y;
+}""",
+    "maximum": "template <class T> inline T maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }  // NaN wins.",
+    "minimum": "template <class T> inline T minimum(T a, T b) { return (a < b) | (a != a) ? a : b; }  // NaN wins.",
+    "magnitude": """\
+template <class T> inline T magnitude(T x) { return x < 0 ? -x : x; }
+inline float magnitude(float x) { return __builtin_fabsf(x); }
+inline double magnitude(double x) { return __builtin_fabs(x); }""",
+    "quotient": """\
+// The processor traps on a division by zero, and on the least integer divided by -1.
+template <class T> inline T quotient(T a, T b) { return b == 0 ? 0 : b == -1 ? -a : a / b; }""",
+    "leftover": "template <class T> inline T leftover(T a, T b) { return b == 0 || b == -1 ? 0 : a % b; }",
+    "floor_mod": "inline int64 floor_mod(int64 a, int64 b) { return (a % b + b) % b; }",
+    "floor_div": "inline int64 floor_div(int64 a, int64 b) { return (a - floor_mod(a, b)) / b; }",
+    "bfloat16": "using bfloat16 = unsigned short;",
+    "from_bfloat16": "inline float from_bfloat16(bfloat16 x) { return bit_cast<float>(unsigned(x) << 16); }",
+    "to_bfloat16": """\
+inline bfloat16 to_bfloat16(float x) {  // To the nearest, and ties to even.
+    unsigned bits = bit_cast<unsigned>(x);
+    return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}""",
+    "float16": "using float16 = unsigned short;",
+    "from_float16": """\
+inline float from_float16(float16 x) {
+    unsigned sign = unsigned(x & 0x8000) << 16, rest = x & 0x7FFF;
+    unsigned normal = (rest << 13) + (rest >= 0x7C00 ? 0x70000000 : 0x38000000);
+    return bit_cast<float>(sign | (rest < 0x400 ? bit_cast<unsigned>(int(rest) * 0x1p-24f) : normal));
+}""",
+    "to_float16": """\
+inline float16 to_float16(float x) {  // To the nearest, and ties to even.
+    unsigned sign = bit_cast<unsigned>(x) >> 16 & 0x8000, rest = bit_cast<unsigned>(x) & 0x7FFFFFFF;
+    unsigned normal = (rest - 0x38000000 + 0xFFF + (rest >> 13 & 1)) >> 13;
+    unsigned tiny = bit_cast<unsigned>(bit_cast<float>(rest) + 0.5f) - 0x3F000000;  // The addition rounds.
+    return sign | (rest > 0x7F800000 ? 0x7E00 : rest >= 0x47800000 ? 0x7C00 : rest < 0x38800000 ? tiny : normal);
+}""",
+    "multiply_add": """\
+inline float multiply_add(float a, float b, float c) {
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+    return __builtin_fmaf(a, b, c);
+#else
+    return a * b + c;
+#endif
+}""",
+    "vector_exp": """\
+// Within two units in the last place. Unlike libmvec's, it stays fast on the -inf of a masked softmax.
+inline float vector_exp(float x) {
+    float clamped = x < -104.0f ? 0.0f : x > 89.0f ? 89.0f : x;
+    float shifted = multiply_add(clamped, 1.44269504f, 0x1.8p23f);  // Its low bits are round(x / ln 2).
+    float n = shifted - 0x1.8p23f;
+    float r = multiply_add(n, 2.12194440e-4f, multiply_add(n, -0.693359375f, clamped));
+    float series = multiply_add(r, 1.0f / 5040, 1.0f / 720);
+    series = multiply_add(r, multiply_add(r, series, 1.0f / 120), 1.0f / 24);
+    series = multiply_add(r, multiply_add(r, series, 1.0f / 6), 0.5f);
+    series = multiply_add(r, multiply_add(r, series, 1.0f), 1.0f);
+    int power = bit_cast<int>(shifted) - 0x4B400000, half = power >> 1;  // 2^n in two factors, so that both fit.
+    float y = series * bit_cast<float>((half + 127) << 23) * bit_cast<float>((power - half + 127) << 23);
+    return x < -104.0f ? 0.0f : y;
+}""",
+}

@@ -1,0 +1,101 @@
+"""Kernels for loops. Loops that differ only in their buffers, as repeated layers' do, share one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from compiler_lab.codegen.cpp import print_cpp
+from compiler_lab.codegen.kernel import Kernel
+from compiler_lab.codegen.tiling import choose_tiling
+from compiler_lab.codegen.triton import print_triton
+from compiler_lab.codegen.writer import size_parameters
+from compiler_lab.fuse.steps import Group
+from compiler_lab.ir.listing import Line
+from compiler_lab.ir.loops import Buffer, Loop, volume
+from compiler_lab.ir.names import Names
+from compiler_lab.ir.symbolic import Condition, SizeEnv
+from compiler_lab.ir.target import Target
+from compiler_lab.prims.elementwise import HEAVY
+
+_MOST_NARROW = (1 << 31) - (1 << 16)  # Leaves room for the tail of the last tile.
+
+
+class KernelTable:
+    def __init__(self, env: SizeEnv) -> None:
+        self.env = env
+        self.kernels: dict[Any, Kernel] = {}
+        self._names: dict[str, Names] = {"triton": Names(), "cpp": Names()}
+
+    def kernel_for(self, group: Group, loop: Loop, shared: Mapping[Buffer, Buffer], target: Target) -> Kernel:
+        """`shared` maps a buffer that the loop writes to one that it reads, whose memory it takes."""
+        wide = target.language == "triton" and self._needs_wide_indices(loop)
+        key = (target, group.device, wide, _structure(loop, shared))
+        if key not in self.kernels:
+            self.kernels[key] = self._generate(loop, shared, target, wide)
+        kernel = self.kernels[key]
+        kernel.groups.append(group.id)
+        kernel.origins += dict.fromkeys(node.origin for node in (*group.nodes, *(m.node for m in group.members)))
+        return kernel
+
+    def _needs_wide_indices(self, loop: Loop) -> bool:
+        counts = [volume((*loop.outer, *loop.reduced)), *(buffer.type.reach for buffer in loop.buffers())]
+        return not all(self.env.decide(Condition(count - _MOST_NARROW, "<")) for count in dict.fromkeys(counts))
+
+    def _generate(self, loop: Loop, shared: Mapping[Buffer, Buffer], target: Target, wide: bool) -> Kernel:
+        name = self._names[target.language].fresh(_name(loop))
+        if target.language == "cpp":
+            (helpers, lines), tiling, gap = print_cpp(name, loop, shared), None, "\n"
+        else:
+            tiling, gap = choose_tiling(loop, target), "\n\n\n"
+            helpers, lines = print_triton(name, loop, shared, tiling, wide)
+        preamble = [Line(text) for text in (gap.join(helpers) + "\n" * (1 + (gap != "\n"))).split("\n")]
+        return Kernel(
+            name,
+            target.language,
+            (*preamble, *lines),
+            target=target.architecture,
+            helpers=tuple(helpers),
+            body="".join(f"{line.text}\n" for line in lines),
+            pointers=tuple(buffer.type.dtype for buffer in loop.buffers() if buffer not in shared),
+            sizes=tuple(atom.expr for atom in size_parameters(loop)),
+            programs=tiling.programs if tiling else 1,
+            warps=tiling.warps if tiling else 0,
+            problems=tuple(dict.fromkeys(store.node.args[1] for store in loop.stores if store.buffer is None)),
+        )
+
+
+def _name(loop: Loop) -> str:
+    """After the operations that say most about it: the reductions and costly functions, or else any."""
+    words: list[tuple[bool, str]] = []
+    for scalar in loop.scalars:
+        if scalar.kind in ("reduce", "scan"):
+            words.append((True, scalar.detail if scalar.kind == "reduce" else f"cum{scalar.detail}"))
+        elif scalar.kind == "position":
+            words.append((True, scalar.node.op.name))
+        elif scalar.kind == "apply":
+            words.append((scalar.detail.cost >= HEAVY, scalar.detail.name))
+    words += [(True, "check") for store in loop.stores if store.buffer is None]
+    distinct = list(dict.fromkeys(word for _, word in words))
+    telling = {word for tells, word in words if tells}
+    chosen = sorted(distinct, key=lambda word: word not in telling)[:4]
+    return "_".join(["fused", *([word for word in distinct if word in chosen] or ["copy"])])
+
+
+def _structure(loop: Loop, shared: Mapping[Buffer, Buffer]) -> Any:
+    """All of a loop that shows in its code, but for names."""
+    buffers = {buffer: number for number, buffer in enumerate(loop.buffers())}
+    numbers = {scalar: number for number, scalar in enumerate(loop.scalars)}
+
+    def detail(value: Any) -> Any:
+        return buffers[value] if isinstance(value, Buffer) else repr(value)
+
+    return (
+        tuple(loop.outer),
+        tuple(loop.reduced),
+        tuple((b.type.dtype, buffers.get(shared.get(b))) for b in buffers),  # type: ignore[arg-type]
+        tuple(
+            (x.kind, x.dtype, detail(x.detail), x.index, *map(numbers.get, (x.mask, *x.operands))) for x in loop.scalars
+        ),  # type: ignore[arg-type]
+        tuple((detail(x.buffer or x.node.args[1]), x.index, x.add, *map(numbers.get, x.uses)) for x in loop.stores),
+    )

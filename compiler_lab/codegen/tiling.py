@@ -1,0 +1,91 @@
+"""How a loop is cut into the tiles that GPU programs work on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from compiler_lab.codegen.loops import reduces_columns, transposed_axis
+from compiler_lab.ir.loops import Loop, extent, volume
+from compiler_lab.ir.sizes import Atom, Size, ceil_divide, hint, product
+from compiler_lab.ir.target import Target
+
+_MOST_IN_REGISTERS = 16384  # Elements of a row. A longer one is read again for each sweep.
+
+
+@dataclass(frozen=True)
+class Side:
+    """One dimension of a tile. It runs over its axes as if they were one."""
+
+    name: str
+    axes: tuple[Atom, ...]
+    block: int
+
+    @property
+    def size(self) -> Size:
+        return volume(self.axes)
+
+    @property
+    def tiles(self) -> Size:
+        return ceil_divide(self.size, self.block)
+
+    @property
+    def ragged(self) -> bool:
+        return self.size % self.block != 0
+
+
+@dataclass(frozen=True)
+class Tiling:
+    outer: tuple[Side, ...]
+    reduced: Side | None
+    warps: int
+
+    @property
+    def sides(self) -> tuple[Side, ...]:
+        return (*self.outer, self.reduced) if self.reduced else self.outer
+
+    @property
+    def programs(self) -> Size:
+        return product(side.tiles for side in self.outer)
+
+
+def choose_tiling(loop: Loop, target: Target) -> Tiling:
+    outer, rows = tuple(loop.outer), hint(volume(loop.outer))
+    if loop.reduced:
+        block, length, warps = (_column_tile if reduces_columns(loop) else _row_tile)(loop, target)
+        return Tiling((Side("x", outer, block),), Side("r", tuple(loop.reduced), length), warps)
+    if tiled := transposed_axis(loop):
+        # Each side ends in an axis that some buffer is contiguous along.
+        split = outer.index(tiled) + 1
+        across, down = (min(64, _power_of_two(hint(volume(axes)))) for axes in (outer[split:], outer[:split]))
+        down = max(down, min(1024 // across, _power_of_two(hint(volume(outer[:split])))))
+        across = max(across, min(1024 // down, _power_of_two(hint(volume(outer[split:])))))
+        return Tiling(
+            (Side("y", outer[:split], down), Side("x", outer[split:], across)), None, _warps(down * across, 16)
+        )
+    block = min(max(_power_of_two(rows // (2 * target.processors)), 128), 1024, _power_of_two(rows))
+    return Tiling((Side("x", outer, block),), None, _warps(block, 8 if block == 1024 else 2))
+
+
+def _row_tile(loop: Loop, target: Target) -> tuple[int, int, int]:
+    rows, length = hint(volume(loop.outer)), volume(loop.reduced)
+    if isinstance(length, int) and length <= _MOST_IN_REGISTERS:
+        width = _power_of_two(length)
+    else:
+        width = min(max(_power_of_two(hint(length)), 128), 2048)
+    block = min(max(1024 // width, 1), _power_of_two(rows // (2 * target.processors)))
+    return block, width, _warps(block * width, 16)
+
+
+def _column_tile(loop: Loop, target: Target) -> tuple[int, int, int]:
+    rows, length = hint(volume(loop.outer)), hint(volume(loop.reduced))
+    block = min(64, _power_of_two(hint(extent(loop.outer[-1]))), max(_power_of_two(rows // target.processors), 8))
+    width = min(_power_of_two(length), 8192 // block)
+    return block, width, _warps(block * width, 32)
+
+
+def _warps(elements: int, per_thread: int) -> int:
+    return min(max(elements // (32 * per_thread), 1), 16)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()

@@ -1,0 +1,141 @@
+"""Merging loop nests into kernels, by the bytes that each merge saves.
+
+A nest is offered to those that write what it reads (vertical fusion), those that read the same elements
+(horizontal fusion) and, if it is tiny, to others of its shape, to save a launch. Each answer is recorded.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from compiler_lab.fuse import axes
+from compiler_lab.fuse.decisions import Decision
+from compiler_lab.fuse.order import Dependences
+from compiler_lab.fuse.steps import Group, Step
+from compiler_lab.ir.loops import Buffer, dot, row_major, volume
+from compiler_lab.ir.printer import bytes_text
+from compiler_lab.ir.sizes import Size, hint
+from compiler_lab.ir.target import Target
+from compiler_lab.prims import structure as s
+
+_MOST_MEMBERS = 48
+_MOST_BUFFERS = 64
+_FURTHEST_SIBLING = 32  # In steps. Pulling a large nest further forward keeps its result in memory too long.
+_MOST_SIBLINGS_TRIED = 8
+
+
+def fuse_nests(steps: list[Step], target_of: Callable[[Any], Target], log: list[Decision]) -> list[Step]:
+    order = Dependences(steps)
+    readers: dict[Buffer, list[int]] = defaultdict(list)
+    tiny: dict[Any, list[int]] = defaultdict(list)
+    for position, step in enumerate(steps):
+        if not isinstance(step, Group):
+            continue
+        # Only nests that wait for nothing are batched, so that batching never delays or blocks another merge.
+        is_tiny = not step.reduced and hint(volume(step.outer)) * 64 < target_of(step.device).launch_bytes
+        is_tiny = is_tiny and not any(order.writers[buffer] for buffer in step.reads)
+        shape = (step.device, volume(step.outer)) if is_tiny else None
+        for other in _neighbours(position, step, order, readers) + tiny[shape][-1:]:
+            first, second = order.owner(other), order.owner(position)
+            if first != second and (merged := _try(order, first, second, log)):
+                order.merge(first, second, merged)
+        for buffer in step.reads:
+            readers[buffer].append(position)
+        if is_tiny:
+            tiny[shape].append(position)
+    return order.in_order()
+
+
+def _neighbours(position: int, group: Group, order: Dependences, readers: dict[Buffer, list[int]]) -> list[int]:
+    """The earlier groups that write or read its buffers, those with the most bytes in common first."""
+    shared: dict[int, int] = defaultdict(int)
+    for buffer in group.reads:
+        near = [other for other in readers[buffer][-_MOST_SIBLINGS_TRIED:] if position - other <= _FURTHEST_SIBLING]
+        for other in {order.owner(other) for other in (*order.writers[buffer], *near) if other < position}:
+            if isinstance(order.steps[other], Group):
+                shared[other] += buffer.type.bytes
+    return sorted(shared, key=lambda other: (-shared[other], -other))
+
+
+def _try(order: Dependences, first: int, second: int, log: list[Decision]) -> Group | None:
+    a, b = order.steps[first], order.steps[second]
+    assert isinstance(a, Group) and isinstance(b, Group)
+    nodes = (a.members[-1].node.id, b.members[-1].node.id)
+    between = order.between(first, second) or order.between(second, first)
+    outcome = f"{name_of(between)} has to run between them" if between else merge(a, b)
+    if isinstance(outcome, str):
+        log.append(Decision("not fused", "fusion", nodes, f"{name_of(a)} and {name_of(b)} stay apart: {outcome}."))
+        return None
+    merged, reason, saved = outcome
+    log.append(Decision("fused", "fusion", nodes, f"{name_of(b)} joins {name_of(a)}: {reason}.", saved))
+    return merged
+
+
+def name_of(step: Step) -> str:
+    return step.members[-1].node.name if isinstance(step, Group) else step.node.name  # type: ignore[no-any-return]
+
+
+def merge(a: Group, b: Group) -> tuple[Group, str, int] | str:
+    """One group that does the work of both, why that pays and the bytes it saves. Or else why there is none."""
+    if set(b.writes) & set(a.reads):
+        a, b = b, a
+    if problem := _forbidden(a, b):
+        return problem
+    passed = [buffer for buffer in a.writes if buffer in b.elements]
+    shared = [buffer for buffer in a.reads if buffer in b.elements]
+    meeting = max(passed or shared, key=lambda buffer: buffer.type.bytes, default=None)
+    aligned = axes.align(a, b, _element(a, meeting), _element(b, meeting))
+    if isinstance(aligned, str):
+        return aligned
+    if any(member.node.op is s.scan for member in (*a.members, *b.members)) and len(aligned[0].reduced) > 1:
+        return "a scan has to stay one loop"
+    a, b = aligned
+    for buffer in passed:
+        if b.elements[buffer] != {_element(a, buffer)}:
+            return f"an element of {buffer} is read at another point of the loops than the one that makes it"
+    shared = [buffer for buffer in shared if a.elements[buffer] & b.elements[buffer]]
+    if meeting and not passed and not shared:
+        return f"they read different elements of {meeting}, so no traffic is saved"
+    if not passed and hint(volume((*a.outer, *a.reduced))) > 1 << 12 and bool(a.reduced) != bool(b.reduced):
+        if hint(volume(a.outer)) < 8:
+            return "the reduction has too few rows to share the other's work among processors"
+
+    elements = {
+        buffer: a.elements.get(buffer, set()) | b.elements.get(buffer, set()) for buffer in a.elements | b.elements
+    }
+    merged = replace(a, members=a.members + b.members, elements=elements, nodes=a.nodes | b.nodes)
+    saved = sum(buffer.type.bytes for buffer in passed + shared)
+    if passed:
+        return merged, f"{_names(passed)} is used where it is made, which saves reading {bytes_text(saved)}", saved
+    if shared:
+        return merged, f"both read {_names(shared)}, and reading it once saves {bytes_text(saved)}", saved
+    return merged, "both are so small that a launch costs more than their work", 0
+
+
+def _forbidden(a: Group, b: Group) -> str | None:
+    if a.device != b.device:
+        return "they run on different devices"
+    if any(member.role == "scatter" for member in (*a.members, *b.members)):
+        return "a scatter writes to places that depend on data, so it runs alone"
+    if any(member.role == "part" and member.buffer in b.elements for member in a.members):
+        return "a concat of many parts is written by several kernels"
+    if len(a.members) + len(b.members) > _MOST_MEMBERS or len({*a.elements, *b.elements}) > _MOST_BUFFERS:
+        return f"a kernel computes at most {_MOST_MEMBERS} stored values, from at most {_MOST_BUFFERS} buffers"
+    return None
+
+
+def _element(group: Group, buffer: Buffer | None) -> Size:
+    """The element of `buffer` that `group` writes, or else one that it reads. With none, the point's own number."""
+    if buffer is None:
+        return dot([x.expr for x in group.outer], row_major([volume([x]) for x in group.outer]))
+    for member in group.members:
+        if member.buffer is buffer:
+            return dot(member.at, row_major(buffer.type.shape))
+    return min(group.elements[buffer], key=repr)
+
+
+def _names(buffers: list[Buffer]) -> str:
+    return " and ".join(map(repr, buffers))

@@ -1,0 +1,354 @@
+"""One element of a prim, as scalars of the loop IR. This is where views become index arithmetic.
+
+    relu(permute(x, (1, 0))) at (i, j)   ->   maximum(load(x, 8 * j + i), 0)
+
+Whatever has no buffer of its own is computed on the spot, so inlining is the first kind of fusion.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import torch
+
+from compiler_lab.ir import sizes
+from compiler_lab.ir.graph import Node
+from compiler_lab.ir.loops import Buffer, Kind, Scalar, Store, axis, dot, row_major, unflatten
+from compiler_lab.ir.sizes import Atom, Expr, Size, surely_nonnegative
+from compiler_lab.prims import elementwise as e
+from compiler_lab.prims import structure as s
+
+Index: TypeAlias = tuple[Size, ...]
+
+MOST_UNROLLED = 9  # A reduction of no more elements, such as a 3 x 3 pool, is written out and needs no loop.
+
+
+@dataclass(frozen=True)
+class Member:
+    """One thing that a kernel does at each point of its loops.
+
+    "compute" and "copy" fill a buffer with a node's value; the first computes the node itself, and the
+    second reads it like any operand. "part" fills a stretch of a `concat`. `index` is where the node is
+    taken, or its operand for a reduction, and `at` is where the result goes.
+    """
+
+    role: Literal["compute", "copy", "part", "scatter", "check"]
+    node: Any
+    index: Index
+    buffer: Buffer | None
+    at: Index
+
+
+@dataclass(frozen=True)
+class Read:
+    buffer: Buffer
+    element: Size  # Counted in row-major order, so that it does not depend on the layout.
+    address: Size
+
+
+def is_unrolled(node: Node) -> bool:
+    count = sizes.product(node.args[0].shape[dim] for dim in node.args[2])
+    return isinstance(count, int) and count <= MOST_UNROLLED
+
+
+def viewed_index(node: Any, at: Index) -> Index:
+    """The element of its operand that a view shows at `at`."""
+    x, *how = node.args
+    if node.op is s.broadcast:
+        return tuple(0 if size == 1 else i for size, i in zip(x.shape, at[len(at) - x.ndim :], strict=True))
+    if node.op is s.reshape:
+        return _reshaped(at, node.shape, x.shape)
+    if node.op is s.permute:
+        return tuple(at[how[0].index(dim)] for dim in range(x.ndim))
+    if node.op is s.strided:
+        return (dot(at, how[1]) + how[2],)
+    if node.op is s.slice_:
+        dim, start, _, step = how
+        return _replaced(at, dim, start + at[dim] * step)
+    dim, _, step, _, gap = how
+    return _replaced(at[:-1], dim, at[dim] * step + at[-1] * gap)
+
+
+def _replaced(at: Index, dim: int, value: Size) -> Index:
+    return (*at[:dim], value, *at[dim + 1 :])
+
+
+def _reshaped(at: Index, shape: Sequence[Size], original: Sequence[Size]) -> Index:
+    """Dimensions that both shapes begin or end with keep their coordinate, and only the rest is renumbered."""
+    new = [(i, size) for i, size in zip(at, shape, strict=True) if size != 1]
+    old = [dim for dim, size in enumerate(original) if size != 1]
+    found: dict[int, Size] = {}
+    for end in (0, -1):
+        while new and old and new[end][1] == original[old[end]]:
+            found[old.pop(end)] = new.pop(end)[0]
+    flat = dot([i for i, _ in new], row_major([size for _, size in new]))
+    found.update(zip(old, unflatten(flat, [original[dim] for dim in old]), strict=True))
+    return tuple(found.get(dim, 0) for dim in range(len(original)))
+
+
+class Inliner:
+    """Builds the body of one kernel. Equal scalars are made once."""
+
+    def __init__(self, homes: Mapping[Node, Buffer]) -> None:
+        self.homes = homes
+        self.scalars: list[Scalar] = []
+        self.reads: list[Read] = []
+        self.nodes: dict[Node, None] = {}  # Every prim that went into it, in order.
+        self.held: dict[Buffer, Scalar] = {}  # What the kernel computes itself, and so need not load.
+        self._known: dict[Any, Scalar] = {}
+        self._positions: dict[Atom, Scalar] = {}
+
+    def perform(self, member: Member) -> Store:
+        node, buffer = member.node, member.buffer
+        if member.role == "check":
+            store = Store(None, 0, self.value(node.args[0], member.index), node)
+        elif member.role == "scatter":
+            assert buffer is not None
+            _, coordinates, values, add = node.args
+            address = buffer.address(self._coordinates(node, coordinates, buffer.type.shape, member.index, None))
+            store = Store(buffer, address, self.value(values, member.index), node, self._positions_in(address), add)
+        else:
+            assert buffer is not None
+            value = (self._compute if member.role == "compute" else self.value)(node, member.index, None)
+            store = Store(buffer, buffer.address(member.at), value, node)
+        if member.role not in ("copy", "part"):
+            self.nodes[node] = None
+        return store
+
+    def value(self, node: Any, at: Index, mask: Scalar | None = None) -> Scalar:
+        """`node` at `at`. Where `mask` is false, `at` may be out of range and the value does not matter."""
+        at = tuple(0 if size == 1 else i for size, i in zip(node.shape, at, strict=True))
+        key = (node, at, mask)
+        if key not in self._known:
+            if node in self.homes:
+                self._known[key] = self._load(node, self.homes[node], at, mask)
+            else:
+                self._known[key] = self._compute(node, at, mask)
+                self.nodes[node] = None
+        return self._known[key]
+
+    def _compute(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:
+        if node.op in s.VIEWS:
+            return self.value(node.args[0], viewed_index(node, at), mask)
+        rule = Inliner._elementwise if isinstance(node.op, e.Elementwise) else _RULES[node.op]
+        return rule(self, node, at, mask)
+
+    def make(
+        self,
+        kind: Kind,
+        dtype: torch.dtype,
+        node: Node,
+        operands: tuple[Scalar, ...] = (),
+        detail: Any = None,
+        index: Size = 0,
+        mask: Scalar | None = None,
+    ) -> Scalar:
+        key = (kind, dtype, operands, repr(detail) if kind == "constant" else detail, index, mask)
+        if key not in self._known:
+            self._known[key] = Scalar(kind, dtype, operands, detail, index, mask, node)
+            self.scalars.append(self._known[key])
+        return self._known[key]
+
+    def _load(self, node: Node, buffer: Buffer, at: Index, mask: Scalar | None) -> Scalar:
+        if buffer in self.held:
+            return self.held[buffer]
+        address = buffer.address(at)
+        self.reads.append(Read(buffer, dot(at, row_major(buffer.type.shape)), address))
+        if sizes.surely_within(address, buffer.type.reach):
+            mask = None  # It is in the buffer, so reading it does no harm.
+        return self.make(
+            "load", e.computed_in(buffer.type.dtype), node, self._positions_in(address), buffer, address, mask
+        )
+
+    def _positions_in(self, address: Size) -> tuple[Scalar, ...]:
+        return tuple(scalar for atom, scalar in self._positions.items() if atom in sizes.symbols_of(address))
+
+    def number(self, value: Any, dtype: torch.dtype, node: Node) -> Scalar:
+        if isinstance(value, Expr):
+            return self.cast(self.make("index", torch.int64, node, index=value), e.computed_in(dtype), node)
+        return self.make("constant", e.computed_in(dtype), node, detail=e.as_dtype(value, dtype))
+
+    def cast(self, x: Scalar, dtype: torch.dtype, node: Node) -> Scalar:
+        if x.dtype == dtype:
+            return x
+        if x.dtype.is_floating_point and dtype in (torch.uint8, torch.int8, torch.int16):
+            x = self.cast(x, torch.int64, node)  # So that it wraps round, as in eager.
+        return self.make("cast", dtype, node, (x,))
+
+    def rounded(self, x: Scalar, dtype: torch.dtype, node: Node) -> Scalar:
+        """`x` as a tensor of `dtype` would hold it."""
+        if dtype == x.dtype or (x.kind == "round" and x.detail == dtype):
+            return x
+        if x.kind == "load" and x.detail.type.dtype == dtype:
+            return x
+        if x.kind == "constant":
+            return self.number(torch.tensor(x.detail, dtype=torch.float64).to(dtype).item(), x.dtype, node)
+        return self.make("round", x.dtype, node, (x,), dtype)
+
+    def _test(self, index: Size, node: Node) -> Scalar:
+        if surely_nonnegative(index) or surely_nonnegative(-index - 1):
+            return self.number(surely_nonnegative(index), torch.bool, node)
+        return self.make("test", torch.bool, node, self._positions_in(index), index=index)
+
+    def _integer(self, index: Size, node: Node) -> Scalar:
+        if isinstance(index, int):
+            return self.number(index, torch.int64, node)
+        return self.make("index", torch.int64, node, self._positions_in(index), index=index)
+
+    def apply(self, prim: e.Elementwise, node: Node, *operands: Scalar) -> Scalar:
+        """The prim on scalars, with what is known at compile time worked out."""
+        first = operands[0]
+        if prim is e.where and first.kind == "constant":
+            return operands[1] if first.detail else operands[2]
+        if prim in (e.and_, e.or_) and first.dtype == torch.bool:
+            for known, other in (operands, operands[::-1]):
+                if known.kind == "constant":
+                    return other if known.detail == (prim is e.and_) else known
+        indices = [index for x in operands if (index := _as_index(x)) is not None]
+        if len(indices) == len(operands) == 2 and (folded := self._fold(prim, node, *indices)):
+            return folded
+        dtype = torch.bool if prim in (e.eq, e.ne, e.lt, e.le) else operands[-1].dtype
+        return self.make("apply", dtype, node, operands, prim)
+
+    def _fold(self, prim: e.Elementwise, node: Node, a: Size, b: Size) -> Scalar | None:
+        """Arithmetic on counters stays in index expressions, where ranges are known and addresses stay affine."""
+        if prim in (e.lt, e.le):
+            return self._test(b - a - (prim is e.lt), node)
+        if prim in (e.quotient, e.rem) and not (surely_nonnegative(a) and surely_nonnegative(b - 1)):
+            return None
+        result = _ON_INDICES[prim](a, b) if prim in _ON_INDICES else None
+        return self._integer(result, node) if result is not None and _is_small(result) else None
+
+    def _elementwise(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:
+        dtype = node.dtype if node.op is e.where else node.inputs[0].dtype
+        operands = [self.value(x, at, mask) if isinstance(x, Node) else self.number(x, dtype, node) for x in node.args]
+        if node.op.jumps:
+            operands = [self.rounded(x, dtype, node) for x in operands]
+        return self.apply(node.op, node, *operands)
+
+    def _full(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:
+        return self.number(node.args[0], node.dtype, node)
+
+    def _iota(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:
+        return self._integer(at[0], node)
+
+    def _narrow(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:
+        return self.value(node.args[0], at, mask)
+
+    def _cast(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:
+        x = self.value(node.args[0], at, mask)
+        if not node.dtype.is_floating_point:
+            x = self.rounded(x, node.args[0].dtype, node)
+        return self.rounded(self.cast(x, e.computed_in(node.dtype), node), node.dtype, node)
+
+    def _concat(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:
+        parts, dim = node.args
+        chosen: list[tuple[Scalar, Scalar]] = []
+        start: Size = 0
+        for part in parts:
+            end = start + part.shape[dim]
+            before_end = (
+                self._test(end - 1 - at[dim], node) if part is not parts[-1] or end != node.shape[dim] else None
+            )
+            inside = self._both(self._test(at[dim] - start, node) if start != 0 else None, before_end, node)
+            if not _is(inside, False):
+                wanted = self._both(mask, None if _is(inside, True) else inside, node)
+                value = self.value(part, _replaced(at, dim, at[dim] - start), wanted)
+                chosen.append((before_end or self.number(True, torch.bool, node), value))
+            start = end
+        result = chosen.pop()[1] if chosen else self.number(0, node.dtype, node)
+        for condition, value in reversed(chosen):
+            result = self.apply(e.where, node, condition, value, result)
+        return result
+
+    def _both(self, a: Scalar | None, b: Scalar | None, node: Node) -> Scalar | None:
+        return self.apply(e.and_, node, a, b) if a and b else a or b
+
+    def _coordinates(self, node: Node, given: Sequence[Any], shape: Index, at: Index, mask: Scalar | None) -> Index:
+        return tuple(
+            self._position(self.value(coordinate, at, mask), size, node)
+            if isinstance(coordinate, Node)
+            else at[coordinate]
+            for coordinate, size in zip(given, shape, strict=True)
+        )
+
+    def _position(self, x: Scalar, size: Size, node: Node) -> Size:
+        if size == 1:
+            return 0
+        if (index := _as_index(x)) is not None:
+            return sizes.minimum(sizes.maximum(index, 0), size - 1)
+        if (x, size) not in self._known:
+            symbol = axis(f"at{len(self._positions)}", size)
+            self._known[x, size] = self._positions[symbol] = self.make(
+                "position", x.dtype, node, (x,), index=symbol.expr
+            )
+        return self._known[x, size].index
+
+    def _gather(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:
+        x, coordinates = node.args
+        return self.value(x, self._coordinates(node, coordinates, x.shape, at, mask), mask)
+
+    def _reduce(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:
+        x, kind, dims = node.args
+        if not is_unrolled(node):
+            return self.make("reduce", x.dtype, node, (self.value(x, at, mask),), kind)
+        result = None
+        for inner in itertools.product(*(range(x.shape[dim]) for dim in dims)):
+            kept, taken = iter(at), iter(inner)
+            term = self.value(x, tuple(next(taken if dim in dims else kept) for dim in range(x.ndim)), mask)
+            result = term if result is None else self.apply(COMBINE[kind], node, result, term)
+        assert result is not None
+        return result
+
+    def _scan(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:
+        return self.make("scan", node.dtype, node, (self.value(node.args[0], at, mask),), node.args[1])
+
+
+_RULES: dict[Any, Callable[[Inliner, Any, Index, Scalar | None], Scalar]] = {
+    s.full: Inliner._full,
+    s.iota: Inliner._iota,
+    s.cast: Inliner._cast,
+    s.narrow: Inliner._narrow,
+    s.concat: Inliner._concat,
+    s.gather: Inliner._gather,
+    s.reduce: Inliner._reduce,
+    s.scan: Inliner._scan,
+}
+_ON_INDICES: dict[e.Elementwise, Callable[[Size, Size], Size]] = {
+    e.add: lambda a, b: a + b,
+    e.sub: lambda a, b: a - b,
+    e.mul: lambda a, b: a * b,
+    e.quotient: lambda a, b: a // b,
+    e.rem: lambda a, b: a % b,
+    e.minimum: sizes.minimum,
+    e.maximum: sizes.maximum,
+}
+COMBINE = {"sum": e.add, "prod": e.mul, "max": e.maximum, "min": e.minimum}
+
+
+def identity(kind: str, dtype: torch.dtype) -> int | float:
+    """What a reduction of this kind starts from."""
+    if kind in ("sum", "prod"):
+        return e.as_dtype(kind == "prod", dtype)  # type: ignore[no-any-return]
+    if dtype.is_floating_point:
+        return -math.inf if kind == "max" else math.inf
+    return torch.iinfo(dtype).min if kind == "max" else torch.iinfo(dtype).max
+
+
+def _is(x: Scalar | None, truth: bool) -> bool:
+    return x is not None and x.kind == "constant" and x.detail == truth
+
+
+def _as_index(x: Scalar) -> Size | None:
+    if x.kind == "constant" and x.dtype == torch.int64 and _is_small(x.detail):
+        return x.detail  # type: ignore[no-any-return]
+    return x.index if x.kind == "index" else None
+
+
+def _is_small(index: Size) -> bool:
+    """Whether it is far from where int64 wraps round, which an index expression does not do."""
+    return all(abs(coefficient) < 1 << 24 and len(m) <= 2 for m, coefficient in sizes.terms_of(index).items())

@@ -1,0 +1,87 @@
+"""The order in memory of each buffer. Inside a graph it is free, and at its edges it is eager's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from compiler_lab.fuse.inline import Read
+from compiler_lab.fuse.steps import View
+from compiler_lab.ir.graph import Graph, Node, TensorType
+from compiler_lab.ir.loops import average_step, row_major
+from compiler_lab.ir.sizes import Expr, Size, hint
+from compiler_lab.prims.calls import Extern
+
+aten = torch.ops.aten
+
+Strides = tuple[Size, ...]
+
+
+@dataclass(frozen=True)
+class Want:
+    """What the reader of a tensor asks of its layout: these strides, a matrix's, or none in particular."""
+
+    strides: Strides | None = None
+    matrix: bool = False
+
+    def accepts(self, view: View) -> bool:
+        if self.strides is not None:
+            return same_layout(view.shape, view.strides, self.strides)
+        if self.matrix and len(view.shape) >= 2:
+            (rows, columns), (down, across) = map(hint, view.shape[-2:]), map(hint, view.strides[-2:])
+            by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
+            return by_rows or ((down == 1 or rows == 1) and (across >= rows or columns == 1))
+        return True
+
+
+def same_layout(shape: Sequence[Size], a: Strides, b: Strides) -> bool:
+    return all(size == 1 or p == q for size, p, q in zip(shape, a, b, strict=True))
+
+
+def is_dense(type_: TensorType) -> bool:
+    assert type_.strides is not None
+    order = sorted(range(len(type_.shape)), key=lambda dim: -hint(type_.strides[dim]))  # type: ignore[index]
+    return same_layout(type_.shape, type_.strides, row_major(type_.shape, order))
+
+
+def channels_last(shape: Sequence[Size]) -> Strides:
+    return row_major(shape, (0, *range(2, len(shape)), 1))
+
+
+def following_reads(shape: Sequence[Size], at: Sequence[Size], reads: Sequence[Read], want: Want) -> Strides:
+    """Lay a result out as its largest operand is, so that both are walked in order."""
+    if want.strides is not None:
+        return want.strides
+    axes = {dim: i.atom for dim, i in enumerate(at) if isinstance(i, Expr) and i.atom}
+    for read in sorted(reads, key=lambda read: (-read.buffer.type.bytes, read.buffer.role == "input")):
+        steps = {dim: average_step(read.address, axis) for dim, axis in axes.items()}
+        if all(steps.values()):
+            movable = [dim for dim in axes if not want.matrix or dim >= len(shape) - 2]
+            ranked = iter(sorted(movable, key=lambda dim: -steps[dim]))
+            return row_major(shape, [next(ranked) if dim in movable else dim for dim in range(len(shape))])
+    return row_major(shape)
+
+
+def convolutions_to_turn(graph: Graph) -> set[Node]:
+    """Those to run channels-last, which is what the libraries' fast kernels take. One alone does not repay the copies."""
+    found = {
+        node
+        for node in graph.nodes
+        if isinstance(node.op, Extern)
+        and node.op.target is aten.convolution.default
+        and len(node.type.shape) == 4
+        and node.type.dtype in (torch.float32, torch.float16, torch.bfloat16)
+    }
+    return found if len(found) > 1 else set()
+
+
+def wants_of(call: Any, turned: bool) -> list[Want]:
+    """One for each tensor operand of a call."""
+    if turned:
+        return [Want(channels_last(x.shape) if x.ndim == 4 else row_major(x.shape)) for x in call.inputs]
+    if call.op.target in (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default):
+        return [Want()] * (len(call.inputs) - 2) + [Want(matrix=True)] * 2
+    return [Want(strides) for strides in call.op.operand_strides]

@@ -1,0 +1,121 @@
+"""Which values get memory of their own. All others are recomputed wherever they are needed.
+
+Reductions and what leaves the graph must be stored. For a value that is needed more than once we weigh
+the bytes that storing it moves against the work of recomputing it. Storing is not final: a buffer whose
+readers all end up in the kernel that writes it is dropped again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from compiler_lab.fuse.decisions import Decision
+from compiler_lab.fuse.inline import is_unrolled
+from compiler_lab.ir import boundary
+from compiler_lab.ir.graph import Graph, Node
+from compiler_lab.ir.printer import bytes_text
+from compiler_lab.ir.sizes import hint
+from compiler_lab.ir.target import Target
+from compiler_lab.prims import structure as s
+from compiler_lab.prims.builder import Prim
+from compiler_lab.prims.elementwise import Elementwise
+
+_MOST_INLINED = 100  # Prims in one expression. This also bounds the inliner's recursion.
+_MOST_SOURCES = 12  # Buffers that one expression reads.
+MOST_INLINED_PARTS = 4  # Of a concat. Each element of an inlined one pays for every part.
+
+
+@dataclass
+class _Demand:
+    consumers: int = 0
+    elements: int = 0  # Evaluations, over all consumers.
+    from_memory: bool = False  # A consumer is not a kernel, so it needs memory.
+    spread: bool = False  # Through a broadcast.
+
+
+@dataclass
+class _Cost:
+    """Of computing one element from what is stored."""
+
+    operations: int = 0
+    prims: int = 0
+    sources: dict[Node, None] = field(default_factory=dict)
+
+
+def choose_stored(graph: Graph, target_of: Callable[[Any], Target], fusion: bool, log: list[Decision]) -> set[Node]:
+    demands = _demands(graph)
+    costs: dict[Node, _Cost] = {}
+    stored: set[Node] = set()
+    for node in graph.nodes:
+        if isinstance(node.op, Prim) and node.op is not s.check:
+            cost = costs[node] = _cost(node, costs)
+            if not _must_store(node, demands[node], cost, fusion):
+                if node.op in s.VIEWS or not _pays_to_store(node, demands[node], cost, target_of, log):
+                    continue
+            stored.add(node)
+        costs[node] = _Cost(sources={node: None})
+    return stored
+
+
+def _demands(graph: Graph) -> dict[Node, _Demand]:
+    demands = {node: _Demand() for node in graph.nodes}
+    for user in reversed(graph.nodes):
+        for operand in dict.fromkeys(user.inputs):
+            demand, through = demands[operand], demands[user]
+            if user.op in s.VIEWS:
+                demand.consumers += through.consumers
+                demand.elements += through.elements
+                demand.from_memory |= through.from_memory
+                demand.spread |= through.from_memory and (through.spread or user.op is s.broadcast)
+            elif user.op is not boundary.GETITEM and hasattr(operand.type, "numel"):
+                demand.consumers += 1
+                demand.elements += hint((user if user.op is s.gather else operand).type.numel)
+                demand.from_memory |= not isinstance(user.op, Prim)
+    return demands
+
+
+def _cost(node: Node, costs: dict[Node, _Cost]) -> _Cost:
+    operands = [costs[operand] for operand in dict.fromkeys(node.inputs)]
+    times = max(hint(node.args[0].type.numel) // max(hint(node.type.numel), 1), 1) if node.op is s.reduce else 1
+    own = node.op.cost if isinstance(node.op, Elementwise) else 0 if node.op in (*s.VIEWS, s.full, s.narrow) else 1
+    return _Cost(
+        times * (own + sum(cost.operations for cost in operands)),
+        times * (1 + sum(cost.prims for cost in operands)),
+        {source: None for cost in operands for source in cost.sources},
+    )
+
+
+def _must_store(node: Node, demand: _Demand, cost: _Cost, fusion: bool) -> bool:
+    if node.op in (s.scan, s.scatter) or (node.op is s.reduce and not is_unrolled(node)):
+        return True
+    if node.op in s.VIEWS:
+        return cost.prims > 2 * _MOST_INLINED and not demand.spread
+    if node.op is s.concat and len(node.args[0]) > MOST_INLINED_PARTS:
+        return True
+    if demand.spread or (demand.from_memory and demand.consumers > 1 and bool(cost.sources)):
+        return True
+    if not fusion:
+        return node.op not in (s.full, s.iota)
+    return cost.prims > _MOST_INLINED or len(cost.sources) > _MOST_SOURCES
+
+
+def _pays_to_store(
+    node: Node, demand: _Demand, cost: _Cost, target_of: Callable[[Any], Target], log: list[Decision]
+) -> bool:
+    numel = hint(node.type.numel)
+    if demand.elements <= numel or not cost.operations:
+        return False
+    target = target_of(node.type.device)
+    passes = min(demand.elements / numel, demand.consumers)  # A broadcast is served by the cache.
+    read = sum(min(hint(source.type.numel), numel) * source.type.dtype.itemsize for source in cost.sources)
+    recomputing = (passes - 1) * read + (demand.elements - numel) * cost.operations / target.operations_per_byte
+    storing = (1 + passes) * node.type.bytes + (target.launch_bytes if demand.consumers == 1 else 0)
+    reason = (
+        f"Each element of {node.name} is needed {demand.elements / numel:.3g} times. Storing it costs as much as "
+        f"moving {bytes_text(storing)}, and recomputing it as much as {bytes_text(recomputing)}."
+    )
+    outcome: Any = "stored" if storing < recomputing else "recomputed"
+    log.append(Decision(outcome, "store-or-recompute", (node.id,), reason, int(abs(storing - recomputing))))
+    return storing < recomputing

@@ -1,0 +1,49 @@
+"""The operations that every graph shares: how values come in, and how they are handed back as memory."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from compiler_lab.ir.graph import Op
+
+
+def copy_with_strides(x: Tensor, strides: Sequence[int]) -> Tensor:
+    copy = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
+    distinct = tuple(slice(1 if stride == 0 else None) for stride in strides)
+    copy[distinct].copy_(x[distinct])
+    return copy
+
+
+def with_strides(x: Tensor, strides: Sequence[int]) -> Tensor:
+    """`x` laid out with these strides. It is copied only if its elements have to move."""
+    if x.stride() == tuple(strides):
+        return x
+    if all(size == 1 or old == new for size, old, new in zip(x.shape, x.stride(), strides, strict=True)):
+        return x.as_strided(x.shape, strides)
+    return copy_with_strides(x, strides)
+
+
+def view_of(base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    """As `as_strided`, with the offset counted from where `base` starts."""
+    base = base.detach() if base.requires_grad else base
+    return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+
+def overwrite(target: Tensor, value: Tensor) -> None:
+    (target.detach() if target.requires_grad else target).copy_(value)
+
+
+INPUT = Op("input", lambda: None)
+CONSTANT = Op("constant", lambda tensor: tensor)
+GETITEM = Op("getitem", operator.getitem)
+
+# result(value, strides): new memory that holds the value, for the caller to keep.
+RESULT = Op("result", copy_with_strides, pure=False)
+# alias(input or result, shape, strides, offset): an output that shares memory with its base.
+ALIAS = Op("alias", view_of)
+# write_back(input, value): the graph's only effect on what the caller holds. These come last.
+WRITE_BACK = Op("write_back", overwrite, pure=False)

@@ -1,0 +1,56 @@
+"""Run a graph one node at a time, with ATen's kernels and the prims' reference implementations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from compiler_lab.ir import sizes
+from compiler_lab.ir.boundary import INPUT, with_strides
+from compiler_lab.ir.graph import Graph, Node, Op, TensorType, map_arguments, nodes_in
+from compiler_lab.ir.sizes import Atom, Expr, Size
+
+
+def symbol_sources(inputs: Sequence[Node]) -> dict[Atom, tuple[int, str, int]]:
+    """Where each size symbol is read: an input's position, then "size", "stride" or "value", and a dimension."""
+    sources: dict[Atom, tuple[int, str, int]] = {}
+    for position, node in enumerate(inputs):
+        places: list[tuple[str, Sequence[Size]]] = [("value", [node.type])]
+        if isinstance(node.type, TensorType):
+            places = [("size", node.type.shape), ("stride", node.type.strides or ())]
+        for kind, numbers in places:
+            for dim, number in enumerate(numbers):
+                if isinstance(number, Expr) and number.atom and number.atom.kind == "symbol":
+                    sources.setdefault(number.atom, (position, kind, dim))
+    return sources
+
+
+def evaluate(graph: Graph, *inputs: Any) -> tuple[Any, ...]:
+    symbols: dict[Atom, Size] = {
+        atom: inputs[position] if kind == "value" else getattr(inputs[position], kind)(dim)
+        for atom, (position, kind, dim) in symbol_sources(graph.inputs).items()
+    }
+    values = dict(zip(graph.inputs, inputs, strict=True))
+
+    def concrete(value: Any) -> Any:
+        if isinstance(value, Node):
+            return values[value]
+        return sizes.substitute(value, symbols) if isinstance(value, Expr) else value
+
+    last_use: dict[Node, Node | None] = {operand: node for node in graph.nodes for operand in node.inputs}
+    last_use.update(dict.fromkeys(nodes_in(graph.outputs)))
+    with torch.no_grad(), torch._C._DisableAutocast():
+        for node in graph.nodes:
+            if node.op is INPUT:
+                continue
+            run = node.op.reference if isinstance(node.op, Op) else node.op
+            value = run(*map_arguments(concrete, node.args), **map_arguments(concrete, node.kwargs))
+            if isinstance(node.type, TensorType) and node.type.strides is not None and value is not None:
+                value = with_strides(value, map_arguments(concrete, node.type.strides))  # Views rely on them.
+            values[node] = value
+            for operand in node.inputs:
+                if last_use[operand] is node:
+                    values.pop(operand, None)
+    return tuple(map(concrete, graph.outputs))

@@ -1,0 +1,139 @@
+"""The graph that holds ATen operators and, later, prims: a list of nodes, each defined before it is used.
+
+    x: f32[8] = input()
+    cos: f32[8] = cos(x)
+    result: f32[8] = result(cos, (1,))
+    return result
+
+Nodes are values: none is ever written to. What the caller sees of memory is said at the edges, by the
+operations in `boundary`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from compiler_lab.ir import sizes
+from compiler_lab.ir.listing import Listing
+from compiler_lab.ir.names import Names
+from compiler_lab.ir.origin import Origin
+from compiler_lab.ir.sizes import Size
+from compiler_lab.ir.symbolic import SizeEnv
+
+
+class Unsupported(Exception):
+    """The graph is valid, but has to run eagerly. The message tells the user why."""
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    shape: tuple[Size, ...]
+    dtype: torch.dtype
+    device: torch.device
+    strides: tuple[Size, ...] | None = None  # Eager's. None for a prim's result, whose layout is still free.
+
+    @property
+    def numel(self) -> Size:
+        return sizes.product(self.shape)
+
+    @property
+    def reach(self) -> Size:
+        """The number of elements of memory from its first element to its last."""
+        if self.strides is None or self.numel == 0:
+            return self.numel
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def bytes(self) -> int:
+        """In the call that was compiled."""
+        return sizes.hint(self.numel) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An operation of our own. ATen nodes hold an `OpOverload` instead."""
+
+    name: str
+    reference: Callable[..., Any]
+    pure: bool = field(default=True, kw_only=True)  # If not, it is never dropped, merged or reordered.
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """Arguments may be nodes, sizes, other constants, and lists of those."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    type: Any  # A `TensorType`, a tuple of them, a `Size` for an integer input, or None.
+    origin: Origin
+    parents: tuple[str, ...]  # Ids of the nodes in the previous stage that it was made from.
+    label: str  # What a person would call it: the user's variable, or else the operation.
+    name: str = ""  # The label, made unique in the graph.
+    id: str = ""
+
+    def __repr__(self) -> str:
+        return self.name or self.label
+
+    @property
+    def inputs(self) -> list[Node]:
+        return list(nodes_in((*self.args, *self.kwargs.values())))
+
+
+@dataclass
+class Graph:
+    stage: str
+    env: SizeEnv
+    nodes: list[Node] = field(default_factory=list)
+    inputs: list[Node] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)  # Nodes, sizes and constants.
+
+    def finish(self, is_pure: Callable[[Any], bool]) -> Graph:
+        """Drop the pure nodes that nothing uses, and name the rest."""
+        live = {*self.inputs, *nodes_in(self.outputs)}
+        for node in reversed(self.nodes):
+            if node in live or not is_pure(node.op):
+                live.update((node, *node.inputs))
+        self.nodes = [node for node in self.nodes if node in live]
+        names = Names(atom.name for atom in self.env.names)
+        for node in self.nodes:
+            node.name = names.fresh(node.label)
+            node.id = f"{self.stage}:{node.name}"
+        return self
+
+    def users(self) -> dict[Node, list[Node]]:
+        users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for operand in dict.fromkeys(node.inputs):
+                users[operand].append(node)
+        return users
+
+    def listing(self) -> Listing:
+        from compiler_lab.ir.printer import print_graph
+
+        return print_graph(self)
+
+
+def nodes_in(value: Any) -> Iterator[Node]:
+    for item in value:
+        if isinstance(item, Node):
+            yield item
+        elif isinstance(item, list | tuple):
+            yield from nodes_in(item)
+
+
+def map_arguments(convert: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `convert` to everything in `value` that is not a list, tuple or dict."""
+    if isinstance(value, list | tuple):
+        items = [map_arguments(convert, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {key: map_arguments(convert, item) for key, item in value.items()}
+    return convert(value)

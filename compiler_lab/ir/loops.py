@@ -1,0 +1,165 @@
+"""The loop IR: what one kernel computes at one point of its loops. Both printers read it and nothing else.
+
+    for i0 < 8, reducing r0 < 128:
+        x = load(x, 128 * i0 + r0);  total = reduce(sum, x);  store(out, i0, total)
+
+Every cast, mask and index is decided here. The kinds of scalar are:
+
+    constant   `detail`, a number
+    index      the integer expression `index`
+    test       whether `index >= 0`
+    position   its operand clamped to the range of the symbol `index`, which addresses may then use
+    load       from the buffer `detail` at `index`, where `mask` holds; its operands are the positions it uses
+    apply      the elementwise prim `detail`
+    cast       to `dtype`
+    round      its float32 operand, rounded to the 16-bit float `detail` and still held as float32
+    reduce     its operand, combined over the reduced axes by the kind `detail`
+    scan       likewise, but running
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from compiler_lab.ir import sizes
+from compiler_lab.ir.graph import Node, TensorType
+from compiler_lab.ir.sizes import Atom, Size, hint
+
+Role = Literal["input", "constant", "scratch", "escaping", "library"]
+Kind = Literal["constant", "index", "test", "position", "load", "apply", "cast", "round", "reduce", "scan"]
+
+
+@dataclass(eq=False, repr=False)
+class Buffer:
+    """Memory that holds the value of `node`. An escaping buffer is handed to the caller, so it is never reused."""
+
+    node: Node
+    type: TensorType
+    role: Role
+    name: str = ""
+
+    def __repr__(self) -> str:
+        return self.name or self.node.name
+
+    @property
+    def strides(self) -> tuple[Size, ...]:
+        assert self.type.strides is not None
+        return self.type.strides
+
+    def address(self, coordinates: Sequence[Size]) -> Size:
+        return dot(coordinates, self.strides)
+
+
+@dataclass(eq=False)
+class Scalar:
+    kind: Kind
+    dtype: torch.dtype
+    operands: tuple[Scalar, ...]
+    detail: Any
+    index: Size
+    mask: Scalar | None
+    node: Node  # The prim that it stands for, which gives it a name and a source line.
+
+    @property
+    def uses(self) -> tuple[Scalar, ...]:
+        return (*self.operands, self.mask) if self.mask else self.operands
+
+
+@dataclass(eq=False)
+class Store:
+    """With no buffer it is a check: the kernel fails unless `value` is true."""
+
+    buffer: Buffer | None
+    index: Size
+    value: Scalar
+    node: Node
+    positions: tuple[Scalar, ...] = ()  # Those that `index` uses. With any, two points may hit one address.
+    add: bool = False
+
+    @property
+    def uses(self) -> tuple[Scalar, ...]:
+        return (self.value, *self.positions)
+
+
+@dataclass
+class Loop:
+    """Axes are listed outermost first. Scalars come after those that they use."""
+
+    outer: list[Atom]
+    reduced: list[Atom]
+    scalars: list[Scalar]
+    stores: list[Store]
+
+    def accesses(self) -> Iterator[tuple[Buffer, Size]]:
+        yield from ((scalar.detail, scalar.index) for scalar in self.scalars if scalar.kind == "load")
+        yield from ((store.buffer, store.index) for store in self.stores if store.buffer)
+
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for buffer, _ in self.accesses()))
+
+    def indexed(self) -> list[Scalar | Store]:
+        return [*self.scalars, *self.stores]
+
+    def substitute(self, values: Mapping[Atom, Size]) -> None:
+        for item in self.indexed():
+            item.index = sizes.substitute(item.index, values)
+
+
+def axis(name: str, size: Size) -> Atom:
+    (atom,) = sizes.symbol(name, 0, size - 1).symbols
+    return atom
+
+
+def extent(atom: Atom) -> Size:
+    assert atom.high is not None
+    return atom.high + 1
+
+
+def volume(axes: Iterable[Atom]) -> Size:
+    return sizes.product(map(extent, axes))
+
+
+def dot(coordinates: Sequence[Size], strides: Sequence[Size]) -> Size:
+    return sizes.recombine(sum(at * stride for at, stride in zip(coordinates, strides, strict=True)))
+
+
+def row_major(shape: Sequence[Size], order: Sequence[int] | None = None) -> tuple[Size, ...]:
+    """Strides with no gaps. `order` lists the dimensions outermost first."""
+    strides: list[Size] = [1] * len(shape)
+    step: Size = 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim], step = step, step * (shape[dim] or 1)
+    return tuple(strides)
+
+
+def unflatten(flat: Size, shape: Sequence[Size]) -> tuple[Size, ...]:
+    """The coordinates of the element that comes `flat`-th in row-major order."""
+    outermost = next((dim for dim, size in enumerate(shape) if size != 1), None)
+    return tuple(
+        0 if size == 1 else flat // stride if dim == outermost else flat // stride % size
+        for dim, (size, stride) in enumerate(zip(shape, row_major(shape), strict=True))
+    )
+
+
+def stride_along(index: Size, along: Atom) -> Size | None:
+    """How much `index` grows for each step along an axis, if that is the same everywhere."""
+    stride: Size = 0
+    for monomial, coefficient in sizes.terms_of(index).items():
+        if any(along in atom.symbols for atom in monomial):
+            rest = tuple(atom for atom in monomial if atom != along)
+            if len(rest) != len(monomial) - 1 or any(s.high is not None for atom in rest for s in atom.symbols):
+                return None
+            stride = stride + sizes.from_terms({rest: coefficient})
+    return stride
+
+
+def average_step(index: Size, along: Atom) -> float:
+    """Roughly how far `index` moves for each step along an axis, for heuristics."""
+    if (stride := stride_along(index, along)) is not None:
+        return abs(hint(stride))
+    last = max(hint(extent(along)) - 1, 1)
+    return abs(hint(sizes.substitute(index, {along: last})) - hint(index)) / last

@@ -1,0 +1,31 @@
+"""Turning users' names into identifiers that are safe in generated Python and C++."""
+
+from __future__ import annotations
+
+import keyword
+import re
+import unicodedata
+from collections.abc import Iterable
+
+
+class Names:
+    """Hands out distinct identifiers: asking for "x" three times gives x, x_1 and x_2."""
+
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        self._taken = {*reserved, *keyword.kwlist}
+        self._counts: dict[str, int] = {}
+
+    def fresh(self, wanted: str) -> str:
+        name = base = identifier(wanted)
+        while name in self._taken:
+            self._counts[base] = self._counts.get(base, 0) + 1
+            name = f"{base}_{self._counts[base]}"
+        self._taken.add(name)
+        return name
+
+
+def identifier(text: str) -> str:
+    """ASCII letters, digits and single underscores, starting with a letter."""
+    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
+    name = "_".join(re.findall("[A-Za-z0-9]+", plain))
+    return name if name[:1].isalpha() else f"v{name}"

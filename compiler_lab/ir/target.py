@@ -1,0 +1,28 @@
+"""The machine that a graph is compiled for, as the few figures that the heuristics need."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+
+@dataclass(frozen=True)
+class Target:
+    language: Literal["triton", "cpp"]
+    architecture: str  # "cpu", or a GPU's, such as "sm_90".
+    processors: int
+    operations_per_byte: float  # The arithmetic that takes as long as moving one byte.
+    launch_bytes: int  # The traffic that takes as long as one more launch.
+
+    @classmethod
+    def gpu(cls, architecture: str, processors: int = 132) -> Target:
+        return cls("triton", architecture, processors, operations_per_byte=8, launch_bytes=6_000_000)
+
+    @classmethod
+    def of(cls, device: torch.device) -> Target:
+        if device.type == "cuda":
+            card = torch.cuda.get_device_properties(device)
+            return cls.gpu(f"sm_{card.major}{card.minor}", card.multi_processor_count)
+        return cls("cpp", "cpu", torch.get_num_threads(), operations_per_byte=1, launch_bytes=20_000)

@@ -1,0 +1,64 @@
+"""Operators that stay whole: library calls, which we choose, and fallbacks, for want of a lowering."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from compiler_lab.ir.boundary import with_strides
+from compiler_lab.ir.graph import Op, map_arguments
+from compiler_lab.ir.printer import op_name
+from compiler_lab.ir.sizes import Size
+
+_FAMILIES = {
+    "product": "mm bmm addmm baddbmm addbmm mv addmv dot vdot _addmm_activation _int_mm _scaled_mm _grouped_mm "
+    "_trilinear",
+    "convolution": "convolution _convolution convolution_backward conv_tbc",
+    "attention": "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention "
+    "_scaled_dot_product_flash_attention_backward _scaled_dot_product_flash_attention_for_cpu_backward "
+    "_scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward "
+    "_native_multi_head_attention _transformer_encoder_layer_fwd",
+    "sorting": "sort topk kthvalue median nanmedian mode searchsorted bucketize",
+    "fft": "_fft_c2c _fft_c2r _fft_r2c",
+    "linear algebra": "_linalg_check_errors _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd "
+    "cholesky cholesky_inverse cholesky_solve geqrf linalg_cholesky_ex linalg_eig linalg_householder_product "
+    "linalg_inv_ex linalg_ldl_factor_ex linalg_ldl_solve linalg_lu linalg_lu_factor_ex linalg_lu_solve "
+    "linalg_matrix_exp linalg_pinv linalg_qr linalg_solve_triangular lu_unpack ormqr triangular_solve",
+    "rnn": "mkldnn_rnn_layer mkldnn_rnn_layer_backward _cudnn_rnn _cudnn_rnn_backward _thnn_fused_lstm_cell "
+    "_thnn_fused_gru_cell _thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell_backward",
+}
+LIBRARY = {f"aten::{name}": family for family, names in _FAMILIES.items() for name in names.split()}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Extern(Op):
+    target: Callable[..., Any]
+    family: str  # Empty for a fallback.
+    operand_strides: tuple[tuple[Size, ...], ...]  # Eager's, for each tensor argument in order.
+
+
+def extern(op: OpOverload | Op, operand_strides: tuple[tuple[Size, ...], ...]) -> Extern:
+    target = op if isinstance(op, OpOverload) else op.reference
+    family = LIBRARY.get(op._schema.name, "") if isinstance(op, OpOverload) else ""
+
+    def reference(*args: Any, **kwargs: Any) -> Any:
+        position = count()
+
+        def laid_out(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            strides = operand_strides[next(position)]
+            static = all(isinstance(stride, int) for stride in strides)
+            return with_strides(value, strides) if static else value.contiguous()  # type: ignore[arg-type]
+
+        return target(*map_arguments(laid_out, args), **map_arguments(laid_out, kwargs))
+
+    # The others may fail on their data or draw random numbers, so they run even if their result is unused.
+    pure = family in ("product", "convolution", "sorting", "fft")
+    return Extern(op_name(op), reference, target, family, operand_strides, pure=pure)

@@ -1,0 +1,84 @@
+"""Activation functions. Those of several steps work in float32, as eager's kernels do."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from compiler_lab.ir.graph import TensorType
+from compiler_lab.prims import elementwise as e
+from compiler_lab.prims.builder import Value
+from compiler_lab.prims.lowerings.helpers import aten, lowers, wide
+
+
+@lowers(aten.relu)
+def relu(out: TensorType, x: Value) -> Value:
+    return e.maximum(x, 0)
+
+
+@lowers(aten.sigmoid)
+def sigmoid(out: TensorType, x: Value) -> Value:
+    return 1 / (1 + e.exp(-wide(x, out.dtype)))
+
+
+@lowers(aten.silu)
+def silu(out: TensorType, x: Value) -> Value:
+    x = wide(x)
+    return x / (1 + e.exp(-x))
+
+
+@lowers(aten.gelu)
+def gelu(out: TensorType, x: Value, approximate: str = "none") -> Value:
+    x = wide(x)
+    if approximate == "tanh":
+        return 0.5 * x * (1 + e.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
+    return 0.5 * x * (1 + e.erf(x * math.sqrt(0.5)))
+
+
+@lowers(aten.hardtanh)
+def hardtanh(out: TensorType, x: Value, min_val: Any = -1, max_val: Any = 1) -> Value:
+    return e.minimum(e.maximum(x, min_val), max_val)
+
+
+@lowers(aten.hardsigmoid)
+def hardsigmoid(out: TensorType, x: Value) -> Value:
+    return hardtanh(out, wide(x) + 3, 0, 6) / 6
+
+
+@lowers(aten.hardswish)
+def hardswish(out: TensorType, x: Value) -> Value:
+    x = wide(x)
+    return x * hardtanh(out, x + 3, 0, 6) / 6
+
+
+@lowers(aten.leaky_relu)
+def leaky_relu(out: TensorType, x: Value, negative_slope: Any = 0.01) -> Value:
+    return e.where(x > 0, x, x * negative_slope)
+
+
+@lowers(aten._prelu_kernel)
+def prelu(out: TensorType, x: Value, weight: Value) -> Value:
+    return e.where(x > 0, x, x * weight)
+
+
+@lowers(aten.elu)
+def elu(out: TensorType, x: Value, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Value:
+    x = wide(x)
+    return e.where(x > 0, x * scale, e.expm1(x * input_scale) * (alpha * scale))
+
+
+@lowers(aten.softplus)
+def softplus(out: TensorType, x: Value, beta: Any = 1, threshold: Any = 20) -> Value:
+    x = wide(x)
+    return e.where(x * beta > threshold, x, e.log1p(e.exp(x * beta)) / beta)
+
+
+@lowers(aten.mish)
+def mish(out: TensorType, x: Value) -> Value:
+    x = wide(x)
+    return x * e.tanh(e.log1p(e.exp(x)))
+
+
+@lowers(aten.threshold)
+def threshold(out: TensorType, x: Value, threshold: Any, value: Any) -> Value:
+    return e.where(x <= threshold, value, x)

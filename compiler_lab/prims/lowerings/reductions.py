@@ -1,0 +1,153 @@
+"""Reductions and scans. All are made of sums, products, maxima and minima."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from compiler_lab.ir import sizes
+from compiler_lab.ir.graph import TensorType
+from compiler_lab.prims import elementwise as e
+from compiler_lab.prims import structure as s
+from compiler_lab.prims.builder import Value
+from compiler_lab.prims.lowerings.helpers import (
+    NoLowering,
+    aten,
+    count,
+    dim_of,
+    dims_of,
+    is_nan,
+    lowers,
+    mean,
+    positions,
+    reduced,
+    to,
+    truth,
+    wide,
+    with_kept,
+)
+
+Dims = int | Sequence[int] | None
+
+
+@lowers(aten.sum)
+def sum_(out: TensorType, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return reduced(to(x, out.dtype), "sum", dims_of(dims, x))
+
+
+@lowers(aten.prod)
+def prod(out: TensorType, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return reduced(to(x, out.dtype), "prod", dims_of(dims, x))
+
+
+@lowers(aten.mean)
+def mean_(out: TensorType, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return mean(wide(x, out.dtype), dims_of(dims, x))
+
+
+@lowers(aten.amax, aten.max.default)
+def amax(out: TensorType, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+    return reduced(x, "max", dims_of(dims, x))
+
+
+@lowers(aten.amin, aten.min.default)
+def amin(out: TensorType, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+    return reduced(x, "min", dims_of(dims, x))
+
+
+def _dims_or_none(dims: Dims, x: Value) -> tuple[int, ...]:
+    """For `any` and `all`, an empty list means no dimension."""
+    return () if isinstance(dims, list | tuple) and not dims else dims_of(dims, x)
+
+
+@lowers(aten.any)
+def any_(out: TensorType, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+    return reduced(truth(x), "max", _dims_or_none(dims, x))
+
+
+@lowers(aten.all)
+def all_(out: TensorType, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+    return ~truth(reduced(~truth(x), "max", _dims_or_none(dims, x)))
+
+
+def extreme(x: Value, kind: str, dim: int | None) -> tuple[Value, Value]:
+    """The largest or smallest element, and the first position that holds it. NaN wins."""
+    if dim is None or x.ndim == 0:
+        x, dim = s.reshape_to(x, (x.type.numel,)), 0
+    dim = dim_of(dim, x)
+    best = to(reduced(x, kind, [dim]), x.dtype)
+    hit = e.eq(x, best) | is_nan(x) if x.dtype.is_floating_point else e.eq(x, best)
+    return best, reduced(e.where(hit, positions(x.shape, dim, x.device), x.shape[dim] - 1), "min", [dim])
+
+
+lowers(aten.max.dim)(lambda out, x, dim, keepdim=False: extreme(x, "max", dim))
+lowers(aten.min.dim)(lambda out, x, dim, keepdim=False: extreme(x, "min", dim))
+lowers(aten.argmax)(lambda out, x, dim=None, keepdim=False: extreme(x, "max", dim)[1])
+lowers(aten.argmin)(lambda out, x, dim=None, keepdim=False: extreme(x, "min", dim)[1])
+
+
+def variance(x: Value, dims: Sequence[int], correction: Any = 0) -> Value:
+    n = count(x, dims)
+    if x.type.numel == 0 or (isinstance(correction, float) and not isinstance(n, int)):
+        raise NoLowering
+    x = wide(x)
+    spread = x - x if n == 1 else with_kept(s.deviation(x, tuple(dims)), dims, x)
+    return spread / (max(n - correction, 0) if isinstance(n, int) else sizes.maximum(n - correction, 0))
+
+
+@lowers(aten.var.correction)
+def var(out: Any, x: Value, dims: Dims = None, correction: Any = None, keepdim: bool = False) -> Value:
+    return variance(x, dims_of(dims, x), 1 if correction is None else correction)
+
+
+@lowers(aten.std.correction)
+def std(out: Any, x: Value, dims: Dims = None, **options: Any) -> Value:
+    return e.sqrt(var(out, x, dims, **options))
+
+
+@lowers(aten.var_mean.correction)
+def var_mean(out: Any, x: Value, dims: Dims = None, **options: Any) -> tuple[Value, Value]:
+    return var(out, x, dims, **options), mean(x, dims_of(dims, x))
+
+
+@lowers(aten.std_mean.correction)
+def std_mean(out: Any, x: Value, dims: Dims = None, **options: Any) -> tuple[Value, Value]:
+    return std(out, x, dims, **options), mean(x, dims_of(dims, x))
+
+
+@lowers(aten.logsumexp.default)
+def logsumexp(out: TensorType, x: Value, dims: Dims, keepdim: bool = False) -> Value:
+    x, dims = wide(x, out.dtype), dims_of(dims, x)
+    top = reduced(x, "max", dims)
+    shift = e.where(e.eq(e.abs_(top), math.inf), 0, top)
+    return e.log(reduced(e.exp(x - shift), "sum", dims)) + shift
+
+
+@lowers(aten.linalg_vector_norm)
+def vector_norm(
+    out: TensorType, x: Value, order: Any = 2, dims: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
+    x, dims = wide(x, out.dtype), dims_of(dims, x)
+    if order == 0:
+        return reduced(to(e.ne(x, 0), x.dtype), "sum", dims)
+    if abs(order) == math.inf or count(x, dims) == 1:
+        return reduced(e.abs_(x), "max" if order > 0 else "min", dims)
+    if order == 1:
+        return reduced(e.abs_(x), "sum", dims)
+    if order == 2:
+        return e.sqrt(reduced(x * x, "sum", dims))
+    return e.pow_(reduced(e.pow_(e.abs_(x), order), "sum", dims), 1 / order)
+
+
+def _scan(out: TensorType, x: Value, kind: str, dim: int) -> Value:
+    x = to(x, out.dtype)
+    if x.ndim == 0 or x.shape[dim] == 1:
+        return x
+    return s.scan(wide(x) if x.dtype.is_floating_point else to(x, torch.int64), kind, dim % x.ndim)
+
+
+lowers(aten.cumsum)(lambda out, x, dim, dtype=None: _scan(out, x, "sum", dim))
+lowers(aten.cumprod)(lambda out, x, dim, dtype=None: _scan(out, x, "prod", dim))

@@ -1,0 +1,45 @@
+"""A graph that writes to an input is compiled as if no other input shared that memory. Each call checks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Run = Callable[..., Sequence[Any]]
+
+NOTE = "A call ran eagerly, because the graph writes to an input that shares memory with another input."
+
+
+def unless_overlapping(run: Run, eager: Run, written: Sequence[int], notes: list[str]) -> Run:
+    def checked(*inputs: Any) -> Sequence[Any]:
+        storages = [x.untyped_storage().data_ptr() for x in inputs if isinstance(x, torch.Tensor)]
+        if len(set(storages)) == len(storages) or not _overlap(inputs, written):
+            return run(*inputs)
+        if NOTE not in notes:
+            notes.append(NOTE)
+        before = [inputs[position].detach().clone() for position in written]
+        try:
+            return eager(*inputs)
+        except Exception:  # Our caller relies on a failed call having written nothing.
+            for position, old in zip(written, before, strict=True):
+                inputs[position].detach().copy_(old)
+            raise
+
+    return checked if written else run
+
+
+def _overlap(inputs: Sequence[Any], written: Sequence[int]) -> bool:
+    spans = sorted((*_span(x), n in written) for n, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x.numel())
+    end_of_any = end_of_written = 0
+    for start, end, is_written in spans:
+        if start < (end_of_any if is_written else end_of_written):
+            return True
+        end_of_any, end_of_written = max(end_of_any, end), max(end_of_written, end * is_written)
+    return False
+
+
+def _span(x: torch.Tensor) -> tuple[int, int]:
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + reach * x.element_size()

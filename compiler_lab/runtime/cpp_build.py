@@ -1,0 +1,155 @@
+"""Building C++ kernels with the system's compiler, and calling them."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from compiler_lab.codegen.kernel import Kernel
+from compiler_lab.ir.graph import Unsupported
+from compiler_lab.runtime import cache as disk
+
+# Nothing here changes a result. In particular a * b + c is never contracted, since two kernels that
+# both recompute it must agree to the last bit.
+_FLAGS = (
+    "-std=c++17 -O2 -shared -fPIC -fwrapv -fno-math-errno -fno-trapping-math -ffp-contract=off -fopenmp-simd -w".split()
+)
+# Tried in order. Each is kept if the compiler and the machine take it.
+_EXTRAS = (
+    ["-march=native"],
+    ["-mprefer-vector-width=512"],
+    ["-fopenmp"],
+    ["-DHAVE_LIBMVEC", "-lmvec"],
+    ["-ftree-vectorize", "-fvect-cost-model=dynamic", "-fsplit-loops", "-funswitch-loops"],
+)
+_PROBE = """\
+#ifdef HAVE_LIBMVEC
+#if defined(__clang__) || !defined(__x86_64__)
+#error Only GCC calls libmvec for functions that we declare ourselves.
+#endif
+extern "C" void _ZGVbN4v_erff();  // Came with glibc 2.35, the last of those that we use.
+extern "C" void needs_libmvec() { _ZGVbN4v_erff(); }
+#endif
+extern "C" void probe(int* x) {
+    #pragma omp parallel for
+    for (int i = 0; i < 8; i++) x[i] = i;
+}
+"""
+_INSTALL = "Install g++ or clang++ (Debian and Ubuntu: apt install g++; macOS: xcode-select --install), or set CXX."
+
+_loaded: dict[str, Callable[..., int]] = {}
+
+
+class BuildError(Exception):
+    pass
+
+
+def unavailable_reason() -> str | None:
+    if (compiler := _compiler()) is None:
+        return f"no C++ compiler was found. {_INSTALL}"
+    if _flags(compiler) is None:
+        return f"the C++ compiler {Path(compiler[0]).name} does not work. {_INSTALL}"
+    return None
+
+
+def build(kernels: Sequence[Kernel]) -> list[Callable[..., None]]:
+    """A function for each kernel, which takes its addresses and sizes."""
+    if kernels and (reason := unavailable_reason()):
+        raise Unsupported(reason)
+    missing = list({kernel.source: kernel for kernel in kernels if kernel.source not in _loaded}.values())
+    count = min(os.cpu_count() or 1, (len(missing) + 2) // 3)  # Starting the compiler costs about three kernels.
+    with ThreadPoolExecutor(count or 1) as pool:
+        list(pool.map(_build_together, [missing[start::count] for start in range(count)]))
+    return [_launcher(kernel, _loaded[kernel.source]) for kernel in kernels]
+
+
+def _launcher(kernel: Kernel, function: Callable[..., int]) -> Callable[..., None]:
+    threads = torch.get_num_threads
+
+    def launch(*arguments: int) -> None:
+        if function(*arguments, threads()):
+            raise RuntimeError(" or ".join(kernel.problems))
+
+    return launch
+
+
+def _build_together(kernels: list[Kernel]) -> None:
+    compiler = _compiler()
+    assert compiler is not None
+    helpers = dict.fromkeys(helper for kernel in kernels for helper in kernel.helpers)
+    library = _library(compiler, _flags(compiler) or (), "\n".join([*helpers, *(kernel.body for kernel in kernels)]))
+    for kernel in kernels:
+        function = getattr(library, kernel.name)
+        function.argtypes = [ctypes.c_void_p] * len(kernel.pointers) + [ctypes.c_int64] * (len(kernel.sizes) + 1)
+        _loaded[kernel.source] = function
+
+
+def _library(compiler: tuple[str, ...], flags: Sequence[str], source: str) -> ctypes.CDLL:
+    entry = disk.directory("cpp") / f"{disk.key_of(_identity(compiler), flags, source)}.so"
+    if disk.read(entry) is not None:  # The loader ignores the checksum that follows the library.
+        try:
+            return ctypes.CDLL(str(entry))
+        except OSError:
+            pass
+    with tempfile.TemporaryDirectory(prefix="compiler-lab-", ignore_cleanup_errors=True) as folder:
+        output = Path(folder) / entry.name
+        command = [*compiler, "-x", "c++", "-", "-o", str(output), *flags]
+        done = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
+        if done.returncode:
+            raise BuildError(f"the C++ compiler failed:\n{done.stderr.decode(errors='replace')[:2000]}")
+        disk.write(entry, output.read_bytes())
+        try:
+            return ctypes.CDLL(str(output))
+        except OSError as error:
+            raise BuildError(f"a built kernel cannot be loaded: {error}") from error
+
+
+def _compiler() -> tuple[str, ...] | None:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for name, *arguments in [chosen] if chosen else (["g++"], ["clang++"], ["c++"]):
+        if path := shutil.which(name):
+            return (path, *arguments)
+    return None
+
+
+@cache
+def _identity(compiler: tuple[str, ...]) -> tuple[object, ...]:
+    """What besides the source and the flags decides the machine code."""
+    status = os.stat(compiler[0])
+    try:
+        with open("/proc/cpuinfo") as lines:
+            features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    except OSError:
+        features = platform.node()
+    return compiler, status.st_size, status.st_mtime_ns, platform.machine(), features
+
+
+@cache
+def _flags(compiler: tuple[str, ...]) -> tuple[str, ...] | None:
+    def works(flags: Sequence[str]) -> bool:
+        try:
+            _library(compiler, flags, _PROBE)
+        except (BuildError, OSError):
+            return False
+        return True
+
+    everything = (*_FLAGS, *(flag for extra in _EXTRAS for flag in extra))
+    if works(everything):
+        return everything
+    flags = tuple(_FLAGS)
+    if not works(flags):
+        return None
+    for extra in _EXTRAS:
+        flags = (*flags, *extra) if works((*flags, *extra)) else flags
+    return flags

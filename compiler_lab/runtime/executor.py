@@ -1,0 +1,87 @@
+"""A plan, built and ready to call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from compiler_lab.autograd.modes import Modes
+from compiler_lab.codegen.kernel import Kernel
+from compiler_lab.fuse.steps import Call
+from compiler_lab.ir.graph import Unsupported
+from compiler_lab.runtime import cpp_build, cuda, triton_build
+from compiler_lab.runtime.plan import Launch, Plan, WriteBack
+from compiler_lab.runtime.program import print_plan
+
+Run = Callable[..., Sequence[Any]]
+
+
+class Executable:
+    def __init__(self, plan: Plan, eager: Run) -> None:
+        self.plan, self.eager, self.program = plan, eager, print_plan(plan)
+        launches = [instruction for instruction in plan.instructions if isinstance(instruction, Launch)]
+        self.program.namespace |= _build({launch.kernel: launch.group.device for launch in launches})
+        graph = plan.schedule.graph
+        self.written = [graph.inputs.index(x.target.node) for x in plan.instructions if isinstance(x, WriteBack)]
+        self.gpus = {launch.group.device for launch in launches if launch.group.device.type == "cuda"}
+        if len(self.gpus) > 1:
+            raise Unsupported("it computes on several GPUs")
+        # The plan has made its own casts, and needs no gradients. Capture guards these modes, so they are known now.
+        self.modes = Modes.current()
+        self.run = self._in_context(self._define([line.text for line in self.program.lines]))
+
+    def steps(self, *inputs: Any) -> Iterator[tuple[Launch | Call, Callable[[], Any]]]:
+        """Run the plan, pausing before each launch and call with a function that does just that."""
+        lines = []
+        for number, line in enumerate(self.program.lines):
+            if number in self.program.work:
+                lines.append(f"    yield {number}, lambda: {self.program.work[number][1]}")
+            lines.append(line.text if not line.text.startswith("    return") else "    yield from ()")
+        for number, action in self._define(lines)(*inputs):
+            yield self.program.work[number][0], action
+
+    def context(self) -> ExitStack:
+        """What must hold while any part of the plan runs."""
+        stack = ExitStack()
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch._C._DisableAutocast())
+        for device in self.gpus:
+            stack.enter_context(torch.cuda.device(device))
+        return stack
+
+    def _define(self, lines: list[str]) -> Any:
+        namespace = dict(self.program.namespace)
+        exec(compile("\n".join(lines), f"{__file__}:plan", "exec"), namespace)
+        return namespace["run"]
+
+    def _in_context(self, run: Run) -> Run:
+        suspended = self.modes.grad or any(enabled for enabled, _ in self.modes.autocast)
+        if not suspended and (not self.gpus or torch.cuda.device_count() == 1):
+            return run
+
+        def run_in_context(*inputs: Any) -> Sequence[Any]:
+            with self.context():
+                return run(*inputs)
+
+        return run_in_context
+
+
+def _build(devices: dict[Kernel, torch.device]) -> dict[str, Callable[..., None]]:
+    cpp = [kernel for kernel in devices if kernel.language == "cpp"]
+    triton = [kernel for kernel in devices if kernel.language == "triton"]
+    built = [*cpp_build.build(cpp), *build_triton(triton, [devices[kernel] for kernel in triton])]
+    return {kernel.name: launch for kernel, launch in zip(cpp + triton, built, strict=True)}
+
+
+def build_triton(kernels: list[Kernel], devices: list[torch.device]) -> list[Callable[..., None]]:
+    if kernels and (reason := triton_build.unavailable_reason()):
+        raise Unsupported(reason)
+    if kernels and torch.version.hip:
+        raise Unsupported("kernels are launched through CUDA, and this GPU is AMD's")
+    binaries = triton_build.compile_all(kernels)
+    return [
+        cuda.launcher(k, binary, device.index) for k, binary, device in zip(kernels, binaries, devices, strict=True)
+    ]

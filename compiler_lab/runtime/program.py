@@ -1,0 +1,210 @@
+"""A plan as the Python function that carries it out. The text that the explorer shows is the text that runs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from compiler_lab.fuse.steps import Call, View
+from compiler_lab.ir import boundary, sizes
+from compiler_lab.ir.evaluate import symbol_sources
+from compiler_lab.ir.graph import Node, TensorType
+from compiler_lab.ir.listing import Line, Listing
+from compiler_lab.ir.loops import Buffer
+from compiler_lab.ir.names import Names
+from compiler_lab.ir.sizes import Expr
+from compiler_lab.runtime.plan import TAKE_OUT, Allocate, Launch, Plan, Release, WriteBack, writes_to_our_memory
+
+
+def conform(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """A call's result with the strides that kernels were generated for. Any other surprise is an error."""
+    if tensor.shape != shape or tensor.dtype != dtype:
+        raise RuntimeError(f"a call returned {tensor.dtype} {list(tensor.shape)}, not {dtype} {list(shape)}")
+    return tensor if tensor.stride() == strides else boundary.with_strides(tensor, strides)
+
+
+_NAMESPACE = {
+    "torch": torch,
+    "aten": torch.ops.aten,
+    "empty": torch.empty_strided,
+    "conform": conform,
+    "view_of": boundary.view_of,
+    "overwrite": boundary.overwrite,
+    "mark_written": torch.autograd.graph.increment_version,
+    "min": min,
+    "max": max,
+}
+
+
+@dataclass
+class Program:
+    lines: list[Line] = field(default_factory=list)
+    namespace: dict[str, Any] = field(default_factory=lambda: dict(_NAMESPACE))  # The kernels are added once built.
+    work: dict[int, tuple[Launch | Call, str]] = field(default_factory=dict)  # By line: a step, and its expression.
+
+    @property
+    def listing(self) -> Listing:
+        return Listing("python", tuple(self.lines))
+
+
+def print_plan(plan: Plan) -> Program:
+    return _Printer(plan).program
+
+
+class _Printer:
+    def __init__(self, plan: Plan) -> None:
+        graph, self.program = plan.schedule.graph, Program()
+        symbols = symbol_sources(graph.inputs)
+        reserved = [
+            *_NAMESPACE,
+            "run",
+            "results",
+            *(kernel.name for kernel in plan.kernels),
+            *(x.name for x in symbols),
+        ]
+        self.names = Names(reserved)
+        self.variables: dict[Any, str] = {node: self.names.fresh(node.name) for node in graph.inputs}
+        self.constants: dict[Any, str] = {}
+        self.read = plan.schedule.kept_to_the_end() | {b for step in plan.schedule.steps for b in step.reads}
+
+        self.program.lines.append(Line(f"def run({', '.join(self.variables.values())}):"))
+        for atom, (position, kind, dim) in symbols.items():
+            source = self.variables[graph.inputs[position]]
+            self._line(f"{atom.name} = {source if kind == 'value' else f'{source}.{kind}({dim})'}")
+        handlers: dict[type, Any] = {
+            Allocate: self._allocate,
+            Launch: self._launch,
+            Call: self._call,
+            Release: self._release,
+            WriteBack: self._write_back,
+        }
+        for instruction in plan.instructions:
+            handlers[type(instruction)](instruction)
+        # The caller gets one object for an output that appears twice.
+        outputs = plan.schedule.outputs
+        for node, output in zip(graph.outputs, outputs, strict=True):
+            if isinstance(output, View) and node not in self.variables:
+                self.variables[node] = self.names.fresh(node.name)
+                self._line(f"{self.variables[node]} = {self._view(output)}", node)
+        returned = [
+            self.variables[n] if isinstance(x, View) else self._value(x)
+            for n, x in zip(graph.outputs, outputs, strict=True)
+        ]
+        self._line(f"return ({', '.join(returned)}{',' if len(returned) == 1 else ''})")
+
+    def _line(self, code: str, *nodes: Node, step: str = "") -> None:
+        origins = tuple(dict.fromkeys(node.origin for node in nodes))
+        parents = (step,) if step else tuple(node.id for node in nodes)
+        self.program.lines.append(
+            Line(f"    {code}", f"plan:{len(self.program.lines)}" if nodes else "", (), parents, origins)
+        )
+
+    def _name(self, buffer: Buffer) -> str:
+        if buffer.role == "constant":
+            return self._constant(buffer.node.args[0], "constant")
+        key = buffer.node if buffer.role == "input" else buffer
+        if key not in self.variables:
+            self.variables[key] = self.names.fresh(buffer.node.name)
+        return self.variables[key]
+
+    def _constant(self, value: Any, name: str) -> str:
+        key = value if isinstance(value, torch.device) else id(value)
+        if key not in self.constants:
+            self.constants[key] = self.names.fresh(name)
+            self.program.namespace[self.constants[key]] = value
+        return self.constants[key]
+
+    def _view(self, view: View) -> str:
+        name, buffer = self._name(view.buffer), view.buffer
+        geometry = f"{self._value(view.shape)}, {self._value(view.strides)}"
+        if view == View.whole(buffer):
+            return name
+        if view.offset == 0 and (view.shape[::-1], view.strides[::-1]) == (buffer.type.shape, buffer.strides):
+            if len(view.shape) == 2 and buffer.role != "input":
+                return f"{name}.t()"
+        return f"view_of({name}, {geometry}, {self._value(view.offset)})"
+
+    def _operand(self, view: View) -> str:
+        """A view that only a call will see. It may be made the quick way, since it never needs detaching."""
+        name = self._name(view.buffer)
+        if view == View.whole(view.buffer) or view.offset != 0:
+            return self._view(view)
+        return f"{name}.as_strided({self._value(view.shape)}, {self._value(view.strides)})"
+
+    def _value(self, value: Any) -> str:
+        if isinstance(value, View):
+            return self._operand(value)
+        if isinstance(value, Buffer):
+            return self._name(value)
+        if isinstance(value, list | tuple):
+            items = ", ".join(map(self._value, value))
+            return f"[{items}]" if isinstance(value, list) else f"({items}{',' if len(value) == 1 else ''})"
+        if isinstance(value, Expr):
+            return sizes.to_text(value)
+        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+            return str(value)
+        if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
+            return repr(value)
+        return self._constant(value, str(value) if isinstance(value, torch.device | float) else type(value).__name__)
+
+    def _geometry(self, type_: TensorType) -> str:
+        return f"{self._value(type_.shape)}, {self._value(type_.strides)}"
+
+    def _allocate(self, instruction: Allocate) -> None:
+        buffer, donor, type_ = instruction.buffer, instruction.reusing, instruction.buffer.type
+        if donor is None:
+            code = f"empty({self._geometry(type_)}, dtype={type_.dtype}, device={self._value(type_.device)})"
+        elif donor.type == type_:  # The variable passes to the new buffer with the memory.
+            self.variables[buffer] = self._name(donor)
+            return
+        else:
+            code = f"{self._name(donor)}.as_strided({self._geometry(type_)})"
+            if donor.role != "input":
+                self.variables[buffer] = self._name(donor)
+        self._line(f"{self._name(buffer)} = {code}", buffer.node)
+
+    def _launch(self, launch: Launch) -> None:
+        kernel = launch.kernel
+        arguments = [f"{self._name(buffer)}.data_ptr()" for buffer in launch.buffers]
+        arguments += map(self._value, (*kernel.sizes, *[kernel.programs] * (kernel.language == "triton")))
+        code = f"{kernel.name}({', '.join(arguments)})"
+        self.program.work[len(self.program.lines)] = launch, code
+        self._line(code, *(member.node for member in launch.group.members), step=launch.group.id)
+
+    def _call(self, call: Call) -> None:
+        op = call.node.op
+        arguments = [*map(self._value, call.args)]
+        for key, value in call.kwargs.items():
+            arguments.append(f"{key}={self._value(value)}" if key != "from" else f"**{{'from': {self._value(value)}}}")
+        if writes_to_our_memory(call):
+            code = f"torch.{TAKE_OUT[op.target]}({', '.join(arguments)}, out={self._name(call.results[()])})"
+        else:
+            is_aten = isinstance(op.target, OpOverload) and op.target.namespace == "aten"
+            code = f"{op.target if is_aten else self._constant(op.target, op.name)}({', '.join(arguments)})"
+        self.program.work[len(self.program.lines)] = call, code
+        if writes_to_our_memory(call) or not call.results:
+            self._line(code, call.node, step=call.id)
+            return
+        holder = self._name(call.results[()]) if () in call.results else "results"
+        self._line(f"{holder} = {code}", call.node, step=call.id)
+        for path, buffer in call.results.items():
+            code = holder + "".join(f"[{position}]" for position in path)
+            if buffer in self.read:
+                code = f"conform({code}, {self._geometry(buffer.type)}, {buffer.type.dtype})"
+            if code != holder:
+                self._line(f"{self._name(buffer)} = {code}", buffer.node, step=call.id)
+        if holder == "results":
+            self._line("del results")
+
+    def _release(self, release: Release) -> None:
+        if names := [self._name(buffer) for buffer in release.buffers]:
+            self._line(f"del {', '.join(names)}")
+
+    def _write_back(self, write: WriteBack) -> None:
+        target = self._name(write.target)
+        code = f"overwrite({target}, {self._operand(write.value)})" if write.value else f"mark_written({target})"
+        self._line(code, write.node)

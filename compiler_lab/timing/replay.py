@@ -1,0 +1,112 @@
+"""Replaying a graph on recorded inputs to time it. The user's tensors and random generators are left as found."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from compiler_lab.compiled import CompiledGraph
+from compiler_lab.fuse.printer import traffic
+from compiler_lab.fuse.steps import Call, Step
+from compiler_lab.ir.boundary import copy_with_strides
+from compiler_lab.ir.loops import volume
+from compiler_lab.ir.sizes import hint, product
+from compiler_lab.prims.elementwise import Elementwise
+from compiler_lab.runtime.executor import Executable
+from compiler_lab.runtime.plan import Launch
+from compiler_lab.timing.clock import sample
+
+
+@dataclass(frozen=True)
+class Timing:
+    id: str  # A step of the schedule, or "compiled" or "eager" for the whole graph.
+    name: str
+    kind: Literal["kernel", "library", "fallback", "graph"]
+    median_us: float
+    spread_us: float
+    bytes: int = 0  # The fewest that it can move, at the sizes that were compiled.
+    flops: int = 0  # Zero where we do not know.
+
+
+def measure(compiled: CompiledGraph, inputs: Sequence[Any]) -> Iterator[Timing]:
+    """Time each step, then the whole graph, compiled and eager. The caller may stop after any item."""
+    executable = compiled.executable
+    if executable is None:
+        return
+    device, copies = _device(executable), list(inputs)
+    # A kernel that writes over its operand is timed on its own results. Only floats are overwritten, so
+    # no index goes out of range.
+    for position in executable.written:
+        copies[position] = copy_with_strides(inputs[position].detach(), inputs[position].stride())
+
+    known: dict[Any, tuple[float, float]] = {}  # Repeated layers are timed once.
+    steps = executable.steps(*copies)
+    while True:
+        with _generators_kept(device), executable.context():
+            if (found := next(steps, None)) is None:
+                break
+            work, action = found
+            step, key = (work.group, work.kernel) if isinstance(work, Launch) else (work, _call_key(work))
+            if key not in known:
+                known[key] = sample(action, device)
+        name, kind = (work.kernel.name, "kernel") if isinstance(work, Launch) else _describe(work)
+        yield Timing(step.id, name, kind, *known[key], traffic(step), _flops(step))  # type: ignore[arg-type]
+
+    moved = sum(map(traffic, executable.plan.schedule.steps))
+    for name, run in (("compiled", executable.run), ("eager", executable.eager)):
+        with _generators_kept(device), executable.modes.restored():
+            median, spread = sample(lambda run=run: run(*copies), device, cold=False)  # type: ignore[misc]
+        yield Timing(name, name, "graph", median, spread, moved if name == "compiled" else 0)
+
+
+def device_name(compiled: CompiledGraph) -> str:
+    device = _device(compiled.executable) if compiled.executable else torch.device("cpu")
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    try:
+        with open("/proc/cpuinfo") as lines:
+            name = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    except (OSError, StopIteration):
+        name = platform.processor() or "CPU"
+    return f"{name}, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
+
+
+def _device(executable: Executable) -> torch.device:
+    devices = (buffer.type.device for buffer in executable.plan.schedule.homes.values())
+    return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+
+
+@contextmanager
+def _generators_kept(device: torch.device) -> Iterator[None]:
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        yield
+
+
+def _describe(call: Call) -> tuple[str, str]:
+    return call.node.op.name, "library" if call.node.op.family else "fallback"
+
+
+def _call_key(call: Call) -> Any:
+    constants = repr([value for value in call.node.args if not hasattr(value, "op")])
+    return (
+        call.node.op.name,
+        constants,
+        tuple(operand.type for operand in call.node.inputs),
+        call.node.op.operand_strides,
+    )
+
+
+def _flops(step: Step) -> int:
+    if not isinstance(step, Call):
+        return hint(volume((*step.outer, *step.reduced))) * sum(isinstance(node.op, Elementwise) for node in step.nodes)
+    node = step.node
+    if node.op.target is torch.ops.aten.convolution.default and not node.args[6]:
+        return 2 * hint(node.type.numel * product(node.args[1].shape[1:]))
+    if node.op.name in ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm"):
+        return 2 * hint(node.type.numel * node.inputs[-1].shape[-2])
+    return 0
