@@ -1,0 +1,96 @@
+"""Why capture stops, in words that the user can act on, and whose line it is."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import site
+import sysconfig
+from collections.abc import Sequence
+from functools import cache
+from types import CodeType, ModuleType
+from typing import Any, Literal
+
+import torch
+
+from compiler_lab.capture.history import Break
+from compiler_lab.ir.origin import Span
+
+# "break": CPython runs one instruction. "quiet": the same, where it only continues what an earlier break began.
+# "fails": the same, and the instruction is expected to raise. "eager": CPython runs the rest of the call.
+# "raises": the same, and the program itself raises there. "abandon": CPython runs the whole segment, with no hook.
+Kind = Literal["break", "quiet", "fails", "eager", "raises", "abandon"]
+
+MOVE_IT = "Move it out of the compiled function, or put it in a function under compiler_lab.disable."
+KEEP_A_TENSOR = "Keep the value as a tensor, or read it after the compiled function has returned."
+USE_WHERE = "Use torch.where or torch.cond, or move the branch outside the compiled function."
+USE_A_MASK = "Keep the shape fixed: mask with torch.where or masked_fill instead of selecting elements."
+
+
+class Unsupported(BaseException):
+    """Raised wherever capture cannot go on. Capture then starts again, and stops just before step `step`.
+
+    Starting again is what undoes the half-finished work: capture changes nothing outside itself.
+    """
+
+    def __init__(self, reason: str, hint: str = MOVE_IT, kind: Kind = "break", step: int | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.hint, self.kind, self.step = reason, hint, kind, step
+        self.stack: tuple[Span, ...] = ()
+
+
+class GraphBreakError(RuntimeError):
+    """Raised under `fullgraph=True` where the program cannot be captured as one graph."""
+
+
+def explain(why: Unsupported | Break) -> str:
+    """The user's line, the library's if the cause lies deeper, the cause and a remedy."""
+    spans = dict.fromkeys([users_span(why.stack), why.stack[-1]]) if why.stack else ()
+    places = [f"{s.filename}:{s.line}: {linecache.getline(s.filename, s.line).strip()}" for s in spans]
+    return "\n".join([*places, why.reason, why.hint])
+
+
+def _folder(path: str) -> str:
+    return os.path.join(path, "")
+
+
+_TORCH = _folder(os.path.dirname(torch.__file__))
+_OURS = _folder(os.path.dirname(os.path.dirname(__file__)))
+_STANDARD = (_folder(sysconfig.get_path("stdlib")), "<frozen ")
+_INSTALLED = tuple(map(_folder, (*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(_TORCH[:-1]))))
+_MODEL_CODE_IN_TORCH = tuple(
+    os.path.join(_TORCH, *path.split("/")) for path in ("nn/modules", "nn/utils/parametriz", "distributions")
+)
+
+
+def is_hidden(code: CodeType) -> bool:
+    """Whether this is code of our own that capture interprets, such as a polyfill."""
+    return code.co_filename.startswith(_OURS)
+
+
+def is_library(filename: str) -> bool:
+    return filename.startswith((*_INSTALLED, *_STANDARD, _OURS))
+
+
+def users_span(stack: Sequence[Span]) -> Span:
+    """The innermost frame that is the user's own. Failing that, the innermost that is not PyTorch's."""
+    own = [span for span in stack if not is_library(span.filename)]
+    return (own or [span for span in stack if not span.filename.startswith((_TORCH, *_STANDARD))] or stack)[-1]
+
+
+def is_plumbing(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """Whether this is library code with no model in it, such as `random`, tqdm or `torch.save`.
+
+    It is inlined like any other. But if it would break, the call to it breaks instead, and the frame hook skips it.
+    """
+    filename = code.co_filename
+    if filename.startswith(_TORCH):
+        return not filename.startswith(_MODEL_CODE_IN_TORCH)
+    if filename.startswith(_OURS) or not filename.startswith(_INSTALLED):
+        return is_library(filename)
+    return not any(type(value) is ModuleType and _is_torch(value.__name__) for value in list(namespace.values()))
+
+
+@cache
+def _is_torch(module: str) -> bool:
+    return module.partition(".")[0] == "torch"

@@ -1,0 +1,116 @@
+"""A frame of the interpreter, and how a call's arguments fill one."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import lru_cache
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from compiler_lab.capture.breaks import is_hidden
+from compiler_lab.capture.decode import Decoded, Instruction
+from compiler_lab.ir.origin import Span
+
+
+class Frame:
+    """`slots` and `stack` are laid out as CPython lays them out."""
+
+    __slots__ = (
+        "born",
+        "call",
+        "decoded",
+        "first_turn",
+        "globals",
+        "hidden",
+        "index",
+        "module",
+        "slots",
+        "stack",
+        "turns",
+    )
+
+    def __init__(self, decoded: Decoded, namespace: dict[str, Any], slots: list[Any], module: str = "") -> None:
+        self.decoded, self.globals, self.slots, self.module = decoded, namespace, slots, module
+        self.hidden = is_hidden(decoded.code)
+        self.stack: list[Any] = []
+        self.index = 0  # Of the next instruction.
+        self.born: int | None = None  # The step that called it. None if it was there when the segment began.
+        self.call: tuple[Any, tuple[Any, ...], dict[str, Any]] | None = None  # What that step called.
+        self.turns = 0  # Backward jumps so far,
+        self.first_turn = 0  # and the step that made the first.
+
+    @property
+    def current(self) -> Instruction:
+        """The instruction that is running, or that is waiting for a callee."""
+        return self.decoded.instructions[max(self.index - 1, 0)]
+
+    def pop(self, count: int) -> tuple[Any, ...]:
+        if not count:
+            return ()
+        values = tuple(self.stack[-count:])
+        del self.stack[-count:]
+        return values
+
+    def copy(self) -> Frame:
+        twin = Frame(self.decoded, self.globals, self.slots, self.module)
+        twin.stack, twin.index = list(self.stack), self.index
+        return twin
+
+
+class Site(NamedTuple):
+    """A line of the program from which rewritten code makes a call."""
+
+    span: Span
+    globals: dict[str, Any]
+
+    def caller(self) -> Callable[..., Any]:
+        """`caller(function, *args)` calls `function` from a frame that warnings and logging take for this line."""
+        span = self.span
+        code = _CALLER.replace(co_filename=span.filename, co_firstlineno=span.line, co_name=span.function)
+        return FunctionType(code.replace(co_consts=(*code.co_consts, STAND_IN)), self.globals)
+
+
+STAND_IN = "<compiler_lab>"  # The last constant of code that we made, and that the frame hook must leave alone.
+_CALLER = (lambda function, /, *args, **kwargs: function(*args, **kwargs)).__code__
+
+
+def is_stand_in(code: CodeType) -> bool:
+    return bool(code.co_consts) and code.co_consts[-1] is STAND_IN
+
+
+def parameter_count(code: CodeType) -> int:
+    packs = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    return code.co_argcount + code.co_kwonlyargcount + packs
+
+
+def binder(code: CodeType, defaults: Any, keyword_defaults: Any) -> Callable[..., tuple[Any, ...]]:
+    """A function with the parameters of `code`, which returns their values in the order of the frame's slots.
+
+    CPython does the binding, so its rules and its error messages are exact.
+    """
+    packs = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    names = code.co_varnames[: parameter_count(code)]
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    function = FunctionType(_binding_code(names, counts, packs, code.co_qualname), {}, None, defaults)
+    function.__kwdefaults__ = keyword_defaults
+    return function
+
+
+@lru_cache(maxsize=4096)
+def _binding_code(names: tuple[str, ...], counts: tuple[int, int, int], packs: int, qualname: str) -> CodeType:
+    code = _tuple_of_variables(len(names))
+    return code.replace(
+        co_varnames=names,
+        co_argcount=counts[0],
+        co_posonlyargcount=counts[1],
+        co_kwonlyargcount=counts[2],
+        co_flags=code.co_flags | packs,
+        co_qualname=qualname,
+    )
+
+
+@lru_cache
+def _tuple_of_variables(count: int) -> CodeType:
+    names = "".join(f"v{position}," for position in range(count))
+    return eval(f"lambda {names}: ({names})").__code__  # type: ignore[no-any-return]

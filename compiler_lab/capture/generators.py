@@ -1,0 +1,72 @@
+"""Generators that captured code made: a suspended frame, which runs a little each time it is asked."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from compiler_lab.capture.values import Raised
+
+if TYPE_CHECKING:
+    from compiler_lab.capture.frames import Frame
+    from compiler_lab.capture.interpreter import Interpreter
+
+
+class Generator:
+    """It is a real iterator too, so built-ins such as `zip` can draw from it."""
+
+    def __init__(self, vm: Interpreter, frame: Frame) -> None:
+        self.vm, self.frame = vm, frame
+        self.started = self.running = self.finished = False
+        self.handling: Any = None  # A generator has its own current exception.
+        self.made_at = vm.spans()[:-1] or vm.spans()
+        vm.generators.append(self)
+
+    def __iter__(self) -> Generator:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return self.resume(None)
+        except Raised as raised:
+            if isinstance(raised.exception, StopIteration):
+                raise StopIteration from None
+            raise
+
+    def resume(self, sent: Any, thrown: Any = None) -> Any:
+        if self.running:
+            raise Raised(ValueError("generator already executing"))
+        if self.finished:
+            raise Raised(StopIteration() if thrown is None else thrown)
+        if not self.started and sent is not None:
+            raise Raised(TypeError("can't send non-None value to a just-started generator"))
+        vm, outer = self.vm, self.vm.handling
+        self.frame.stack.append(sent)
+        self.started = self.running = self.finished = True
+        vm.handling = self.handling
+        try:
+            left = vm.run_frame(self.frame, thrown)
+        except Raised as raised:
+            if isinstance(raised.exception, StopIteration):
+                error = RuntimeError("generator raised StopIteration")
+                error.__cause__ = raised.exception
+                raise Raised(error) from None
+            raise
+        finally:
+            self.running, self.handling, vm.handling = False, vm.handling, outer
+        if not left.yields:
+            raise Raised(StopIteration() if left.value is None else StopIteration(left.value))
+        self.finished = False
+        return left.value
+
+    @property
+    def delegates(self) -> bool:
+        """Whether it is suspended in a `yield from`."""
+        return self.started and not self.finished and self.frame.decoded.instructions[self.frame.index - 2].op == "send"
+
+    @property
+    def needs_closing(self) -> bool:
+        """Whether dropping it now would run a `finally`, an `except` or the end of a `with`."""
+        if not self.started or self.finished:
+            return False
+        decoded, handler = self.frame.decoded, self.frame.current.handler
+        return handler is not None and decoded.instructions[decoded.index_at[handler.offset]].op != "leave_generator"

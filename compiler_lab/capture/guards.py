@@ -1,0 +1,131 @@
+"""Guards: all that a segment assumes of the world, as data, and the one executor that checks it.
+
+    Guard(EQUALS, training, False)    # prints as "self.training == False"
+
+The executor is a function made from the table below. It walks each source once, and where every guard
+holds it returns the values that the rewritten code needs, which it has fetched anyway.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from compiler_lab.capture.sources import Source, evaluate, spell
+from compiler_lab.capture.values import same
+
+
+class Check(NamedTuple):
+    """`test` and `text` have a hole for the value and one for what is expected. `observe` gives what is tested."""
+
+    test: str
+    text: str
+    observe: Callable[[Any], Any] | None = None
+
+
+TYPE = Check("type({0}) is {1}", "type({0}) is {1}", type)
+IS = Check("{0} is {1}", "{0} is {1}", lambda value: value)
+EQUALS = Check("{0} is {1} or {same}({0}, {1})", "{0} == {1}", lambda value: value)
+MATCHES = Check("{0} == {1}", "{0} == {1}", lambda value: value)  # For values whose type is beyond doubt.
+LENGTH = Check("len({0}) == {1}", "len({0}) == {1}", len)
+HAS = Check("{1} in {0}", "{1} in {0}")
+LACKS = Check("{1} not in {0}", "{1} not in {0}")
+HOLDS = Check("{0}", "{0}")
+DISTINCT = Check("len(set(map(id, {0}))) == {1}", "no two of {0} are the same object")
+
+
+class Guard(NamedTuple):
+    check: Check
+    source: Source
+    expected: Any = None
+
+    def texts(self) -> list[str]:
+        """In the user's names. A shape is spelled out size by size."""
+        if self.check is MATCHES and self.source.label.endswith(".shape") and self.expected:
+            return [f"{self.source.label}[{dim}] == {size}" for dim, size in enumerate(self.expected)]
+        return [self.check.text.format(self.source.label, spell(self.expected))]
+
+
+class Failure(NamedTuple):
+    guard: Guard
+    value: Any  # What the guard's source holds now.
+
+    def __str__(self) -> str:
+        guard, texts = self.guard, self.guard.texts()
+        if guard.check.observe is None:
+            return f"{texts[0]} no longer holds"
+        if len(texts) > 1 and len(self.value) == len(texts):
+            dim = next(dim for dim, size in enumerate(self.value) if size != guard.expected[dim])
+            return f"{texts[dim]} failed: it was {guard.expected[dim]} and is now {self.value[dim]}"
+        old, new = spell(guard.expected), spell(guard.check.observe(self.value))
+        text = guard.check.text.format(guard.source.label, old)
+        return f"{text} failed: it was {old} and is now {'another ' * (old == new)}{new}"
+
+
+class Guards:
+    """The guards of one segment, in the order that makes each safe to evaluate once the earlier ones hold."""
+
+    def __init__(self) -> None:
+        self._all: dict[Any, Guard] = {}
+
+    def __iter__(self) -> Any:
+        return iter(self._all.values())
+
+    def add(self, check: Check, source: Source, expected: Any = None) -> None:
+        key = (check.test, source, expected) if check is HAS or check is LACKS else (check.test, source)
+        if key not in self._all:
+            self._all[key] = Guard(check, source, expected)
+
+    def texts(self) -> list[str]:
+        return list(dict.fromkeys(text for guard in self for text in guard.texts()))
+
+    def first_failure(self, inputs: Sequence[Source], values: Sequence[Any]) -> Failure | None:
+        """The slow way through, one guard at a time, to say why a segment did not fit."""
+        known = dict(zip(inputs, values, strict=True))
+        for guard in self:
+            test = Source(guard.check.test.replace("{same}", "{2}"), (guard.source, guard.expected, same), "")
+            try:
+                if not evaluate(test, known):
+                    return Failure(guard, known[guard.source])
+            except Exception:
+                return Failure(Guard(HOLDS, Source.input(guard.texts()[0])), None)
+        return None
+
+    def executor(self, inputs: Sequence[Source], wanted: Iterable[Source]) -> Callable[..., tuple[Any, ...] | None]:
+        """A function of the inputs that returns the values of `wanted`, or None if a guard fails."""
+        writer = _Writer(inputs)
+        for check, source, expected in self:
+            test = check.test.format(writer.name(source), writer.name(expected), same="same")
+            writer.lines.append(f"if not ({test}): return")
+        writer.lines.append(f"return ({''.join(f'{writer.name(source)},' for source in wanted)})")
+        parameters = ",".join(writer.name(source) for source in inputs)
+        body = "\n  ".join(writer.lines)
+        exec(
+            compile(f"def check({parameters}):\n try:\n  {body}\n except Exception: return", "<guards>", "exec"),
+            writer.scope,
+        )
+        return writer.scope.pop("check")  # type: ignore[no-any-return]
+
+
+class _Writer:
+    """Gives each source a variable, assigned just before its first use. Constants stay out of the text."""
+
+    def __init__(self, inputs: Sequence[Source]) -> None:
+        self.variables = {source: f"v{position}" for position, source in enumerate(inputs)}
+        self.scope: dict[str, Any] = {"same": same}
+        self.lines: list[str] = []
+
+    def name(self, operand: Any) -> str:
+        if type(operand) is not Source:
+            return self._constant(operand)
+        if (name := self.variables.get(operand)) is None:
+            text = operand.code.format(*map(self.name, operand.operands))
+            name = self.variables[operand] = text if operand.code == "{0}" else f"v{len(self.variables)}"
+            if name is not text:
+                self.lines.append(f"{name}={text}")
+        return name
+
+    def _constant(self, value: Any) -> str:
+        name = f"c{id(value):x}"
+        self.scope[name] = value
+        return name

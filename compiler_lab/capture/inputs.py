@@ -1,0 +1,123 @@
+"""Tensors that come from outside: their guards, their proxies, and which of their sizes are symbolic."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from compiler_lab.capture.guards import IS, LENGTH, MATCHES
+from compiler_lab.capture.sources import Source
+from compiler_lab.capture.values import Varying
+from compiler_lab.ir.symbolic import size_of
+from compiler_lab.proxy import Proxy
+from compiler_lab.proxy.tensor import Meta
+
+if TYPE_CHECKING:
+    from compiler_lab.capture.interpreter import Interpreter
+
+MARKED_DIMS = "_compiler_lab_dynamic_dims"  # The attribute that `mark_dynamic` puts on a tensor.
+_MARKS = (MARKED_DIMS, "_dynamo_dynamic_indices")
+_DEFAULT_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+def why_opaque(tensor: torch.Tensor) -> str | None:
+    """What keeps a proxy from standing for `tensor`, if anything does."""
+    kind = type(tensor)
+    if kind is not torch.Tensor and (
+        kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+        or kind.__torch_dispatch__ is not _DEFAULT_DISPATCH
+    ):
+        return f"a {kind.__name__}, a subclass that gives operators a meaning of its own"
+    oddities = {
+        "nested": tensor.is_nested,
+        "quantised": tensor.is_quantized,
+        "not laid out densely": tensor.layout is not torch.strided,
+        "a lazy conjugate or negation": tensor.is_conj() or tensor.is_neg(),
+    }
+    return next((name for name, present in oddities.items() if present), None)
+
+
+class Inputs:
+    def __init__(self, vm: Interpreter) -> None:
+        self.vm = vm
+        self._proxies: dict[int, Proxy] = {}
+        self.forced: list[str] = []
+
+    def proxy_for(self, value: Any) -> Any:
+        return self._proxies.get(id(value), value)
+
+    def admit(self, tensor: torch.Tensor, source: Source) -> Any:
+        """A proxy for `tensor`. Where there can be none it is an opaque object, and operators on it are breaks."""
+        vm, label = self.vm, source.label
+        if why_opaque(tensor):
+            vm.guards.add(IS, source.part("bool({1}({0}))", f"is_opaque({label})", why_opaque), True)
+            return tensor
+        known = len(vm.sizes.env.names)
+        proxy = vm.graph.mode.from_real(tensor, label, self._dynamic_dims(tensor, source))
+        vm.guards.add(IS, source.attribute("dtype"), tensor.dtype)
+        vm.guards.add(MATCHES, source.attribute("device"), tensor.device)
+        vm.guards.add(IS, source.attribute("requires_grad"), tensor.requires_grad)
+        vm.guards.add(IS, source.attribute("is_conj()" if tensor.is_complex() else "is_neg()"), False)
+        if tensor.requires_grad and not tensor.is_leaf:
+            vm.guards.add(IS, source.attribute("is_leaf"), False)
+            proxy = self._interior(proxy)
+        self._guard_geometry(proxy, source, list(vm.sizes.env.names)[known:])
+        self._proxies[id(tensor)] = proxy
+        vm.outside.records[id(proxy)] = vm.outside.records[id(tensor)]
+        vm.graph.declare_tensor(proxy, tensor, source)
+        return proxy
+
+    def _dynamic_dims(self, tensor: torch.Tensor, source: Source) -> list[int]:
+        dynamic, shape = self.vm.options.dynamic, tuple(tensor.shape)
+        marked = [dim for mark in _MARKS for dim in tensor.__dict__.get(mark, ())]
+        if dynamic is False or isinstance(tensor, torch.nn.Parameter):
+            return marked
+        is_buffer = any(type(table) is Source and table.label.endswith("._buffers") for table in source.operands)
+        if dynamic and not is_buffer:
+            return list(range(len(shape)))
+        key = f"{source.label}.shape"
+        before = self.vm.point.seen.get(key)
+        if type(before) is list and len(before) == len(shape):
+            self.vm.point.seen[key] = [old if old == new else None for old, new in zip(before, shape, strict=True)]
+        else:
+            self.vm.point.seen[key] = list(shape)
+        return marked + [dim for dim, size in enumerate(self.vm.point.seen[key]) if size is None]
+
+    def _guard_geometry(self, proxy: Proxy, source: Source, symbols: list[Any]) -> None:
+        guards, sizes = self.vm.guards, self.vm.sizes
+        shape, strides = source.attribute("shape"), source.attribute("stride()")
+        if not symbols:
+            guards.add(MATCHES, shape, tuple(proxy.shape))
+            guards.add(MATCHES, strides, proxy.stride())
+            return
+        guards.add(LENGTH, shape, proxy.ndim)
+        places = [(shape.item(dim), size_of(size)) for dim, size in enumerate(proxy.shape)]
+        places += [(strides.item(dim), size_of(stride)) for dim, stride in enumerate(proxy.stride())]
+        for atom in symbols:
+            sizes.sources[atom] = next(place for place, size in places if size == atom.expr)
+            self.vm.graph.declare_size(atom, proxy)
+        for place, size in places:
+            if (expected := size if isinstance(size, int) else sizes.source_of(size)) is not place:
+                guards.add(MATCHES, place, expected)
+
+    def _interior(self, leaf: Proxy) -> Proxy:
+        """The same, as the result of some earlier operation. Unlike a leaf, that may be written to in place."""
+        with torch.inference_mode(False), torch.enable_grad():
+            return _Interior.apply(leaf)  # type: ignore[no-any-return]
+
+    def scalar(self, number: Varying, dtype: torch.dtype, device: torch.device) -> Proxy:
+        """A float that keeps changing, as an input of the graph."""
+        source = number.source.part(
+            "{1}({0}, dtype={2}, device={3})", number.source.label, torch.scalar_tensor, dtype, device
+        )
+        tensor = torch.scalar_tensor(number.value, dtype=dtype, device=device)
+        proxy = self.vm.graph.mode.from_real(tensor, source.label)
+        self.vm.graph.declare_tensor(proxy, tensor, source)
+        return proxy
+
+
+class _Interior(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: Proxy) -> Proxy:
+        return Proxy(Meta.of(leaf), leaf.mode, leaf.memory)

@@ -1,0 +1,258 @@
+"""A compiled callable at run time: find the segment whose guards hold, run it, and go on from where it ends."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import threading
+import traceback
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as modules
+
+from compiler_lab.capture import ambient, breaks, decode, eager, hook, polyfills
+from compiler_lab.capture.breaks import GraphBreakError, Unsupported
+from compiler_lab.capture.frames import Site, binder, parameter_count
+from compiler_lab.capture.guards import IS, Failure
+from compiler_lab.capture.history import Break, History, Recompile
+from compiler_lab.capture.hook import AS_IS, AS_IS_UNHOOKED
+from compiler_lab.capture.interpreter import Fault
+from compiler_lab.capture.outside import VARIES
+from compiler_lab.capture.points import Entry, Place, Point
+from compiler_lab.capture.segment import Passed, compile_segment
+from compiler_lab.capture.semantics import pytorch, registry, tensors, wrappers
+from compiler_lab.capture.transaction import RolledBack
+from compiler_lab.options import Options
+
+RECOMPILE_LIMIT = 8  # Segments from a function's start.
+RESUME_LIMIT = 32  # From a break. A loop over different layers passes through one such point for them all.
+
+_NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_compiling = threading.RLock()
+_programs: weakref.WeakSet[Program] = weakref.WeakSet()
+
+
+def reset() -> None:
+    with _compiling:
+        for program in list(_programs):
+            program.starts.clear()
+            program.points.clear()
+
+
+class Program:
+    """`varying` names the variables that are known to change between calls, such as a loop's counter."""
+
+    def __init__(self, options: Options, history: History, varying: Collection[str] = ()) -> None:
+        self.options, self.history, self.varying = options, history, varying
+        self.starts: dict[tuple[int, int], tuple[Point, int]] = {}
+        self.points: dict[Any, Point] = {}
+        self.catcher = hook.Catcher(self.enter, self.note)
+        _programs.add(self)
+
+    # Running.
+
+    def call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        function, args = (target, args) if type(target) is FunctionType else _function_behind(target, args)
+        code = function.__code__
+        start = self.starts.get((id(code), id(function.__globals__))) or self._start(function)
+        if start is None:
+            return (
+                function(*args, **kwargs)
+                if decode.VERSION not in decode.SUPPORTED
+                else self.call(polyfills.call, (function, *args), kwargs)
+            )
+        values = args
+        if kwargs or len(args) != start[1]:
+            values = binder(code, function.__defaults__, function.__kwdefaults__)(*args, **kwargs)
+        result = self._run(start[0], (function, *values))
+        if result is AS_IS:
+            return self.catcher.call(function, *args, **kwargs)
+        return function(*args, **kwargs) if result is AS_IS_UNHOOKED else result
+
+    def enter(self, function: FunctionType, *values: Any) -> Any:
+        """A call that the frame hook has caught, with its arguments already bound."""
+        start = self.starts.get((id(function.__code__), id(function.__globals__))) or self._start(function)
+        return AS_IS if start is None else self._run(start[0], (function, *values))
+
+    def _run(self, point: Point, state: Sequence[Any]) -> Any:
+        while True:
+            for entry in point.entries:
+                if (arguments := entry.check(*state)) is not None:
+                    break
+            else:
+                if point.eager or point.closed or (found := self._compile(point, state)) is None:
+                    return self._run_eagerly(point, state, point.hooked)
+                entry, arguments = found, found.check(*state) or ()
+            segment = entry.segment
+            segment.calls += 1
+            try:
+                following, state = entry.run(*arguments)
+            except RolledBack as failure:
+                self.note(
+                    f"A graph of {segment.name} raised {str(failure).partition(':')[0]}, so that call ran eagerly."
+                )
+                break
+            if following is None:
+                return state
+            point, arguments = following, None
+            if segment.ends_in is not None:
+                segment.ends_in.count += 1
+                if self.options.fullgraph and not point.throwing:  # It was expected to raise, and did not.
+                    raise GraphBreakError(breaks.explain(segment.ends_in))
+        return self._run_eagerly(point, state, hooked=False)
+
+    def _run_eagerly(self, point: Point, state: Sequence[Any], hooked: bool) -> Any:
+        if point.is_start:
+            return AS_IS if hooked else AS_IS_UNHOOKED
+        rest = eager.continuation(point, state)
+        return self.catcher.call(rest) if hooked and not point.throwing else rest()
+
+    def caller(self, site: Site, hooked: bool) -> Callable[..., Any]:
+        """How rewritten code makes the call at a break."""
+        return partial(self.catcher.call, site.caller()) if hooked else site.caller()
+
+    # Points.
+
+    def point(self, point: Point) -> Point:
+        """The one that is already known at the same place, or else `point`."""
+        point.seen.update(dict.fromkeys(self.varying, VARIES))
+        return self.points.setdefault(point.key(), point)
+
+    def _start(self, function: FunctionType) -> tuple[Point, int] | None:
+        """Its point, and how many positional arguments fill its parameters. None if it must be called from another."""
+        code = function.__code__
+        if decode.VERSION not in decode.SUPPORTED:
+            known = " to ".join("{}.{}".format(*decode.SUPPORTED[end]) for end in (0, -1))
+            self._warn(
+                "Python {}.{} has bytecode that capture does not know".format(*decode.VERSION)
+                + f" (it knows {known}), so the code runs eagerly."
+            )
+            return None
+        if code.co_flags & _NOT_PLAIN or _has_a_meaning(function):
+            if code.co_flags & _NOT_PLAIN:
+                self.note(f"{code.co_qualname} is a generator or a coroutine, so its body runs eagerly.")
+            return None
+        module = code.co_varnames[0] if code.co_name == "forward" and code.co_argcount else ""
+        point = self.point(Point((Place(decode.decode(code), function.__globals__, 0, 0, module),), is_start=True))
+        arity = code.co_argcount if code.co_argcount == parameter_count(code) else -1
+        return self.starts.setdefault((id(code), id(function.__globals__)), (point, arity))
+
+    # Compiling.
+
+    def _compile(self, point: Point, state: Sequence[Any]) -> Entry | None:
+        """None if this call must run eagerly."""
+        if point.throwing and not isinstance(state[-1], Exception):
+            return None
+        with _compiling:
+            try:
+                if (found := ambient.obstacle()) is not None:
+                    self._abandon(
+                        point,
+                        Unsupported(f"This runs under {found}, which must see each operator.", "Call it outside that."),
+                    )
+                elif self._may_compile(point, state):
+                    point.entries.insert(0, entry := compile_segment(self, point, state))
+                    return entry
+                return None
+            except Passed as passed:
+                error = passed.args[0]
+            except Unsupported as why:
+                point.closed, point.hooked = True, False
+                self._abandon(point, why)
+                return None
+            except RecursionError:  # The program's own stack is nearly used up.
+                return None
+            except (Exception, Fault) as fault:
+                point.closed, point.hooked = True, False
+                self._report_fault(point, fault)
+                return None
+        raise error
+
+    def _may_compile(self, point: Point, state: Sequence[Any]) -> bool:
+        """Record why the segments so far do not fit, and count that against the limit."""
+        if not point.entries:
+            return True
+        failures = [entry.guards.first_failure(entry.inputs, state) for entry in point.entries]
+        span = breaks.users_span(point.spans())
+        point.entries[:] = [
+            entry for entry, failure in zip(point.entries, failures, strict=True) if not _is_redefinition(failure)
+        ]
+        if len(point.entries) < (limit := RECOMPILE_LIMIT if point.is_start else RESUME_LIMIT):
+            self.history.recompiles.append(Recompile(span.function, span.filename, span.line, str(failures[0])))
+            return True
+        point.closed = True
+        self._warn(
+            f"{span.function} ({span.filename}:{span.line}) has reached the limit of {limit} compiles, most recently because "
+            f"{failures[0]}. Calls that fit none of them run eagerly. Pass what keeps changing as a tensor, or keep it fixed."
+        )
+        return False
+
+    # The record.
+
+    def record_break(self, why: Unsupported, instruction: str = "", live: dict[str, str] | None = None) -> Break:
+        for known in self.history.breaks:
+            if known.stack == why.stack and known.reason == why.reason:
+                return known
+        span = breaks.users_span(why.stack)
+        self.history.breaks.append(
+            Break(span.filename, span.line, why.reason, why.hint, why.stack, instruction, live or {})
+        )
+        return self.history.breaks[-1]
+
+    def _abandon(self, point: Point, why: Unsupported) -> None:
+        why.stack = why.stack or point.spans()
+        if self.options.fullgraph:
+            raise Passed(GraphBreakError(breaks.explain(why)))
+        self.record_break(why).count += 1
+
+    def note(self, *notes: str) -> None:
+        self.history.notes += [note for note in dict.fromkeys(notes) if note not in self.history.notes]
+
+    def _warn(self, message: str) -> None:
+        if message not in self.history.notes:
+            self.note(message)
+            warnings.warn(f"Compiler Lab: {message}", stacklevel=5)
+
+    def _report_fault(self, point: Point, fault: BaseException) -> None:
+        while isinstance(fault, Fault) and fault.__cause__:
+            fault = fault.__cause__
+        inner, name = traceback.extract_tb(fault.__traceback__)[-1], point.spans()[0].function
+        message = f"Capture of {name} failed with {type(fault).__name__}: {fault} ({os.path.basename(inner.filename)}:{inner.lineno})."
+        if os.environ.get("LAB_DEBUG"):
+            traceback.print_exception(fault)
+        self.history.errors.append(message)
+        warnings.warn(f"Compiler Lab: {message} The code runs eagerly.", stacklevel=5)
+
+
+def _function_behind(target: Any, args: tuple[Any, ...]) -> tuple[FunctionType, tuple[Any, ...]]:
+    """The Python function that calling `target` comes down to, so that reports begin at the user's own code."""
+    if type(target).__call__ is nn.Module.__call__ and type(target)._call_impl is nn.Module._call_impl:
+        own, shared = vars(target), vars(modules)
+        if not any(map(own.get, pytorch.HOOKS)) and not any(map(shared.get, pytorch.GLOBAL_HOOKS)):
+            target = target.forward
+    if type(target) is MethodType and type(target.__func__) is FunctionType:
+        return target.__func__, (target.__self__, *args)
+    return (target, args) if type(target) is FunctionType else (polyfills.call, (target, *args))
+
+
+def _has_a_meaning(function: FunctionType) -> bool:
+    """Whether capture would treat a call to `function` in some other way than by inlining it."""
+    by_name = (function.__globals__.get("__name__"), function.__code__.co_qualname) in registry.BY_NAME
+    special = id(function) in registry.BY_FUNCTION or by_name or tensors.is_python_operator(function)
+    return special or wrappers.stops_the_hook(function)
+
+
+def _is_redefinition(failure: Failure | None) -> bool:
+    """Whether a function or a class has been replaced by another of its name, as when a cell is run again."""
+    if failure is None or failure.guard.check.observe is None:
+        return False
+    old, new = failure.guard.expected, failure.guard.check.observe(failure.value)
+    names = [getattr(each, "co_qualname", None) or getattr(each, "__qualname__", "<lambda>") for each in (old, new)]
+    is_new_code = failure.guard.check is IS and hasattr(old, "co_code")
+    return names[0] == names[1] and not names[0].endswith("<lambda>") and (is_new_code or "<locals>" not in names[0])

@@ -1,0 +1,192 @@
+"""The code that runs in place of a segment. For `y = x.sin(); log.append(y); if y.sum() > 0: ...` it is
+
+    def f(x, log):
+        (y, gt) = compiled_graph(x)
+        append(log, y)
+        try:
+            result = eagerly(bool, gt)
+        except BaseException as error:
+            return raise_at_line_3, (y, error)
+        if result:
+            return resume_at_line_4, (y,)
+        return resume_at_line_6, (y,)
+
+It returns the next point and its state, or None and the function's result. Returning the point rather than
+calling it keeps a loop with a break in it from growing the stack.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from types import CellType, FunctionType, MethodType
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from compiler_lab.capture import eager, steps
+from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.frames import STAND_IN, Frame
+from compiler_lab.capture.generators import Generator
+from compiler_lab.capture.history import Break
+from compiler_lab.capture.liveness import is_live
+from compiler_lab.capture.outside import VARIES
+from compiler_lab.capture.points import Place, Point
+from compiler_lab.capture.rebuild import Builder, Expression
+from compiler_lab.capture.values import C_METHODS, DONE, NULL, SYMBOLIC, Raised, Unread, is_constant, is_static
+from compiler_lab.proxy import Proxy
+
+if TYPE_CHECKING:
+    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.program import Program
+
+GRAPH = "compiled_graph"
+_RESULT = Expression("result")
+
+
+class Rewriter:
+    def __init__(self, vm: Interpreter, program: Program) -> None:
+        self.vm, self.program = vm, program
+        self.build = Builder(vm, [GRAPH, "result", "error", "BaseException"])
+        self.exits: list[tuple[Point, list[Any]]] = []
+        self._ending: list[str] = []
+
+    def end_by_returning(self, value: Any) -> None:
+        self._replay_effects()
+        self._ending = [f"return None, {self.build(value)}"]
+        self._check_generators()
+
+    def end_at_break(self, why: Unsupported) -> None:
+        vm = self.vm
+        call = None if why.kind in ("eager", "raises") else self._operands()
+        self._replay_effects()
+        if call is None:
+            throwing = [vm.thrown] if not why.step and vm.point.throwing else []
+            self._ending = [self._exit(vm.frames, throwing, eager=True)]
+        else:
+            self._ending = self._make_call(*call)
+        self._check_generators()
+
+    def _operands(self) -> tuple[Frame, steps.Call] | None:
+        """The innermost frame as it is during the next instruction, and the call that the instruction makes."""
+        frame = self.vm.frames[-1].copy()
+        frame.index += 1
+        if (operation := steps.OPERATIONS.get(frame.current.op)) is None:
+            return None
+        try:
+            return frame, operation.operands(self.vm, frame, frame.current)
+        except (Unsupported, Raised):
+            return None
+
+    def _replay_effects(self) -> None:
+        build = self.build
+        self.vm.ambient.finish()
+        for function, args, kwargs, site in self.vm.outside.effects:
+            if site is not None:
+                function, args = (
+                    Expression(build.constant(site.caller(), f"from_line_{site.span.line}")),
+                    (function, *args),
+                )
+            build.lines.append(build.call(function, args, kwargs))
+
+    def _make_call(self, frame: Frame, call: steps.Call) -> list[str]:
+        vm, build, outer = self.vm, self.build, self.vm.frames[:-1]
+        function, args, kwargs = call
+        runner = self.program.caller(vm.site([*outer, frame]), hooked=not _calls_no_python(function, args, kwargs))
+        prefix = [eager.while_handling, vm.handling] if vm.handling is not None else []
+        statement = build.call(Expression(build.constant(runner, "eagerly")), (*prefix, function, *args), kwargs)
+        is_caught = any(each.current.handler for each in (*outer, frame))
+        failure = self._exit([*outer, frame], [Expression("error")], eager=not is_caught)
+        lines = ["try:", f" result = {statement}", "except BaseException as error:", f" {failure}"]
+        finish = steps.OPERATIONS[frame.current.op].finish
+        for condition, result in self._outcomes(frame, finish):
+            after = frame.copy()
+            finish(after, frame.current, result)
+            lines.append(f"{condition}{self._exit([*outer, after], [])}")
+        return lines
+
+    def _outcomes(self, frame: Frame, finish: steps.Finish) -> list[tuple[str, Any]]:
+        """The results that send the frame different ways, each with the test that picks it."""
+        if finish is steps.jump_if:
+            return [("if result: ", True), ("", False)]
+        if finish is steps.loop:
+            return [(f"if result is {self.build(DONE)}: ", DONE), ("", _RESULT)]
+        if finish is steps.push_each:
+            before, after = frame.current.arg
+            return [("", [Expression(f"result[{i}]") for i in range(before + (0 if after is None else after + 1))])]
+        return [("", _RESULT)]
+
+    def _exit(self, frames: list[Frame], thrown: list[Any], eager: bool = False) -> str:
+        vm, innermost = self.vm, frames[-1]
+        handling = [] if vm.handling is None else [vm.handling]
+        state = [
+            value
+            for frame in frames
+            for value in (*self._slots(frame, bool(thrown) or frame is not innermost), *frame.stack)
+        ]
+        state += [*handling, *thrown]
+        point = self.program.point(Point(tuple(map(Place.of, frames)), False, bool(handling), bool(thrown), eager))
+        self.exits.append((point, state))
+        span = innermost.current.span if thrown else innermost.decoded.instructions[innermost.index].span
+        verb = "raise" if thrown else "run_eagerly" if eager else "resume"
+        return f"return {self.build.constant(point, f'{verb}_at_line_{span.line}')}, ({self.build.all(state)})"
+
+    def _slots(self, frame: Frame, is_waiting: bool) -> list[Any]:
+        """Its variables, less those that it will never read. An outside object is kept, as eager would keep it alive."""
+        index = frame.index - is_waiting
+        return [
+            value if is_live(frame.decoded, index, slot) else self._when_dead(value)
+            for slot, value in enumerate(frame.slots)
+        ]
+
+    def _when_dead(self, value: Any) -> Any:
+        real = value.value if type(value) is Unread else value
+        if type(value) is not Unread and self.vm.outside.records.get(id(value)) is None:
+            return CellType() if type(value) is CellType else value if type(value) is Generator else NULL
+        return NULL if isinstance(real, torch.Tensor) else value
+
+    def _check_generators(self) -> None:
+        for generator in self.vm.generators:
+            if generator.needs_closing and not self.build.has(generator):
+                reason = "This generator is left unfinished, and its clean-up must run when Python drops it."
+                why = Unsupported(reason, "Run it to its end, or close it.", step=generator.frame.born)
+                why.stack = generator.made_at
+                raise why
+
+    def link(self, ends_in: Break | None) -> None:
+        """Tell the points that come next which break they resume, and which of their values keep changing."""
+        for point, state in self.exits:
+            point.resumes = point.resumes or ends_in or self.vm.point.resumes
+            for label, value in zip(point.labels(), state, strict=True):
+                if type(value) in (Expression, *SYMBOLIC) or (type(value) is Unread and self.vm.point.seen.get(value.source.label) is VARIES):
+                    point.seen[label] = VARIES
+                elif type(value) is Proxy and not is_constant(value.shape):
+                    point.seen[f"{label}.shape"] = [size if type(size) is int else None for size in value.shape]
+
+    def assemble(self, graph: Callable[..., Any] | None) -> FunctionType:
+        """Our own names and the reprs of plain constants are all the text there is. Every other value is a global."""
+        build, first = self.build, self.vm.point.places[0].decoded.code
+        body = [*build.lines, *self._ending]
+        if graph is not None:
+            inputs = ", ".join(build.fetch(given.source) for given in self.vm.graph.placeholders)
+            body.insert(0, f"({''.join(f'{name}, ' for name in build.outputs)}) = {GRAPH}({inputs})")
+        tree = ast.parse("\n ".join([f"def rewritten({', '.join(build.parameters.values())}):", *body]))
+        line = self.vm.frames[0].current.span.line if self.vm.frames else self.vm.point.spans()[0].line
+        for node in ast.walk(tree):
+            if hasattr(node, "lineno"):
+                vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
+        code = next(c for c in compile(tree, first.co_filename, "exec").co_consts if hasattr(c, "co_code"))
+        code = code.replace(co_name=first.co_name, co_qualname=first.co_qualname, co_consts=(*code.co_consts, STAND_IN))
+        return FunctionType(code, build.scope | {GRAPH: graph, "__builtins__": {"BaseException": BaseException}})
+
+
+def _calls_no_python(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this is a built-in on tensors and constants, so that the frame hook would catch nothing."""
+    if type(function) is MethodType:
+        function, args = function.__func__, (function.__self__, *args)
+    is_builtin = type(function) in C_METHODS or (
+        is_static(function) and (function is bool or not isinstance(function, type))
+    )
+    return is_builtin and all(
+        type(arg) is Proxy or (is_constant(arg) and not callable(arg)) for arg in (*args, *kwargs.values())
+    )

@@ -1,0 +1,152 @@
+"""Compiling one segment: interpret from a point until the function returns or must break, then write its code."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from compiler_lab.backends import compile_graph
+from compiler_lab.capture import breaks
+from compiler_lab.capture.breaks import GraphBreakError, Unsupported
+from compiler_lab.capture.guards import Guards
+from compiler_lab.capture.history import Segment
+from compiler_lab.capture.interpreter import Interpreter
+from compiler_lab.capture.liveness import is_live
+from compiler_lab.capture.points import Entry, Point
+from compiler_lab.capture.rewrite import Rewriter
+from compiler_lab.capture.sources import Source, spell
+from compiler_lab.capture.transaction import Transaction
+from compiler_lab.capture.values import NULL, Unread, Varying
+
+if TYPE_CHECKING:
+    from compiler_lab.capture.program import Program
+
+
+class Passed(BaseException):
+    """Carries an exception that is meant for the user past the handler for faults of our own."""
+
+
+def compile_segment(program: Program, point: Point, state: Sequence[Any]) -> Entry:
+    """Raises `Unsupported` if not even a part can be captured."""
+    started = time.perf_counter()
+    inputs = [Source.input(label) for label in point.labels()]
+    guards, stop = Guards(), None
+    while True:
+        vm = Interpreter(point, program.options, guards, stop)
+        try:
+            try:
+                rewriter = _interpret(vm, program, state, inputs)
+            finally:
+                vm.ambient.restore()
+            return _finish(vm, rewriter, program, state, inputs, started)
+        except Unsupported as why:
+            why.__traceback__ = why.__context__ = None
+            _check_stop(why, stop, program)
+            guards, stop = Guards(), why
+            if why.kind in ("fails", "raises"):  # Keep the reason for the failure, so that a better call compiles anew.
+                vm.sizes.guard_all()
+                guards = vm.guards
+        finally:
+            vm.release()
+
+
+def _check_stop(why: Unsupported, earlier: Unsupported | None, program: Program) -> None:
+    if program.options.fullgraph and why.kind not in ("fails", "raises"):
+        raise Passed(GraphBreakError(breaks.explain(why)))
+    if why.kind == "abandon":
+        raise why
+    if earlier is not None and (why.step or 0) >= (earlier.step or 0):
+        raise RuntimeError(f"capture did not repeat itself: {why.reason}")
+
+
+def _interpret(vm: Interpreter, program: Program, state: Sequence[Any], inputs: list[Source]) -> Rewriter:
+    vm.thrown = vm.point.load(vm, state, inputs)
+    left, rewriter = vm.run(), Rewriter(vm, program)
+    if left is not None:
+        vm.stop = None
+        rewriter.end_by_returning(left.value)
+    elif vm.stop is not None:
+        rewriter.end_at_break(vm.stop)
+    return rewriter
+
+
+def _finish(
+    vm: Interpreter, rewriter: Rewriter, program: Program, state: Sequence[Any], inputs: list[Source], started: float
+) -> Entry:
+    point, history, runner = vm.point, program.history, None
+    code = point.places[0].decoded.code
+    segment = Segment(_name(point), code, code, [], resumes=point.resumes, inlined=list(vm.inlined.values()))
+    if vm.graph.count:
+        segment.fx = vm.graph.finish(list(rewriter.build.outputs.values()))
+        before = time.perf_counter()
+        try:
+            segment.compiled = compile_graph(
+                segment.fx, [given.value for given in vm.graph.placeholders], program.options
+            )
+        except Exception as error:
+            raise Passed(error) from None
+        started += time.perf_counter() - before
+        runner = Transaction(vm, segment, history).runner()
+    vm.sizes.guard_all()
+    vm.outside.guard_distinct()
+    function = rewriter.assemble(runner)
+    check = vm.guards.executor(inputs, rewriter.build.parameters)
+    if check(*state) is None:
+        raise RuntimeError(
+            f"a guard fails in the very call that it was made for: {vm.guards.first_failure(inputs, state)}"
+        )
+    if vm.stop is not None and vm.stop.kind not in ("quiet", "raises"):
+        segment.ends_in = program.record_break(vm.stop, _next_instruction(vm), _live_values(vm))
+    rewriter.link(segment.ends_in)
+    segment.rewritten, segment.guards = function.__code__, vm.guards.texts()
+    segment.seconds = time.perf_counter() - started
+    history.segments.append(segment)
+    program.note(*vm.notes, *vm.inputs.forced)
+    return Entry(check, function, segment, vm.guards, inputs)
+
+
+def _name(point: Point) -> str:
+    code = point.places[0].decoded.code
+    if point.is_start:
+        return code.co_qualname
+    span = breaks.users_span(point.spans())
+    return f"{code.co_qualname}, resumed in {span.function} at line {span.line}"
+
+
+def _next_instruction(vm: Interpreter) -> str:
+    frame = vm.frames[-1]
+    return frame.decoded.instructions[frame.index - (not vm.stop or not vm.stop.step)].opname
+
+
+def _live_values(vm: Interpreter) -> dict[str, str]:
+    """The variables that the user's own frame, and any beneath it, will still read."""
+    frames = [frame for frame in vm.frames if not frame.hidden]
+    own = [depth for depth, frame in enumerate(frames) if not breaks.is_library(frame.decoded.code.co_filename)]
+    live = {}
+    for frame in frames[own[-1] if own else -1 :]:
+        index = frame.index - (frame is not vm.frames[-1])
+        for slot, (name, value) in enumerate(zip(frame.decoded.names, frame.slots, strict=True)):
+            value = value.value if type(value) in (Unread, Varying) else value
+            if value is not NULL and name.isidentifier() and is_live(frame.decoded, index, slot):
+                live[name] = describe(value)
+    return live
+
+
+def describe(value: Any) -> str:
+    """Such as "f32[8, 4]". A string's text is left out, as reports are shared."""
+    if type(value).__name__ == "cell":
+        try:
+            value = value.cell_contents
+        except ValueError:
+            return "unbound"
+    if issubclass(type(value), torch.Tensor) and not value.is_nested:
+        dtype = (
+            str(value.dtype).removeprefix("torch.").replace("float", "f").replace("int", "i").replace("complex", "c")
+        )
+        return f"{dtype}[{', '.join(str(getattr(getattr(size, 'node', size), 'hint', size)) for size in value.shape)}]"
+    if type(value) in (list, tuple, dict, str):
+        return f"{type(value).__name__} of {len(value)}"
+    return "int" if type(value) is torch.SymInt else "float" if type(value) is float else spell(value).strip("<>")

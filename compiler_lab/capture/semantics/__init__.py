@@ -1,0 +1,36 @@
+"""What Python and PyTorch mean, as far as capture knows: one handler for each function that is not inlined.
+
+Importing a module here enters its handlers in the tables of `registry`.
+"""
+
+from compiler_lab.capture.semantics import (
+    attributes,
+    classes,
+    containers,
+    deferred,
+    extensions,
+    functions,
+    iteration,
+    natives,
+    operators,
+    pytorch,
+    stdlib,
+    tensors,
+    wrappers,
+)
+
+__all__ = [
+    "attributes",
+    "classes",
+    "containers",
+    "deferred",
+    "extensions",
+    "functions",
+    "iteration",
+    "natives",
+    "operators",
+    "pytorch",
+    "stdlib",
+    "tensors",
+    "wrappers",
+]

@@ -1,0 +1,184 @@
+"""Operators. On tensors they are nodes, on numbers they are computed, and on anything else they call its methods."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+from compiler_lab.capture import polyfills
+from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.decode import OPERATORS
+from compiler_lab.capture.guards import IS
+from compiler_lab.capture.semantics import attributes, data, tensors
+from compiler_lab.capture.semantics.registry import handles
+from compiler_lab.capture.sources import Source
+from compiler_lab.capture.values import MISSING, SYMBOLIC, Raised, is_literal
+from compiler_lab.proxy import Proxy
+
+if TYPE_CHECKING:
+    from compiler_lab.capture.interpreter import Interpreter
+
+_MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
+_IN_PLACE = {
+    function: OPERATORS[symbol[:-1]] for symbol, function in OPERATORS.items() if function.__name__.startswith("i")
+}
+
+
+def _is_scalar(value: Any) -> bool:
+    return type(value) in SYMBOLIC or is_literal(value)
+
+
+def _name(function: Any) -> str:
+    return str(function.__name__).strip("_")
+
+
+def binary(vm: Interpreter, function: Any, left: Any, right: Any) -> Any:
+    if _is_scalar(left) and _is_scalar(right):
+        return data.compute(vm, function, left, right)
+    if tensors.is_arithmetic(vm, left, right):
+        pure = function if type(left) is Proxy else _IN_PLACE.get(function, function)
+        return tensors.call_arithmetic(vm, pure, left, right)
+    for owner, name, other in _candidates(vm, function, left, right):
+        method = attributes.special(vm, owner, name)
+        if method is not MISSING and (result := vm.call(method, other)) is not NotImplemented:
+            return result
+    if function is operator.eq or function is operator.ne:
+        return identical(vm, left, right) is (function is operator.eq)
+    kinds = f"a {vm.type_of(left).__name__} and a {vm.type_of(right).__name__}"
+    raise Unsupported(f"The operator {_name(function)} is not defined for {kinds}.", "", "fails")
+
+
+def _candidates(vm: Interpreter, function: Any, left: Any, right: Any) -> list[tuple[Any, str, Any]]:
+    """The methods that Python tries, in order. A subclass on the right that has its own goes first."""
+    name = _name(_IN_PLACE.get(function, function))
+    first, second = vm.type_of(left), vm.type_of(right)
+    reflected = f"__{_MIRRORED[name]}__" if name in _MIRRORED else f"__r{name}__"
+    tries = [(left, f"__{name}__", right)]
+    if first is not second or name in _MIRRORED:
+        overrides = first is not second and first in second.__mro__
+        overrides = overrides and (
+            name in _MIRRORED or attributes.lookup(vm, first, reflected) is not attributes.lookup(vm, second, reflected)
+        )
+        tries.insert(0 if overrides else 1, (right, reflected, left))
+    return [(left, f"__i{name}__", right), *tries] if function in _IN_PLACE else tries
+
+
+def _register_binary(function: Any) -> None:
+    handles(function)(lambda vm, left, right: binary(vm, function, left, right))
+
+
+def _register_unary(function: Any) -> None:
+    @handles(function)
+    def unary(vm: Interpreter, value: Any) -> Any:
+        if _is_scalar(value):
+            return data.compute(vm, function, value)
+        if type(value) is Proxy and function is not operator.index:
+            return tensors.call_operator(vm, function, (value,), {})
+        return call_special(vm, value, f"__{_name(function)}__")
+
+
+for _function in OPERATORS.values():
+    _register_binary(_function)
+for _function in (operator.neg, operator.pos, operator.invert, operator.abs, operator.index, abs):
+    _register_unary(_function)
+
+
+def call_special(vm: Interpreter, value: Any, name: str, *args: Any) -> Any:
+    if (method := attributes.special(vm, value, name)) in (MISSING, None):
+        raise Unsupported(f"A {vm.type_of(value).__name__} has no {name} method.", "", "fails")
+    return vm.dispatch(method, *args)
+
+
+# Identity and truth.
+
+
+@handles(operator.is_)
+def identical(vm: Interpreter, left: Any, right: Any) -> bool:
+    if type(left) in SYMBOLIC or type(right) in SYMBOLIC:
+        return left is right or (vm.type_of(left) is vm.type_of(right) and vm.sizes.fix(left) is vm.sizes.fix(right))
+    first, second = vm.outside.records.get(id(left)), vm.outside.records.get(id(right))
+    if first is None or second is None or first is second or type(first.value) is not type(second.value):
+        return left is right
+    if first.source.code != "{0}" or second.source.code != "{0}":
+        source = Source("({0} is {1})", (first.source, second.source), f"({first.source} is {second.source})")
+        vm.guards.add(IS, source, first.value is second.value)
+    return first.value is second.value
+
+
+@handles(operator.is_not)
+def _different(vm: Interpreter, left: Any, right: Any) -> bool:
+    return not identical(vm, left, right)
+
+
+@handles(object.__eq__)
+def _same_object(vm: Interpreter, left: Any, right: Any) -> Any:
+    return identical(vm, left, right) or NotImplemented
+
+
+@handles(object.__ne__)
+def _not_equal(vm: Interpreter, left: Any, right: Any) -> Any:
+    equal = vm.finish(call_special(vm, left, "__eq__", right))
+    return equal if equal is NotImplemented else not vm.truth(equal)
+
+
+@handles(bool, operator.truth)
+def truth(vm: Interpreter, value: Any = False) -> bool:
+    if type(value) is bool:
+        return value
+    if _is_scalar(value):
+        return data.compute(vm, bool, value)  # type: ignore[no-any-return]
+    if type(value) is Proxy:
+        return tensors.truth(vm, value)
+    for name in ("__bool__", "__len__"):
+        if (method := attributes.special(vm, value, name)) is not MISSING:
+            return truth(vm, vm.call(method))
+    return True
+
+
+@handles(operator.not_)
+def _not(vm: Interpreter, value: Any) -> bool:
+    return not truth(vm, value)
+
+
+# Items.
+
+
+@handles(len)
+def _len(vm: Interpreter, value: Any) -> Any:
+    return data.compute(vm, len, value) if _is_scalar(value) else call_special(vm, value, "__len__")
+
+
+@handles(operator.getitem)
+def _get_item(vm: Interpreter, container: Any, key: Any) -> Any:
+    if type(container) is Proxy:
+        return tensors.call_operator(vm, operator.getitem, (container, key), {})
+    if issubclass(type(container), type) and attributes.lookup(vm, type(container), "__getitem__") is MISSING:
+        return vm.dispatch(vm.call(getattr, container, "__class_getitem__"), key)
+    return call_special(vm, container, "__getitem__", key)
+
+
+@handles(operator.setitem)
+def _set_item(vm: Interpreter, container: Any, key: Any, value: Any) -> Any:
+    if type(container) is Proxy:
+        return tensors.call_operator(vm, operator.setitem, (container, key, value), {})
+    vm.finish(call_special(vm, container, "__setitem__", key, value))
+    return None
+
+
+@handles(operator.delitem)
+def _delete_item(vm: Interpreter, container: Any, key: Any) -> None:
+    vm.finish(call_special(vm, container, "__delitem__", key))
+
+
+@handles(operator.contains)
+def _contains(vm: Interpreter, container: Any, item: Any) -> bool:
+    if (method := attributes.special(vm, container, "__contains__")) is not MISSING:
+        return truth(vm, vm.call(method, item))
+    if all(attributes.lookup(vm, vm.type_of(container), name) is MISSING for name in ("__iter__", "__getitem__")):
+        raise Raised(TypeError(f"argument of type {vm.type_of(container).__name__!r} is not iterable"))
+    return vm.call(polyfills.contains, container, item)  # type: ignore[no-any-return]
+
+
+handles(polyfills.is_in)(lambda vm, item, container: _contains(vm, container, item))
+handles(polyfills.not_in)(lambda vm, item, container: not _contains(vm, container, item))
+handles(polyfills.compare_and_test)(lambda vm, compare, left, right: truth(vm, binary(vm, compare, left, right)))

@@ -1,0 +1,208 @@
+"""The parts of PyTorch that are not operators: modules, modes, and the questions that libraries ask of a compiler."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch._ops import OpOverloadPacket, _OpNamespace
+from torch.nn.modules import module as modules
+
+from compiler_lab.capture import ambient
+from compiler_lab.capture.ambient import Setting
+from compiler_lab.capture.breaks import Unsupported, users_span
+from compiler_lab.capture.frames import Frame
+from compiler_lab.capture.outside import Effect
+from compiler_lab.capture.semantics import attributes, data, iteration
+from compiler_lab.capture.semantics.registry import always, handles
+from compiler_lab.capture.values import MISSING, UNHANDLED, is_constant
+from compiler_lab.proxy import Proxy
+
+if TYPE_CHECKING:
+    from compiler_lab.capture.interpreter import Interpreter
+
+# Modules. These two handlers only save time and guards: interpreting PyTorch's own code gives the same.
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = tuple(f"_global{name}" for name in HOOKS)
+
+
+@handles(nn.Module.__call__)
+def _call_module(vm: Interpreter, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    outside = vm.outside
+    own, shared = outside.namespace(module), outside.namespace(modules)
+    tables = [outside.entry(own, name) for name in HOOKS] + [outside.entry(shared, name) for name in GLOBAL_HOOKS]
+    if any(table is MISSING or outside.length(table) for table in tables):
+        result = vm.dispatch(vm.call(getattr, module, "_call_impl"), *args, **kwargs)
+    elif attributes.lookup(vm, type(module), "_call_impl") is nn.Module._call_impl:
+        result = vm.dispatch(vm.call(getattr, module, "forward"), *args, **kwargs)
+    else:
+        return UNHANDLED
+    if type(result) is Frame and (record := outside.record(module)):
+        result.module = record.source.label
+    return result
+
+
+@handles(nn.Module.__getattr__)
+def _module_attribute(vm: Interpreter, module: nn.Module, name: Any) -> Any:
+    own = vm.outside.namespace(module)
+    for table_name in ("_parameters", "_buffers", "_modules"):
+        if not isinstance(table := vm.outside.entry(own, table_name), dict):
+            break
+        if (value := vm.outside.entry(table, vm.sizes.fix(name))) is not MISSING:
+            return value
+    return UNHANDLED
+
+
+# A recurrent module keeps weak references to its weights, to notice when one has been replaced.
+@handles(nn.RNNBase._update_flat_weights)
+def _refresh_weights(vm: Interpreter, module: nn.Module) -> Any:
+    names = iteration.items(vm, vm.call(getattr, module, "_flat_weights_names"))
+    weights = [vm.call(getattr, module, name, None) for name in names]
+    known = iteration.items(vm, vm.call(getattr, module, "_flat_weights"))
+    if len(known) != len(weights) or any(old is not new for old, new in zip(known, weights, strict=False)):
+        vm.call(setattr, module, "_flat_weights", weights)
+
+
+always(None, nn.RNNBase.flatten_parameters)  # It only packs the weights for cuDNN, which works without.
+
+# Grad mode, inference mode and autocast.
+
+
+def _setting(setting: Setting) -> None:
+    handles(setting.get)(lambda vm: vm.ambient.get(setting))
+    handles(setting.set)(lambda vm, value: vm.ambient.set(setting, value) if is_constant(value) else UNHANDLED)
+
+
+def _device_setting(make: Any) -> None:
+    sample = make("cpu")
+    handles(sample.get)(lambda vm, device="cuda": vm.ambient.get(make(vm.sizes.fix(device))))
+    handles(sample.set)(lambda vm, *args: vm.ambient.set(make(*map(vm.sizes.fix, args[:-1] or ["cuda"])), args[-1]))
+
+
+for _each in (ambient.GRAD, ambient.INFERENCE, ambient.AUTOCAST_CACHE):
+    _setting(_each)
+_device_setting(ambient.autocast_enabled)
+_device_setting(ambient.autocast_dtype)
+
+
+def _nest(vm: Interpreter, change: int) -> int:
+    depth: int = vm.ambient.get(ambient.AUTOCAST_NESTING) + change
+    vm.ambient.set(ambient.AUTOCAST_NESTING, depth)
+    return depth
+
+
+handles(torch.autocast_increment_nesting)(lambda vm: _nest(vm, 1))
+handles(torch.autocast_decrement_nesting)(lambda vm: _nest(vm, -1))
+
+
+@handles(torch.clear_autocast_cache)
+def _clear_casts(vm: Interpreter) -> None:
+    torch.clear_autocast_cache()
+    if vm.graph.count:
+        vm.graph.add(torch.clear_autocast_cache, (), {})
+    vm.outside.effects.append(Effect(torch.clear_autocast_cache, ()))
+
+
+def _ask_current_state(question: Any) -> None:
+    @handles(question)
+    def ask(vm: Interpreter) -> Any:
+        vm.ambient.guard_operators()  # The answer follows from the state on entry and the changes since.
+        return question()
+
+
+for _question in (
+    torch.is_inference_mode_enabled,
+    torch._C._is_any_autocast_enabled,
+    torch.is_autocast_cpu_enabled,
+    torch.get_autocast_cpu_dtype,
+    torch.get_autocast_gpu_dtype,
+):
+    _ask_current_state(_question)
+
+
+class InferenceMode:
+    """Stands for PyTorch's C++ guard, whose state could not be carried across a break."""
+
+    def __init__(self, mode: bool) -> None:
+        self.mode = mode
+
+    def __enter__(self) -> None:
+        self.grad = torch.is_grad_enabled()
+        self.casting = [torch.is_autocast_enabled(device) for device in ambient.AUTOCAST_DEVICES]
+        ambient.set_inference_modes((*ambient.inference_modes(), self.mode))
+
+    def __exit__(self, *error: Any) -> None:
+        ambient.set_inference_modes(ambient.inference_modes()[:-1])
+        torch._C._set_grad_enabled(self.grad)
+        for device, enabled in zip(ambient.AUTOCAST_DEVICES, self.casting, strict=True):
+            torch.set_autocast_enabled(device, enabled)
+
+
+handles(torch._C._InferenceMode)(lambda vm, mode: vm.dispatch(InferenceMode, mode))
+
+# Questions.
+
+
+@handles(
+    torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, ("torch._dynamo.external_utils", "is_compiling")
+)
+def _is_compiling(vm: Interpreter) -> bool:
+    span = users_span(vm.spans() or vm.point.spans())
+    vm.notes.append(
+        f"{span.filename}:{span.line}: torch.compiler.is_compiling() was true here, and eager code sees false."
+    )
+    return True
+
+
+@handles(torch.overrides.has_torch_function_unary, torch.overrides.has_torch_function_variadic)
+def _overrides_operators(vm: Interpreter, *values: Any) -> Any:
+    foreign = any(type(value) is not Proxy and hasattr(type(value), "__torch_function__") for value in values)
+    return UNHANDLED if foreign else False
+
+
+handles(torch.overrides.has_torch_function)(lambda vm, values: _overrides_operators(vm, *iteration.items(vm, values)))
+
+
+@handles(
+    torch._C._get_tracing_state,
+    torch._C._is_tracing,
+    torch._C._is_torch_function_mode_enabled,
+    torch._C._are_functorch_transforms_active,
+)
+def _is_intercepted(vm: Interpreter) -> bool:
+    vm.ambient.guard_operators()
+    return False
+
+
+always(None, torch._C._log_api_usage_once)
+always(False, torch.jit.is_scripting, torch.cuda.is_current_stream_capturing)
+handles(torch.autograd.profiler.record_function.__enter__)(lambda vm, scope: scope)  # A graph has no scopes to time.
+always(None, torch.autograd.profiler.record_function.__exit__)
+
+for _class in (torch.device, torch.finfo, torch.iinfo):
+    handles(_class)(lambda vm, *args, _class=_class, **kwargs: data.compute(vm, _class, *args, **kwargs))
+for _function in (
+    torch.cuda.is_available,
+    torch.cuda.device_count,
+    torch.cuda.current_device,
+    torch.get_default_device,
+):
+    handles(_function)(lambda vm, _function=_function: vm.sizes.fix(vm.outside.query(_function)))
+
+
+@handles(_OpNamespace.__getattr__, OpOverloadPacket.__getattr__, type(torch.ops).__getattr__)
+def _find_operator(vm: Interpreter, namespace: Any, name: str) -> Any:
+    """PyTorch makes these on first use, and keeps them."""
+    return vm.outside.query(getattr, namespace, name)
+
+
+@handles(("torch._dynamo.decorators", "graph_break"), ("compiler_lab.api", "graph_break"))
+def _graph_break(vm: Interpreter, *args: Any, **kwargs: Any) -> Any:
+    raise Unsupported("The program asks for a graph break here.", "Remove the call to graph_break.")
+
+
+always(
+    None, *[("torch._dynamo.decorators", name) for name in ("mark_static_address", "mark_static", "maybe_mark_dynamic")]
+)

@@ -1,0 +1,192 @@
+"""The parts of the standard library, and of NumPy, that are written in C or that look inside functions."""
+
+from __future__ import annotations
+
+import builtins
+import contextvars
+import functools
+import importlib
+import inspect
+import operator
+import re
+import sys
+import weakref
+from dataclasses import dataclass
+from types import FunctionType, MethodType
+from typing import TYPE_CHECKING, Any
+
+from compiler_lab.capture import polyfills
+from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.outside import Effect
+from compiler_lab.capture.semantics import classes, data
+from compiler_lab.capture.semantics.registry import calls, handles
+from compiler_lab.capture.values import MISSING, UNHANDLED, Raised, is_constant, is_literal
+
+if TYPE_CHECKING:
+    from compiler_lab.capture.interpreter import Interpreter
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+@handles(functools.partial.__call__)
+def _call_partial(vm: Interpreter, partial: Any, /, *args: Any, **kwargs: Any) -> Any:
+    function, earlier, keywords = classes.partial_parts(vm, partial)
+    if any(arg is getattr(functools, "Placeholder", MISSING) for arg in earlier):
+        return UNHANDLED
+    return vm.dispatch(function, *earlier, *args, **keywords | kwargs)
+
+
+@calls(functools._lru_cache_wrapper)
+def _call_cached(vm: Interpreter, cached: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The cache is really consulted, now and by the guards, so the program gets the very object that it holds."""
+    values = [data.plain(vm, arg) if data.is_plain(vm, arg) else arg for arg in (*args, *kwargs.values())]
+    if not all(
+        is_constant(value) or (vm.outside.record(value) and vm.type_of(value) is type(value)) for value in values
+    ):
+        raise Unsupported("This calls a cached function with an argument that is new in every call.")
+    if not kwargs:
+        return vm.outside.query(cached, *values)
+    return vm.outside.query(_call_with_keywords, cached, tuple(kwargs), *values)
+
+
+def _call_with_keywords(function: Any, keywords: tuple[str, ...], *values: Any) -> Any:
+    return function(*values[: -len(keywords)], **dict(zip(keywords, values[-len(keywords) :], strict=True)))
+
+
+def _getter(cls: type, polyfill: Any) -> None:
+    handles(cls)(lambda vm, *keys: data.compute(vm, cls, *keys))
+
+    @calls(cls)
+    def get(vm: Interpreter, getter: Any, args: Args, kwargs: Kwargs) -> Any:
+        keys = vm.outside.query(_keys_of, getter) if vm.outside.record(getter) else _keys_of(getter)
+        return vm.dispatch(polyfill, keys, *args)
+
+
+def _keys_of(getter: Any) -> Any:
+    return getter.__reduce__()[1]
+
+
+_getter(operator.attrgetter, polyfills.get_attributes)
+_getter(operator.itemgetter, polyfills.get_items)
+
+
+@calls(weakref.ref)
+def _follow(vm: Interpreter, reference: Any, args: Args, kwargs: Kwargs) -> Any:
+    return vm.outside.query(operator.call, reference)
+
+
+# Regular expressions, and NumPy on plain numbers.
+
+for _function in (re.compile, re.match, re.fullmatch, re.search, re.sub, re.split, re.findall, re.escape):
+    handles(_function)(lambda vm, *args, _function=_function, **kwargs: data.compute(vm, _function, *args, **kwargs))
+
+
+def call_numpy(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A function such as `np.sqrt` or `np.prod` that turns plain numbers into one number."""
+    vm.outside.fix_identity(function)
+    result = data.compute(vm, function, *args, **kwargs)
+    if result is UNHANDLED or not is_literal(result):
+        hint = "Use the torch function of the same name, so that the values stay in the graph."
+        raise Unsupported(f"numpy.{function.__name__} works on arrays, which a graph cannot hold.", hint)
+    return result
+
+
+if (_numpy := sys.modules.get("numpy")) is not None:  # PyTorch imports it if it is installed.
+    calls(*{_numpy.ufunc, type(_numpy.prod)} - {FunctionType})(call_numpy)
+
+# Signatures.
+
+
+@handles(inspect.signature)
+def _signature(vm: Interpreter, function: Any, **options: Any) -> Any:
+    """Guard what a signature is made from, and then treat the signature itself as a constant."""
+    inner = function.__func__ if type(function) is MethodType else function
+    while type(inner) is FunctionType and not options:
+        if vm.outside.record(inner) is None and (inner.__defaults__ or inner.__kwdefaults__):
+            break
+        namespace = vm.outside.namespace(inner)
+        if vm.outside.entry(namespace, "__signature__") is not MISSING:
+            vm.outside.fix_identity(vm.outside.entry(namespace, "__signature__"))
+        elif (wrapped := vm.outside.entry(namespace, "__wrapped__")) is not MISSING:
+            inner = wrapped.__func__ if type(wrapped) is MethodType else wrapped
+            continue
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            data.is_plain(vm, vm.call(getattr, inner, name))
+        return vm.outside.adopt(inspect.signature(function), f"signature({inner.__name__})")
+    return UNHANDLED
+
+
+# Imports. A module is really imported during capture, as it would have been a moment later.
+
+
+@handles(builtins.__import__)
+def _import(vm: Interpreter, name: str, namespace: Any = None, _: Any = None, names: Any = (), level: int = 0) -> Any:
+    return _import_with(vm, builtins.__import__, name, namespace, None, names, level)
+
+
+@handles(importlib.import_module)
+def _import_module(vm: Interpreter, name: Any, package: Any = None) -> Any:
+    return _import_with(vm, importlib.import_module, vm.sizes.fix(name), vm.sizes.fix(package))
+
+
+def _import_with(vm: Interpreter, importer: Any, name: str, *args: Any) -> Any:
+    try:
+        return vm.native(importer, name, *args)
+    except Raised:
+        vm.outside.entry(vm.outside.adopt(sys.modules, "sys.modules"), name)
+        raise
+
+
+# Context variables.
+
+
+@dataclass(eq=False)
+class Token:
+    """What `ContextVar.set` gives during capture. A real token cannot be forged, so this one cannot cross a break."""
+
+    variable: Any
+    old_value: Any
+    effect: Effect
+
+
+def _context_value(vm: Interpreter, variable: Any) -> Any:
+    record = vm.outside.record(variable)
+    if record is None:
+        raise Unsupported("This context variable was made inside the captured code.")
+    return record.fields
+
+
+@handles(contextvars.ContextVar.get)
+def _get_context(vm: Interpreter, variable: Any, *default: Any) -> Any:
+    if (value := _context_value(vm, variable).get("value", MISSING)) is not MISSING:
+        return value
+    value = (
+        vm.outside.query(contextvars.ContextVar.get, variable, MISSING)
+        if default
+        else vm.outside.query(contextvars.ContextVar.get, variable)
+    )
+    return default[0] if value is MISSING else value
+
+
+@handles(contextvars.ContextVar.set)
+def _set_context(vm: Interpreter, variable: Any, value: Any) -> Token:
+    overlay, effect = _context_value(vm, variable), Effect(contextvars.ContextVar.set, (variable, value))
+    token = vm.native(Token, variable, overlay.get("value", MISSING), effect)
+    overlay["value"] = value
+    vm.outside.effects.append(effect)
+    vm.outside.compared.add(contextvars.ContextVar)
+    return token  # type: ignore[no-any-return]
+
+
+@handles(contextvars.ContextVar.reset)
+def _reset_context(vm: Interpreter, variable: Any, token: Any) -> Any:
+    effects = vm.outside.effects
+    start = next((i for i, effect in enumerate(effects) if type(token) is Token and effect is token.effect), None)
+    if start is None or token.variable is not variable or any(effect.site for effect in effects[start:]):
+        return UNHANDLED
+    effects[start:] = [
+        e for e in effects[start:] if e.function is not token.effect.function or e.args[0] is not variable
+    ]
+    _context_value(vm, variable)["value"] = token.old_value
+    return None

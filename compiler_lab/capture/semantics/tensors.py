@@ -1,0 +1,288 @@
+"""Tensor operations. One that gives tensors becomes a node. One that asks about metadata is answered at once,
+since the guards fix that. One that needs values is a break.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+from enum import Enum
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+
+from compiler_lab.capture import assertions
+from compiler_lab.capture.breaks import KEEP_A_TENSOR, MOVE_IT, USE_A_MASK, USE_WHERE, Unsupported
+from compiler_lab.capture.guards import MATCHES
+from compiler_lab.capture.inputs import why_opaque
+from compiler_lab.capture.semantics.registry import calls
+from compiler_lab.capture.sizes import settled
+from compiler_lab.capture.values import SYMBOLIC, UNHANDLED, Varying, is_literal
+from compiler_lab.proxy import DataDependent, NoMetadata, Proxy
+from compiler_lab.proxy.tensor import map_leaves, tensors_in
+
+if TYPE_CHECKING:
+    from compiler_lab.capture.interpreter import Interpreter
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_METADATA_FIELDS = frozenset(
+    ["shape", "dtype", "device", "ndim", "layout", "requires_grad", "itemsize", "nbytes", "names", "is_cuda", "is_cpu", "is_meta", "is_mps", "is_xpu", "is_xla", "is_sparse", "is_sparse_csr", "is_quantized", "is_nested", "is_mkldnn"]
+)
+_VIEW_FIELDS = frozenset(["T", "mT", "H", "mH", "real", "imag", "data"])
+_METADATA = frozenset(
+    ["size", "dim", "ndimension", "numel", "nelement", "stride", "is_contiguous", "is_floating_point", "is_complex", "is_signed", "element_size", "get_device", "type", "is_same_size", "is_conj", "is_neg", "result_type", "promote_types", "can_cast", "broadcast_shapes", "has_names", "_is_zerotensor", "_use_cudnn_ctc_loss", "cudnn_is_acceptable", "_use_cudnn_rnn_flatten_weight"]
+)
+_OUT_TO_NUMPY = "Stay in torch, which has most of NumPy's functions, or convert after the compiled function returns."
+_REFUSED = {
+    name: (reason, hint)
+    for names, reason, hint in [
+        ("item tolist __int__ __float__ __index__ __complex__ __contains__", "needs the tensor's values", KEEP_A_TENSOR),
+        ("__repr__ __str__ __format__", "needs the tensor's values", "Pass the tensor to print as an argument of its own."),
+        ("numpy __array__ __array_wrap__ __dlpack__", "hands the tensor's memory to another library", _OUT_TO_NUMPY),
+        ("backward", "runs the backward pass", "Call it after the compiled function returns."),
+        ("register_hook retain_grad register_post_accumulate_grad_hook detach_", "changes the autograd graph", MOVE_IT),
+        ("data_ptr storage untyped_storage storage_offset is_set_to is_pinned pin_memory is_shared share_memory_ "
+         "set_ resize_ resize_as_ record_stream is_inference _is_view", "depends on the tensor's memory", MOVE_IT),
+        ("apply_ map_ map2_ __deepcopy__ __reduce_ex__ as_subclass _make_subclass", "works outside the dispatcher", MOVE_IT),
+    ]
+    for name in names.split()
+}  # fmt: skip
+_OPERATOR_MODULES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
+_PYTHON_OPERATOR_MODULES = ("torch.nn.functional", "torch.functional", "torch._lowrank")
+_PYTHON_METHODS = {
+    id(method): name
+    for name, method in vars(torch.Tensor).items()
+    if type(method) is FunctionType and method.__globals__["__name__"] == "torch._tensor"
+}
+_TAKES_A_SCALAR_TENSOR = {
+    getattr(operator, name) for name in ["add", "sub", "mul", "truediv", "iadd", "isub", "imul", "itruediv", "lt", "le", "gt", "ge"]
+}
+
+
+class _NotAnOperand(Exception):
+    pass
+
+
+# Which calls are tensor operations.
+
+
+def is_builtin_operator(function: Any) -> bool:
+    if function.__module__ in _OPERATOR_MODULES:
+        return not function.__name__.startswith("_parse")
+    return getattr(torch._C._VariableFunctions, function.__name__, None) is function
+
+
+def is_python_operator(function: FunctionType) -> bool:
+    name, home = function.__name__, function.__module__
+    if (
+        home not in _PYTHON_OPERATOR_MODULES
+        or name.startswith("_")
+        or getattr(sys.modules[home], name, None) is not function
+    ):
+        return id(function) in _PYTHON_METHODS
+    return function.__globals__.get("__name__", "").startswith("torch.")  # type: ignore[no-any-return]  # Not someone's patch.
+
+
+def call_python_operator(vm: Interpreter, function: FunctionType, args: Args, kwargs: Kwargs) -> Any:
+    """PyTorch's operators that are written in Python, such as `F.relu`, are nodes as well."""
+    if id(function) in _PYTHON_METHODS and args:
+        return call_method(vm, function, _PYTHON_METHODS[id(function)], args, kwargs)
+    if not is_python_operator(function) or any(map(callable, (*args, *kwargs.values()))):
+        return UNHANDLED
+    vm.outside.fix_identity(function)
+    return call_operator(vm, function, args, kwargs)
+
+
+@calls(OpOverload, OpOverloadPacket)
+def _call_registered(vm: Interpreter, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    vm.outside.fix_identity(op)
+    return call_operator(vm, op, args, kwargs)
+
+
+def is_arithmetic(vm: Interpreter, left: Any, right: Any) -> bool:
+    """Whether one is a tensor, and the other is a tensor or a number."""
+    other = right if type(left) is Proxy else left if type(right) is Proxy else None
+    return type(other) is Proxy or (vm.type_of(other) in (int, float, bool, complex))
+
+
+def call_arithmetic(vm: Interpreter, function: Any, left: Any, right: Any) -> Any:
+    """A float that keeps changing becomes an input of the graph, where a tensor in its place means the same."""
+    tensor, number = (left, right) if type(left) is Proxy else (right, left)
+    if type(number) is Varying and type(number.value) is float and function in _TAKES_A_SCALAR_TENSOR:
+        exact = tensor.dtype in (torch.float32, torch.float64)
+        if exact and vm.options.dynamic is not False and vm.outside.varies(number.value, number.source):
+            scalar = vm.inputs.scalar(number, tensor.dtype, tensor.device)
+            left, right = (tensor, scalar) if tensor is left else (scalar, tensor)
+    return call_operator(vm, function, (left, right), {})
+
+
+def call_method(vm: Interpreter, method: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
+    tensor = args[0]
+    if name in _REFUSED:
+        raise Unsupported(f"Tensor.{name} {_REFUSED[name][0]}.", _REFUSED[name][1])
+    if type(tensor) is not Proxy:
+        raise _cannot_take(vm, f"Tensor.{name}", tensor)
+    if getattr(torch.Tensor, name, None) is not method:
+        raise Unsupported(f"Tensor.{name} has been replaced, and this calls the original.")
+    if name in _SPECIAL_METHODS:
+        return _SPECIAL_METHODS[name](vm, *args, **kwargs)
+    if name.startswith("__") and len(args) == 2 and _is_foreign(vm, args[1]):
+        return NotImplemented
+    return call_operator(vm, name, args, kwargs)
+
+
+def _is_foreign(vm: Interpreter, value: Any) -> bool:
+    """Whether a tensor's operators would leave the matter to `value`."""
+    cls = vm.type_of(value)
+    known = hasattr(cls, "__torch_function__") or hasattr(cls, "__array__")
+    return not known and not issubclass(cls, int | float | complex | list | tuple | slice) and not is_literal(value)
+
+
+def _length(vm: Interpreter, tensor: Proxy) -> Any:
+    return settled(tensor.shape[0]) if tensor.ndim else vm.native(len, tensor)
+
+
+def _iterate(vm: Interpreter, tensor: Proxy) -> Any:
+    return vm.native(iter, call_operator(vm, "unbind", (tensor, 0), {}) if tensor.ndim else tensor)
+
+
+def _require_grad(vm: Interpreter, tensor: Proxy, requires_grad: Any = True) -> Proxy:
+    if requires_grad is not tensor.requires_grad:
+        raise Unsupported("Tensor.requires_grad_ changes what autograd records.")
+    return tensor
+
+
+def truth(vm: Interpreter, tensor: Proxy) -> bool:
+    if (assumed := assertions.assume(vm, tensor)) is not None:
+        return assumed
+    raise Unsupported("This branch depends on tensor values, which are unknown during capture.", USE_WHERE)
+
+
+_SPECIAL_METHODS: dict[str, Any] = {
+    "__len__": _length,
+    "__iter__": _iterate,
+    "__bool__": truth,
+    "__hash__": lambda vm, tensor: vm.dispatch(id, tensor),
+    "requires_grad_": _require_grad,
+}
+
+
+def read_field(vm: Interpreter, tensor: Proxy, field: Any) -> Any:
+    name, is_input = field.__name__, vm.outside.record(tensor) is not None
+    if name in _METADATA_FIELDS:
+        return settled(field.__get__(tensor))
+    if name in _VIEW_FIELDS:
+        return call_operator(vm, getattr, (tensor, name), {})
+    if name in ("grad_fn", "is_leaf") and not tensor.requires_grad:
+        return field.__get__(tensor)
+    if is_input and name == "__dict__":
+        return vm.outside.namespace(tensor)
+    if is_input and name in ("grad", "is_leaf"):
+        return vm.outside.field(tensor, field)
+    raise Unsupported(f"Tensor.{name} is known only when the tensor really exists.")
+
+
+# Running an operation on proxies.
+
+
+def call_operator(vm: Interpreter, target: Any, args: Args, kwargs: Kwargs) -> Any:
+    """`target` is a function, or the name of a method."""
+    name = target if isinstance(target, str) else target.__name__
+    try:
+        args, kwargs = operand(vm, args), {key: operand(vm, value) for key, value in kwargs.items()}
+    except _NotAnOperand as error:
+        raise _cannot_take(vm, name, error.args[0]) from None
+    _check_special_cases(vm, name, args, kwargs)
+    if name not in _METADATA or name == "type":
+        vm.ambient.before_operator()
+    dispatched = vm.graph.mode.dispatched
+    result = _run(vm, getattr(torch.Tensor, target) if isinstance(target, str) else target, name, args, kwargs)
+    found = tensors_in(result)
+    if not found and name in _METADATA:
+        return bool(result) if type(result) is torch.SymBool else settled(result)
+    if result is NotImplemented or (not found and result in ((), [])):
+        return result
+    did_work = found or (result is None and (vm.graph.mode.dispatched > dispatched or name == "setitem"))
+    if not did_work or any(type(tensor) is not Proxy for tensor in found):
+        raise Unsupported(f"{name} gives a result that a graph cannot hold.")
+    vm.graph.count += 1
+    vm.graph.add(target, args, kwargs, result)
+    return list(result) if type(result) is list else result
+
+
+def _run(vm: Interpreter, function: Any, name: str, args: Args, kwargs: Kwargs, retry: bool = True) -> Any:
+    try:
+        return vm.graph.mode.call(function, args, kwargs)
+    except DataDependent as error:
+        if "scalar" in str(error) or "equal" in str(error) or "close" in str(error):
+            raise Unsupported(
+                f"{name} needs the values of a tensor, which are unknown during capture.", KEEP_A_TENSOR
+            ) from None
+        raise Unsupported(f"The shape that {name} gives depends on tensor values.", USE_A_MASK) from None
+    except NoMetadata as error:
+        hint = "If it is a custom operator, describe its result with torch.library.register_fake."
+        raise Unsupported(f"What {error} returns cannot be told without running it.", hint) from None
+    except Exception as error:
+        if retry and vm.sizes.env.names:  # Some of PyTorch's C++ takes no symbolic sizes.
+            return _run(vm, function, name, *map_leaves(_with_fixed_sizes, (args, kwargs)), retry=False)  # type: ignore[call-arg]
+        reason = f"{name} fails on these shapes and types: {' '.join(str(error).split())[:200]}"
+        raise Unsupported(reason, "If it works when run eagerly, it stays outside the graph.", "fails") from None
+
+
+def _with_fixed_sizes(value: Any) -> Any:
+    if type(value) is Proxy:
+        value.fix_sizes()
+    return int(value) if type(value) is torch.SymInt else value
+
+
+def _check_special_cases(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -> None:
+    if name in ("tensor", "as_tensor", "asarray", "new_tensor", "new"):
+        if tensors_in([arg for arg in (*args, *kwargs.values()) if type(arg) in (list, tuple)]):
+            raise Unsupported(f"{name} reads the values of the tensors in a list.", "Use torch.stack.")
+    elif name.startswith("as_strided") and (len(args) > 3 or "storage_offset" in kwargs):
+        for given in vm.graph.tensors.values():  # A proxy for an input always starts at the start of its storage.
+            if given.example.memory is args[0].memory:
+                if given.value.storage_offset():
+                    raise Unsupported(
+                        "as_strided is given an offset into the storage of an input that is itself a view."
+                    )
+                vm.guards.add(MATCHES, given.source.attribute("storage_offset()"), 0)
+    elif name in ("scaled_dot_product_attention", "multi_head_attention_forward"):
+        for kernel in ("flash", "mem_efficient", "math", "cudnn"):
+            vm.outside.query(getattr(torch._C, f"_get_{kernel}_sdp_enabled"))
+
+
+def operand(vm: Interpreter, value: Any) -> Any:
+    """`value` as a node's argument: a proxy, a size, a literal, or a list, tuple or slice of those."""
+    kind = type(value)
+    if kind is Proxy or kind is int or value is None:
+        return value
+    if kind in SYMBOLIC:
+        return settled(value if kind is torch.SymInt else vm.sizes.as_size(value))
+    if issubclass(kind, tuple | list):
+        items = [operand(vm, item) for item in vm.outside.contents(value)]
+        return items if issubclass(kind, list) else tuple(items)
+    if kind is slice:
+        return slice(*operand(vm, (value.start, value.stop, value.step)))
+    if kind is range:
+        return list(value)
+    if is_literal(value):
+        return value.item() if kind.__module__ == "numpy" else value
+    if isinstance(value, Enum) and isinstance(value, int | str):
+        return value.value
+    if kind is type(torch.FloatTensor):
+        return f"{value.__module__}.{value.__name__}"
+    if any(value is builtin for builtin in (int, float, bool)):  # As a dtype.
+        return {int: torch.int64, float: torch.float64, bool: torch.bool}[value]
+    raise _NotAnOperand(value)
+
+
+def _cannot_take(vm: Interpreter, name: str, value: Any) -> Unsupported:
+    if issubclass(type(value), torch.Tensor):
+        return Unsupported(f"{name} is given a tensor that is {why_opaque(value)}.", "Use a plain, dense tensor here.")
+    hint = "Convert it to a tensor outside the compiled function." if hasattr(type(value), "__array__") else MOVE_IT
+    return Unsupported(f"{name} is given a {vm.type_of(value).__name__}, which a graph cannot hold.", hint)

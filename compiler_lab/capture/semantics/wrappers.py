@@ -1,0 +1,76 @@
+"""Functions that a compiler has wrapped: ours or torch.compile's, compiled or disabled.
+
+A compiled one is unwrapped and inlined. A disabled one is a break, and nothing beneath it is captured.
+They are known by their code, since `functools.wraps` copies their attributes to whatever wraps them in turn.
+"""
+
+from __future__ import annotations
+
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.semantics.registry import handles
+from compiler_lab.capture.values import UNHANDLED
+
+if TYPE_CHECKING:
+    from compiler_lab.capture.interpreter import Interpreter
+
+_OUR_WRAPPERS = "compiler_lab.capture.callables"
+_NOTE = "{} is wrapped by torch.compile. It was unwrapped, and captured with its caller."
+
+
+def _is_dynamos(function: FunctionType) -> bool:
+    home = function.__globals__.get("__name__") or ""
+    return home.startswith("torch._dynamo") or home == "torch._compile"
+
+
+def _is_ours(function: FunctionType) -> bool:
+    return function.__globals__.get("__name__") == _OUR_WRAPPERS and function.__code__.co_name in (
+        "compiled",
+        "disabled",
+    )
+
+
+def stops_the_hook(function: FunctionType) -> bool:
+    """Whether the frame hook must leave alone all that `function` calls."""
+    return _is_ours(function) or _is_dynamos(function)
+
+
+def unwrap_torch_compile(target: Any) -> Any:
+    """What `torch.compile` was given, if it made `target`."""
+    if type(target).__module__.startswith("torch._dynamo") and "_orig_mod" in getattr(target, "_modules", ()):
+        return unwrap_torch_compile(target._orig_mod)
+    if type(target) is FunctionType and _is_dynamos(target) and not _is_disabled(target):
+        return unwrap_torch_compile(inner) if (inner := vars(target).get("_torchdynamo_orig_callable")) else target
+    return target
+
+
+def _is_disabled(function: FunctionType) -> bool:
+    if _is_ours(function):
+        return function.__code__.co_name == "disabled"
+    by_name = "disable" in function.__code__.co_qualname.lower() and "<locals>" in function.__code__.co_qualname
+    return by_name and _is_dynamos(function)
+
+
+def call_wrapper(vm: Interpreter, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not stops_the_hook(function):
+        return UNHANDLED
+    vm.call(getattr, function, "__code__")
+    if _is_disabled(function):
+        raise Unsupported(
+            f"Compilation is disabled for {function.__name__}.", "Remove the disable decorator to capture it."
+        )
+    if _is_ours(function):
+        return vm.dispatch(vm.call(getattr, function, "__wrapped__"), *args, **kwargs)
+    if "_torchdynamo_orig_callable" not in vars(function):
+        return UNHANDLED
+    vm.notes.append(_NOTE.format(function.__name__))
+    return vm.dispatch(vm.call(getattr, function, "_torchdynamo_orig_callable"), *args, **kwargs)
+
+
+@handles(("torch._dynamo.eval_frame", "OptimizedModule.__call__"))
+def _call_optimised_module(vm: Interpreter, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    module = vm.call(getattr, wrapper, "_orig_mod")
+    vm.notes.append(_NOTE.format(type(module).__name__))
+    return vm.dispatch(module, *args, **kwargs)

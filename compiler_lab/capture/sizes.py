@@ -1,0 +1,121 @@
+"""Numbers that change between calls: symbolic sizes, and `Varying` ints, floats and strings.
+
+Either kind turns into the other on demand. `x.shape[0] / 2` is a `Varying` whose source divides the size,
+and a `Varying` int that reaches a tensor operation is a size symbol, and an input of the graph.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from compiler_lab.capture.decode import OPERATORS
+from compiler_lab.capture.guards import EQUALS, HOLDS, IS, TYPE
+from compiler_lab.capture.sources import Source
+from compiler_lab.capture.values import UNHANDLED, Varying
+from compiler_lab.ir.sizes import Atom, Size, hint, operand_text
+from compiler_lab.ir.symbolic import SizeEnv, size_of
+
+if TYPE_CHECKING:
+    from compiler_lab.capture.interpreter import Interpreter
+
+_SYMBOLS = {
+    function: symbol.rstrip("=") if function.__name__.startswith("i") else symbol
+    for symbol, function in OPERATORS.items()
+}
+del _SYMBOLS[operator.getitem]
+# What stays a symbolic size, or becomes a condition on sizes.
+_ON_SIZES: dict[Any, Any] = {
+    **{
+        function: OPERATORS[symbol]
+        for function, symbol in _SYMBOLS.items()
+        if symbol in ["+", "-", "*", "//", "%", "<", "<=", "==", "!=", ">", ">="]
+    },
+    **{operator.neg: operator.neg, abs: abs, min: torch.sym_min, max: torch.sym_max, bool: lambda size: size != 0},
+    **dict.fromkeys((int, operator.index, operator.pos), lambda size: size),
+}
+_LONGEST_LABEL = 400  # Bounds the depth of a source that a loop keeps extending.
+
+
+class Sizes:
+    def __init__(self, vm: Interpreter) -> None:
+        self.vm = vm
+        self.env = SizeEnv()
+        self.sources: dict[Atom, Source] = {}  # Where each symbol's value is found in a later call.
+        self._symbols: dict[Source, torch.SymInt] = {}
+
+    def fix(self, value: Any) -> Any:
+        """The constant that `value` is in this call, guarded."""
+        if type(value) is Varying:
+            self.vm.guards.add(EQUALS, value.source, value.value)
+            return value.value
+        return int(value) if type(value) is torch.SymInt else value
+
+    def as_size(self, value: Any) -> Any:
+        """What a tensor operation can take in place of `value`."""
+        if type(value) is not Varying or type(value.value) is not int or self.vm.options.dynamic is False:
+            return self.fix(value)
+        if value.source not in self._symbols:
+            symbol = self._symbols[value.source] = self.env.symbol(
+                value.source.label, value.value, 0 if value.value >= 0 else None
+            )
+            atom = next(reversed(self.env.names))
+            self.sources[atom] = value.source
+            self.vm.graph.declare_integer(atom, symbol, value)
+        return self.env.wrap(size_of(self._symbols[value.source]))
+
+    def source_of(self, size: Size) -> Source:
+        return self._formula(lambda spell: operand_text(size, spell))
+
+    def _formula(self, text: Callable[[Callable[[Atom], str | None]], str]) -> Source:
+        used: dict[Atom, int] = {}
+        code = text(lambda atom: f"{{{used.setdefault(atom, len(used))}}}" if atom.kind == "symbol" else None)
+        operands = tuple(self.sources[atom] for atom in used)
+        return operands[0] if code == "{0}" else Source(code, operands, text(self.env.describe))
+
+    def guard_all(self) -> None:
+        """Add what has been assumed of sizes, here or in a later stage, to the guards."""
+        for condition in self.env.guards:
+            self.vm.guards.add(HOLDS, self._formula(condition.text))
+
+    def compute(self, function: Any, args: Sequence[Any]) -> Any:
+        """A pure function of literals and changing numbers, without fixing those. UNHANDLED if it cannot be."""
+        kinds = set(map(type, args))
+        integers = all(self.vm.type_of(arg) is int for arg in args)
+        if (
+            torch.SymInt in kinds
+            and integers
+            and function in _ON_SIZES
+            and (function not in (min, max) or len(args) == 2)
+        ):
+            result = self.vm.native(_ON_SIZES[function], *map(self.as_size, args))
+            return bool(result) if type(result) is torch.SymBool else settled(result)
+        args = [Varying(hint(size_of(a)), self.source_of(size_of(a))) if type(a) is torch.SymInt else a for a in args]
+        source = _source_of_call(function, [arg.source if type(arg) is Varying else arg for arg in args])
+        try:
+            result = function(*[arg.value if type(arg) is Varying else arg for arg in args])
+        except Exception:
+            return UNHANDLED
+        if type(result) is bool:
+            self.vm.guards.add(IS, source, result)
+            return result
+        if type(result) not in (int, float, str) or len(source.label) > _LONGEST_LABEL:
+            return UNHANDLED
+        self.vm.guards.add(TYPE, source, type(result))
+        return Varying(result, source)
+
+
+def settled(value: Any) -> Any:
+    """A size that guards have since fixed is a plain int."""
+    return size if type(value) is torch.SymInt and type(size := size_of(value)) is int else value
+
+
+def _source_of_call(function: Any, operands: list[Any]) -> Source:
+    source = Source.call(function, *operands)
+    if function in _SYMBOLS and len(operands) == 2:
+        left, right = (Source.constant(operand).label for operand in operands)
+        return Source(f"{{0}} {_SYMBOLS[function]} {{1}}", tuple(operands), f"({left} {_SYMBOLS[function]} {right})")
+    return source

@@ -1,0 +1,103 @@
+"""Where a value came from: an expression over a segment's inputs that fetches it again in a later call.
+
+    weight = Source.input("self").namespace().item("_parameters").item("weight")
+    weight.code, weight.label    # '{0}[{1}]', 'self.weight'
+
+Guards test sources, the graph's inputs are sources, and rewritten code refers to outside objects by them.
+"""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Callable
+from functools import cache
+from types import FunctionType
+from typing import Any
+
+from compiler_lab.capture.values import is_constant
+
+# nn.Module keeps these in dictionaries of its own, but its users know them as attributes.
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+class Source:
+    """`code` is Python with a hole for each operand. An operand is another source, or a constant.
+
+    `label` is the same in the user's words. `prefix` is set on a namespace, and starts its items' labels.
+    Asking a source twice for the same part gives the same object, so that it is fetched and guarded once.
+    """
+
+    __slots__ = ("_parts", "code", "label", "operands", "prefix")
+
+    def __init__(self, code: str, operands: tuple[Any, ...], label: str, prefix: str | None = None) -> None:
+        self.code, self.operands, self.label, self.prefix = code, operands, label, prefix
+        self._parts: dict[Any, Source] = {}
+
+    def __repr__(self) -> str:
+        return self.label
+
+    @classmethod
+    def input(cls, label: str) -> Source:
+        return cls("", (), label)
+
+    @classmethod
+    def constant(cls, value: Any, label: str | None = None, prefix: str | None = None) -> Source:
+        return cls("{0}", (value,), spell(value) if label is None else label, prefix)
+
+    @classmethod
+    def call(cls, function: Callable[..., Any], *args: Any, label: str | None = None) -> Source:
+        holes = ", ".join(f"{{{position}}}" for position in range(1, len(args) + 1))
+        return cls(f"{{0}}({holes})", (function, *args), label or f"{spell(function)}({', '.join(map(spell, args))})")
+
+    def part(self, code: str, label: str, *constants: Any, prefix: str | None = None) -> Source:
+        key = (code, label, *constants)
+        if (found := self._parts.get(key)) is None:
+            found = self._parts[key] = Source(code, (self, *constants), label, prefix)
+        return found
+
+    def attribute(self, name: str) -> Source:
+        """For names of our own choosing, which are safe to put into code."""
+        return self.part(f"{{0}}.{name}", f"{self.label}.{name}")
+
+    def namespace(self, plain: bool = True) -> Source:
+        """The object's `__dict__`. Unless `plain`, its class intercepts attribute reads, and we go around that."""
+        code = "{0}.__dict__" if plain else "object.__getattribute__({0}, '__dict__')"
+        return self.part(code, f"vars({self.label})", prefix=f"{self.label}.")
+
+    def item(self, key: Any, getter: Any = None) -> Source:
+        """`getter` is the built-in `__getitem__` to use on an instance of a subclass."""
+        named = self.prefix is not None and type(key) is str
+        label = f"{self.prefix}{key}" if named else f"{self.label}[{spell(key)}]"
+        prefix = self.prefix if named and key in _MODULE_TABLES else None
+        if getter is None:
+            return self.part("{0}[{1}]", label, key, prefix=prefix)
+        return self.part("{2}({0}, {1})", label, key, getter, prefix=prefix)
+
+
+def evaluate(source: Any, known: dict[Source, Any]) -> Any:
+    """The value of one source. `known` starts with the inputs, and remembers what is fetched on the way."""
+    if not isinstance(source, Source):
+        return source
+    if source not in known:
+        operands = [evaluate(operand, known) for operand in source.operands]
+        known[source] = _as_function(source.code, len(operands))(*operands)
+    return known[source]
+
+
+@cache
+def _as_function(code: str, count: int) -> Any:
+    names = [f"operand{position}" for position in range(count)]
+    return eval(f"lambda {', '.join(names)}: {code.format(*names)}")
+
+
+def spell(value: Any) -> str:
+    """A short text for a value. It runs none of the user's code, and shows no tensor's contents."""
+    if type(value) is Source:
+        return value.label
+    if issubclass(type(value), type | FunctionType):
+        return str(value.__name__)
+    if type(value) is int or type(value) is str:
+        return reprlib.repr(value)
+    if not is_constant(value):
+        return f"<{type(value).__name__}>"
+    return str(getattr(value, "__name__", None) or repr(value)).replace("torch.Size", "")[:120]

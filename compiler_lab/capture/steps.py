@@ -1,0 +1,511 @@
+"""What each of our instructions does.
+
+A step works on the frame alone, and cannot break. An operation is a call: it takes operands from the stack,
+and finishes with the call's result. That is what lets capture break at any operation in the same way:
+CPython makes the call, and the frame goes on from the result.
+"""
+
+from __future__ import annotations
+
+import builtins
+import operator
+from collections.abc import Callable
+from types import CellType, FunctionType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from compiler_lab.capture import polyfills
+from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.decode import NULL_ABOVE_CALLABLE, Instruction
+from compiler_lab.capture.frames import Frame
+from compiler_lab.capture.generators import Generator
+from compiler_lab.capture.semantics import attributes
+from compiler_lab.capture.values import DONE, MISSING, NULL, Raised, Unread
+
+if TYPE_CHECKING:
+    from compiler_lab.capture.interpreter import Interpreter
+
+
+class Leave(NamedTuple):
+    """What a step returns when its frame returns or yields."""
+
+    value: Any
+    yields: bool = False
+
+
+Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
+Finish = Callable[[Frame, Instruction, Any], None]
+Operands = Callable[["Interpreter", Frame, Instruction], Call]
+
+
+class Operation(NamedTuple):
+    operands: Operands
+    finish: Finish
+
+    def __call__(self, vm: Interpreter, frame: Frame, i: Instruction) -> None:
+        function, args, kwargs = self.operands(vm, frame, i)
+        result = vm.dispatch(function, *args, **kwargs)
+        if type(result) is Frame and self.finish in (push, discard):
+            vm.enter(result)
+        else:
+            self.finish(frame, i, vm.finish(result))
+
+
+STEPS: dict[str, Callable[[Interpreter, Frame, Instruction], Any]] = {}
+OPERATIONS: dict[str, Operation] = {}
+
+
+def step(function: Any) -> Any:
+    STEPS[function.__name__.strip("_")] = function
+    return function
+
+
+def operation(**finishes: Finish) -> Callable[[Operands], Operands]:
+    def register(operands: Operands) -> Operands:
+        for name, finish in finishes.items():
+            STEPS[name.strip("_")] = OPERATIONS[name.strip("_")] = Operation(operands, finish)
+        return operands
+
+    return register
+
+
+# The ways to finish an operation.
+
+
+def push(frame: Frame, i: Instruction, result: Any) -> None:
+    frame.stack.append(result)
+
+
+def discard(frame: Frame, i: Instruction, result: Any) -> None:
+    pass
+
+
+def push_method(frame: Frame, i: Instruction, method: Any) -> None:
+    frame.stack += [method, NULL] if NULL_ABOVE_CALLABLE else [NULL, method]
+
+
+def push_each(frame: Frame, i: Instruction, values: Any) -> None:
+    frame.stack += reversed(values)
+
+
+def jump_if(frame: Frame, i: Instruction, truth: Any) -> None:
+    when, keeps_operand = i.arg
+    if truth is when:
+        frame.index = i.target or 0
+    elif keeps_operand:
+        frame.stack.pop()
+
+
+def loop(frame: Frame, i: Instruction, item: Any) -> None:
+    if item is DONE:
+        frame.stack.pop()
+        frame.index = i.target or 0
+    else:
+        frame.stack.append(item)
+
+
+# Operations.
+
+
+@operation(apply=push)
+def _apply(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    function, count, *constants = i.arg
+    return function, (*frame.pop(count), *constants), {}
+
+
+@operation(peek=push)
+def _peek(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    function, count, *constants = i.arg
+    return function, (*frame.stack[-count:], *constants), {}
+
+
+@operation(call=push)
+def _call(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    count, keywords = i.arg
+    keywords = frame.stack.pop() if keywords is None else keywords
+    function, *args = [value for value in frame.pop(count + 2) if value is not NULL]
+    positional = len(args) - len(keywords)
+    return function, tuple(args[:positional]), dict(zip(keywords, args[positional:], strict=True))
+
+
+@operation(call_unpacked=push)
+def _call_unpacked(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    function, args, *rest = [value for value in frame.pop(4 if i.arg else 3) if value is not NULL]
+    kwargs = vm.outside.contents(rest[0]) if rest else {}
+    if not all(type(key) is str for key in kwargs):
+        raise Unsupported("The keywords of this call are not plain strings.")
+    return (function, args, kwargs) if type(args) is tuple else (polyfills.call_unpacked, (function, args, kwargs), {})
+
+
+@operation(load_attribute=push, load_method=push_method)
+def _load_attribute(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    return getattr, (frame.stack.pop(), i.arg), {}
+
+
+@operation(load_super_attribute=push, load_super_method=push_method)
+def _load_super_attribute(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    return polyfills.super_attribute, (*frame.pop(3), i.arg), {}
+
+
+@operation(store_attribute=discard)
+def _store_attribute(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    value, owner = frame.pop(2)
+    return setattr, (owner, i.arg, value), {}
+
+
+@operation(delete_attribute=discard)
+def _delete_attribute(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    return delattr, (frame.stack.pop(), i.arg), {}
+
+
+@operation(load_slice=push)
+def _load_slice(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    container, start, stop = frame.pop(3)
+    return operator.getitem, (container, slice(start, stop)), {}
+
+
+@operation(store_item=discard)
+def _store_item(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    key = slice(*frame.pop(2)) if i.arg else frame.stack.pop()
+    value, container = frame.pop(2)
+    return operator.setitem, (container, key, value), {}
+
+
+@operation(delete_item=discard)
+def _delete_item(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    return operator.delitem, frame.pop(2), {}
+
+
+@operation(compare_and_test=push)
+def _compare_and_test(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    return polyfills.compare_and_test, (i.arg, *frame.pop(2)), {}
+
+
+@operation(add_to=discard)
+def _add_to(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    method, depth, count = i.arg
+    items = frame.pop(count)
+    return method, (frame.stack[-depth], *items), {}
+
+
+@operation(format=push)
+def _format(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    convert, has_spec = i.arg
+    args = frame.pop(2) if has_spec else (frame.stack.pop(), "")
+    return (polyfills.convert_and_format, (convert, *args), {}) if convert else (format, args, {})
+
+
+@operation(unpack=push_each)
+def _unpack(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    return polyfills.unpack, (frame.stack.pop(), *i.arg), {}
+
+
+@operation(branch=jump_if)
+def _branch(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    if (i.target or 0) < frame.index and frame.decoded.instructions[i.target or 0].op != "next":
+        vm.turn(frame)
+    return bool, (frame.stack[-1] if i.arg[1] else frame.stack.pop(),), {}
+
+
+@operation(next=loop)
+def _next(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    vm.turn(frame)
+    return next, (frame.stack[-1], DONE), {}
+
+
+@operation(import_=push)
+def _import(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    level, names = frame.pop(2)
+    return builtins.__import__, (i.arg, vm.outside.adopt(frame.globals, "globals()", ""), None, names, level), {}
+
+
+@operation(enter=push)
+def _enter(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    manager = frame.stack.pop()
+    enter = _context_method(vm, manager, "__enter__")
+    frame.stack.append(_context_method(vm, manager, "__exit__"))
+    return enter, (), {}
+
+
+@operation(exit_with_error=push)
+def _exit_with_error(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    exit_method, error = frame.stack[-i.arg], frame.stack[-1]
+    bound_to = [value for value in frame.stack[-i.arg + 1 : -3] if value is not NULL]
+    return exit_method, (*bound_to, type(error), error, vm.call(getattr, error, "__traceback__")), {}
+
+
+def _context_method(vm: Interpreter, manager: Any, name: str) -> Any:
+    if (method := attributes.special(vm, manager, name)) is MISSING:
+        raise Unsupported(f"This {vm.type_of(manager).__name__} is not a context manager.", "", "raises")
+    return method
+
+
+# The stack and variables.
+
+
+@step
+def const(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    frame.stack.append(i.arg)
+
+
+@step
+def pop(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    frame.stack.pop()
+
+
+@step
+def copy(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    frame.stack.append(frame.stack[-i.arg])
+
+
+@step
+def swap(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    frame.stack[-1], frame.stack[-i.arg] = frame.stack[-i.arg], frame.stack[-1]
+
+
+@step
+def load(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    value = frame.slots[i.arg]
+    if type(value) is Unread:
+        value = frame.slots[i.arg] = vm.seen(value)
+    if value is NULL:
+        raise _unbound(frame, i.arg)
+    frame.stack.append(value)
+
+
+@step
+def take(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    frame.stack.append(frame.slots[i.arg])  # It is only ever stored back, so it may stay unread.
+    frame.slots[i.arg] = NULL
+
+
+@step
+def store(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    frame.slots[i.arg] = value = frame.stack.pop()
+    vm.graph.name(value, frame, frame.decoded.names[i.arg])
+
+
+@step
+def delete(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    load(vm, frame, i)
+    frame.stack.pop()
+    frame.slots[i.arg] = NULL
+
+
+def _unbound(frame: Frame, slot: int) -> Raised:
+    name = frame.decoded.names[slot]
+    if name in frame.decoded.code.co_freevars:
+        message = f"cannot access free variable {name!r} where it is not associated with a value in enclosing scope"
+        return Raised(NameError(message))
+    return Raised(UnboundLocalError(f"cannot access local variable {name!r} where it is not associated with a value"))
+
+
+_CONTENTS = CellType.__dict__["cell_contents"]
+
+
+@step
+def make_cell(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    value = vm.seen(frame.slots[i.arg])
+    frame.slots[i.arg] = CellType() if value is NULL else CellType(value)
+
+
+@step
+def load_cell(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    if (value := vm.outside.field(vm.seen(frame.slots[i.arg]), _CONTENTS)) is MISSING:
+        raise _unbound(frame, i.arg)
+    frame.stack.append(value)
+
+
+@step
+def store_cell(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    vm.graph.name(frame.stack[-1], frame, frame.decoded.names[i.arg])
+    vm.outside.set_field(vm.seen(frame.slots[i.arg]), _CONTENTS, frame.stack.pop())
+
+
+@step
+def delete_cell(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    load_cell(vm, frame, i)
+    frame.stack.pop()
+    vm.outside.set_field(vm.seen(frame.slots[i.arg]), _CONTENTS, MISSING)
+
+
+@step
+def load_global(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    if frame.hidden:  # Our own polyfills' globals never change.
+        value = frame.globals[i.arg] if i.arg in frame.globals else getattr(builtins, i.arg)
+    elif (value := vm.outside.entry(vm.outside.adopt(frame.globals, "globals()", ""), i.arg)) is MISSING:
+        fallback = frame.globals.get("__builtins__", builtins)
+        fallback = fallback if isinstance(fallback, dict) else vars(fallback)
+        if (value := vm.outside.entry(vm.outside.adopt(fallback, "vars(builtins)", ""), i.arg)) is MISSING:
+            raise Raised(NameError(f"name {i.arg!r} is not defined", name=i.arg))
+    frame.stack.append(value)
+
+
+@step
+def store_global(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    vm.graph.name(frame.stack[-1], frame, i.arg)
+    vm.outside.set_entry(vm.outside.adopt(frame.globals, "globals()", ""), i.arg, frame.stack.pop())
+
+
+@step
+def delete_global(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    if vm.outside.entry(vm.outside.adopt(frame.globals, "globals()", ""), i.arg) is MISSING:
+        raise Raised(NameError(f"name {i.arg!r} is not defined", name=i.arg))
+    vm.outside.set_entry(frame.globals, i.arg, MISSING)
+
+
+@step
+def load_special(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    push_method(frame, i, _context_method(vm, frame.stack.pop(), i.arg))
+
+
+# Making things.
+
+
+@step
+def build(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    make, count = i.arg
+    frame.stack.append(make(frame.pop(count)))
+
+
+@step
+def build_keyed(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    keys = frame.stack.pop()
+    frame.stack.append(dict(zip(keys, frame.pop(i.arg), strict=True)))
+
+
+@step
+def make_function(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    code = frame.stack.pop()
+    empty_cells = tuple(CellType() for _ in code.co_freevars)
+    function = FunctionType(code, frame.globals, closure=empty_cells)
+    for name in reversed(i.arg):
+        function = _with_part(function, name, frame.stack.pop())
+    frame.stack.append(function)
+
+
+@step
+def set_function_part(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    value, function = frame.pop(2)
+    frame.stack.append(_with_part(function, i.arg, value))
+
+
+def _with_part(function: Any, name: str, value: Any) -> Any:
+    if name == "__closure__":  # It is read-only, and always the first part to be set.
+        return FunctionType(function.__code__, function.__globals__, closure=value)
+    if name == "__annotations__" and type(value) is tuple:
+        value = dict(zip(value[::2], value[1::2], strict=True))
+    setattr(function, name, value)
+    return function
+
+
+# Control.
+
+
+@step
+def jump(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    target = i.target or 0
+    if target < frame.index and frame.decoded.instructions[target].op != "next":
+        vm.turn(frame)
+    frame.index = target
+
+
+@step
+def branch_on_none(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    if (frame.stack.pop() is None) is i.arg:
+        jump(vm, frame, i)
+
+
+@step
+def return_(vm: Interpreter, frame: Frame, i: Instruction) -> Leave:
+    return Leave(frame.stack.pop())
+
+
+@step
+def make_generator(vm: Interpreter, frame: Frame, i: Instruction) -> Leave:
+    return Leave(Generator(vm, frame))
+
+
+@step
+def yield_(vm: Interpreter, frame: Frame, i: Instruction) -> Leave:
+    return Leave(frame.stack.pop(), yields=True)
+
+
+@step
+def send(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    """One turn of a `yield from`."""
+    sent, receiver = frame.stack.pop(), frame.stack[-1]
+    try:
+        item = vm.call(next, receiver) if sent is None else vm.call(vm.call(getattr, receiver, "send"), sent)
+    except Raised as raised:
+        if not isinstance(raised.exception, StopIteration):
+            raise
+        item = raised.exception.value
+        frame.pop(i.arg)
+        frame.index = i.target or 0
+    frame.stack.append(item)
+
+
+@step
+def unknown(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    raise Unsupported(f"Capture does not interpret the instruction {i.opname}.")
+
+
+# Exceptions.
+
+
+@step
+def raise_(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    error, *cause = [_as_exception(vm, value) for value in frame.pop(i.arg)] or [vm.handling]
+    if error is None:
+        raise Unsupported("This raises an exception that the caller is handling.", "", "raises")
+    if cause:
+        vm.call(setattr, error, "__cause__", *cause)
+    if i.arg:
+        vm.caught(error)
+    raise Raised(error)
+
+
+def _as_exception(vm: Interpreter, value: Any) -> Any:
+    if issubclass(type(value), type) and issubclass(value, BaseException):
+        value = vm.call(value)
+    if value is not None and not issubclass(type(value), BaseException):
+        raise Raised(TypeError("exceptions must derive from BaseException"))
+    return value
+
+
+@step
+def reraise(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    raise Raised(frame.stack.pop())
+
+
+@step
+def end_delegation(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    error = frame.pop(3)[-1]
+    if not isinstance(error, StopIteration):
+        raise Raised(error)
+    frame.stack += [None, error.value]
+
+
+@step
+def leave_generator(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    """Turning an escaping StopIteration into a RuntimeError is left to `Generator`, as in Python 3.11."""
+
+
+@step
+def begin_handler(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    frame.stack.insert(-1, vm.handling)
+    vm.handling = frame.stack[-1]
+
+
+@step
+def end_handler(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    vm.handling = frame.stack.pop()
+
+
+@step
+def exception_matches(vm: Interpreter, frame: Frame, i: Instruction) -> None:
+    wanted = frame.stack.pop()
+    classes = wanted if type(wanted) is tuple else (wanted,)
+    if not all(issubclass(type(cls), type) and issubclass(cls, BaseException) for cls in classes):
+        raise Raised(TypeError("catching classes that do not inherit from BaseException is not allowed"))
+    frame.stack.append(any(cls in type(frame.stack[-1]).__mro__ for cls in classes))

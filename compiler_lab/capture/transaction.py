@@ -1,0 +1,94 @@
+"""A graph is a transaction. If it raises, say for an index out of range, what it did is undone and the segment runs
+eagerly, so that the program's earlier effects happen, its later ones do not, and its own `except` is reached.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from compiler_lab.capture import ambient
+from compiler_lab.capture.history import History, Segment
+from compiler_lab.proxy import Proxy
+
+if TYPE_CHECKING:
+    from compiler_lab.capture.interpreter import Interpreter
+
+
+class RolledBack(BaseException):
+    """The graph raised, and the world is as it was before the segment."""
+
+
+class Transaction:
+    def __init__(self, vm: Interpreter, segment: Segment, history: History) -> None:
+        assert segment.compiled is not None
+        mode, self.segment, self.compiled, self.history = vm.graph.mode, segment, segment.compiled, history
+        memories = [given.example.memory if type(given.example) is Proxy else None for given in vm.graph.placeholders]
+        self.written = [i for i, memory in enumerate(memories) if memory in mode.writes]
+        self.at_risk = [i for i in self.written if memories[i] in mode.written_before_risk]
+        self.can_fail, self.random_on = bool(mode.risks), set(mode.random_on)
+        self.state = vm.ambient.entry
+
+    def runner(self) -> Callable[..., Sequence[Any]]:
+        """What the rewritten code calls. Most graphs have nothing to save first."""
+        segment, compiled, history, saves = (
+            self.segment,
+            self.compiled,
+            self.history,
+            self.can_fail and bool(self.at_risk or self.random_on),
+        )
+
+        def run(*inputs: Any) -> Sequence[Any]:
+            if history.keep_inputs:
+                segment.inputs = inputs
+            saved = self._save(inputs) if saves else ()
+            try:
+                return compiled.run(*inputs)
+            except Exception as error:
+                self._undo(saved)
+                if self.written and not (compiled.atomic or self.can_fail):
+                    raise
+                message = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+            except BaseException:
+                ambient.apply(self.state)
+                raise
+            self._blame_back_end(inputs, message)
+            raise RolledBack(message)
+
+        return run
+
+    def _save(self, inputs: Sequence[Any]) -> list[tuple[Callable[[Any], Any], Any]]:
+        saved: list[Any] = [
+            (inputs[i].data.copy_, inputs[i].detach().clone()) for i in self.at_risk if not self.compiled.atomic
+        ]
+        for device in self.random_on:
+            generator = (
+                torch.default_generator
+                if device.type == "cpu"
+                else getattr(torch, device.type).default_generators[device.index]
+            )
+            saved.append((generator.set_state, generator.get_state()))
+        return saved
+
+    def _undo(self, saved: Sequence[tuple[Callable[[Any], Any], Any]]) -> None:
+        ambient.apply(self.state)
+        torch.clear_autocast_cache()
+        for restore, value in saved:
+            restore(value)
+
+    def _blame_back_end(self, inputs: Sequence[Any], message: str) -> None:
+        """If the graph as it was captured does not raise, the fault was the back end's and not the program's."""
+        graph, compiled = self.segment.fx, self.compiled
+        if graph is None or compiled.run == graph.forward:
+            return
+        with contextlib.suppress(Exception), torch.random.fork_rng([d for d in self.random_on if d.type == "cuda"]):
+            graph.forward(*(value.clone() if i in self.written else value for i, value in enumerate(inputs)))
+            compiled.errors.append(f"The compiled graph raised {message}. It now runs without the back end.")
+            compiled.run, compiled.executable, compiled.atomic = graph.forward, None, False
+        ambient.apply(self.state)
+        if compiled.executable is None and compiled.run == graph.forward:
+            warnings.warn(f"Compiler Lab: {compiled.errors[-1]}", stacklevel=2)
