@@ -152,8 +152,9 @@ class Tracer(ProxyMode):
         if variant := mutation.functional_variant(op):
             outs = [argument.name for argument in op._schema.arguments if argument.is_out]
             inputs = {name: value for name, value in kwargs.items() if name not in outs}
-            with self:
-                computed = tensors_in(self.__torch_dispatch__(variant, (), args, inputs))
+            required = [a.name for a in variant._schema.arguments if not a.kwarg_only and not a.has_default_value()]
+            args += tuple(named[name] for name in required[len(args) :])  # The variant may lack a default.
+            computed = tensors_in(self.__torch_dispatch__(variant, (), args, inputs))
             values = [self.value_of(tensor) for tensor in computed]
         else:
             everything = (*targets, *(result if isinstance(result, list | tuple) else [result]))

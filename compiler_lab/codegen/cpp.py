@@ -19,7 +19,7 @@ from compiler_lab.codegen.writer import ATOM, LOOSE, SUM, Text, Writer, spelled
 from compiler_lab.fuse.inline import COMBINE, identity
 from compiler_lab.ir.graph import Node
 from compiler_lab.ir.listing import Line
-from compiler_lab.ir.loops import Buffer, Loop, Scalar, Store, extent, row_major, volume
+from compiler_lab.ir.loops import Buffer, Loop, Scalar, Store, average_step, extent, row_major, volume
 from compiler_lab.ir.sizes import Atom, hint
 from compiler_lab.prims.elementwise import HEAVY
 from compiler_lab.prims.spelling import choose
@@ -47,7 +47,7 @@ _KEYWORDS = (
 ).split()
 
 _WORTH_THREADS = 100_000  # Operations. Below this, waking the threads takes longer than the work.
-_TILE, _LANES, _STRETCH = 32, 256, 4096
+_TILE, _LANES, _STRETCH = 64, 256, 4096
 _LONGEST_FLOAT_SUM = {False: 8192, True: 256}  # Along rows, and along columns. Longer ones add up in double.
 _MOST_KEPT = 32768  # Elements of a row that are remembered from one sweep to the next.
 
@@ -70,6 +70,7 @@ class _Printer(Writer):
         self.scatters = any(store.positions or store.add for store in loop.stores)
         self.blocks: dict[Atom, tuple[str, int]] = {}  # An axis cut into blocks -> where the block starts, its size.
         self.per_lane: set[Scalar] = set()
+        self.staged: dict[Scalar, str] = {}
 
         written = {self.pointers[store.buffer] for store in loop.stores if store.buffer}
         declared = [
@@ -96,9 +97,24 @@ class _Printer(Writer):
         elif outer and hint(volume(outer[:-1])) < 64 and hint(extent(outer[-1])) > _STRETCH and not self.scatters:
             self._cut({outer[-1]: _STRETCH})
         within = [axis for axis in (tiled, *outer[-1:]) if axis]
-        with self._shared_loops([axis for axis in outer if axis not in within]), self._loops(within, not self.scatters):
-            self.define(self.loop.scalars)
-            self._stores(self.loop.stores)
+        with self._shared_loops([axis for axis in outer if axis not in within]):
+            if tiled:
+                self._stage(tiled, outer[-1])
+            with self._loops(within, vectorised=not self.scatters):
+                self.define(self.loop.scalars)
+                self._stores(self.loop.stores)
+
+    def _stage(self, down: Atom, across: Atom) -> None:
+        """Copy the tiles that lie the other way round to the stack, where rows do not evict each other."""
+        loads = [x for x in self.loop.scalars if x.kind == "load" and not x.uses]
+        turned = [x for x in loads if average_step(x.index, down) == 1 and average_step(x.index, across) > 2][:4]
+        place = "".join(f"[{axis.name} - {self.blocks[axis][0]}]" for axis in (across, down))
+        for load in turned:
+            tile = self.names.fresh(f"{self.variable(load)}_tile")
+            self.line(f"{_stored_type(load.detail)} {tile}[{_TILE}][{_TILE}];")
+            with self._loops([across, down]):
+                self.line(f"{tile}{place} = {self.pointers[load.detail]}[{self.index(load.index)}];", load.node)
+            self.staged[load] = tile + place
 
     def _reduction(self) -> None:
         outer, phases = self.loop.outer, self.phases
@@ -323,7 +339,7 @@ class _Printer(Writer):
 
     def _load(self, scalar: Scalar) -> Text:
         dtype = scalar.detail.type.dtype
-        code = f"{self.pointers[scalar.detail]}[{self.index(scalar.index)}]"
+        code = self.staged.get(scalar) or f"{self.pointers[scalar.detail]}[{self.index(scalar.index)}]"
         code = (
             f"{code} != 0" if dtype == torch.bool else code if dtype == scalar.dtype else f"from_{TYPES[dtype]}({code})"
         )

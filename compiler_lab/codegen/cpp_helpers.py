@@ -5,6 +5,8 @@ A helper may use only those above it.
 
 from __future__ import annotations
 
+from compiler_lab.prims import random
+
 _UNARY = "sqrt floor ceil trunc rint lgamma".split()
 _BINARY = "copysign nextafter fmod".split()
 # glibc's libmvec has vector forms of these, accurate to four units in the last place.
@@ -75,6 +77,7 @@ inline float16 to_float16(float x) {  // To the nearest, and ties to even.
     unsigned tiny = bit_cast<unsigned>(bit_cast<float>(rest) + 0.5f) - 0x3F000000;  // The addition rounds.
     return sign | (rest > 0x7F800000 ? 0x7E00 : rest >= 0x47800000 ? 0x7C00 : rest < 0x38800000 ? tiny : normal);
 }""",
+    "philox": random.CPP,
     "multiply_add": """\
 inline float multiply_add(float a, float b, float c) {
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA)

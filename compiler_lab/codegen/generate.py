@@ -12,8 +12,9 @@ from compiler_lab.codegen.triton import print_triton
 from compiler_lab.codegen.writer import size_parameters
 from compiler_lab.fuse.steps import Group
 from compiler_lab.ir.listing import Line
-from compiler_lab.ir.loops import Buffer, Loop, volume
+from compiler_lab.ir.loops import Buffer, Loop, Scalar, volume
 from compiler_lab.ir.names import Names
+from compiler_lab.ir.sizes import atoms_in, symbols_of, upper_bound
 from compiler_lab.ir.symbolic import Condition, SizeEnv
 from compiler_lab.ir.target import Target
 from compiler_lab.prims.elementwise import HEAVY
@@ -39,8 +40,15 @@ class KernelTable:
         return kernel
 
     def _needs_wide_indices(self, loop: Loop) -> bool:
-        counts = [volume((*loop.outer, *loop.reduced)), *(buffer.type.reach for buffer in loop.buffers())]
-        return not all(self.env.decide(Condition(count - _MOST_NARROW, "<")) for count in dict.fromkeys(counts))
+        """Whether any integer that the kernel works out could pass 32 bits. With symbolic sizes this is a guard."""
+        peaks = [volume((*loop.outer, *loop.reduced)), *(buffer.type.reach for buffer in loop.buffers())]
+        for item in loop.indexed():
+            parts = [part for atom in atoms_in(item.index) for part in atom.args]
+            parts += [item.index] if isinstance(item, Scalar) and item.kind in ("index", "test") else []
+            peaks += [upper_bound(sign * part) for part in parts for sign in (1, -1)]
+        if any(symbol.high is not None for peak in peaks for symbol in symbols_of(peak)):
+            return True
+        return not all(self.env.decide(Condition(peak - _MOST_NARROW, "<")) for peak in dict.fromkeys(peaks))
 
     def _generate(self, loop: Loop, shared: Mapping[Buffer, Buffer], target: Target, wide: bool) -> Kernel:
         name = self._names[target.language].fresh(_name(loop))

@@ -21,6 +21,7 @@ from compiler_lab.ir.listing import Line
 from compiler_lab.ir.loops import Buffer, Loop, Scalar, Store, axis, extent, unflatten
 from compiler_lab.ir.sizes import Atom, Expr, Size
 from compiler_lab.prims import elementwise as e
+from compiler_lab.prims import random
 from compiler_lab.prims.spelling import Infix, choose
 
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
@@ -28,6 +29,7 @@ HELPERS = {
     "maximum": "@triton.jit\ndef maximum(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "minimum": "@triton.jit\ndef minimum(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "multiply": "@triton.jit\ndef multiply(a, b):\n    return a * b",
+    "philox": random.TRITON,
     "floor_mod": "@triton.jit\ndef floor_mod(a, b):\n    return (a % b + b) % b",
     "floor_div": "@triton.jit\ndef floor_div(a, b):\n    return (a - floor_mod(a, b)) // b",
 }
@@ -110,7 +112,9 @@ class _Printer(Writer):
         self.line(f"{name} = {start}tl.arange(0, {_block(side)}){shape}{'.to(tl.int64)' if self.wide else ''}")
         if side.ragged:
             self.line(f"{self.masks[side]} = {name} < {self.index(side.size)}")
-        used = {atom for item in self.loop.indexed() for atom in _atoms_in(sizes.substitute(item.index, self.axes))}
+        used = {
+            atom for item in self.loop.indexed() for atom in sizes.atoms_in(sizes.substitute(item.index, self.axes))
+        }
         for old in side.axes if len(side.axes) > 1 else ():
             value = self.axes[old]
             if isinstance(value, Expr) and value.atom in used:
@@ -290,8 +294,3 @@ _TAKE_LITERALS = (e.where, e.maximum, e.minimum, e.div)
 
 def _block(side: Side) -> str:
     return f"{side.name.upper()}_BLOCK"
-
-
-def _atoms_in(size: Size) -> set[Atom]:
-    atoms = {atom for monomial in sizes.terms_of(size) for atom in monomial}
-    return atoms.union(*(_atoms_in(argument) for atom in atoms for argument in atom.args))

@@ -81,7 +81,7 @@ class Writer:
         self._readers = Counter(x for item in loop.indexed() for x in item.uses)
         self._reader = {x: item for item in loop.indexed() for x in item.uses}
         self._depth = 0
-        self._quoted: tuple[str, int] | None = None
+        self._quoted: set[tuple[str, int]] = set()
 
     # Lines.
 
@@ -93,8 +93,8 @@ class Writer:
         self.lines.append(Line(self.indent * self._depth + code, "", (), tuple(n.id for n in distinct), origins))
 
     def _quote(self, span: Span) -> None:
-        if (span.filename, span.line) != self._quoted:
-            self._quoted = span.filename, span.line
+        if (span.filename, span.line) not in self._quoted:
+            self._quoted.add((span.filename, span.line))
             if source := _harmless(linecache.getline(span.filename, span.line)):
                 self.line(f"{self.comment} {source}")
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from compiler_lab.fuse import axes
@@ -29,49 +30,63 @@ _MOST_SIBLINGS_TRIED = 8
 
 def fuse_nests(steps: list[Step], target_of: Callable[[Any], Target], log: list[Decision]) -> list[Step]:
     order = Dependences(steps)
-    readers: dict[Buffer, list[int]] = defaultdict(list)
-    tiny: dict[Any, list[int]] = defaultdict(list)
-    for position, step in enumerate(steps):
-        if not isinstance(step, Group):
-            continue
-        # Only nests that wait for nothing are batched, so that batching never delays or blocks another merge.
-        is_tiny = not step.reduced and hint(volume(step.outer)) * 64 < target_of(step.device).launch_bytes
-        is_tiny = is_tiny and not any(order.writers[buffer] for buffer in step.reads)
-        shape = (step.device, volume(step.outer)) if is_tiny else None
-        for other in _neighbours(position, step, order, readers) + tiny[shape][-1:]:
-            first, second = order.owner(other), order.owner(position)
-            if first != second and (merged := _try(order, first, second, log)):
-                order.merge(first, second, merged)
-        for buffer in step.reads:
-            readers[buffer].append(position)
-        if is_tiny:
-            tiny[shape].append(position)
+    offers = _sharing_buffers(steps, order) + _tiny_and_alike(steps, order, target_of)
+    refusals: dict[frozenset[Step], Decision] = {}
+    merged_any = True
+    while merged_any:  # One merge can clear the way for another that was refused.
+        merged_any = False
+        for offer in offers:
+            first, second = sorted(map(order.owner, offer))
+            pair = frozenset((order.steps[first], order.steps[second]))
+            if first != second and pair not in refusals:
+                merged, decision = _try(order, first, second)
+                if merged:
+                    order.merge(first, second, merged)
+                    log.append(decision)
+                    merged_any = True
+                else:
+                    refusals[pair] = decision
+    final = set(order.steps.values())
+    log += [decision for pair, decision in refusals.items() if pair <= final]
     return order.in_order()
 
 
-def _neighbours(position: int, group: Group, order: Dependences, readers: dict[Buffer, list[int]]) -> list[int]:
-    """The earlier groups that write or read its buffers, those with the most bytes in common first."""
-    shared: dict[int, int] = defaultdict(int)
-    for buffer in group.reads:
-        near = [other for other in readers[buffer][-_MOST_SIBLINGS_TRIED:] if position - other <= _FURTHEST_SIBLING]
-        for other in {order.owner(other) for other in (*order.writers[buffer], *near) if other < position}:
-            if isinstance(order.steps[other], Group):
-                shared[other] += buffer.type.bytes
-    return sorted(shared, key=lambda other: (-shared[other], -other))
+def _sharing_buffers(steps: list[Step], order: Dependences) -> list[tuple[int, int]]:
+    """Pairs of nests with a buffer in common, those with the most to gain first."""
+    readers: dict[Buffer, list[int]] = defaultdict(list)
+    gains: dict[tuple[int, int], int] = defaultdict(int)
+    for position, step in enumerate(steps):
+        for buffer in step.reads if isinstance(step, Group) else ():
+            for writer in order.writers[buffer]:
+                if writer < position and isinstance(steps[writer], Group):
+                    gains[writer, position] += 2 * buffer.type.bytes  # The write may go too.
+            for sibling in readers[buffer][-_MOST_SIBLINGS_TRIED:]:
+                if position - sibling <= _FURTHEST_SIBLING:
+                    gains[sibling, position] += buffer.type.bytes
+            readers[buffer].append(position)
+    return sorted(gains, key=lambda pair: -gains[pair])
 
 
-def _try(order: Dependences, first: int, second: int, log: list[Decision]) -> Group | None:
+def _tiny_and_alike(steps: list[Step], order: Dependences, target_of: Callable[[Any], Target]) -> list[tuple[int, int]]:
+    """Only nests that wait for nothing are batched, so that batching never delays anything."""
+    alike: dict[Any, list[int]] = defaultdict(list)
+    for position, step in enumerate(steps):
+        if isinstance(step, Group) and not step.reduced and not any(order.writers[buffer] for buffer in step.reads):
+            if hint(volume(step.outer)) * 64 < target_of(step.device).launch_bytes:
+                alike[step.device, volume(step.outer)].append(position)
+    return [pair for positions in alike.values() for pair in pairwise(positions)]
+
+
+def _try(order: Dependences, first: int, second: int) -> tuple[Group | None, Decision]:
     a, b = order.steps[first], order.steps[second]
     assert isinstance(a, Group) and isinstance(b, Group)
     nodes = (a.members[-1].node.id, b.members[-1].node.id)
     between = order.between(first, second) or order.between(second, first)
     outcome = f"{name_of(between)} has to run between them" if between else merge(a, b)
     if isinstance(outcome, str):
-        log.append(Decision("not fused", "fusion", nodes, f"{name_of(a)} and {name_of(b)} stay apart: {outcome}."))
-        return None
+        return None, Decision("not fused", "fusion", nodes, f"{name_of(a)} and {name_of(b)} stay apart: {outcome}.")
     merged, reason, saved = outcome
-    log.append(Decision("fused", "fusion", nodes, f"{name_of(b)} joins {name_of(a)}: {reason}.", saved))
-    return merged
+    return merged, Decision("fused", "fusion", nodes, f"{name_of(b)} joins {name_of(a)}: {reason}.", saved)
 
 
 def name_of(step: Step) -> str:

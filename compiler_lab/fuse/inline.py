@@ -211,8 +211,7 @@ class Inliner:
         indices = [index for x in operands if (index := _as_index(x)) is not None]
         if len(indices) == len(operands) == 2 and (folded := self._fold(prim, node, *indices)):
             return folded
-        dtype = torch.bool if prim in (e.eq, e.ne, e.lt, e.le) else operands[-1].dtype
-        return self.make("apply", dtype, node, operands, prim)
+        return self.make("apply", prim.gives or operands[-1].dtype, node, operands, prim)
 
     def _fold(self, prim: e.Elementwise, node: Node, a: Size, b: Size) -> Scalar | None:
         """Arithmetic on counters stays in index expressions, where ranges are known and addresses stay affine."""

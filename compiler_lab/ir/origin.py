@@ -24,6 +24,7 @@ class Origin:
     stack: tuple[Span, ...]
     module: str = ""  # A path such as "model.layer1.0.conv1", or "" outside any module.
     variable: str = ""  # The name that the program gave the result, if it gave one.
+    backward: bool = False  # The node belongs to the derivative of what the program does there.
 
     @property
     def lines(self) -> frozenset[tuple[str, int]]:

@@ -136,6 +136,12 @@ def symbols_of(size: Size) -> frozenset[Atom]:
     return size.symbols if isinstance(size, Expr) else frozenset()
 
 
+def atoms_in(size: Size) -> list[Atom]:
+    """Its atoms, and theirs."""
+    atoms = [atom for monomial in terms_of(size) for atom in monomial]
+    return atoms + [inner for atom in atoms for argument in atom.args for inner in atoms_in(argument)]
+
+
 def product(sizes: Iterable[Size]) -> Size:
     result: Size = 1
     for size in sizes:

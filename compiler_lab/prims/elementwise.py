@@ -27,6 +27,7 @@ class Elementwise(Prim):
     triton: Spellings
     cpp: Spellings
     cost: int = 1
+    gives: torch.dtype | None = None  # The result's dtype, where it is not the operands'.
     jumps: bool = False  # A tiny change in an operand can flip the result, so 16-bit operands are rounded first.
 
     def __call__(self, *operands: Any) -> Value:
@@ -101,7 +102,9 @@ def elementwise(
         type_ = _checked_type(name, operands, accepts)
         return TensorType(type_.shape, gives, type_.device) if gives else type_
 
-    return Elementwise(name, _on_tensors(reference, jumps), infer, triton, cpp or triton, cost, jumps, summary=summary)
+    return Elementwise(
+        name, _on_tensors(reference, jumps), infer, triton, cpp or triton, cost, gives, jumps, summary=summary
+    )
 
 
 def math_function(name: str, *, cost: int = HEAVY, jumps: bool = False, c_name: str = "") -> Elementwise:
@@ -150,7 +153,13 @@ eq, ne, lt, le = comparison("eq", "=="), comparison("ne", "!="), comparison("lt"
 and_ = elementwise("and_", BITS, torch.bitwise_and, Infix("&"))
 or_ = elementwise("or_", BITS, torch.bitwise_or, Infix("|"))
 xor = elementwise("xor", BITS, torch.bitwise_xor, Infix("^"))
-not_ = elementwise("not_", BITS, torch.bitwise_not, Template("~{}"), {"int": Template("~{}"), "bool": Template("!{}")})
+not_ = elementwise(
+    "not_",
+    BITS,
+    torch.bitwise_not,
+    {"uint8": Template("{} ^ 255"), "int": Template("~{}"), "bool": Template("~{}")},
+    {"int": Template("~{}"), "bool": Template("!{}")},
+)
 shift_left = elementwise("shift_left", INT, torch.bitwise_left_shift, Infix("<<"), summary="By less than the width.")
 shift_right = elementwise("shift_right", INT, torch.bitwise_right_shift, Infix(">>"), summary="By less than the width.")
 

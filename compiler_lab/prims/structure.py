@@ -219,7 +219,11 @@ def scan(x: Value, kind: str, dim: int) -> TensorType:
 def broadcast_to(x: Value, shape: Shape) -> Value:
     if x.op is full:
         return full(x.args[0], tuple(shape), x.dtype, x.device)
-    return x if x.shape == tuple(shape) else broadcast(x.args[0] if x.op is broadcast else x, tuple(shape))
+    if x.shape == tuple(shape):
+        return x
+    while x.op is broadcast or (x.op is reshape and x.shape == (1,) * (x.ndim - x.args[0].ndim) + x.args[0].shape):
+        x = x.args[0]
+    return broadcast(x, tuple(shape))
 
 
 def reshape_to(x: Value, shape: Shape) -> Value:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from compiler_lab.ir.sizes import hint
-from compiler_lab.ir.symbolic import sizes_of
+from compiler_lab.ir.symbolic import SizeEnv, sizes_of
 from compiler_lab.proxy.rules import channels_last_order
 from compiler_lab.proxy.tensor import Meta, Proxy, dense_strides
 
@@ -29,11 +29,20 @@ def _product(a: Tensor, b: Tensor, rank: int, added: Tensor | None = None) -> An
     return Meta(shape, dense_strides(shape), a.dtype, a.device)
 
 
+class _Unrecorded:
+    """The mode of a stand-in. PyTorch takes views of it while it chooses a back end, and no graph should see those."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        from compiler_lab.proxy.mode import ProxyMode
+
+        return ProxyMode(SizeEnv()).__torch_dispatch__(op, types, args, kwargs)
+
+
 def _at_hints(x: Any) -> Any:
     if x is None:
         return None
     shape, strides = (tuple(map(hint, sizes_of(numbers))) for numbers in (x.shape, x.stride()))
-    return Proxy(Meta(shape, strides, x.dtype, x.device), getattr(x, "mode", None))  # type: ignore[arg-type]
+    return Proxy(Meta(shape, strides, x.dtype, x.device), _Unrecorded())  # type: ignore[arg-type]
 
 
 def _convolution(

@@ -53,9 +53,9 @@ class Executable:
         return stack
 
     def _define(self, lines: list[str]) -> Any:
-        namespace = dict(self.program.namespace)
-        exec(compile("\n".join(lines), f"{__file__}:plan", "exec"), namespace)
-        return namespace["run"]
+        defined: dict[str, Any] = {}
+        exec(compile("\n".join(lines), f"{__file__}:plan", "exec"), self.program.namespace, defined)
+        return defined["run"]
 
     def _in_context(self, run: Run) -> Run:
         suspended = self.modes.grad or any(enabled for enabled, _ in self.modes.autocast)

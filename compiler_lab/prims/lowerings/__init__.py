@@ -7,10 +7,12 @@ in float32 or unbroadcast, and raises `NoLowering` for arguments that it does no
 from compiler_lab.prims.lowerings import (  # noqa: F401 (importing them fills the table)
     activations,
     arithmetic,
+    backward,
     creation,
     indexing,
     normalisation,
     pooling,
+    random,
     reductions,
     views,
 )

@@ -1,0 +1,193 @@
+"""Times eager PyTorch, `torch.compile` and Compiler Lab on the workloads, taking turns in one process.
+
+    python -m benchmarks.run --device cuda --jobs 8 'kernel/*' infer/resnet50 --json results.json
+
+Each workload gets a process of its own. Several may compile at once, but they are timed one at a time,
+after all of that batch have compiled. A result is checked against eager before it is timed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import fnmatch
+import json
+import multiprocessing
+import statistics
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import compiler_lab as lab
+from benchmarks.workloads import WORKLOADS, Workload
+
+ROUNDS = 5
+ROUND_SECONDS = 0.15
+# The distance from eager, as a share of the result's norm. In bfloat16 most of it is eager's own rounding.
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
+
+
+@dataclass
+class Result:
+    name: str
+    milliseconds: dict[str, float] = field(default_factory=dict)
+    first_call_seconds: dict[str, float] = field(default_factory=dict)
+    distance: dict[str, float] = field(default_factory=dict)
+    graphs: int = 0
+    kernels: int = 0
+    fallbacks: list[str] = field(default_factory=list)
+    problem: str = ""
+
+    @property
+    def speed(self) -> float:
+        """Ours, as a multiple of that of `torch.compile`'s fastest mode among those run."""
+        theirs = min(ms for name, ms in self.milliseconds.items() if name.startswith("torch"))
+        return theirs / self.milliseconds["lab"]
+
+
+def observe(workload: Workload, fn: Callable[..., Any]) -> torch.Tensor:
+    output = workload.step(fn)
+    return torch.cat(
+        [t.detach().float().flatten() for t in (output, *(x.grad for x in workload.leaves)) if t is not None]
+    )
+
+
+def prepare(name: str, device: str, modes: list[str], result: Result) -> tuple[Workload, dict[str, Any]]:
+    """Compile and check each contender."""
+    workload = WORKLOADS[name](device)
+    contenders = {"eager": workload.fn, "lab": lab.compile(workload.fn)}
+    contenders |= {f"torch {mode}": torch.compile(workload.fn, mode=mode) for mode in modes}
+    expected = observe(workload, workload.fn)
+    for contender, fn in list(contenders.items())[1:]:
+        started = time.perf_counter()
+        workload.step(fn)
+        synchronise(device)
+        result.first_call_seconds[contender] = time.perf_counter() - started
+        workload.step(fn)
+        result.distance[contender] = float((observe(workload, fn) - expected).norm() / expected.norm())
+
+    report = lab.report_of(contenders["lab"])
+    result.graphs, result.kernels, result.fallbacks = len(report.graphs), len(report.kernels), list(report.fallbacks)
+    if report.errors or not report.kernels:
+        raise RuntimeError(f"Compiler Lab ran it eagerly: {report.errors}")
+    if not result.distance["lab"] < TOLERANCE[torch.bfloat16 if device == "cuda" else torch.float32]:
+        raise RuntimeError(f"the result is {result.distance['lab']:.2g} away from eager's")
+    return workload, contenders
+
+
+def synchronise(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+def seconds_per_step(workload: Workload, fn: Callable[..., Any], device: str, steps: int) -> float:
+    synchronise(device)
+    started = time.perf_counter()
+    for _ in range(steps):
+        workload.step(fn)
+    synchronise(device)
+    return (time.perf_counter() - started) / steps
+
+
+def race(workload: Workload, contenders: dict[str, Any], device: str) -> dict[str, float]:
+    """Each contender's median over the rounds, in milliseconds. The order rotates from round to round."""
+    once = {name: seconds_per_step(workload, fn, device, 2) for name, fn in contenders.items()}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    names = list(contenders)
+    for turn in range(ROUNDS):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            steps = max(int(ROUND_SECONDS / once[name]), 1)
+            times[name].append(seconds_per_step(workload, contenders[name], device, steps))
+    return {name: statistics.median(samples) * 1e3 for name, samples in times.items()}
+
+
+def work(name: str, device: str, modes: list[str], pipe: Connection) -> None:
+    result = Result(name)
+    try:
+        try:
+            workload, contenders = prepare(name, device, modes, result)
+        finally:
+            pipe.send("compiled")
+            pipe.recv()
+        result.milliseconds = race(workload, contenders, device)
+    except Exception as error:
+        traceback.print_exc()
+        result.problem = f"{type(error).__name__}: {error}"[:300]
+    pipe.send(result)
+
+
+def run_batch(names: list[str], device: str, modes: list[str], done: Callable[[Result], None]) -> None:
+    context = multiprocessing.get_context("spawn")
+    workers = []
+    for name in names:
+        ours, theirs = context.Pipe()
+        process = context.Process(target=work, args=(name, device, modes, theirs))
+        process.start()
+        theirs.close()
+        workers.append((name, process, ours))
+    for _, _, pipe in workers:
+        pipe.poll(None)
+    for name, process, pipe in workers:
+        try:
+            pipe.recv()
+            pipe.send("your turn")
+            done(pipe.recv())
+        except (EOFError, OSError):
+            done(Result(name, problem="its process died"))
+        process.join()
+
+
+def row(result: Result) -> str:
+    if result.problem:
+        return f"{result.name:28} FAILED  {result.problem}"
+    times = "  ".join(f"{name} {ms:8.3f}" for name, ms in result.milliseconds.items())
+    compiles = "/".join(f"{seconds:.1f}" for seconds in result.first_call_seconds.values())
+    return (
+        f"{result.name:28} {times}  speed {result.speed:5.2f}  first call {compiles} s  "
+        f"graphs {result.graphs}  fallbacks {len(result.fallbacks)}  distance {result.distance['lab']:.1e}"
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("patterns", nargs="+", help="names of workloads, with * for any text")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--modes", nargs="+", default=["default"], help="the modes of torch.compile to run against")
+    parser.add_argument("--skip", nargs="+", default=[], help="patterns of workloads to leave out")
+    parser.add_argument("--jobs", type=int, default=1, help="how many workloads compile at once")
+    parser.add_argument("--json", type=Path, help="a file for the full results, rewritten after each workload")
+    arguments = parser.parse_args()
+    for pattern in arguments.patterns:
+        if not fnmatch.filter(WORKLOADS, pattern):
+            parser.error(f"no workload matches {pattern!r}. They are: {', '.join(WORKLOADS)}")
+    names = list(dict.fromkeys(name for pattern in arguments.patterns for name in fnmatch.filter(WORKLOADS, pattern)))
+    names = [name for name in names if not any(fnmatch.fnmatch(name, pattern) for pattern in arguments.skip)]
+
+    results: list[Result] = []
+
+    def done(result: Result) -> None:
+        results.append(result)
+        print(row(result), flush=True)
+        if arguments.json:
+            arguments.json.write_text(json.dumps([asdict(result) for result in results], indent=1))
+
+    print(f"torch {torch.__version__} on {arguments.device}. Times are milliseconds per step.", flush=True)
+    for start in range(0, len(names), arguments.jobs):
+        run_batch(names[start : start + arguments.jobs], arguments.device, arguments.modes, done)
+    timed = [result for result in results if not result.problem]
+    for group in [*dict.fromkeys(result.name.split("/")[0] + "/" for result in timed), ""] if timed else []:
+        speeds = [result.speed for result in timed if result.name.startswith(group)]
+        print(
+            f"{group + '*':12} geometric mean of our speed over torch.compile's: {statistics.geometric_mean(speeds):.2f}"
+        )
+    return int(len(timed) < len(results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

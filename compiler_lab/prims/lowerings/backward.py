@@ -1,0 +1,1 @@
+"""The operators that autograd's formulas call."""
