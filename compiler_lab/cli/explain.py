@@ -1,0 +1,93 @@
+"""`compiler-lab explain script.py`: run a script as `%%compile` runs a cell."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import os
+import sys
+import tokenize
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+from compiler_lab.cli import UsageError
+from compiler_lab.notebook.cell import CellRun, Memory
+from compiler_lab.notebook.flags import Settings, settings_from
+from compiler_lab.notebook.tracebacks import without_our_frames
+from compiler_lab.report.report import check_suffix
+from compiler_lab.report.verdict import plural
+
+
+def explain_script(flags: argparse.Namespace, arguments: list[str]) -> int:
+    """The status is the script's own. If that is 0, it is 1 where `--max-breaks` is not met."""
+    script: Path = flags.script
+    try:
+        settings, source = _checked(flags), _read(script)
+        tree = ast.parse(source, os.path.abspath(script))
+    except SyntaxError as error:
+        traceback.print_exception(error.with_traceback(None))
+        return 1
+    except (OSError, ValueError) as error:
+        raise UsageError(str(error)) from None
+    output = flags.output and flags.output.resolve()  # The script may change directory.
+
+    run = CellRun(tree.body, source.rstrip("\n").split("\n"), script.name, settings, Memory())
+    run.start()
+    status, failure = _execute(run, script, arguments, ast.get_docstring(tree, clean=False))
+    report = run.finish(failure)
+    if settings.timing and failure is None:
+        report.measure()
+    print(report)
+    if output:
+        report.save(output)
+        print(f"Saved the report as {flags.output}")
+
+    if status == 0 and flags.max_breaks is not None:
+        if len(report.breaks) > flags.max_breaks:
+            problem = f"{plural(len(report.breaks), 'graph break')}, and --max-breaks is {flags.max_breaks}"
+        elif report.errors or not report.graphs:
+            problem = "the breaks could not be counted, as the script did not compile"
+        else:
+            return 0
+        print(f"compiler-lab: {problem}.", file=sys.stderr)
+        return 1
+    return status
+
+
+def _checked(flags: argparse.Namespace) -> Settings:
+    if flags.output:
+        check_suffix(flags.output)
+        if not flags.output.parent.is_dir():
+            raise ValueError(f"Cannot save the report in {flags.output.parent}: there is no such folder.")
+    if flags.max_breaks is not None and flags.max_breaks < 0:
+        raise ValueError("--max-breaks cannot be negative.")
+    if flags.script.suffix == ".ipynb":
+        raise ValueError("This is a notebook. Put %%compile on its cells, or export it as a script first.")
+    return settings_from(flags)
+
+
+def _read(script: Path) -> str:
+    with tokenize.open(script) as file:  # Decodes as Python does, minding a byte-order mark or a coding line.
+        return file.read()
+
+
+def _execute(
+    run: CellRun, script: Path, arguments: list[str], docstring: str | None
+) -> tuple[int, BaseException | None]:
+    """Run it as `python script.py` would."""
+    module = sys.modules["__main__"] = ModuleType("__main__", docstring)
+    module.__file__ = os.path.abspath(script)
+    sys.argv = [str(script), *arguments]
+    sys.path.insert(0, str(script.resolve().parent))
+    try:
+        exec(compile(ast.Module(run.statements, []), module.__file__, "exec", dont_inherit=True), vars(module))
+    except SystemExit as leaving:
+        if isinstance(leaving.code, int | None):
+            return leaving.code or 0, leaving if leaving.code else None
+        print(leaving.code, file=sys.stderr)
+        return 1, leaving
+    except BaseException as error:
+        traceback.print_exception(error.with_traceback(without_our_frames(error.__traceback__)))
+        return 130 if isinstance(error, KeyboardInterrupt) else 1, error
+    return 0, None

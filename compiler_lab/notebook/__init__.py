@@ -1,0 +1,19 @@
+"""`%%compile`: run a cell with its computation compiled, and show the report.
+
+    guesses, calls, roles   which statements are set-up and which are computation
+    pieces                  a stretch of computation as a function, compiled
+    cell                    the rewritten cell, and the object that it calls as it runs
+    magic, display, widget  IPython, the output, and the live channel to the explorer
+
+Only the last three import IPython, so `compiler-lab explain` runs scripts through the others without it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def register(shell: Any) -> None:
+    from compiler_lab.notebook.magic import CompileMagic
+
+    CompileMagic.install(shell)

@@ -1,0 +1,154 @@
+"""What a call is for, judged by what is called and whether it is given tensors."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import inspect
+from enum import Enum, auto
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from compiler_lab.capture.breaks import is_library
+from compiler_lab.notebook.guesses import Guess, Kind
+
+
+class Purpose(Enum):
+    MODEL = auto()  # Runs a module, or a function of tensors.
+    OPERATION = auto()  # One tensor operation.
+    FACTORY = auto()  # Makes an input, as `torch.randn` does.
+    MOVE = auto()  # Moves or prepares a tensor, as `.to(device)` does.
+    READ = auto()  # Takes values out of a tensor.
+    OUTPUT = auto()  # Prints.
+    SET_UP = auto()  # Builds, loads, fetches or plots.
+    TRAINING = auto()  # A backward pass or an optimizer's step.
+    CONTAINER = auto()  # Hands its arguments on, as `list` does.
+    USERS = auto()  # One of the user's functions. Its body must be read.
+    NEUTRAL = auto()
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_FACTORIES = _words(
+    "arange as_tensor asarray empty empty_strided eye from_numpy frombuffer full linspace logspace normal ones rand "
+    "randint randn randperm scalar_tensor tensor tril_indices triu_indices zeros hann_window hamming_window"
+)
+_TENSOR_METHODS = {
+    **dict.fromkeys(_words("to cuda cpu pin_memory requires_grad_ detach share_memory_"), Purpose.MOVE),
+    **dict.fromkeys(_words("item tolist numpy"), Purpose.READ),
+    **dict.fromkeys(_words("size dim numel stride element_size data_ptr allclose equal append"), Purpose.NEUTRAL),
+    **dict.fromkeys(_words("items keys values get pop"), Purpose.CONTAINER),
+    **dict.fromkeys(_words("register_hook retain_grad"), Purpose.SET_UP),
+    "backward": Purpose.TRAINING,
+}
+# On an input that is being built, these are still part of building it.
+_SHAPING = _words(
+    "view reshape unsqueeze squeeze flatten t transpose permute expand repeat contiguous clone "
+    "float double half bfloat16 long int bool type uniform_ normal_ random_ fill_ zero_"
+)
+_BUILTINS = {
+    **dict.fromkeys(_words("next iter open input eval exec locals globals vars dir help breakpoint"), Purpose.SET_UP),
+    **dict.fromkeys(_words("list tuple dict zip enumerate reversed sorted map getattr"), Purpose.CONTAINER),
+    "print": Purpose.OUTPUT,
+}
+_SET_UP_PACKAGES = (
+    *_words("IPython PIL compiler_lab copy datasets logging matplotlib pandas pickle plotly safetensors seaborn tqdm"),
+    *_words("timm.data tokenizers torchvision.io torchvision.transforms torchvision.utils wandb"),
+    *(f"transformers.{part}" for part in ("tokenization", "processing", "image_processing", "feature", "pipelines")),
+    *(f"torch.{part}" for part in ("backends", "cuda", "distributed", "hub", "jit", "nn.init", "nn.utils", "optim")),
+    *(f"torch.{part}" for part in ("profiler", "random", "serialization", "testing", "utils")),
+)
+
+
+def method_purpose(receiver: Guess, name: str, arguments: list[Guess]) -> Purpose:
+    """Of a method of a tensor."""
+    if receiver.kind is Kind.FRESH and name in _SHAPING:
+        return Purpose.MOVE
+    casts = name == "to" and arguments and all(isinstance(argument.value, torch.dtype) for argument in arguments)
+    if casts and receiver.kind is not Kind.FRESH:
+        return Purpose.OPERATION
+    return Purpose.NEUTRAL if name.startswith("is_") else _TENSOR_METHODS.get(name, Purpose.OPERATION)
+
+
+def purpose(callee: Guess, arguments: list[Guess]) -> Purpose:
+    tensors = any(argument.has_tensors for argument in arguments)
+    if callee.kind is not Kind.OBJECT:
+        return Purpose.MODEL if tensors else Purpose.SET_UP if callee.kind is Kind.BUILT else Purpose.NEUTRAL
+    function = unwrapped(callee.value)
+    name, package = _name_and_package(function)
+    owner = function.__self__ if isinstance(function, MethodType) else None
+    if name == "graph_break":
+        return Purpose.NEUTRAL
+    if (name, package) in (("backward", "torch.autograd"), ("grad", "torch.autograd")) or (
+        name == "step" and isinstance(owner, torch.optim.Optimizer)
+    ):
+        return Purpose.TRAINING
+    if isinstance(function, torch.nn.Module):
+        prepares = package.startswith(("torchvision.transforms", "timm.data")) and not tensors
+        return Purpose.SET_UP if prepares else Purpose.MODEL
+    if isinstance(owner, torch.nn.Module) and (name in ("forward", "__call__") or not hasattr(torch.nn.Module, name)):
+        return Purpose.MODEL if tensors else Purpose.USERS if _is_users(function) else Purpose.SET_UP
+    if package.startswith(_SET_UP_PACKAGES) or isinstance(owner, torch.nn.Module) or _is_tokenizer(owner or function):
+        return Purpose.SET_UP
+    if getattr(builtins, name, None) is function:
+        computes = tensors and name in ("abs", "max", "min", "pow", "sum")
+        return Purpose.OPERATION if computes else _BUILTINS.get(name, Purpose.NEUTRAL)
+    if isinstance(function, type):
+        return _class_purpose(function, tensors)
+    if _is_users(function):
+        return Purpose.USERS
+    if package.partition(".")[0] == "torch":
+        return _torch_purpose(function, name, tensors)
+    if package.partition(".")[0] in ("builtins", "math", "numpy") and (
+        tensors or not package.startswith("numpy") or any(argument.kind is Kind.DATA for argument in arguments)
+    ):
+        return Purpose.NEUTRAL
+    return Purpose.MODEL if tensors else Purpose.SET_UP
+
+
+def unwrapped(function: Any) -> Any:
+    """The function inside any decorators, partials and compiled wrappers."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    if isinstance(function, MethodType):
+        return MethodType(unwrapped(function.__func__), function.__self__)
+    if isinstance(function, FunctionType) or "__wrapped__" in getattr(function, "__dict__", ()):
+        return function if isinstance(function, torch.nn.Module) else inspect.unwrap(function)
+    return function
+
+
+def _class_purpose(cls: type, tensors: bool) -> Purpose:
+    if issubclass(cls, torch.nn.Module | torch.nn.Parameter | torch.optim.Optimizer | torch.utils.data.Dataset):
+        return Purpose.SET_UP
+    if issubclass(cls, torch.Tensor) or cls.__name__.endswith("Tensor"):
+        return Purpose.FACTORY
+    return Purpose.CONTAINER if tensors else Purpose.SET_UP
+
+
+def _torch_purpose(function: Any, name: str, tensors: bool) -> Purpose:
+    if name in _FACTORIES or name.endswith("_like"):
+        return Purpose.FACTORY
+    if name.startswith("is_") or name in ("allclose", "equal", "numel"):
+        return Purpose.NEUTRAL
+    is_operator = inspect.isbuiltin(function) and not name.startswith(("set_", "get_", "_"))
+    return Purpose.OPERATION if tensors or is_operator else Purpose.SET_UP
+
+
+def _name_and_package(function: Any) -> tuple[str, str]:
+    """A callable object goes by its class, and a method of a built-in type by that type."""
+    described = function if inspect.isroutine(function) or isinstance(function, type) else type(function)
+    owner = getattr(described, "__objclass__", None) or type(getattr(described, "__self__", None))
+    return getattr(described, "__name__", ""), getattr(described, "__module__", None) or owner.__module__
+
+
+def _is_users(function: Any) -> bool:
+    code = getattr(function, "__code__", None) if isinstance(function, FunctionType | MethodType) else None
+    return code is not None and not is_library(code.co_filename)
+
+
+def _is_tokenizer(value: Any) -> bool:
+    return type(value).__name__.removesuffix("Fast").endswith(("Tokenizer", "Processor"))

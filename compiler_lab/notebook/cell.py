@@ -1,0 +1,214 @@
+"""One run of a cell or script: the object that its rewritten statements call, and the report of what they did."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import math
+import re
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from types import CodeType, FrameType
+from typing import Any
+
+from compiler_lab.notebook import roles
+from compiler_lab.notebook.absence import why_nothing_compiled
+from compiler_lab.notebook.flags import Settings
+from compiler_lab.notebook.pieces import Piece, replaced
+from compiler_lab.notebook.rewriting import RUNNER, Site, rewrite
+from compiler_lab.notebook.tracebacks import without_our_frames
+from compiler_lab.report import Report
+from compiler_lab.report.collect import collect, compile_seconds
+from compiler_lab.report.document import Document, Run
+from compiler_lab.report.live import keep_with, live_report
+from compiler_lab.report.sources import Program
+from compiler_lab.report.verdict import judge
+
+
+@dataclass
+class Memory:
+    """What one run of a cell leaves for the next."""
+
+    pieces: dict[str, Piece] = field(default_factory=dict)  # By the text and position of their stretch.
+    filenames: set[str] = field(default_factory=set)  # A terminal names the cell anew each time.
+
+
+@dataclass
+class _Step:
+    code: CodeType | None  # What runs in place of the statements, or None if the statement is plain.
+    statements: int = 1
+
+
+class CellRun:
+    """Execute `statements` between `start()` and `finish()`."""
+
+    def __init__(
+        self, statements: list[ast.stmt], lines: list[str], label: str, settings: Settings, memory: Memory
+    ) -> None:
+        self.statements, self._sites = rewrite(statements)
+        self.on_iteration: Callable[[], None] = lambda: None
+        self._original, self._lines, self._label, self._settings = statements, lines, label, settings
+        self._forced_from = _override_line(lines, [site.statement for site in self._sites])
+        self._memory = memory
+        self.pieces: list[Piece] = []
+        self._steps: dict[int, _Step] = {}
+        self._covered = range(0)  # The statements that the latest step ran.
+        self._value: Any = None
+        self._compiled_lines: set[int] = set()
+        self._notes: list[str] = []
+        self._errors: list[str] = []
+        self._callee = ""
+        self._filename = f"<{label}>"
+        self._run = Run(outcome="running")
+        self._started = self._idle_since = self._compiled_before = 0.0
+        self._computed = False  # In this iteration of a loop.
+
+    def start(self) -> None:
+        self._outer = getattr(builtins, RUNNER, None)
+        setattr(builtins, RUNNER, self)
+        self._started = time.perf_counter()
+
+    def finish(self, error: BaseException | None, result: Any = None) -> Report:
+        if self._outer:
+            setattr(builtins, RUNNER, self._outer)
+        else:
+            delattr(builtins, RUNNER)
+        outcome = "finished" if error is None else "interrupted" if isinstance(error, KeyboardInterrupt) else "raised"
+        self._run.outcome, self._value = outcome, None
+        for piece in self.pieces:
+            piece.remember_definitions()
+        return live_report(self._document(), [piece.history for piece in self.pieces], result)
+
+    def report_so_far(self) -> Report:
+        document = self._document()
+        document.verdict = judge(document)
+        return Report(document)
+
+    # What the rewritten cell calls.
+
+    def step(self, number: int) -> None:
+        if number in self._covered and number != self._covered.start:
+            return
+        self._covered = range(0)
+        frame = sys._getframe(1)
+        step = self._steps.get(number) or self._steps.setdefault(number, self._prepare(number, frame))
+        if step.code:
+            self._value = eval(step.code, frame.f_globals)
+            self._covered = range(number, number + step.statements)
+        else:
+            self._idle_since = time.perf_counter()  # If this is a loop, it now waits for its first item.
+
+    def is_plain(self, number: int) -> bool:
+        return number not in self._covered
+
+    def value_of(self, number: int) -> Any:
+        if number != self._covered[-1]:
+            return None
+        value, self._value = self._value, None
+        return value
+
+    def call(self, index: int, *inputs: Any) -> Any:
+        self._computed = True
+        piece = self.pieces[index]
+        piece.inputs = inputs
+        start = time.perf_counter()
+        try:
+            return piece.fast(*inputs)
+        finally:
+            self._run.compiled += time.perf_counter() - start
+
+    def tidy(self) -> None:
+        """Make the traceback in flight the one that plain Python gives. A bare `raise` adds no frame to it."""
+        error = sys.exception()
+        assert error is not None
+        error.__traceback__ = without_our_frames(error.__traceback__)
+
+    def begin_iteration(self) -> None:
+        self._run.waiting += time.perf_counter() - self._idle_since
+
+    def end_iteration(self) -> None:
+        if self._computed:
+            self._computed = False
+            self._run.iterations += 1
+            start = time.perf_counter()
+            self.on_iteration()
+            self._started += time.perf_counter() - start  # Showing the report is no part of the run.
+        self._idle_since = time.perf_counter()
+
+    # Planning a statement, the first time that it is reached.
+
+    def _prepare(self, number: int, frame: FrameType) -> _Step:
+        site = self._sites[number]
+        self._filename = frame.f_code.co_filename
+        self._memory.filenames.add(self._filename)
+        try:
+            return self._plan(site, frame)
+        except Exception as error:  # A fault of ours must not cost the user their result.
+            self._errors.append(f"Line {site.statement.lineno} ran eagerly, as planning it raised {error!r}.")
+            warnings.warn(f"Compiler Lab: {self._errors[-1]}", stacklevel=3)
+            return _Step(None)
+
+    def _plan(self, site: Site, frame: FrameType) -> _Step:
+        if frame.f_locals is not frame.f_globals:
+            self._notes.append("This code has local variables of its own, as under %%timeit, so it was not compiled.")
+            return _Step(None)
+        block, in_loop = site.block[site.index :], site.counters is not None
+        plan = roles.plan(block, frame.f_globals, in_loop, self._forced_from, first=not self.pieces)
+        self._notes += filter(None, [plan.note])
+        if not plan.stretches:
+            return _Step(None)
+        calls = {s.nodes[0]: self._call_of(s, frame.f_globals, site.counters or frozenset()) for s in plan.stretches}
+        driver: Any = calls[block[0]] if block[0] in calls else replaced(block[0], calls)
+        driver = driver.value if isinstance(driver, ast.Expr) else driver
+        tree, mode = (
+            (ast.Expression(driver), "eval") if isinstance(driver, ast.expr) else (ast.Module([driver], []), "exec")
+        )
+        return _Step(compile(ast.fix_missing_locations(tree), self._filename, mode, dont_inherit=True), plan.statements)
+
+    def _call_of(self, stretch: roles.Stretch, namespace: dict[str, Any], counters: frozenset[str]) -> ast.AST:
+        key = "".join(ast.dump(node, include_attributes=True) for node in (*stretch.nodes, *stretch.hoisted))
+        piece = self._memory.pieces.get(key)
+        if piece is None or piece.function.__globals__ is not namespace or piece.is_stale():
+            piece = self._memory.pieces[key] = Piece(
+                stretch, self._filename, namespace, self._settings.options, counters
+            )
+        piece.restart_counts()
+        self.pieces.append(piece)
+        self._compiled_before += sum(map(compile_seconds, piece.history.segments))
+        self._callee = self._callee or stretch.callee
+        self._compiled_lines.update(line for node in stretch.nodes for line in _lines_of(node))
+        method = ast.Attribute(ast.Name(RUNNER, ast.Load()), "call", ast.Load())
+        arguments: list[Any] = [ast.Constant(len(self.pieces) - 1), *stretch.hoisted]
+        return ast.copy_location(ast.Call(method, arguments, []), stretch.nodes[0])
+
+    def _document(self) -> Document:
+        seconds = time.perf_counter() - self._started
+        histories = [piece.history for piece in self.pieces]
+        plain = set(range(1, len(self._lines) + 1)) - self._compiled_lines
+        program = Program(self._filename, self._label, self._lines, plain, self._memory.filenames)
+        document = collect(histories, self._settings.options, program)
+        total = sum(compile_seconds(segment) for history in histories for segment in history.segments)
+        compiling = min(max(total - self._compiled_before, 0.0), self._run.compiled)
+        document.run = replace(self._run, seconds=seconds, compiling=compiling, compiled=self._run.compiled - compiling)
+        document.title, document.show = self._label, self._settings.show
+        document.notes += dict.fromkeys(self._notes)
+        document.errors += self._errors
+        document.keep_with = keep_with(self._callee, self._settings.options)
+        if not document.graphs:
+            document.nothing_compiled = why_nothing_compiled(self._original, self._label, self._run.outcome)
+        return document
+
+
+def _lines_of(node: Any) -> range:
+    return range(node.lineno, node.end_lineno + 1)
+
+
+def _override_line(lines: list[str], statements: list[ast.stmt]) -> float:
+    """The line of the first `# compile` comment that stands between statements."""
+    leaves = (s for s in statements if isinstance(s, ast.FunctionDef | ast.ClassDef) or not hasattr(s, "body"))
+    inside = {line for statement in leaves for line in _lines_of(statement)}
+    comments = (number for number, text in enumerate(lines, start=1) if re.fullmatch(r"\s*#\s*compile\s*", text))
+    return next((number for number in comments if number not in inside), math.inf)

@@ -1,0 +1,160 @@
+"""A report in a cell's output: shown at once, then updated as a loop goes on and as times come in.
+
+Timing starts inside the cell, so that a notebook run from top to bottom has times in it. What is left is
+done in short slices on the kernel's event loop, between cells.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from IPython.display import DisplayHandle, display
+
+from compiler_lab.report import Report
+from compiler_lab.report.report import MIME_TYPE
+
+if TYPE_CHECKING:
+    from compiler_lab.notebook.pieces import Piece
+    from compiler_lab.notebook.widget import Channel
+
+TIMING_BUDGET = 5.0  # Seconds, after which the explorer offers more.
+_IN_THE_CELL = 1.5  # How much of that the cell itself waits for.
+_SLICE = 0.1
+_MOST_LIVE = 8  # Reports that keep their inputs.
+
+
+class Outputs:
+    """The live outputs of one shell."""
+
+    def __init__(self, shell: Any) -> None:
+        self.has_kernel = getattr(shell, "kernel", None) is not None
+        self.paused = False  # While a cell runs.
+        self._by_cell: dict[object, Output] = {}
+        if self.has_kernel:
+            shell.display_formatter.ipython_display_formatter.for_type(Report, self._show_report)
+
+    def new(self, cell: object, timing: bool) -> Output:
+        if earlier := self._by_cell.pop(cell, None):
+            earlier.close()
+        self._by_cell[cell] = output = Output(self, timing)
+        for old in list(self._by_cell.values())[:-_MOST_LIVE]:
+            old.release()
+        return output
+
+    def _show_report(self, report: Report) -> None:
+        self.new(object(), timing=True).show(report, time_now=True)
+
+
+class Output:
+    def __init__(self, outputs: Outputs, timing: bool) -> None:
+        self.report: Report | None = None
+        self.pieces: Sequence[Piece] = ()
+        self._outputs = outputs
+        self._budget = TIMING_BUDGET if timing else 0.0
+        self._handle: DisplayHandle | None = None
+        self._channel: Channel | None = None
+        self._next_progress = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        try:
+            self.loop: asyncio.AbstractEventLoop | None = asyncio.get_running_loop()
+        except RuntimeError:
+            self.loop = None
+
+    def show_progress(self, make_report: Callable[[], Report]) -> None:
+        """Called after each iteration of a loop. It takes at most a twentieth of the loop's time."""
+        start = time.perf_counter()
+        if self._outputs.has_kernel and start >= self._next_progress:
+            self.report = make_report()
+            self._publish()
+            self._next_progress = start + max(1.0, 20 * (time.perf_counter() - start))
+
+    def show(self, report: Report, time_now: bool, pieces: Sequence[Piece] = ()) -> None:
+        self.report, self.pieces = report, pieces
+        if not time_now:
+            self._budget = 0.0
+        if self._outputs.has_kernel or self.timing_state != "running":
+            self._publish()
+        if self.timing_state == "running":
+            until = self._budget - _IN_THE_CELL
+            while self.timing_state == "running" and self._budget > until:
+                self._time_a_slice()
+            self._publish()
+            self._schedule()
+
+    @property
+    def timing_state(self) -> str:
+        stopwatch = self.report and self.report._stopwatch
+        if not stopwatch or stopwatch.finished:
+            return "finished"
+        return "running" if self._budget > 0 else "paused"
+
+    def time_more(self) -> None:
+        self._budget = TIMING_BUDGET
+        self._send_progress()
+        self._schedule()
+
+    def stop_timing(self) -> None:
+        self._budget = 0.0
+        self._publish()
+
+    def release(self) -> None:
+        if self.report and self.report._stopwatch:
+            self.report._stopwatch.release()
+            self._send_progress()
+        for piece in self.pieces:
+            piece.inputs = ()
+        self.pieces = ()
+
+    def close(self) -> None:
+        self.release()
+        if self._channel:
+            self._channel.close()
+        self.report = self._channel = None
+
+    def _schedule(self) -> None:
+        if self.loop and self._outputs.has_kernel and self._timer is None and self.timing_state == "running":
+            self._timer = self.loop.call_later(0.25 if self._outputs.paused else 0.02, self._in_the_background)
+
+    def _in_the_background(self) -> None:
+        self._timer = None
+        if self.timing_state == "running" and not self._outputs.paused:
+            self._time_a_slice()
+            if self.timing_state != "running":
+                self._publish()  # So that the saved notebook has the times.
+        self._schedule()
+
+    def _time_a_slice(self) -> None:
+        assert self.report is not None
+        start = time.perf_counter()
+        self.report.measure(_SLICE)
+        self._budget -= time.perf_counter() - start
+        self._send_progress()
+
+    def _send_progress(self) -> None:
+        if self._channel:
+            self._channel.send_progress()
+
+    def _publish(self) -> None:
+        if self.report is None:
+            return
+        bundle = self.report._repr_mimebundle_()
+        if self._outputs.has_kernel:
+            self._channel = self._channel or _open_channel(self)
+        if self._channel:
+            bundle |= self._channel.publish(bundle[MIME_TYPE])
+        if self._handle:
+            self._handle.update(bundle, raw=True)
+        else:
+            self._handle = display(bundle, raw=True, display_id=self._outputs.has_kernel or None)
+
+
+def _open_channel(output: Output) -> Channel | None:
+    """Without anywidget or the built viewer, the report still shows. It is only not live."""
+    try:
+        from compiler_lab.notebook.widget import Channel
+    except ImportError:
+        return None
+    return Channel(output) if Channel._esm else None

@@ -1,0 +1,96 @@
+"""What the explorer may ask of a live report. A `ValueError` is shown to the user as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from compiler_lab.codegen.kernel import Kernel
+from compiler_lab.compiled import CompiledGraph
+from compiler_lab.notebook.verify import verify
+from compiler_lab.notebook.workbench import editing, scripts
+from compiler_lab.notebook.workbench.sass import sass
+from compiler_lab.notebook.workbench.trial import Edit
+from compiler_lab.report import Report, pages
+from compiler_lab.report.replay import disagreement
+
+if TYPE_CHECKING:
+    from compiler_lab.notebook.display import Output
+
+
+def _report(output: Output) -> Report:
+    if output.report is None:
+        raise ValueError("This report is no longer in the kernel. Run its cell again.")
+    return output.report
+
+
+def _recorded(output: Output) -> dict[int, tuple[CompiledGraph, tuple[Any, ...]]]:
+    """The graphs that can be replayed, by segment."""
+    stopwatch = _report(output)._stopwatch
+    if stopwatch:
+        stopwatch.check_inputs()
+    if not (stopwatch and stopwatch.replayable):
+        raise ValueError("This report no longer holds its inputs. Run its cell again.")
+    return stopwatch.replayable
+
+
+def _kernel(output: Output, segment: int, name: str, language: str) -> tuple[CompiledGraph, Kernel]:
+    segments = _report(output)._segments
+    compiled = segments[segment].compiled if segments else None
+    if compiled is None:
+        raise ValueError("This report was loaded from a file, so its kernels are not in this process.")
+    return compiled, next(k for k in compiled.kernels if (k.name, k.language) == (name, language))
+
+
+def _running_kernel(output: Output, **which: Any) -> tuple[CompiledGraph, Kernel]:
+    compiled, kernel = _kernel(output, **which)
+    if not kernel.runs:
+        raise ValueError(f"This kernel is for {kernel.target}, and does not run on this machine.")
+    return compiled, kernel
+
+
+def _agreement(output: Output) -> str:
+    for compiled, inputs in _recorded(output).values():
+        if compiled.executable and (mismatch := disagreement(compiled.executable, inputs)):
+            return f"A graph differs from eager: {mismatch} That is expected only if it draws random numbers."
+    return "Every graph that ran matches eager, up to rounding."
+
+
+def _try(output: Output, edit: dict[str, Any], **which: Any) -> Future[dict[str, Any]]:
+    _, kernel = _running_kernel(output, **which)
+    if which["segment"] not in _recorded(output):
+        raise ValueError("This kernel's graph was not called in this run, so there are no inputs to try it on.")
+    return editing.try_edit(*_recorded(output)[which["segment"]], kernel, Edit(**edit))
+
+
+def _keep(output: Output, edit: dict[str, Any] | None, **which: Any) -> str:
+    return editing.keep_edit(*_running_kernel(output, **which), Edit(**edit) if edit else None)
+
+
+def _kernel_script(output: Output, **which: Any) -> str:
+    compiled, kernel = _kernel(output, **which)
+    return scripts.kernel_script(kernel, editing.first_launch(compiled, kernel.groups[0]))
+
+
+def _graph_script(output: Output, segment: int) -> str:
+    segments = _report(output)._segments
+    module = segments[segment].fx if segments else None
+    if module is None:
+        raise ValueError("This graph is not in this process. Run its cell again.")
+    return scripts.graph_script(module)
+
+
+REQUESTS: dict[str, Callable[..., Any]] = {
+    "layout": lambda output: pages.bundle("layout.js"),
+    "measure": lambda output: output.time_more(),
+    "stop": lambda output: output.stop_timing(),
+    "why": lambda output, a, b: _report(output).why_not_fused(a, b),
+    "verify": lambda output, index: verify(output.pieces, _report(output).breaks[index]),
+    "agreement": _agreement,
+    "sass": lambda output, **which: sass(_kernel(output, **which)[1]),
+    "try": _try,
+    "keep": _keep,
+    "kernel script": _kernel_script,
+    "graph script": _graph_script,
+}

@@ -1,0 +1,124 @@
+"""The Verify button: does a suggested fix lose its graph break, and still give what the original gives eagerly?
+
+The piece of the cell that broke is run twice more, each time on copies: eagerly as it was written, and
+captured with the fix in place.
+"""
+
+from __future__ import annotations
+
+import ast
+import copy
+import linecache
+import re
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from types import CodeType, FunctionType
+from typing import Any
+
+from compiler_lab.api import compile_with
+from compiler_lab.capture.breaks import is_library
+from compiler_lab.capture.history import History
+from compiler_lab.notebook.copies import functions_with, on_copies
+from compiler_lab.notebook.pieces import Piece, function_of, stored_names
+from compiler_lab.options import Options
+from compiler_lab.report.agreement import difference
+from compiler_lab.report.document import Break, Fix
+
+# Anything that reaches outside the process is a call that capture broke at. These calls are known not to.
+_HARMLESS_CALL = re.compile(r"\b(print|item|tolist|numpy|from_numpy|graph_break|bool|int|float|nonzero)\b", re.I)
+
+
+def verify(pieces: Sequence[Piece], stop: Break) -> str:
+    fix = stop.fix
+    piece = next((p for p in pieces if any(_is_same(own, stop) for own in p.history.breaks)), None)
+    if fix is None or piece is None:
+        raise ValueError("Verify needs the cell that this break came from. Run it again under %%compile.")
+    for other in piece.history.breaks:
+        if other.instruction.startswith("CALL") and not _HARMLESS_CALL.search(other.reason):
+            raise ValueError(f"Nothing was run: the call on line {other.line} may have an effect that is not copied.")
+    codes = [code for segment in piece.history.segments for code in (segment.original, *segment.inlined)]
+    functions = [piece.function, *functions_with([code for code in codes if not is_library(code.co_filename)])]
+
+    expected = _outcome(piece, piece.function, functions)
+    history = History()
+    with _fixed(piece, functions, stop.filename, fix) as function:
+        try:
+            got = _outcome(piece, compile_with(function, Options(backend="eager"), history), [function, *functions])
+        except ValueError as error:
+            return f"The fix does not work here. {error}"
+    if remaining := [own for own in history.breaks if own.line == fix.line and own.filename == stop.filename]:
+        return f"The break is still there. {remaining[0].reason}"
+    if mismatch := difference(got, expected):
+        return f"The break is gone, but the result differs from eager: {mismatch}"
+    return "Verified on copies: the break is gone, and the result matches eager."
+
+
+def _is_same(captured: Any, stop: Break) -> bool:
+    return (captured.line, captured.reason) == (stop.line, stop.reason)
+
+
+def _outcome(piece: Piece, run: Callable[..., Any], functions: list[FunctionType]) -> dict[str, Any]:
+    """Its value, and every name that it binds."""
+    namespace = piece.function.__globals__
+    with on_copies(functions, piece.inputs) as inputs:
+        try:
+            value = run(*inputs)
+        except Exception as error:
+            raise ValueError(f"Running it again raised {error!r}") from None
+        return {"the value": value} | {name: namespace.get(name) for name in stored_names(piece.stretch.nodes)}
+
+
+@contextmanager
+def _fixed(piece: Piece, functions: list[FunctionType], filename: str, fix: Fix) -> Iterator[FunctionType]:
+    """The piece's function with the fix in place, whether that is in the piece or in something that it calls."""
+    holders = [f for f in functions if f.__code__.co_filename == filename and fix.line in _lines(f.__code__)]
+    if not holders:
+        raise ValueError("The function that broke no longer exists. Run the cell again.")
+    if piece.function in holders:
+        stretch = replace(piece.stretch, nodes=_patched(list(piece.stretch.nodes), fix))
+        yield function_of(stretch, filename, piece.function.__globals__)
+        return
+    tree = ast.parse("".join(linecache.getlines(filename)))
+    module = compile(ast.Module(_patched(tree.body, fix), []), filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    original = holders[0].__code__
+    same = (code for code in _nested(module) if code.co_qualname == original.co_qualname)
+    patched = min(same, key=lambda code: abs(code.co_firstlineno - original.co_firstlineno))
+    holders = [function for function in holders if function.__code__ == original]
+    try:
+        for function in holders:
+            function.__code__ = patched
+        yield piece.function
+    finally:
+        for function in holders:
+            function.__code__ = original
+
+
+def _patched(block: list[Any], fix: Fix) -> list[Any]:
+    """A copy of the block with the fix's statements in place of the old, all of them on the fix's first line."""
+    last = fix.line + fix.before.count("\n")
+    result = []
+    for node in block:
+        if isinstance(node, ast.stmt) and node.lineno == fix.line:
+            for statement in ast.parse(textwrap.dedent(fix.after)).body:
+                for inner in ast.walk(statement):
+                    ast.copy_location(inner, node)
+                result.append(statement)
+        elif not (isinstance(node, ast.stmt) and fix.line < node.lineno <= last):
+            result.append(copy.copy(node))
+            for name in {"body", "orelse", "finalbody", "handlers", "cases"} & set(node._fields):
+                if isinstance(getattr(node, name), list):
+                    setattr(result[-1], name, _patched(getattr(node, name), fix))
+    return result
+
+
+def _lines(code: CodeType) -> set[int | None]:
+    return {line for _, _, line in code.co_lines()}
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)

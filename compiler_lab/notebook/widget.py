@@ -1,0 +1,75 @@
+"""The live channel between a report in the kernel and its explorer in the browser, as an ipywidget.
+
+Where the JupyterLab extension is installed, it draws the explorer and only borrows this channel. Elsewhere,
+as in VS Code and Colab, the widget draws the same explorer itself.
+
+    browser -> kernel   {"id": "k3", "ask": "why", "with": {"a": "0/prims:sin", "b": "0/prims:sum"}}
+    kernel -> browser   {"id": "k3", "answer": "..."}  or  {"id": "k3", "error": "..."}
+"""
+
+from __future__ import annotations
+
+import json
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import anywidget
+import traitlets
+
+from compiler_lab.notebook.requests import REQUESTS
+from compiler_lab.report import codec, pages
+from compiler_lab.report.privacy import censor_for
+from compiler_lab.report.report import MIME_TYPE
+
+if TYPE_CHECKING:
+    from compiler_lab.notebook.display import Output
+
+
+class Channel(anywidget.AnyWidget):
+    _esm = pages.bundle("widget.js") or ""
+    channel = traitlets.Unicode().tag(sync=True)  # The name by which an output finds this widget.
+    report = traitlets.Dict().tag(sync=True)
+    progress = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, output: Output) -> None:
+        super().__init__(channel=uuid.uuid4().hex)
+        self._output = output
+        self.on_msg(self._receive)
+
+    def publish(self, packed: dict[str, Any]) -> dict[str, Any]:
+        """What to add to the output's MIME bundle."""
+        self.report = packed
+        self.send_progress()
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
+        return {MIME_TYPE: {**packed, "channel": self.channel}, "application/vnd.jupyter.widget-view+json": view}
+
+    def send_progress(self) -> None:
+        if report := self._output.report:
+            document = report._document
+            parts = {"timing": document.timing, "verdict": document.verdict, "state": self._output.timing_state}
+            self.progress = json.dumps(codec.encode(parts, censor_for(document)))
+
+    def _receive(self, _: object, message: dict[str, Any], buffers: object) -> None:
+        request = partial(REQUESTS[message["ask"]], self._output, **message["with"])
+        self._between_cells(self._reply, message["id"], request)
+
+    def _reply(self, name: str, request: Callable[[], Any]) -> None:
+        try:
+            answer = request()
+        except Exception as error:
+            self.send({"id": name, "error": str(error) if isinstance(error, ValueError) else repr(error)})
+            return
+        if isinstance(answer, Future):
+            answer.add_done_callback(lambda done: self._between_cells(self._reply, name, done.result))
+        else:
+            self.send({"id": name, "answer": answer})
+
+    def _between_cells(self, function: Callable[..., None], *arguments: object) -> None:
+        """Messages may arrive on another thread while a cell runs. They wait for the cells' own event loop."""
+        if self._output.loop:
+            self._output.loop.call_soon_threadsafe(function, *arguments)
+        else:
+            function(*arguments)

@@ -1,0 +1,126 @@
+"""Trying an edited kernel, and putting it in the generated one's place.
+
+An edit may crash or never end, so it first runs in another process (`trial.py`), on a copy of the tensors
+that the kernel is really given. Only an edit that came out right there can be kept.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from compiler_lab.codegen.kernel import Kernel
+from compiler_lab.compiled import CompiledGraph
+from compiler_lab.notebook.workbench.trial import Edit, build, edited
+from compiler_lab.report.replay import replaying
+from compiler_lab.runtime.plan import Launch
+
+TIME_LIMIT = 60.0  # Seconds for a trial, from starting Python to the last measurement.
+_KEPT_NOTE = "The kernel {} was edited by hand."
+
+
+@dataclass
+class _Bench:
+    generated: Kernel
+    passed: set[Edit] = field(default_factory=set)
+
+
+_benches: WeakKeyDictionary[Kernel, _Bench] = WeakKeyDictionary()
+
+
+def try_edit(compiled: CompiledGraph, inputs: Sequence[Any], kernel: Kernel, edit: Edit) -> Future[dict[str, Any]]:
+    """The tensors are copied now. The trial then goes on in the background, so that cells can still run."""
+    bench = _benches.setdefault(kernel, _Bench(copy.copy(kernel)))
+    folder = tempfile.TemporaryDirectory(prefix="compiler-lab-")
+    _record_launch(compiled, inputs, kernel, bench.generated, edit, Path(folder.name) / "trial.pt")
+
+    def run() -> dict[str, Any]:
+        with folder:
+            result = _in_another_process(Path(folder.name))
+        if result.get("right"):
+            bench.passed.add(edit)
+        return result
+
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(run)
+    pool.shutdown(wait=False)
+    return future
+
+
+def keep_edit(compiled: CompiledGraph, kernel: Kernel, edit: Edit | None) -> str:
+    """With no edit, go back to the generated kernel."""
+    assert compiled.executable is not None
+    bench = _benches.setdefault(kernel, _Bench(copy.copy(kernel)))
+    if edit is not None and edit not in bench.passed:
+        raise ValueError("Run this edit first. Only one that gave the right result can be kept.")
+    if edit is not None and edit.programs and kernel.sizes:
+        raise ValueError("This kernel serves many sizes, so it cannot be kept with a fixed number of programs.")
+    chosen = bench.generated if edit is None else edited(bench.generated, edit)
+    launch = first_launch(compiled, kernel.groups[0])
+    compiled.executable.program.namespace[kernel.name] = build(
+        chosen, launch.group.device, edit.programs if edit else 0
+    )
+    kernel.text, kernel.assembly = chosen.text, chosen.assembly
+    note = _KEPT_NOTE.format(kernel.name)
+    compiled.notes[:] = [other for other in compiled.notes if other != note] + [note] * (edit is not None)
+    if edit is None:
+        return "The generated kernel is back in place."
+    return "Kept. It runs in place of the generated kernel for as long as the cell is unchanged."
+
+
+def first_launch(compiled: CompiledGraph, group: str) -> Launch:
+    plan = compiled.stages[-1].artifact
+    return next(step for step in plan.instructions if isinstance(step, Launch) and step.group.id == group)  # type: ignore[attr-defined]
+
+
+def _record_launch(
+    compiled: CompiledGraph, inputs: Sequence[Any], kernel: Kernel, generated: Kernel, edit: Edit, path: Path
+) -> None:
+    """Replay the graph up to the kernel's first launch, and save what it would be given."""
+    executable = compiled.executable
+    assert executable is not None
+    with replaying(executable, inputs) as copies, executable.context():
+        steps = executable.steps(*copies)
+        launch, action = next((w, act) for w, act in steps if isinstance(w, Launch) and w.kernel is kernel)
+        tensors, integers = _arguments(action, kernel)
+        only_written = [buffer not in launch.group.reads for buffer in launch.buffers]
+        portable = replace(generated, origins=[], sizes=(0,) * len(generated.sizes), programs=0)
+        torch.save((portable, edit, tensors, integers, only_written), path)
+
+
+def _arguments(action: Any, kernel: Kernel) -> tuple[list[torch.Tensor], list[int]]:
+    """`action` is a lambda that passes addresses. A copy of it is called with a stand-in for the kernel."""
+    values: list[int] = []
+    stand_in: Callable[..., None] = lambda *arguments: values.extend(arguments)  # noqa: E731
+    type(action)(action.__code__, {**action.__globals__, kernel.name: stand_in}, closure=action.__closure__)()
+    reachable = [*action.__globals__.values(), *(cell.cell_contents for cell in action.__closure__ or ())]
+    by_address = {value.data_ptr(): value.detach() for value in reachable if isinstance(value, torch.Tensor)}
+    count = len(kernel.pointers)
+    return [by_address[address] for address in values[:count]], values[count:]
+
+
+def _in_another_process(folder: Path) -> dict[str, Any]:
+    command = [sys.executable, "-m", "compiler_lab.notebook.workbench.trial", str(folder), str(torch.get_num_threads())]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    try:
+        done = subprocess.run(command, env=environment, cwd=folder, capture_output=True, timeout=TIME_LIMIT)
+    except subprocess.TimeoutExpired:
+        return {"message": f"It was stopped after {TIME_LIMIT:.0f} seconds. Is there an endless loop?"}
+    if (folder / "result.json").exists():
+        return json.loads((folder / "result.json").read_text(encoding="utf-8"))
+    last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return {
+        "message": f"It crashed its process, with status {done.returncode}. Your notebook is unharmed. {last_words}"
+    }

@@ -1,0 +1,80 @@
+"""The bytecode pane: a function's own instructions against those that run in their place.
+
+      LOAD_GLOBAL   torch      removed: the graph does this now
+      LOAD_CONST    <graph>    added
+      RETURN_VALUE             the same in both
+
+The functions that capture inlined follow, marked as absorbed into the graph.
+"""
+
+from __future__ import annotations
+
+import dis
+import re
+from collections.abc import Iterator
+from difflib import SequenceMatcher
+from types import CodeType
+
+from compiler_lab.ir.origin import Origin, Span
+from compiler_lab.report.colours import runs
+from compiler_lab.report.document import Line
+from compiler_lab.report.sources import Sources
+
+_NAME_WIDTH = 18
+_LONGEST_CONSTANT = 60
+
+
+def diff(original: CodeType, rewritten: CodeType, sources: Sources) -> list[Line]:
+    before, after = _disassemble(original, sources), _disassemble(rewritten, sources)
+    matcher = SequenceMatcher(None, [line.text for line in before], [line.text for line in after], autojunk=False)
+    lines = []
+    for change, start, stop, new_start, new_stop in matcher.get_opcodes():
+        if change == "equal":
+            lines += before[start:stop]
+        else:
+            lines += [*_marked(before[start:stop], "removed"), *_marked(after[new_start:new_stop], "added")]
+    return lines
+
+
+def absorbed(code: CodeType, sources: Sources) -> list[Line]:
+    heading = Line(f"{code.co_qualname}: absorbed into the graph", mark="heading")
+    return [heading, *_marked(_disassemble(code, sources), "absorbed")]
+
+
+def _marked(lines: list[Line], mark: str) -> Iterator[Line]:
+    for line in lines:
+        line.mark = mark
+        yield line
+
+
+def _disassemble(code: CodeType, sources: Sources) -> list[Line]:
+    lines = []
+    for instruction in dis.get_instructions(code):
+        name, argument = instruction.opname, _argument(instruction)
+        label = f"  (at {instruction.offset})" if instruction.is_jump_target else ""
+        text = f"{name:<{_NAME_WIDTH - 1}} {argument}".rstrip()
+        number = instruction.positions.lineno if instruction.positions else None
+        origins = [Origin((Span(code.co_filename, number, code.co_name),))] if number else []
+        colours = runs("f" * len(name) + "x" * (len(text) - len(name)) + "c" * len(label))
+        lines.append(Line(text + label, origins=sources.origin_indices(origins), colours=colours))
+    return lines
+
+
+def _argument(instruction: dis.Instruction) -> str:
+    if instruction.opcode in dis.hasconst and instruction.opname != "KW_NAMES":
+        return _constant(instruction.argval)
+    return instruction.argrepr or ("" if instruction.arg is None else str(instruction.arg))
+
+
+def _constant(value: object) -> str:
+    """Rewritten code holds live objects as constants. They are named, since a `repr` could show a tensor's values."""
+    if isinstance(value, tuple):
+        text = f"({', '.join(map(_constant, value))}{',' * (len(value) == 1)})"
+    elif value is None or value is ... or isinstance(value, int | float | complex | str | bytes):
+        text = repr(value)
+    elif isinstance(value, CodeType):
+        text = f"<code {value.co_name}>"
+    else:
+        name = getattr(value, "__name__", None) if callable(value) else None
+        text = f"<{re.sub('[<>]', '', name) if isinstance(name, str) else type(value).__name__}>"
+    return text if len(text) <= _LONGEST_CONSTANT else text[: _LONGEST_CONSTANT - 1] + "…"

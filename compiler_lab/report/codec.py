@@ -1,0 +1,146 @@
+"""Documents to JSON and back. Fields at their default are left out, and loading trusts nothing.
+
+The dataclasses' annotations are the schema. A key that this version does not know is ignored, so that a
+later release can add one without raising the format's version.
+"""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import dataclasses
+import gzip
+import json
+import math
+import types
+import typing
+import zlib
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+from compiler_lab.report.document import FORMAT, VERSION, Document
+
+MAX_BYTES = 256 * 2**20  # A BERT-base report is a few megabytes.
+
+Censor = Callable[[str, str], str]  # (key, text) -> the text that may be saved.
+
+
+class ReportError(ValueError):
+    """The text is not a report that this version can open."""
+
+
+def dumps(document: Document, censor: Censor) -> str:
+    fields = {"format": FORMAT, "version": VERSION, **encode(document, censor)}
+    return json.dumps(fields, separators=(",", ":"), allow_nan=False)
+
+
+def pack(text: str) -> str:
+    """Jupyter writes JSON one value to a line, and repeated layers compress well: so notebooks hold this form."""
+    return base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
+
+
+def unpack(packed: bytes) -> bytes:
+    try:
+        return zlib.decompressobj(wbits=31).decompress(base64.b64decode(packed), MAX_BYTES + 1)
+    except (binascii.Error, zlib.error):
+        raise _damaged("its data cannot be decompressed") from None
+
+
+def censored(document: Document, censor: Censor) -> Document:
+    return _decode(Document, encode(document, censor), "report")
+
+
+def encode(value: Any, censor: Censor, key: str = "") -> Any:
+    if isinstance(value, str):
+        return censor(key, value)
+    if isinstance(value, list | tuple):
+        return [encode(item, censor, key) for item in value]
+    if isinstance(value, dict):
+        return {name: encode(item, censor, key) for name, item in value.items()}
+    if isinstance(value, float):
+        return float(f"{value:.6g}") if math.isfinite(value) else 0.0
+    if value is None or isinstance(value, int):
+        return value
+    fields = ((name, getattr(value, name), default) for name, (_, default) in _schema(value.__class__).items())
+    return {name: encode(item, censor, name) for name, item, default in fields if item != default}
+
+
+def loads(text: str | bytes) -> Document:
+    if len(text) > MAX_BYTES:
+        raise ReportError(f"This is larger than a report may be, which is {MAX_BYTES >> 20} MiB.")
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ReportError(f"This is not a Compiler Lab report: it is not valid JSON ({error}).") from None
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise ReportError(f'This is not a Compiler Lab report: it lacks "format": "{FORMAT}".')
+    version = _decode(int, fields.get("version"), "version")
+    if version > VERSION:
+        raise ReportError(
+            f"This report is in format version {version}, and this Compiler Lab reads up to version {VERSION}. "
+            "Upgrade Compiler Lab to open it."
+        )
+    document: Document = _decode(Document, fields, "report")
+    _check_references(document)
+    return document
+
+
+@cache
+def _schema(cls: type) -> dict[str, tuple[Any, Any]]:
+    """Each field's type and default."""
+    hints = typing.get_type_hints(cls)
+    return {
+        field.name: (hints[field.name], field.default_factory() if callable(field.default_factory) else field.default)
+        for field in dataclasses.fields(cls)
+    }
+
+
+def _decode(kind: Any, value: Any, where: str) -> Any:
+    container, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if container is types.UnionType:
+        return None if value is None else _decode(arguments[0], value, where)
+    if container in (list, tuple) and isinstance(value, list):
+        return container(_decode(arguments[0], item, f"{where}[{index}]") for index, item in enumerate(value))
+    if container is dict and isinstance(value, dict):
+        return {name: _decode(arguments[1], item, where) for name, item in value.items()}
+    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        return _decode_object(kind, value, where)
+    if kind in (int, float):
+        if type(value) in (int, kind) and abs(value) < 2**63:  # NaN fails this test too.
+            return kind(value)
+    elif type(value) is kind:
+        return value
+    raise _damaged(f"{where} is not a valid {(container or kind).__name__}")
+
+
+def _decode_object(cls: Any, value: dict[str, Any], where: str) -> Any:
+    fields = {}
+    for name, (kind, default) in _schema(cls).items():
+        if name in value:
+            fields[name] = _decode(kind, value[name], f"{where}.{name}")
+        elif default is dataclasses.MISSING:
+            raise _damaged(f"{where} has no {name}")
+    return cls(**fields)
+
+
+def _check_references(document: Document) -> None:
+    def check(indices: Iterable[int | None], table: str) -> None:
+        size = len(getattr(document, table))
+        for index in indices:
+            if index is not None and not 0 <= index < size:
+                raise _damaged(f"it refers to {table}[{index}], which does not exist")
+
+    for stack in (*(origin.stack for origin in document.origins), *(stop.stack for stop in document.breaks)):
+        check(stack, "places")
+    check((measurement.segment for measurement in document.timing.measurements), "segments")
+    for segment in document.segments:
+        check((segment.resumes, segment.ends_in), "breaks")
+    for kernel in document.kernels:
+        check(kernel.origins, "origins")
+    for _, lines in document.listings():
+        check((index for line in lines for index in line.origins), "origins")
+
+
+def _damaged(problem: str) -> ReportError:
+    return ReportError(f"This report is damaged: {problem}.")

@@ -1,0 +1,162 @@
+"""From what the compiler recorded to a document: live objects in, plain data out."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Sequence
+from types import CodeType
+
+import torch
+
+from compiler_lab import __version__
+from compiler_lab.capture import history as captured
+from compiler_lab.codegen.kernel import Kernel
+from compiler_lab.compiled import CompiledGraph
+from compiler_lab.ir.listing import Listing
+from compiler_lab.ir.sizes import hint
+from compiler_lab.options import Options
+from compiler_lab.report import bytecode_diff
+from compiler_lab.report import document as doc
+from compiler_lab.report.colours import colour_line
+from compiler_lab.report.fixes import suggest_fix
+from compiler_lab.report.fx_listing import fx_listing
+from compiler_lab.report.memory import memory_steps
+from compiler_lab.report.remedies import diagnose_recompile
+from compiler_lab.report.sources import Program, Sources
+
+_FX_SUMMARY = (
+    "The tensor operations that capture recorded, in PyTorch's own words. "
+    "Python's calls, loops and modules have been flattened away."
+)
+
+
+def collect(histories: Sequence[captured.History], options: Options | None, program: Program | None) -> doc.Document:
+    """The document's segments are those of the histories, in order."""
+    collector = _Collector(Sources(program))
+    document = collector.document
+    for history in histories:
+        collector.add(history)
+    document.settings = _settings(options)
+    document.notes = list(dict.fromkeys(document.notes))
+    document.files = collector.sources.files()
+    document.places, document.origins = list(collector.sources.places), list(collector.sources.origins)
+    return document
+
+
+def compile_seconds(segment: captured.Segment) -> float:
+    return segment.seconds + sum(stage.seconds for stage in (segment.compiled.stages if segment.compiled else ()))
+
+
+class _Collector:
+    def __init__(self, sources: Sources) -> None:
+        self.document = doc.Document()
+        self.sources = sources
+        self._breaks: dict[tuple[str, int, str], int] = {}
+        self._disassembled: set[CodeType] = set()
+
+    def add(self, history: captured.History) -> None:
+        self.document.notes += history.notes
+        self.document.errors += history.errors
+        for stop in history.breaks:
+            self.document.breaks[self._break(stop)].count += stop.count
+        for recompile in history.recompiles:
+            where = (recompile.function, self.sources.keep(recompile.filename, recompile.line), recompile.line)
+            self.document.recompiles.append(
+                doc.Recompile(*where, recompile.reason, *diagnose_recompile(recompile.reason))
+            )
+        self.document.segments += map(self._segment, history.segments)
+
+    def _break(self, stop: captured.Break) -> int:
+        """One function may break in the same way under several histories. It is listed once."""
+        key = (self.sources.keep(stop.filename, stop.line), stop.line, stop.reason)
+        if key not in self._breaks:
+            self._breaks[key] = len(self.document.breaks)
+            stack = tuple(map(self.sources.place, stop.stack))
+            fix = suggest_fix(self.sources.text_of(key[0]), stop.line)
+            self.document.breaks.append(doc.Break(*key, stop.hint, stack, stop.instruction, dict(stop.live), fix=fix))
+        return self._breaks[key]
+
+    def _segment(self, segment: captured.Segment) -> doc.Segment:
+        code = segment.original
+        bytecode = bytecode_diff.diff(code, segment.rewritten, self.sources)
+        for inlined in segment.inlined:
+            if inlined not in self._disassembled:
+                self._disassembled.add(inlined)
+                self.sources.keep_function(inlined)
+                bytecode += bytecode_diff.absorbed(inlined, self.sources)
+        return doc.Segment(
+            segment.name,
+            self.sources.keep_function(code),
+            code.co_firstlineno,
+            segment.calls,
+            segment.seconds,
+            list(segment.guards),
+            bytecode,
+            resumes=self._break(segment.resumes) if segment.resumes else None,
+            ends_in=self._break(segment.ends_in) if segment.ends_in else None,
+            graph=self._graph(segment.fx, segment.compiled) if segment.fx else None,
+        )
+
+    def _graph(self, fx: torch.fx.GraphModule, compiled: CompiledGraph | None) -> doc.Graph:
+        graph = doc.Graph([self._stage("fx", "FX graph", _FX_SUMMARY, 0.0, fx_listing(fx))])
+        if compiled:
+            for stage in compiled.stages:
+                listing = stage.artifact.listing()
+                graph.stages.append(self._stage(stage.name, stage.title, stage.summary, stage.seconds, listing))
+            graph.kernels = [self._kernel(kernel) for kernel in compiled.kernels]
+            graph.decisions = [
+                doc.Decision(made.outcome, made.rule, made.reason, made.nodes, int(made.bytes_saved))
+                for made in compiled.decisions
+            ]
+            graph.library_calls, graph.fallbacks = list(compiled.library_calls), list(compiled.fallbacks)
+            graph.generated = compiled.executable is not None
+            graph.memory = memory_steps(compiled.executable.plan) if compiled.executable else []
+            self.document.notes += compiled.notes
+            self.document.errors += compiled.errors
+        return graph
+
+    def _stage(self, name: str, title: str, summary: str, seconds: float, listing: Listing) -> doc.Stage:
+        return doc.Stage(name, title, summary, listing.language, seconds, self._lines(listing))
+
+    def _kernel(self, kernel: Kernel) -> doc.Kernel:
+        return doc.Kernel(
+            kernel.name,
+            kernel.language,
+            self._lines(kernel.listing()),
+            tuple(kernel.groups),
+            self.sources.origin_indices(kernel.origins),
+            kernel.phase,
+            kernel.runs,
+            kernel.target,
+            dict(kernel.assembly),
+            {"warps": kernel.warps, "programs": hint(kernel.programs)} if kernel.warps else {},
+        )
+
+    def _lines(self, listing: Listing) -> list[doc.Line]:
+        return [
+            doc.Line(
+                line.text,
+                line.id,
+                tuple(line.inputs),
+                tuple(line.parents),
+                self.sources.origin_indices(line.origins),
+                colours=colour_line(line.text, listing.language),
+            )
+            for line in listing.lines
+        ]
+
+
+def _settings(options: Options | None) -> dict[str, str]:
+    settings = {"compiler-lab": __version__, "torch": str(torch.__version__), "python": platform.python_version()}
+    if options:
+        backend = options.backend
+        chosen = {
+            "mode": options.mode,
+            "backend": backend if isinstance(backend, str) else getattr(backend, "__name__", type(backend).__name__),
+            "dynamic": options.dynamic,
+            "fullgraph": options.fullgraph or None,
+            "target": options.target,
+            "off": ", ".join(sorted(options.off)) or None,
+        }
+        settings |= {name: str(value) for name, value in chosen.items() if value is not None}
+    return settings

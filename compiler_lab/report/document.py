@@ -1,0 +1,255 @@
+"""The report's data model. It is the saved format too: each class is a JSON object, and each field a key.
+
+What a release has saved must open in every later one. So a field may be added if it has a default, and
+none may be renamed, removed or given another meaning without raising `VERSION` and converting older files
+as they load. `docs/report-format.md` is the reference, and `extension/src/document.ts` the viewer's copy.
+
+Nothing here belongs to one engine: a stage is a title and some lines, whichever compiler made it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+FORMAT = "compiler-lab-report"
+VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    filename: str
+    line: int
+    function: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    stack: tuple[int, ...]  # Indices into `Document.places`, outermost first.
+    module: str = ""
+    variable: str = ""
+
+
+@dataclass(slots=True)
+class Line:
+    """One line of a stage. Ids are unique within a segment, but lines that make up one thing share theirs."""
+
+    text: str
+    id: str = ""
+    inputs: tuple[str, ...] = ()  # Ids in the same stage.
+    parents: tuple[str, ...] = ()  # Ids in an earlier stage.
+    origins: tuple[int, ...] = ()  # Indices into `Document.origins`.
+    mark: str = ""  # In bytecode: "added", "removed", "absorbed" or "heading".
+    colours: str = ""  # See `colours.py`.
+
+
+@dataclass(slots=True)
+class SourceLine:
+    number: int
+    text: str
+    plain: bool = False  # Set-up, which ran as plain Python.
+    colours: str = ""
+
+
+@dataclass
+class SourceFile:
+    """A cell or script in full, or the functions of another file that capture went through."""
+
+    name: str
+    label: str
+    library: bool = False
+    lines: list[SourceLine] = field(default_factory=list)
+
+
+@dataclass
+class Stage:
+    name: str
+    title: str
+    summary: str = ""
+    language: str = "text"
+    seconds: float = 0.0
+    lines: list[Line] = field(default_factory=list)
+
+
+@dataclass
+class Kernel:
+    name: str
+    language: str
+    text: list[Line] = field(default_factory=list)
+    groups: tuple[str, ...] = ()
+    origins: tuple[int, ...] = ()
+    phase: str = "forward"
+    runs: bool = True
+    target: str = "cpu"
+    assembly: dict[str, str] = field(default_factory=dict)
+    launch: dict[str, int] = field(default_factory=dict)  # On a GPU: its "warps" and its number of "programs".
+
+
+@dataclass
+class Decision:
+    outcome: str
+    rule: str
+    reason: str
+    nodes: tuple[str, ...] = ()
+    bytes_saved: int = 0
+
+
+@dataclass
+class MemoryStep:
+    id: str  # Of a launch or library call.
+    bytes: int = 0  # In buffers that are in use while it runs.
+
+
+@dataclass
+class Graph:
+    stages: list[Stage] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
+    library_calls: list[str] = field(default_factory=list)
+    fallbacks: list[str] = field(default_factory=list)
+    generated: bool = False  # Whether generated code is what ran.
+    memory: list[MemoryStep] = field(default_factory=list)
+
+
+@dataclass
+class Segment:
+    """A stretch of captured code, from a function's start or a break to its return or the next break."""
+
+    name: str
+    filename: str
+    line: int
+    calls: int = 0
+    seconds: float = 0.0
+    guards: list[str] = field(default_factory=list)
+    bytecode: list[Line] = field(default_factory=list)
+    resumes: int | None = None  # With `ends_in`: an index into `Document.breaks`.
+    ends_in: int | None = None
+    graph: Graph | None = None
+
+
+@dataclass
+class Fix:
+    """Source that would avoid a break: `after` replaces `before`, which begins at `line` of the break's file."""
+
+    line: int
+    before: str
+    after: str
+    caveat: str = ""
+
+
+@dataclass
+class Break:
+    filename: str
+    line: int
+    reason: str
+    hint: str = ""
+    stack: tuple[int, ...] = ()  # Indices into `Document.places`.
+    instruction: str = ""
+    live: dict[str, str] = field(default_factory=dict)
+    count: int = 0
+    fix: Fix | None = None
+
+
+@dataclass
+class Recompile:
+    function: str
+    filename: str
+    line: int
+    reason: str
+    cause: str = ""  # Recompiles with the same cause have the same remedy.
+    remedy: str = ""
+
+
+@dataclass
+class Measurement:
+    segment: int
+    id: str  # Of a launch or library call, or "compiled" or "eager" for the whole graph.
+    name: str
+    kind: str  # "kernel", "library", "fallback" or "graph".
+    median_us: float
+    spread_us: float = 0.0
+    bytes: int = 0
+    flops: int = 0  # Arithmetic operations, where they are known.
+
+
+@dataclass
+class Timing:
+    device: str = ""
+    peak_bandwidth: float = 0.0  # Bytes a second, measured.
+    expected: int = 0  # How many measurements there will be when all are in.
+    measurements: list[Measurement] = field(default_factory=list)
+
+
+@dataclass
+class Run:
+    """Where the wall-clock time of the real run went. `compiling`, `compiled` and `waiting` are parts of `seconds`."""
+
+    seconds: float = 0.0
+    compiling: float = 0.0
+    compiled: float = 0.0  # In compiled code: guards, graphs and the Python at their breaks.
+    waiting: float = 0.0  # For a loop's next item.
+    iterations: int = 0
+    outcome: str = "finished"  # Or "running", "interrupted" or "raised".
+
+
+@dataclass
+class Advice:
+    text: str
+    evidence: str = ""  # The name of the pane that shows why.
+    index: int = 0  # Which break, or which measurement.
+
+
+@dataclass
+class Verdict:
+    headline: str = ""
+    detail: str = ""
+    tone: str = "plain"  # Or "good" or "warning".
+    advice: list[Advice] = field(default_factory=list)
+
+
+@dataclass
+class Document:
+    engine: str = "lab"
+    title: str = ""
+    settings: dict[str, str] = field(default_factory=dict)  # Options and versions.
+    verdict: Verdict = field(default_factory=Verdict)
+    files: list[SourceFile] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
+    origins: list[Origin] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+    breaks: list[Break] = field(default_factory=list)
+    recompiles: list[Recompile] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    run: Run | None = None
+    timing: Timing = field(default_factory=Timing)
+    show: tuple[str, ...] = ()  # The panes to open with. By default the explorer chooses.
+    nothing_compiled: str = ""  # Why there is no graph, where that is known.
+    keep_with: str = ""  # A line of code that compiles the same thing outside the explorer.
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [segment.graph for segment in self.segments if segment.graph]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [kernel for graph in self.graphs for kernel in graph.kernels]
+
+    def listings(self) -> Iterator[tuple[str, list[Line]]]:
+        """Every list of lines, with its language."""
+        yield from (("text", segment.bytecode) for segment in self.segments)
+        yield from ((stage.language, stage.lines) for graph in self.graphs for stage in graph.stages)
+        yield from ((kernel.language, kernel.text) for kernel in self.kernels)
+
+    def outline(self) -> Document:
+        """The same without the stages and the source, which are nearly all of its size."""
+        segments = [
+            replace(segment, guards=[], bytecode=[], graph=segment.graph and replace(segment.graph, stages=[]))
+            for segment in self.segments
+        ]
+        return replace(self, segments=segments, files=[replace(file, lines=[]) for file in self.files], origins=[])
+
+    def label(self, filename: str, line: int) -> str:
+        """Such as "model.py:14"."""
+        name = next((file.label for file in self.files if file.name == filename), filename)
+        return f"line {line}" if name == "Cell" else f"{name}:{line}"

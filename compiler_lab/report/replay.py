@@ -1,0 +1,33 @@
+"""Running a compiled graph again on its recorded inputs, without a trace on the user's tensors or generators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from compiler_lab.ir.boundary import copy_with_strides
+from compiler_lab.report.agreement import difference
+from compiler_lab.runtime.executor import Executable
+
+
+@contextmanager
+def replaying(executable: Executable, inputs: Sequence[Any]) -> Iterator[list[Any]]:
+    """The inputs, with a copy in place of each that the graph writes to."""
+    copies = list(inputs)
+    for position in executable.written:
+        copies[position] = copy_with_strides(inputs[position].detach(), inputs[position].stride())
+    with torch.random.fork_rng(list(executable.gpus)), executable.modes.restored():
+        yield copies
+
+
+def disagreement(executable: Executable, inputs: Sequence[Any]) -> str | None:
+    """How the generated code's outputs and writes differ from those of the captured graph run eagerly."""
+    results = []
+    for run in (executable.run, executable.eager):
+        with replaying(executable, inputs) as copies:
+            outputs = list(run(*copies))
+            results.append({"output": outputs, "written input": [copies[at] for at in executable.written]})
+    return difference(results[0], results[1])

@@ -1,0 +1,172 @@
+"""`Report`: what a user holds. It is a view of a document, plus the live objects if it was made in this process."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from compiler_lab.report import codec, pages, text
+from compiler_lab.report.document import VERSION, Break, Document, Measurement, Recompile
+from compiler_lab.report.privacy import censor_for
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule
+
+    from compiler_lab.capture.history import Segment
+    from compiler_lab.report.stopwatch import Stopwatch
+
+MIME_TYPE = "application/vnd.compiler-lab.report+json"
+
+
+@dataclass(frozen=True)
+class Graph:
+    name: str
+    calls: int
+    stages: dict[str, str] = field(repr=False)  # Each stage's printed form, by its name.
+    fx: GraphModule | None = field(repr=False)  # None in a report that was loaded.
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    language: str
+    phase: str
+    runs: bool
+    source: str = field(repr=False)
+    lines: set[tuple[str, int]] = field(repr=False)
+    assembly: dict[str, str] = field(repr=False)
+
+
+class Report:
+    """Everything that one compilation did. It comes from `explain`, `report_of`, `load` or `%%compile -o NAME`."""
+
+    def __init__(
+        self,
+        document: Document,
+        result: Any = None,
+        segments: Sequence[Segment] = (),
+        stopwatch: Stopwatch | None = None,
+    ) -> None:
+        self.result = result
+        self._document = document
+        self._segments = segments
+        self._stopwatch = stopwatch
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [
+            Graph(
+                segment.name,
+                segment.calls,
+                {stage.name: "".join(f"{line.text}\n" for line in stage.lines) for stage in segment.graph.stages},
+                self._segments[index].fx if self._segments else None,
+            )
+            for index, segment in enumerate(self._document.segments)
+            if segment.graph
+        ]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        places, origins = self._document.places, self._document.origins
+        return [
+            Kernel(
+                kernel.name,
+                kernel.language,
+                kernel.phase,
+                kernel.runs,
+                "".join(f"{line.text}\n" for line in kernel.text),
+                {(places[at].filename, places[at].line) for origin in kernel.origins for at in origins[origin].stack},
+                dict(kernel.assembly),
+            )
+            for kernel in self._document.kernels
+        ]
+
+    @property
+    def breaks(self) -> list[Break]:
+        return list(self._document.breaks)
+
+    @property
+    def recompiles(self) -> list[Recompile]:
+        return list(self._document.recompiles)
+
+    @property
+    def library_calls(self) -> list[str]:
+        return [name for graph in self._document.graphs for name in graph.library_calls]
+
+    @property
+    def fallbacks(self) -> list[str]:
+        return [name for graph in self._document.graphs for name in graph.fallbacks]
+
+    @property
+    def errors(self) -> list[str]:
+        return list(self._document.errors)
+
+    @property
+    def notes(self) -> list[str]:
+        """Whatever else ran eagerly or may differ from eager, and why."""
+        return list(self._document.notes)
+
+    @property
+    def timings(self) -> list[Measurement]:
+        """What has been measured so far."""
+        return list(self._document.timing.measurements)
+
+    def measure(self, seconds: float = 5.0) -> list[Measurement]:
+        """Replay the graphs on their recorded inputs for up to about `seconds`, and return `timings`."""
+        if self._stopwatch is None:
+            raise ValueError("This report holds no inputs to replay. Reports from explain() and %%compile do.")
+        self._stopwatch.advance(seconds)
+        return self.timings
+
+    def why_not_fused(self, a: str, b: str) -> str:
+        """Why two operations are not in one kernel. Name each by its prim, variable, fusion group or kernel."""
+        from compiler_lab.report.questions import why_not_fused
+
+        return why_not_fused(self._document, self._segments, a, b)
+
+    def to_json(self) -> str:
+        return codec.dumps(self._document, censor_for(self._document))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `.json`, or one `.html` page that needs no network."""
+        path = Path(path)
+        check_suffix(path)
+        content = self.to_json()
+        if path.suffix.lower() == ".html":
+            if pages.bundle("page.js") is None:
+                warnings.warn("The viewer is not built, so the page is a summary. Run `make extension`.", stacklevel=2)
+            content = pages.page(codec.loads(content), codec.pack(content))
+        path.write_text(content, encoding="utf-8", errors="backslashreplace")
+
+    def __repr__(self) -> str:
+        return text.summary(self._document)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        """Each front end shows the richest of these that it knows."""
+        censor = censor_for(self._document)
+        outline = codec.censored(self._document.outline(), censor)
+        return {
+            MIME_TYPE: {"version": VERSION, "gzip": codec.pack(codec.dumps(self._document, censor))},
+            "text/html": pages.summary(outline),
+            "text/plain": text.summary(outline),
+        }
+
+
+def check_suffix(path: Path) -> None:
+    if path.suffix.lower() not in (".json", ".html"):
+        raise ValueError(f"Cannot save a report as {path.name!r}. The name must end in .json or .html.")
+
+
+def load(path: str | os.PathLike[str]) -> Report:
+    """Open a report that `Report.save` wrote, in either form. Nothing in the file is executed."""
+    with open(path, "rb") as file:
+        content = file.read(codec.MAX_BYTES + 1)
+    try:
+        packed = pages.packed_in(content)
+        return Report(codec.loads(content if packed is None else codec.unpack(packed)))
+    except codec.ReportError as error:
+        raise codec.ReportError(f"{path}: {error}") from None

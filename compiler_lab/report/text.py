@@ -1,0 +1,43 @@
+"""A report in a few lines of plain text, for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+
+from compiler_lab.report.document import Document
+from compiler_lab.report.verdict import duration, plural
+
+_MOST = 5  # Of each kind.
+
+
+def summary(document: Document) -> str:
+    lines = [f"Compiler Lab: {document.verdict.headline}", document.verdict.detail]
+    sections = (
+        ("error", document.errors),
+        ("break", [f"{document.label(b.filename, b.line)}: {b.reason} {b.hint}" for b in document.breaks]),
+        ("recompile", [f"{r.function}: {r.reason}" for r in document.recompiles]),
+        ("note", document.notes),
+        ("fallback", sorted({name for graph in document.graphs for name in graph.fallbacks})),
+        ("kernel", list(_kernels(document))),
+    )
+    for kind, items in sections:
+        lines += (f"  {kind:<10}{' '.join(item.split())}" for item in islice(items, _MOST))
+        if len(items) > _MOST:
+            lines.append(f"  {'':<10}and {len(items) - _MOST} more")
+    # Control characters in the user's text must not reach the terminal as commands.
+    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines if line)
+
+
+def _kernels(document: Document) -> Iterator[str]:
+    times = {(m.segment, m.id): m.median_us for m in document.timing.measurements}
+    for index, segment in enumerate(document.segments):
+        for kernel in segment.graph.kernels if segment.graph else ():
+            facts = [kernel.language, kernel.target]
+            if not kernel.runs:
+                facts.append("not run")
+            elif all((index, group) in times for group in kernel.groups):
+                facts.append(duration(sum(times[index, group] for group in kernel.groups) / 1e6))
+            if len(kernel.groups) > 1:
+                facts.append(plural(len(kernel.groups), "call"))
+            yield f"{kernel.name} ({', '.join(facts)})"

@@ -1,0 +1,118 @@
+"""The first thing that a reader sees: what happened in one line, and at most three things to do next.
+
+Every figure is measured. A replayed speed is always labelled as that of the graphs alone, because the
+replay leaves out the guards and the Python around them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+
+from compiler_lab.report.document import Advice, Document, Verdict
+
+_NOISE = 0.05  # A smaller change in speed is not claimed.
+_OUTCOMES = {"running": "Still running", "interrupted": "Interrupted", "raised": "Stopped by an exception"}
+
+
+def judge(document: Document) -> Verdict:
+    advice = list(islice(_advice(document), 3))
+    if not document.graphs:
+        headline = "Nothing was compiled."
+        reason = document.nothing_compiled or "No tensor work was found."
+        return Verdict(headline, reason, "warning" if document.errors else "plain", advice)
+    compiled, eager = _replayed(document, "compiled"), _replayed(document, "eager")
+    headline, detail = _counts(document), _run_summary(document)
+    faster = compiled > 0 and eager > compiled * (1 + _NOISE)
+    if compiled > 0 and eager > 0:
+        speed = f"{eager / compiled:.1f}\N{MULTIPLICATION SIGN} as fast as" if faster else "no faster than"
+        headline += f": {speed} eager (graphs only)"
+        detail.append(_payback(document, compiled, eager) if faster else "Compiling will not help here.")
+        if faster and document.keep_with and len(advice) < 3:
+            advice.append(Advice(f"Keep the speed-up in your own code with `{document.keep_with}`.", "timing", -1))
+    troubled = document.errors or document.breaks or not all(graph.generated for graph in document.graphs)
+    return Verdict(headline, " ".join(detail), "warning" if troubled else "good" if faster else "plain", advice)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{seconds * scale:,.{1 if seconds * scale < 100 else 0}f} {unit}"
+
+
+def _counts(document: Document) -> str:
+    # A kernel may be there in two languages. It is counted in the one that its graph uses first.
+    kernels = sum(max(Counter(k.language for k in graph.kernels).values(), default=0) for graph in document.graphs)
+    parts = [plural(len(document.graphs), "graph"), plural(kernels, "kernel")]
+    if calls := sum(len(graph.library_calls) for graph in document.graphs):
+        parts.append(plural(calls, "library call"))
+    parts.append(plural(len(document.breaks), "graph break") if document.breaks else "no graph breaks")
+    return ", ".join(parts)
+
+
+def _replayed(document: Document, kind: str) -> float:
+    """Microseconds for this run's calls of every generated graph, or 0 until all of them are measured."""
+    times = {m.segment: m.median_us for m in document.timing.measurements if m.id == kind}
+    ran = [(index, s.calls) for index, s in enumerate(document.segments) if s.calls and s.graph and s.graph.generated]
+    return sum(times[index] * calls for index, calls in ran) if all(index in times for index, _ in ran) else 0.0
+
+
+def _payback(document: Document, compiled_us: float, eager_us: float) -> str:
+    calls = max(document.run.iterations if document.run else 1, 1)
+    stages = sum(stage.seconds for graph in document.graphs for stage in graph.stages)
+    cost = stages + sum(segment.seconds for segment in document.segments)
+    needed = math.ceil(cost / ((eager_us - compiled_us) / calls / 1e6))
+    return f"The compile is repaid after {plural(needed, 'iteration' if calls > 1 else 'call')}."
+
+
+def _run_summary(document: Document) -> list[str]:
+    run = document.run
+    if run is None:
+        return []
+    rest = max(run.seconds - run.compiling - run.compiled - run.waiting, 0.0)
+    parts = (("compiling", run.compiling), ("in compiled code", run.compiled), ("waiting for data", run.waiting))
+    split = [f"{duration(seconds)} {name}" for name, seconds in (*parts, ("other Python", rest)) if seconds >= 1e-6]
+    loop = f" and {plural(run.iterations, 'iteration')}" if run.iterations else ""
+    state = f"{_OUTCOMES[run.outcome]} after" if run.outcome in _OUTCOMES else "The run took"
+    return [f"{state} {duration(run.seconds)}{loop}: {', '.join(split)}."]
+
+
+def _advice(document: Document) -> Iterator[Advice]:
+    """In order of importance."""
+    if document.errors:
+        yield Advice(f"The compiler failed and your code ran eagerly: {_first_line(document.errors[0])}", "details")
+    if document.breaks:
+        index, stop = max(enumerate(document.breaks), key=lambda entry: entry[1].count)
+        yield Advice(f"Graph break at {document.label(stop.filename, stop.line)}. {stop.reason}", "breaks", index)
+    if document.recompiles:
+        cause, count = Counter(recompile.cause for recompile in document.recompiles).most_common(1)[0]
+        yield Advice(f"{cause}, which cost {plural(count, 'recompile')}.", "recompiles")
+    if document.notes:
+        yield Advice(_first_line(document.notes[0]), "details")
+    if fallbacks := sorted({name for graph in document.graphs for name in graph.fallbacks}):
+        yield Advice(f"These ran eagerly for want of a lowering: {', '.join(fallbacks)}.", "details")
+    run = document.run
+    if run and run.waiting > (run.seconds - run.compiling) / 2:
+        yield Advice("Most of the loop's time is spent waiting for data. Speed up the loader first.", "details")
+    yield from _costliest(document)
+
+
+def _costliest(document: Document) -> Iterator[Advice]:
+    timing = document.timing
+    totals: dict[str, float] = {}
+    for step in timing.measurements:
+        if step.kind != "graph":
+            totals[step.name] = totals.get(step.name, 0.0) + step.median_us * document.segments[step.segment].calls
+    if len(totals) > 1 and len(timing.measurements) >= timing.expected and sum(totals.values()) > 0:
+        name = max(totals, key=totals.__getitem__)
+        index = next(index for index, step in enumerate(timing.measurements) if step.name == name)
+        yield Advice(f"`{name}` takes {totals[name] / sum(totals.values()):.0%} of the graphs' time.", "timing", index)
+
+
+def _first_line(text: str) -> str:
+    return text.strip().partition("\n")[0]
