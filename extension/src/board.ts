@@ -3,7 +3,7 @@
 import { fill, h, iconButton, Signal } from "./dom";
 import { type Pane, type PaneKind } from "./panes/pane";
 
-const NARROWEST_PANE = 250;
+const NARROWEST_PANE = 235;
 const SMALLEST_SHARE = 0.15;
 
 export class Board {
@@ -74,7 +74,7 @@ export class Board {
         }),
         iconButton("close", `Close ${title}`, () => this.toggle([name])),
       );
-      const about = h("div", { class: "cl-summary", title: summary }, h("span", {}, summary));
+      const about = h("div", { class: "cl-summary", title: summary, tabindex: -1 }, h("span", {}, summary));
       const frame = h(
         "section",
         { class: "cl-pane", "data-pane": name, "aria-label": title },

@@ -31,6 +31,7 @@ const kernel = object({
   runs: flag(true),
   target: text("cpu"),
   assembly: table(string),
+  launch: table(number),
 });
 const decision = object({ outcome: string, rule: string, reason: string, nodes: strings, bytes_saved: number });
 const graph = object({

@@ -14,7 +14,7 @@ import { catalogue } from "./panes/catalogue";
 import { rowOfCost } from "./panes/timing";
 
 const MAIN_STAGES = ["source", "bytecode", "fx", "prims", "fuse"];
-const BEHIND_MORE = ["guards", "recompiles", "why", "passes", "details"];
+const TOOLS = ["recompiles", "why", "passes", "details"];
 
 export class Explorer {
   readonly element: HTMLElement;
@@ -49,7 +49,7 @@ export class Explorer {
         onkeydown: (event: KeyboardEvent) => this.onKey(event),
         onpointerdown: (event: PointerEvent) => this.onPointer(event),
       },
-      h("header", "cl-header", this.verdict, worthExploring && actions),
+      h("header", "cl-header", worthExploring && actions, this.verdict),
       ...(worthExploring || errors.length || notes.length ? [this.strip, this.board.element] : []),
     );
     this.board.changed.connect(() => this.drawStrip());
@@ -128,8 +128,9 @@ export class Explorer {
   private drawStrip(): void {
     const focused = this.element.querySelector<HTMLElement>("[data-chip]:focus")?.dataset.chip;
     const { sheets, report, times, timingState, connected } = this.model;
+    const { open } = this.board;
     const stages = sheets
-      .filter(({ name }) => ![...BEHIND_MORE, ...this.kernelPanes].includes(name))
+      .filter(({ name }) => MAIN_STAGES.includes(name) || (open.includes(name) && !this.kernelPanes.includes(name)))
       .map(({ name, title, count }) => this.chip(title, count || "", [name]));
     const kernels = this.model.sheet(this.kernelPanes[0] ?? "");
     const replayed = sum(report.segments.map((_, index) => times.of(index, "compiled")?.median_us ?? 0));
@@ -151,13 +152,14 @@ export class Explorer {
   }
 
   private drawMenu(): void {
-    const counts = new Map([
-      ["guards", this.model.sheet("guards")?.count],
-      ["recompiles", this.model.report.recompiles.length],
-    ]);
-    const items: Child[] = this.board.kinds
-      .filter(({ name }) => BEHIND_MORE.includes(name))
-      .map(({ name, title }) => this.chip(title, counts.get(name) ?? "", [name]));
+    const { sheets, report } = this.model;
+    const stages = sheets
+      .filter(({ name }) => ![...MAIN_STAGES, ...this.kernelPanes].includes(name))
+      .map(({ name, title, count }) => this.chip(title, count, [name]));
+    const tools = this.board.kinds
+      .filter(({ name }) => TOOLS.includes(name))
+      .map(({ name, title }) => this.chip(title, name === "recompiles" ? report.recompiles.length : "", [name]));
+    const items: Child[] = [...stages, h("hr"), ...tools];
     const { openInPanel } = this.model.host;
     fill(this.menu, [...items, openInPanel && button("Open in a panel", openInPanel, { class: "cl-chip" })]);
   }

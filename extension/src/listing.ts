@@ -7,8 +7,10 @@ import { type Row } from "./sheets";
 
 const ROW_HEIGHT = 18; // As in style.css.
 const SPARE_ROWS = 8;
+const CONTEXT_ROWS = 3; // Shown above a row that is scrolled to.
+const ENOUGH_IN_VIEW = 3;
 const LONGEST_ROW = 2000;
-const STYLES = new Set(["added", "removed", "absorbed", "heading", "plain", "gap"]);
+const STYLES = new Set(["added", "removed", "absorbed", "heading", "plain", "gap", "fold"]);
 let listings = 0;
 
 export class Listing {
@@ -19,8 +21,8 @@ export class Listing {
   private canvas = h("div", "cl-canvas");
   private window = h("div", "cl-window");
   private cursor = -1;
-  private wanted: number | null = null; // A row to scroll to, once the list has a size.
-  private scrollTop = 0;
+  private pinned = h("div", { class: "cl-pinned", "aria-hidden": true }); // The heading of the rows in view.
+  private scrollTop = 0; // Kept here too, for while the list has no size.
 
   constructor(
     private model: Model,
@@ -41,6 +43,7 @@ export class Listing {
         onclick: (event: MouseEvent) => this.onClick(event),
         onkeydown: (event: KeyboardEvent) => this.onKey(event),
       },
+      this.pinned,
       this.canvas,
     );
     new ResizeObserver(() => this.onResize()).observe(this.element);
@@ -62,12 +65,12 @@ export class Listing {
     const own = row ? this.rows.indexOf(row) : -1;
     const target = own >= 0 ? own : preferred ? this.rows.indexOf(preferred) : -1;
     if (own >= 0) this.cursor = own;
-    const [first, last] = this.visibleRange();
+    const isMarkedCode = (next: Row) => marked.has(next) && next.mark !== "heading";
+    const code = this.rows.filter(isMarkedCode);
     if (target >= 0) this.reveal(target);
-    else if (!this.visibleRows.some((next) => marked.has(next) && next.mark !== "heading")) {
-      const code = this.rows.findIndex((next) => marked.has(next) && next.mark !== "heading");
-      const any = this.rows.findIndex((next) => marked.has(next));
-      this.reveal(code >= 0 && code - any > last - first - 4 ? code : any);
+    else if (!code[0]) this.reveal(this.rows.findIndex((next) => marked.has(next)));
+    else if (this.visibleRows.filter(isMarkedCode).length < Math.min(code.length, ENOUGH_IN_VIEW)) {
+      this.scrollTo(Math.max(this.rows.indexOf(code[0]) - CONTEXT_ROWS, 0));
     }
     this.draw();
   }
@@ -85,13 +88,11 @@ export class Listing {
     }
   }
 
-  reveal(index: number): void {
+  private reveal(index: number): void {
     const [first, last] = this.visibleRange();
-    if (index < 0 || (index >= first && index < last)) return;
-    if (!this.element.clientHeight) this.wanted = index;
-    else if (index === last) this.element.scrollTop += ROW_HEIGHT;
-    else this.element.scrollTop = (index - (this.rows[index]?.mark === "heading" ? 0 : 2)) * ROW_HEIGHT;
-    if (this.element.clientHeight) this.scrollTop = this.element.scrollTop;
+    const pinned = first > 0 ? 1 : 0; // The top row may be under a pinned heading.
+    if (index < 0 || (index >= first + pinned && index < last)) return;
+    this.scrollTo(index === last && last > first ? first + 1 : Math.max(index - CONTEXT_ROWS, 0));
   }
 
   get visibleRows(): Row[] {
@@ -111,6 +112,10 @@ export class Listing {
       this.window,
       this.rows.slice(start, last + SPARE_ROWS).map((row, offset) => this.drawRow(row, start + offset)),
     );
+    const heading = this.rows.slice(0, first).findLast((row) => row.mark === "heading");
+    const pins = heading && this.rows[first]?.mark !== "heading";
+    fill(this.pinned, [pins && this.drawRow(heading, this.rows.indexOf(heading))]);
+    this.pinned.firstElementChild?.removeAttribute("id");
     this.element.setAttribute("aria-activedescendant", this.cursor < 0 ? "" : `${this.id}-${this.cursor}`);
   }
 
@@ -157,8 +162,6 @@ export class Listing {
     if (!this.element.clientHeight) return;
     this.element.scrollTop = this.scrollTop;
     this.element.style.setProperty("--cl-viewport", `${this.element.clientWidth}px`);
-    if (this.wanted !== null) this.reveal(this.wanted);
-    this.wanted = null;
     this.draw();
   }
 

@@ -13,6 +13,7 @@ export interface Row extends Line {
   detail?: string; // Said in grey after a heading.
   place?: string; // In the source: which line this is.
   kernel?: Kernel;
+  fold?: { open: boolean }; // Shared by some rows that can be out of sight, and the row that opens them.
 }
 
 export interface Sheet {
@@ -41,6 +42,7 @@ const SUMMARIES = {
     "Triton lowers it through TTIR and TTGIR to PTX.",
 };
 const GUTTERS = new Map(Object.entries({ added: "+", removed: "−", absorbed: "·" }));
+const MOST_INPUTS_SHOWN = 8;
 const BLANK: Line = { text: "", id: "", inputs: [], parents: [], origins: [], mark: "", colours: "" };
 
 export function placeKey(place: { filename: string; line: number }): string {
@@ -103,10 +105,8 @@ function guards(report: Report): Sheet {
 function stages(report: Report): Sheet[] {
   const all = report.segments.flatMap((segment) => segment.graph?.stages ?? []);
   return [...groupBy(all, (stage) => stage.name)].map(([name, [first]]) => {
-    const rows = bySegment(
-      report,
-      name,
-      ({ graph }) => graph?.stages.find((stage) => stage.name === name)?.lines ?? [],
+    const rows = bySegment(report, name, ({ graph }) =>
+      withInputsFolded(graph?.stages.find((stage) => stage.name === name)?.lines ?? []),
     );
     const count = new Set(rows.filter((row) => row.id).map((row) => nodeKey(row.segment, row.id))).size;
     return { name, title: first?.title ?? name, summary: first?.summary ?? "", count, rows };
@@ -119,7 +119,9 @@ function kernels(report: Report): Sheet[] {
     const rows = report.segments.flatMap(({ graph }, index) =>
       (graph?.kernels ?? [])
         .filter((kernel) => kernel.language === language)
-        .flatMap((kernel) => [kernelHeading(kernel), ...kernel.text].map((line) => ({ ...line, kernel })))
+        .flatMap((kernel) =>
+          [kernelHeading(kernel), ...withPreambleFolded(kernel)].map((line) => ({ ...line, kernel })),
+        )
         .map((fields) => makeRow(language, index, fields)),
     );
     const [title, summary] = language === "cpp" ? ["C++", SUMMARIES.cpp] : ["Triton", SUMMARIES.triton];
@@ -130,6 +132,25 @@ function kernels(report: Report): Sheet[] {
 function kernelHeading({ name, groups, origins, phase }: Kernel): Partial<Row> {
   const facts = [groups.length > 1 && `×${groups.length}`, phase !== "forward" && phase];
   return { text: name, mark: "heading", detail: facts.filter(Boolean).join(" · "), parents: groups, origins };
+}
+
+function withPreambleFolded({ name, text }: Kernel): Partial<Row>[] {
+  const own = text.findIndex((line) => line.text.includes(`${name}(`));
+  const length = text[own - 1]?.text.startsWith("@") ? own - 1 : own;
+  return length > 0 ? folded(text, length, `${plural(length, "line")} of imports and helpers`) : text;
+}
+
+/** A model's graph begins with a line for every weight. */
+function withInputsFolded(lines: Line[]): Partial<Row>[] {
+  const length = lines.findIndex((line) => !line.text.endsWith("= input()"));
+  return length > MOST_INPUTS_SHOWN ? folded(lines, length, plural(length, "input")) : lines;
+}
+
+/** The first `length` lines stay out of sight, behind a row that opens them. */
+function folded(lines: Line[], length: number, label: string): Partial<Row>[] {
+  const fold = { open: false };
+  const opener = { text: `⋯ ${label}`, mark: "fold", fold };
+  return [opener, ...lines.map((line, index) => (index < length ? { ...line, fold } : line))];
 }
 
 function bySegment(report: Report, sheet: string, linesOf: (segment: Segment) => Partial<Row>[]): Row[] {

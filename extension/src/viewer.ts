@@ -70,10 +70,24 @@ export class Viewer {
   }
 
   private mount(element: HTMLElement): void {
-    element.setAttribute("data-lm-suppress-shortcuts", "true"); // Or the notebook would take the arrow keys.
+    keepPlainKeys(element);
     element.classList.add("mathjax_ignore", "tex2jax_ignore");
     fill(this.element, [h("style", {}, style), element]);
   }
+}
+
+/** A notebook would take the arrow keys and letters for itself. It still gets Shift+Enter, Ctrl+S and the like. */
+function keepPlainKeys(element: HTMLElement): void {
+  const suppress = (on: boolean) => element.toggleAttribute("data-lm-suppress-shortcuts", on);
+  const follow = (event: KeyboardEvent) => {
+    const plain = !(event.shiftKey || event.ctrlKey || event.metaKey || event.altKey);
+    suppress(plain);
+    if (plain) event.stopPropagation();
+  };
+  element.addEventListener("keydown", follow);
+  element.addEventListener("keyup", follow);
+  element.addEventListener("focusout", () => suppress(true));
+  suppress(true);
 }
 
 /** The same for two reports that differ only in their times. */

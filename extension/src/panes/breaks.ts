@@ -64,7 +64,9 @@ export class BreaksPane implements Pane {
   private markSegment(index: number, segment: Segment): void {
     const { sheets, links, report } = this.model;
     const rows = sheets.flatMap((sheet) => sheet.rows).filter((row) => row.segment === index);
-    const origins = new Set(segment.graph?.stages[0]?.lines.flatMap((line) => line.origins));
+    const origins = new Set(
+      segment.graph?.stages[0]?.lines.flatMap((line) => (line.inputs.length ? line.origins : [])),
+    );
     const places = [...origins].flatMap((origin) => report.origins[origin]?.stack ?? []).map((at) => report.places[at]);
     const source = places.flatMap((place): Row | [] => (place && links.sourceRow(place)) ?? []);
     this.model.mark(new Set([...rows, ...source]), null, source.at(-1));

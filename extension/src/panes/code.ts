@@ -1,17 +1,18 @@
 /** A pane that shows one sheet: as text that can be searched, and as a picture if its rows form a graph. */
 
-import { type Child, fill, h, icon, iconButton } from "../dom";
+import { type Child, download, fill, h, icon, iconButton } from "../dom";
 import { duration, percent } from "../format";
 import { Listing } from "../listing";
 import { type Model } from "../model";
 import { Picture } from "../picture/picture";
 import { placeKey, type Row, type Sheet } from "../sheets";
-import { type Pane } from "./pane";
+import { type Pane, paragraph, statusArea } from "./pane";
 
 export class CodePane implements Pane {
   readonly body = h("div", "cl-stack");
   readonly tools: Child[];
   protected listing: Listing;
+  protected status = statusArea();
   private picture?: Picture;
   private marks = h("span", "cl-marks");
   private search: HTMLInputElement;
@@ -20,7 +21,12 @@ export class CodePane implements Pane {
     protected model: Model,
     protected sheet: Sheet,
   ) {
-    this.listing = new Listing(model, sheet.title, (row) => badge(model, row));
+    this.listing = new Listing(
+      model,
+      sheet.title,
+      (row) => badge(model, row),
+      (row) => this.choose(row),
+    );
     this.search = h("input", {
       type: "search",
       class: "cl-search",
@@ -33,17 +39,32 @@ export class CodePane implements Pane {
     const drawable = sheet.rows.some((row) => row.inputs.length && !row.kernel);
     const draw = iconButton("picture", "Show as a picture", () => this.togglePicture(draw));
     this.tools = [this.marks, drawable && draw, iconButton("search", "Find", () => this.toggleSearch())];
-    fill(this.body, [this.search, this.listing.element]);
-    this.listing.show(sheet.rows);
+    if (sheet.name === "fx") {
+      this.tools.push(iconButton("download", "Download this graph as a script", () => void this.saveGraph()));
+    }
+    fill(this.body, [this.status, this.search, this.listing.element]);
+    this.listing.show(this.foldedRows());
     model.selected.connect(() => this.followSelection());
     model.updated.connect(() => this.listing.draw());
     this.followSelection();
   }
 
+  protected foldedRows(): Row[] {
+    return this.sheet.rows.filter(({ mark, fold }) => !fold || fold.open !== (mark === "fold"));
+  }
+
+  private choose(row: Row): void {
+    if (row.mark !== "fold" || !row.fold) return this.model.select(row);
+    const top = this.listing.rows.indexOf(this.listing.visibleRows[0] ?? row);
+    row.fold.open = true;
+    this.listing.show(this.foldedRows());
+    this.listing.scrollTo(top);
+  }
+
   protected followSelection(): void {
     const { marked, source } = this.model.selection;
     const isMarked = (row: Row) => marked.has(row);
-    const count = marked.size && this.sheet.rows.filter(isMarked).length;
+    const count = marked.size && this.listing.rows.filter(isMarked).length;
     const next = h(
       "button",
       {
@@ -57,6 +78,27 @@ export class CodePane implements Pane {
     );
     fill(this.marks, [count > 0 && next]);
     this.listing.followSelection(source);
+  }
+
+  /** Do something that needs the kernel, and show the wait or the failure above the listing. */
+  protected async asking(act: () => Promise<unknown>): Promise<void> {
+    fill(this.status, [paragraph("Waiting for the kernel…", "cl-muted cl-padded")]);
+    const problem = await act().then(
+      () => null,
+      (error: Error) => paragraph(error.message, "cl-problem cl-padded"),
+    );
+    fill(this.status, [problem]);
+  }
+
+  /** The selected row, or else the first that is in view. */
+  protected get rowInFocus(): Row | undefined {
+    const visible = this.listing.visibleRows;
+    return visible.find((row) => this.model.selection.marked.has(row)) ?? visible[0] ?? this.sheet.rows[0];
+  }
+
+  private async saveGraph(): Promise<void> {
+    const segment = this.rowInFocus?.segment;
+    await this.asking(async () => download("graph.py", String(await this.model.ask("graph script", { segment }))));
   }
 
   private toggleSearch(): void {
@@ -77,7 +119,7 @@ export class CodePane implements Pane {
     this.picture ??= new Picture(this.model, this.sheet);
     const drawn = this.picture.element.isConnected;
     toggle.setAttribute("aria-pressed", String(!drawn));
-    fill(this.body, [this.search, drawn ? this.listing.element : this.picture.element]);
+    fill(this.body, [this.status, this.search, drawn ? this.listing.element : this.picture.element]);
   }
 }
 

@@ -15,9 +15,16 @@ export function kernelEditor(model: Model, kernel: Kernel, segment: number, clos
   editor.value = original;
   const status = statusArea();
   const which = { segment, name: kernel.name, language: kernel.language };
+  const settings = [...kernel.launch].map(([name, value]) => h("input", { type: "number", min: 1, name, value }));
+
+  /** A launch setting is sent only if it was changed. */
+  function edit(): object {
+    const changed = settings.filter((input) => input.value !== input.defaultValue);
+    return { source: editor.value, ...Object.fromEntries(changed.map((input) => [input.name, input.valueAsNumber])) };
+  }
 
   async function trial(): Promise<Child[]> {
-    const result = readTrial(await model.ask("try", { ...which, source: editor.value }), "the result");
+    const result = readTrial(await model.ask("try", { ...which, edit: edit() }), "the result");
     if (result.line > 0) selectLine(editor, result.line);
     const speed =
       result.median_us > 0 && `${duration(result.median_us)}, against ${duration(result.original_us)} before.`;
@@ -27,8 +34,8 @@ export function kernelEditor(model: Model, kernel: Kernel, segment: number, clos
     ];
   }
 
-  async function keep(source: string | null): Promise<Child[]> {
-    const answer = await model.ask("keep", { ...which, source });
+  async function keep(edit: object | null): Promise<Child[]> {
+    const answer = await model.ask("keep", { ...which, edit });
     return [paragraph(String(answer))];
   }
 
@@ -36,9 +43,10 @@ export function kernelEditor(model: Model, kernel: Kernel, segment: number, clos
     "div",
     "cl-actions",
     liveButton(model, "Run", status, trial),
-    liveButton(model, "Keep", status, () => keep(editor.value)),
+    liveButton(model, "Keep", status, () => keep(edit())),
     liveButton(model, "Revert", status, () => ((editor.value = original), keep(null))),
     button("Close", close),
+    ...settings.map((input) => h("label", {}, `${input.name} `, input)),
   );
   return h("div", "cl-stack", editor, h("div", "cl-padded cl-footer", actions, status));
 }

@@ -6,11 +6,9 @@ import { type Model } from "../model";
 import { makeRow, type Row, type Sheet } from "../sheets";
 import { CodePane } from "./code";
 import { kernelEditor } from "./editor";
-import { paragraph, statusArea } from "./pane";
 
 export class KernelPane extends CodePane {
   private level?: HTMLSelectElement;
-  private status = statusArea();
 
   constructor(model: Model, sheet: Sheet) {
     super(model, sheet);
@@ -28,7 +26,6 @@ export class KernelPane extends CodePane {
       iconButton("edit", "Edit this kernel and try it", () => this.edit()),
       iconButton("download", "Download this kernel as a script", () => void this.save()),
     );
-    this.body.prepend(this.status);
   }
 
   /** To the kernel that does the same work as this one, which may be in the other language. */
@@ -39,9 +36,8 @@ export class KernelPane extends CodePane {
 
   /** The heading of the selected kernel, or else of the one in view. */
   private get current(): (Row & { kernel: Kernel }) | undefined {
-    const { marked } = this.model.selection;
     const headings = this.sheet.rows.filter((row): row is Row & { kernel: Kernel } => row.mark === "heading");
-    const chosen = this.listing.visibleRows.find((row) => marked.has(row)) ?? this.listing.visibleRows[0];
+    const chosen = this.rowInFocus;
     return headings.find((row) => row.kernel === chosen?.kernel) ?? headings[0];
   }
 
@@ -54,7 +50,7 @@ export class KernelPane extends CodePane {
     } else fill(this.status, []);
     const rows = level
       ? this.sheet.rows.flatMap((row) => (row.mark === "heading" ? assembly(row, level) : []))
-      : this.sheet.rows;
+      : this.foldedRows();
     this.listing.show(rows);
     this.listing.scrollTo(rows.indexOf(current));
   }
@@ -70,20 +66,13 @@ export class KernelPane extends CodePane {
     const current = this.current;
     if (!current) return;
     const { kernel, segment } = current;
-    await this.asking(async () => download(`${kernel.name}.py`, String(await this.ask("script", kernel, segment))));
+    await this.asking(async () =>
+      download(`${kernel.name}.py`, String(await this.ask("kernel script", kernel, segment))),
+    );
   }
 
   private ask(request: string, { name, language }: Kernel, segment: number): Promise<unknown> {
     return this.model.ask(request, { segment, name, language });
-  }
-
-  private async asking(act: () => Promise<unknown>): Promise<void> {
-    fill(this.status, [paragraph("Waiting for the kernel…", "cl-muted cl-padded")]);
-    const problem = await act().then(
-      () => null,
-      (error: Error) => paragraph(error.message, "cl-problem cl-padded"),
-    );
-    fill(this.status, [problem]);
   }
 }
 

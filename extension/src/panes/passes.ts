@@ -40,10 +40,10 @@ function diff(model: Model, before: Sheet, after: Sheet): [Row, string][] {
   const result: [Row, string][] = [];
   let shown = 0;
   const removeUpTo = (end: number) => {
-    for (const row of before.rows.slice(shown, end)) if (row.mark !== "heading") result.push([row, "removed"]);
+    for (const row of before.rows.slice(shown, end)) if (!row.mark) result.push([row, "removed"]);
     shown = Math.max(shown, end);
   };
-  for (const row of after.rows) {
+  for (const row of after.rows.filter(({ mark }) => mark !== "fold")) {
     if (row.mark === "heading") removeUpTo(before.rows.findIndex((old) => old.segment >= row.segment));
     const whole = row.id ? model.links.rowsOf(row.segment, row.id) : [row];
     for (const parent of whole[0] === row ? whole.flatMap(model.links.parents) : []) {

@@ -28,15 +28,14 @@ export class WhyPane implements Pane {
     this.draw();
   }
 
-  /** The prim or fusion group that a row stands for. For a source line that is the last prim made from it. */
+  /** The fusion group or the prim that a row stands for. For a source line that is the last prim made from it. */
   private operationOf(row: Row | null): Row | undefined {
-    const { links, selection, sheets } = this.model;
+    const { links, selection } = this.model;
     if (!row) return undefined;
     if (row.kernel && row.mark === "heading") return links.parents(row)[0];
-    if (row.sheet === "prims" || (row.sheet === "fuse" && links.rowsOf(row.segment, row.id)[0] === row)) return row;
-    const prims = sheets.find((sheet) => sheet.name === "prims")?.rows ?? [];
-    const grouped = (prim: Row) => links.children(prim).some((child) => child.sheet === "fuse");
-    return prims.findLast((prim) => selection.marked.has(prim) && grouped(prim));
+    if (row.sheet === "fuse") return links.parents(row)[0] ?? row;
+    const member = this.model.sheet("fuse")?.rows.findLast((next) => next.parents.length && selection.marked.has(next));
+    return member && links.parents(member)[0];
   }
 
   private draw(): void {

@@ -43,10 +43,13 @@ export function operationsOf({ report, links }: Model, sheet: Sheet): Operation[
 /** Open modules from the outside in, for as long as the picture stays small. */
 export function initiallyOpen(operations: Operation[]): Set<string> {
   const open = new Set<string>();
+  const families = new Set<string>(); // Of layers that repeat, only the first is opened.
   for (let grew = true; grew;) {
     grew = false;
-    for (const { opens } of boxesOf(operations, open).slice(0, COMFORTABLE)) {
-      if (!opens || opens.startsWith("fold ")) continue;
+    for (const box of boxesOf(operations, open).slice(0, COMFORTABLE)) {
+      const { opens } = box;
+      if (!opens || opens.startsWith("fold ") || familyOf(box).some((family) => families.has(family))) continue;
+      for (const family of familyOf(box)) families.add(family);
       open.add(opens);
       if (boxesOf(operations, open).length > COMFORTABLE) open.delete(opens);
       else grew = true;
@@ -78,12 +81,15 @@ export function shortName(module: string): string {
   return /[^.]*(\.\d+)?$/.exec(module)?.[0] ?? module;
 }
 
-/** Numbered siblings of the same size are taken to be the same layer again. The first stays on show. */
+/** Numbered siblings of the same size are taken to be the same layer again. */
+function familyOf({ opens, operations }: Box): string[] {
+  return opens && /\.\d+$/.test(opens) ? [`fold ${opens.replace(/\d+$/, "")} ${operations.length}`] : [];
+}
+
+/** The first of a family stays on show. */
 function foldRepeats(boxes: Box[], open: Set<string>): Box[] {
-  const family = ({ opens, operations }: Box) =>
-    opens && /\.\d+$/.test(opens) ? `fold ${opens.replace(/\d+$/, "")} ${operations.length}` : [];
   const folded = new Map<Box, Box | null>();
-  for (const [opens, [, ...repeats]] of groupBy(boxes, family)) {
+  for (const [opens, [, ...repeats]] of groupBy(boxes, familyOf)) {
     const [first, last] = [repeats[0], repeats.at(-1)];
     if (!first || !last || first === last || open.has(opens)) continue;
     const label = `${first.label} … ${last.label} (${repeats.length} alike)`;
