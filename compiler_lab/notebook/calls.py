@@ -76,8 +76,9 @@ def method_purpose(receiver: Guess, name: str, arguments: list[Guess]) -> Purpos
 
 def purpose(callee: Guess, arguments: list[Guess]) -> Purpose:
     tensors = any(argument.has_tensors for argument in arguments)
+    inputs = tensors or any(argument.kind is Kind.BUILT for argument in arguments)  # Such as `next(loader)`.
     if callee.kind is not Kind.OBJECT:
-        return Purpose.MODEL if tensors else Purpose.SET_UP if callee.kind is Kind.BUILT else Purpose.NEUTRAL
+        return Purpose.MODEL if inputs else Purpose.SET_UP if callee.kind is Kind.BUILT else Purpose.NEUTRAL
     function = unwrapped(callee.value)
     name, package = _name_and_package(function)
     owner = function.__self__ if isinstance(function, MethodType) else None
@@ -91,7 +92,7 @@ def purpose(callee: Guess, arguments: list[Guess]) -> Purpose:
         prepares = package.startswith(("torchvision.transforms", "timm.data")) and not tensors
         return Purpose.SET_UP if prepares else Purpose.MODEL
     if isinstance(owner, torch.nn.Module) and (name in ("forward", "__call__") or not hasattr(torch.nn.Module, name)):
-        return Purpose.MODEL if tensors else Purpose.USERS if _is_users(function) else Purpose.SET_UP
+        return Purpose.MODEL if inputs else Purpose.USERS if _is_users(function) else Purpose.SET_UP
     if package.startswith(_SET_UP_PACKAGES) or isinstance(owner, torch.nn.Module) or _is_tokenizer(owner or function):
         return Purpose.SET_UP
     if getattr(builtins, name, None) is function:

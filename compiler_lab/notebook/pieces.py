@@ -1,8 +1,8 @@
 """A stretch of a cell as a function, compiled.
 
-    y = model(**tokenizer(text))          def <module>(input_0):
+    y = model(**tokenizer(text))          def <module>(tokenizer_):
     z = y.softmax(-1)             --->        global y, z
-                                              y = model(**input_0)
+                                              y = model(**tokenizer_)
                                               z = y.softmax(-1)
 
 The function keeps the cell's filename, lines and columns, and its globals are the cell's namespace.
@@ -12,7 +12,9 @@ from __future__ import annotations
 
 import ast
 import copy
+import keyword
 import os
+import re
 from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType
 from typing import Any
@@ -65,7 +67,7 @@ def replaced(node: ast.AST, replacements: dict[ast.AST, ast.AST]) -> Any:
 
 
 def function_of(stretch: Stretch, filename: str, namespace: dict[str, Any]) -> FunctionType:
-    parameters = [f"input_{index}" for index in range(len(stretch.hoisted))]
+    parameters = _parameter_names(stretch)
     loads: dict[ast.AST, ast.AST] = {
         node: ast.Name(name, ast.Load()) for node, name in zip(stretch.hoisted, parameters, strict=True)
     }
@@ -83,6 +85,20 @@ def function_of(stretch: Stretch, filename: str, namespace: dict[str, Any]) -> F
     code = next(constant for constant in module.co_consts if isinstance(constant, CodeType))
     code = code.replace(co_name="<module>", co_qualname="<module>")  # As a traceback names a cell's own code.
     return FunctionType(code, namespace)
+
+
+def _parameter_names(stretch: Stretch) -> list[str]:
+    """They show in graphs and kernels, so each is named after its expression: `Net().eval()` becomes `net`."""
+    taken = {node.id for outer in stretch.nodes for node in ast.walk(outer) if isinstance(node, ast.Name)}
+    names = []
+    for node in stretch.hoisted:
+        words = (word.lower() for word in re.findall(r"[^\W\d]\w*", ast.unparse(node)) if word not in ("torch", "nn"))
+        name = next(words, "given")
+        while name in taken or keyword.iskeyword(name):
+            name += "_"
+        taken.add(name)
+        names.append(name)
+    return names
 
 
 def stored_names(nodes: Iterable[ast.AST]) -> Iterable[str]:

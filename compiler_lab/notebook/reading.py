@@ -192,6 +192,9 @@ class Reader:
 
     def _follow(self, function: Any, call: ast.Call, arguments: list[Guess]) -> Purpose:
         """Judge one of the user's functions by its body: `make_batch()` sets up, and `step()` computes."""
+        arguments = [
+            TENSOR if argument is BUILT else argument for argument in arguments
+        ]  # `next(loader)`, most likely.
         given_tensors = any(argument.has_tensors for argument in arguments)
         body = _body(function) if self.depth < _DEEPEST_CALL else []
         reader = Reader(ChainMap(_closure(function), function.__globals__), depth=self.depth + 1)
