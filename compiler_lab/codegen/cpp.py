@@ -14,12 +14,12 @@ import torch
 
 from compiler_lab.codegen.cpp_helpers import HELPERS
 from compiler_lab.codegen.loops import reduces_columns, transposed_axis
-from compiler_lab.codegen.phases import Phase, Phases
+from compiler_lab.codegen.phases import Phase, Phases, used_by
 from compiler_lab.codegen.writer import ATOM, LOOSE, SUM, Text, Writer, spelled
 from compiler_lab.fuse.inline import COMBINE, identity
 from compiler_lab.ir.graph import Node
 from compiler_lab.ir.listing import Line
-from compiler_lab.ir.loops import Buffer, Loop, Scalar, Store, average_step, extent, row_major, volume
+from compiler_lab.ir.loops import Buffer, Loop, Scalar, Store, average_step, dot, extent, row_major, volume
 from compiler_lab.ir.sizes import Atom, hint
 from compiler_lab.prims.elementwise import HEAVY
 from compiler_lab.prims.spelling import choose
@@ -44,7 +44,7 @@ _KEYWORDS = (
     "return short signed sizeof static static_assert static_cast struct switch template this thread_local throw true "
     "try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor xor_eq "
     "char8_t char16_t char32_t linux unix i386 HAVE_LIBMVEC threads failed lane"
-).split()
+)
 
 _WORTH_THREADS = 100_000  # Operations. Below this, waking the threads takes longer than the work.
 _TILE, _LANES, _STRETCH = 64, 256, 4096
@@ -63,7 +63,7 @@ class _Printer(Writer):
 
     def __init__(self, name: str, loop: Loop, shared: Mapping[Buffer, Buffer]) -> None:
         parameters = [buffer for buffer in loop.buffers() if buffer not in shared]
-        super().__init__(loop, parameters, [*_KEYWORDS, *HELPERS, name])
+        super().__init__(loop, parameters, [*_KEYWORDS.split(), *HELPERS, name])
         self.pointers |= {buffer: self.pointers[owner] for buffer, owner in shared.items()}
         self.phases, self.columns = Phases(loop), reduces_columns(loop)
         self.checks = any(store.buffer is None for store in loop.stores)
@@ -207,7 +207,8 @@ class _Printer(Writer):
 
         clauses = [f"reduction({_OPERATORS[x.detail]} : {self.variable(x)})" for x in phase.reductions]
         clauses += [f"reduction(| : {flag})" for flag in flags.values()]
-        place = self.index(sum(x.expr * n for x, n in zip(self.loop.reduced, self._row_strides(), strict=True)))
+        row = self.loop.reduced
+        place = self.index(dot([x.expr for x in row], row_major([extent(x) for x in row])))
         axes = [*self.loop.reduced, *self.loop.outer[-1:] * self.columns]
         with self._loops(axes, self.columns or running == phase.reductions, [] if self.columns else clauses):
             self.define(body)
@@ -223,21 +224,13 @@ class _Printer(Writer):
         self.texts |= {scalar: Text(f"{array}[{place}]") for scalar, array in arrays.items()}
         return remembered
 
-    def _row_strides(self) -> Sequence[object]:
-        return row_major([extent(axis) for axis in self.loop.reduced])
-
     def _worth_keeping(self, body: list[Scalar], kept: list[Scalar], later: list[Phase]) -> list[Scalar]:
         """The costly values of this sweep that a later one would compute again."""
         length = volume(self.loop.reduced)
         if self.columns or not isinstance(length, int) or length > _MOST_KEPT:
             return []
         costly = [x for x in body if x.kind == "apply" and x.detail.cost >= HEAVY]
-        again = {
-            x
-            for phase in later
-            for item in (*self.phases.sweep(phase, kept + costly), *phase.stores)
-            for x in item.uses
-        }
+        again = {x for phase in later for x in used_by([*self.phases.sweep(phase, kept + costly), *phase.stores])}
         chosen = [x for x in costly if x in again][: max(4 - len(kept), 0)]
         self.keep_named(chosen)
         return chosen
@@ -266,7 +259,7 @@ class _Printer(Writer):
             self.line(
                 f"{TYPES[self._accumulator_dtype(scalar)]} {self.variable(scalar)} = {starts[scalar]};", scalar.node
             )
-            if scalar.detail in ("max", "min") and scalar.dtype.is_floating_point:
+            if scalar.kind == "reduce" and scalar.detail in ("max", "min") and scalar.dtype.is_floating_point:
                 flags[scalar] = self.names.fresh("saw_nan")
                 self.line(f"int {flags[scalar]} = 0;", scalar.node)
         return flags
@@ -283,7 +276,7 @@ class _Printer(Writer):
         target, term = self._place(scalar), self.texts[scalar.operands[0]]
         if scalar.detail in ("sum", "prod"):
             self.line(f"{target} {_OPERATORS[scalar.detail]}= {term.code};", scalar.node, *term.nodes)
-        elif self.columns:
+        elif self.columns or scalar.kind == "scan":
             self.line(f"{target} = {COMBINE[scalar.detail].name}({target}, {term.code});", scalar.node, *term.nodes)
         else:
             value, sign = term.within(ATOM), ">" if scalar.detail == "max" else "<"
@@ -302,7 +295,9 @@ class _Printer(Writer):
             dtype = store.buffer.type.dtype
             code = value.code if dtype == store.value.dtype else f"to_{TYPES[dtype]}({value.code})"
             place = f"{self.pointers[store.buffer]}[{self.index(store.index)}]"
-            self.line(f"{place} {'+=' if store.add else '='} {code};", store.node, *value.nodes)
+            if store.add in ("max", "min"):
+                code = f"{COMBINE[store.add].name}({place}, {code})"
+            self.line(f"{place} {'+=' if store.add == 'sum' else '='} {code};", store.node, *value.nodes)
 
     def assign(self, scalar: Scalar, text: Text, nodes: tuple[Node, ...]) -> str:
         if scalar.kind == "scan":

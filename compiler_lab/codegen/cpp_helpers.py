@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from compiler_lab.prims import random
 
-_UNARY = "sqrt floor ceil trunc rint lgamma".split()
-_BINARY = "copysign nextafter fmod".split()
+_UNARY = ["sqrt", "floor", "ceil", "trunc", "rint", "lgamma"]
+_BINARY = ["copysign", "nextafter", "fmod"]
 # glibc's libmvec has vector forms of these, accurate to four units in the last place.
 VECTOR_UNARY = (
-    "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc".split()
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "sin", "cos", "tan"),
+    *("asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
-VECTOR_BINARY = "pow atan2 hypot".split()
+VECTOR_BINARY = ["pow", "atan2", "hypot"]
 
 HELPERS: dict[str, str] = {
     "int64": "using int64 = long long;",

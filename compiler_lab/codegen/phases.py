@@ -1,6 +1,8 @@
 """The order of work in a kernel that reduces. A softmax takes three sweeps over each row:
 
-    sweep: top = max(x)   |   sweep: total = sum(exp(x - top))   |   scale = 1 / total; sweep: out = exp(x - top) * scale
+    sweep: top = max(x)
+    sweep: total = sum(exp(x - top))
+    scale = 1 / total; sweep: out = exp(x - top) * scale
 
 What does not vary along the row is computed once, between sweeps.
 """
@@ -19,6 +21,10 @@ class Phase:
     before: list[Scalar]  # Once for each row.
     reductions: list[Scalar]  # What the sweep accumulates.
     stores: list[Store]  # What the sweep writes.
+
+
+def used_by(items: Iterable[Scalar | Store]) -> list[Scalar]:
+    return [scalar for item in items for scalar in item.uses]
 
 
 class Phases:
@@ -48,7 +54,7 @@ class Phases:
 
     def sweep(self, phase: Phase, kept: Collection[Scalar] = ()) -> list[Scalar]:
         """What a phase computes for each element, given that `kept` are remembered from earlier sweeps."""
-        return self.needed([x for item in (*phase.reductions, *phase.stores) for x in item.uses], kept)
+        return self.needed(used_by([*phase.reductions, *phase.stores]), kept)
 
     def needed(self, results: Iterable[Scalar], kept: Collection[Scalar] = ()) -> list[Scalar]:
         wanted = set(results)

@@ -108,9 +108,11 @@ class Inliner:
             store = Store(None, 0, self.value(node.args[0], member.index), node)
         elif member.role == "scatter":
             assert buffer is not None
-            _, coordinates, values, add = node.args
+            _, coordinates, values, combine = node.args
             address = buffer.address(self._coordinates(node, coordinates, buffer.type.shape, member.index, None))
-            store = Store(buffer, address, self.value(values, member.index), node, self._positions_in(address), add)
+            combine = "sum" if combine is True else combine or ""
+            value = self.value(values, member.index)
+            store = Store(buffer, address, value, node, self._positions_in(address), combine)
         else:
             assert buffer is not None
             value = (self._compute if member.role == "compute" else self.value)(node, member.index, None)

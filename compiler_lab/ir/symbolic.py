@@ -181,6 +181,10 @@ class _Node:
     def is_constant(self) -> bool:
         raise NotImplementedError
 
+    def value(self, *where: Any) -> Any:
+        """What it is in this call, guarded. PyTorch passes the file and line that ask."""
+        raise NotImplementedError
+
     def wrap_int(self, value: int) -> IntNode:
         return IntNode(self.env, value)
 
@@ -207,7 +211,7 @@ def _comparison(relation: Relation, swap: bool = False) -> Callable[[IntNode, In
     return lambda a, b: BoolNode(a.env, Condition(b.expr - a.expr if swap else a.expr - b.expr, relation))
 
 
-def _on_values(compute: Callable[..., Any]) -> Callable[..., Any]:
+def _on_values(compute: Any) -> Callable[..., Any]:
     """A method that makes its operands constants, by guards, and computes on their values."""
 
     def method(*nodes: Any) -> Any:

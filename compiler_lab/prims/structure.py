@@ -163,9 +163,17 @@ def gather(x: Value, coordinates: Coordinates) -> TensorType:
     return _like(x, _index_shape(x, coordinates))
 
 
-@prim(lambda x, at, values, add: x.index_put(_positions(x, at, values.shape), values, accumulate=add))
-def scatter(x: Value, coordinates: Coordinates, values: Value, add: bool) -> TensorType:
-    """`x`, with `values` stored at, or added to, the given coordinates."""
+def _scatter(x: Tensor, coordinates: Sequence[Any], values: Tensor, combine: str) -> Tensor:
+    at = _positions(x, coordinates, values.shape)
+    if combine not in ("max", "min"):
+        return x.index_put(at, values, accumulate=bool(combine))
+    flat = torch.arange(x.numel(), device=x.device).view(x.shape)[at].flatten()
+    return x.flatten().scatter_reduce(0, flat, values.flatten(), f"a{combine}").view(x.shape)
+
+
+@prim(_scatter)
+def scatter(x: Value, coordinates: Coordinates, values: Value, combine: str) -> TensorType:
+    """`x`, with `values` stored at the coordinates, or combined with what is there by "sum", "max" or "min"."""
     _require(len(_index_shape(x, coordinates)) == values.ndim and values.dtype == x.dtype, "bad values to scatter")
     return _like(x)
 
@@ -206,9 +214,15 @@ def deviation(x: Value, dims: Sequence[int]) -> TensorType:
     return _reduced(x, dims)
 
 
-@prim(lambda x, kind, dim: getattr(torch, f"cum{kind}")(x, dim, dtype=x.dtype))
+def _scan(x: Tensor, kind: str, dim: int) -> Tensor:
+    running = getattr(torch, f"cum{kind}")(x, dim)
+    values: Tensor = running.values if kind in ("max", "min") else running
+    return values.to(x.dtype)
+
+
+@prim(_scan)
 def scan(x: Value, kind: str, dim: int) -> TensorType:
-    """The running "sum" or "prod" along `dim`."""
+    """As `reduce` along one dimension, keeping every step."""
     _reduced(x, [dim])
     return _like(x)
 

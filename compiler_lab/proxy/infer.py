@@ -1,7 +1,7 @@
 """What an ATen operator returns, as `Meta`s, found without its values.
 
-Three ways are tried in order: a rule of our own, the real kernel on miniatures of the arguments, and
-PyTorch's meta kernel. The first two are exact about strides and errors, and import nothing heavy.
+Four ways are tried in order: a rule of our own, the real kernel on miniatures of the arguments, the real
+kernel on zeros, and PyTorch's meta kernel. The first three are exact about strides and errors, and import nothing heavy.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch._ops import OpOverload
 
-from compiler_lab.proxy import library, miniature, rules
+from compiler_lab.proxy import library, miniature, rehearsal, rules
 from compiler_lab.proxy.tensor import DataDependent, Meta, NoMetadata, map_leaves, tensors_in
 
 if TYPE_CHECKING:
@@ -31,6 +31,14 @@ def infer(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], mode: P
         return result
     if miniature.applies(op, args):
         return miniature.infer(op, args, kwargs, device)
+    if rehearsal.applies(op, args, kwargs, device):
+        return rehearsal.infer(op, args, kwargs, lambda: _by_meta_kernel(op, args, kwargs, device, mode))
+    return _by_meta_kernel(op, args, kwargs, device, mode)
+
+
+def _by_meta_kernel(
+    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device, mode: ProxyMode
+) -> Any:
     try:
         return _run_meta_kernel(op, args, kwargs, device, specialise=False)
     except Exception:
@@ -44,6 +52,8 @@ def _needs_values(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any])
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
     if op is aten.repeat_interleave.Tensor:
         return kwargs.get("output_size") is None
+    if op is aten._pack_padded_sequence.default:
+        return True
     return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
 
 
@@ -92,3 +102,9 @@ def _run_meta_kernel(
         return map_leaves(from_meta, op(*map_leaves(to_meta, args), **map_leaves(to_meta, kwargs)))
     except NotImplementedError as error:
         raise NoMetadata(str(op)) from error
+    except RuntimeError as error:  # How a custom operator's description says that it has none, or cannot have one.
+        if "data-dependent" in str(error):
+            raise DataDependent(str(op)) from error
+        if "no fake impl" in str(error).lower():
+            raise NoMetadata(str(op)) from error
+        raise

@@ -23,7 +23,8 @@ from compiler_lab.runtime import cache as disk
 # Nothing here changes a result. In particular a * b + c is never contracted, since two kernels that
 # both recompute it must agree to the last bit.
 _FLAGS = (
-    "-std=c++17 -O2 -shared -fPIC -fwrapv -fno-math-errno -fno-trapping-math -ffp-contract=off -fopenmp-simd -w".split()
+    *("-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp-simd", "-w"),
+    *("-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"),
 )
 # Tried in order. Each is kept if the compiler and the machine take it.
 _EXTRAS = (

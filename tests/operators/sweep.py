@@ -1,8 +1,8 @@
-"""Compiles the samples of PyTorch's OpInfo database and compares each with eager.
+"""Compiles the samples of PyTorch's OpInfo database with `lab.compile`, and compares each with eager.
 
-    python -m tests.operators.sweep [--dtype float32] [--backend lab] [--samples N] [--shard I/N] [NAME ...]
+    python -m tests.operators.sweep [--dtype float32] [--gradients] [--samples N] [NAME ...]
 
-It prints a line for each operator that fails, then how many were generated, went to a library or fell back.
+An entry counts under the worst outcome of its samples. Each one that fails is printed, and then the table.
 Importing the database freezes `torch.backends`, so this runs in a process of its own.
 """
 
@@ -10,114 +10,152 @@ import argparse
 import random
 import sys
 import warnings
-from collections import defaultdict
+from collections import Counter
 from contextlib import nullcontext
 
 import torch
 from torch.utils import _pytree as pytree
 
-from tests.compiler.direct import compile_directly
-
-# Their results are random, or are memory that nothing has written.
-UNDETERMINED = (
-    *("rand", "normal", "uniform", "bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial"),
-    *("empty", "new_empty", "resize", "svd_lowrank", "pca_lowrank", "nn.functional.rrelu", "nn.functional.fractional"),
-)
-OUTCOMES = ("generated", "library", "fallback", "eager", "failed")  # From best to worst.
+import compiler_lab as lab
+from tests.operators.compare import OUTCOMES, assert_matches, copies, outcome_of
+from tests.operators.exceptions import EXCEPTIONS, is_undetermined
 
 
-def run_sample(info, sample, arguments):
+def run_sample(op, sample, arguments, determined=True):
     """The outcome of one sample, and a few words on it."""
-    leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
-    places = [n for n, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-    tensors = [leaves[n] for n in places]
-    if any(tensor.layout != torch.strided for tensor in tensors):
-        return "eager", "sparse"
 
-    def call(*tensors):
-        given = dict(zip(places, tensors, strict=True))
-        first, args, kwargs = pytree.tree_unflatten([given.get(n, leaf) for n, leaf in enumerate(leaves)], structure)
-        return pytree.tree_leaves(info.op(first, *args, **kwargs))
+    def call(first, args, kwargs):
+        return op(first, *args, **kwargs)
 
+    def results(fn, precise=False):
+        """What `fn` returns and what it leaves in its arguments, or else their gradients."""
+        given = copies((sample.input, sample.args, sample.kwargs), precise)
+        returned = fn(*given)
+        if arguments.gradients:
+            return gradients(sample.output_process_fn_grad(returned), given)
+        found = [returned, tensors_in(given)]
+        return found if determined else [(x.shape, x.dtype) for x in tensors_in(found)]
+
+    fast = lab.compile(call, backend=arguments.backend, dynamic=arguments.dynamic)
+    expected, actual = attempt(results, call), attempt(results, fast)
     try:
-        expected = call(*tensors)
-    except Exception:
-        return "generated", ""
-    compiled = compile_directly(call, tensors, backend=arguments.backend, dynamic=arguments.dynamic)
-    if compiled.errors:
-        return "failed", compiled.errors[0]
-    try:
-        actual = compiled.run(*tensors)
-        compare(actual, expected, lambda: call(*(x.double() if x.is_floating_point() else x for x in tensors)))
+        if isinstance(expected, Exception) or isinstance(actual, Exception):
+            assert type(actual) is type(expected), f"it gives {brief(actual)}, and eager {brief(expected)}"
+        else:
+            assert_matches(actual, expected, lambda: results(call, precise=True))
     except Exception as error:
-        return "failed", f"{type(error).__name__}: {error}"
-    if compiled.notes or compiled.fallbacks:
-        return ("eager", compiled.notes[0]) if compiled.notes else ("fallback", compiled.fallbacks[0])
-    return ("library" if compiled.library_calls else "generated"), ""
+        return "failed", brief(error)
+    outcome = outcome_of(fast)
+    return ("generated", "") if isinstance(expected, Exception) and outcome[0] != "failed" else outcome
 
 
-def compare(actual, expected, precise):
-    """As close to eager as `assert_close` asks, or else no further from float64's answer than twice eager's error."""
-    for position, (got, want) in enumerate(zip(actual, expected, strict=True)):
-        if not isinstance(want, torch.Tensor):
-            assert got == want, f"{got} is not {want}"
-            continue
-        steps = [[n for n, size in zip(x.stride(), x.shape, strict=True) if size > 1] for x in (got, want)]
-        assert want.numel() == 0 or steps[0] == steps[1], f"strides are {got.stride()}, not {want.stride()}"
-        try:
-            torch.testing.assert_close(got, want, equal_nan=True)
-        except AssertionError:
-            if not want.is_floating_point() or (got.shape, got.dtype) != (want.shape, want.dtype):
-                raise
-            truth = precise()[position]
-            finite = truth.isfinite() & want.isfinite()
-            errors = [(x.double() - truth)[finite].norm() for x in (got, want)]
-            if not errors[0] <= 2 * errors[1] or not torch.equal(got[~finite].nan_to_num(), want[~finite].nan_to_num()):
-                raise
+def attempt(function, *args):
+    try:
+        return function(*args)
+    except Exception as error:
+        return error
 
 
-def is_random(info, sample):
-    return "dropout" in info.name or any(key == "dropout_p" and value for key, value in sample.kwargs.items())
+def brief(result):
+    return f"{type(result).__name__}: {result}"[:160] if isinstance(result, Exception) else "a result"
 
 
-def run_operator(info, arguments):
-    samples = [s for s in info.sample_inputs(arguments.device, arguments.dtype) if not is_random(info, s)]
-    chosen = random.Random(0).sample(range(len(samples)), min(arguments.samples, len(samples)))
-    results = [(*run_sample(info, samples[n], arguments), n) for n in chosen]
+def tensors_in(tree):
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def gradients(returned, given):
+    outputs, inputs = ([x for x in tensors_in(tree) if x.requires_grad] for tree in (returned, given))
+    generator = torch.Generator().manual_seed(0)
+    seeds = [torch.randint(-8, 9, x.shape, generator=generator).to(x) / 4 for x in outputs]
+    found = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True) if outputs else ()
+    return [x if x is None or x.layout != torch.strided else x.contiguous() for x in found]
+
+
+def samples_of(info, arguments):
+    torch.manual_seed(0)
+    if arguments.inputs == "errors":
+        return [error.sample_input for error in info.error_inputs(arguments.device)] if info.error_inputs_func else []
+    make = info.reference_inputs if arguments.inputs == "reference" else info.sample_inputs
+    samples = list(make(arguments.device, arguments.dtype, requires_grad=arguments.gradients))
+    if arguments.inputs == "channels-last":
+        return [sample.transform(channels_last) for sample in samples]
+    return [sample.noncontiguous() for sample in samples] if arguments.inputs == "strided" else samples
+
+
+def channels_last(x):
+    """The second dimension innermost, which for a matrix is how it is already, so that one is transposed."""
+    if not isinstance(x, torch.Tensor) or x.ndim < 2 or x.layout != torch.strided:
+        return x
+    dim = min(x.ndim - 2, 1)
+    return x.detach().movedim(dim, -1).contiguous().movedim(-1, dim).requires_grad_(x.requires_grad)
+
+
+def run_entry(info, arguments):
+    """The worst outcome of its samples, why, and that sample's number. None if it has no samples."""
+    samples = samples_of(info, arguments)
+    rng = random.Random(f"{arguments.seed} {info.full_name}")
+    results = []
+    for number in sorted(rng.sample(range(len(samples)), min(arguments.samples, len(samples)))):
+        determined = not is_undetermined(info.name, samples[number])
+        if determined or not arguments.gradients:
+            results.append((*run_sample(info.op, samples[number], arguments, determined), number))
     return max(results, key=lambda result: OUTCOMES.index(result[0]), default=None)
 
 
-def main():
+def entries(arguments):
+    from torch.testing._internal import common_methods_invocations as database
+
+    # Some entries seed the generator around their operator, which would be a graph break of the test's own making.
+    database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+
+    def is_wanted(info):
+        if arguments.names and info.name not in arguments.names and info.full_name not in arguments.names:
+            return False
+        if arguments.gradients:
+            return info.supports_autograd and arguments.dtype in info.supported_backward_dtypes(arguments.device)
+        return info.supports_dtype(arguments.dtype, arguments.device)
+
+    start, step = map(int, arguments.shard.split("/"))
+    return [info for info in database.op_db[start::step] if is_wanted(info)]
+
+
+def parse(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", help="operators to run, rather than all")
+    parser.add_argument("names", nargs="*", help="entries to run, rather than all")
     parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default=torch.float32)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--backend", default="lab")
+    kinds = ["samples", "strided", "channels-last", "reference", "errors"]
+    parser.add_argument("--inputs", choices=kinds, default="samples", help="reference adds NaN and extreme values")
+    parser.add_argument("--gradients", action="store_true", help="compare the gradients of the inputs")
     parser.add_argument("--dynamic", action="store_true", help="make every size symbolic")
     parser.add_argument("--interpret", action="store_true", help="generate Triton, and run it in the interpreter")
-    parser.add_argument("--samples", type=int, default=sys.maxsize, help="at most this many of each operator")
-    parser.add_argument("--shard", default="0/1", help="I/N runs every Nth operator, starting at the Ith")
+    parser.add_argument("--samples", type=int, default=sys.maxsize, help="at most this many of each entry")
+    parser.add_argument("--seed", type=int, default=0, help="which ones")
+    parser.add_argument("--shard", default="0/1", help="I/N runs every Nth entry, starting at the Ith")
     parser.add_argument("--verbose", action="store_true", help="also say why each fallback is one")
-    arguments = parser.parse_args()
+    return parser.parse_args(argv)
 
-    from torch.testing._internal.common_methods_invocations import op_db
 
-    from tests.compiler.interpreter import interpreted_triton
-
+def main():
+    arguments, table, context = parse(), Counter(), nullcontext
+    if arguments.interpret:
+        from tests.compiler.interpreter import interpreted_triton as context
+    chosen = entries(arguments)
     warnings.simplefilter("ignore")
-    start, step = map(int, arguments.shard.split("/"))
-    table = defaultdict(list)
-    for info in op_db[start::step]:
-        wanted = info.name in arguments.names or not (arguments.names or info.name.startswith(UNDETERMINED))
-        if wanted and info.supports_dtype(arguments.dtype, arguments.device):
-            with torch.no_grad(), interpreted_triton() if arguments.interpret else nullcontext():
-                worst = run_operator(info, arguments)
-            if worst:
-                table[worst[0]].append(info.full_name)
-                if worst[0] == "failed" or (arguments.verbose and worst[1]):
-                    print(f"{worst[0]:9}{info.full_name} #{worst[2]}: {' '.join(worst[1].split())[:200]}", flush=True)
-    print(", ".join(f"{len(table[outcome])} {outcome}" for outcome in OUTCOMES))
-    return int(bool(table["failed"]))
+    for info in chosen:
+        with torch.set_grad_enabled(arguments.gradients), context():
+            worst = run_entry(info, arguments)
+        if worst:
+            outcome, why, number = worst
+            outcome = "excepted" if outcome == "failed" and (info.full_name, arguments.dtype) in EXCEPTIONS else outcome
+            table[outcome] += 1
+            if outcome == "failed" or (arguments.verbose and outcome not in ("generated", "library")):
+                print(f"{outcome:9}{info.full_name} #{number}: {' '.join(why.split())[:240]}", flush=True)
+    for outcome in (*OUTCOMES, "excepted"):
+        print(f"{table[outcome]:5} {outcome}")
+    return int(table["failed"] > 0 or not table)
 
 
 if __name__ == "__main__":

@@ -9,11 +9,17 @@ from compiler_lab.prims.lowerings import (  # noqa: F401 (importing them fills t
     arithmetic,
     backward,
     creation,
+    distances,
+    foreach,
     indexing,
+    losses,
     normalisation,
     pooling,
     random,
     reductions,
+    resizing,
+    scattering,
+    special,
     views,
 )
 from compiler_lab.prims.lowerings.helpers import find

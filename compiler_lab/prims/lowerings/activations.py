@@ -7,6 +7,7 @@ from typing import Any
 
 from compiler_lab.ir.graph import TensorType
 from compiler_lab.prims import elementwise as e
+from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
 from compiler_lab.prims.lowerings.helpers import aten, lowers, wide
 
@@ -77,6 +78,26 @@ def softplus(out: TensorType, x: Value, beta: Any = 1, threshold: Any = 20) -> V
 def mish(out: TensorType, x: Value) -> Value:
     x = wide(x)
     return x * e.tanh(e.log1p(e.exp(x)))
+
+
+def log_sigmoid(x: Value) -> Value:
+    return e.minimum(x, 0) - e.log1p(e.exp(-e.abs_(x)))
+
+
+@lowers(aten.log_sigmoid_forward)
+def log_sigmoid_forward(out: Any, x: Value) -> tuple[Value, Value]:
+    """The CPU's backward kernel reads the second result."""
+    return log_sigmoid(wide(x)), e.exp(-e.abs_(wide(x)))
+
+
+lowers(aten.celu)(lambda out, x, alpha=1.0: elu(out, x, alpha, 1, 1 / alpha))
+
+
+@lowers(aten.glu)
+def glu(out: TensorType, x: Value, dim: int = -1) -> Value:
+    half = out.shape[dim]
+    value, gate = (s.slice_of(wide(x), dim % x.ndim, start, half) for start in (0, half))
+    return value * sigmoid(out, gate)
 
 
 @lowers(aten.threshold)

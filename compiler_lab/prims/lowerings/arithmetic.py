@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,6 +38,17 @@ def _in_result_dtype(compute: Callable[..., Value]) -> Callable[..., Value]:
     return lowering
 
 
+def _scaling(compute: Callable[..., Value]) -> Callable[..., Value]:
+    """A tensor of no dimensions scales 16-bit floats as a number does, without being rounded to them first."""
+
+    def lowering(out: TensorType, a: Any, b: Any) -> Value:
+        if any(isinstance(x, Value) and x.ndim == 0 and x.dtype != out.dtype for x in (a, b)):
+            out = replace(out, dtype=e.computed_in(out.dtype))
+        return _in_result_dtype(compute)(out, a, b)
+
+    return lowering
+
+
 def _multiply(a: Any, b: Any) -> Value:
     return e.and_(a, b) if _dtype(a, b) == torch.bool else e.mul(a, b)
 
@@ -60,8 +72,9 @@ _SAME_NAME = (
 )
 _DIRECT: dict[Any, Callable[..., Value]] = {
     **{getattr(aten, prim.name): prim for prim in _SAME_NAME},
-    aten.mul: _multiply,
     aten.abs: lambda x: x if x.dtype in (torch.uint8, torch.bool) else e.abs_(x),
+    aten.frac: lambda x: x - e.trunc(x),
+    aten.angle: lambda x: e.where(is_nan(x), x, select(x < 0, math.pi, 0, x.dtype)),
     aten.reciprocal: lambda x: 1 / x,
     aten.maximum: larger,
     aten.minimum: smaller,
@@ -74,6 +87,7 @@ _DIRECT: dict[Any, Callable[..., Value]] = {
 }
 for _op, _compute in _DIRECT.items():
     lowers(_op)(_in_result_dtype(_compute))
+lowers(aten.mul)(_scaling(_multiply))
 
 for _op, _prim in {aten.floor: e.floor, aten.ceil: e.ceil, aten.trunc: e.trunc, aten.round.default: e.round_}.items():
     lowers(_op)(lambda out, x, prim=_prim: prim(x) if x.dtype.is_floating_point else x)
@@ -94,6 +108,12 @@ for _op, _prim in {aten.logical_and: e.and_, aten.logical_or: e.or_, aten.logica
 
 lowers(aten.logical_not)(lambda out, x: ~truth(x))
 lowers(aten.isnan)(lambda out, x: is_nan(x))
+
+
+@lowers(aten.round.decimals)
+def round_to(out: TensorType, x: Value, decimals: int) -> Value:
+    x, scale = wide(x), 10.0 ** abs(decimals)
+    return e.round_(x * scale) / scale if decimals >= 0 else e.round_(x / scale) * scale
 
 
 @lowers(aten.nextafter)
@@ -159,7 +179,7 @@ def div(out: TensorType, a: Any, b: Any, rounding_mode: str | None = None) -> Va
     if rounding_mode == "floor":
         return floor_divide(out, a, b)
     if rounding_mode is None:
-        return _in_result_dtype(e.div)(out, a, b)
+        return _scaling(e.div)(out, a, b)
     a, b = _divisible(out, a, b)
     return e.trunc(a / b) if out.dtype.is_floating_point else e.quotient(a, b)
 

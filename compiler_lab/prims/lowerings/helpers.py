@@ -85,10 +85,13 @@ def select(condition: Value, a: Any, b: Any, dtype: torch.dtype | None = None) -
 
 def promoted(*operands: Any) -> list[Any]:
     """The operands in the dtype that eager would compare or combine them in."""
-    samples = [
-        torch.empty([1] * min(x.ndim, 1), dtype=x.dtype, device="meta") if isinstance(x, Value) else x for x in operands
-    ]
-    dtype = torch.result_type(*(hint(x) if isinstance(x, Expr) else x for x in samples))
+
+    def sample(x: Any) -> Any:
+        if isinstance(x, Value):
+            return torch.empty([1] * min(x.ndim, 1), dtype=x.dtype, device="meta")
+        return hint(x) if isinstance(x, Expr) else x
+
+    dtype = torch.result_type(*map(sample, operands))
     return [to(x, dtype) for x in operands]
 
 
@@ -109,6 +112,10 @@ def dims_of(dims: int | Sequence[int] | None, x: Value) -> tuple[int, ...]:
     if isinstance(dims, int):
         dims = [dims]
     return tuple(sorted(dim % x.ndim for dim in dims)) if dims and x.ndim else tuple(range(x.ndim))
+
+
+def flat(x: Value) -> Value:
+    return s.reshape_to(x, (x.type.numel,))
 
 
 def count(x: Value, dims: Sequence[int]) -> Size:

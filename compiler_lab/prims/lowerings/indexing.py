@@ -1,7 +1,8 @@
-"""Reading and writing at positions that a tensor holds. Each position is checked, as in eager."""
+"""Reading at positions that a tensor holds, and the steps that writing shares. Positions are checked, as in eager."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +13,12 @@ from compiler_lab.ir.sizes import Size
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
-from compiler_lab.prims.lowerings.helpers import NoLowering, along, aten, dim_of, filled, lowers, to, truth, wide
+from compiler_lab.prims.lowerings.helpers import NoLowering, along, aten, dim_of, flat, is_nan, lowers, to
 
 
 def checked(index: Value, size: Size, wraps: bool = False) -> Value:
     """`index` as int64 positions in a dimension of this size. If it `wraps`, negatives count from the end."""
-    if size == 0:
+    if size == 0:  # There is no position to clamp to.
         raise NoLowering
     index = to(index, torch.int64)
     if index.type.numel != 0:
@@ -25,11 +26,12 @@ def checked(index: Value, size: Size, wraps: bool = False) -> Value:
     return e.where(index < 0, index + size, index) if wraps else index
 
 
-def _at_least_1d(x: Value) -> Value:
+def at_least_1d(x: Value) -> Value:
     return x if x.ndim else s.reshape_to(x, (1,))
 
 
-def _replacing(x: Value, dim: int, index: Value) -> list[Value | int]:
+def replacing(x: Value, dim: int, index: Value) -> list[Value | int]:
+    """Coordinates that take `index` along `dim`, and follow the result along every other dimension."""
     return [index if d == dim else d for d in range(x.ndim)]
 
 
@@ -41,23 +43,23 @@ def embedding(out: TensorType, table: Value, ids: Value, *options: Any) -> Value
 
 @lowers(aten.gather.default)
 def gather(out: TensorType, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
-    x = _at_least_1d(x)
-    return s.gather(x, _replacing(x, dim % x.ndim, checked(_at_least_1d(index), x.shape[dim])))
+    x = at_least_1d(x)
+    return s.gather(x, replacing(x, dim % x.ndim, checked(at_least_1d(index), x.shape[dim])))
 
 
-def _rows(x: Value, dim: int, index: Value) -> tuple[list[Value | int], tuple[Size, ...]]:
+def rows_at(x: Value, dim: int, index: Value) -> tuple[list[Value | int], tuple[Size, ...]]:
     """The coordinates that a vector of positions along `dim` selects, and the shape of the selection."""
     shape = (*x.shape[:dim], index.type.numel, *x.shape[dim + 1 :])
-    vector = checked(_at_least_1d(index), x.shape[dim])
-    return _replacing(x, dim, s.broadcast_to(along(vector, dim, x.ndim), shape)), shape
+    vector = checked(at_least_1d(index), x.shape[dim])
+    return replacing(x, dim, s.broadcast_to(along(vector, dim, x.ndim), shape)), shape
 
 
 @lowers(aten.index_select.default)
 def index_select(out: TensorType, x: Value, dim: int, index: Value) -> Value:
-    return s.gather(_at_least_1d(x), _rows(_at_least_1d(x), dim_of(dim, x), index)[0])
+    return s.gather(at_least_1d(x), rows_at(at_least_1d(x), dim_of(dim, x), index)[0])
 
 
-def _subscript(x: Value, indices: Sequence[Value | None], check: bool) -> tuple[list[Value | int], tuple[Size, ...]]:
+def subscript(x: Value, indices: Sequence[Value | None], check: bool) -> tuple[list[Value | int], tuple[Size, ...]]:
     """The coordinates that `x[indices]` selects, and the shape of the selection.
 
     The indices' common shape takes their place if they are neighbours, and otherwise goes first.
@@ -80,66 +82,31 @@ def _subscript(x: Value, indices: Sequence[Value | None], check: bool) -> tuple[
 
 @lowers(aten.index.Tensor)
 def index(out: TensorType, x: Value, indices: Sequence[Value | None]) -> Value:
-    return s.gather(x, _subscript(x, indices, check=True)[0])
+    return s.gather(x, subscript(x, indices, check=True)[0])
 
 
 @lowers(aten._unsafe_index.Tensor)
 def unsafe_index(out: TensorType, x: Value, indices: Sequence[Value | None]) -> Value:
-    return s.gather(x, _subscript(x, indices, check=False)[0])
+    return s.gather(x, subscript(x, indices, check=False)[0])
 
 
-def scattered(x: Value, coordinates: Sequence[Value | int], values: Value, add: bool) -> Value:
+@lowers(aten.take)
+def take(out: TensorType, x: Value, index: Value) -> Value:
+    return s.gather(flat(x), [checked(index, x.type.numel, wraps=True)])
+
+
+def scattered(x: Value, coordinates: Sequence[Value | int], values: Value, combine: str) -> Value:
+    """`scatter` for any dtype. A combined result may be left in a wider one."""
     if values.type.numel == 0:
         return x
     if x.device.type == "cuda" and torch.are_deterministic_algorithms_enabled():
         raise NoLowering  # Our kernel's writes race.
-    if not add:
-        return s.scatter(x, coordinates, values, False)
+    if not combine:
+        return s.scatter(x, coordinates, values, "")
     dtype = e.computed_in(x.dtype) if x.dtype.is_floating_point or x.dtype.itemsize >= 4 else torch.int32
-    return s.scatter(to(x, dtype), coordinates, to(values, dtype), True)  # GPUs add atomically only in 32 bits or more.
-
-
-@lowers(aten.index_put.default, aten._unsafe_index_put)
-def index_put(out: TensorType, x: Value, indices: Sequence[Any], values: Value, accumulate: bool = False) -> Value:
-    masks = [index for index in indices if index is not None and index.dtype in (torch.bool, torch.uint8)]
-    if len(masks) == len(indices) == 1 and values.type.numel == 1:
-        mask = s.reshape_to(truth(masks[0]), (*masks[0].shape, *[1] * (x.ndim - masks[0].ndim)))
-        value = s.reshape_to(values, ())
-        return e.where(mask, to(wide(x) + wide(value), x.dtype) if accumulate and x.dtype != torch.bool else value, x)
-    coordinates, shape = _subscript(x, indices, check=True)
-    values = s.reshape_to(values, values.shape[max(values.ndim - len(shape), 0) :])
-    return scattered(x, coordinates, s.broadcast_to(values, shape), accumulate)
-
-
-def _scatter(x: Value, dim: int, index: Value, source: Any, add: bool) -> Value:
-    if index.type.numel == 0:
-        return x
-    x, index = _at_least_1d(x), _at_least_1d(index)
-    if isinstance(source, Value):
-        source = _at_least_1d(source)
-        for d, size in enumerate(index.shape):
-            source = s.slice_of(source, d, 0, size)
-    values = filled(source, TensorType(index.shape, x.dtype, x.device))
-    return scattered(x, _replacing(x, dim % x.ndim, checked(index, x.shape[dim])), values, add)
-
-
-lowers(aten.scatter.src, aten.scatter.value)(lambda out, x, dim, index, source: _scatter(x, dim, index, source, False))
-lowers(aten.scatter_add.default)(lambda out, x, dim, index, source: _scatter(x, dim, index, source, True))
-
-
-def _write_rows(x: Value, dim: int, index: Value, source: Any, add: bool) -> Value:
-    dim, x = dim_of(dim, x), _at_least_1d(x)
-    coordinates, shape = _rows(x, dim, index)
-    return scattered(x, coordinates, filled(source, TensorType(shape, x.dtype, x.device)), add)
-
-
-@lowers(aten.index_add.default)
-def index_add(out: TensorType, x: Value, dim: int, index: Value, source: Value, alpha: Any = 1) -> Value:
-    if alpha != 1 and x.dtype == torch.bool:
-        raise NoLowering
-    return _write_rows(x, dim, index, source if alpha == 1 else source * alpha, True)
-
-
-@lowers(aten.index_copy.default)
-def index_copy(out: TensorType, x: Value, dim: int, index: Value, source: Value) -> Value:
-    return _write_rows(x, dim, index, source, False)
+    x, values = to(x, dtype), to(values, dtype)  # GPUs combine atomically only in 32 bits or more.
+    result = s.scatter(x, coordinates, values, combine)
+    if combine in ("max", "min") and dtype.is_floating_point:  # An atomic maximum may lose a NaN.
+        nans = s.scatter(to(is_nan(x), torch.int32), coordinates, to(is_nan(values), torch.int32), "sum")
+        return e.where(nans > 0, math.nan, result)
+    return result

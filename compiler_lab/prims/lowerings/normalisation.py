@@ -13,7 +13,7 @@ from compiler_lab.ir.sizes import Size
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
-from compiler_lab.prims.lowerings.helpers import along, aten, count, dims_of, lowers, mean, reduced, to, wide
+from compiler_lab.prims.lowerings.helpers import along, aten, dims_of, lowers, mean, reduced, to, wide
 from compiler_lab.prims.lowerings.reductions import variance
 
 
@@ -95,12 +95,19 @@ def batch_norm(
     return (_affine(y, None, _per_channel(bias, x)), centre, scale, None)[: len(out)]
 
 
+@lowers(aten._native_batch_norm_legit.no_stats)
+def batch_norm_of_the_batch(out: Any, x: Value, weight: Any, bias: Any, *settings: Any) -> tuple[Value | None, ...]:
+    return batch_norm(out, x, weight, bias, None, None, *settings)
+
+
 @lowers(aten._native_batch_norm_legit_functional)
 def batch_norm_with_update(
     out: Any, x: Value, weight: Any, bias: Any, means: Any, variances: Any, training: bool, momentum: float, eps: float
 ) -> tuple[Value | None, ...]:
     y, centre, scale = batch_norm(out[:3], x, weight, bias, means, variances, training, momentum, eps)
-    assert centre is not None and count(x, _all_but_channels(x)) != 0
+    if not training:
+        return y, centre, scale, means, variances
+    assert centre is not None
     unbiased = s.reshape_to(variance(x, _all_but_channels(x), correction=1), centre.shape)
     pairs = ((means, centre), (variances, unbiased))
     return y, centre, scale, *(to(old, new.dtype) * (1 - momentum) + new * momentum for old, new in pairs)

@@ -1,9 +1,9 @@
-"""Pooling, as a reduction over windows, and nearest-neighbour resizing."""
+"""Pooling, as a reduction over windows."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,18 +16,16 @@ from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
 from compiler_lab.prims.lowerings.helpers import (
-    NoLowering,
     aten,
-    filled,
     is_nan,
     lowers,
-    mean,
     padded,
     positions,
     reduced,
     to,
     wide,
 )
+from compiler_lab.prims.lowerings.indexing import replacing
 
 
 @dataclass(frozen=True)
@@ -71,14 +69,16 @@ def _max_pool(
     dilation: Any = 1,
     ceil: bool = False,
 ) -> tuple[Value, Value]:
-    windows, inside = _windows(out[0], rank, kernel, stride, padding, dilation), range(x.ndim, x.ndim + rank)
-    values = _unfolded(x, windows, -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min)
-    best = to(reduced(values, "max", inside), x.dtype)
+    windows = _windows(out[0], rank, kernel, stride, padding, dilation)
+    return _largest(x, rank, lambda y, border: _unfolded(y, windows, border))
 
-    # The position of the first maximum in each window, or of its last NaN.
-    area = sizes.product(x.shape[-rank:])
-    plane = s.reshape_to(s.iota(area, x.device), (*[1] * (x.ndim - rank), *x.shape[-rank:]))
-    at = _unfolded(plane, windows, area)
+
+def _largest(x: Value, rank: int, unfold: Callable[[Value, Any], Value]) -> tuple[Value, Value]:
+    """Each window's maximum, and the position in the image of its first maximum or its last NaN."""
+    inside, area = range(x.ndim, x.ndim + rank), sizes.product(x.shape[-rank:])
+    values = unfold(x, -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min)
+    best = to(reduced(values, "max", inside), x.dtype)
+    at = unfold(s.reshape_to(s.iota(area, x.device), (*[1] * (x.ndim - rank), *x.shape[-rank:])), area)
     first = reduced(e.where(e.eq(values, best), at, area), "min", inside)
     if x.dtype.is_floating_point:
         first = e.where(is_nan(best), reduced(e.where(is_nan(values), at, 0), "max", inside), first)
@@ -100,15 +100,13 @@ def _average_pool(
     count_padding: bool = True,
     divisor: Any = None,
 ) -> Value:
-    if not x.dtype.is_floating_point:
-        raise NoLowering
     windows, x = _windows(out, rank, kernel, stride, padding), wide(x)
     total = s.reshape_to(reduced(_unfolded(x, windows, 0), "sum", range(x.ndim, x.ndim + rank)), out.shape)
     if divisor is None:
         divisor = 1
         for w in windows:
             divisor = _counted(w, x, out, count_padding, ceil) * divisor
-    return total / to(divisor, x.dtype)  # type: ignore[no-any-return]
+    return total / to(divisor, x.dtype) if x.dtype.is_floating_point else e.quotient(total, divisor)
 
 
 def _counted(w: Window, x: Value, out: TensorType, count_padding: bool, ceil: bool) -> Any:
@@ -124,45 +122,36 @@ lowers(aten.avg_pool2d)(lambda out, *args: _average_pool(out, 2, *args))
 lowers(aten.avg_pool3d)(lambda out, *args: _average_pool(out, 3, *args))
 
 
+def _adaptive_windows(x: Value, dim: int, count: Size, border: Any) -> tuple[Value, Any]:
+    """`count` windows that cover `dim`, in a new last dimension, and their widths. Short ones end in `border`."""
+    size = x.shape[dim]
+    if (width := sizes.exact_quotient(size, count)) is not None:
+        return s.windows(x, dim, count, width, width, 1), width
+    shape = (*x.shape[:dim], count, *x.shape[dim + 1 :], sizes.ceil_divide(size, count) + 1)
+    which = positions(shape, dim, x.device)
+    start, end = e.quotient(which * size, count), e.quotient((which + 1) * size + (count - 1), count)
+    at = start + positions(shape, x.ndim, x.device)
+    return e.where(at < end, s.gather(x, replacing(x, dim, s.broadcast_to(at, shape))), border), end - start
+
+
 @lowers(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
 def adaptive_average_pool(out: TensorType, x: Value, output_size: Sequence[Size]) -> Value:
     """An average over a box is an average along each of its sides in turn."""
     x = wide(x)
     for dim in reversed(range(x.ndim - len(output_size), x.ndim)):
-        size, count = x.shape[dim], out.shape[dim]
-        shape = (*x.shape[:dim], count, *x.shape[dim + 1 :])
-        if (width := sizes.exact_quotient(size, count)) is not None:
-            x = mean(s.windows(x, dim, count, width, width, 1), [x.ndim])
-        else:
-            boxes = (*shape, sizes.ceil_divide(size, count) + 1)
-            which = positions(boxes, dim, x.device)
-            start, end = e.quotient(which * size, count), e.quotient((which + 1) * size + (count - 1), count)
-            at = start + positions(boxes, x.ndim, x.device)
-            taken = s.gather(x, [s.broadcast_to(at, boxes) if d == dim else d for d in range(x.ndim)])
-            x = reduced(e.where(at < end, taken, 0), "sum", [x.ndim]) / to(end - start, x.dtype)
-        x = s.reshape_to(x, shape)
+        windows, width = _adaptive_windows(x, dim, out.shape[dim], 0)
+        x = s.reshape_to(reduced(windows, "sum", [x.ndim]) / to(width, x.dtype), windows.shape[:-1])
     return x
 
 
-def _nearest(out: TensorType, x: Value, scales: Sequence[float | None], shift: float) -> Value:
-    coordinates: list[Value | int] = list(range(x.ndim))
-    for dim in range(2, x.ndim):
-        at, size, count = positions(out.shape, dim, x.device), x.shape[dim], out.shape[dim]
-        scale = scales[dim - 2] if dim - 2 < len(scales) else None
-        if count == size and shift == 0:
-            source = at
-        elif count == 2 * size and (shift == 0 or scale in (None, 2.0)):
-            source = e.quotient(at, 2)
-        else:  # Eager finds the source in float32, so we must too.
-            ratio = 1 / scale if scale else filled(size, TensorType((), torch.float32, x.device)) / count
-            source = to(e.floor((to(at, torch.float32) + shift) * ratio), torch.int64)
-        coordinates[dim] = s.broadcast_to(source, out.shape)
-    return s.gather(x, coordinates)
+@lowers(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
+def adaptive_max_pool(out: Any, x: Value, output_size: Sequence[Size]) -> tuple[Value | None, Value | None]:
+    if out[0].numel == 0:
+        return None, None
 
+    def unfold(y: Value, border: Any) -> Value:
+        for dim in range(x.ndim - len(output_size), x.ndim):
+            y, _ = _adaptive_windows(y, dim, out[0].shape[dim], border)
+        return y
 
-lowers(aten.upsample_nearest1d.default, aten.upsample_nearest2d.default, aten.upsample_nearest3d.default)(
-    lambda out, x, size, *scales: _nearest(out, x, scales, 0.0)
-)
-lowers(*(getattr(aten, f"_upsample_nearest_exact{rank}d").default for rank in (1, 2, 3)))(
-    lambda out, x, size, *scales: _nearest(out, x, scales, 0.5)
-)
+    return _largest(x, len(output_size), unfold)

@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
-from compiler_lab.ir import sizes
 from compiler_lab.ir.graph import TensorType
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
 from compiler_lab.prims.lowerings.helpers import (
-    NoLowering,
+    as_tensor,
     aten,
     count,
     dim_of,
@@ -91,11 +90,13 @@ lowers(aten.argmin)(lambda out, x, dim=None, keepdim=False: extreme(x, "min", di
 
 def variance(x: Value, dims: Sequence[int], correction: Any = 0) -> Value:
     n = count(x, dims)
-    if x.type.numel == 0 or (isinstance(correction, float) and not isinstance(n, int)):
-        raise NoLowering
     x = wide(x)
+    if x.type.numel == 0:
+        return mean(x, dims)  # NaN, as 0 / 0.
     spread = x - x if n == 1 else with_kept(s.deviation(x, tuple(dims)), dims, x)
-    return spread / (max(n - correction, 0) if isinstance(n, int) else sizes.maximum(n - correction, 0))
+    if isinstance(n, int):
+        return spread / max(n - correction, 0)
+    return spread / e.maximum(as_tensor(n, x.dtype, x.device) - correction, 0)
 
 
 @lowers(aten.var.correction)
@@ -130,7 +131,10 @@ def logsumexp(out: TensorType, x: Value, dims: Dims, keepdim: bool = False) -> V
 def vector_norm(
     out: TensorType, x: Value, order: Any = 2, dims: Dims = None, keepdim: bool = False, dtype: Any = None
 ) -> Value:
-    x, dims = wide(x, out.dtype), dims_of(dims, x)
+    return norm(wide(x, out.dtype), order, dims_of(dims, x))
+
+
+def norm(x: Value, order: float, dims: Sequence[int]) -> Value:
     if order == 0:
         return reduced(to(e.ne(x, 0), x.dtype), "sum", dims)
     if abs(order) == math.inf or count(x, dims) == 1:
@@ -144,10 +148,36 @@ def vector_norm(
 
 def _scan(out: TensorType, x: Value, kind: str, dim: int) -> Value:
     x = to(x, out.dtype)
-    if x.ndim == 0 or x.shape[dim] == 1:
+    if x.ndim == 0 or x.shape[dim] == 1 or x.type.numel == 0:
         return x
     return s.scan(wide(x) if x.dtype.is_floating_point else to(x, torch.int64), kind, dim % x.ndim)
 
 
 lowers(aten.cumsum)(lambda out, x, dim, dtype=None: _scan(out, x, "sum", dim))
 lowers(aten.cumprod)(lambda out, x, dim, dtype=None: _scan(out, x, "prod", dim))
+
+
+def _running_extreme(out: Any, x: Value, kind: str, dim: int) -> tuple[Value, Value | None]:
+    """The best so far, and the last position that held it. NaN wins."""
+    best = to(_scan(out[0], x, kind, dim), x.dtype)
+    if x.ndim == 0:
+        return best, None
+    here = e.where(e.eq(x, best) | is_nan(x), positions(x.shape, dim % x.ndim, x.device), 0)
+    return best, _scan(out[1], here, "max", dim)
+
+
+lowers(aten.cummax.default)(lambda out, x, dim: _running_extreme(out, x, "max", dim))
+lowers(aten.cummin.default)(lambda out, x, dim: _running_extreme(out, x, "min", dim))
+
+
+@lowers(aten.aminmax)
+def aminmax(out: Any, x: Value, dim: int | None = None, keepdim: bool = False) -> tuple[Value, Value]:
+    return amin(out, x, dim), amax(out, x, dim)
+
+
+@lowers(aten.nansum)
+def nansum(out: TensorType, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return sum_(out, e.where(is_nan(x), 0, x), dims)
+
+
+lowers(aten.count_nonzero)(lambda out, x, dims=None: sum_(out, truth(x), dims))
