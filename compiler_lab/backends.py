@@ -13,22 +13,27 @@ if TYPE_CHECKING:
 
 Backend = Callable[..., Callable[..., Any]]
 
-# Each built-in back end is the pipeline, stopped after the pass named here.
-_LAST_PASS = {"lab": "plan", "eager": None, "aot_eager": "aten", "prims": "prims"}
+# Each built-in back end is a choice among the pipeline's passes.
+_BUILT_IN = {
+    "lab": ("aten", "prims", "simplify", "partition", "fuse", "plan"),
+    "eager": (),
+    "aot_eager": ("aten", "partition"),
+    "prims": ("aten", "prims", "partition"),
+}
 _ALIASES = {"inductor": "lab"}
 _registered: dict[str, Backend] = {}
 
 
 def list_backends() -> list[str]:
     """The names that `backend=` accepts."""
-    return [*_LAST_PASS, *_registered]
+    return [*_BUILT_IN, *_registered]
 
 
 def register_backend(name: str, fn: Backend) -> None:
     """Make `backend=name` mean `fn(graph_module, example_inputs) -> callable`."""
     if not isinstance(name, str) or not callable(fn):
         raise TypeError("register_backend takes a name and a function of (graph_module, example_inputs).")
-    if name in _LAST_PASS or name in _ALIASES:
+    if name in _BUILT_IN or name in _ALIASES:
         raise ValueError(f"{name!r} is a built-in back end. Choose another name.")
     _registered[name] = fn
 
@@ -52,8 +57,8 @@ def compile_graph(graph: GraphModule, example_inputs: Sequence[Any], options: Op
         backend = _registered.get(backend) or _ALIASES.get(backend, backend)
     if callable(backend):
         return CompiledGraph(backend(graph, list(example_inputs)))
-    if (last := _LAST_PASS[backend]) is None:
+    if not _BUILT_IN[backend]:
         return CompiledGraph(graph.forward)
-    from compiler_lab.pipeline import compile_through
+    from compiler_lab.driver import compile_with_passes
 
-    return compile_through(last, graph, options)
+    return compile_with_passes(_BUILT_IN[backend], graph, options)

@@ -30,6 +30,13 @@ class Stage:
 
 
 @dataclass
+class Backward:
+    executable: Executable
+    passed: slice  # The forward's results that are its first inputs.
+    tangents: list[int]  # The forward's results whose gradients are the rest.
+
+
+@dataclass
 class CompiledGraph:
     """`run` takes the graph's inputs in order and returns its outputs.
 
@@ -46,3 +53,4 @@ class CompiledGraph:
     notes: list[str] = field(default_factory=list)  # Why it runs eagerly, when that is no fault of ours.
     errors: list[str] = field(default_factory=list)  # Faults of ours, after which it runs eagerly.
     executable: Executable | None = None  # Present when generated code is what runs.
+    backward: Backward | None = None  # Likewise, for the backward that was compiled last.

@@ -8,7 +8,7 @@ from typing import Any
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 TARGETS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
-OPTION_KEYS = ("off",)
+OPTION_KEYS = ("off", "memory_budget")
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Options:
     backend: str | Callable[..., Any] = "lab"
     target: str | None = None  # A GPU whose Triton kernels are wanted beside those that run.
     off: frozenset[str] = frozenset()  # Names of rules that must not fire.
+    memory_budget: float = 1.0  # What a forward saves: 1 is the fastest choice, and 0 recomputes all that it can.
 
     @classmethod
     def parse(
@@ -44,9 +45,12 @@ class Options:
             require_known("target", target, TARGETS)
         if dynamic not in (None, True, False):
             raise ValueError(f"dynamic must be True, False or None, not {dynamic!r}.")
+        budget = options.get("memory_budget", 1.0)
+        if not isinstance(budget, int | float) or not 0 <= budget <= 1:
+            raise ValueError(f"memory_budget must be a number from 0 to 1, not {budget!r}.")
         require_known("mode", mode or "default", MODES)
         check_backend(backend)
-        return cls(mode or "default", dynamic, bool(fullgraph), backend, target, off)
+        return cls(mode or "default", dynamic, bool(fullgraph), backend, target, off, budget)
 
 
 def require_known(kind: str, name: object, valid: Iterable[str]) -> None:

@@ -1,32 +1,28 @@
-"""The table of passes that takes a captured FX graph to running kernels, and the loop that drives it."""
+"""The table of passes that takes a captured FX graph to a plan of kernels, and the loop that drives it."""
 
 from __future__ import annotations
 
 import time
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
+from compiler_lab.autograd.joint import Joint
+from compiler_lab.autograd.partition import Partition, partition
 from compiler_lab.autograd.trace import trace
-from compiler_lab.compiled import CompiledGraph, Stage
+from compiler_lab.compiled import Stage
 from compiler_lab.fuse import schedule, simplify
 from compiler_lab.fuse.decisions import Decision
-from compiler_lab.ir.boundary import WRITE_BACK
-from compiler_lab.ir.evaluate import evaluate
-from compiler_lab.ir.graph import Graph, Unsupported
+from compiler_lab.fuse.steps import Schedule
+from compiler_lab.ir.graph import Graph
 from compiler_lab.ir.target import Target
 from compiler_lab.ir.verify import verify_graph
 from compiler_lab.options import Options
-from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.lower import lower
-from compiler_lab.runtime import plan, triton_build
-from compiler_lab.runtime.aliasing import unless_overlapping
-from compiler_lab.runtime.executor import Executable
+from compiler_lab.runtime import plan
 
 
 @dataclass
@@ -35,6 +31,10 @@ class Job:
 
     options: Options
     decisions: list[Decision] = field(default_factory=list)
+    own_draws: bool = True  # Whether random operators use our generator.
+    joint: Joint | None = None  # Set by the first pass, if anything needs a gradient.
+    stages: list[list[int]] = field(default_factory=list)  # In which a backward hands over its gradients.
+    may_guard: bool = True  # No longer, once capture has collected the guards.
 
     def target_of(self, device: torch.device) -> Target:
         return Target.of(device)
@@ -49,15 +49,33 @@ class Pass:
     name: str
     title: str
     run: Callable[[Any, Job], Any]
-    verify: Callable[[Any], None] | None
+    verify: Callable[[Any], object] | None
     summary: str
+    joint_only: bool = False
+
+
+def _trace(module: GraphModule, job: Job) -> Graph:
+    graph, job.joint = trace(module, job.own_draws)
+    return graph
+
+
+def _partition(graph: Graph, job: Job) -> Partition:
+    assert job.joint is not None
+    parts = partition(graph, job.joint, job.target_of, job.options.memory_budget)
+    job.decisions += [choice for _, choice in parts.choices]
+    return parts
+
+
+def _plan(steps: Schedule, job: Job) -> plan.Plan:
+    stages = job.stages if steps.graph.phase == "backward" else []
+    return plan.make_plan(steps, job.target_of, job.shown_target, job.options.off, stages, job.may_guard)
 
 
 PASSES = (
     Pass(
         "aten",
         "ATen graph",
-        lambda module, job: trace(module),
+        _trace,
         verify_graph,
         "The operators that would reach PyTorch's kernels. Writes have become new values, so the order is free.",
     ),
@@ -76,6 +94,15 @@ PASSES = (
         verify_graph,
         "The prims after the rewrite rules for this machine. Long reductions are split, so that all of it has work.",
     ),
+    # After lowering, so that the cut can pass through an operator. Before fusion, so that no kernel spans it.
+    Pass(
+        "partition",
+        "Saved for backward",
+        _partition,
+        lambda parts: (verify_graph(parts.forward), verify_graph(parts.backward)),
+        "The joint graph is cut in two where the fewest bytes cross. What does not cross is recomputed by the backward.",
+        joint_only=True,
+    ),
     Pass(
         "fuse",
         "Fusion groups",
@@ -86,7 +113,7 @@ PASSES = (
     Pass(
         "plan",
         "Calling code",
-        lambda steps, job: plan.make_plan(steps, job.target_of, job.shown_target, job.options.off),
+        _plan,
         None,
         "The function that runs on every call: it allocates buffers, launches the kernels and calls the libraries.",
     ),
@@ -95,51 +122,17 @@ PASSES = (
 RULES = (*schedule.RULES, *(rule.name for rule in simplify.RULES if rule.optional), *plan.RULES)
 
 
-def compile_through(last: str, module: GraphModule, options: Options) -> CompiledGraph:
-    """Run the passes up to the one named `last`. Whatever goes wrong, the result runs: at worst, eagerly."""
-    job = Job(options)
-    compiled = CompiledGraph(module.forward, decisions=job.decisions)
-    try:
-        artifact: Any = module
-        for pass_ in PASSES:
+def run_passes(names: Collection[str], artifact: Any, job: Job, shown: list[Stage]) -> Any:
+    """Apply the passes with these names, in the table's order, and add each one's result to `shown`."""
+    backward = isinstance(artifact, Graph) and artifact.phase == "backward"
+    for pass_ in PASSES:
+        if pass_.name in names and (job.joint or not pass_.joint_only):
             started = time.perf_counter()
             artifact = pass_.run(artifact, job)
             if pass_.verify:
                 pass_.verify(artifact)
-            compiled.stages.append(
-                Stage(pass_.name, pass_.title, pass_.summary, artifact, time.perf_counter() - started)
-            )
-            if pass_.name == last:
-                break
-        _finish(compiled, artifact, module)
-    except Unsupported as reason:
-        compiled.notes.append(f"The graph runs eagerly, because {str(reason).rstrip('.')}.")
-    except Exception as error:
-        compiled.errors.append(f"{type(error).__name__}: {error}")
-        warnings.warn(
-            f"Compiler Lab failed on a graph, which runs eagerly instead. {compiled.errors[-1]}", stacklevel=2
-        )
-    for kernel in compiled.kernels if compiled.executable is None else ():
-        kernel.runs = False
-    return compiled
-
-
-def _finish(compiled: CompiledGraph, artifact: Graph | plan.Plan, module: GraphModule) -> None:
-    """Make the last pass's result callable."""
-    graph = artifact if isinstance(artifact, Graph) else artifact.schedule.graph
-    for op in (node.op for node in graph.nodes if isinstance(node.op, Extern)):
-        (compiled.library_calls if op.family else compiled.fallbacks).append(op.name)
-    run: Callable[..., Any] = partial(evaluate, graph)
-    if isinstance(artifact, plan.Plan):
-        started = time.perf_counter()
-        compiled.kernels = artifact.kernels
-        if shown := [kernel for kernel in artifact.kernels if not kernel.runs]:
-            if reason := triton_build.unavailable_reason():
-                compiled.notes.append(f"The Triton kernels have no PTX, because {reason}")
-            else:
-                triton_build.compile_all(shown)
-        compiled.executable = Executable(artifact, module.forward)
-        compiled.stages[-1].seconds += time.perf_counter() - started
-        run = compiled.executable.run
-    written = [graph.inputs.index(node.args[0]) for node in graph.nodes if node.op is WRITE_BACK]
-    compiled.run, compiled.atomic = unless_overlapping(run, module.forward, written, compiled.notes), True
+            name, title = pass_.name, pass_.title
+            if backward:
+                name, title = f"backward_{name}", f"Backward {title.lower()}"
+            shown.append(Stage(name, title, pass_.summary, artifact, time.perf_counter() - started))
+    return artifact

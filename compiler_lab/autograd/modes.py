@@ -36,3 +36,17 @@ class Modes:
         for device, (enabled, dtype) in zip(_DEVICES, self.autocast, strict=True):
             torch.set_autocast_enabled(device, enabled)
             torch.set_autocast_dtype(device, dtype)
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """The caller's hooks, a checkpoint's among them, are for the real tensors that the compiled graph saves."""
+    hooks = []
+    while top := torch._C._autograd._top_saved_tensors_default_hooks(True):
+        hooks.append(top)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for pack, unpack in reversed(hooks):
+            torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)

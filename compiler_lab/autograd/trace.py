@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from compiler_lab.autograd.modes import Modes
-from compiler_lab.autograd.tracer import Tracer, place_of, plain, type_of
+from compiler_lab.autograd.joint import Differentiator, Joint
+from compiler_lab.autograd.modes import Modes, without_saved_tensor_hooks
+from compiler_lab.autograd.tracer import Tracer, is_surely_pure, place_of, plain, type_of
 from compiler_lab.ir.boundary import INPUT
 from compiler_lab.ir.graph import Graph, Unsupported
 from compiler_lab.ir.symbolic import SizeEnv
@@ -19,13 +20,14 @@ from compiler_lab.proxy import DataDependent, NoMetadata, Proxy
 from compiler_lab.proxy.tensor import tensors_in
 
 
-def trace(module: fx.GraphModule) -> Graph:
+def trace(module: fx.GraphModule, own_draws: bool) -> tuple[Graph, Joint | None]:
+    """A joint graph if anything needs a gradient. With `own_draws`, random operators become our own."""
     env = size_env_of(module)
     while True:
         known = len(env.replacements)
-        graph = _trace_once(module, env)
+        traced = _trace_once(module, env, own_draws)
         if len(env.replacements) == known:  # Otherwise early nodes name a symbol that later ones have replaced.
-            return graph
+            return traced
 
 
 def size_env_of(module: fx.GraphModule) -> SizeEnv:
@@ -38,23 +40,27 @@ def size_env_of(module: fx.GraphModule) -> SizeEnv:
     return SizeEnv()
 
 
-def _trace_once(module: fx.GraphModule, env: SizeEnv) -> Graph:
+def _trace_once(module: fx.GraphModule, env: SizeEnv, own_draws: bool) -> tuple[Graph, Joint | None]:
     *nodes, output = module.graph.nodes
-    tracer = Tracer(env, nodes[0].meta["origin"], ())
+    tracer = Tracer(env, nodes[0].meta["origin"], (), own_draws)
+    differentiator = Differentiator(tracer)
     values: dict[fx.Node, Any] = {}
     entry = Modes.current()
-    try:
+    with entry.restored(), without_saved_tensor_hooks(), torch.autograd.set_detect_anomaly(False):
         for node in nodes:
             tracer.origin, tracer.parents = node.meta["origin"], (f"fx:{node.name}",)
-            values[node] = _add_input(tracer, node) if node.op == "placeholder" else _run(tracer, node, values)
+            differentiator.note_origin()
+            if node.op == "placeholder":
+                values[node] = differentiator.add_input(_add_input(tracer, node), node.meta["example_value"])
+            else:
+                values[node] = _run(tracer, node, values)
         if Modes.current() != entry:
             raise Unsupported("it leaves the grad mode or autocast changed")
-    finally:
-        entry.restore()
-    outputs = list(fx.node.map_arg(output.args[0], values.__getitem__))
-    inputs = [values[node] for node in nodes if node.op == "placeholder"]
-    _refuse_autograd(tensors_in(inputs), tensors_in(outputs))
-    return tracer.finish(outputs)
+        outputs = list(fx.node.map_arg(output.args[0], values.__getitem__))
+        if not torch.is_inference_mode_enabled() and any(tensor.is_inference() for tensor in tensors_in(outputs)):
+            raise Unsupported("it returns a tensor made in inference mode")
+        joint = differentiator.finish(outputs)
+    return tracer.graph.finish(is_surely_pure), joint
 
 
 def _add_input(tracer: Tracer, node: fx.Node) -> Any:
@@ -64,7 +70,7 @@ def _add_input(tracer: Tracer, node: fx.Node) -> Any:
             raise Unsupported(f"its input {node.name} is a {type(example).__name__}")
         return tracer.add_input(node.name, plain(example))
     with torch.inference_mode(False):
-        return tracer.add_input(node.name, type_of(example)).requires_grad_(example.requires_grad)
+        return tracer.add_input(node.name, type_of(example))
 
 
 def _run(tracer: Tracer, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
@@ -83,11 +89,3 @@ def _run(tracer: Tracer, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         if value.op is not INPUT and value in tracer.graph.nodes[first_new:]:
             value.label = tracer.origin.variable
     return result
-
-
-def _refuse_autograd(inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
-    made = [tensor for tensor in outputs if not any(tensor is given for given in inputs)]
-    if any(tensor.requires_grad for tensor in made) or any(tensor.grad_fn for tensor in inputs):
-        raise Unsupported("it needs gradients. Call it under torch.no_grad() to compile it")
-    if any(tensor.is_inference() and not torch.is_inference_mode_enabled() for tensor in made):
-        raise Unsupported("it returns a tensor made in inference mode")

@@ -6,13 +6,15 @@ It sits below autograd and autocast, so what it sees is what would reach a kerne
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
-from compiler_lab.autograd import mutation, views
+from compiler_lab.autograd import draws, mutation, views
 from compiler_lab.autograd.views import Memory, Place, Step
 from compiler_lab.ir.boundary import ALIAS, CONSTANT, GETITEM, INPUT, RESULT, WRITE_BACK
 from compiler_lab.ir.graph import Graph, Node, TensorType, Unsupported, map_arguments
@@ -21,7 +23,7 @@ from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.symbolic import SizeEnv, size_of, sizes_of
 from compiler_lab.proxy import Proxy, ProxyMode
 from compiler_lab.proxy.mode import is_view
-from compiler_lab.proxy.tensor import Meta, tensors_in
+from compiler_lab.proxy.tensor import Meta, dense_strides, tensors_in
 
 aten = torch.ops.aten
 
@@ -45,13 +47,19 @@ def plain(value: Any) -> Any:
 
 
 class Tracer(ProxyMode):
-    def __init__(self, env: SizeEnv, origin: Origin, parents: tuple[str, ...]) -> None:
+    def __init__(self, env: SizeEnv, origin: Origin, parents: tuple[str, ...], own_draws: bool = False) -> None:
         super().__init__(env)
         self.graph = Graph("aten", env)
         self.origin, self.parents = origin, parents  # Given to every node that is recorded.
+        self.locate: Callable[[], tuple[Origin, tuple[str, ...]] | None] | None = None  # Set while autograd runs.
+        self.memories_read: set[Memory] = set()
         self._inputs: list[Proxy] = []
+        self._own_draws, self._streams = own_draws, count()
+        self._seeds: dict[torch.device, Node] = {}
 
     def emit(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], type_: Any) -> Node:
+        if op in (aten.detach.default, aten.alias.default):  # A value is not changed by what autograd thinks of it.
+            return args[0]  # type: ignore[no-any-return]
         label = op.overloadpacket.__name__ if isinstance(op, OpOverload) else op.name
         node = Node(op, args, kwargs, type_, self.origin, self.parents, label)
         self.graph.nodes.append(node)
@@ -75,9 +83,17 @@ class Tracer(ProxyMode):
             return plain(value)
         if not isinstance(value, Proxy):
             return self.emit(CONSTANT, (value,), {}, type_of(value))
+        self.memories_read.add(place_of(value).memory)
         return views.read(place_of(value), self.emit)
 
     def dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.locate:
+            self.origin, self.parents = self.locate() or (self.origin, self.parents)
+            if op in draws.RECIPES:
+                raise Unsupported("its backward draws random numbers")
+        if op is aten.cudnn_batch_norm_backward.default:
+            x, gradient, *statistics, eps, _ = args
+            op, args = aten.native_batch_norm_backward.default, (gradient, x, *statistics, True, eps, [True] * 3)
         if op in _BATCH_NORMS and args[5] and args[3] is not None:
             return self._batch_norm_with_update(op, args)
         before = type_of(args[0]) if op._schema.is_mutable else None
@@ -95,6 +111,8 @@ class Tracer(ProxyMode):
             self._record_view(op, args, kwargs, result)
         elif op is aten.lift_fresh.default:
             self._place(result, self.value_of(args[0]))
+        elif self._own_draws and op in draws.RECIPES and self._record_random(op, args, kwargs, result):
+            pass
         elif tensors_in(result) or result is None:
             node = self._record(op, args, kwargs, type_of(result))
             for tensor, value in self._unpack(result, node):
@@ -173,29 +191,70 @@ class Tracer(ProxyMode):
         views.write(place_of(target), value, self.emit)
 
     def _batch_norm_with_update(self, op: OpOverload, args: tuple[Any, ...]) -> Any:
-        *results, mean, variance = self.dispatch(aten._native_batch_norm_legit_functional.default, args, {})
-        self._write(args[3], self.value_of(mean))
-        self._write(args[4], self.value_of(variance))
-        if op is aten.cudnn_batch_norm.default:  # It also returns a workspace.
-            results.append(self.dispatch(aten.new_empty.default, (args[0], [0]), {"dtype": torch.uint8}))
-        return tuple(results)
+        results = super().dispatch(op, args, {})
+        everything = (*results[:3], args[3], args[4])
+        node = self._record(aten._native_batch_norm_legit_functional.default, args, {}, type_of(everything))
+        parts = self._unpack(everything, node)
+        for tensor, value in parts[:3]:
+            self._place(tensor, value)
+        for tensor, value in parts[3:]:
+            self._write(tensor, value)
+        if op is aten.cudnn_batch_norm.default:  # It also returns a workspace, which our backward does without.
+            return (*results[:3], self.dispatch(aten.new_empty.default, (args[0], [0]), {"dtype": torch.uint8}))
+        return results
 
-    def finish(self, outputs: list[Any]) -> Graph:
-        """Hand back `outputs` with eager's strides and aliasing, and the writes to the inputs."""
+    def _record_random(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
+        """Record `op` as arithmetic on our own draws, if there is a recipe for it."""
+        like = tensors_in(result)[0]
+        shape = sizes_of(like.shape)
+
+        def draw() -> Proxy:
+            if like.device not in self._seeds:
+                self._seeds[like.device] = self.emit(
+                    draws.SEED, (like.device,), {}, TensorType((), torch.int64, like.device, ())
+                )
+            proxy = Proxy(Meta(tuple(like.shape), dense_strides(like.shape), torch.float32, like.device), self)
+            arguments = (self._seeds[like.device], next(self._streams), shape)
+            self._place(proxy, self.emit(draws.UNIFORM, arguments, {}, type_of(proxy)))
+            return proxy
+
+        with self:
+            values = draws.drawn(op, mutation.named_arguments(op, args, kwargs), like, draw)
+        if values is None:
+            return False
+        for tensor, source in zip(tensors_in(result), tensors_in(values), strict=True):
+            value = self.value_of(source)
+            if value.type != type_of(tensor):
+                value = self.emit(aten._to_copy.default, (value,), {"dtype": tensor.dtype}, type_of(tensor))
+            self._place(tensor, value)
+        return True
+
+    def has_written(self, tensor: torch.Tensor) -> bool:
+        memory = place_of(tensor).memory
+        return memory.value is not memory.source
+
+    def hand_back(self, outputs: list[Any], unwritten: Sequence[torch.Tensor] = ()) -> None:
+        """Return `outputs` with eager's strides and aliasing, and write to the inputs, but for those `unwritten`."""
         bases: dict[Memory, Node] = {}
         for tensor in tensors_in(outputs):
             memory = place_of(tensor).memory
             if memory not in bases:
                 self._inherit(memory.value)
                 bases[memory] = memory.source or self.emit(RESULT, (memory.value, memory.type.strides), {}, memory.type)
-                bases[memory].label = memory.source.label if memory.source else self.origin.variable or "out"
-        for memory in (place_of(proxy).memory for proxy in self._inputs):
-            if memory.value is not memory.source:
+                bases[memory].label = memory.source.label if memory.source else "out"
+        for proxy in self._inputs:
+            if self.has_written(proxy) and not any(proxy is other for other in unwritten):
+                memory = place_of(proxy).memory
                 self._inherit(memory.value)
                 self.emit(WRITE_BACK, (memory.source, memory.value), {}, None)
         handed = {id(tensor): self._hand_back(tensor, bases) for tensor in tensors_in(outputs)}
         self.graph.outputs = [handed[id(value)] if id(value) in handed else plain(value) for value in outputs]
-        return self.graph.finish(_is_pure)
+
+    def hand_back_gradient(self, gradient: torch.Tensor, type_: TensorType, label: str) -> None:
+        value = self.value_of(gradient)
+        self.origin, self.parents = replace(value.origin, backward=True), value.parents
+        self.graph.outputs.append(self.emit(RESULT, (value, type_.strides), {}, type_))
+        self.graph.outputs[-1].label = label
 
     def _inherit(self, node: Node) -> None:
         self.origin, self.parents = node.origin, node.parents
@@ -215,8 +274,8 @@ def place_of(tensor: torch.Tensor) -> Place:
     return tensor.place  # type: ignore[attr-defined, no-any-return]
 
 
-def _is_pure(op: Any) -> bool:
-    """Only views are known here never to fail. Lowering knows more."""
+def is_surely_pure(op: Any) -> bool:
+    """Among ATen's operators, only views are known never to fail. Lowering knows more."""
     return is_view(op) or op is aten.reshape.default if isinstance(op, OpOverload) else op.pure
 
 

@@ -11,11 +11,12 @@ from compiler_lab.codegen.tiling import choose_tiling
 from compiler_lab.codegen.triton import print_triton
 from compiler_lab.codegen.writer import size_parameters
 from compiler_lab.fuse.steps import Group
+from compiler_lab.ir.graph import Graph
 from compiler_lab.ir.listing import Line
 from compiler_lab.ir.loops import Buffer, Loop, Scalar, volume
 from compiler_lab.ir.names import Names
 from compiler_lab.ir.sizes import atoms_in, symbols_of, upper_bound
-from compiler_lab.ir.symbolic import Condition, SizeEnv
+from compiler_lab.ir.symbolic import Condition
 from compiler_lab.ir.target import Target
 from compiler_lab.prims.elementwise import HEAVY
 
@@ -23,8 +24,9 @@ _MOST_NARROW = (1 << 31) - (1 << 16)  # Leaves room for the tail of the last til
 
 
 class KernelTable:
-    def __init__(self, env: SizeEnv) -> None:
-        self.env = env
+    def __init__(self, graph: Graph, may_guard: bool) -> None:
+        """A graph that is compiled after capture has collected its guards may not add any."""
+        self.graph, self.may_guard = graph, may_guard
         self.kernels: dict[Any, Kernel] = {}
         self._names: dict[str, Names] = {"triton": Names(), "cpp": Names()}
 
@@ -48,10 +50,11 @@ class KernelTable:
             peaks += [upper_bound(sign * part) for part in parts for sign in (1, -1)]
         if any(symbol.high is not None for peak in peaks for symbol in symbols_of(peak)):
             return True
-        return not all(self.env.decide(Condition(peak - _MOST_NARROW, "<")) for peak in dict.fromkeys(peaks))
+        holds = self.graph.env.decide if self.may_guard else Condition.proof
+        return not all(holds(Condition(peak - _MOST_NARROW, "<")) for peak in dict.fromkeys(peaks))
 
     def _generate(self, loop: Loop, shared: Mapping[Buffer, Buffer], target: Target, wide: bool) -> Kernel:
-        name = self._names[target.language].fresh(_name(loop))
+        name = self._names[target.language].fresh(self.graph.stage_name(_name(loop)))
         if target.language == "cpp":
             (helpers, lines), tiling, gap = print_cpp(name, loop, shared), None, "\n"
         else:
@@ -62,6 +65,7 @@ class KernelTable:
             name,
             target.language,
             (*preamble, *lines),
+            phase=self.graph.phase,
             target=target.architecture,
             helpers=tuple(helpers),
             body="".join(f"{line.text}\n" for line in lines),
@@ -105,5 +109,5 @@ def _structure(loop: Loop, shared: Mapping[Buffer, Buffer]) -> Any:
         tuple(
             (x.kind, x.dtype, detail(x.detail), x.index, *map(numbers.get, (x.mask, *x.operands))) for x in loop.scalars
         ),  # type: ignore[arg-type]
-        tuple((detail(x.buffer or x.node.args[1]), x.index, x.add, *map(numbers.get, x.uses)) for x in loop.stores),
+        tuple((detail(x.buffer or x.node.args[1]), x.index, x.combine, *map(numbers.get, x.uses)) for x in loop.stores),
     )

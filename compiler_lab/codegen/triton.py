@@ -211,7 +211,8 @@ class _Printer(Writer):
                 continue
             code = f"{value.within(ATOM)}.to(tl.uint8)" if store.value.dtype == torch.bool else value.code
             arguments = ", ".join([self._pointer(store.buffer, store.index, has, span), code] + [mask] * bool(mask))
-            statement = f'tl.atomic_add({arguments}, sem="relaxed")' if store.add else f"tl.store({arguments})"
+            atomic = f'tl.atomic_{store.combine.replace("sum", "add")}({arguments}, sem="relaxed")'
+            statement = atomic if store.combine else f"tl.store({arguments})"
             self.line(statement, store.node, *value.nodes)
 
     def assign(self, scalar: Scalar, text: Text, nodes: tuple[Node, ...]) -> str:
@@ -245,6 +246,8 @@ class _Printer(Writer):
                 return Text(self._collapse(scalar.detail, self._tile_of(scalar)), ATOM, x.nodes)
             case "scan":
                 code = f"tl.cum{scalar.detail}({self._tile_of(scalar)}, 1)"
+                if scalar.detail in ("max", "min"):
+                    code = f"tl.associative_scan({self._tile_of(scalar)}, 1, {COMBINE[scalar.detail].name})"
                 return Text(self._combine(scalar, self.carries[scalar], code) if self.carries else code, LOOSE, x.nodes)
         raise AssertionError(f"cannot print the {scalar.kind} {scalar.node}")
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    outcome: Literal["fused", "not fused", "stored", "recomputed", "rewritten"]
+    outcome: Literal["fused", "not fused", "stored", "saved", "recomputed", "rewritten"]
     rule: str  # The name of the rule that decided.
     nodes: tuple[str, ...]  # Ids of the prims that it is about.
     reason: str  # One sentence, with its figures.

@@ -71,9 +71,9 @@ def convolutions_to_turn(graph: Graph) -> set[Node]:
         node
         for node in graph.nodes
         if isinstance(node.op, Extern)
-        and node.op.target is aten.convolution.default
-        and len(node.type.shape) == 4
-        and node.type.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        and node.op.target in (aten.convolution.default, aten.convolution_backward.default)
+        and node.args[0].ndim == 4
+        and node.args[0].dtype in (torch.float32, torch.float16, torch.bfloat16)
     }
     return found if len(found) > 1 else set()
 

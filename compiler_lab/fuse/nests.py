@@ -52,6 +52,7 @@ class _Nests:
             boundary.CONSTANT: self._input,
             boundary.GETITEM: self._getitem,
             boundary.RESULT: self._result,
+            boundary.SAVE: self._save,
             boundary.ALIAS: self._alias,
             boundary.WRITE_BACK: self._write_back,
             s.check: self._check,
@@ -205,9 +206,9 @@ class _Nests:
     def _part(self, node: Node, call: Call, path: tuple[int, ...]) -> None:
         self.parts[node] = call, path
         if isinstance(node.type, TensorType):
-            type_ = (
-                replace(node.type, strides=layout.channels_last(node.type.shape)) if node in self.turned else node.type
-            )
+            type_ = node.type
+            if call.node in self.turned and len(type_.shape) == 4:
+                type_ = replace(type_, strides=layout.channels_last(type_.shape))
             self.homes[node] = call.results[path] = Buffer(node, type_, "library")
             if isinstance(target := call.node.op.target, OpOverload) and is_view(target):
                 self.borrowed.add(call.results[path])
@@ -224,6 +225,11 @@ class _Nests:
     def _result(self, node: Node) -> None:
         view = self._own(node.args[0], Want(node.type.strides), whole=True)
         view.buffer.role = "escaping"
+        self.handed[node] = view.buffer if view == View.whole(view.buffer) else view
+
+    def _save(self, node: Node) -> None:
+        view = self._own(node.args[0], Want(), whole=True)
+        view.buffer.role = "saved"
         self.handed[node] = view.buffer if view == View.whole(view.buffer) else view
 
     def _alias(self, node: Node) -> None:

@@ -31,7 +31,7 @@ def traffic(step: Step) -> int:
 
 
 def _group_lines(group: Group, inputs: tuple[str, ...]) -> list[Line]:
-    header = f"{group.id.removeprefix('fuse:')}:  # loops {describe(group)}, moves {bytes_text(traffic(group))}"
+    header = f"{group.id.partition(':')[2]}:  # loops {describe(group)}, moves {bytes_text(traffic(group))}"
     stored = {buffer.node for buffer in group.stored}
     copied = [member.node for member in group.members if member.node not in group.nodes]
     lines = [Line(header, group.id, inputs)]

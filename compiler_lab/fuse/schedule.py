@@ -34,7 +34,7 @@ def fuse(graph: Graph, target_of: Callable[[Any], Target], off: Collection[str],
             step.stored = [buffer for buffer in step.writes if buffer in needed]
     schedule.steps = [step for step in schedule.steps if not isinstance(step, Group) or _has_effect(step)]
     for number, step in enumerate(schedule.steps):
-        step.id = f"fuse:{'group' if isinstance(step, Group) else 'call'}{number}"
+        step.id = f"{graph.stage_name('fuse')}:{'group' if isinstance(step, Group) else 'call'}{number}"
     return schedule
 
 

@@ -10,9 +10,13 @@ from compiler_lab.fuse.steps import Call, Group, Schedule, Step
 
 def why_not_fused(compiled: CompiledGraph, a: str, b: str) -> str:
     """`a` and `b` are ids of prims, of groups or of calls."""
-    schedule = next((stage.artifact for stage in compiled.stages if isinstance(stage.artifact, Schedule)), None)
-    if schedule is None:
+    schedules = [stage.artifact for stage in compiled.stages if isinstance(stage.artifact, Schedule)]
+    if not schedules:
         return "This graph did not reach the fusion stage."
+    holds = {id(x): {id_ for step in x.steps for id_ in _ids(step)} & {a, b} for x in schedules}
+    schedule = max(schedules, key=lambda x: len(holds[id(x)]))
+    if len(holds[id(schedule)]) < len(set().union(*holds.values())):
+        return "One runs in the forward and the other in the backward."
     places = [[n for n, step in enumerate(schedule.steps) if wanted in _ids(step)] for wanted in (a, b)]
     for wanted, found in zip((a, b), places, strict=True):
         if not found:

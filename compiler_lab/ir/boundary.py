@@ -43,6 +43,8 @@ GETITEM = Op("getitem", operator.getitem)
 
 # result(value, strides): new memory that holds the value, for the caller to keep.
 RESULT = Op("result", copy_with_strides, pure=False)
+# save(value): the value in any layout, for the backward. Nothing that the caller holds shares its memory.
+SAVE = Op("save", lambda value: value, pure=False)
 # alias(input or result, shape, strides, offset): an output that shares memory with its base.
 ALIAS = Op("alias", view_of)
 # write_back(input, value): the graph's only effect on what the caller holds. These come last.

@@ -44,13 +44,19 @@ def evaluate(graph: Graph, *inputs: Any) -> tuple[Any, ...]:
     with torch.no_grad(), torch._C._DisableAutocast():
         for node in graph.nodes:
             if node.op is INPUT:
-                continue
-            run = node.op.reference if isinstance(node.op, Op) else node.op
-            value = run(*map_arguments(concrete, node.args), **map_arguments(concrete, node.kwargs))
-            if isinstance(node.type, TensorType) and node.type.strides is not None and value is not None:
+                value = values[node]
+            else:
+                run = node.op.reference if isinstance(node.op, Op) else node.op
+                value = run(*map_arguments(concrete, node.args), **map_arguments(concrete, node.kwargs))
+            if isinstance(node.type, TensorType) and node.type.strides is not None and _is_laid_out(node, value):
                 value = with_strides(value, map_arguments(concrete, node.type.strides))  # Views rely on them.
             values[node] = value
             for operand in node.inputs:
                 if last_use[operand] is node:
                     values.pop(operand, None)
     return tuple(map(concrete, graph.outputs))
+
+
+def _is_laid_out(node: Node, value: Any) -> bool:
+    """An input must stay the caller's own tensor, and a library's private results may be unlike our prediction."""
+    return value is not None and value.ndim == len(node.type.shape) and (node.op is not INPUT or node.origin.backward)

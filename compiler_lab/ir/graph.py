@@ -11,9 +11,10 @@ operations in `boundary`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import torch
 
@@ -82,7 +83,7 @@ class Node:
     def __repr__(self) -> str:
         return self.name or self.label
 
-    @property
+    @cached_property
     def inputs(self) -> list[Node]:
         return list(nodes_in((*self.args, *self.kwargs.values())))
 
@@ -94,13 +95,17 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     inputs: list[Node] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)  # Nodes, sizes and constants.
+    phase: Literal["forward", "backward"] = "forward"
+
+    def stage_name(self, stage: str) -> str:
+        """What a later stage of this graph is called, in ids and in reports."""
+        return stage if self.phase == "forward" else f"backward_{stage}"
 
     def finish(self, is_pure: Callable[[Any], bool]) -> Graph:
         """Drop the pure nodes that nothing uses, and name the rest."""
-        live = {*self.inputs, *nodes_in(self.outputs)}
-        for node in reversed(self.nodes):
-            if node in live or not is_pure(node.op):
-                live.update((node, *node.inputs))
+        live = ancestry(
+            self.nodes, [*self.inputs, *nodes_in(self.outputs), *(x for x in self.nodes if not is_pure(x.op))]
+        )
         self.nodes = [node for node in self.nodes if node in live]
         names = Names(atom.name for atom in self.env.names)
         for node in self.nodes:
@@ -119,6 +124,15 @@ class Graph:
         from compiler_lab.ir.printer import print_graph
 
         return print_graph(self)
+
+
+def ancestry(nodes: Sequence[Node], wanted: Iterable[Node], stop: Container[Node] = ()) -> set[Node]:
+    """`wanted`, and all of `nodes` that they are computed from, going no further back than those in `stop`."""
+    found = set(wanted)
+    for node in reversed(nodes):
+        if node in found and node not in stop:
+            found.update(node.inputs)
+    return found
 
 
 def nodes_in(value: Any) -> Iterator[Node]:

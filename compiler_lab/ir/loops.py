@@ -29,13 +29,13 @@ from compiler_lab.ir import sizes
 from compiler_lab.ir.graph import Node, TensorType
 from compiler_lab.ir.sizes import Atom, Size, hint
 
-Role = Literal["input", "constant", "scratch", "escaping", "library"]
+Role = Literal["input", "constant", "scratch", "escaping", "saved", "library"]
 Kind = Literal["constant", "index", "test", "position", "load", "apply", "cast", "round", "reduce", "scan"]
 
 
 @dataclass(eq=False, repr=False)
 class Buffer:
-    """Memory that holds the value of `node`. An escaping buffer is handed to the caller, so it is never reused."""
+    """Memory that holds the value of `node`. The caller keeps an escaping one, and the backward a saved one."""
 
     node: Node
     type: TensorType
@@ -78,7 +78,7 @@ class Store:
     value: Scalar
     node: Node
     positions: tuple[Scalar, ...] = ()  # Those that `index` uses. With any, two points may hit one address.
-    add: bool = False
+    combine: str = ""  # "sum", "max" or "min" with what is there. Empty to overwrite it.
 
     @property
     def uses(self) -> tuple[Scalar, ...]:

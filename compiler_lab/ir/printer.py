@@ -15,7 +15,10 @@ _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex
 
 def print_graph(graph: Graph) -> Listing:
     lines = [Line(f"# {atom.name} is {name}") for atom, name in graph.env.names.items()]
+    first_backward = next((node for node in graph.nodes if node.origin.backward), None)
     for node in graph.nodes:
+        if node is first_backward:
+            lines.append(Line("# The backward."))
         inputs = tuple(dict.fromkeys(operand.id for operand in node.inputs))
         lines.append(Line(node_text(node), node.id, inputs, node.parents, (node.origin,)))
     returned = tuple(node.id for node in nodes_in(graph.outputs))

@@ -2,7 +2,7 @@
 
 1. A node uses only nodes that come before it in the same graph, and so do the outputs.
 2. Every node has an origin with a source line, and names a parent in the previous stage.
-3. No operation writes to its arguments, but for `write_back`, and nothing that can fail follows one of those.
+3. No operation writes to its arguments, but for `write_back`, and those come last in the forward.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def verify_graph(graph: Graph) -> None:
             raise VerifierError(graph.stage, node, "has lost its origin")
         if hasattr(node.op, "_schema") and node.op._schema.is_mutable:
             raise VerifierError(graph.stage, node, "writes to an argument")
-        if writing and node.op not in (WRITE_BACK, ALIAS):
+        if writing and node.op not in (WRITE_BACK, ALIAS) and not node.origin.backward:
             raise VerifierError(graph.stage, node, "comes after a write to an input")
         writing |= node.op is WRITE_BACK
         defined.add(node)

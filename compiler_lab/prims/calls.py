@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
+from compiler_lab.autograd.draws import SEED
 from compiler_lab.ir.boundary import with_strides
 from compiler_lab.ir.graph import Op, map_arguments
 from compiler_lab.ir.printer import op_name
@@ -43,9 +45,10 @@ class Extern(Op):
     operand_strides: tuple[tuple[Size, ...], ...]  # Eager's, for each tensor argument in order.
 
 
+@lru_cache(maxsize=4096)
 def extern(op: OpOverload | Op, operand_strides: tuple[tuple[Size, ...], ...]) -> Extern:
     target = op if isinstance(op, OpOverload) else op.reference
-    family = LIBRARY.get(op._schema.name, "") if isinstance(op, OpOverload) else ""
+    family = LIBRARY.get(op._schema.name, "") if isinstance(op, OpOverload) else "seed" if op is SEED else ""
 
     def reference(*args: Any, **kwargs: Any) -> Any:
         position = count()
@@ -55,10 +58,12 @@ def extern(op: OpOverload | Op, operand_strides: tuple[tuple[Size, ...], ...]) -
                 return value
             strides = operand_strides[next(position)]
             static = all(isinstance(stride, int) for stride in strides)
+            if value.ndim != len(strides):  # A library's private result, which it gets back as it made it.
+                return value
             return with_strides(value, strides) if static else value.contiguous()  # type: ignore[arg-type]
 
         return target(*map_arguments(laid_out, args), **map_arguments(laid_out, kwargs))
 
     # The others may fail on their data or draw random numbers, so they run even if their result is unused.
-    pure = family in ("product", "convolution", "sorting", "fft")
+    pure = family in ("product", "convolution", "sorting", "fft") or op_name(op).endswith("attention_backward")
     return Extern(op_name(op), reference, target, family, operand_strides, pure=pure)

@@ -31,7 +31,10 @@ class Executable:
             raise Unsupported("it computes on several GPUs")
         # The plan has made its own casts, and needs no gradients. Capture guards these modes, so they are known now.
         self.modes = Modes.current()
-        self.run = self._in_context(self._define([line.text for line in self.program.lines]))
+        self.run = self._define([line.text for line in self.program.lines])
+        if graph.phase == "forward":  # Autograd sets the device and the grad mode for a backward.
+            self.run = self._in_context(self.run)
+        self.whole = self.run  # Takes and returns what `eager` does. In training that is more than `run`.
 
     def steps(self, *inputs: Any) -> Iterator[tuple[Launch | Call, Callable[[], Any]]]:
         """Run the plan, pausing before each launch and call with a function that does just that."""
@@ -39,8 +42,9 @@ class Executable:
         for number, line in enumerate(self.program.lines):
             if number in self.program.work:
                 lines.append(f"    yield {number}, lambda: {self.program.work[number][1]}")
-            lines.append(line.text if not line.text.startswith("    return") else "    yield from ()")
-        for number, action in self._define(lines)(*inputs):
+            lines.append("    yield from ()" if line.text.startswith(("    return ", "    yield ")) else line.text)
+        arguments = inputs if self.plan.schedule.graph.phase == "forward" else [list(inputs)]
+        for number, action in self._define(lines)(*arguments):
             yield self.program.work[number][0], action
 
     def context(self) -> ExitStack:

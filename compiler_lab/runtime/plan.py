@@ -9,7 +9,7 @@ memory of a dead buffer of the same size, as long as holding on to that does not
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -63,7 +63,14 @@ class WriteBack:
     node: Node
 
 
-Instruction: TypeAlias = Allocate | Launch | Call | Release | WriteBack
+@dataclass
+class HandOver:
+    """A backward pauses to give autograd the gradients at these positions among its outputs."""
+
+    positions: list[int]
+
+
+Instruction: TypeAlias = Allocate | Launch | Call | Release | WriteBack | HandOver
 
 
 @dataclass
@@ -79,12 +86,18 @@ class Plan:
 
 
 def make_plan(
-    schedule: Schedule, target_of: Callable[[Any], Target], shown: Target | None, off: Collection[str]
+    schedule: Schedule,
+    target_of: Callable[[Any], Target],
+    shown: Target | None,
+    off: Collection[str],
+    stages: Sequence[list[int]] = (),
+    may_guard: bool = True,
 ) -> Plan:
-    """`shown` is a GPU to generate Triton for as well, where the kernels that run are not for it."""
+    """`shown` is a GPU to generate Triton for as well. A backward hands over its outputs in `stages`."""
     loops = {step: build_loop(step, schedule.homes) for step in schedule.steps if isinstance(step, Group)}
     memory = _Memory(schedule, loops, reuse="reuse-buffers" not in off)
-    table, plan = KernelTable(schedule.graph.env), Plan(schedule)
+    table, plan = KernelTable(schedule.graph, may_guard), Plan(schedule)
+    waiting = list(stages)
     for position, step in enumerate(schedule.steps):
         if isinstance(step, Group):
             loop, target = loops[step], target_of(step.device)
@@ -100,6 +113,9 @@ def make_plan(
         plan.instructions.append(work)
         if dead := [buffer for buffer in memory.dying[position] if buffer not in memory.donated]:
             plan.instructions.append(Release(dead))
+        while len(waiting) > 1 and all(memory.last_use(schedule.outputs[n]) <= position for n in waiting[0]):
+            plan.instructions.append(HandOver(waiting.pop(0)))
+    plan.instructions += map(HandOver, waiting)
     plan.instructions[:0] = [Allocate(buffer) for buffer in memory.never_written]
     for target_buffer, value, node in schedule.write_backs:
         in_place = memory.donors.get(value.buffer) is target_buffer
@@ -122,7 +138,7 @@ class _Memory:
         self.donors: dict[Buffer, Buffer] = {}
         self.donated: set[Buffer] = set()
         self.overwrites: set[Buffer] = set()  # Those whose donor is still being read when they are written.
-        self.pinned: set[Buffer] = set()  # Those that a fallback may have kept a view of.
+        self.pinned: set[Buffer] = set()  # Those that a fallback, or autograd, may still have a view of.
 
         self.first: dict[Buffer, int] = {}
         self.last: dict[Buffer, int] = {}
@@ -134,19 +150,26 @@ class _Memory:
             self.last.update(dict.fromkeys(step.reads, position))
             if isinstance(step, Call) and step.node.op.family not in ("product", "convolution", "attention"):
                 self.pinned.update(step.reads, step.writes)
+        self.pinned.update(
+            buffer for buffer in self.last if buffer.role == "input" and schedule.graph.phase == "backward"
+        )
         self.kept = schedule.kept_to_the_end()
         # Buffers with no elements have no kernel.
         self.never_written = [
-            b for b in (*self.last, *self.kept) if b not in self.first and b.role in ("scratch", "escaping")
+            b for b in (*self.last, *self.kept) if b not in self.first and b.role in ("scratch", "escaping", "saved")
         ]
         self.never_written = sorted(set(self.never_written), key=lambda buffer: buffer.node.name)
         for buffer, position in self.last.items():
-            if buffer in self.first and buffer not in self.kept:
+            is_ours = buffer in self.first or (buffer.role == "input" and schedule.graph.phase == "backward")
+            if is_ours and buffer not in self.kept:
                 self.dying[position].append(buffer)
         if reuse:
             self._write_inputs_in_place()
             self._overwrite_operands()
             self._reuse_dead()
+
+    def last_use(self, output: Buffer | View | None) -> int:
+        return self.last.get(output.buffer if isinstance(output, View) else output, 0)  # type: ignore[arg-type]
 
     def _donate(self, donor: Buffer, buffer: Buffer, overwrites: bool) -> None:
         self.donors[buffer] = donor

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from compiler_lab.fuse.steps import Call, View
+from compiler_lab.fuse.steps import Call, Group, View
 from compiler_lab.ir import boundary, sizes
 from compiler_lab.ir.evaluate import symbol_sources
 from compiler_lab.ir.graph import Node, TensorType
@@ -17,7 +17,16 @@ from compiler_lab.ir.listing import Line, Listing
 from compiler_lab.ir.loops import Buffer
 from compiler_lab.ir.names import Names
 from compiler_lab.ir.sizes import Expr
-from compiler_lab.runtime.plan import TAKE_OUT, Allocate, Launch, Plan, Release, WriteBack, writes_to_our_memory
+from compiler_lab.runtime.plan import (
+    TAKE_OUT,
+    Allocate,
+    HandOver,
+    Launch,
+    Plan,
+    Release,
+    WriteBack,
+    writes_to_our_memory,
+)
 
 
 def conform(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -63,6 +72,7 @@ class _Printer:
             *_NAMESPACE,
             "run",
             "results",
+            "inputs",
             *(kernel.name for kernel in plan.kernels),
             *(x.name for x in symbols),
         ]
@@ -71,37 +81,57 @@ class _Printer:
         self.constants: dict[Any, str] = {}
         self.read = plan.schedule.kept_to_the_end() | {b for step in plan.schedule.steps for b in step.reads}
 
-        self.program.lines.append(Line(f"def run({', '.join(self.variables.values())}):"))
+        self.used_by_kernels = {b for step in plan.schedule.steps if isinstance(step, Group) for b in step.reads}
+        self.plan, self.is_backward = plan, graph.phase == "backward"
+
+        parameters = ", ".join(self.variables.values())
+        self.program.lines.append(Line(f"def run({'inputs' if self.is_backward else parameters}):"))
+        if self.is_backward:  # It takes its inputs over, so that each is freed after its last use.
+            self._line(f"[{parameters}] = inputs")
+            self._line("inputs.clear()")
         for atom, (position, kind, dim) in symbols.items():
             source = self.variables[graph.inputs[position]]
             self._line(f"{atom.name} = {source if kind == 'value' else f'{source}.{kind}({dim})'}")
+        for tangent in (node for node in graph.inputs if node.origin.backward):
+            self._conform(plan.schedule.homes[tangent], self.variables[tangent])
         handlers: dict[type, Any] = {
             Allocate: self._allocate,
             Launch: self._launch,
             Call: self._call,
             Release: self._release,
             WriteBack: self._write_back,
+            HandOver: self._hand_over,
         }
         for instruction in plan.instructions:
             handlers[type(instruction)](instruction)
-        # The caller gets one object for an output that appears twice.
-        outputs = plan.schedule.outputs
-        for node, output in zip(graph.outputs, outputs, strict=True):
+        if not self.is_backward:
+            self._return()
+
+    def _return(self) -> None:
+        """The caller gets one object for an output that appears twice."""
+        returned = []
+        for node, output in zip(self.plan.schedule.graph.outputs, self.plan.schedule.outputs, strict=True):
             if isinstance(output, View) and node not in self.variables:
                 self.variables[node] = self.names.fresh(node.name)
                 self._line(f"{self.variables[node]} = {self._view(output)}", node)
-        returned = [
-            self.variables[n] if isinstance(x, View) else self._value(x)
-            for n, x in zip(graph.outputs, outputs, strict=True)
-        ]
+            returned.append(self.variables[node] if isinstance(output, View) else self._value(output))
         self._line(f"return ({', '.join(returned)}{',' if len(returned) == 1 else ''})")
+
+    def _hand_over(self, instruction: HandOver) -> None:
+        outputs = [self.plan.schedule.outputs[position] for position in instruction.positions]
+        self._line(f"results = {self._value(outputs)}")
+        self._release(Release([x.buffer if isinstance(x, View) else x for x in outputs if x is not None]))
+        self._line("yield results")
 
     def _line(self, code: str, *nodes: Node, step: str = "") -> None:
         origins = tuple(dict.fromkeys(node.origin for node in nodes))
         parents = (step,) if step else tuple(node.id for node in nodes)
-        self.program.lines.append(
-            Line(f"    {code}", f"plan:{len(self.program.lines)}" if nodes else "", (), parents, origins)
-        )
+        id_ = f"{self.plan.schedule.graph.stage_name('plan')}:{len(self.program.lines)}" if nodes else ""
+        self.program.lines.append(Line(f"    {code}", id_, (), parents, origins))
+
+    def _conform(self, buffer: Buffer, code: str, step: str = "") -> None:
+        code = f"conform({code}, {self._geometry(buffer.type)}, {buffer.type.dtype})"
+        self._line(f"{self._name(buffer)} = {code}", buffer.node, step=step)
 
     def _name(self, buffer: Buffer) -> str:
         if buffer.role == "constant":
@@ -193,9 +223,11 @@ class _Printer:
         self._line(f"{holder} = {code}", call.node, step=call.id)
         for path, buffer in call.results.items():
             code = holder + "".join(f"[{position}]" for position in path)
-            if buffer in self.read:
-                code = f"conform({code}, {self._geometry(buffer.type)}, {buffer.type.dtype})"
-            if code != holder:
+            # Attention's other results are for its own backward, and may be unlike what its meta kernel says.
+            is_private = op.family == "attention" and path[:1] > (0,) and not call.node.origin.backward
+            if buffer in self.used_by_kernels or (buffer in self.read and not is_private):
+                self._conform(buffer, code, call.id)
+            elif code != holder:
                 self._line(f"{self._name(buffer)} = {code}", buffer.node, step=call.id)
         if holder == "results":
             self._line("del results")

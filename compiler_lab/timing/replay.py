@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -44,12 +45,31 @@ def measure(compiled: CompiledGraph, inputs: Sequence[Any]) -> Iterator[Timing]:
     for position in executable.written:
         copies[position] = copy_with_strides(inputs[position].detach(), inputs[position].stride())
 
+    yield from _steps(executable, copies, device)
+    if backward := compiled.backward:
+        with _generators_kept(device), executable.context():
+            results = executable.run(*copies)
+            tangents = [torch.ones_like(results[position]) for position in backward.tangents]
+        yield from _steps(backward.executable, [*results[backward.passed], *tangents], device)
+        del results, tangents
+
+    moved = sum(
+        traffic(step) for x in (executable, backward and backward.executable) if x for step in x.plan.schedule.steps
+    )
+    for name, run in (("compiled", executable.whole), ("eager", executable.eager)):
+        action = partial(_forward_and_backward, run, copies, executable) if backward else partial(run, *copies)
+        with _generators_kept(device), executable.modes.restored():
+            median, spread = sample(action, device, cold=False)
+        yield Timing(name, name, "graph", median, spread, moved if name == "compiled" else 0)
+
+
+def _steps(executable: Executable, inputs: Sequence[Any], device: torch.device) -> Iterator[Timing]:
     known: dict[Any, tuple[float, float]] = {}  # Repeated layers are timed once.
-    steps = executable.steps(*copies)
+    steps = executable.steps(*inputs)
     while True:
         with _generators_kept(device), executable.context():
             if (found := next(steps, None)) is None:
-                break
+                return
             work, action = found
             step, key = (work.group, work.kernel) if isinstance(work, Launch) else (work, _call_key(work))
             if key not in known:
@@ -57,11 +77,16 @@ def measure(compiled: CompiledGraph, inputs: Sequence[Any]) -> Iterator[Timing]:
         name, kind = (work.kernel.name, "kernel") if isinstance(work, Launch) else _describe(work)
         yield Timing(step.id, name, kind, *known[key], traffic(step), _flops(step))  # type: ignore[arg-type]
 
-    moved = sum(map(traffic, executable.plan.schedule.steps))
-    for name, run in (("compiled", executable.run), ("eager", executable.eager)):
-        with _generators_kept(device), executable.modes.restored():
-            median, spread = sample(lambda run=run: run(*copies), device, cold=False)  # type: ignore[misc]
-        yield Timing(name, name, "graph", median, spread, moved if name == "compiled" else 0)
+
+def _forward_and_backward(run: Callable[..., Sequence[Any]], inputs: Sequence[Any], executable: Executable) -> None:
+    """On leaves of our own, so that no gradient or hook of the user's is touched."""
+    leaves = [x.detach().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x for x in inputs]
+    given = [x.clone() if position in executable.written else x for position, x in enumerate(leaves)]
+    outputs = [y for y in run(*given) if isinstance(y, torch.Tensor) and y.requires_grad]
+    outputs = [y for y in outputs if y.numel() == 1] or outputs
+    wanted = [x for x in leaves if isinstance(x, torch.Tensor) and x.requires_grad]
+    if outputs:
+        torch.autograd.grad(outputs, wanted, [torch.ones_like(y) for y in outputs], allow_unused=True)
 
 
 def device_name(compiled: CompiledGraph) -> str:

@@ -130,19 +130,13 @@ def test_a_long_chain_compiles(cpp):
     cpp.check(chain, randn(16))
 
 
-def test_a_graph_that_needs_gradients_runs_eagerly_and_says_so():
-    fast, x = lab.compile(softmax), randn(4, 8, requires_grad=True)
-    assert_same(torch.autograd.grad(fast(x)[0, 0], x), torch.autograd.grad(softmax(x)[0, 0], x))
-    assert "needs gradients" in only_graph(fast).notes[0]
-
-
 def test_with_no_compiler_the_stages_still_show(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     fast, x = lab.compile(softmax), randn(4, 64)
     assert_same(fast(x), softmax(x))
     compiled = only_graph(fast)
     assert "Install g++" in compiled.notes[0] and not compiled.errors
-    assert len(compiled.stages) == len(pipeline.PASSES) and [kernel.runs for kernel in compiled.kernels] == [False]
+    assert compiled.stages[-1].name == "plan" and [kernel.runs for kernel in compiled.kernels] == [False]
 
 
 def test_a_fault_in_a_pass_costs_only_speed(monkeypatch):

@@ -1,0 +1,133 @@
+"""Runs the passes on one captured graph and makes their result callable. At worst, the graph runs eagerly."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch.fx import GraphModule
+
+from compiler_lab.autograd.partition import Partition, specialise
+from compiler_lab.compiled import Backward, CompiledGraph
+from compiler_lab.ir.boundary import WRITE_BACK
+from compiler_lab.ir.evaluate import evaluate
+from compiler_lab.ir.graph import Graph, TensorType, Unsupported
+from compiler_lab.options import Options
+from compiler_lab.pipeline import Job, run_passes
+from compiler_lab.prims.calls import Extern
+from compiler_lab.runtime import triton_build
+from compiler_lab.runtime.aliasing import unless_overlapping
+from compiler_lab.runtime.executor import Executable
+from compiler_lab.runtime.higher_order import Replayer
+from compiler_lab.runtime.training import BackwardRun, Training, choose_stages
+
+_FOR_EACH_GRAPH = {"fuse", "plan"}  # In training these run twice, for the forward and for the backward.
+
+
+def compile_with_passes(passes: Collection[str], module: GraphModule, options: Options) -> CompiledGraph:
+    driver = _Driver(passes, module, options)
+    compiled = driver.compiled
+    try:
+        compiled.run, compiled.atomic = driver.compile(), True
+    except Exception as error:
+        driver.report(error, "The graph runs eagerly")
+        compiled.executable = compiled.backward = None
+        for kernel in compiled.kernels:
+            kernel.runs = False
+    driver.job.may_guard = False
+    return compiled
+
+
+class _Driver:
+    def __init__(self, passes: Collection[str], module: GraphModule, options: Options) -> None:
+        self.passes, self.module = set(passes), module
+        self.job = Job(options, own_draws="prims" in passes)
+        self.compiled = CompiledGraph(module.forward, decisions=self.job.decisions)
+
+    def report(self, error: Exception, outcome: str) -> None:
+        if isinstance(error, Unsupported):
+            self.compiled.notes.append(f"{outcome}, because {str(error).rstrip('.')}.")
+        else:
+            self.compiled.errors.append(f"{type(error).__name__}: {error}")
+            warnings.warn(f"{outcome}, because Compiler Lab failed on it. {self.compiled.errors[-1]}", stacklevel=2)
+
+    def compile(self) -> Callable[..., Sequence[Any]]:
+        compiled = self.compiled
+        result = run_passes(self.passes - _FOR_EACH_GRAPH, self.module, self.job, compiled.stages)
+        graph = result.forward if isinstance(result, Partition) else result
+        compiled.executable = self._build(graph)
+        run = compiled.executable.run if compiled.executable else partial(evaluate, graph)
+        written = [graph.inputs.index(node.args[0]) for node in graph.nodes if node.op is WRITE_BACK]
+        if isinstance(result, Partition):
+            run, written = self._training(result, run), [*written, *result.joint.updates]
+        if compiled.executable:
+            compiled.executable.whole, compiled.executable.written = run, written
+        return unless_overlapping(run, self.module.forward, written, compiled.notes)
+
+    def _build(self, graph: Graph) -> Executable | None:
+        """Generate and build a graph's kernels, if this back end goes that far."""
+        compiled = self.compiled
+        for op in (node.op for node in graph.nodes if isinstance(node.op, Extern) and node.op.family != "seed"):
+            (compiled.library_calls if op.family else compiled.fallbacks).append(op.name)
+        if not self.passes >= _FOR_EACH_GRAPH:
+            return None
+        plan = run_passes(_FOR_EACH_GRAPH, graph, self.job, compiled.stages)
+        started = time.perf_counter()
+        compiled.kernels += plan.kernels
+        if shown := [kernel for kernel in plan.kernels if not kernel.runs]:
+            if reason := triton_build.unavailable_reason():
+                compiled.notes.append(f"The Triton kernels have no PTX, because {reason}")
+            else:
+                triton_build.compile_all(shown)
+        executable = Executable(plan, self.module.forward)
+        compiled.stages[-1].seconds += time.perf_counter() - started
+        return executable
+
+    def _training(self, parts: Partition, forward: Callable[..., Sequence[Any]]) -> Training:
+        joint, compiled = parts.joint, self.compiled
+        if compiled.executable:  # The forward has chosen the layouts of what it saves.
+            passed = compiled.executable.plan.schedule.outputs[joint.outputs :]
+            for node, value in zip(parts.backward.inputs, passed, strict=False):
+                if isinstance(node.type, TensorType):
+                    node.type = replace(node.type, strides=value.strides)
+        self.job.stages = choose_stages(parts)
+        shown = [len(x) for x in (compiled.stages, compiled.kernels, compiled.library_calls, compiled.fallbacks)]
+        replayer = Replayer(parts, self.module.forward, self.job.own_draws)
+        compile_backward = partial(self._backward, parts, shown)
+        training = Training(parts, forward, compile_backward, self.job.stages, replayer, compiled.notes)
+        # Ahead of time, for the likeliest use: where there is a loss, the other outputs are only looked at.
+        is_loss = tuple(parts.forward.outputs[position].type.numel == 1 for position in joint.tracked)
+        if is_loss:
+            training.backward_for(is_loss if any(is_loss) else (True,) * len(is_loss))
+        return training
+
+    def _backward(self, parts: Partition, shown: list[int], present: tuple[bool, ...]) -> tuple[BackwardRun, list[int]]:
+        compiled, graph = self.compiled, specialise(parts.backward, present)
+        # The report shows one backward: this one takes the place of any before it.
+        lists: Any = (compiled.stages, compiled.kernels, compiled.library_calls, compiled.fallbacks)
+        for items, forward_count in zip(lists, shown, strict=True):
+            del items[forward_count:]
+        users = graph.users()
+        saved = graph.inputs[parts.symbols : len(graph.inputs) - sum(present)]
+        used = [position for position, node in enumerate(saved) if users[node]]
+        try:
+            executable = self._build(graph)
+        except Exception as error:
+            if self.job.may_guard:  # Nothing has run yet, so the whole graph can still go to eager.
+                raise
+            self.report(error, "A backward runs one operation at a time")
+            executable = None
+        if executable is None:
+            return partial(_evaluate_in_stages, graph, self.job.stages), used
+        tangents = [position for position, is_present in zip(parts.joint.tracked, present, strict=True) if is_present]
+        compiled.backward = Backward(executable, slice(parts.joint.outputs, None), tangents)
+        return executable.run, used
+
+
+def _evaluate_in_stages(graph: Graph, stages: list[list[int]], inputs: list[Any]) -> Iterator[list[Any]]:
+    gradients = evaluate(graph, *inputs)
+    return ([gradients[position] for position in stage] for stage in stages)

@@ -1,0 +1,210 @@
+"""A compiled forward and backward as nodes of autograd's graph.
+
+One node runs the backward. Under `torch.distributed` it runs in stages instead, a chain of nodes that
+each take it a little further and hand over the gradients finished so far, so that communication overlaps it.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiler_lab.autograd.joint import Return
+from compiler_lab.autograd.partition import Partition
+from compiler_lab.ir.boundary import RESULT
+from compiler_lab.runtime.higher_order import Replay, Replayer
+
+Run = Callable[..., Sequence[Any]]
+# Empties the list of its inputs, so that it can free each. It yields the gradients of one stage at a time.
+BackwardRun = Callable[[list[Any]], Iterator[list[Tensor | None]]]
+
+_MOST_STAGES = 8
+ANOMALY_NOTE = "A call ran eagerly, because anomaly detection was on."
+
+
+class Training:
+    """`stages` lists, for each stage, the positions among the backward's outputs that it hands over."""
+
+    def __init__(
+        self,
+        parts: Partition,
+        forward: Run,
+        compile_backward: Callable[[tuple[bool, ...]], tuple[BackwardRun, list[int]]],
+        stages: list[list[int]],
+        replayer: Replayer,
+        notes: list[str],
+    ) -> None:
+        self.joint, self.symbols, self.forward, self.replayer, self.notes = (
+            parts.joint,
+            parts.symbols,
+            forward,
+            replayer,
+            notes,
+        )
+        self.stages = [[self.joint.gradients[position] for position in stage] for stage in stages]
+        outputs = parts.forward.outputs
+        self.views = [n for n in self.joint.tracked if outputs[n].op is not RESULT]
+        self._compile_backward, self._lock = compile_backward, threading.Lock()
+        self._backwards: dict[tuple[bool, ...], tuple[BackwardRun, list[int]]] = {}
+
+    def backward_for(self, present: tuple[bool, ...]) -> tuple[BackwardRun, list[int]]:
+        """The backward for when just these outputs have gradients, and which of the saved values it reads."""
+        with self._lock:
+            if present not in self._backwards:
+                self._backwards[present] = self._compile_backward(present)
+            return self._backwards[present]
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        if torch.is_anomaly_enabled():
+            if ANOMALY_NOTE not in self.notes:
+                self.notes.append(ANOMALY_NOTE)
+            return self.replayer.eager(*inputs)
+        joint, call = self.joint, _Call(self, inputs)
+        with torch.enable_grad():
+            token = None
+            for stage in reversed(self.stages[1:]):
+                token = _LaterStage.apply(call, token, *[inputs[position] for position in stage])
+            # With no gradient to give, it still needs an input that makes its outputs need one.
+            given = [inputs[position] for position in self.stages[0]] or [torch.empty(0, requires_grad=True)]
+            tracked = _FirstStage.apply(call, token, *given)
+            outputs, call.outputs, call.inputs = call.outputs, [], ()
+            for position, output in zip(joint.tracked, tracked, strict=True):
+                outputs[position] = output
+            call.inner = [weakref.ref(tracked[n]) for n in joint.inner]
+            for position, output in joint.updates.items():
+                inputs[position].copy_(outputs[output])
+            return [_returned(how, inputs, outputs) for how in joint.returns]
+
+
+def _returned(how: Return, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
+    base = (inputs if how.source == "input" else outputs)[how.position]
+    if how.geometry is None:
+        return base
+    *numbers, offset = (outputs[position] for position in how.geometry)
+    return base.as_strided(numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :], base.storage_offset() + offset)
+
+
+class _Call:
+    """What the nodes of one call share."""
+
+    def __init__(self, training: Training, inputs: Sequence[Any]) -> None:
+        self.training, self.inputs = training, inputs
+        self.replay: Replay | None = training.replayer.remember(inputs)
+        self.outputs: list[Any] = []
+        self.symbols: Sequence[int] = ()
+        self.saved = 0
+        self.inner: list[weakref.ref[Tensor]] = []
+        self.running: Iterator[list[Tensor | None]] = iter(())
+        self.freed = 0  # The bits of `Joint.holders` that eager would have let go of by now.
+        self.spared: list[tuple[Tensor | None, int]] | None = None  # Saved values, with their versions.
+
+    def start_backward(self, context: Any, tangents: Sequence[Tensor | None]) -> None:
+        training, present = self.training, tuple(tangent is not None for tangent in tangents)
+        self._refuse_inner_hooks()
+        if torch.is_grad_enabled():
+            _ = context.saved_tensors  # For its checks.
+            if self.replay is None:
+                raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
+            gradients = self.replay.gradients(tangents)
+            self.running = iter([[gradients.get(position) for position in stage] for stage in training.stages])
+            return
+        run, used = training.backward_for(present)
+        wanted = 0
+        for bits, is_present in zip(training.joint.holders, present, strict=True):
+            wanted |= bits * is_present
+        saved = self._saved_values(context, wanted, used)
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            # Eager would still let an output be differentiated if it shares nothing with those that have been.
+            self.freed |= wanted
+            others = [bits for bits, is_present in zip(training.joint.holders, present, strict=True) if not is_present]
+            if any(not bits & self.freed for bits in others) or not wanted:
+                self.spared = self.spared or [(value, value._version if value is not None else 0) for value in saved]
+            else:
+                self.spared = self.replay = None
+            context.maybe_clear_saved_tensors()
+        self.running = run([*self.symbols, *saved, *[tangent for tangent in tangents if tangent is not None]])
+
+    def _saved_values(self, context: Any, wanted: int, used: list[int]) -> Sequence[Tensor | None]:
+        if self.spared is None or wanted & self.freed:
+            return context.saved_tensors[: self.saved]  # type: ignore[no-any-return]
+        if any(
+            value is not None and value._version != version for value, version in map(self.spared.__getitem__, used)
+        ):
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation"
+            )
+        return [value for value, _ in self.spared]
+
+    def _refuse_inner_hooks(self) -> None:
+        for reference in self.inner:
+            if (output := reference()) is not None and (output.retains_grad or output._backward_hooks):
+                raise RuntimeError(
+                    "A tensor with a hook or retain_grad() was returned by compiled code that also used it to compute "
+                    "another output, so its gradient never exists as a whole. Add the hook, or call "
+                    "compiler_lab.graph_break(), inside the compiled code just after the tensor is made."
+                )
+
+
+class _FirstStage(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, call: _Call, token: Tensor | None, *inputs: Tensor) -> tuple[Tensor, ...]:
+        training, joint = call.training, call.training.joint
+        results = training.forward(*call.inputs)
+        outputs, saved = list(results[: joint.outputs]), results[joint.outputs + training.symbols :]
+        for position in training.views:  # Autograd forbids writing to a view that a node returns.
+            outputs[position] = outputs[position].detach()
+        call.outputs, call.symbols, call.saved = outputs, results[joint.outputs :][: training.symbols], len(saved)
+        # What eager would have saved is saved too, for the error that overwriting it must give.
+        watched = [call.inputs[n] for n in joint.saved_inputs] + [outputs[n] for n in joint.saved_outputs]
+        context.save_for_backward(*saved, *watched)
+        context.set_materialize_grads(False)
+        context.call, context.token = call, token is not None
+        return tuple(outputs[position] for position in joint.tracked)
+
+    @staticmethod
+    def backward(context: Any, *tangents: Tensor | None) -> Any:
+        context.call.start_backward(context, tangents)
+        return _next_stage(context)
+
+
+class _LaterStage(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, call: _Call, token: Tensor | None, *inputs: Tensor) -> Tensor:
+        context.set_materialize_grads(False)
+        context.call, context.token = call, token is not None
+        return inputs[0].new_empty(0)
+
+    @staticmethod
+    def backward(context: Any, *token: Tensor | None) -> Any:
+        return _next_stage(context)
+
+
+def _next_stage(context: Any) -> tuple[Tensor | None, ...]:
+    with torch._C._DisableAutocast():
+        ready = next(context.call.running)
+    gradients = (None, None, *(ready or [None]))
+    ready.clear()  # Autograd copies a gradient that anyone else still holds.
+    if not context.token:
+        context.call.running = iter(())
+    return gradients
+
+
+def choose_stages(parts: Partition) -> list[list[int]]:
+    """The backward's outputs in the order that they are finished, cut into stages of about equal bytes."""
+    backward = parts.backward
+    position_of = {node: position for position, node in enumerate(backward.nodes)}
+    order = sorted(range(len(backward.outputs)), key=lambda n: position_of[backward.outputs[n]])
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return [order]
+    share = sum(output.type.bytes for output in backward.outputs) / _MOST_STAGES
+    stages: list[list[int]] = [[]]
+    for position in order:
+        if sum(backward.outputs[n].type.bytes for n in stages[-1]) >= share > 0:
+            stages.append([])
+        stages[-1].append(position)
+    return stages
