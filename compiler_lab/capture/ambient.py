@@ -152,7 +152,7 @@ class Ambient:
 
     def before_operator(self) -> None:
         self.guard_operators()
-        if self._in_graph != self.now:
+        if self._in_graph != self.now and not self.vm.graph.is_muted:
             self._move_graph_to(self.now)
 
     def _move_graph_to(self, state: State) -> None:

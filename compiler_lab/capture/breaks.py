@@ -16,10 +16,15 @@ import torch
 from compiler_lab.capture.history import Break
 from compiler_lab.ir.origin import Span
 
-# "break": CPython runs one instruction. "quiet": the same, where it only continues what an earlier break began.
-# "fails": the same, and the instruction is expected to raise. "eager": CPython runs the rest of the call.
-# "raises": the same, and the program itself raises there. "abandon": CPython runs the whole segment, with no hook.
-Kind = Literal["break", "quiet", "fails", "eager", "raises", "abandon"]
+Kind = Literal[
+    "break",  # CPython runs one instruction.
+    "quiet",  # The same, but no break to the user: a loop that a break interrupted goes on, or autograd runs.
+    "noted",  # As "quiet", with a note in the report.
+    "fails",  # As "break", and the instruction is expected to raise.
+    "eager",  # CPython runs the rest of the call.
+    "raises",  # The same, because the program raises an exception that nothing catches.
+    "abandon",  # CPython runs the whole call, and the frame hook stays off.
+]
 
 MOVE_IT = "Move it out of the compiled function, or put it in a function under compiler_lab.disable."
 KEEP_A_TENSOR = "Keep the value as a tensor, or read it after the compiled function has returned."
@@ -85,7 +90,7 @@ def is_plumbing(code: CodeType, namespace: dict[str, Any]) -> bool:
     """
     filename = code.co_filename
     if filename.startswith(_TORCH):
-        return not filename.startswith(_MODEL_CODE_IN_TORCH)
+        return not filename.startswith(_MODEL_CODE_IN_TORCH) or filename == torch.nn.modules.module.__file__
     if filename.startswith(_OURS) or not filename.startswith(_INSTALLED):
         return is_library(filename)
     return not any(type(value) is ModuleType and _is_torch(value.__name__) for value in list(namespace.values()))

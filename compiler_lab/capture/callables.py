@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 import weakref
 from collections.abc import Callable
@@ -11,7 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from compiler_lab.capture.history import History
 from compiler_lab.capture.program import Program
+from compiler_lab.options import Options
 
 _programs: weakref.WeakKeyDictionary[Any, Program] = weakref.WeakKeyDictionary()  # By compiled function.
 _classes: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary()
@@ -70,41 +73,38 @@ def compiled_module(module: nn.Module, program: Program) -> nn.Module:
     subclass = _classes.get(cls) or _classes.setdefault(cls, _subclass(cls))
     face: Any = object.__new__(subclass)
     object.__setattr__(face, "__dict__", vars(module))
-    forward = cls.forward.__get__(module, cls) if hasattr(cls.forward, "__get__") else module.forward
+    forward = inspect.getattr_static(cls, "forward").__get__(module, cls)  # Not one that is put on the instance later.
     parts = {"__call__": compiled_function(module, program), "forward": compiled_function(forward, program)}
     subclass._compiled.__set__(face, parts)  # type: ignore[attr-defined]
     return face  # type: ignore[no-any-return]
 
 
-class _Compiled:
-    """Gives an instance's compiled `__call__` or `forward`. An instance that `compile` did not make has the plain one."""
-
-    def __init__(self, name: str, base: type) -> None:
-        self.name, self.base = name, base
-
-    def __get__(self, instance: Any, cls: type) -> Any:
-        if instance is None:
-            return getattr(self.base, self.name)
-        return _part(instance, self.name) or getattr(
-            super(cls if self.base in cls.__bases__ else _classes[self.base], instance), self.name
-        )
-
-
 def _part(face: Any, name: str) -> Any:
+    """None for an instance that `compile` did not make, as when the program calls `type(model)(...)`."""
     try:
         return object.__getattribute__(face, "_compiled")[name]
     except AttributeError:
         return None
 
 
-def _subclass(cls: type) -> type:
+def _method(cls: type, name: str) -> Any:
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (compiled := _part(self, name)) is None:
+            return getattr(cls, name)(self, *args, **kwargs)
+        return compiled(*args, **kwargs)
+
+    return _present_as(method, inspect.getattr_static(cls, name))
+
+
+def _subclass(cls: Any) -> type:
     def reduce(self: Any, protocol: Any) -> Any:
         """Copies and pickles hold the original, and compile it afresh."""
-        if (program := program_of(self)) is None:
-            return cls.__reduce_ex__(self, protocol)  # type: ignore[call-arg]
-        from compiler_lab.api import compile_with
-
-        return compile_with, (original_of(self), program.options)
+        program = program_of(self)
+        return (
+            cls.__reduce_ex__(self, protocol)
+            if program is None
+            else (_compile_again, (original_of(self), program.options))
+        )
 
     body = {
         "__module__": cls.__module__,
@@ -112,5 +112,9 @@ def _subclass(cls: type) -> type:
         "__doc__": cls.__doc__,
         "__slots__": ("_compiled",),
     }
-    body |= {"__call__": _Compiled("__call__", cls), "forward": _Compiled("forward", cls), "__reduce_ex__": reduce}
+    body |= {"__call__": _method(cls, "__call__"), "forward": _method(cls, "forward"), "__reduce_ex__": reduce}
     return types.new_class(cls.__name__, (cls,), exec_body=lambda namespace: namespace.update(body))
+
+
+def _compile_again(module: nn.Module, options: Options) -> nn.Module:
+    return compiled_module(module, Program(options, History()))

@@ -37,12 +37,12 @@ class Handler(NamedTuple):
 @dataclass(slots=True, eq=False)
 class Instruction:
     op: str
-    arg: Any = None
-    target: int | None = None  # The index that it may jump to.
-    offset: int | None = None  # None for all but the first of several that stand for one of CPython's.
-    opname: str = ""
-    span: Span = Span("", 0)
-    handler: Handler | None = None
+    arg: Any
+    target: int | None  # The index that it may jump to.
+    offset: int | None  # None for all but the first of several that stand for one of CPython's.
+    opname: str
+    span: Span
+    handler: Handler | None
 
 
 @dataclass(eq=False)
@@ -55,13 +55,8 @@ class Decoded:
 
 Rule = Callable[[dis.Instruction], "tuple[Any, ...] | list[tuple[Any, ...]]"]
 
-_BINARY = dict(
-    zip(
-        ["+", "&", "//", "<<", "@", "*", "%", "|", "**", ">>", "-", "/", "^"],
-        ["add", "and", "floordiv", "lshift", "matmul", "mul", "mod", "or", "pow", "rshift", "sub", "truediv", "xor"],
-        strict=True,
-    )
-)
+_BINARY = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow", "@": "matmul"}
+_BINARY |= {"&": "and", "|": "or", "^": "xor", "<<": "lshift", ">>": "rshift"}
 OPERATORS: dict[str, Any] = {
     **{symbol: getattr(operator, f"__{name}__") for symbol, name in _BINARY.items()},
     **{f"{symbol}=": getattr(operator, f"__i{name}__") for symbol, name in _BINARY.items()},
@@ -253,7 +248,7 @@ def decode(code: CodeType) -> Decoded:
 def _decode(code: CodeType) -> Decoded:
     cells = tuple(name for name in code.co_cellvars if name not in code.co_varnames)
     decoded = Decoded(code, code.co_varnames + cells + code.co_freevars)
-    listing, handlers = dis.Bytecode(code), {}
+    listing, handlers = dis.Bytecode(code), dict[int, Handler]()
     for entry in listing.exception_entries:  # type: ignore[attr-defined]
         handlers |= dict.fromkeys(range(entry.start, entry.end, 2), Handler(entry.target, entry.depth, entry.lasti))
     start: int | None = None

@@ -7,7 +7,6 @@ stack and jumps to where it was. A frame that was waiting for a callee first cal
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from types import CodeType, FunctionType
@@ -15,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from compiler_lab.capture import steps
 from compiler_lab.capture.decode import NULL_ABOVE_CALLABLE, VERSION, Decoded, takes_a_bool
-from compiler_lab.capture.frames import STAND_IN, is_stand_in
+from compiler_lab.capture.frames import STAND_IN, is_stand_in, parameter_count
+from compiler_lab.capture.liveness import is_live
 from compiler_lab.capture.values import NULL
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ Op = tuple[str] | tuple[str, int]
 
 def continuation(point: Point, state: Sequence[Any]) -> Callable[[], Any]:
     """A function that runs the rest of the call from `point`."""
-    action, operand = "go on", []
+    action, operand = "go on", list[Any]()
     if point.throwing:
         action, operand = "raise", [_without_our_frames(state[-1])]
     for place, frame in zip(reversed(point.places), reversed(point.frames(state)), strict=True):
@@ -73,7 +73,8 @@ def _revive(place: Place, slots: list[Any], stack: list[Any], action: str) -> Ca
     # Each value is a constant of the code, inside an iterator that lets go of it once the prologue has taken it.
     constants = (*code.co_consts, *(iter([value]) for value in values), STAND_IN)
     function = FunctionType(code.replace(co_consts=constants), place.globals, closure=tuple(slots[own:]))
-    return partial(function, None) if code.co_argcount else function
+    keywords = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+    return partial(function, *[None] * code.co_argcount, **dict.fromkeys(keywords))
 
 
 @lru_cache(maxsize=256)
@@ -82,7 +83,10 @@ def _with_prologue(decoded: Decoded, position: int, empty: tuple[bool, ...], act
     own = len(decoded.names) - len(code.co_freevars)
     restore: list[Op] = [("COPY_FREE_VARS", len(code.co_freevars)) if code.co_freevars else ("NOP",)]
     restore += [("RETURN_GENERATOR",), ("POP_TOP",)] if action == "yield" else [("NOP",), ("NOP",)]
-    restore += [("RESUME", 0), *([("DELETE_FAST", 0)] if code.co_argcount else [])]
+    restore.append(("RESUME", 0))
+    # The copy keeps the signature, for `super()` and for tracebacks. A parameter that is no longer needed stays None.
+    needed = [slot for slot in range(parameter_count(code)) if is_live(decoded, position - (action != "go on"), slot)]
+    restore += [("DELETE_FAST", slot) for slot in needed if empty[slot]]
     for slot, is_empty in enumerate(empty):
         if not is_empty:
             restore += [("LOAD_CONST", len(code.co_consts) + slot), ("UNPACK_SEQUENCE", 1)]
@@ -136,8 +140,4 @@ def _assemble(decoded: Decoded, restore: list[Op], act: list[Op], at: Any, offse
         co_linetable=made.co_linetable,
         co_exceptiontable=made.co_exceptiontable,
         co_stacksize=made.co_stacksize,
-        co_argcount=min(code.co_argcount, 1),  # `super()` insists on a first argument.
-        co_posonlyargcount=0,
-        co_kwonlyargcount=0,
-        co_flags=code.co_flags & ~(inspect.CO_VARARGS | inspect.CO_VARKEYWORDS),
     )

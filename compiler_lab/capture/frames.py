@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -13,32 +14,24 @@ from compiler_lab.capture.decode import Decoded, Instruction
 from compiler_lab.ir.origin import Span
 
 
+@dataclass(slots=True, eq=False)
 class Frame:
     """`slots` and `stack` are laid out as CPython lays them out."""
 
-    __slots__ = (
-        "born",
-        "call",
-        "decoded",
-        "first_turn",
-        "globals",
-        "hidden",
-        "index",
-        "module",
-        "slots",
-        "stack",
-        "turns",
-    )
+    decoded: Decoded
+    globals: dict[str, Any]
+    slots: list[Any]
+    module: str = ""  # The path of the module whose code this is.
+    stack: list[Any] = field(default_factory=list)
+    index: int = 0  # Of the next instruction.
+    born: int | None = None  # The step that called it. None if it was there when the segment began.
+    call: tuple[Any, tuple[Any, ...], dict[str, Any]] | None = None  # What that step called.
+    turns: int = 0  # Backward jumps so far,
+    first_turn: int = 0  # and the step that made the first.
+    hidden: bool = field(init=False)
 
-    def __init__(self, decoded: Decoded, namespace: dict[str, Any], slots: list[Any], module: str = "") -> None:
-        self.decoded, self.globals, self.slots, self.module = decoded, namespace, slots, module
-        self.hidden = is_hidden(decoded.code)
-        self.stack: list[Any] = []
-        self.index = 0  # Of the next instruction.
-        self.born: int | None = None  # The step that called it. None if it was there when the segment began.
-        self.call: tuple[Any, tuple[Any, ...], dict[str, Any]] | None = None  # What that step called.
-        self.turns = 0  # Backward jumps so far,
-        self.first_turn = 0  # and the step that made the first.
+    def __post_init__(self) -> None:
+        self.hidden = is_hidden(self.decoded.code)
 
     @property
     def current(self) -> Instruction:
@@ -53,9 +46,7 @@ class Frame:
         return values
 
     def copy(self) -> Frame:
-        twin = Frame(self.decoded, self.globals, self.slots, self.module)
-        twin.stack, twin.index = list(self.stack), self.index
-        return twin
+        return Frame(self.decoded, self.globals, self.slots, self.module, list(self.stack), self.index)
 
 
 class Site(NamedTuple):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from compiler_lab.capture.values import Raised
+from compiler_lab.capture.values import Raised, words
 
 if TYPE_CHECKING:
     from compiler_lab.capture.frames import Frame
     from compiler_lab.capture.interpreter import Interpreter
+
+_ONLY_PASSES_IT_ON = words("begin_handler load_global build exception_matches branch copy end_handler leave_generator")
 
 
 class Generator:
@@ -69,4 +71,11 @@ class Generator:
         if not self.started or self.finished:
             return False
         decoded, handler = self.frame.decoded, self.frame.current.handler
-        return handler is not None and decoded.instructions[decoded.index_at[handler.offset]].op != "leave_generator"
+        while handler is not None:  # Follow a GeneratorExit past each `except` that names some other exception.
+            index = decoded.index_at[handler.offset]
+            while (instruction := decoded.instructions[index]).op not in ("reraise", "end_delegation"):
+                if instruction.op not in _ONLY_PASSES_IT_ON or instruction.arg in ("GeneratorExit", "BaseException"):
+                    return True
+                index = instruction.target or index + 1
+            handler = instruction.handler
+        return False

@@ -10,6 +10,8 @@ from __future__ import annotations
 import operator
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,7 +25,7 @@ from compiler_lab.capture.sources import Source
 from compiler_lab.capture.values import Varying
 from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.sizes import Atom, Size, terms_of
-from compiler_lab.ir.symbolic import size_of
+from compiler_lab.ir.symbolic import size_of, sizes_of
 from compiler_lab.proxy import Proxy, ProxyMode
 from compiler_lab.proxy.tensor import Meta, tensors_in
 
@@ -114,6 +116,7 @@ class Recorder:
     def __init__(self, vm: Interpreter) -> None:
         self.vm = vm
         self.fx = fx.Graph()
+        self.is_muted = False
         self.count = 0  # Of tensor operations.
         self.tensors: dict[int, Input] = {}  # By the proxy's id.
         self.placeholders: list[Input] = []
@@ -134,7 +137,8 @@ class Recorder:
     def declare_size(self, atom: Atom, proxy: Proxy) -> None:
         self._holders[atom] = proxy
         for method, values in (("stride", proxy.stride()), ("size", proxy.shape)):
-            self._places |= {atom: (method, dim) for dim, value in enumerate(values) if size_of(value) == atom.expr}
+            if atom.expr in (sizes := sizes_of(values)):
+                self._places[atom] = method, sizes.index(atom.expr)
 
     def _placeholder(self, given: Input) -> fx.Node:
         if given.node is None:
@@ -153,8 +157,10 @@ class Recorder:
         frames = self.vm.frames
         return Origin(self.vm.spans() or self.vm.point.spans(), frames[-1].module if frames else "")
 
-    def add(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any = None) -> fx.Node:
+    def add(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any = None) -> Any:
         """`target` is a function, or the name of a method."""
+        if self.is_muted:
+            return None
         kind = "call_method" if isinstance(target, str) else "call_function"
         node = self.fx.create_node(kind, target, self._argument(args), self._argument(kwargs))
         node.meta.update(origin=self.origin(), example_value=result)
@@ -165,6 +171,18 @@ class Recorder:
                 if tensors_in(item):
                     self.add(operator.getitem, (node, position), {}, item)
         return node
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Operations run on proxies, and leave no nodes."""
+        before, self.is_muted = self.is_muted, True
+        yield
+        self.is_muted = before
+
+    def memories(self) -> Iterator[object]:
+        """Of all the tensors so far."""
+        yield from (given.example.memory for given in self.tensors.values())
+        yield from (node.meta["example_value"].memory for node in self._nodes.values())
 
     def _argument(self, value: Any) -> Any:
         kind = type(value)
@@ -219,7 +237,6 @@ class Recorder:
 
     def keep_unchanged(self, proxy: Proxy, otherwise: Unsupported) -> None:
         """An effect will read `proxy` after the graph has run. If the graph goes on to write to it, break."""
-        otherwise.stack = self.vm.spans()
         self.mode.frozen.setdefault(proxy.memory, otherwise)
 
     def finish(self, outputs: list[Proxy]) -> fx.GraphModule:

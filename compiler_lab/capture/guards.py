@@ -27,10 +27,11 @@ TYPE = Check("type({0}) is {1}", "type({0}) is {1}", type)
 IS = Check("{0} is {1}", "{0} is {1}", lambda value: value)
 EQUALS = Check("{0} is {1} or {same}({0}, {1})", "{0} == {1}", lambda value: value)
 MATCHES = Check("{0} == {1}", "{0} == {1}", lambda value: value)  # For values whose type is beyond doubt.
+SHAPE = Check("{1} == {0}", "{0} == {1}", tuple)
 LENGTH = Check("len({0}) == {1}", "len({0}) == {1}", len)
 HAS = Check("{1} in {0}", "{1} in {0}")
 LACKS = Check("{1} not in {0}", "{1} not in {0}")
-HOLDS = Check("{0}", "{0}")
+HOLDS = Check("{0}", "{0}")  # A condition on sizes. What is expected is the sizes as they were, for messages.
 DISTINCT = Check("len(set(map(id, {0}))) == {1}", "no two of {0} are the same object")
 
 
@@ -41,20 +42,25 @@ class Guard(NamedTuple):
 
     def texts(self) -> list[str]:
         """In the user's names. A shape is spelled out size by size."""
-        if self.check is MATCHES and self.source.label.endswith(".shape") and self.expected:
+        if self.check is SHAPE and self.expected:
             return [f"{self.source.label}[{dim}] == {size}" for dim, size in enumerate(self.expected)]
         return [self.check.text.format(self.source.label, spell(self.expected))]
 
 
 class Failure(NamedTuple):
     guard: Guard
-    value: Any  # What the guard's source holds now.
+    value: Any  # What the guard's source holds now,
+    operands: tuple[Any, ...] = ()  # and the values that it is computed from.
 
     def __str__(self) -> str:
         guard, texts = self.guard, self.guard.texts()
+        if guard.check is HOLDS and guard.expected:
+            sizes = zip(guard.source.operands, guard.expected, self.operands, strict=True)
+            changes = [f"{size} was {old} and is now {new}" for size, old, new in sizes if old != new]
+            return f"{texts[0]} failed: {', '.join(changes)}"
         if guard.check.observe is None:
             return f"{texts[0]} no longer holds"
-        if len(texts) > 1 and len(self.value) == len(texts):
+        if guard.check is SHAPE and len(self.value) == len(guard.expected):
             dim = next(dim for dim, size in enumerate(self.value) if size != guard.expected[dim])
             return f"{texts[dim]} failed: it was {guard.expected[dim]} and is now {self.value[dim]}"
         old, new = spell(guard.expected), spell(guard.check.observe(self.value))
@@ -86,7 +92,8 @@ class Guards:
             test = Source(guard.check.test.replace("{same}", "{2}"), (guard.source, guard.expected, same), "")
             try:
                 if not evaluate(test, known):
-                    return Failure(guard, known[guard.source])
+                    parts = guard.source.operands if guard.check is HOLDS else ()
+                    return Failure(guard, known[guard.source], tuple(evaluate(part, known) for part in parts))
             except Exception:
                 return Failure(Guard(HOLDS, Source.input(guard.texts()[0])), None)
         return None

@@ -12,6 +12,8 @@ from compiler_lab.ir.origin import Span
 if TYPE_CHECKING:
     from torch.fx import GraphModule
 
+    from compiler_lab.codegen.kernel import Kernel
+
 
 @dataclass
 class Break:
@@ -50,6 +52,7 @@ class Segment:
     inlined: list[CodeType] = field(default_factory=list)
     seconds: float = 0.0  # Spent in capture, without the back end.
     calls: int = 0
+    user_kernels: list[Kernel] = field(default_factory=list)  # The user's own Triton kernels that the graph launches.
     inputs: tuple[Any, ...] | None = None  # The graph's latest inputs, held only under `History.keep_inputs`.
 
 

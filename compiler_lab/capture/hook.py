@@ -34,7 +34,6 @@ AS_IS = object()  # Run the frame itself.
 AS_IS_UNHOOKED = object()  # The same, and leave alone all that it calls.
 
 _SOURCE = Path(__file__).with_name("hook.c")
-_MODULE_MACHINERY = torch.nn.Module.__call__.__code__.co_filename
 
 
 class Catcher:
@@ -54,7 +53,7 @@ class Catcher:
         if is_stand_in(code):
             return AS_IS
         if id(code) not in self._verdicts:
-            skipped = is_plumbing(code, function.__globals__) or code.co_filename == _MODULE_MACHINERY
+            skipped = is_plumbing(code, function.__globals__)
             self._verdicts[id(code)] = code, AS_IS_UNHOOKED if stops_the_hook(function) else AS_IS if skipped else None
         return self._verdicts[id(code)][1] or self._run
 
@@ -70,7 +69,10 @@ def _has_tensors(value: Any, depth: int) -> bool:
     if kind is tuple or kind is list or kind is dict:
         items = value.values() if kind is dict else value
         return depth > 0 and any(_has_tensors(item, depth - 1) for item, _ in zip(items, range(16), strict=False))
-    return issubclass(kind, torch.Tensor | torch.nn.Module)
+    if issubclass(kind, torch.Tensor | torch.nn.Module):
+        return True
+    is_ordinary = kind.__dictoffset__ != 0 and kind.__getattribute__ is object.__getattribute__
+    return is_ordinary and _has_tensors(value.__dict__, depth)
 
 
 def unavailable_reason() -> str | None:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compiler_lab.capture.guards import IS, LENGTH, MATCHES
+from compiler_lab.capture.breaks import users_span
+from compiler_lab.capture.guards import IS, LENGTH, MATCHES, SHAPE
 from compiler_lab.capture.sources import Source
 from compiler_lab.capture.values import Varying
 from compiler_lab.ir.symbolic import size_of
@@ -42,7 +43,7 @@ class Inputs:
     def __init__(self, vm: Interpreter) -> None:
         self.vm = vm
         self._proxies: dict[int, Proxy] = {}
-        self.forced: list[str] = []
+        self._marked: list[Any] = []  # The symbols for sizes that the user has marked as dynamic.
 
     def proxy_for(self, value: Any) -> Any:
         return self._proxies.get(id(value), value)
@@ -61,12 +62,22 @@ class Inputs:
         vm.guards.add(IS, source.attribute("is_conj()" if tensor.is_complex() else "is_neg()"), False)
         if tensor.requires_grad and not tensor.is_leaf:
             vm.guards.add(IS, source.attribute("is_leaf"), False)
-            proxy = self._interior(proxy)
+            proxy = self.differentiable(proxy)
         self._guard_geometry(proxy, source, list(vm.sizes.env.names)[known:])
+        self._marked += [size_of(proxy.shape[dim]) for mark in _MARKS for dim in vars(tensor).get(mark, ())]
         self._proxies[id(tensor)] = proxy
         vm.outside.records[id(proxy)] = vm.outside.records[id(tensor)]
         vm.graph.declare_tensor(proxy, tensor, source)
         return proxy
+
+    def note_forced_sizes(self) -> None:
+        """Say where the program has just fixed a size that was marked as dynamic."""
+        env = self.vm.sizes.env
+        for size in [size for size in self._marked if not isinstance(size, int) and isinstance(env.resolve(size), int)]:
+            self._marked.remove(size)
+            span, name = users_span(self.vm.spans() or self.vm.point.spans()), env.describe(size.atom)
+            note = f"{name} is marked as dynamic, but this line forces it to be {env.resolve(size)}."
+            self.vm.notes.append(f"{span.filename}:{span.line}: {note}")
 
     def _dynamic_dims(self, tensor: torch.Tensor, source: Source) -> list[int]:
         dynamic, shape = self.vm.options.dynamic, tuple(tensor.shape)
@@ -88,7 +99,7 @@ class Inputs:
         guards, sizes = self.vm.guards, self.vm.sizes
         shape, strides = source.attribute("shape"), source.attribute("stride()")
         if not symbols:
-            guards.add(MATCHES, shape, tuple(proxy.shape))
+            guards.add(SHAPE, shape, tuple(proxy.shape))
             guards.add(MATCHES, strides, proxy.stride())
             return
         guards.add(LENGTH, shape, proxy.ndim)
@@ -101,10 +112,10 @@ class Inputs:
             if (expected := size if isinstance(size, int) else sizes.source_of(size)) is not place:
                 guards.add(MATCHES, place, expected)
 
-    def _interior(self, leaf: Proxy) -> Proxy:
-        """The same, as the result of some earlier operation. Unlike a leaf, that may be written to in place."""
+    def differentiable(self, proxy: Proxy) -> Proxy:
+        """The same, as a result that needs a gradient. Unlike a leaf, that may be written to in place."""
         with torch.inference_mode(False), torch.enable_grad():
-            return _Interior.apply(leaf)  # type: ignore[no-any-return]
+            return _Interior.apply(torch.empty(0, requires_grad=True), Meta.of(proxy), proxy.mode, proxy.memory)  # type: ignore[no-any-return]
 
     def scalar(self, number: Varying, dtype: torch.dtype, device: torch.device) -> Proxy:
         """A float that keeps changing, as an input of the graph."""
@@ -119,5 +130,5 @@ class Inputs:
 
 class _Interior(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, leaf: Proxy) -> Proxy:
-        return Proxy(Meta.of(leaf), leaf.mode, leaf.memory)
+    def forward(ctx: Any, leaf: torch.Tensor, meta: Meta, mode: Any, memory: object) -> Proxy:
+        return Proxy(meta, mode, memory)

@@ -26,7 +26,7 @@ from compiler_lab.capture.outside import Outside
 from compiler_lab.capture.sizes import Sizes
 from compiler_lab.capture.sources import Source
 from compiler_lab.capture.steps import OPERATIONS, STEPS, Leave
-from compiler_lab.capture.values import Raised, Unread, Varying, is_literal
+from compiler_lab.capture.values import Later, Raised, Unread, Varying, is_literal
 from compiler_lab.ir.origin import Span
 from compiler_lab.options import Options
 from compiler_lab.proxy import Proxy
@@ -72,8 +72,10 @@ class Interpreter:
         self.executed = 0
         self.made: dict[int, Made] = {}
         self.generators: list[Generator] = []
+        self.locks: dict[Any, list[Unsupported]] = {}  # With the break to take for each `with` that is still open.
         self.classes: dict[tuple[type, str], Any] = {}  # Attributes already looked up.
         self.inlined: dict[int, Any] = {}
+        self.user_kernels: list[Any] = []
         self.notes: list[str] = []
         self._first_raised: dict[int, tuple[BaseException, int, tuple[Span, ...]]] = {}
         self._saveable = 0  # How many of the frames belong to the outermost loop, while a nested one runs.
@@ -173,6 +175,12 @@ class Interpreter:
 
     # Stopping.
 
+    def break_here(self, reason: str, hint: str) -> Unsupported:
+        """A break at the current step, to be raised later if it turns out to be needed."""
+        why = Unsupported(reason, hint, step=self._step_to_break_at())
+        why.stack = self.spans() or self.point.spans()
+        return why
+
     def _step_to_break_at(self) -> int:
         """The current step, or the call by which the program entered the library code that it is stuck in."""
         step = self.step
@@ -241,6 +249,8 @@ class Interpreter:
         if kind is Proxy:
             record = self.outside.records.get(id(value))
             return type(record.value) if record else torch.Tensor
+        if kind is Later:
+            raise value.otherwise
         if kind is Varying:
             return type(value.value)
         return int if kind is torch.SymInt else GeneratorType if kind is Generator else kind

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from itertools import takewhile
 
 from compiler_lab.capture.decode import Decoded
 
@@ -14,6 +15,16 @@ _SEE_ALL_VARIABLES = frozenset(["locals", "vars", "dir", "eval", "exec", "breakp
 def is_live(decoded: Decoded, index: int, slot: int) -> bool:
     """Whether `slot` may be read from instruction `index` on, before it is written."""
     return bool(_live_sets(decoded)[index] >> slot & 1)
+
+
+def loop_variables(decoded: Decoded, index: int) -> set[int]:
+    """The slots that the `for` loops around instruction `index` assign to."""
+    instructions, slots = decoded.instructions, set()
+    for start, instruction in enumerate(instructions[:index]):
+        if instruction.op == "next" and index < (instruction.target or 0):
+            targets = takewhile(lambda following: following.op in ("store", "unpack"), instructions[start + 1 :])
+            slots |= {target.arg for target in targets if target.op == "store"}
+    return slots
 
 
 @lru_cache(maxsize=512)

@@ -10,13 +10,13 @@ effects, which the rewritten code replays in order.
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field
 from types import (
     BuiltinFunctionType,
     CellType,
-    FunctionType,
     MappingProxyType,
     MethodType,
     MethodWrapperType,
@@ -88,6 +88,7 @@ class Outside:
         self.records: dict[int, Record] = {}
         self.effects: list[Effect] = []
         self.compared: set[type] = set()  # Types whose instances were told apart by identity.
+        self.overlay_reads = 0  # Of objects that have been written to.
         self._values: dict[Source, Any] = {}
         self._class_dicts: dict[type, Any] = {}
 
@@ -108,7 +109,7 @@ class Outside:
             if is_constant(value):
                 self.guards.add(IS if value is None or kind is bool else EQUALS, source, value)
                 return value
-        if is_static(value) or (kind is FunctionType and "<" not in value.__code__.co_qualname):
+        if is_static(value):
             self.guards.add(IS, source, value)
             return self.adopt(value)
         if issubclass(kind, tuple):
@@ -149,7 +150,10 @@ class Outside:
         items = [self.read(item, where) for item, where in zip(tuple.__iter__(value), sources, strict=True)]
         if kind is torch.Size:
             return torch.Size([self.vm.sizes.as_size(item) for item in items])
-        copy = kind(items) if hasattr(kind, "n_fields") else tuple.__new__(kind, items)  # type: ignore[call-arg]
+        if not hasattr(kind, "n_fields"):
+            copy = tuple.__new__(kind, items)
+        else:  # A named tuple that is written in C. Some, such as `sys.version_info`, cannot be made.
+            copy = value if all(map(operator.is_, items, value)) else kind(items)
         if items:
             self.records[id(copy)] = Record(value, source, shadow=copy)
         return copy
@@ -158,8 +162,8 @@ class Outside:
         if type(method) is MethodType:
             function = self.read(method.__func__, source.attribute("__func__"))
         else:
-            function = getattr(type(method.__self__), method.__name__, None)
-            if type(function) not in C_METHODS or function.__get__(method.__self__) != method:
+            function = getattr(type(method.__self__), method.__name__, MISSING)
+            if type(function) not in C_METHODS or type(function).__get__(function, method.__self__) != method:
                 self.records[id(method)] = Record(method, source)
                 return method
             self.guards.add(MATCHES, source.attribute("__name__"), method.__name__)
@@ -224,6 +228,7 @@ class Outside:
         name = descriptor.__name__
         if (record := self.record(owner)) is None:
             return peek(descriptor, owner)
+        self.overlay_reads += record.written
         if name not in record.fields:
             value, label = peek(descriptor, record.value), f"{record.source.label}.{name}"
             if type(owner) is CellType:
@@ -237,7 +242,9 @@ class Outside:
 
     def set_field(self, owner: Any, descriptor: Any, value: Any) -> None:
         """MISSING deletes the field."""
-        write, args = (descriptor.__delete__, (owner,)) if value is MISSING else (descriptor.__set__, (owner, value))
+        write, args = type(descriptor).__set__, (descriptor, owner, value)
+        if value is MISSING:
+            write, args = type(descriptor).__delete__, args[:2]  # type: ignore[assignment]
         if (record := self.record(owner)) is None:
             self.vm.native(write, *args)
             return
@@ -250,6 +257,7 @@ class Outside:
         """What a dictionary holds under a key, or MISSING. Only that key is guarded."""
         record = self.records.get(id(mapping))
         if record is not None and record.shadow is None and (type(key) is str or is_constant(key)):
+            self.overlay_reads += record.written
             if key not in record.entries:
                 record.entries[key] = self._read_entry(record, key)
             return record.entries[key]
@@ -317,6 +325,7 @@ class Outside:
         """A container that is safe to use natively: itself if it is ours, and otherwise its shadow."""
         if (record := self.records.get(id(container))) is None or type(container) is frozenset:
             return container
+        self.overlay_reads += record.written
         if record.shadow is None:
             pending, record.pending = record.pending, []
             if self.length(container) > MOST_ITEMS:

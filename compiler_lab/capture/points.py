@@ -59,7 +59,6 @@ class Point:
     resumes: Break | None = None
     entries: list[Entry] = field(default_factory=list)  # Newest first.
     closed: bool = False  # Nothing more is compiled from here.
-    hooked: bool = True  # Whether the frame hook is on while CPython runs from here.
     seen: dict[str, Any] = field(default_factory=dict)  # By a source's label: its last value or shape, or VARIES.
 
     def key(self) -> Any:
@@ -80,6 +79,10 @@ class Point:
             code = place.decoded.code
             names = [f"{n}.cell" if n in code.co_cellvars or n in code.co_freevars else n for n in place.decoded.names]
             names += [f"stack{slot}" for slot in range(place.depth)]
+            for below_top, following in enumerate(place.decoded.instructions[place.position :][: place.depth]):
+                if following.op != "store" or place is not self.places[-1] or self.throwing:
+                    break  # A value that is about to be stored goes by its variable's name.
+                names[-1 - below_top], names[following.arg] = place.decoded.names[following.arg], "unused"
             labels[:0] = [f"{code.co_name}.{name}" if name in labels else name for name in names]
         return labels + ["handled exception"] * self.handling + ["exception"] * self.throwing
 

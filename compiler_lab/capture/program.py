@@ -24,7 +24,7 @@ from compiler_lab.capture.history import Break, History, Recompile
 from compiler_lab.capture.hook import AS_IS, AS_IS_UNHOOKED
 from compiler_lab.capture.interpreter import Fault
 from compiler_lab.capture.outside import VARIES
-from compiler_lab.capture.points import Entry, Place, Point
+from compiler_lab.capture.points import Place, Point
 from compiler_lab.capture.segment import Passed, compile_segment
 from compiler_lab.capture.semantics import pytorch, registry, tensors, wrappers
 from compiler_lab.capture.transaction import RolledBack
@@ -71,8 +71,6 @@ class Program:
         if kwargs or len(args) != start[1]:
             values = binder(code, function.__defaults__, function.__kwdefaults__)(*args, **kwargs)
         result = self._run(start[0], (function, *values))
-        if result is AS_IS:
-            return self.catcher.call(function, *args, **kwargs)
         return function(*args, **kwargs) if result is AS_IS_UNHOOKED else result
 
     def enter(self, function: FunctionType, *values: Any) -> Any:
@@ -86,9 +84,9 @@ class Program:
                 if (arguments := entry.check(*state)) is not None:
                     break
             else:
-                if point.eager or point.closed or (found := self._compile(point, state)) is None:
-                    return self._run_eagerly(point, state, point.hooked)
-                entry, arguments = found, found.check(*state) or ()
+                if point.eager or point.closed or not self._compile(point, state):
+                    return self._run_eagerly(point, state, hooked=point.eager)
+                continue
             segment = entry.segment
             segment.calls += 1
             try:
@@ -109,7 +107,7 @@ class Program:
 
     def _run_eagerly(self, point: Point, state: Sequence[Any], hooked: bool) -> Any:
         if point.is_start:
-            return AS_IS if hooked else AS_IS_UNHOOKED
+            return AS_IS_UNHOOKED
         rest = eager.continuation(point, state)
         return self.catcher.call(rest) if hooked and not point.throwing else rest()
 
@@ -145,34 +143,29 @@ class Program:
 
     # Compiling.
 
-    def _compile(self, point: Point, state: Sequence[Any]) -> Entry | None:
-        """None if this call must run eagerly."""
+    def _compile(self, point: Point, state: Sequence[Any]) -> bool:
+        """Add a segment that fits `state`. False if this call must run eagerly instead."""
         if point.throwing and not isinstance(state[-1], Exception):
-            return None
-        with _compiling:
-            try:
+            return False
+        try:
+            with _compiling:
                 if (found := ambient.obstacle()) is not None:
-                    self._abandon(
-                        point,
-                        Unsupported(f"This runs under {found}, which must see each operator.", "Call it outside that."),
-                    )
+                    reason = f"This runs under {found}, which must see each operator."
+                    self._abandon(point, Unsupported(reason, "Call the compiled function outside it."))
                 elif self._may_compile(point, state):
-                    point.entries.insert(0, entry := compile_segment(self, point, state))
-                    return entry
-                return None
-            except Passed as passed:
-                error = passed.args[0]
-            except Unsupported as why:
-                point.closed, point.hooked = True, False
-                self._abandon(point, why)
-                return None
-            except RecursionError:  # The program's own stack is nearly used up.
-                return None
-            except (Exception, Fault) as fault:
-                point.closed, point.hooked = True, False
-                self._report_fault(point, fault)
-                return None
-        raise error
+                    point.entries.insert(0, compile_segment(self, point, state))
+                    return True
+        except Passed as passed:
+            raise passed.args[0] from None
+        except Unsupported as why:
+            point.closed = True
+            self._abandon(point, why)
+        except RecursionError:
+            self.note("A call ran eagerly because Python's stack had no room left for capture.")
+        except (Exception, Fault) as fault:
+            point.closed = True
+            self._report_fault(point, fault)
+        return False
 
     def _may_compile(self, point: Point, state: Sequence[Any]) -> bool:
         """Record why the segments so far do not fit, and count that against the limit."""
@@ -188,18 +181,22 @@ class Program:
             return True
         point.closed = True
         self._warn(
-            f"{span.function} ({span.filename}:{span.line}) has reached the limit of {limit} compiles, most recently because "
-            f"{failures[0]}. Calls that fit none of them run eagerly. Pass what keeps changing as a tensor, or keep it fixed."
+            f"{span.function} ({span.filename}:{span.line}) has reached the limit of {limit} compiles, "
+            f"most recently because {failures[0]}. Calls that fit none of them run eagerly. "
+            "Pass what keeps changing as a tensor, or keep it fixed."
         )
         return False
 
     # The record.
 
     def record_break(self, why: Unsupported, instruction: str = "", live: dict[str, str] | None = None) -> Break:
-        for known in self.history.breaks:
-            if known.stack == why.stack and known.reason == why.reason:
-                return known
         span = breaks.users_span(why.stack)
+        for known in self.history.breaks:
+            if breaks.users_span(known.stack) == span and (known.stack[-1], known.reason) == (
+                why.stack[-1],
+                why.reason,
+            ):
+                return known
         self.history.breaks.append(
             Break(span.filename, span.line, why.reason, why.hint, why.stack, instruction, live or {})
         )
@@ -223,14 +220,15 @@ class Program:
         while isinstance(fault, Fault) and fault.__cause__:
             fault = fault.__cause__
         inner, name = traceback.extract_tb(fault.__traceback__)[-1], point.spans()[0].function
-        message = f"Capture of {name} failed with {type(fault).__name__}: {fault} ({os.path.basename(inner.filename)}:{inner.lineno})."
+        where = f"{os.path.basename(inner.filename)}:{inner.lineno}"
+        message = f"Capture of {name} failed with {type(fault).__name__}: {fault} ({where})."
         if os.environ.get("LAB_DEBUG"):
             traceback.print_exception(fault)
         self.history.errors.append(message)
         warnings.warn(f"Compiler Lab: {message} The code runs eagerly.", stacklevel=5)
 
 
-def _function_behind(target: Any, args: tuple[Any, ...]) -> tuple[FunctionType, tuple[Any, ...]]:
+def _function_behind(target: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
     """The Python function that calling `target` comes down to, so that reports begin at the user's own code."""
     if type(target).__call__ is nn.Module.__call__ and type(target)._call_impl is nn.Module._call_impl:
         own, shared = vars(target), vars(modules)
@@ -245,7 +243,7 @@ def _has_a_meaning(function: FunctionType) -> bool:
     """Whether capture would treat a call to `function` in some other way than by inlining it."""
     by_name = (function.__globals__.get("__name__"), function.__code__.co_qualname) in registry.BY_NAME
     special = id(function) in registry.BY_FUNCTION or by_name or tensors.is_python_operator(function)
-    return special or wrappers.stops_the_hook(function)
+    return special or wrappers.is_wrapper(function)
 
 
 def _is_redefinition(failure: Failure | None) -> bool:

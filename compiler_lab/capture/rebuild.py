@@ -31,7 +31,7 @@ from compiler_lab.capture.semantics import classes, containers
 from compiler_lab.capture.semantics.iteration import Adapter
 from compiler_lab.capture.semantics.stdlib import Token
 from compiler_lab.capture.sources import Source
-from compiler_lab.capture.values import C_METHODS, MISSING, Unread, Varying, is_constant
+from compiler_lab.capture.values import C_METHODS, MISSING, Later, Unread, Varying, is_constant
 from compiler_lab.ir.symbolic import size_of
 from compiler_lab.proxy import Proxy
 
@@ -244,16 +244,17 @@ def _instance(build: Builder, value: Any) -> str:
     """An instance of the user's class, or of a built-in class that such a class may extend."""
     cls = type(value)
     base = classes.builtin_base(cls)
-    if cls is Token or cls.__module__ == "torch.return_types":
-        if cls is Token:
-            raise build.refuse(value)
+    if cls is Token:
+        raise build.refuse(value)
+    if hasattr(cls, "n_fields"):  # A named tuple that is written in C, as torch.max returns.
         return build.assign(value, build.call(cls, [tuple(value)]))
     if base not in classes.BASES and not issubclass(base, BaseException):
         raise build.refuse(value)
     if base is object and cls is not object and not cls.__flags__ & (1 << 9):  # Written in C, and not for us to make.
         raise build.refuse(value)
     arguments = _ARGUMENTS.get(BaseException if issubclass(base, BaseException) else base, lambda value: ())(value)
-    code = f"{build(base)}.__new__({build.all([cls, *arguments])}{build.keywords(value.keywords if base is functools.partial else None)})"
+    keywords = value.keywords if base is functools.partial else None
+    code = f"{build(base)}.__new__({build.all([cls, *arguments])}{build.keywords(keywords)})"
     if build.has(value):
         return build(value)
     name = build.assign(value, code)
@@ -295,10 +296,10 @@ def _fillings(value: Any, base: Any) -> list[tuple[Any, ...]]:
 
 _UNCHANGING = (operator.attrgetter, operator.itemgetter, re.Match)
 _SAMPLES: tuple[Any, ...] = ([], (), "", "é", b"", range(0), range(1 << 64), set())
-_VIEWS = [view for kind in (dict, OrderedDict) for view in (kind().keys(), kind().values(), kind().items())]
 _BUILDERS: dict[type, Callable[[Builder, Any], str]] = {
     Proxy: Builder.output,
     Expression: lambda build, value: value.code,
+    Later: lambda build, value: build.assign(value, build.call(value.function, value.args), value.function.__name__),
     Adapter: lambda build, adapter: build(adapter.value),
     torch.SymInt: _size,
     tuple: _tuple,
@@ -313,7 +314,9 @@ _BUILDERS: dict[type, Callable[[Builder, Any], str]] = {
     FunctionType: _function,
     Generator: _generator,
     **dict.fromkeys(containers.VIEWS, _view),
-    **dict.fromkeys([type(walk(view)) for view in _VIEWS for walk in (iter, reversed)], _dict_iterator),
+    **dict.fromkeys(
+        [type(walk(view)) for view in containers.SAMPLE_VIEWS for walk in (iter, reversed)], _dict_iterator
+    ),
     **dict.fromkeys(
         [zip, enumerate, map, filter, reversed, type(reversed([])), *(type(iter(s)) for s in _SAMPLES)], _reducible
     ),

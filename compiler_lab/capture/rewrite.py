@@ -26,14 +26,14 @@ import torch
 
 from compiler_lab.capture import eager, steps
 from compiler_lab.capture.breaks import Unsupported
-from compiler_lab.capture.frames import STAND_IN, Frame
+from compiler_lab.capture.frames import STAND_IN, Frame, parameter_count
 from compiler_lab.capture.generators import Generator
 from compiler_lab.capture.history import Break
-from compiler_lab.capture.liveness import is_live
+from compiler_lab.capture.liveness import is_live, loop_variables
 from compiler_lab.capture.outside import VARIES
 from compiler_lab.capture.points import Place, Point
 from compiler_lab.capture.rebuild import Builder, Expression
-from compiler_lab.capture.values import C_METHODS, DONE, NULL, SYMBOLIC, Raised, Unread, is_constant, is_static
+from compiler_lab.capture.values import C_METHODS, DONE, NULL, SYMBOLIC, Later, Raised, Unread, is_constant, is_static
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class Rewriter:
     def end_by_returning(self, value: Any) -> None:
         self._replay_effects()
         self._ending = [f"return None, {self.build(value)}"]
-        self._check_generators()
+        self._check_loose_ends()
 
     def end_at_break(self, why: Unsupported) -> None:
         vm = self.vm
@@ -65,7 +65,7 @@ class Rewriter:
             self._ending = [self._exit(vm.frames, throwing, eager=True)]
         else:
             self._ending = self._make_call(*call)
-        self._check_generators()
+        self._check_loose_ends()
 
     def _operands(self) -> tuple[Frame, steps.Call] | None:
         """The innermost frame as it is during the next instruction, and the call that the instruction makes."""
@@ -132,20 +132,23 @@ class Rewriter:
         return f"return {self.build.constant(point, f'{verb}_at_line_{span.line}')}, ({self.build.all(state)})"
 
     def _slots(self, frame: Frame, is_waiting: bool) -> list[Any]:
-        """Its variables, less those that it will never read. An outside object is kept, as eager would keep it alive."""
-        index = frame.index - is_waiting
+        """Its variables, less those that it will never read and that would cost something to keep."""
+        index, parameters = frame.index - is_waiting, parameter_count(frame.decoded.code)
         return [
-            value if is_live(frame.decoded, index, slot) else self._when_dead(value)
+            value if is_live(frame.decoded, index, slot) else self._when_dead(value, slot < parameters)
             for slot, value in enumerate(frame.slots)
         ]
 
-    def _when_dead(self, value: Any) -> Any:
-        real = value.value if type(value) is Unread else value
+    def _when_dead(self, value: Any, is_parameter: bool) -> Any:
+        """An outside object stays alive for as long as eager would keep it, unless it is a temporary tensor."""
         if type(value) is not Unread and self.vm.outside.records.get(id(value)) is None:
             return CellType() if type(value) is CellType else value if type(value) is Generator else NULL
-        return NULL if isinstance(real, torch.Tensor) else value
+        real = value.value if type(value) is Unread else value
+        return NULL if issubclass(type(real), torch.Tensor) and not is_parameter else value
 
-    def _check_generators(self) -> None:
+    def _check_loose_ends(self) -> None:
+        for still_held in filter(None, self.vm.locks.values()):
+            raise still_held[0]
         for generator in self.vm.generators:
             if generator.needs_closing and not self.build.has(generator):
                 reason = "This generator is left unfinished, and its clean-up must run when Python drops it."
@@ -157,8 +160,13 @@ class Rewriter:
         """Tell the points that come next which break they resume, and which of their values keep changing."""
         for point, state in self.exits:
             point.resumes = point.resumes or ends_in or self.vm.point.resumes
-            for label, value in zip(point.labels(), state, strict=True):
-                if type(value) in (Expression, *SYMBOLIC) or (type(value) is Unread and self.vm.point.seen.get(value.source.label) is VARIES):
+            labels = point.labels()
+            for frame in point.frames(labels):
+                point.seen.update((frame.slots[slot], VARIES) for slot in loop_variables(frame.decoded, frame.index))
+            for label, value in zip(labels, state, strict=True):
+                if type(value) in (Expression, Later, *SYMBOLIC) or (
+                    type(value) is Unread and self.vm.point.seen.get(value.source.label) is VARIES
+                ):
                     point.seen[label] = VARIES
                 elif type(value) is Proxy and not is_constant(value.shape):
                     point.seen[f"{label}.shape"] = [size if type(size) is int else None for size in value.shape]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,7 +21,7 @@ from compiler_lab.capture.points import Entry, Point
 from compiler_lab.capture.rewrite import Rewriter
 from compiler_lab.capture.sources import Source, spell
 from compiler_lab.capture.transaction import Transaction
-from compiler_lab.capture.values import NULL, Unread, Varying
+from compiler_lab.capture.values import NULL, Later, Unread, Varying
 
 if TYPE_CHECKING:
     from compiler_lab.capture.program import Program
@@ -54,7 +56,7 @@ def compile_segment(program: Program, point: Point, state: Sequence[Any]) -> Ent
 
 
 def _check_stop(why: Unsupported, earlier: Unsupported | None, program: Program) -> None:
-    if program.options.fullgraph and why.kind not in ("fails", "raises"):
+    if program.options.fullgraph and why.kind in ("break", "eager", "abandon"):
         raise Passed(GraphBreakError(breaks.explain(why)))
     if why.kind == "abandon":
         raise why
@@ -80,6 +82,7 @@ def _finish(
     code = point.places[0].decoded.code
     segment = Segment(_name(point), code, code, [], resumes=point.resumes, inlined=list(vm.inlined.values()))
     if vm.graph.count:
+        segment.user_kernels = vm.user_kernels
         segment.fx = vm.graph.finish(list(rewriter.build.outputs.values()))
         before = time.perf_counter()
         try:
@@ -98,14 +101,30 @@ def _finish(
         raise RuntimeError(
             f"a guard fails in the very call that it was made for: {vm.guards.first_failure(inputs, state)}"
         )
-    if vm.stop is not None and vm.stop.kind not in ("quiet", "raises"):
+    if vm.stop is not None and vm.stop.kind == "noted":
+        program.note(vm.stop.reason)
+    elif vm.stop is not None and vm.stop.kind in ("break", "fails", "eager"):
         segment.ends_in = program.record_break(vm.stop, _next_instruction(vm), _live_values(vm))
     rewriter.link(segment.ends_in)
     segment.rewritten, segment.guards = function.__code__, vm.guards.texts()
     segment.seconds = time.perf_counter() - started
     history.segments.append(segment)
-    program.note(*vm.notes, *vm.inputs.forced)
-    return Entry(check, function, segment, vm.guards, inputs)
+    program.note(*vm.notes)
+    entry = Entry(check, function, segment, vm.guards, inputs)
+    return _under_locks(entry, point, list(vm.locks)) if vm.locks else entry
+
+
+def _under_locks(entry: Entry, point: Point, locks: list[Any]) -> Entry:
+    """What the program read under a lock must be checked under it, so the guards run a second time."""
+
+    def run(*state: Any) -> tuple[Point | None, Any]:
+        with contextlib.ExitStack() as held:
+            for lock in locks:
+                held.enter_context(lock)
+            arguments = entry.check(*state)
+            return (point, state) if arguments is None else entry.run(*arguments)
+
+    return replace(entry, check=lambda *state: None if entry.check(*state) is None else state, run=run)
 
 
 def _name(point: Point) -> str:
@@ -137,6 +156,8 @@ def _live_values(vm: Interpreter) -> dict[str, str]:
 
 def describe(value: Any) -> str:
     """Such as "f32[8, 4]". A string's text is left out, as reports are shared."""
+    if type(value) is Later:
+        return type(value.sample).__name__
     if type(value).__name__ == "cell":
         try:
             value = value.cell_contents

@@ -56,7 +56,9 @@ class Sizes:
 
     def as_size(self, value: Any) -> Any:
         """What a tensor operation can take in place of `value`."""
-        if type(value) is not Varying or type(value.value) is not int or self.vm.options.dynamic is False:
+        if type(value) is not Varying:
+            return value
+        if type(value.value) is not int or self.vm.options.dynamic is False:
             return self.fix(value)
         if value.source not in self._symbols:
             symbol = self._symbols[value.source] = self.env.symbol(
@@ -78,8 +80,10 @@ class Sizes:
 
     def guard_all(self) -> None:
         """Add what has been assumed of sizes, here or in a later stage, to the guards."""
+        hints = {source: atom.hint for atom, source in self.sources.items()}
         for condition in self.env.guards:
-            self.vm.guards.add(HOLDS, self._formula(condition.text))
+            formula = self._formula(condition.text)
+            self.vm.guards.add(HOLDS, formula, tuple(hints[operand] for operand in formula.operands))
 
     def compute(self, function: Any, args: Sequence[Any]) -> Any:
         """A pure function of literals and changing numbers, without fixing those. UNHANDLED if it cannot be."""

@@ -18,6 +18,8 @@ from compiler_lab.capture.values import is_constant
 
 # nn.Module keeps these in dictionaries of its own, but its users know them as attributes.
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 60
 
 
 class Source:
@@ -97,7 +99,7 @@ def spell(value: Any) -> str:
     if issubclass(type(value), type | FunctionType):
         return str(value.__name__)
     if type(value) is int or type(value) is str:
-        return reprlib.repr(value)
+        return _SHORT.repr(value)
     if not is_constant(value):
         return f"<{type(value).__name__}>"
     return str(getattr(value, "__name__", None) or repr(value)).replace("torch.Size", "")[:120]

@@ -44,13 +44,15 @@ class Operation(NamedTuple):
     def __call__(self, vm: Interpreter, frame: Frame, i: Instruction) -> None:
         function, args, kwargs = self.operands(vm, frame, i)
         result = vm.dispatch(function, *args, **kwargs)
+        if vm.sizes.env.replacements:
+            vm.inputs.note_forced_sizes()
         if type(result) is Frame and self.finish in (push, discard):
             vm.enter(result)
         else:
             self.finish(frame, i, vm.finish(result))
 
 
-STEPS: dict[str, Callable[[Interpreter, Frame, Instruction], Any]] = {}
+STEPS: dict[str, Any] = {}
 OPERATIONS: dict[str, Operation] = {}
 
 
@@ -376,6 +378,8 @@ def build_keyed(vm: Interpreter, frame: Frame, i: Instruction) -> None:
 @step
 def make_function(vm: Interpreter, frame: Frame, i: Instruction) -> None:
     code = frame.stack.pop()
+    if "<" not in code.co_qualname:
+        raise Unsupported(f"This defines the global function {code.co_name}.")
     empty_cells = tuple(CellType() for _ in code.co_freevars)
     function = FunctionType(code, frame.globals, closure=empty_cells)
     for name in reversed(i.arg):

@@ -52,6 +52,19 @@ class Varying:
     source: Source
 
 
+@dataclass(slots=True, eq=False)
+class Later:
+    """The result of a call on a tensor's values, such as `loss.item()` or `f"{loss}"`, which is made after the graph.
+
+    It can be printed, stored or returned. If the program does more with it, that call is a break after all.
+    """
+
+    function: Any
+    args: tuple[Any, ...]
+    sample: Any  # What the call gives for a tensor of ones.
+    otherwise: BaseException
+
+
 class Raised(BaseException):
     """An exception of the interpreted program. The wrapper keeps it apart from faults of our own."""
 
@@ -61,11 +74,17 @@ class Raised(BaseException):
 
 SYMBOLIC = (Varying, torch.SymInt)
 
+_numpy = sys.modules.get("numpy")  # PyTorch imports it if it is installed.
+NUMPY_SCALARS = frozenset(
+    kind
+    for kind in (_numpy.sctypeDict.values() if _numpy else ())
+    if _numpy and issubclass(kind, _numpy.number | _numpy.bool_)
+)
 # Immutable, and equal ones are interchangeable.
-_BY_VALUE = frozenset(
-    [type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), Marker]
-    + [torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo]
-    + [types.UnionType, types.GenericAlias, re.Pattern]
+_BY_VALUE = NUMPY_SCALARS.union(
+    [type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), Marker],
+    [torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo],
+    [types.UnionType, types.GenericAlias, re.Pattern],
 )
 C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 C_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
@@ -74,18 +93,14 @@ _BY_IDENTITY = (type, types.ModuleType, enum.Enum, types.CodeType, *C_METHODS, *
 
 def is_literal(value: Any) -> bool:
     """Whether `value` is immutable data with no identity worth keeping, such as 3, "a" or torch.float32."""
-    kind = type(value)
-    return kind in _BY_VALUE or (kind.__module__ == "numpy" and _is_numpy_scalar(kind))
-
-
-def _is_numpy_scalar(kind: type) -> bool:
-    numpy = sys.modules["numpy"]
-    return issubclass(kind, numpy.number | numpy.bool_ | numpy.str_)
+    return type(value) in _BY_VALUE
 
 
 def is_static(value: Any) -> bool:
     """Whether `value` is part of the program's text, as a class is, so that compiled code may hold on to it."""
     kind = type(value)
+    if kind is types.FunctionType:
+        return "<" not in value.__code__.co_qualname  # A lambda or an inner function may be a new one in each call.
     if kind is types.BuiltinFunctionType:
         return value.__self__ is None or issubclass(type(value.__self__), _BY_IDENTITY) or _is_pybind(value)
     return issubclass(kind, _BY_IDENTITY) or "__entries" in kind.__dict__  # The mark of a pybind11 enum.
@@ -124,3 +139,7 @@ def same(a: Any, b: Any) -> bool:
 def is_immutable_type(cls: type) -> bool:
     """Whether the class's attributes can never be reassigned, as with most classes written in C."""
     return bool(cls.__flags__ & (1 << 8))
+
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())

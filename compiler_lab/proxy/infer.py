@@ -78,7 +78,8 @@ def _run_meta_kernel(
     def number(value: Any) -> Any:
         if isinstance(value, torch.SymInt):
             return int(value) if specialise else value
-        return value.node.value() if isinstance(value, torch.SymFloat | torch.SymBool) else value
+        node: Any = value.node if isinstance(value, torch.SymFloat | torch.SymBool) else None
+        return value if node is None else node.value()
 
     def to_meta(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):

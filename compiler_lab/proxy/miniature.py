@@ -90,7 +90,7 @@ def _equate_sizes(op: OpOverload, args: tuple[Any, ...], tensors: list[torch.Ten
 
 
 def _shrink(tensor: torch.Tensor, small: dict[Size, int], fill: int, device: torch.device) -> torch.Tensor:
-    shape = [small.get(size_of(size), size_of(size)) for size in tensor.shape]
+    shape = [small.get(size_of(size)) or int(size) for size in tensor.shape]  # Sizes 0 and 1 stay as they are.
     real, strides = tensor.stride(), [0] * tensor.ndim
     steps: dict[Size, Any] = {0: 0, 1: 1}  # A real stride or extent -> the miniature's.
     extent: Any = 1

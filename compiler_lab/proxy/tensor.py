@@ -47,7 +47,7 @@ def dense_strides(shape: Sequence[Any], innermost_first: Sequence[int] | None = 
 class Proxy(torch.Tensor):
     """Proxies that would share memory have the same `memory` object."""
 
-    mode: ProxyMode
+    mode: ProxyMode  # type: ignore[assignment]
     memory: object
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -63,7 +63,7 @@ class Proxy(torch.Tensor):
     def __init__(self, meta: Meta, mode: ProxyMode, memory: object | None = None) -> None:
         pass
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Proxy({list(self.shape)}, {self.dtype}, {self.device})"
 
     @classmethod

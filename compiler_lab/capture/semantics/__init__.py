@@ -16,6 +16,8 @@ from compiler_lab.capture.semantics import (
     pytorch,
     stdlib,
     tensors,
+    training,
+    triton_kernels,
     wrappers,
 )
 
@@ -32,5 +34,7 @@ __all__ = [
     "pytorch",
     "stdlib",
     "tensors",
+    "training",
+    "triton_kernels",
     "wrappers",
 ]

@@ -17,32 +17,21 @@ import torch
 
 from compiler_lab.capture import polyfills
 from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.frames import Frame
 from compiler_lab.capture.generators import Generator
 from compiler_lab.capture.guards import IS
 from compiler_lab.capture.outside import Effect
 from compiler_lab.capture.semantics import tensors
 from compiler_lab.capture.semantics.registry import handles
 from compiler_lab.capture.sources import Source
-from compiler_lab.capture.values import C_FIELDS, C_METHODS, MISSING, Raised, is_immutable_type
+from compiler_lab.capture.values import C_FIELDS, C_METHODS, MISSING, Raised, is_immutable_type, words
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
 
 # Classes from these modules that have a `__getattribute__` in C follow the ordinary protocol all the same.
-_ORDINARY = (
-    "builtins",
-    "collections",
-    "types",
-    "functools",
-    "itertools",
-    "operator",
-    "re",
-    "_thread",
-    "_contextvars",
-    "torch",
-    "numpy",
-)
+_ORDINARY = words("builtins collections types functools itertools operator re _thread _contextvars torch numpy")
 
 
 def lookup(vm: Interpreter, cls: type, name: str, after: type | None = None) -> Any:
@@ -129,6 +118,8 @@ def _bind_field(vm: Interpreter, field: Any, instance: Any, cls: type) -> Any:
     return vm.outside.adopt(value, "globals()", "") if name == "__globals__" else value
 
 
+_PARTIAL_STAYS = not hasattr(functools, "Placeholder")  # From Python 3.14 a partial binds like a function.
+_TUPLE_FIELD = type(vars(namedtuple("Pair", "first"))["first"])
 _BINDERS: dict[type, Callable[..., Any]] = {
     **dict.fromkeys((FunctionType, *C_METHODS[:2], functools._lru_cache_wrapper), _bind_method),
     **dict.fromkeys((classmethod, C_METHODS[2]), _bind_class_method),
@@ -139,9 +130,8 @@ _BINDERS: dict[type, Callable[..., Any]] = {
     functools.partial: lambda vm, function, instance, cls: (
         function if _PARTIAL_STAYS else MethodType(function, instance)
     ),
-    type(namedtuple("Pair", "first").first): lambda vm, getter, instance, cls: getter.__get__(instance),
+    _TUPLE_FIELD: lambda vm, getter, instance, cls: getter.__get__(instance),
 }
-_PARTIAL_STAYS = not hasattr(functools, "Placeholder")  # From Python 3.14 a partial binds like a function.
 
 
 def _intercepts_writes(vm: Interpreter, found: Any) -> bool:
@@ -175,6 +165,8 @@ def read(vm: Interpreter, owner: Any, name: str) -> Any:
         result = (
             read_natively(vm, reader, owner, name) if type(reader) in C_METHODS else vm.dispatch(reader, owner, name)
         )
+        if type(result) is Frame and lookup(vm, cls, "__getattr__") is MISSING:
+            return result
         if result is not MISSING:
             return vm.finish(result)
         failure = _no_attribute(vm, owner, name)
@@ -189,7 +181,7 @@ def read(vm: Interpreter, owner: Any, name: str) -> Any:
 
 def read_natively(vm: Interpreter, reader: Any, owner: Any, name: str) -> Any:
     """What a `__getattribute__` that is written in C gives, or MISSING."""
-    home = reader.__objclass__
+    home = type if reader.__objclass__.__name__ == "pybind11_type" else reader.__objclass__
     if home is not object and home not in _READERS and (home.__module__ not in _ORDINARY or home is GenericAlias):
         raise Unsupported(f"A {home.__name__} finds its attributes in a way of its own.")
     return _READERS.get(home, _read_instance)(vm, owner, name)
@@ -207,9 +199,9 @@ def _read_instance(vm: Interpreter, owner: Any, name: str) -> Any:
 
 def _read_class(vm: Interpreter, cls: type, name: str) -> Any:
     inherited = lookup(vm, type(cls), name)
-    if inherited is MISSING or not _intercepts_writes(vm, inherited):
-        if (found := lookup(vm, cls, name)) is not MISSING:
-            return bind(vm, found, MISSING, cls)
+    goes_first = inherited is not MISSING and _intercepts_writes(vm, inherited)
+    if not goes_first and (found := lookup(vm, cls, name)) is not MISSING:
+        return bind(vm, found, MISSING, cls)
     return inherited if inherited is MISSING else bind(vm, inherited, cls, type(cls))
 
 
@@ -233,7 +225,12 @@ def _read_method(vm: Interpreter, method: MethodType, name: str) -> Any:
     return read(vm, method.__func__, name) if (value := _read_instance(vm, method, name)) is MISSING else value
 
 
-_READERS = {type: _read_class, ModuleType: _read_module, super: _read_super, MethodType: _read_method}
+_READERS: dict[type, Callable[..., Any]] = {
+    type: _read_class,
+    ModuleType: _read_module,
+    super: _read_super,
+    MethodType: _read_method,
+}
 
 
 @handles(getattr)

@@ -51,7 +51,7 @@ def allocate(vm: Interpreter, new: Any, args: tuple[Any, ...], kwargs: dict[str,
     """A call to a `__new__` that is written in C."""
     base, (cls, *rest) = new.__self__, args
     is_exception = issubclass(base, BaseException) and base.__module__ == "builtins"
-    if not (base in BASES or is_exception) or (base is not object and builtin_base(cls) is object):
+    if not (base in BASES or base is property or is_exception) or (base is not object and builtin_base(cls) is object):
         raise Unsupported(f"This makes a {cls.__name__}, which is written in C.")
     if attributes.lookup(vm, cls, "__del__") is not MISSING:
         raise Unsupported(f"This makes a {cls.__name__}, whose __del__ must run at the right time.")
@@ -80,6 +80,11 @@ def _initialise_object(vm: Interpreter, instance: Any, /, *args: Any, **kwargs: 
 @handles(SimpleNamespace.__init__)
 def _initialise_namespace(vm: Interpreter, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
     return vm.dispatch(dict.update, vm.outside.namespace(instance), *args, **kwargs)
+
+
+@handles(property.__init__)
+def _initialise_property(vm: Interpreter, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return UNHANDLED if vm.outside.record(instance) else vm.native(property.__init__, instance, *args, **kwargs)
 
 
 @handles(enum.EnumMeta.__call__)

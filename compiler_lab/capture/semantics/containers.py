@@ -18,16 +18,19 @@ import torch
 
 from compiler_lab.capture import polyfills
 from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.outside import container_base
 from compiler_lab.capture.semantics import attributes, data, functions, iteration
 from compiler_lab.capture.semantics.registry import handles
 from compiler_lab.capture.sizes import settled
 from compiler_lab.capture.sources import Source
-from compiler_lab.capture.values import MISSING, UNHANDLED, Raised, Varying
+from compiler_lab.capture.values import MISSING, UNHANDLED, Raised, Varying, words
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
 
-VIEWS = tuple(type(view()) for kind in (dict, OrderedDict) for view in (kind().keys, kind().values, kind().items))
+_EMPTY: tuple[Any, ...] = ({}, OrderedDict())
+SAMPLE_VIEWS = [view for mapping in _EMPTY for view in (mapping.keys(), mapping.values(), mapping.items())]
+VIEWS = tuple(map(type, SAMPLE_VIEWS))
 SEQUENCES = (list, tuple, deque, torch.Size)
 MAPPINGS = (dict, OrderedDict, defaultdict, MappingProxyType)
 SETS = (set, frozenset)
@@ -45,7 +48,7 @@ _PREPARE: dict[str, Callable[[Interpreter, Any], Any]] = {
     "k": lambda vm, value: data.as_key(vm, value),
     "i": lambda vm, value: iteration.items(vm, value),
     "K": lambda vm, value: [data.as_key(vm, item) for item in iteration.items(vm, value)],
-    "c": lambda vm, value: vm.outside.contents(value).copy() if type(value) in (list, set, deque) else value,
+    "c": lambda vm, value: _other_container(vm, value),
 }
 _SEQUENCE_METHODS = _table(
     v="append appendleft popleft clear copy reverse __iter__ __reversed__",
@@ -63,8 +66,10 @@ _SET_METHODS = _table(
     c="__or__ __and__ __sub__ __xor__ __ror__ __rand__ __rsub__ __rxor__ __ior__ __iand__ __isub__ __ixor__ "
     "__eq__ __ne__ __le__ __lt__ __ge__ __gt__",
 )
-_MUTATORS = frozenset(
-    ["append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "popitem", "clear", "reverse", "rotate", "add", "discard", "remove", "update", "intersection_update", "difference_update", "symmetric_difference_update", "move_to_end", "__init__", "__setitem__", "__delitem__", "__iadd__", "__imul__", "__ior__", "__iand__", "__isub__", "__ixor__"]
+_MUTATORS = words(
+    "append appendleft extend extendleft insert pop popleft popitem clear reverse rotate add discard remove "
+    "update intersection_update difference_update symmetric_difference_update move_to_end __init__ __setitem__ "
+    "__delitem__ __iadd__ __imul__ __ior__ __iand__ __isub__ __ixor__"
 )
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 
@@ -100,9 +105,13 @@ def _run(vm: Interpreter, method: Any, container: Any, args: Any, kwargs: dict[s
         _PREPARE[letters[min(position, len(letters) - 1)]](vm, arg)
         for position, arg in enumerate((*args, *kwargs.values()))
     ]
-    if any(vm.outside.record(arg) for arg in args if letters == "c"):
-        return UNHANDLED if isinstance(args[0], list | set | deque) else _run_prepared(vm, method, container, args)
     return _run_prepared(vm, method, container, args)
+
+
+def _other_container(vm: Interpreter, value: Any) -> Any:
+    """A copy, since an effect must see it as it is now."""
+    base = container_base(type(value))
+    return base(base.__iter__(vm.outside.contents(value))) if base in (list, set, deque) else value
 
 
 def _run_prepared(vm: Interpreter, method: Any, container: Any, args: list[Any]) -> Any:

@@ -10,10 +10,12 @@ import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from compiler_lab.capture.breaks import Unsupported
+import torch
+
+from compiler_lab.capture.breaks import KEEP_A_TENSOR, Unsupported
 from compiler_lab.capture.outside import Effect
 from compiler_lab.capture.semantics.registry import handles
-from compiler_lab.capture.values import SYMBOLIC, is_immutable_type, is_literal, is_static
+from compiler_lab.capture.values import SYMBOLIC, UNHANDLED, Later, is_immutable_type, is_literal, is_static
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
@@ -25,25 +27,45 @@ _HINT = "Pass it numbers, strings and tensors, or move it out of the compiled fu
 def _snapshot(vm: Interpreter, value: Any, name: str) -> Any:
     kind = type(value)
     if kind is Proxy:
-        vm.graph.keep_unchanged(
-            value,
-            Unsupported(f"{name} shows a tensor that is overwritten later.", f"Give {name} a clone.", step=vm.step),
-        )
+        why = vm.break_here(f"{name} shows a tensor that is overwritten later.", f"Give {name} a clone.")
+        vm.graph.keep_unchanged(value, why)
     elif kind in (tuple, list):
         return kind(_snapshot(vm, item, name) for item in vm.outside.contents(value))
     elif kind is dict:
         return {_snapshot(vm, key, name): _snapshot(vm, item, name) for key, item in vm.outside.contents(value).items()}
     elif not (
-        is_literal(value)
-        or is_static(value)
-        or kind in SYMBOLIC
-        or kind.__name__ == "Size"
-        or issubclass(kind, Warning)
+        is_literal(value) or is_static(value) or kind in (*SYMBOLIC, Later, torch.Size) or isinstance(value, Warning)
     ):
         raise Unsupported(
             f"{name} is given a {vm.type_of(value).__name__}, whose text may depend on when it is made.", _HINT
         )
     return value
+
+
+def later(vm: Interpreter, function: Any, value: Any, *rest: Any) -> Later | None:
+    """`function(value, *rest)`, put off until the graph has run. None unless `value` is a tensor or a `Later`."""
+    if type(value) is Later:
+        why, sample = value.otherwise, value.sample
+    elif type(value) is Proxy:
+        why = vm.break_here(
+            f"{function.__name__}() needs the tensor's values, which are unknown during capture.", KEEP_A_TENSOR
+        )
+        if value.device.type == "meta" or (function is torch.Tensor.item and value.numel() != 1):
+            raise why
+        vm.graph.keep_unchanged(value, why)
+        sample = torch.ones((1,) * value.ndim, dtype=value.dtype, device="cpu")
+    else:
+        return None
+    rest = tuple(map(vm.sizes.fix, rest))
+    try:
+        return Later(function, (value, *rest), function(sample, *rest), why)
+    except Exception:  # It would fail later too, and so out of order.
+        raise why from None
+
+
+@handles(torch.Tensor.item)
+def _item(vm: Interpreter, tensor: Any) -> Any:
+    return later(vm, torch.Tensor.item, tensor) or UNHANDLED
 
 
 def _defer(

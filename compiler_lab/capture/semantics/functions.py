@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from compiler_lab.capture import polyfills
 from compiler_lab.capture.breaks import Unsupported
-from compiler_lab.capture.semantics import attributes, data, iteration
+from compiler_lab.capture.semantics import attributes, data, deferred, iteration
 from compiler_lab.capture.semantics.registry import handles, means
 from compiler_lab.capture.sources import Source
-from compiler_lab.capture.values import MISSING, SYMBOLIC, UNHANDLED, Raised, Varying, is_literal
+from compiler_lab.capture.values import MISSING, SYMBOLIC, UNHANDLED, Later, Raised, Varying, is_literal
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
@@ -45,9 +45,11 @@ _CONVERSIONS: dict[Any, tuple[str, ...]] = {
 def _conversion(function: Any, methods: tuple[str, ...]) -> None:
     @handles(function)
     def convert(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
-        if not (args and issubclass(type(args[0]), type)) or type(args[0]) is type:  # A metaclass may have its own.
-            if (result := data.compute(vm, function, *args, **kwargs)) is not UNHANDLED:
-                return result
+        if function in (str, repr, format) and args and (text := deferred.later(vm, function, *args)):
+            return text
+        has_metaclass = args and issubclass(type(args[0]), type) and type(args[0]) is not type
+        if not has_metaclass and (result := data.compute(vm, function, *args, **kwargs)) is not UNHANDLED:
+            return result
         for name in methods if args and not kwargs else ():
             if (method := attributes.special(vm, args[0], name)) not in (MISSING, None):
                 return vm.dispatch(method, *args[1:] or ([""] if function is format else []))
@@ -68,6 +70,8 @@ def _range(vm: Interpreter, *bounds: Any) -> Any:
 
 @handles(polyfills.concatenate)
 def _concatenate(vm: Interpreter, *parts: Any) -> Any:
+    if unknown := [part for part in parts if type(part) is Later]:
+        return Later(polyfills.concatenate, parts, "", unknown[0].otherwise)
     return data.compute(vm, polyfills.concatenate, *parts)
 
 
@@ -80,9 +84,9 @@ def _fold(vm: Interpreter, builtin: Any, function: Any, values: Any, start: Any)
     items = iteration.items(vm, values)
     if is_literal(start) and all(map(is_literal, items)):
         return vm.native(builtin, items, start=start)  # From Python 3.12 `sum` rounds better than a loop would.
-    if builtin is sum and all(is_literal(item) or type(item) in SYMBOLIC for item in (start, *items)):
-        if any(vm.type_of(item) is float for item in items):
-            return data.compute(vm, _sum_of, start, *items)
+    numbers = all(is_literal(item) or type(item) in SYMBOLIC for item in (start, *items))
+    if builtin is sum and numbers and any(vm.type_of(item) is float for item in items):
+        return data.compute(vm, _sum_of, start, *items)
     for item in items:
         start = vm.call(function, start, item)
     return start

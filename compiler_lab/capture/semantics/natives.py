@@ -56,15 +56,15 @@ def call_builtin(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> 
     result, module, name = UNHANDLED, function.__module__ or "", function.__name__
     if not is_static(function):
         raise refuse(function)
+    is_question = (module.startswith("torch") and _QUESTION.match(name)) or name in _BUILTIN_QUESTIONS
     if module in _PURE_MODULES or function.__self__ in _PURE_CLASSES or name == "__class_getitem__":
         result = data.compute(vm, function, *args, **kwargs)
     elif name == "fromkeys" and function.__self__ in (dict, OrderedDict):
         result = function([data.as_key(vm, key) for key in iteration.items(vm, args[0])], *args[1:], **kwargs)
     elif name == "from_iterable" and function.__self__ is itertools.chain:
         result = vm.dispatch(polyfills.flatten, *args)
-    elif (module.startswith("torch") and _QUESTION.match(name)) or name in _BUILTIN_QUESTIONS:
-        if is_constant(args) and not kwargs and is_constant(vm.native(function, *args)):
-            result = vm.sizes.fix(vm.outside.query(function, *args))
+    elif is_question and not kwargs and is_constant(args) and is_constant(vm.native(function, *args)):
+        result = vm.sizes.fix(vm.outside.query(function, *args))
     if result is UNHANDLED:
         raise refuse(function)
     return result

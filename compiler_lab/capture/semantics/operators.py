@@ -12,7 +12,7 @@ from compiler_lab.capture.guards import IS
 from compiler_lab.capture.semantics import attributes, data, tensors
 from compiler_lab.capture.semantics.registry import handles
 from compiler_lab.capture.sources import Source
-from compiler_lab.capture.values import MISSING, SYMBOLIC, Raised, is_literal
+from compiler_lab.capture.values import MISSING, SYMBOLIC, Later, Raised, is_literal
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
@@ -94,6 +94,8 @@ def call_special(vm: Interpreter, value: Any, name: str, *args: Any) -> Any:
 
 @handles(operator.is_)
 def identical(vm: Interpreter, left: Any, right: Any) -> bool:
+    if Later in (type(left), type(right)) and left is not None and right is not None:
+        raise (left if type(left) is Later else right).otherwise
     if type(left) in SYMBOLIC or type(right) in SYMBOLIC:
         return left is right or (vm.type_of(left) is vm.type_of(right) and vm.sizes.fix(left) is vm.sizes.fix(right))
     first, second = vm.outside.records.get(id(left)), vm.outside.records.get(id(right))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from torch._ops import OpOverloadPacket, _OpNamespace
 from torch.nn.modules import module as modules
 
-from compiler_lab.capture import ambient
+from compiler_lab.capture import ambient, assertions
 from compiler_lab.capture.ambient import Setting
 from compiler_lab.capture.breaks import Unsupported, users_span
 from compiler_lab.capture.frames import Frame
@@ -55,6 +56,22 @@ def _module_attribute(vm: Interpreter, module: nn.Module, name: Any) -> Any:
     return UNHANDLED
 
 
+@handles(nn.Module.to)
+def _move_module(vm: Interpreter, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Some models move a layer in every call, to where it already is."""
+    why = vm.break_here("This changes the device or the type of a module.", "Do it once, before the compiled call.")
+    if not data.is_plain(vm, (args, kwargs)) or "memory_format" in kwargs:
+        raise why
+    device, dtype, *_ = vm.native(torch._C._nn._parse_to, *data.plain(vm, args), **data.plain(vm, kwargs))
+    for members in (nn.Module.parameters, nn.Module.buffers):
+        for tensor in iteration.items(vm, vm.call(members, module)):
+            if device not in (None, tensor.device) or (
+                tensor.is_floating_point() and dtype not in (None, tensor.dtype)
+            ):
+                raise why
+    return module
+
+
 # A recurrent module keeps weak references to its weights, to notice when one has been replaced.
 @handles(nn.RNNBase._update_flat_weights)
 def _refresh_weights(vm: Interpreter, module: nn.Module) -> Any:
@@ -65,6 +82,8 @@ def _refresh_weights(vm: Interpreter, module: nn.Module) -> Any:
         vm.call(setattr, module, "_flat_weights", weights)
 
 
+# It compares the mask with a causal one, only to pass on a hint. The mask applies with or without that.
+handles(nn.modules.transformer._detect_is_causal_mask)(lambda vm, mask, is_causal=None, size=None: is_causal is True)
 always(None, nn.RNNBase.flatten_parameters)  # It only packs the weights for cuDNN, which works without.
 
 # Grad mode, inference mode and autocast.
@@ -176,10 +195,23 @@ def _is_intercepted(vm: Interpreter) -> bool:
     return False
 
 
+@handles(torch._check_tensor_all_with)
+def _check_all(vm: Interpreter, error_type: Any, condition: Any, message: Any = None) -> Any:
+    if type(condition) is not Proxy or condition.dtype is not torch.bool:
+        return UNHANDLED
+    return assertions.check(vm, vm.call(torch.all, condition), True)
+
+
 always(None, torch._C._log_api_usage_once)
+always(None, ("torch._dynamo.mutation_guard", "GenerationTracker.tag"))  # Dynamo puts it in every module's __init__.
 always(False, torch.jit.is_scripting, torch.cuda.is_current_stream_capturing)
-handles(torch.autograd.profiler.record_function.__enter__)(lambda vm, scope: scope)  # A graph has no scopes to time.
-always(None, torch.autograd.profiler.record_function.__exit__)
+
+
+class Scope(contextlib.nullcontext[None], contextlib.ContextDecorator):
+    """Stands for the profiler's `record_function`. A graph has no scopes to time."""
+
+
+handles(torch.autograd.profiler.record_function)(lambda vm, *args, **kwargs: vm.dispatch(Scope))
 
 for _class in (torch.device, torch.finfo, torch.iinfo):
     handles(_class)(lambda vm, *args, _class=_class, **kwargs: data.compute(vm, _class, *args, **kwargs))

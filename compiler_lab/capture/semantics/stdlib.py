@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import builtins
+import collections
 import contextvars
+import copy
 import functools
 import importlib
 import inspect
 import operator
+import os
 import re
 import sys
+import threading
 import weakref
+from collections import OrderedDict
 from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
@@ -18,9 +23,9 @@ from typing import TYPE_CHECKING, Any
 from compiler_lab.capture import polyfills
 from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.outside import Effect
-from compiler_lab.capture.semantics import classes, data
-from compiler_lab.capture.semantics.registry import calls, handles
-from compiler_lab.capture.values import MISSING, UNHANDLED, Raised, is_constant, is_literal
+from compiler_lab.capture.semantics import attributes, classes, data
+from compiler_lab.capture.semantics.registry import calls, handles, means
+from compiler_lab.capture.values import MISSING, NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Raised, is_constant, is_literal
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
@@ -71,14 +76,25 @@ _getter(operator.attrgetter, polyfills.get_attributes)
 _getter(operator.itemgetter, polyfills.get_items)
 
 
+@handles(weakref.ref)
+def _refer_to(vm: Interpreter, target: Any, *callback: Any) -> Any:
+    record = vm.outside.record(target)
+    if record is None or callback:
+        return UNHANDLED
+    reference = weakref.ref(record.value)  # A new one in each call, unless someone keeps the last.
+    return vm.outside.read(reference, record.source.part("{1}({0})", f"ref({record.source})", weakref.ref))
+
+
 @calls(weakref.ref)
 def _follow(vm: Interpreter, reference: Any, args: Args, kwargs: Kwargs) -> Any:
     return vm.outside.query(operator.call, reference)
 
 
+means(collections._count_elements, polyfills.count_into)  # type: ignore[attr-defined]
+
 # Regular expressions, and NumPy on plain numbers.
 
-for _function in (re.compile, re.match, re.fullmatch, re.search, re.sub, re.split, re.findall, re.escape):
+for _function in (re.compile, re.match, re.fullmatch, re.search, re.sub, re.split, re.findall, re.escape, os.fspath):
     handles(_function)(lambda vm, *args, _function=_function, **kwargs: data.compute(vm, _function, *args, **kwargs))
 
 
@@ -93,7 +109,55 @@ def call_numpy(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> An
 
 
 if (_numpy := sys.modules.get("numpy")) is not None:  # PyTorch imports it if it is installed.
+    for _scalar in NUMPY_SCALARS:
+        handles(_scalar)(lambda vm, *args, _scalar=_scalar: call_numpy(vm, _scalar, args, {}))
     calls(*{_numpy.ufunc, type(_numpy.prod)} - {FunctionType})(call_numpy)
+
+# Copies.
+
+_COPY_METHODS = ("__copy__", "__deepcopy__", "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__slots__")
+
+
+def _copy(vm: Interpreter, value: Any, copy_part: Any, memo: dict[int, Any]) -> Any:
+    """A copy of a built-in container, or of an object that is no more than its `__dict__`."""
+    cls = vm.type_of(value)
+    if is_constant(value) or type(value) in SYMBOLIC or cls is FunctionType:
+        return value
+    if id(value) in memo:
+        return memo[id(value)]
+    vm.outside.compared.add(cls)
+    if cls is tuple:
+        return tuple(map(copy_part, value))
+    if cls in (list, set):
+        twin: Any = memo.setdefault(id(value), cls())
+        twin.__init__([copy_part(item) for item in vm.outside.contents(value)])
+        return twin
+    if cls in (dict, OrderedDict):
+        twin = target = memo[id(value)] = cls()
+    elif classes.builtin_base(cls) is object and all(
+        attributes.lookup(vm, cls, name) is getattr(object, name, MISSING) for name in _COPY_METHODS
+    ):
+        twin = memo[id(value)] = vm.call(vm.call(getattr, cls, "__new__"), cls)
+        value, target = vm.outside.namespace(value), vm.outside.namespace(twin)
+    else:
+        raise Unsupported(
+            f"This copies a {cls.__name__}, which has its own way of being copied.", "For a tensor, use clone()."
+        )
+    target.update((copy_part(key), copy_part(item)) for key, item in vm.outside.contents(value).items())
+    return twin
+
+
+@handles(copy.deepcopy)
+def _deep_copy(vm: Interpreter, value: Any, *memo: Any) -> Any:
+    copies: dict[int, Any] = {}
+
+    def copy_part(part: Any) -> Any:
+        return _copy(vm, part, copy_part, copies)
+
+    return UNHANDLED if memo else copy_part(value)
+
+
+handles(copy.copy)(lambda vm, value: _copy(vm, value, lambda part: part, {}))
 
 # Signatures.
 
@@ -136,6 +200,22 @@ def _import_with(vm: Interpreter, importer: Any, name: str, *args: Any) -> Any:
     except Raised:
         vm.outside.entry(vm.outside.adopt(sys.modules, "sys.modules"), name)
         raise
+
+
+# Locks. A segment that takes a lock holds it throughout, from its guards to its last effect.
+
+for _lock in (type(threading.Lock()), type(threading.RLock())):
+
+    @handles(_lock.__enter__)
+    def _acquire(vm: Interpreter, lock: Any) -> bool:
+        vm.outside.fix_identity(lock)
+        why = vm.break_here("This lock is still held at a graph break.", "Release it before the break.")
+        vm.locks.setdefault(lock, []).append(why)
+        return True
+
+    @handles(_lock.__exit__)
+    def _release(vm: Interpreter, lock: Any, *error: Any) -> Any:
+        return vm.locks[lock].pop() and None if vm.locks.get(lock) else UNHANDLED
 
 
 # Context variables.

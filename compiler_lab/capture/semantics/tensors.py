@@ -19,7 +19,7 @@ from compiler_lab.capture.guards import MATCHES
 from compiler_lab.capture.inputs import why_opaque
 from compiler_lab.capture.semantics.registry import calls
 from compiler_lab.capture.sizes import settled
-from compiler_lab.capture.values import SYMBOLIC, UNHANDLED, Varying, is_literal
+from compiler_lab.capture.values import NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Varying, is_literal, words
 from compiler_lab.proxy import DataDependent, NoMetadata, Proxy
 from compiler_lab.proxy.tensor import map_leaves, tensors_in
 
@@ -29,28 +29,31 @@ if TYPE_CHECKING:
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-_METADATA_FIELDS = frozenset(
-    ["shape", "dtype", "device", "ndim", "layout", "requires_grad", "itemsize", "nbytes", "names", "is_cuda", "is_cpu", "is_meta", "is_mps", "is_xpu", "is_xla", "is_sparse", "is_sparse_csr", "is_quantized", "is_nested", "is_mkldnn"]
+_METADATA_FIELDS = words(
+    "shape dtype device ndim layout requires_grad itemsize nbytes names is_cuda is_cpu is_meta is_mps is_xpu "
+    "is_xla is_sparse is_sparse_csr is_quantized is_nested is_mkldnn"
 )
-_VIEW_FIELDS = frozenset(["T", "mT", "H", "mH", "real", "imag", "data"])
-_METADATA = frozenset(
-    ["size", "dim", "ndimension", "numel", "nelement", "stride", "is_contiguous", "is_floating_point", "is_complex", "is_signed", "element_size", "get_device", "type", "is_same_size", "is_conj", "is_neg", "result_type", "promote_types", "can_cast", "broadcast_shapes", "has_names", "_is_zerotensor", "_use_cudnn_ctc_loss", "cudnn_is_acceptable", "_use_cudnn_rnn_flatten_weight"]
+_VIEW_FIELDS = words("T mT H mH real imag data")
+_METADATA = words(
+    "size dim ndimension numel nelement stride is_contiguous is_floating_point is_complex is_signed element_size "
+    "get_device type is_same_size is_conj is_neg result_type promote_types can_cast broadcast_shapes has_names "
+    "_is_zerotensor _use_cudnn_ctc_loss cudnn_is_acceptable _use_cudnn_rnn_flatten_weight"
 )
-_OUT_TO_NUMPY = "Stay in torch, which has most of NumPy's functions, or convert after the compiled function returns."
-_REFUSED = {
-    name: (reason, hint)
-    for names, reason, hint in [
-        ("item tolist __int__ __float__ __index__ __complex__ __contains__", "needs the tensor's values", KEEP_A_TENSOR),
-        ("__repr__ __str__ __format__", "needs the tensor's values", "Pass the tensor to print as an argument of its own."),
-        ("numpy __array__ __array_wrap__ __dlpack__", "hands the tensor's memory to another library", _OUT_TO_NUMPY),
-        ("backward", "runs the backward pass", "Call it after the compiled function returns."),
-        ("register_hook retain_grad register_post_accumulate_grad_hook detach_", "changes the autograd graph", MOVE_IT),
-        ("data_ptr storage untyped_storage storage_offset is_set_to is_pinned pin_memory is_shared share_memory_ "
-         "set_ resize_ resize_as_ record_stream is_inference _is_view", "depends on the tensor's memory", MOVE_IT),
-        ("apply_ map_ map2_ __deepcopy__ __reduce_ex__ as_subclass _make_subclass", "works outside the dispatcher", MOVE_IT),
-    ]
-    for name in names.split()
-}  # fmt: skip
+_REFUSALS = {  # What a method does and what to do about it, for those that cannot be nodes.
+    ("needs the tensor's values", KEEP_A_TENSOR): (
+        "item tolist __int__ __float__ __index__ __complex__ __contains__ __repr__ __str__ __format__"
+    ),
+    ("hands the tensor's memory to another library", "Stay in torch, which has most of NumPy's functions."): (
+        "numpy __array__ __array_wrap__ __dlpack__"
+    ),
+    ("changes the autograd graph", MOVE_IT): "register_hook retain_grad register_post_accumulate_grad_hook detach_",
+    ("depends on the tensor's memory", MOVE_IT): (
+        "data_ptr storage untyped_storage storage_offset is_set_to is_pinned pin_memory is_shared share_memory_ "
+        "set_ resize_ resize_as_ record_stream is_inference _is_view"
+    ),
+    ("works outside the dispatcher", MOVE_IT): "apply_ map_ map2_ __deepcopy__ __reduce_ex__ as_subclass",
+}
+_REFUSED = {name: refusal for refusal, names in _REFUSALS.items() for name in words(names)}
 _OPERATOR_MODULES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
 _PYTHON_OPERATOR_MODULES = ("torch.nn.functional", "torch.functional", "torch._lowrank")
 _PYTHON_METHODS = {
@@ -59,7 +62,7 @@ _PYTHON_METHODS = {
     if type(method) is FunctionType and method.__globals__["__name__"] == "torch._tensor"
 }
 _TAKES_A_SCALAR_TENSOR = {
-    getattr(operator, name) for name in ["add", "sub", "mul", "truediv", "iadd", "isub", "imul", "itruediv", "lt", "le", "gt", "ge"]
+    getattr(operator, name) for name in words("add sub mul truediv iadd isub imul itruediv lt le gt ge")
 }
 
 
@@ -168,6 +171,9 @@ _SPECIAL_METHODS: dict[str, Any] = {
     "__bool__": truth,
     "__hash__": lambda vm, tensor: vm.dispatch(id, tensor),
     "requires_grad_": _require_grad,
+    "mode": lambda vm, /, *args, **kwargs: call_operator(
+        vm, torch.mode, args, kwargs
+    ),  # `Proxy.mode` hides the method.
 }
 
 
@@ -228,7 +234,8 @@ def _run(vm: Interpreter, function: Any, name: str, args: Args, kwargs: Kwargs, 
         raise Unsupported(f"What {error} returns cannot be told without running it.", hint) from None
     except Exception as error:
         if retry and vm.sizes.env.names:  # Some of PyTorch's C++ takes no symbolic sizes.
-            return _run(vm, function, name, *map_leaves(_with_fixed_sizes, (args, kwargs)), retry=False)  # type: ignore[call-arg]
+            args, kwargs = map_leaves(_with_fixed_sizes, (args, kwargs))
+            return _run(vm, function, name, args, kwargs, retry=False)
         reason = f"{name} fails on these shapes and types: {' '.join(str(error).split())[:200]}"
         raise Unsupported(reason, "If it works when run eagerly, it stays outside the graph.", "fails") from None
 
@@ -271,7 +278,7 @@ def operand(vm: Interpreter, value: Any) -> Any:
     if kind is range:
         return list(value)
     if is_literal(value):
-        return value.item() if kind.__module__ == "numpy" else value
+        return value.item() if kind in NUMPY_SCALARS else value
     if isinstance(value, Enum) and isinstance(value, int | str):
         return value.value
     if kind is type(torch.FloatTensor):

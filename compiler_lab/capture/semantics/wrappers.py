@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
 
 _OUR_WRAPPERS = "compiler_lab.capture.callables"
+# What a checkpoint runs again in the backward pass must save the same tensors as it did the first time.
+_AUTOGRAD = ("torch.autograd", "torch.autograd.graph", "torch.utils.checkpoint")
 _NOTE = "{} is wrapped by torch.compile. It was unwrapped, and captured with its caller."
 
 
@@ -34,6 +36,10 @@ def _is_ours(function: FunctionType) -> bool:
 
 def stops_the_hook(function: FunctionType) -> bool:
     """Whether the frame hook must leave alone all that `function` calls."""
+    return is_wrapper(function) or function.__globals__.get("__name__") in _AUTOGRAD
+
+
+def is_wrapper(function: FunctionType) -> bool:
     return _is_ours(function) or _is_dynamos(function)
 
 
@@ -54,7 +60,7 @@ def _is_disabled(function: FunctionType) -> bool:
 
 
 def call_wrapper(vm: Interpreter, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not stops_the_hook(function):
+    if not is_wrapper(function):
         return UNHANDLED
     vm.call(getattr, function, "__code__")
     if _is_disabled(function):

@@ -1,0 +1,165 @@
+"""A whole training step: forward, backward, clipping and the optimizer's update.
+
+CPython runs `backward()` and `zero_grad()` between graphs. Those are boundaries and not breaks: nothing the
+user could change would remove them. The updates of SGD, Adam and AdamW are written out here, one parameter
+at a time, with their hyperparameters in a tensor. So they fuse, and a schedule causes no recompile.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, Optimizer
+
+from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.semantics.registry import handles
+from compiler_lab.capture.values import UNHANDLED
+
+if TYPE_CHECKING:
+    from compiler_lab.capture.interpreter import Interpreter
+
+Batch = dict[str, Any]  # Parameters that share their hyperparameters, with their gradients and state.
+
+
+def _prepare(optimizer: Any) -> list[Batch]:
+    """The part of a step that is no tensor work: it makes any missing state, counts the step and reads the schedule."""
+    describe = _describe_adam if isinstance(optimizer, Adam) else _describe_sgd
+    batches = []
+    for group in optimizer.param_groups:
+        alike: dict[Any, list[tuple[Tensor, ...]]] = defaultdict(list)
+        for param, state, numbers in describe(optimizer, group):
+            alike[param.device, torch.promote_types(param.dtype, torch.float32), numbers].append(
+                (param, param.grad, *state)
+            )
+        flags = {
+            name: bool(group.get(name)) for name in ("weight_decay", "decoupled_weight_decay", "maximize", "nesterov")
+        }
+        for (device, dtype, numbers), tensors in alike.items():
+            held = torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=True)
+            batches.append({"tensors": tensors, "numbers": held, **flags})
+    return batches
+
+
+def _describe_adam(optimizer: Any, group: dict[str, Any]) -> Any:
+    params, _, means, squares, peaks, steps = lists = [[] for _ in range(6)]  # type: ignore[var-annotated]
+    optimizer._init_group(group, *lists)
+    if steps:
+        torch._foreach_add_(steps, 1)
+    lr, decay, (beta1, beta2) = float(group["lr"]), float(group["weight_decay"]), map(float, group["betas"])
+    for position, param in enumerate(params):
+        step = steps[position].item()
+        numbers = (
+            decay,
+            1 - lr * decay,
+            1 - beta1,
+            beta2,
+            1 - beta2,
+            (1 - beta2**step) ** 0.5,
+            group["eps"],
+            lr / (1 - beta1**step),
+        )
+        yield param, (means[position], squares[position], *peaks[position : position + 1]), numbers
+
+
+def _update_adam(batch: Batch) -> None:
+    decay, shrink, rate1, beta2, rate2, correction, eps, size = batch["numbers"]
+    for param, grad, mean, square, *peak in batch["tensors"]:
+        grad = -grad if batch["maximize"] else grad
+        if batch["weight_decay"] and batch["decoupled_weight_decay"]:
+            param.mul_(shrink)
+        elif batch["weight_decay"]:
+            grad = grad + decay * param
+        mean.add_((grad - mean) * rate1)
+        square.mul_(beta2).add_(grad * grad * rate2)
+        spread = peak[0].copy_(torch.maximum(peak[0], square)) if peak else square
+        param.sub_(size * mean / (spread.sqrt() / correction + eps))
+
+
+def _describe_sgd(optimizer: Any, group: dict[str, Any]) -> Any:
+    for param in group["params"]:
+        if param.grad is not None:
+            state, share = [], 1 - group["dampening"]
+            if group["momentum"]:
+                if optimizer.state[param].get("momentum_buffer") is None:  # The first step takes the whole gradient.
+                    optimizer.state[param]["momentum_buffer"], share = torch.zeros_like(param.grad), 1
+                state.append(optimizer.state[param]["momentum_buffer"])
+            yield param, state, (float(group["weight_decay"]), group["momentum"], share, float(group["lr"]))
+
+
+def _update_sgd(batch: Batch) -> None:
+    decay, momentum, share, lr = batch["numbers"]
+    for param, grad, *velocity in batch["tensors"]:
+        grad = -grad if batch["maximize"] else grad
+        grad = grad + decay * param if batch["weight_decay"] else grad
+        if velocity:
+            velocity[0].mul_(momentum).add_(grad * share)
+            grad = grad + momentum * velocity[0] if batch["nesterov"] else velocity[0]
+        param.sub_(lr * grad)
+
+
+def _step(optimizer: Any, update: Any, closure: Any = None) -> Any:
+    with torch.enable_grad():
+        loss = None if closure is None else closure()
+    with torch.no_grad():
+        batches = _prepare(optimizer)
+        for batch in batches:
+            update(batch)
+    return loss
+
+
+def _is_ordinary(optimizer: Any) -> bool:
+    """Whether the updates above cover it."""
+    groups = optimizer.param_groups
+    if any(group.get(option) for group in groups for option in ("fused", "capturable", "differentiable")):
+        return False
+    params = [param for group in groups for param in group["params"]]
+    return all(
+        type(p) in (nn.Parameter, Tensor) and p.is_floating_point() and not (p.grad is not None and p.grad.is_sparse)
+        for p in params
+    )
+
+
+@handles(("torch.optim.optimizer", "_use_grad_for_differentiable.<locals>._use_grad"))
+def _optimizer_step(vm: Interpreter, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """This decorator is on the `step` of each of PyTorch's optimizers."""
+    update = _update_adam if isinstance(optimizer, Adam) else _update_sgd if isinstance(optimizer, SGD) else None
+    if update and vm.outside.record(optimizer) and vm.outside.query(_is_ordinary, optimizer):
+        return vm.dispatch(_step, optimizer, update, *args, **kwargs)
+    reason = f"{type(optimizer).__name__}.step ran eagerly. Only the plain forms of SGD, Adam and AdamW are compiled."
+    raise Unsupported(reason, "", "noted")
+
+
+@handles(_prepare)
+def _inside_step(vm: Interpreter, optimizer: Any) -> Any:
+    raise Unsupported("The optimizer reads its schedule.", "", "quiet", vm.step)
+
+
+@handles(Tensor.backward, torch.autograd.backward, torch.autograd.grad, Optimizer.zero_grad, nn.Module.zero_grad)
+def _boundary(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
+    raise Unsupported("Autograd runs between graphs.", "", "quiet")
+
+
+@handles(*[("torch.amp.grad_scaler", f"GradScaler.{name}") for name in ("unscale_", "step", "update")])
+def _scaler(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
+    raise Unsupported("The gradient scaler looks for infinities.", "", "quiet")
+
+
+def _clip_norm(parameters: Any, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    grads = [p.grad for p in ([parameters] if isinstance(parameters, Tensor) else parameters) if p.grad is not None]
+    if not grads:
+        return torch.tensor(0.0)
+    with torch.no_grad():
+        norms = [torch.linalg.vector_norm(grad, float(norm_type)).to(grads[0].device) for grad in grads]
+        total = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
+        factor = torch.clamp(float(max_norm) / (total + 1e-6), max=1.0)
+        for grad in grads:
+            grad.mul_(factor.to(grad.device))
+    return total  # type: ignore[no-any-return]
+
+
+@handles(nn.utils.clip_grad_norm_)
+def _clip(vm: Interpreter, /, *args: Any, foreach: Any = None, error_if_nonfinite: Any = False, **kwargs: Any) -> Any:
+    return UNHANDLED if error_if_nonfinite or len(args) > 3 else vm.dispatch(_clip_norm, *args, **kwargs)

@@ -1,0 +1,66 @@
+"""The sample cases, the zoo of models, and random programs."""
+
+import pytest
+import torch
+
+from compiler_lab.api import history_of
+from tests.capture import random_programs
+from tests.capture.support import compiled, graphs, reasons
+from tests.programs import cases, zoo
+
+# Each of these branches on tensor values, or has a shape that depends on them.
+DATA_DEPENDENT = {
+    "hf/LongformerForMaskedLM",
+    "hf/SwitchTransformersForConditionalGeneration",
+    "other/fasterrcnn_mobilenet_v3_large_fpn",
+    "other/keypointrcnn_resnet50_fpn",
+    "other/maskrcnn_resnet50_fpn",
+    "other/nn_gru_packed_tagger",
+    "other/retinanet_resnet50_fpn",
+    "other/ssd300_vgg16",
+    "other/ssdlite320_mobilenet_v3_large",
+    "other/topk_experts",
+}
+QUICK = {*list(zoo.ZOO)[::12], "hf/T5ForConditionalGeneration", "hf/MambaForCausalLM", "other/topk_experts"}
+
+
+@pytest.mark.parametrize("backend", ["eager", "lab"])
+@pytest.mark.parametrize("name", cases.CASES)
+def test_case(name, backend):
+    made = []
+
+    def compile(target, *, dynamic=None):
+        made.append(compiled(target, dynamic=dynamic, backend=backend))
+        return made[-1]
+
+    assert cases.run(cases.CASES[name], compile) is None
+    assert all(graphs(fast) for fast in made)
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in zoo.ZOO]
+)
+def test_model(name):
+    try:
+        model, args, kwargs = zoo.ZOO[name]()
+    except ModuleNotFoundError as error:
+        pytest.skip(f"needs {error.name}")
+    fast = compiled(model)
+    with torch.no_grad():
+        got = fast(*args, **kwargs)
+        torch.testing.assert_close(zoo.tensors(got), zoo.tensors(model(*args, **kwargs)))
+    if name in DATA_DEPENDENT:
+        assert graphs(fast)
+        assert all("values" in reason for reason in reasons(fast)), reasons(fast)
+    else:
+        assert (len(graphs(fast)), reasons(fast)) == (1, [])
+    assert not any("eagerly" in note for note in history_of(fast).notes)
+
+
+@pytest.mark.parametrize(
+    "first", [n if n < 300 else pytest.param(n, marks=pytest.mark.slow) for n in range(0, 10_000, 100)]
+)
+def test_random_programs(first):
+    results = [random_programs.check(seed) for seed in range(first, first + 100)]
+    assert [problem for problem, _ in results if problem] == []
+    assert all(ran for _, ran in results)
