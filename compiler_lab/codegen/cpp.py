@@ -67,7 +67,7 @@ class _Printer(Writer):
         self.pointers |= {buffer: self.pointers[owner] for buffer, owner in shared.items()}
         self.phases, self.columns = Phases(loop), reduces_columns(loop)
         self.checks = any(store.buffer is None for store in loop.stores)
-        self.scatters = any(store.positions or store.add for store in loop.stores)
+        self.scatters = any(store.positions or store.combine for store in loop.stores)
         self.blocks: dict[Atom, tuple[str, int]] = {}  # An axis cut into blocks -> where the block starts, its size.
         self.per_lane: set[Scalar] = set()
         self.staged: dict[Scalar, str] = {}
@@ -295,9 +295,9 @@ class _Printer(Writer):
             dtype = store.buffer.type.dtype
             code = value.code if dtype == store.value.dtype else f"to_{TYPES[dtype]}({value.code})"
             place = f"{self.pointers[store.buffer]}[{self.index(store.index)}]"
-            if store.add in ("max", "min"):
-                code = f"{COMBINE[store.add].name}({place}, {code})"
-            self.line(f"{place} {'+=' if store.add == 'sum' else '='} {code};", store.node, *value.nodes)
+            if store.combine in ("max", "min"):
+                code = f"{COMBINE[store.combine].name}({place}, {code})"
+            self.line(f"{place} {'+=' if store.combine == 'sum' else '='} {code};", store.node, *value.nodes)
 
     def assign(self, scalar: Scalar, text: Text, nodes: tuple[Node, ...]) -> str:
         if scalar.kind == "scan":

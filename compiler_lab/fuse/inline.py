@@ -110,7 +110,6 @@ class Inliner:
             assert buffer is not None
             _, coordinates, values, combine = node.args
             address = buffer.address(self._coordinates(node, coordinates, buffer.type.shape, member.index, None))
-            combine = "sum" if combine is True else combine or ""
             value = self.value(values, member.index)
             store = Store(buffer, address, value, node, self._positions_in(address), combine)
         else:

@@ -1,4 +1,4 @@
-"""One ATen operator in terms of others, by tracing PyTorch's public decomposition of it."""
+"""One ATen operator in terms of others, by tracing a decomposition: the user's own, or PyTorch's public one."""
 
 from __future__ import annotations
 
@@ -10,17 +10,44 @@ import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
-from compiler_lab.autograd.tracer import Tracer, place_of
-from compiler_lab.ir.graph import Graph, Node, map_arguments
-from compiler_lab.ir.sizes import Expr
+from compiler_lab.autograd.tracer import Tracer, place_of, type_of
+from compiler_lab.ir.graph import Graph, Node, TensorType, Unsupported, map_arguments
+from compiler_lab.ir.printer import op_name, type_text
+from compiler_lab.ir.sizes import Expr, hint
 from compiler_lab.ir.symbolic import SizeEnv
 from compiler_lab.proxy.tensor import tensors_in
 
+Decomposition = Callable[..., Any]
 
-def decompose(node: Node, env: SizeEnv) -> Graph | None:
-    """A graph with an input for each tensor operand of `node`, and its results as the one output."""
-    if (decomposition := _find(node.op)) is None:
+REGISTERED: dict[OpOverload, Decomposition] = {}  # The user's. They come before library calls and lowerings.
+
+
+def by_pytorch(node: Node, env: SizeEnv) -> Graph | None:
+    if (decomposition := _public(node.op)) is None:
         return None
+    try:
+        return _trace(decomposition, node, env)
+    except Exception:  # It covers only some arguments, or needs values. The operator itself still works.
+        return None
+
+
+def by_user(node: Node, env: SizeEnv) -> Graph | None:
+    """A decomposition that cannot stand for its operator is not passed over in silence."""
+    if (decomposition := REGISTERED.get(node.op)) is None:
+        return None
+    try:
+        return _trace(decomposition, node, env, exact=True)
+    except Exception as error:
+        problem = str(error) if isinstance(error, _Misfit) else f"raised {type(error).__name__}: {error}"
+        raise Unsupported(f"the decomposition that was registered for {op_name(node.op)} {problem}") from error
+
+
+class _Misfit(Exception):
+    pass
+
+
+def _trace(decomposition: Decomposition, node: Node, env: SizeEnv, exact: bool = False) -> Graph | None:
+    """A graph with an input for each tensor operand of `node`, and its results as the one output."""
     tracer = Tracer(env, node.origin, node.parents)
     inputs = []
 
@@ -31,20 +58,27 @@ def decompose(node: Node, env: SizeEnv) -> Graph | None:
         return env.wrap(value) if isinstance(value, Expr) else value
 
     args, kwargs = map_arguments(proxy, (node.args, node.kwargs))
-    try:
-        with tracer, torch.no_grad(), torch._C._DisableAutocast():
-            results = decomposition(*args, **kwargs)
-    except Exception:  # It covers only some arguments, or needs values. The operator itself still works.
+    with tracer, torch.no_grad(), torch._C._DisableAutocast():
+        results = decomposition(*args, **kwargs)
+    if results is NotImplemented:
         return None
-    writes = any(place_of(tensor).memory.value is not place_of(tensor).memory.source for tensor in inputs)
-    if results is NotImplemented or writes or not tensors_in(results):
-        return None
+    if any(place_of(tensor).memory.value is not place_of(tensor).memory.source for tensor in inputs):
+        raise _Misfit("writes to an argument")
+    if not tensors_in(results) or (exact and _outline(type_of(results)) != _outline(node.type)):
+        raise _Misfit(f"returns {type_text(type_of(results))}, where the operator returns {type_text(node.type)}")
     tracer.graph.outputs = [map_arguments(tracer.value_of, results)]
     return tracer.graph.finish(lambda op: not isinstance(op, OpOverload) or bool(op._schema.returns))
 
 
+def _outline(type_: Any) -> Any:
+    """All of a type but its strides, which a value does not keep."""
+    return map_arguments(
+        lambda x: ([*map(hint, x.shape)], x.dtype, x.device) if isinstance(x, TensorType) else x, type_
+    )
+
+
 @cache
-def _find(op: Any) -> Callable[..., Any] | None:
+def _public(op: Any) -> Decomposition | None:
     if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded in op.tags:
         return None
     return decomposition_table.get(op)

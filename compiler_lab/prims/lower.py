@@ -2,12 +2,14 @@
 
     softmax = aten._softmax(x, 1)   ->   reduce(x, 'max', (1,)), sub, exp, reduce(exp, 'sum', (1,)), div
 
-An operator takes the first road that is open to it: a library call, a lowering of our own, PyTorch's
-decomposition into operators that have one, or a fallback that runs it eagerly inside the graph.
+An operator takes the first road that is open to it: a decomposition that the user has registered, a library
+call, a lowering of our own, PyTorch's decomposition, or a fallback that runs it eagerly inside the graph.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,9 +17,11 @@ from torch._ops import OpOverload
 
 from compiler_lab.ir import boundary
 from compiler_lab.ir.graph import Graph, Node, TensorType, map_arguments
-from compiler_lab.prims import calls, lowerings
+from compiler_lab.ir.printer import op_name
+from compiler_lab.ir.sizes import Size, hint
+from compiler_lab.ir.symbolic import Condition
+from compiler_lab.prims import calls, decompose, lowerings
 from compiler_lab.prims.builder import Builder, Value
-from compiler_lab.prims.decompose import decompose
 from compiler_lab.prims.lowerings.helpers import NoLowering, settle
 from compiler_lab.prims.structure import full
 
@@ -28,17 +32,22 @@ DTYPES = (
 _KEPT = (boundary.INPUT, boundary.CONSTANT, boundary.RESULT, boundary.ALIAS, boundary.WRITE_BACK)
 _MOST_NESTED_DECOMPOSITIONS = 6
 
+Values = dict[Node, Any]  # What each node of an ATen graph has become.
+Announce = Callable[[Node, str], object]  # Told of each node that a user's decomposition rewrites, and why.
 
-def lower(aten: Graph) -> Graph:
-    values: dict[Node, Any] = {}
+
+def lower(aten: Graph, announce: Announce = lambda node, reason: None) -> Graph:
+    values: Values = {}
     with Builder("prims", aten.env) as builder:
+        lowerer = _Lowerer(builder, announce)
         for node in aten.nodes:
+            lowerer.parent = node
             builder.at(node)
             if node.op in _KEPT:
-                value = builder.emit(node.op, _operands(node.args, values), {}, node.type, share=False)
+                value = builder.emit(node.op, _operands(node.args, values), {}, lowerer.type_of(node), share=False)
                 builder.adopt(value, node.label)
             else:
-                value = _lower_or_fall_back(builder, node, values)
+                value = lowerer.lower_or_fall_back(node, values)
                 builder.adopt(value, node.label if node.label == node.origin.variable else None)
             values[node] = value
     builder.graph.inputs = [values[node] for node in aten.inputs]
@@ -46,44 +55,71 @@ def lower(aten: Graph) -> Graph:
     return builder.finish()
 
 
-def _operands(arguments: Any, values: dict[Node, Any]) -> Any:
+class _Lowerer:
+    parent: Node  # The node of the ATen graph that is being lowered.
+
+    def __init__(self, builder: Builder, announce: Announce) -> None:
+        self.builder, self.env, self.announce = builder, builder.graph.env, announce
+        self._settled: dict[Size, Size] = {}
+
+    def lower_or_fall_back(self, node: Node, values: Values) -> Any:
+        try:
+            return self._lower(node, values, within=())
+        except NoLowering:
+            self.builder.undo()
+            return self._call(node, values)
+
+    def _lower(self, node: Node, values: Values, within: tuple[Any, ...]) -> Any:
+        """`within` holds the operators whose decompositions have led here."""
+        args, kwargs, type_ = _operands(node.args, values), _operands(node.kwargs, values), self.type_of(node)
+        if node.op is boundary.GETITEM:
+            return self.builder.emit(node.op, args, {}, type_) if isinstance(args[0], Value) else args[0][args[1]]
+        if node.op not in within and (graph := decompose.by_user(node, self.env)):
+            self.announce(self.parent, f"{op_name(node.op)} is replaced by the decomposition registered for it.")
+            return self._inline(graph, node, values, within)
+        if isinstance(node.op, OpOverload) and node.op._schema.name in calls.LIBRARY:
+            return self._call(node, values)
+        _require_plain(_tensor_types(type_) + [operand.type for operand in node.inputs])
+        if isinstance(type_, TensorType) and type_.numel == 0 and _is_aten(node.op) and not _has_indices(node):
+            return full(0, type_.shape, type_.dtype, type_.device)
+        if lowering := lowerings.find(node.op):
+            return settle(lowering(type_, *args, **kwargs), type_)
+        if len(within) >= _MOST_NESTED_DECOMPOSITIONS or (graph := decompose.by_pytorch(node, self.env)) is None:
+            raise NoLowering
+        return self._inline(graph, node, values, within)
+
+    def _inline(self, graph: Graph, node: Node, values: Values, within: tuple[Any, ...]) -> Any:
+        inner: Values = dict(zip(graph.inputs, (values[operand] for operand in node.inputs), strict=True))
+        for step in graph.nodes:
+            if step.op is boundary.CONSTANT:
+                inner[step] = self.builder.emit(step.op, step.args, {}, step.type, share=False)
+            elif step.op is not boundary.INPUT:
+                inner[step] = self._lower(step, inner, (*within, node.op))
+        return settle(_operands(graph.outputs[0], inner), self.type_of(node))
+
+    def _call(self, node: Node, values: Values) -> Value:
+        op = calls.extern(node.op, tuple(operand.type.strides for operand in node.inputs))
+        return self.builder.emit(op, _operands(node.args, values), _operands(node.kwargs, values), self.type_of(node))
+
+    def type_of(self, node: Node) -> Any:
+        """Its type, in which a size that is 0 or 1 is a constant, and no other can become 0. Lowerings rely on that."""
+
+        def settled(type_: Any) -> Any:
+            if not isinstance(type_, TensorType) or all(isinstance(size, int) for size in type_.shape):
+                return type_
+            return replace(type_, shape=tuple(map(self._settle, type_.shape)))
+
+        return map_arguments(settled, node.type)
+
+    def _settle(self, size: Size) -> Size:
+        if size not in self._settled:
+            self.env.decide(Condition(size - 1, ">="))
+            self._settled[size] = size if hint(size) > 1 else self.env.specialise(size)
+        return self._settled[size]
+
+
+def _operands(arguments: Any, values: Values) -> Any:
     return map_arguments(lambda item: values[item] if isinstance(item, Node) else item, arguments)
-
-
-def _lower_or_fall_back(builder: Builder, node: Node, values: dict[Node, Any]) -> Any:
-    try:
-        return _lower(builder, node, values, depth=0)
-    except NoLowering:
-        builder.undo()
-        return _call(builder, node, values)
-
-
-def _call(builder: Builder, node: Node, values: dict[Node, Any]) -> Value:
-    op = calls.extern(node.op, tuple(operand.type.strides for operand in node.inputs))
-    return builder.emit(op, _operands(node.args, values), _operands(node.kwargs, values), node.type)
-
-
-def _lower(builder: Builder, node: Node, values: dict[Node, Any], depth: int) -> Any:
-    args, kwargs = _operands(node.args, values), _operands(node.kwargs, values)
-    if node.op is boundary.GETITEM:
-        return builder.emit(node.op, args, {}, node.type) if isinstance(args[0], Value) else args[0][args[1]]
-    if isinstance(node.op, OpOverload) and node.op._schema.name in calls.LIBRARY:
-        return _call(builder, node, values)
-    results = _tensor_types(node.type)
-    _require_plain(results + [operand.type for operand in node.inputs])
-    if isinstance(node.type, TensorType) and node.type.numel == 0 and _is_aten(node.op) and not _has_indices(node):
-        return full(0, node.type.shape, node.type.dtype, node.type.device)
-    if lowering := lowerings.find(node.op):
-        return settle(lowering(node.type, *args, **kwargs), node.type)
-    if depth == _MOST_NESTED_DECOMPOSITIONS or (graph := decompose(node, builder.graph.env)) is None:
-        raise NoLowering
-    inner: dict[Node, Any] = dict(zip(graph.inputs, (values[operand] for operand in node.inputs), strict=True))
-    for step in graph.nodes:
-        if step.op is boundary.CONSTANT:
-            inner[step] = builder.emit(step.op, step.args, {}, step.type, share=False)
-        elif step.op is not boundary.INPUT:
-            inner[step] = _lower(builder, step, inner, depth + 1)
-    return settle(_operands(graph.outputs[0], inner), node.type)
 
 
 def _tensor_types(type_: Any) -> list[TensorType]:
@@ -107,4 +143,4 @@ def _is_aten(op: Any) -> bool:
 
 def _has_indices(node: Node) -> bool:
     """Whether it may have something to check even though its result is empty."""
-    return any(operand.type.dtype == torch.int64 and operand.type.numel != 0 for operand in node.inputs)
+    return any(operand.type.dtype == torch.int64 and hint(operand.type.numel) != 0 for operand in node.inputs)

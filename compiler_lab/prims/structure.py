@@ -166,7 +166,7 @@ def gather(x: Value, coordinates: Coordinates) -> TensorType:
 def _scatter(x: Tensor, coordinates: Sequence[Any], values: Tensor, combine: str) -> Tensor:
     at = _positions(x, coordinates, values.shape)
     if combine not in ("max", "min"):
-        return x.index_put(at, values, accumulate=bool(combine))
+        return x.index_put(at, values, accumulate=combine == "sum")
     flat = torch.arange(x.numel(), device=x.device).view(x.shape)[at].flatten()
     return x.flatten().scatter_reduce(0, flat, values.flatten(), f"a{combine}").view(x.shape)
 
@@ -175,6 +175,7 @@ def _scatter(x: Tensor, coordinates: Sequence[Any], values: Tensor, combine: str
 def scatter(x: Value, coordinates: Coordinates, values: Value, combine: str) -> TensorType:
     """`x`, with `values` stored at the coordinates, or combined with what is there by "sum", "max" or "min"."""
     _require(len(_index_shape(x, coordinates)) == values.ndim and values.dtype == x.dtype, "bad values to scatter")
+    _require(combine in ("", "sum", "max", "min"), "an unknown way to combine")
     return _like(x)
 
 

@@ -44,8 +44,11 @@ def copies(tree, precise=False):
 def assert_matches(actual, expected, precise):
     """As close to eager as `assert_close` asks, or else no further from float64's answer than twice eager's error.
 
-    `precise()` gives that answer. Shapes, dtypes and strides must be eager's.
+    `precise()` gives that answer. Shapes, dtypes and strides must be eager's, and so must an exception's type.
     """
+    if isinstance(expected, Exception) or isinstance(actual, Exception):
+        assert type(actual) is type(expected), f"it gives {brief(actual)}, and eager {brief(expected)}"
+        return
     for position, (got, want) in enumerate(zip(*map(pytree.tree_leaves, (actual, expected)), strict=True)):
         if not isinstance(want, torch.Tensor):
             assert type(got) is type(want) and (got == want or got != got), f"{got} is not {want}"
@@ -73,3 +76,26 @@ def _is_as_accurate(got, want, truth):
 
 def _steps(x):
     return [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
+
+
+def attempt(function, *args):
+    try:
+        return function(*args)
+    except Exception as error:
+        return error
+
+
+def brief(result):
+    return f"{type(result).__name__}: {result}"[:240] if isinstance(result, Exception) else "a result"
+
+
+def tensors_in(tree):
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def gradients(returned, given):
+    outputs, inputs = ([x for x in tensors_in(tree) if x.requires_grad] for tree in (returned, given))
+    generator = torch.Generator().manual_seed(0)
+    seeds = [torch.randint(-8, 9, x.shape, generator=generator).to(x) / 4 for x in outputs]
+    found = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True) if outputs else ()
+    return [x if x is None or x.layout != torch.strided else x.contiguous() for x in found]

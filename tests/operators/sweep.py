@@ -14,10 +14,9 @@ from collections import Counter
 from contextlib import nullcontext
 
 import torch
-from torch.utils import _pytree as pytree
 
 import compiler_lab as lab
-from tests.operators.compare import OUTCOMES, assert_matches, copies, outcome_of
+from tests.operators.compare import OUTCOMES, assert_matches, attempt, brief, copies, gradients, outcome_of, tensors_in
 from tests.operators.exceptions import EXCEPTIONS, is_undetermined
 
 
@@ -39,37 +38,11 @@ def run_sample(op, sample, arguments, determined=True):
     fast = lab.compile(call, backend=arguments.backend, dynamic=arguments.dynamic)
     expected, actual = attempt(results, call), attempt(results, fast)
     try:
-        if isinstance(expected, Exception) or isinstance(actual, Exception):
-            assert type(actual) is type(expected), f"it gives {brief(actual)}, and eager {brief(expected)}"
-        else:
-            assert_matches(actual, expected, lambda: results(call, precise=True))
+        assert_matches(actual, expected, lambda: results(call, precise=True))
     except Exception as error:
         return "failed", brief(error)
     outcome = outcome_of(fast)
     return ("generated", "") if isinstance(expected, Exception) and outcome[0] != "failed" else outcome
-
-
-def attempt(function, *args):
-    try:
-        return function(*args)
-    except Exception as error:
-        return error
-
-
-def brief(result):
-    return f"{type(result).__name__}: {result}"[:160] if isinstance(result, Exception) else "a result"
-
-
-def tensors_in(tree):
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def gradients(returned, given):
-    outputs, inputs = ([x for x in tensors_in(tree) if x.requires_grad] for tree in (returned, given))
-    generator = torch.Generator().manual_seed(0)
-    seeds = [torch.randint(-8, 9, x.shape, generator=generator).to(x) / 4 for x in outputs]
-    found = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True) if outputs else ()
-    return [x if x is None or x.layout != torch.strided else x.contiguous() for x in found]
 
 
 def samples_of(info, arguments):

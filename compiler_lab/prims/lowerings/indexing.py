@@ -75,7 +75,7 @@ def subscript(x: Value, indices: Sequence[Value | None], check: bool) -> tuple[l
     coordinates: dict[int, Value | int] = {dim: position for position, dim in enumerate(before)}
     coordinates |= {dim: place + len(common) + position for position, dim in enumerate(after)}
     for dim, index in given.items():
-        at = checked(index, x.shape[dim], wraps=True) if check and 0 not in common else to(index, torch.int64)
+        at = checked(index, x.shape[dim], wraps=True) if check and 0 not in shape else to(index, torch.int64)
         coordinates[dim] = s.broadcast_to(s.reshape_to(at, (*at.shape, *[1] * len(after))), shape)
     return [coordinates[dim] for dim in range(x.ndim)], shape
 

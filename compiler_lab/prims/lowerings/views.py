@@ -146,7 +146,7 @@ def strided_scatter(out: TensorType, x: Value, source: Value, strides: Sequence[
     for dim, stride in enumerate(strides):
         addresses = addresses + positions(source.shape, dim, x.device) * stride
     order = _memory_order(out.strides)
-    memory = s.scatter(_as_memory(x, out.strides), [addresses], source, False)
+    memory = s.scatter(_as_memory(x, out.strides), [addresses], source, "")
     return s.permute_to(s.reshape_to(memory, [x.shape[d] for d in order]), [order.index(d) for d in range(x.ndim)])
 
 
