@@ -1,9 +1,10 @@
 """`%%compile`: run a cell with its computation compiled, and show the report.
 
-    guesses, calls, roles   which statements are set-up and which are computation
-    pieces                  a stretch of computation as a function, compiled
-    cell                    the rewritten cell, and the object that it calls as it runs
-    magic, display, widget  IPython, the output, and the live channel to the explorer
+    guesses, calls, reading, roles   which statements are set-up and which are computation
+    pieces, drivers                  computation as functions, compiled
+    rewriting, cell                  the rewritten cell, and the object that it calls as it runs
+    requests, verify, workbench/     what a live explorer can ask for
+    magic, display, widget           IPython, the output, and the live channel to the explorer
 
 Only the last three import IPython, so `compiler-lab explain` runs scripts through the others without it.
 """

@@ -25,6 +25,7 @@ class Purpose(Enum):
     SET_UP = auto()  # Builds, loads, fetches or plots.
     TRAINING = auto()  # A backward pass or an optimizer's step.
     CONTAINER = auto()  # Hands its arguments on, as `list` does.
+    DRIVER = auto()  # One of the user's functions that both sets up and runs a model. See `drivers.py`.
     USERS = auto()  # One of the user's functions. Its body must be read.
     NEUTRAL = auto()
 
@@ -82,11 +83,10 @@ def purpose(callee: Guess, arguments: list[Guess]) -> Purpose:
     function = unwrapped(callee.value)
     name, package = _name_and_package(function)
     owner = function.__self__ if isinstance(function, MethodType) else None
-    if name == "graph_break":
+    if name in ("graph_break", "zero_grad"):
         return Purpose.NEUTRAL
-    if (name, package) in (("backward", "torch.autograd"), ("grad", "torch.autograd")) or (
-        name == "step" and isinstance(owner, torch.optim.Optimizer)
-    ):
+    is_autograd = package == "torch.autograd" and name in ("backward", "grad")
+    if is_autograd or name.startswith("clip_grad_") or (name == "step" and isinstance(owner, torch.optim.Optimizer)):
         return Purpose.TRAINING
     if isinstance(function, torch.nn.Module):
         prepares = package.startswith(("torchvision.transforms", "timm.data")) and not tensors
@@ -98,6 +98,8 @@ def purpose(callee: Guess, arguments: list[Guess]) -> Purpose:
     if getattr(builtins, name, None) is function:
         computes = tensors and name in ("abs", "max", "min", "pow", "sum")
         return Purpose.OPERATION if computes else _BUILTINS.get(name, Purpose.NEUTRAL)
+    if isinstance(function, type) and hasattr(function, "__enter__"):  # Such as `torch.no_grad`.
+        return Purpose.NEUTRAL
     if isinstance(function, type):
         return _class_purpose(function, tensors)
     if _is_users(function):

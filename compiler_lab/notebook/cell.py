@@ -14,8 +14,10 @@ from dataclasses import dataclass, field, replace
 from types import CodeType, FrameType
 from typing import Any
 
+from compiler_lab.capture.history import History
 from compiler_lab.notebook import roles
 from compiler_lab.notebook.absence import why_nothing_compiled
+from compiler_lab.notebook.drivers import Drivers, judged
 from compiler_lab.notebook.flags import Settings
 from compiler_lab.notebook.pieces import Piece, replaced
 from compiler_lab.notebook.rewriting import RUNNER, Site, rewrite
@@ -54,6 +56,7 @@ class CellRun:
         self._forced_from = _override_line(lines, [site.statement for site in self._sites])
         self._memory = memory
         self.pieces: list[Piece] = []
+        self.drivers = Drivers(settings.options, self._timed)
         self._steps: dict[int, _Step] = {}
         self._covered = range(0)  # The statements that the latest step ran.
         self._value: Any = None
@@ -80,7 +83,7 @@ class CellRun:
         self._run.outcome, self._value = outcome, None
         for piece in self.pieces:
             piece.remember_definitions()
-        return live_report(self._document(), [piece.history for piece in self.pieces], result)
+        return live_report(self._document(), self._histories(), result)
 
     def report_so_far(self) -> Report:
         document = self._document()
@@ -111,12 +114,15 @@ class CellRun:
         return value
 
     def call(self, index: int, *inputs: Any) -> Any:
-        self._computed = True
         piece = self.pieces[index]
         piece.inputs = inputs
+        return self._timed(piece.fast, *inputs)
+
+    def _timed(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._computed = True
         start = time.perf_counter()
         try:
-            return piece.fast(*inputs)
+            return compiled(*args, **kwargs)
         finally:
             self._run.compiled += time.perf_counter() - start
 
@@ -158,15 +164,12 @@ class CellRun:
         block, in_loop = site.block[site.index :], site.counters is not None
         plan = roles.plan(block, frame.f_globals, in_loop, self._forced_from, first=not self.pieces)
         self._notes += filter(None, [plan.note])
-        if not plan.stretches:
+        if not plan.stretches and not plan.drivers:
             return _Step(None)
         calls = {s.nodes[0]: self._call_of(s, frame.f_globals, site.counters or frozenset()) for s in plan.stretches}
-        driver: Any = calls[block[0]] if block[0] in calls else replaced(block[0], calls)
-        driver = driver.value if isinstance(driver, ast.Expr) else driver
-        tree, mode = (
-            (ast.Expression(driver), "eval") if isinstance(driver, ast.expr) else (ast.Module([driver], []), "exec")
-        )
-        return _Step(compile(ast.fix_missing_locations(tree), self._filename, mode, dont_inherit=True), plan.statements)
+        calls |= {call.func: judged(call.func) for call in plan.drivers}
+        instead = calls[block[0]] if block[0] in calls else replaced(block[0], calls)
+        return _Step(_compiled(instead, self._filename), plan.statements)
 
     def _call_of(self, stretch: roles.Stretch, namespace: dict[str, Any], counters: frozenset[str]) -> ast.AST:
         key = "".join(ast.dump(node, include_attributes=True) for node in (*stretch.nodes, *stretch.hoisted))
@@ -184,9 +187,12 @@ class CellRun:
         arguments: list[Any] = [ast.Constant(len(self.pieces) - 1), *stretch.hoisted]
         return ast.copy_location(ast.Call(method, arguments, []), stretch.nodes[0])
 
+    def _histories(self) -> list[History]:
+        return [*(piece.history for piece in self.pieces), self.drivers.history]
+
     def _document(self) -> Document:
         seconds = time.perf_counter() - self._started
-        histories = [piece.history for piece in self.pieces]
+        histories = self._histories()
         plain = set(range(1, len(self._lines) + 1)) - self._compiled_lines
         program = Program(self._filename, self._label, self._lines, plain, self._memory.filenames)
         document = collect(histories, self._settings.options, program)
@@ -200,6 +206,13 @@ class CellRun:
         if not document.graphs:
             document.nothing_compiled = why_nothing_compiled(self._original, self._label, self._run.outcome)
         return document
+
+
+def _compiled(node: Any, filename: str) -> CodeType:
+    """Code that `eval` can run, and that gives the statement's value if it has one."""
+    node = node.value if isinstance(node, ast.Expr) else node
+    tree, mode = (ast.Expression(node), "eval") if isinstance(node, ast.expr) else (ast.Module([node], []), "exec")
+    return compile(ast.fix_missing_locations(tree), filename, mode, dont_inherit=True)
 
 
 def _lines_of(node: Any) -> range:

@@ -62,5 +62,6 @@ def _split(values: list[str]) -> tuple[str, ...]:
 def _pane_names() -> list[str]:
     from compiler_lab.pipeline import PASSES
 
+    backward = ("backward_fuse", "backward_plan")
     tools = ("breaks", "recompiles", "timing", "why", "passes", "details")
-    return ["source", "bytecode", "guards", "fx", *(row.name for row in PASSES), "kernels", *tools]
+    return ["source", "bytecode", "guards", "fx", *(row.name for row in PASSES), *backward, "kernels", *tools]

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 _DESCRIPTIONS = frozenset({"shape", "ndim", "dtype", "device", "requires_grad", "is_cuda", "layout"})
+_NOT_DATA = (ModuleType, torch.optim.Optimizer, torch.utils.data.DataLoader, torch.utils.data.Dataset)
 _MISSING = object()
 
 
@@ -89,7 +90,7 @@ def item(container: Guess, key: Guess = UNKNOWN) -> Guess:
 def holds_tensors(value: Any, depth: int = 3) -> bool:
     if issubclass(type(value), torch.Tensor):
         return True
-    if depth == 0 or callable(value) or issubclass(type(value), ModuleType):
+    if depth == 0 or callable(value) or issubclass(type(value), _NOT_DATA):
         return False
     return any(holds_tensors(content, depth - 1) for content in _contents(value))
 

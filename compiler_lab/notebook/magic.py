@@ -118,6 +118,10 @@ class CompileMagic(Magics, ast.NodeTransformer):
                     # IPython would unregister a transformer that raised, so the cell is made to raise instead.
                     raising = f"raise __import__('IPython.core.error').core.error.UsageError({str(error)!r})"
                     module.body = ast.parse(raising).body
+                except Exception as fault:
+                    warnings.warn(
+                        f"Compiler Lab failed on this cell, which runs as plain Python: {fault!r}", stacklevel=2
+                    )
         return module
 
     def _is_magic_line(self, text: str, number: int) -> bool:

@@ -13,19 +13,27 @@ import builtins
 import inspect
 import textwrap
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
+
+import torch
 
 from compiler_lab.notebook import calls, guesses
 from compiler_lab.notebook.calls import Purpose
 from compiler_lab.notebook.guesses import BUILT, DATA, FRESH, TENSOR, UNKNOWN, Guess, Kind
 
 _DEEPEST_CALL = 3  # How far the user's functions are followed.
-_COMPUTES = (Purpose.MODEL, Purpose.OPERATION)
-_SETS_UP = (Purpose.SET_UP, Purpose.TRAINING)
+_COMPUTES = (Purpose.MODEL, Purpose.OPERATION, Purpose.TRAINING)
+_RESULTS = {
+    **dict.fromkeys(_COMPUTES, TENSOR),
+    Purpose.FACTORY: FRESH,
+    Purpose.SET_UP: BUILT,
+    Purpose.DRIVER: BUILT,
+}
+_SETS_UP = (Purpose.SET_UP, Purpose.DRIVER)
 
 
 @dataclass(eq=False)
@@ -88,7 +96,7 @@ class Reader:
             case ast.Constant(value):
                 return guesses.known(value), None
             case ast.Name(name):
-                return self._look_up(name), None
+                return self.look_up(name), None
             case ast.Attribute(owner, name):
                 return guesses.attribute(self._visit(owner), name), None
             case ast.Subscript(container, index):
@@ -112,7 +120,10 @@ class Reader:
             case ast.AnnAssign(target, _, ast.expr() as value) | ast.NamedExpr(target, value):
                 return self._bind(target, self._visit(value)), None
             case ast.For(target, iterable) | ast.comprehension(target, iterable):
-                self._bind(target, guesses.item(self._visit(iterable)))
+                items = self._visit(iterable)
+                if isinstance(items.value, torch.utils.data.DataLoader):
+                    self._parts.append(Part(iterable, Purpose.SET_UP, certain=False))
+                self._bind(target, guesses.item(items))
                 for child in node.body if isinstance(node, ast.For) else node.ifs:
                     self._visit(child)
                 return UNKNOWN, None
@@ -138,7 +149,7 @@ class Reader:
     def _children(self, node: ast.AST) -> list[Guess]:
         return [self._visit(child) for child in ast.iter_child_nodes(node)]
 
-    def _look_up(self, name: str) -> Guess:
+    def look_up(self, name: str) -> Guess:
         if name in self.assigned:
             return self.assigned[name]
         scope = self.namespace if name in self.namespace else vars(builtins)
@@ -180,39 +191,15 @@ class Reader:
         else:
             purpose = calls.purpose(callee, arguments)
         if purpose is Purpose.USERS:
-            purpose = self._follow(calls.unwrapped(callee.value), node, arguments)
+            keywords = [str(keyword.arg) for keyword in node.keywords]
+            purpose = _purpose_by_body(calls.unwrapped(callee.value), arguments, keywords, self.depth)
         if purpose is Purpose.MOVE:
             return receiver, None if computed else purpose
         if purpose in (Purpose.CONTAINER, Purpose.NEUTRAL, Purpose.READ):
             from_tensors = purpose is Purpose.READ or guesses.joined(arguments) is not UNKNOWN
             passed_on = guesses.joined([receiver, *arguments])
             return passed_on if purpose is Purpose.CONTAINER else DATA if from_tensors else UNKNOWN, None
-        results = {Purpose.FACTORY: FRESH, Purpose.SET_UP: BUILT, Purpose.OUTPUT: UNKNOWN, Purpose.TRAINING: UNKNOWN}
-        return results.get(purpose, TENSOR), purpose
-
-    def _follow(self, function: Any, call: ast.Call, arguments: list[Guess]) -> Purpose:
-        """Judge one of the user's functions by its body: `make_batch()` sets up, and `step()` computes."""
-        arguments = [
-            TENSOR if argument is BUILT else argument for argument in arguments
-        ]  # `next(loader)`, most likely.
-        given_tensors = any(argument.has_tensors for argument in arguments)
-        body = _body(function) if self.depth < _DEEPEST_CALL else []
-        reader = Reader(ChainMap(_closure(function), function.__globals__), depth=self.depth + 1)
-        names = function.__code__.co_varnames
-        positional = [guesses.known(function.__self__)] if isinstance(function, MethodType) else []
-        reader.assigned = dict.fromkeys(names, UNKNOWN)
-        reader.assigned |= zip(names, [*positional, *arguments[: len(call.args)]], strict=False)
-        reader.assigned |= zip((str(word.arg) for word in call.keywords), arguments[len(call.args) :], strict=True)
-        parts = [part for statement in body for part in reader.read(statement)[1]]
-        found = {part.purpose for part in exposed(parts)}
-        if any(part.purpose is Purpose.MODEL for part in every(parts)):
-            return Purpose.MODEL
-        if Purpose.OPERATION in found and (given_tensors or Purpose.SET_UP not in found):
-            return Purpose.MODEL
-        if found - {Purpose.OUTPUT}:
-            return Purpose.SET_UP
-        reads_tensors = not body and any(reader._look_up(name).is_tensor for name in function.__code__.co_names)
-        return Purpose.MODEL if given_tensors or reads_tensors else Purpose.SET_UP
+        return _RESULTS.get(purpose, UNKNOWN), purpose
 
     @contextmanager
     def _uncertain(self) -> Iterator[None]:
@@ -225,6 +212,38 @@ class Reader:
         before = dict(self.assigned)
         yield
         self.assigned = before
+
+
+def purpose_of_call(callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Purpose:
+    """Of a call that is about to be made with these real arguments."""
+    arguments = [guesses.known(value) for value in (*args, *kwargs.values())]
+    purpose = calls.purpose(guesses.known(callee), arguments)
+    return _purpose_by_body(calls.unwrapped(callee), arguments, list(kwargs)) if purpose is Purpose.USERS else purpose
+
+
+def _purpose_by_body(function: Any, arguments: list[Guess], keywords: list[str], depth: int = 0) -> Purpose:
+    """`make_batch()` sets up, `step(x)` computes, and `main()` does both. The keywords name the last arguments."""
+    arguments = [TENSOR if argument is BUILT else argument for argument in arguments]  # `next(loader)`, most likely.
+    given_tensors = any(argument.has_tensors for argument in arguments)
+    body = _body(function) if depth < _DEEPEST_CALL else []
+    reader = Reader(ChainMap(_closure(function), function.__globals__), depth=depth + 1)
+    names, count = function.__code__.co_varnames, len(arguments) - len(keywords)
+    receiver = [guesses.known(function.__self__)] if isinstance(function, MethodType) else []
+    reader.assigned = dict.fromkeys(names, UNKNOWN)
+    reader.assigned |= zip(names, [*receiver, *arguments[:count]], strict=False)
+    reader.assigned |= zip(keywords, arguments[count:], strict=True)
+    parts = [part for statement in body for part in reader.read(statement)[1]]
+    found = {part.purpose for part in exposed(parts)}
+    if any(part.purpose in (Purpose.MODEL, Purpose.DRIVER) for part in every(parts)):
+        loops = any(isinstance(node, ast.For | ast.While) for statement in body for node in ast.walk(statement))
+        trains = loops and Purpose.TRAINING in found  # Capture would unroll every epoch.
+        return Purpose.DRIVER if trains or (found.intersection(_SETS_UP) and not given_tensors) else Purpose.MODEL
+    if found.intersection(_COMPUTES) and (given_tensors or Purpose.SET_UP not in found):
+        return Purpose.MODEL
+    if found - {Purpose.OUTPUT}:
+        return Purpose.SET_UP
+    reads_tensors = not body and any(reader.look_up(name).is_tensor for name in function.__code__.co_names)
+    return Purpose.MODEL if given_tensors or reads_tensors else Purpose.SET_UP
 
 
 def _body(function: Any) -> list[ast.stmt]:

@@ -40,7 +40,10 @@ def _kernel(output: Output, segment: int, name: str, language: str) -> tuple[Com
     compiled = segments[segment].compiled if segments else None
     if compiled is None:
         raise ValueError("This report was loaded from a file, so its kernels are not in this process.")
-    return compiled, next(k for k in compiled.kernels if (k.name, k.language) == (name, language))
+    for kernel in compiled.kernels:
+        if (kernel.name, kernel.language) == (name, language):
+            return compiled, kernel
+    raise ValueError("This is not one of the graph's generated kernels.")
 
 
 def _running_kernel(output: Output, **which: Any) -> tuple[CompiledGraph, Kernel]:

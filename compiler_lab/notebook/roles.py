@@ -42,10 +42,11 @@ class Stretch:
 
 @dataclass
 class Plan:
-    """What to do at one statement. With no stretches, it runs as it is."""
+    """What to do at one statement. With no stretches and no drivers, it runs as it is."""
 
     statements: int = 1  # How many statements this accounts for.
     stretches: list[Stretch] = field(default_factory=list)
+    drivers: list[Any] = field(default_factory=list)  # Calls in it of functions such as `main`.
     note: str = ""
 
 
@@ -95,13 +96,14 @@ def _plan_plain(statement: ast.stmt, parts: list[Part], namespace: Mapping[str, 
             return Plan(note=f"The condition on line {statement.lineno} ran as plain Python, between graphs.")
         return Plan()
     prints = any(part.purpose is Purpose.OUTPUT for part in parts)
+    if drivers := [part.node for part in every(parts) if part.purpose is Purpose.DRIVER]:
+        return Plan(drivers=drivers)
     stretches = [
         Stretch([part.node], [inner.node for inner in _hoistable([part])], _callee([part]))
         for part in _outermost_computations(parts)
         if (first and prints) or _callee([part])
     ]
-    trains = any(part.purpose is Purpose.TRAINING for part in every(parts))
-    return Plan(1, stretches, "Backward passes and optimizer steps ran as plain Python." if trains else "")
+    return Plan(1, stretches)
 
 
 def _outermost_computations(parts: list[Part]) -> Iterator[Part]:

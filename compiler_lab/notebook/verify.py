@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 import copy
-import linecache
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +20,7 @@ from compiler_lab.api import compile_with
 from compiler_lab.capture.breaks import is_library
 from compiler_lab.capture.history import History
 from compiler_lab.notebook.copies import functions_with, on_copies
+from compiler_lab.notebook.patching import recompiled, running_as
 from compiler_lab.notebook.pieces import Piece, function_of, stored_names
 from compiler_lab.options import Options
 from compiler_lab.report.agreement import difference
@@ -34,7 +34,7 @@ def verify(pieces: Sequence[Piece], stop: Break) -> str:
     fix = stop.fix
     piece = next((p for p in pieces if any(_is_same(own, stop) for own in p.history.breaks)), None)
     if fix is None or piece is None:
-        raise ValueError("Verify needs the cell that this break came from. Run it again under %%compile.")
+        raise ValueError("Verify works on a live report of a cell whose own statements call the code that broke.")
     for other in piece.history.breaks:
         if other.instruction.startswith("CALL") and not _HARMLESS_CALL.search(other.reason):
             raise ValueError(f"Nothing was run: the call on line {other.line} may have an effect that is not copied.")
@@ -80,19 +80,9 @@ def _fixed(piece: Piece, functions: list[FunctionType], filename: str, fix: Fix)
         stretch = replace(piece.stretch, nodes=_patched(list(piece.stretch.nodes), fix))
         yield function_of(stretch, filename, piece.function.__globals__)
         return
-    tree = ast.parse("".join(linecache.getlines(filename)))
-    module = compile(ast.Module(_patched(tree.body, fix), []), filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-    original = holders[0].__code__
-    same = (code for code in _nested(module) if code.co_qualname == original.co_qualname)
-    patched = min(same, key=lambda code: abs(code.co_firstlineno - original.co_firstlineno))
-    holders = [function for function in holders if function.__code__ == original]
-    try:
-        for function in holders:
-            function.__code__ = patched
+    code = holders[0].__code__
+    with running_as([f for f in holders if f.__code__ == code], recompiled(code, lambda body: _patched(body, fix))):
         yield piece.function
-    finally:
-        for function in holders:
-            function.__code__ = original
 
 
 def _patched(block: list[Any], fix: Fix) -> list[Any]:
@@ -115,10 +105,3 @@ def _patched(block: list[Any], fix: Fix) -> list[Any]:
 
 def _lines(code: CodeType) -> set[int | None]:
     return {line for _, _, line in code.co_lines()}
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)

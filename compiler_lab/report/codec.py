@@ -136,10 +136,11 @@ def _check_references(document: Document) -> None:
     check((measurement.segment for measurement in document.timing.measurements), "segments")
     for segment in document.segments:
         check((segment.resumes, segment.ends_in), "breaks")
-    for kernel in document.kernels:
-        check(kernel.origins, "origins")
-    for _, lines in document.listings():
-        check((index for line in lines for index in line.origins), "origins")
+    kernels = [kernel for graph in document.graphs for kernel in (*graph.kernels, *graph.user_kernels)]
+    listings = [segment.bytecode for segment in document.segments] + [kernel.text for kernel in kernels]
+    listings += [stage.lines for graph in document.graphs for stage in graph.stages]
+    check((index for kernel in kernels for index in kernel.origins), "origins")
+    check((index for lines in listings for line in lines for index in line.origins), "origins")
 
 
 def _damaged(problem: str) -> ReportError:

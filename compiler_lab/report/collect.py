@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import re
 from collections.abc import Sequence
 from types import CodeType
 
@@ -37,8 +38,8 @@ def collect(histories: Sequence[captured.History], options: Options | None, prog
     for history in histories:
         collector.add(history)
     document.settings = _settings(options)
-    document.notes = list(dict.fromkeys(document.notes))
     document.files = collector.sources.files()
+    document.notes = list(dict.fromkeys(_with_labels(note, document) for note in document.notes))
     document.places, document.origins = list(collector.sources.places), list(collector.sources.origins)
     return document
 
@@ -94,11 +95,12 @@ class _Collector:
             bytecode,
             resumes=self._break(segment.resumes) if segment.resumes else None,
             ends_in=self._break(segment.ends_in) if segment.ends_in else None,
-            graph=self._graph(segment.fx, segment.compiled) if segment.fx else None,
+            graph=self._graph(segment.fx, segment.compiled, segment.user_kernels) if segment.fx else None,
         )
 
-    def _graph(self, fx: torch.fx.GraphModule, compiled: CompiledGraph | None) -> doc.Graph:
+    def _graph(self, fx: torch.fx.GraphModule, compiled: CompiledGraph | None, users: list[Kernel]) -> doc.Graph:
         graph = doc.Graph([self._stage("fx", "FX graph", _FX_SUMMARY, 0.0, fx_listing(fx))])
+        graph.user_kernels = [self._kernel(kernel) for kernel in users]
         if compiled:
             for stage in compiled.stages:
                 listing = stage.artifact.listing()
@@ -110,7 +112,7 @@ class _Collector:
             ]
             graph.library_calls, graph.fallbacks = list(compiled.library_calls), list(compiled.fallbacks)
             graph.generated = compiled.executable is not None
-            graph.memory = memory_steps(compiled.executable.plan) if compiled.executable else []
+            graph.memory = memory_steps(compiled)
             self.document.notes += compiled.notes
             self.document.errors += compiled.errors
         return graph
@@ -144,6 +146,12 @@ class _Collector:
             )
             for line in listing.lines
         ]
+
+
+def _with_labels(note: str, document: doc.Document) -> str:
+    """A cell's filename means nothing to its author, who knows it as "line 7"."""
+    names = "|".join(re.escape(file.name) for file in document.files)
+    return re.sub(rf"({names}):(\d+)", lambda found: document.label(found[1], int(found[2])), note) if names else note
 
 
 def _settings(options: Options | None) -> dict[str, str]:

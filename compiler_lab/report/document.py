@@ -9,7 +9,6 @@ Nothing here belongs to one engine: a stage is a title and some lines, whichever
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 FORMAT = "compiler-lab-report"
@@ -104,6 +103,7 @@ class MemoryStep:
 class Graph:
     stages: list[Stage] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)
+    user_kernels: list[Kernel] = field(default_factory=list)  # Triton that the user wrote, and the graph launches.
     decisions: list[Decision] = field(default_factory=list)
     library_calls: list[str] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)
@@ -234,12 +234,6 @@ class Document:
     @property
     def kernels(self) -> list[Kernel]:
         return [kernel for graph in self.graphs for kernel in graph.kernels]
-
-    def listings(self) -> Iterator[tuple[str, list[Line]]]:
-        """Every list of lines, with its language."""
-        yield from (("text", segment.bytecode) for segment in self.segments)
-        yield from ((stage.language, stage.lines) for graph in self.graphs for stage in graph.stages)
-        yield from ((kernel.language, kernel.text) for kernel in self.kernels)
 
     def outline(self) -> Document:
         """The same without the stages and the source, which are nearly all of its size."""

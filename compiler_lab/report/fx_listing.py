@@ -62,6 +62,8 @@ def _expression(node: fx.Node) -> str:
         return f"{arguments[0]}.{node.target}({', '.join(arguments[1:])})"
     if node.target in _BINARY:
         return f" {_BINARY[node.target]} ".join(arguments)  # type: ignore[index]
+    if node.target is getattr and len(node.args) == 2:
+        return f"{arguments[0]}.{node.args[1]}"
     if node.target is operator.getitem:
         index = node.args[1]
         parts = ", ".join(map(_value, index)) if isinstance(index, tuple) and len(index) > 1 else arguments[1]

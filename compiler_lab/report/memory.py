@@ -1,20 +1,22 @@
-"""Memory over one call of a graph, read off its launch plan."""
+"""Memory over one call of a graph and of its backward, read off their launch plans."""
 
 from __future__ import annotations
 
+from compiler_lab.compiled import CompiledGraph
 from compiler_lab.fuse.steps import Call
 from compiler_lab.report.document import MemoryStep
-from compiler_lab.runtime.plan import Allocate, Launch, Plan, Release, writes_to_our_memory
+from compiler_lab.report.replay import executables
+from compiler_lab.runtime.plan import Allocate, Launch, Release, writes_to_our_memory
 
 
-def memory_steps(plan: Plan) -> list[MemoryStep]:
+def memory_steps(compiled: CompiledGraph) -> list[MemoryStep]:
     held, steps = 0, []
-    for instruction in plan.instructions:
+    for instruction in (step for executable in executables(compiled) for step in executable.plan.instructions):
         match instruction:
             case Allocate(buffer, None):
                 held += buffer.type.bytes
             case Release(buffers):
-                held -= sum(buffer.type.bytes for buffer in buffers)
+                held = max(held - sum(buffer.type.bytes for buffer in buffers), 0)
             case Launch(group):
                 steps.append(MemoryStep(group.id, held))
             case Call():

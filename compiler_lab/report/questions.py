@@ -11,6 +11,8 @@ from compiler_lab.report.document import Document, Graph
 if TYPE_CHECKING:
     from compiler_lab.capture.history import Segment
 
+_NAMED_STAGES = ("prims", "simplify", "partition", "fuse")
+
 
 def why_not_fused(document: Document, live: Sequence[Segment], a: str, b: str) -> str:
     """A name may start with its segment's index, as in "2/prims:sin", where several graphs share it."""
@@ -40,13 +42,9 @@ def _find(name: str, names: dict[int, dict[str, str]]) -> dict[int, str]:
 
 def _names(document: Document, graph: Graph) -> dict[str, str]:
     """Every way to name a prim or a fusion group. A variable means the last prim that went into it."""
-    stages = {stage.name: stage.lines for stage in graph.stages}
-    ids = [line.id for name in ("prims", "simplify", "fuse") for line in stages.get(name, ()) if line.id]
-    variables = {
-        document.origins[origin].variable: line.parents[0]
-        for line in stages.get("fuse", ())
-        for origin in line.origins
-        if line.parents and document.origins[origin].variable
-    }
+    ids = [line.id for stage in graph.stages if stage.name.endswith(_NAMED_STAGES) for line in stage.lines if line.id]
+    members = [line for stage in graph.stages if stage.name == "fuse" for line in stage.lines if line.parents]
+    variables = {document.origins[origin].variable: line.parents[0] for line in members for origin in line.origins}
+    variables.pop("", None)
     kernels = {kernel.name: kernel.groups[0] for kernel in graph.kernels if kernel.groups}
-    return {name: id_ for id_ in ids for name in (id_, id_.partition(":")[2])} | variables | kernels
+    return {name: id_ for id_ in reversed(ids) for name in (id_, id_.partition(":")[2])} | variables | kernels

@@ -8,9 +8,15 @@ from typing import Any
 
 import torch
 
+from compiler_lab.compiled import CompiledGraph
 from compiler_lab.ir.boundary import copy_with_strides
 from compiler_lab.report.agreement import difference
 from compiler_lab.runtime.executor import Executable
+
+
+def executables(compiled: CompiledGraph) -> list[Executable]:
+    """The forward's, then the backward's, as far as they were built."""
+    return [found for found in (compiled.executable, compiled.backward and compiled.backward.executable) if found]
 
 
 @contextmanager
@@ -26,7 +32,7 @@ def replaying(executable: Executable, inputs: Sequence[Any]) -> Iterator[list[An
 def disagreement(executable: Executable, inputs: Sequence[Any]) -> str | None:
     """How the generated code's outputs and writes differ from those of the captured graph run eagerly."""
     results = []
-    for run in (executable.run, executable.eager):
+    for run in (executable.whole, executable.eager):
         with replaying(executable, inputs) as copies:
             outputs = list(run(*copies))
             results.append({"output": outputs, "written input": [copies[at] for at in executable.written]})

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import linecache
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -76,8 +76,13 @@ class Sources:
         return [line.rstrip("\r\n") for line in linecache.getlines(filename)]
 
     def files(self) -> list[SourceFile]:
-        """The user's own files come first."""
-        return sorted((self._file(name, wanted) for name, wanted in self._wanted.items()), key=lambda f: f.library)
+        """The user's own come first, then those with the most lines of tensor work: a model before its plumbing."""
+        places = list(self.places)
+        working = {places[at] for origin in self.origins if len(origin.stack) > 1 for at in origin.stack}
+        weights = Counter(place.filename for place in working)
+        files = [self._file(name, wanted) for name, wanted in self._wanted.items()]
+        files.sort(key=lambda file: (not file.lines, file.library, file.library and -weights[file.name]))
+        return files
 
     def _file(self, filename: str, wanted: set[int]) -> SourceFile:
         program = self.program if self.program and filename == self.program.filename else None

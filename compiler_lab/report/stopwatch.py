@@ -12,6 +12,7 @@ from compiler_lab import timing
 from compiler_lab.capture.history import Segment
 from compiler_lab.compiled import CompiledGraph
 from compiler_lab.report.document import Document, Measurement
+from compiler_lab.report.replay import executables
 from compiler_lab.report.verdict import judge
 
 INPUT_CAP = 2 * 2**30  # Bytes of inputs that one report may keep alive. Parameters live on in their modules anyway.
@@ -79,8 +80,7 @@ class Stopwatch:
 
 
 def _steps(compiled: CompiledGraph) -> int:
-    assert compiled.executable is not None
-    return len(compiled.executable.program.work) + len(("compiled", "eager"))
+    return sum(len(executable.program.work) for executable in executables(compiled)) + len(("compiled", "eager"))
 
 
 def _bytes_held(inputs: tuple[Any, ...]) -> int:

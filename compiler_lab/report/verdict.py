@@ -13,7 +13,7 @@ from itertools import islice
 
 from compiler_lab.report.document import Advice, Document, Verdict
 
-_NOISE = 0.05  # A smaller change in speed is not claimed.
+_NOISE = 0.05  # A smaller change in speed is not claimed, nor is one within the measurements' spread.
 _OUTCOMES = {"running": "Still running", "interrupted": "Interrupted", "raised": "Stopped by an exception"}
 
 
@@ -23,11 +23,13 @@ def judge(document: Document) -> Verdict:
         headline = "Nothing was compiled."
         reason = document.nothing_compiled or "No tensor work was found."
         return Verdict(headline, reason, "warning" if document.errors else "plain", advice)
-    compiled, eager = _replayed(document, "compiled"), _replayed(document, "eager")
+    (compiled, compiled_spread), (eager, eager_spread) = _replayed(document, "compiled"), _replayed(document, "eager")
+    noise = max(_NOISE * compiled, (compiled_spread + eager_spread) / 2)
     headline, detail = _counts(document), _run_summary(document)
-    faster = compiled > 0 and eager > compiled * (1 + _NOISE)
+    faster = compiled > 0 and eager > compiled + noise
     if compiled > 0 and eager > 0:
-        speed = f"{eager / compiled:.1f}\N{MULTIPLICATION SIGN} as fast as" if faster else "no faster than"
+        ratio = f"{eager / compiled:.1f}\N{MULTIPLICATION SIGN} as fast as"
+        speed = ratio if faster else f"only {ratio}" if eager < compiled - noise else "no faster than"
         headline += f": {speed} eager (graphs only)"
         detail.append(_payback(document, compiled, eager) if faster else "Compiling will not help here.")
         if faster and document.keep_with and len(advice) < 3:
@@ -55,11 +57,13 @@ def _counts(document: Document) -> str:
     return ", ".join(parts)
 
 
-def _replayed(document: Document, kind: str) -> float:
-    """Microseconds for this run's calls of every generated graph, or 0 until all of them are measured."""
-    times = {m.segment: m.median_us for m in document.timing.measurements if m.id == kind}
+def _replayed(document: Document, kind: str) -> tuple[float, float]:
+    """Microseconds for this run's calls of every generated graph, and their spread. Zero until all are measured."""
+    times = {m.segment: m for m in document.timing.measurements if m.id == kind}
     ran = [(index, s.calls) for index, s in enumerate(document.segments) if s.calls and s.graph and s.graph.generated]
-    return sum(times[index] * calls for index, calls in ran) if all(index in times for index, _ in ran) else 0.0
+    if not all(index in times for index, _ in ran):
+        return 0.0, 0.0
+    return sum(times[at].median_us * n for at, n in ran), sum(times[at].spread_us * n for at, n in ran)
 
 
 def _payback(document: Document, compiled_us: float, eager_us: float) -> str:
@@ -92,8 +96,9 @@ def _advice(document: Document) -> Iterator[Advice]:
     if document.recompiles:
         cause, count = Counter(recompile.cause for recompile in document.recompiles).most_common(1)[0]
         yield Advice(f"{cause}, which cost {plural(count, 'recompile')}.", "recompiles")
-    if document.notes:
-        yield Advice(_first_line(document.notes[0]), "details")
+    # Every large library asks whether it is being compiled. That is listed, but there is nothing to do about it.
+    for note in [note for note in document.notes if "is_compiling" not in note][:1]:
+        yield Advice(_first_line(note), "details")
     if fallbacks := sorted({name for graph in document.graphs for name in graph.fallbacks}):
         yield Advice(f"These ran eagerly for want of a lowering: {', '.join(fallbacks)}.", "details")
     run = document.run

@@ -49,12 +49,12 @@ export class Board {
     const rows: HTMLElement[] = [];
     for (let left = Math.ceil(frames.length / this.columns); left > 0; left--) {
       const row = frames.splice(0, Math.ceil(frames.length / left));
-      for (const frame of row) frame.style.flexGrow = frame.dataset.pane === "source" && row.length === 2 ? "0.8" : "1";
+      for (const frame of row) frame.style.flexGrow = frame.dataset.pane === "source" && row.length === 2 ? "0.7" : "1";
       rows.push(h("div", "cl-board-row", ...row.flatMap((frame, index) => [index > 0 && divider(), frame])));
     }
     // Leaving the page for a moment costs an element its focus and its scroll position.
     fill(this.element, rows.length ? rows : [h("div", "cl-page cl-muted", "Choose a stage above.")]);
-    this.element.style.setProperty("--cl-rows", `${Math.max(rows.length, 1)}`);
+    this.element.style.setProperty("--cl-rows", `${this.maximised ? 2 : Math.max(rows.length, 1)}`);
     for (const listing of this.element.querySelectorAll(".cl-listing")) listing.dispatchEvent(new Event("moved"));
     if (focused instanceof HTMLElement && this.element.contains(focused)) focused.focus({ preventScroll: true });
   }

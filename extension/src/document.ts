@@ -37,6 +37,7 @@ const decision = object({ outcome: string, rule: string, reason: string, nodes: 
 const graph = object({
   stages: list(stage),
   kernels: list(kernel),
+  user_kernels: list(kernel),
   decisions: list(decision),
   library_calls: strings,
   fallbacks: strings,

@@ -14,6 +14,7 @@ import { catalogue } from "./panes/catalogue";
 import { rowOfCost } from "./panes/timing";
 
 const MAIN_STAGES = ["source", "bytecode", "fx", "prims", "fuse"];
+const IN_THE_STRIP = [...MAIN_STAGES, "partition"];
 const TOOLS = ["recompiles", "why", "passes", "details"];
 
 export class Explorer {
@@ -130,7 +131,7 @@ export class Explorer {
     const { sheets, report, times, timingState, connected } = this.model;
     const { open } = this.board;
     const stages = sheets
-      .filter(({ name }) => MAIN_STAGES.includes(name) || (open.includes(name) && !this.kernelPanes.includes(name)))
+      .filter(({ name }) => IN_THE_STRIP.includes(name) || (open.includes(name) && !this.kernelPanes.includes(name)))
       .map(({ name, title, count }) => this.chip(title, count || "", [name]));
     const kernels = this.model.sheet(this.kernelPanes[0] ?? "");
     const replayed = sum(report.segments.map((_, index) => times.of(index, "compiled")?.median_us ?? 0));
@@ -154,7 +155,7 @@ export class Explorer {
   private drawMenu(): void {
     const { sheets, report } = this.model;
     const stages = sheets
-      .filter(({ name }) => ![...MAIN_STAGES, ...this.kernelPanes].includes(name))
+      .filter(({ name }) => ![...IN_THE_STRIP, ...this.kernelPanes].includes(name))
       .map(({ name, title, count }) => this.chip(title, count, [name]));
     const tools = this.board.kinds
       .filter(({ name }) => TOOLS.includes(name))

@@ -82,6 +82,7 @@ function source(report: Report): Sheet {
       const skips = at > 0 && file.lines[at - 1]?.number !== number - 1;
       return skips ? [makeRow("source", -1, { mark: "gap", gutter: "⋯" }), row] : [row];
     });
+    if (!lines.length && index > 0) return [];
     if (!lines.length) heading.detail = "its source is not available";
     return index === 0 && lines.length && file.label === "Cell" ? lines : [heading, ...lines];
   });
@@ -114,10 +115,10 @@ function stages(report: Report): Sheet[] {
 }
 
 function kernels(report: Report): Sheet[] {
-  const all = report.segments.flatMap((segment) => segment.graph?.kernels ?? []);
+  const all = report.segments.flatMap((segment) => kernelsOf(segment));
   return [...groupBy(all, (kernel) => kernel.language)].map(([language, { length: count }]) => {
-    const rows = report.segments.flatMap(({ graph }, index) =>
-      (graph?.kernels ?? [])
+    const rows = report.segments.flatMap((segment, index) =>
+      kernelsOf(segment)
         .filter((kernel) => kernel.language === language)
         .flatMap((kernel) =>
           [kernelHeading(kernel), ...withPreambleFolded(kernel)].map((line) => ({ ...line, kernel })),
@@ -129,8 +130,12 @@ function kernels(report: Report): Sheet[] {
   });
 }
 
+function kernelsOf({ graph }: Segment): Kernel[] {
+  return graph ? [...graph.kernels, ...graph.user_kernels] : [];
+}
+
 function kernelHeading({ name, groups, origins, phase }: Kernel): Partial<Row> {
-  const facts = [groups.length > 1 && `×${groups.length}`, phase !== "forward" && phase];
+  const facts = [groups.length > 1 && `×${groups.length}`, phase !== "forward" && phase, !groups.length && "your own"];
   return { text: name, mark: "heading", detail: facts.filter(Boolean).join(" · "), parents: groups, origins };
 }
 

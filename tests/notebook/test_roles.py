@@ -50,6 +50,11 @@ def step_on_globals():
     return MODEL(X).sum()
 
 
+def step_without_gradients():
+    with torch.no_grad():
+        return MODEL(X)
+
+
 X, MODEL = torch.ones(4, 4), nn.Sequential(nn.Linear(4, 4))
 NAMES = {
     **globals(),
@@ -116,6 +121,8 @@ def test_set_up_is_plain(source):
         "y = F.gelu(x)",
         "y = x @ x.T",
         "x += 1",
+        "(x**2).sum().backward()",
+        "optimizer.step()",
         "x[0] = x[1]",
         "y = x.to(torch.float16)",
         "y = x.sin().cpu()",
@@ -125,6 +132,7 @@ def test_set_up_is_plain(source):
         "y = model(**batch)",
         "y = double(x)",
         "y = step_on_globals()",
+        "y = step_without_gradients()",
         "y = torch.relu(holder.tensor)",
         "ys = [layer(x) for layer in model]",
         "y: torch.Tensor = -x",
@@ -172,6 +180,5 @@ def test_slicing_in_a_loop_fetches_a_batch():
     assert plan("part = x[n : n + 2]", in_loop=True).stretches == []
 
 
-@pytest.mark.parametrize("source", ["x.backward()", "optimizer.step()", "while x.sum() > 0: pass"])
-def test_tensor_work_that_stays_plain_is_noted(source):
-    assert "plain Python" in plan(source).note
+def test_a_condition_that_stays_plain_is_noted():
+    assert "plain Python" in plan("while x.sum() > 0: pass").note

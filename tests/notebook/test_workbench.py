@@ -52,6 +52,13 @@ def test_only_a_right_edit_can_be_kept_and_then_it_is_what_runs(notebook, device
     assert torch.equal(notebook.names["y"], expected)
 
 
+def test_a_backward_kernel_can_be_tried(notebook):
+    kernel = notebook.compile("x = torch.ones(64, requires_grad=True)\ny = (x * 3).sin()").kernels[-1]
+    assert kernel.phase == "backward"
+    edit = {"source": kernel.source.replace("3.0", "4.0")}
+    assert "wrong" in notebook.ask("try", edit=edit, segment=0, name=kernel.name, language="cpp").result()["message"]
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_an_error_in_an_edit_has_its_line(notebook, device):
     _, source, which = compile_cell(notebook, device)
@@ -101,5 +108,5 @@ def test_the_check_against_eager_can_fail_and_writes_nothing(notebook):
     assert "matches eager" in notebook.ask("agreement")
     assert notebook.names["x"].tolist() == [2] * 8
     executable = report._segments[0].compiled.executable
-    executable.run = lambda x: [output + 1 for output in executable.eager(x)]
+    executable.whole = lambda x: [output + 1 for output in executable.eager(x)]
     assert "differs from eager" in notebook.ask("agreement")

@@ -24,8 +24,8 @@ import torch
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.compiled import CompiledGraph
 from compiler_lab.notebook.workbench.trial import Edit, build, edited
-from compiler_lab.report.replay import replaying
-from compiler_lab.runtime.plan import Launch
+from compiler_lab.report.replay import executables, replaying
+from compiler_lab.runtime.plan import Launch, Plan
 
 TIME_LIMIT = 60.0  # Seconds for a trial, from starting Python to the last measurement.
 _KEPT_NOTE = "The kernel {} was edited by hand."
@@ -61,7 +61,7 @@ def try_edit(compiled: CompiledGraph, inputs: Sequence[Any], kernel: Kernel, edi
 
 def keep_edit(compiled: CompiledGraph, kernel: Kernel, edit: Edit | None) -> str:
     """With no edit, go back to the generated kernel."""
-    assert compiled.executable is not None
+    executable = executables(compiled)[kernel.phase == "backward"]
     bench = _benches.setdefault(kernel, _Bench(copy.copy(kernel)))
     if edit is not None and edit not in bench.passed:
         raise ValueError("Run this edit first. Only one that gave the right result can be kept.")
@@ -69,9 +69,7 @@ def keep_edit(compiled: CompiledGraph, kernel: Kernel, edit: Edit | None) -> str
         raise ValueError("This kernel serves many sizes, so it cannot be kept with a fixed number of programs.")
     chosen = bench.generated if edit is None else edited(bench.generated, edit)
     launch = first_launch(compiled, kernel.groups[0])
-    compiled.executable.program.namespace[kernel.name] = build(
-        chosen, launch.group.device, edit.programs if edit else 0
-    )
+    executable.program.namespace[kernel.name] = build(chosen, launch.group.device, edit.programs if edit else 0)
     kernel.text, kernel.assembly = chosen.text, chosen.assembly
     note = _KEPT_NOTE.format(kernel.name)
     compiled.notes[:] = [other for other in compiled.notes if other != note] + [note] * (edit is not None)
@@ -81,8 +79,9 @@ def keep_edit(compiled: CompiledGraph, kernel: Kernel, edit: Edit | None) -> str
 
 
 def first_launch(compiled: CompiledGraph, group: str) -> Launch:
-    plan = compiled.stages[-1].artifact
-    return next(step for step in plan.instructions if isinstance(step, Launch) and step.group.id == group)  # type: ignore[attr-defined]
+    plans = [stage.artifact for stage in compiled.stages if isinstance(stage.artifact, Plan)]
+    launches = (step for plan in plans for step in plan.instructions if isinstance(step, Launch))
+    return next(launch for launch in launches if launch.group.id == group)
 
 
 def _record_launch(
@@ -92,6 +91,10 @@ def _record_launch(
     executable = compiled.executable
     assert executable is not None
     with replaying(executable, inputs) as copies, executable.context():
+        if kernel.phase == "backward" and (backward := compiled.backward):
+            results = executable.run(*copies)
+            tangents = [torch.randn_like(results[position]) for position in backward.tangents]
+            executable, copies = backward.executable, [*results[backward.passed], *tangents]
         steps = executable.steps(*copies)
         launch, action = next((w, act) for w, act in steps if isinstance(w, Launch) and w.kernel is kernel)
         tensors, integers = _arguments(action, kernel)

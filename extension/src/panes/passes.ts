@@ -18,7 +18,10 @@ export function passesPane(model: Model): Pane {
   const slider = h("input", { type: "range", min: 1, max: stages.length - 1, value: 1, "aria-label": "Pass" });
 
   function draw(): void {
-    const [before, after] = stages.slice(slider.valueAsNumber - 1);
+    const after = stages[slider.valueAsNumber];
+    // It is not always the stage just before: the backward's fusion starts again from the partition.
+    const parents = new Set(after?.rows.flatMap(model.links.parents).map((row) => row.sheet));
+    const before = stages.slice(0, slider.valueAsNumber).findLast((stage) => parents.has(stage.name));
     caption.textContent = before && after ? `${before.title} → ${after.title}` : "No pass ran after capture.";
     slider.setAttribute("aria-valuetext", caption.textContent);
     originals.clear();

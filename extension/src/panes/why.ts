@@ -33,8 +33,12 @@ export class WhyPane implements Pane {
     const { links, selection } = this.model;
     if (!row) return undefined;
     if (row.kernel && row.mark === "heading") return links.parents(row)[0];
-    if (row.sheet === "fuse") return links.parents(row)[0] ?? row;
-    const member = this.model.sheet("fuse")?.rows.findLast((next) => next.parents.length && selection.marked.has(next));
+    const isMember = (next: Row) => next.sheet.endsWith("fuse") && next.parents.length > 0;
+    if (row.sheet.endsWith("fuse")) return links.parents(row)[0] ?? row;
+    // The forward's stage comes before the backward's.
+    const [member] = this.model.sheets.flatMap(
+      (sheet) => sheet.rows.findLast((next) => selection.marked.has(next) && isMember(next)) ?? [],
+    );
     return member && links.parents(member)[0];
   }
 
@@ -67,7 +71,7 @@ export class WhyPane implements Pane {
   private decisions(): Child[] {
     const { report, links } = this.model;
     const prims = this.picked.flatMap((row) =>
-      row.sheet === "fuse" ? links.rowsOf(row.segment, row.id).flatMap(links.parents) : [row],
+      row.sheet.endsWith("fuse") ? links.rowsOf(row.segment, row.id).flatMap(links.parents) : [row],
     );
     const keys = new Set(prims.map((row) => nodeKey(row.segment, row.id)));
     const all = report.segments

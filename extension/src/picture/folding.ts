@@ -83,7 +83,8 @@ export function shortName(module: string): string {
 
 /** Numbered siblings of the same size are taken to be the same layer again. */
 function familyOf({ opens, operations }: Box): string[] {
-  return opens && /\.\d+$/.test(opens) ? [`fold ${opens.replace(/\d+$/, "")} ${operations.length}`] : [];
+  if (!opens || !/\.\d+$/.test(opens)) return [];
+  return [`fold ${opens.replace(/\d+$/, "")} ${operations.filter(({ rows }) => rows[0]?.inputs.length).length}`];
 }
 
 /** The first of a family stays on show. */

@@ -74,7 +74,7 @@ export class Picture {
     this.paint(this.layout, boxes, labels);
     const focus = this.layout.boxes[boxes.findIndex((box) => centre && box.operations.includes(centre))];
     if (focus) this.viewport.centre(focus);
-    else this.viewport.start(this.layout);
+    else this.viewport.start(this.layout, this.layout.boxes.toSorted((a, b) => a.y - b.y)[0]);
   }
 
   private paint(layout: Layout, boxes: Box[], labels: string[]): void {

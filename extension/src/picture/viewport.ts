@@ -27,9 +27,10 @@ export class Viewport {
   private scale = 1;
 
   /** The top of the picture, as small as can still be read. */
-  start({ width }: Size): void {
+  start({ width }: Size, first?: Rectangle): void {
     const scale = Math.min(Math.max((this.element.clientWidth - 2 * MARGIN) / width, SMALLEST_LEGIBLE), 1);
-    this.place((this.element.clientWidth - width * scale) / 2, MARGIN, scale);
+    const middle = first && width * scale > this.element.clientWidth ? first.x + first.width / 2 : width / 2;
+    this.place(this.element.clientWidth / 2 - middle * scale, MARGIN, scale);
   }
 
   fit({ width, height }: Size): void {

@@ -1,0 +1,95 @@
+"""Functions such as a script's `main()`, which both build things and run them.
+
+Compiling one whole would capture the building of every layer. So it runs as plain Python, and each call in
+it is judged as it happens: a model is compiled, another driver is treated in the same way, and the rest is
+left alone.
+
+    y = model(x)      --->      y = cell.drivers.judged(model)(x)
+"""
+
+from __future__ import annotations
+
+import ast
+import warnings
+from collections.abc import Callable
+from functools import partial
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from compiler_lab.api import compile_with
+from compiler_lab.capture.history import History
+from compiler_lab.notebook.calls import Purpose, unwrapped
+from compiler_lab.notebook.patching import recompiled, running_as
+from compiler_lab.notebook.reading import purpose_of_call
+from compiler_lab.notebook.rewriting import RUNNER
+from compiler_lab.options import Options
+
+
+class Drivers:
+    """`timed(function, *args, **kwargs)` makes a call, and counts its time as that of compiled code."""
+
+    def __init__(self, options: Options, timed: Callable[..., Any]) -> None:
+        self.history = History(keep_inputs=True)
+        self._options, self._timed = options, timed
+        self._chosen: dict[Any, Callable[..., Any]] = {}
+
+    def judged(self, callee: Any) -> Any:
+        if not isinstance(callee, FunctionType | MethodType | torch.nn.Module):
+            return callee  # `super`, `locals` and their kin must be called from the driver's own frame.
+        return partial(self._call, callee)
+
+    def _call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # What is chosen holds on to the callee, so these addresses stay taken.
+        key = (id(callee.__func__), id(callee.__self__)) if isinstance(callee, MethodType) else id(callee)
+        if key not in self._chosen:
+            try:
+                self._chosen[key] = self._choose(callee, purpose_of_call(callee, args, kwargs))
+            except Exception as error:  # A fault of ours must not cost the user their result.
+                self._chosen[key] = callee
+                self.history.errors.append(f"A call ran eagerly, as judging it raised {error!r}.")
+                warnings.warn(f"Compiler Lab: {self.history.errors[-1]}", stacklevel=2)
+        return self._chosen[key](*args, **kwargs)
+
+    def _choose(self, callee: Any, purpose: Purpose) -> Callable[..., Any]:
+        if purpose in (Purpose.MODEL, Purpose.TRAINING):
+            return partial(self._timed, compile_with(callee, self._options, self.history))
+        return self._driven(callee) if purpose is Purpose.DRIVER else callee
+
+    def _driven(self, callee: Any) -> Callable[..., Any]:
+        inner = unwrapped(callee)
+        function = getattr(inner, "__func__", inner)
+        code = recompiled(function.__code__, partial(_with_calls_judged, function.__code__))
+        self.history.notes.append(
+            f"{code.co_qualname}() sets things up, so it ran as plain Python. The models that it calls were compiled."
+        )
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with running_as([function], code):
+                return callee(*args, **kwargs)
+
+        return run
+
+
+def judged(callee: ast.expr) -> ast.expr:
+    drivers = ast.Attribute(ast.Name(RUNNER, ast.Load()), "drivers", ast.Load())
+    return ast.copy_location(ast.Call(ast.Attribute(drivers, "judged", ast.Load()), [callee], []), callee)
+
+
+def _with_calls_judged(code: CodeType, statements: list[ast.stmt]) -> list[ast.stmt]:
+    nodes = (node for statement in statements for node in ast.walk(statement))
+    for definition in [node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == code.co_name]:
+        if min([definition.lineno, *(node.lineno for node in definition.decorator_list)]) == code.co_firstlineno:
+            definition.body = [_Judging().visit(statement) for statement in definition.body]
+    return statements
+
+
+class _Judging(ast.NodeTransformer):
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef):
+            return node  # What a driver defines may itself be compiled.
+        self.generic_visit(node)
+        if isinstance(node, ast.Call):
+            node.func = judged(node.func)
+        return node
