@@ -3,7 +3,7 @@
     python -m benchmarks.run --device cuda --jobs 8 'kernel/*' infer/resnet50 --json results.json
 
 Each workload gets a process of its own. Several may compile at once, but they are timed one at a time,
-after all of that batch have compiled. A result is checked against eager before it is timed.
+after all of that batch have compiled. A result is checked against a float64 run before it is timed.
 """
 
 from __future__ import annotations
@@ -25,12 +25,11 @@ from typing import Any
 import torch
 
 import compiler_lab as lab
+from benchmarks import checks
 from benchmarks.workloads import WORKLOADS, Workload
 
 ROUNDS = 5
-ROUND_SECONDS = 0.15
-# The distance from eager, as a share of the result's norm. In bfloat16 most of it is eager's own rounding.
-TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
+ROUND_SECONDS = 0.06
 
 
 @dataclass
@@ -38,7 +37,9 @@ class Result:
     name: str
     milliseconds: dict[str, float] = field(default_factory=dict)
     first_call_seconds: dict[str, float] = field(default_factory=dict)
-    distance: dict[str, float] = field(default_factory=dict)
+    error: dict[str, float] = field(default_factory=dict)
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    device_microseconds: dict[str, dict[str, float]] = field(default_factory=dict)  # By kernel, for one step.
     graphs: int = 0
     kernels: int = 0
     fallbacks: list[str] = field(default_factory=list)
@@ -51,34 +52,49 @@ class Result:
         return theirs / self.milliseconds["lab"]
 
 
-def observe(workload: Workload, fn: Callable[..., Any]) -> torch.Tensor:
-    output = workload.step(fn)
-    return torch.cat(
-        [t.detach().float().flatten() for t in (output, *(x.grad for x in workload.leaves)) if t is not None]
-    )
-
-
-def prepare(name: str, device: str, modes: list[str], result: Result) -> tuple[Workload, dict[str, Any]]:
-    """Compile and check each contender."""
-    workload = WORKLOADS[name](device)
+def prepare(name: str, arguments: argparse.Namespace, result: Result) -> tuple[Workload, dict[str, Any], Any]:
+    """Compile each contender, and ours once more for the check, which runs without dropout."""
+    workload = WORKLOADS[name](arguments.device)
+    workload.autocast &= not arguments.float32
     contenders = {"eager": workload.fn, "lab": lab.compile(workload.fn)}
-    contenders |= {f"torch {mode}": torch.compile(workload.fn, mode=mode) for mode in modes}
-    expected = observe(workload, workload.fn)
+    contenders |= {f"torch {mode}": torch.compile(workload.fn, mode=mode) for mode in arguments.modes}
+    workload.step(workload.fn)
     for contender, fn in list(contenders.items())[1:]:
         started = time.perf_counter()
         workload.step(fn)
-        synchronise(device)
+        synchronise(arguments.device)
         result.first_call_seconds[contender] = time.perf_counter() - started
-        workload.step(fn)
-        result.distance[contender] = float((observe(workload, fn) - expected).norm() / expected.norm())
-
-    report = lab.report_of(contenders["lab"])
+    with checks.without_dropout(workload) as had_dropout:
+        checked = {"eager": workload.fn, "lab": lab.compile(workload.fn)} if had_dropout else contenders
+        workload.step(checked["lab"])
+    for fn in (checked["lab"], contenders["lab"]):
+        report = lab.report_of(fn)
+        if report.errors or not report.kernels:
+            raise RuntimeError(f"Compiler Lab ran it eagerly: {report.errors}")
     result.graphs, result.kernels, result.fallbacks = len(report.graphs), len(report.kernels), list(report.fallbacks)
-    if report.errors or not report.kernels:
-        raise RuntimeError(f"Compiler Lab ran it eagerly: {report.errors}")
-    if not result.distance["lab"] < TOLERANCE[torch.bfloat16 if device == "cuda" else torch.float32]:
-        raise RuntimeError(f"the result is {result.distance['lab']:.2g} away from eager's")
-    return workload, contenders
+    torch.cuda.empty_cache()
+    return workload, contenders, checked
+
+
+def check(workload: Workload, contenders: dict[str, Any], result: Result) -> None:
+    with checks.without_dropout(workload):
+        result.error = checks.errors(workload, contenders)
+    if not checks.is_right(result.error["lab"], result.error["eager"]):
+        raise RuntimeError(f"its error is {result.error['lab']:.2g}, and eager's is {result.error['eager']:.2g}")
+
+
+def profile(workload: Workload, contenders: dict[str, Any], result: Result) -> None:
+    """Each contender's peak memory and device time on the GPU."""
+    for name, fn in contenders.items():
+        for leaf in workload.leaves:
+            leaf.grad = None
+        torch.cuda.reset_peak_memory_stats()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            workload.step(fn)
+            torch.cuda.synchronize()
+        result.peak_bytes[name] = torch.cuda.max_memory_allocated()
+        events = (event for event in profiler.key_averages() if event.device_time_total)
+        result.device_microseconds[name] = {event.key: event.device_time_total for event in events}
 
 
 def synchronise(device: str) -> None:
@@ -107,39 +123,44 @@ def race(workload: Workload, contenders: dict[str, Any], device: str) -> dict[st
     return {name: statistics.median(samples) * 1e3 for name, samples in times.items()}
 
 
-def work(name: str, device: str, modes: list[str], pipe: Connection) -> None:
+def work(name: str, arguments: argparse.Namespace, pipe: Connection) -> None:
     result = Result(name)
     try:
         try:
-            workload, contenders = prepare(name, device, modes, result)
+            workload, contenders, checked = prepare(name, arguments, result)
         finally:
             pipe.send("compiled")
             pipe.recv()
-        result.milliseconds = race(workload, contenders, device)
+        check(workload, checked, result)
+        result.milliseconds = race(workload, contenders, arguments.device)
+        if arguments.device == "cuda":
+            profile(workload, contenders, result)
     except Exception as error:
         traceback.print_exc()
         result.problem = f"{type(error).__name__}: {error}"[:300]
+    torch.cuda.empty_cache()
     pipe.send(result)
 
 
-def run_batch(names: list[str], device: str, modes: list[str], done: Callable[[Result], None]) -> None:
+def run_batch(names: list[str], arguments: argparse.Namespace, done: Callable[[Result], None]) -> None:
     context = multiprocessing.get_context("spawn")
     workers = []
     for name in names:
         ours, theirs = context.Pipe()
-        process = context.Process(target=work, args=(name, device, modes, theirs))
+        process = context.Process(target=work, args=(name, arguments, theirs))
         process.start()
         theirs.close()
         workers.append((name, process, ours))
     for _, _, pipe in workers:
         pipe.poll(None)
-    for name, process, pipe in workers:
+    for name, _, pipe in workers:
         try:
             pipe.recv()
             pipe.send("your turn")
             done(pipe.recv())
         except (EOFError, OSError):
             done(Result(name, problem="its process died"))
+    for _, process, _ in workers:
         process.join()
 
 
@@ -150,7 +171,8 @@ def row(result: Result) -> str:
     compiles = "/".join(f"{seconds:.1f}" for seconds in result.first_call_seconds.values())
     return (
         f"{result.name:28} {times}  speed {result.speed:5.2f}  first call {compiles} s  "
-        f"graphs {result.graphs}  fallbacks {len(result.fallbacks)}  distance {result.distance['lab']:.1e}"
+        f"graphs {result.graphs}  fallbacks {len(result.fallbacks)}  "
+        f"error {result.error['lab']:.1e} (eager {result.error['eager']:.1e})"
     )
 
 
@@ -160,6 +182,7 @@ def main() -> int:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--modes", nargs="+", default=["default"], help="the modes of torch.compile to run against")
     parser.add_argument("--skip", nargs="+", default=[], help="patterns of workloads to leave out")
+    parser.add_argument("--float32", action="store_true", help="train without autocast")
     parser.add_argument("--jobs", type=int, default=1, help="how many workloads compile at once")
     parser.add_argument("--json", type=Path, help="a file for the full results, rewritten after each workload")
     arguments = parser.parse_args()
@@ -179,13 +202,11 @@ def main() -> int:
 
     print(f"torch {torch.__version__} on {arguments.device}. Times are milliseconds per step.", flush=True)
     for start in range(0, len(names), arguments.jobs):
-        run_batch(names[start : start + arguments.jobs], arguments.device, arguments.modes, done)
+        run_batch(names[start : start + arguments.jobs], arguments, done)
     timed = [result for result in results if not result.problem]
     for group in [*dict.fromkeys(result.name.split("/")[0] + "/" for result in timed), ""] if timed else []:
         speeds = [result.speed for result in timed if result.name.startswith(group)]
-        print(
-            f"{group + '*':12} geometric mean of our speed over torch.compile's: {statistics.geometric_mean(speeds):.2f}"
-        )
+        print(f"{group + '*':12} geometric mean of our speed: {statistics.geometric_mean(speeds):.2f}")
     return int(len(timed) < len(results))
 
 

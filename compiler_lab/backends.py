@@ -19,6 +19,7 @@ _BUILT_IN = {
     "eager": (),
     "aot_eager": ("aten", "partition"),
     "prims": ("aten", "prims", "partition"),
+    "cudagraphs": ("aten", "partition"),  # Eager's kernels, recorded and replayed.
 }
 _ALIASES = {"inductor": "lab"}
 _registered: dict[str, Backend] = {}

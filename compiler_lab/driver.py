@@ -13,13 +13,14 @@ from torch.fx import GraphModule
 
 from compiler_lab.autograd.partition import Partition, specialise
 from compiler_lab.compiled import Backward, CompiledGraph
+from compiler_lab.fuse.decisions import Decision
 from compiler_lab.ir.boundary import WRITE_BACK
 from compiler_lab.ir.evaluate import evaluate
 from compiler_lab.ir.graph import Graph, TensorType, Unsupported
 from compiler_lab.options import Options
 from compiler_lab.pipeline import Job, run_passes
 from compiler_lab.prims.calls import Extern
-from compiler_lab.runtime import triton_build
+from compiler_lab.runtime import cuda_graphs, triton_build
 from compiler_lab.runtime.aliasing import unless_overlapping
 from compiler_lab.runtime.executor import Executable
 from compiler_lab.runtime.higher_order import Replayer
@@ -45,7 +46,7 @@ def compile_with_passes(passes: Collection[str], module: GraphModule, options: O
 class _Driver:
     def __init__(self, passes: Collection[str], module: GraphModule, options: Options) -> None:
         self.passes, self.module = set(passes), module
-        self.job = Job(options, own_draws="prims" in passes)
+        self.job = Job(options, lowers="prims" in passes)
         self.compiled = CompiledGraph(module.forward, decisions=self.job.decisions)
 
     def report(self, error: Exception, outcome: str) -> None:
@@ -64,14 +65,39 @@ class _Driver:
         written = [graph.inputs.index(node.args[0]) for node in graph.nodes if node.op is WRITE_BACK]
         if isinstance(result, Partition):
             run, written = self._training(result, run), [*written, *result.joint.updates]
+        if reason := self._recording(graph, isinstance(result, Partition)):
+            run = cuda_graphs.Recorder(run, graph, written, compiled.notes)
+            compiled.decisions.append(
+                Decision("rewritten", cuda_graphs.RULE, (), f"It runs as a CUDA graph: {reason}.")
+            )
         if compiled.executable:
             compiled.executable.whole, compiled.executable.written = run, written
         return unless_overlapping(run, self.module.forward, written, compiled.notes)
 
+    def _recording(self, graph: Graph, trains: bool) -> str | None:
+        """Why to record this graph's launches as a CUDA graph. If there is none, why not goes on record."""
+        options, executable = self.job.options, self.compiled.executable
+        asked = options.mode in ("reduce-overhead", "max-autotune") or options.backend == "cudagraphs"
+        allowed = cuda_graphs.RULE not in options.off and options.mode != "max-autotune-no-cudagraphs"
+        on_gpu = any(isinstance(node.type, TensorType) and node.type.device.type == "cuda" for node in graph.nodes)
+        if not (allowed and on_gpu and (asked or executable)):
+            return None
+        reason = "what it saves for the backward could be overwritten" if trains else cuda_graphs.obstacle(graph)
+        if reason is None:
+            pays, reason = (
+                (True, "that was asked for") if asked or not executable else cuda_graphs.weigh(executable.plan.schedule)
+            )
+            if pays:
+                return reason
+        self.compiled.decisions.append(
+            Decision("not fused", cuda_graphs.RULE, (), f"It is not a CUDA graph: {reason}.")
+        )
+        return None
+
     def _build(self, graph: Graph) -> Executable | None:
         """Generate and build a graph's kernels, if this back end goes that far."""
         compiled = self.compiled
-        for op in (node.op for node in graph.nodes if isinstance(node.op, Extern) and node.op.family != "seed"):
+        for op in (node.op for node in graph.nodes if isinstance(node.op, Extern) and node.op.is_listed):
             (compiled.library_calls if op.family else compiled.fallbacks).append(op.name)
         if not self.passes >= _FOR_EACH_GRAPH:
             return None
@@ -96,7 +122,7 @@ class _Driver:
                     node.type = replace(node.type, strides=value.strides)
         self.job.stages = choose_stages(parts)
         shown = [len(x) for x in (compiled.stages, compiled.kernels, compiled.library_calls, compiled.fallbacks)]
-        replayer = Replayer(parts, self.module.forward, self.job.own_draws)
+        replayer = Replayer(parts, self.module.forward, self.job.lowers)
         compile_backward = partial(self._backward, parts, shown)
         training = Training(parts, forward, compile_backward, self.job.stages, replayer, compiled.notes)
         # Ahead of time, for the likeliest use: where there is a loss, the other outputs are only looked at.

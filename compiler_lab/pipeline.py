@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch import fx
 
+from compiler_lab.autograd import attention
 from compiler_lab.autograd.joint import Joint
 from compiler_lab.autograd.partition import Partition, partition
 from compiler_lab.autograd.trace import trace
@@ -17,12 +18,12 @@ from compiler_lab.compiled import Stage
 from compiler_lab.fuse import schedule, simplify
 from compiler_lab.fuse.decisions import Decision
 from compiler_lab.fuse.steps import Schedule
-from compiler_lab.ir.graph import Graph
+from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.ir.target import Target
 from compiler_lab.ir.verify import verify_graph
 from compiler_lab.options import Options
 from compiler_lab.prims.lower import lower
-from compiler_lab.runtime import plan
+from compiler_lab.runtime import cuda_graphs, plan
 
 
 @dataclass
@@ -31,7 +32,7 @@ class Job:
 
     options: Options
     decisions: list[Decision] = field(default_factory=list)
-    own_draws: bool = True  # Whether random operators use our generator.
+    lowers: bool = True  # If not, tracing keeps to eager's own operators and random numbers.
     joint: Joint | None = None  # Set by the first pass, if anything needs a gradient.
     stages: list[list[int]] = field(default_factory=list)  # In which a backward hands over its gradients.
     may_guard: bool = True  # No longer, once capture has collected the guards.
@@ -49,14 +50,30 @@ class Pass:
     name: str
     title: str
     run: Callable[[Any, Job], Any]
-    verify: Callable[[Any], object] | None
+    verify: Callable[[Any], None] | None
     summary: str
     joint_only: bool = False
 
 
-def _trace(module: GraphModule, job: Job) -> Graph:
-    graph, job.joint = trace(module, job.own_draws)
+def _trace(module: fx.GraphModule, job: Job) -> Graph:
+    def announce(node: fx.Node, reason: str) -> None:
+        job.decisions.append(Decision("rewritten", attention.RULE, (f"fx:{node.name}",), reason))
+
+    simplifies = job.lowers and attention.RULE not in job.options.off
+    graph, job.joint = trace(module, job.lowers, announce if simplifies else None)
     return graph
+
+
+def _lower(graph: Graph, job: Job) -> Graph:
+    def announce(node: Node, reason: str) -> None:
+        job.decisions.append(Decision("rewritten", "registered-decomposition", (node.id,), reason))
+
+    return lower(graph, announce)
+
+
+def _verify_partition(parts: Partition) -> None:
+    verify_graph(parts.forward)
+    verify_graph(parts.backward)
 
 
 def _partition(graph: Graph, job: Job) -> Partition:
@@ -82,7 +99,7 @@ PASSES = (
     Pass(
         "prims",
         "Prims",
-        lambda graph, job: lower(graph),
+        _lower,
         verify_graph,
         "Each operator in a small closed set of primitives, with broadcasts and casts explicit. "
         "Matrix products, convolutions and attention stay whole, as library calls.",
@@ -99,8 +116,8 @@ PASSES = (
         "partition",
         "Saved for backward",
         _partition,
-        lambda parts: (verify_graph(parts.forward), verify_graph(parts.backward)),
-        "The joint graph is cut in two where the fewest bytes cross. What does not cross is recomputed by the backward.",
+        _verify_partition,
+        "The joint graph is cut in two where the fewest bytes cross. The backward recomputes the rest.",
         joint_only=True,
     ),
     Pass(
@@ -108,7 +125,7 @@ PASSES = (
         "Fusion groups",
         lambda graph, job: schedule.fuse(graph, job.target_of, job.options.off, job.decisions),
         schedule.verify_schedule,
-        "Prims that can share a loop form a group, which becomes one kernel. Only what is marked as stored touches memory.",
+        "Prims that can share a loop form a group, which becomes one kernel. Only what is stored touches memory.",
     ),
     Pass(
         "plan",
@@ -119,7 +136,13 @@ PASSES = (
     ),
 )
 
-RULES = (*schedule.RULES, *(rule.name for rule in simplify.RULES if rule.optional), *plan.RULES)
+RULES = (
+    *schedule.RULES,
+    *dict.fromkeys(rule.name for rule in simplify.RULES if rule.optional),
+    *plan.RULES,
+    attention.RULE,
+    cuda_graphs.RULE,
+)
 
 
 def run_passes(names: Collection[str], artifact: Any, job: Job, shown: list[Stage]) -> Any:

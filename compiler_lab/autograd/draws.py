@@ -91,14 +91,14 @@ def _integers(draw: Draw, dtype: torch.dtype, high: Any, low: Any = 0, **unused:
 
 
 # Each takes the operator's arguments by name. It returns None for those that eager should draw, or refuse.
-RECIPES: dict[Any, Callable[..., Any]] = {
-    aten.native_dropout.default: _dropout,
-    **dict.fromkeys((aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor), _bernoulli),
-    **dict.fromkeys((aten.rand.default, aten.rand_like.default, aten.uniform.default), _between),
-    **dict.fromkeys((aten.randn.default, aten.randn_like.default, aten.normal_functional.default), _gaussian),
-    **dict.fromkeys((aten.randint.default, aten.randint.low), _integers),
-    **dict.fromkeys((aten.randint_like.default, aten.randint_like.low_dtype), _integers),
+_OPERATORS: dict[Callable[..., Any], list[Any]] = {
+    _dropout: [aten.native_dropout.default],
+    _bernoulli: [aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor],
+    _between: [aten.rand.default, aten.rand_like.default, aten.uniform.default],
+    _gaussian: [aten.randn.default, aten.randn_like.default, aten.normal_functional.default],
+    _integers: [aten.randint.default, aten.randint.low, aten.randint_like.default, aten.randint_like.low_dtype],
 }
+RECIPES = {op: recipe for recipe, ops in _OPERATORS.items() for op in ops}
 
 
 def drawn(op: Any, named: dict[str, Any], like: Tensor, draw: Draw) -> Any:

@@ -194,12 +194,12 @@ def _survey(tracked: list[Tensor]) -> tuple[list[int], list[int]]:
             continue
         if pending.pop() not in below:
             edges.update(node.next_functions)
-            below[node] = _holds_tensors(type(node)) << len(below)
+            below[node] = _holds_tensors(node.__class__) << len(below)
             for child, _ in node.next_functions:
                 below[node] |= below[child]
     return [below[x.grad_fn] for x in tracked], [n for n, x in enumerate(tracked) if (x.grad_fn, x.output_nr) in edges]
 
 
 @lru_cache(maxsize=1024)
-def _holds_tensors(kind: type) -> bool:
+def _holds_tensors(kind: Any) -> bool:
     return any(name.startswith("_raw_saved_") for name in dir(kind))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Hashable
+from itertools import pairwise
 
 UNCUTTABLE = 1 << 200
 
@@ -40,7 +41,7 @@ class Network:
         while path:
             here = path[-1]
             if here == sink:
-                edges = list(zip(path, path[1:], strict=False))
+                edges = list(pairwise(path))
                 flow = min(room[tail][head] for tail, head in edges)
                 for tail, head in edges:
                     room[tail][head] -= flow

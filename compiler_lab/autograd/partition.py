@@ -42,7 +42,8 @@ class Partition:
         saved = sum(node.type.bytes for node, choice in self.choices if choice.outcome == "saved")
         lines = [Line(f"# The forward keeps {bytes_text(saved)} for the backward.")]
         for node, choice in self.choices:
-            text = f"{choice.outcome}({node.name})  # {type_text(node.type)}, {bytes_text(node.type.bytes)}. {choice.reason}"
+            size = f"{type_text(node.type)}, {bytes_text(node.type.bytes)}"
+            text = f"{choice.outcome}({node.name})  # {size}. {choice.reason}"
             lines.append(Line(text, f"partition:{node.name}", (), (node.id,), (node.origin,)))
         return Listing("python", tuple(lines))
 

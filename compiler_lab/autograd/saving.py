@@ -100,7 +100,7 @@ def _price(
         return _Prices(UNCUTTABLE, _LIBRARY_PASSES * size + 1 if _can_repeat(node) else UNCUTTABLE, 0)
     size = max(node.type.bytes, 1)
     if node.op is boundary.INPUT:
-        return _Prices(size, UNCUTTABLE, 0) if node in by_reference else _Prices(3 * size, UNCUTTABLE, size)
+        return _Prices(size, UNCUTTABLE, 0) if node in by_reference else _Prices(2 * size, UNCUTTABLE, size)
     save = size if node in in_forward or not isinstance(node.op, Prim) else 2 * size
     if not _can_repeat(node):
         recompute = UNCUTTABLE

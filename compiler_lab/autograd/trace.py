@@ -5,11 +5,13 @@ y = torch.nn.functional.linear(x, w).relu_()   ->   t = aten.t(w); mm = aten.mm(
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 
+from compiler_lab.autograd.attention import MaskSimplifier
 from compiler_lab.autograd.joint import Differentiator, Joint
 from compiler_lab.autograd.modes import Modes, without_saved_tensor_hooks
 from compiler_lab.autograd.tracer import Tracer, is_surely_pure, place_of, plain, type_of
@@ -19,13 +21,18 @@ from compiler_lab.ir.symbolic import SizeEnv
 from compiler_lab.proxy import DataDependent, NoMetadata, Proxy
 from compiler_lab.proxy.tensor import tensors_in
 
+Announce = Callable[[fx.Node, str], object]  # Told of each attention that loses its mask, and why.
 
-def trace(module: fx.GraphModule, own_draws: bool) -> tuple[Graph, Joint | None]:
-    """A joint graph if anything needs a gradient. With `own_draws`, random operators become our own."""
+
+def trace(module: fx.GraphModule, own_draws: bool, masks: Announce | None) -> tuple[Graph, Joint | None]:
+    """A joint graph if anything needs a gradient. With `own_draws`, random operators become our own.
+
+    Known masks are simplified only if `masks` is given.
+    """
     env = size_env_of(module)
     while True:
         known = len(env.replacements)
-        traced = _trace_once(module, env, own_draws)
+        traced = _trace_once(module, env, own_draws, masks)
         if len(env.replacements) == known:  # Otherwise early nodes name a symbol that later ones have replaced.
             return traced
 
@@ -40,10 +47,12 @@ def size_env_of(module: fx.GraphModule) -> SizeEnv:
     return SizeEnv()
 
 
-def _trace_once(module: fx.GraphModule, env: SizeEnv, own_draws: bool) -> tuple[Graph, Joint | None]:
+def _trace_once(
+    module: fx.GraphModule, env: SizeEnv, own_draws: bool, masks: Announce | None
+) -> tuple[Graph, Joint | None]:
     *nodes, output = module.graph.nodes
     tracer = Tracer(env, nodes[0].meta["origin"], (), own_draws)
-    differentiator = Differentiator(tracer)
+    differentiator, simplifier = Differentiator(tracer), MaskSimplifier(tracer)
     values: dict[fx.Node, Any] = {}
     entry = Modes.current()
     with entry.restored(), without_saved_tensor_hooks(), torch.autograd.set_detect_anomaly(False):
@@ -52,8 +61,13 @@ def _trace_once(module: fx.GraphModule, env: SizeEnv, own_draws: bool) -> tuple[
             differentiator.note_origin()
             if node.op == "placeholder":
                 values[node] = differentiator.add_input(_add_input(tracer, node), node.meta["example_value"])
-            else:
-                values[node] = _run(tracer, node, values)
+                continue
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            is_attention = node.target is torch.nn.functional.scaled_dot_product_attention
+            if masks and is_attention and (found := simplifier.simplified(args, kwargs)):
+                args, kwargs = (), found[0]
+                masks(node, found[1])
+            values[node] = _run(tracer, node, args, kwargs)
         if Modes.current() != entry:
             raise Unsupported("it leaves the grad mode or autocast changed")
         outputs = list(fx.node.map_arg(output.args[0], values.__getitem__))
@@ -73,8 +87,7 @@ def _add_input(tracer: Tracer, node: fx.Node) -> Any:
         return tracer.add_input(node.name, type_of(example))
 
 
-def _run(tracer: Tracer, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+def _run(tracer: Tracer, node: fx.Node, args: Any, kwargs: Any) -> Any:
     first_new = len(tracer.graph.nodes)
     try:
         with tracer:

@@ -16,7 +16,7 @@ from torch._ops import OpOverload
 
 from compiler_lab.autograd import draws, mutation, views
 from compiler_lab.autograd.views import Memory, Place, Step
-from compiler_lab.ir.boundary import ALIAS, CONSTANT, GETITEM, INPUT, RESULT, WRITE_BACK
+from compiler_lab.ir.boundary import ALIAS, CONSTANT, GETITEM, INPUT, RESULT, SEND, WRITE_BACK
 from compiler_lab.ir.graph import Graph, Node, TensorType, Unsupported, map_arguments
 from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.sizes import hint
@@ -55,6 +55,7 @@ class Tracer(ProxyMode):
         self.memories_read: set[Memory] = set()
         self._inputs: list[Proxy] = []
         self._own_draws, self._streams = own_draws, count()
+        self._sent: dict[tuple[Node, torch.device], Node] = {}
         self._seeds: dict[torch.device, Node] = {}
 
     def emit(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], type_: Any) -> Node:
@@ -120,7 +121,26 @@ class Tracer(ProxyMode):
         return result
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], type_: Any) -> Node:
-        return self.emit(op, map_arguments(self.value_of, args), map_arguments(self.value_of, kwargs), type_)
+        is_on_gpu = isinstance(type_, TensorType) and type_.device.type == "cuda" and op is not aten._to_copy.default
+
+        def operand(value: Any) -> Any:
+            node = self.value_of(value)
+            if (
+                is_on_gpu
+                and isinstance(value, torch.Tensor)
+                and value.is_cpu
+                and value.ndim == 0
+                and _takes_numbers(op)
+            ):
+                return self._on_device(node, type_.device)
+            return node
+
+        return self.emit(op, map_arguments(operand, args), map_arguments(operand, kwargs), type_)
+
+    def _on_device(self, number: Node, device: torch.device) -> Node:
+        if (number, device) not in self._sent:
+            self._sent[number, device] = self.emit(SEND, (number, device), {}, replace(number.type, device=device))
+        return self._sent[number, device]
 
     def _unpack(self, result: Any, node: Node) -> list[tuple[Proxy, Node]]:
         """Each tensor in `result`, with the node that picks it out of `node`."""
@@ -131,7 +151,9 @@ class Tracer(ProxyMode):
             part.label = node.label
         return [pair for item, part in parts for pair in self._unpack(item, part)]
 
-    def _place(self, proxy: Proxy, value: Node, memory: Memory | None = None, path: tuple[Step, ...] = ()) -> None:
+    def _place(
+        self, proxy: torch.Tensor, value: Node, memory: Memory | None = None, path: tuple[Step, ...] = ()
+    ) -> None:
         memory = memory or Memory(value.type, value)
         proxy.place = Place(memory, path, value, memory.value)  # type: ignore[attr-defined]
 
@@ -277,6 +299,12 @@ def place_of(tensor: torch.Tensor) -> Place:
 def is_surely_pure(op: Any) -> bool:
     """Among ATen's operators, only views are known never to fail. Lowering knows more."""
     return is_view(op) or op is aten.reshape.default if isinstance(op, OpOverload) else op.pure
+
+
+def _takes_numbers(op: Any) -> bool:
+    """Whether a CPU tensor of no dimensions may stand among its GPU operands."""
+    others = (aten.where, aten.masked_fill, aten.fill, aten.copy, aten.rsub, aten.floor_divide, aten.index_put)
+    return isinstance(op, OpOverload) and (torch.Tag.pointwise in op.tags or op.overloadpacket in others)
 
 
 def _split_into_steps(op: OpOverload, named: dict[str, Any], pieces: list[Proxy]) -> list[Step]:

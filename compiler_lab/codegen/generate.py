@@ -97,7 +97,7 @@ def _name(loop: Loop) -> str:
 def _structure(loop: Loop, shared: Mapping[Buffer, Buffer]) -> Any:
     """All of a loop that shows in its code, but for names."""
     buffers = {buffer: number for number, buffer in enumerate(loop.buffers())}
-    numbers = {scalar: number for number, scalar in enumerate(loop.scalars)}
+    numbers: dict[Scalar | None, int] = {scalar: number for number, scalar in enumerate(loop.scalars)}
 
     def detail(value: Any) -> Any:
         return buffers[value] if isinstance(value, Buffer) else repr(value)

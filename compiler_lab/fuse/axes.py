@@ -12,8 +12,9 @@ from dataclasses import dataclass
 
 from compiler_lab.fuse.steps import Group
 from compiler_lab.ir import sizes
-from compiler_lab.ir.loops import average_step, axis, dot, extent, row_major, volume
-from compiler_lab.ir.sizes import Atom, Expr, Size, hint
+from compiler_lab.ir.loops import average_step, axis, dot, extent, row_major
+from compiler_lab.ir.sizes import Atom, Size, hint
+from compiler_lab.prims.structure import scan
 
 
 @dataclass
@@ -98,34 +99,26 @@ def _refine(a: Sequence[Atom], b: Sequence[Atom]) -> list[_Piece] | None:
 
 def without_divisions(group: Group) -> Group:
     """Split each axis that an index divides, as after a reshape: `i // 64` and `i % 64` become two axes."""
-    while group.members[0].node.op.name != "scan" and (found := next(_divided_axes(group), None)):
+    while group.members[0].node.op is not scan and (found := next(_divided_axes(group), None)):
         old, size = found
         values: dict[Atom, Size] = {}
-        families = []
-        for letter, family in (("i", group.outer), ("r", group.reduced)):
-            families.append(new := [])  # type: ignore[var-annotated]
+        renamed: dict[str, list[Atom]] = {"i": [], "r": []}
+        for (letter, new), family in zip(renamed.items(), (group.outer, group.reduced), strict=True):
             for x in family:
                 lengths = [extent(x) // size, size] if x == old else [extent(x)]
                 parts = [axis(f"{letter}{len(new) + n}", length) for n, length in enumerate(lengths)]
                 values[x] = _joined(parts)
                 new.extend(parts)
-        group = group.renumbered(families[0], families[1], values)
+        group = group.renumbered(renamed["i"], renamed["r"], values)
     return group
 
 
 def _divided_axes(group: Group) -> Iterator[tuple[Atom, Size]]:
     every = {*group.outer, *group.reduced}
-    pending = sorted((i for indices in group.elements.values() for i in indices if isinstance(i, Expr)), key=repr)
-    while pending and hint(volume(every)):
-        for atom in (atom for monomial in pending.pop().terms for atom in monomial if atom.kind in ("//", "%")):
-            dividend, divisor = atom.args
-            if isinstance(dividend, Expr):
-                pending.append(dividend)
-                for monomial, coefficient in dividend.terms.items():
-                    if (
-                        len(monomial) == 1
-                        and monomial[0] in every
-                        and (size := sizes.exact_quotient(divisor, coefficient))
-                    ):
-                        if hint(size) > 1 and sizes.exact_quotient(extent(monomial[0]), size) not in (None, 1):
-                            yield monomial[0], size
+    indices = sorted((index for indices in group.elements.values() for index in indices), key=repr)
+    for division in (atom for index in indices for atom in sizes.atoms_in(index) if atom.kind in ("//", "%")):
+        dividend, divisor = division.args
+        for monomial, coefficient in sizes.terms_of(dividend).items():
+            size = sizes.exact_quotient(divisor, coefficient) if len(monomial) == 1 and monomial[0] in every else None
+            if size and hint(size) > 1 and sizes.exact_quotient(extent(monomial[0]), size) not in (None, 1):
+                yield monomial[0], size

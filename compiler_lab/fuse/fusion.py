@@ -30,11 +30,10 @@ _MOST_SIBLINGS_TRIED = 8
 
 def fuse_nests(steps: list[Step], target_of: Callable[[Any], Target], log: list[Decision]) -> list[Step]:
     order = Dependences(steps)
-    offers = _sharing_buffers(steps, order) + _tiny_and_alike(steps, order, target_of)
     refusals: dict[frozenset[Step], Decision] = {}
-    merged_any = True
-    while merged_any:  # One merge can clear the way for another that was refused.
-        merged_any = False
+
+    def accept_any(offers: list[tuple[int, int]]) -> bool:
+        before = len(order.steps)
         for offer in offers:
             first, second = sorted(map(order.owner, offer))
             pair = frozenset((order.steps[first], order.steps[second]))
@@ -43,9 +42,14 @@ def fuse_nests(steps: list[Step], target_of: Callable[[Any], Target], log: list[
                 if merged:
                     order.merge(first, second, merged)
                     log.append(decision)
-                    merged_any = True
                 else:
                     refusals[pair] = decision
+        return len(order.steps) < before
+
+    offers = _sharing_buffers(steps, order)
+    while accept_any(offers):  # One merge can clear the way for another that was refused.
+        pass
+    accept_any(_tiny_and_alike(order, target_of))
     final = set(order.steps.values())
     log += [decision for pair, decision in refusals.items() if pair <= final]
     return order.in_order()
@@ -67,13 +71,15 @@ def _sharing_buffers(steps: list[Step], order: Dependences) -> list[tuple[int, i
     return sorted(gains, key=lambda pair: -gains[pair])
 
 
-def _tiny_and_alike(steps: list[Step], order: Dependences, target_of: Callable[[Any], Target]) -> list[tuple[int, int]]:
-    """Only nests that wait for nothing are batched, so that batching never delays anything."""
+def _tiny_and_alike(order: Dependences, target_of: Callable[[Any], Target]) -> list[tuple[int, int]]:
+    """Only groups that wait for the same steps are batched, so that batching never delays anything."""
     alike: dict[Any, list[int]] = defaultdict(list)
-    for position, step in enumerate(steps):
-        if isinstance(step, Group) and not step.reduced and not any(order.writers[buffer] for buffer in step.reads):
-            if hint(volume(step.outer)) * 64 < target_of(step.device).launch_bytes:
-                alike[step.device, volume(step.outer)].append(position)
+    for position, step in order.steps.items():
+        if isinstance(step, Group):
+            shape = (volume(step.outer), volume(step.reduced))
+            if hint(shape[0] * shape[1]) * 4 < target_of(step.device).launch_bytes:
+                company = step.members[0].buffer if _is_one_element(step) else order.waits_for(position)
+                alike[step.device, shape, company].append(position)
     return [pair for positions in alike.values() for pair in pairwise(positions)]
 
 
@@ -114,9 +120,6 @@ def merge(a: Group, b: Group) -> tuple[Group, str, int] | str:
     shared = [buffer for buffer in shared if a.elements[buffer] & b.elements[buffer]]
     if meeting and not passed and not shared:
         return f"they read different elements of {meeting}, so no traffic is saved"
-    if not passed and hint(volume((*a.outer, *a.reduced))) > 1 << 12 and bool(a.reduced) != bool(b.reduced):
-        if hint(volume(a.outer)) < 8:
-            return "the reduction has too few rows to share the other's work among processors"
 
     elements = {
         buffer: a.elements.get(buffer, set()) | b.elements.get(buffer, set()) for buffer in a.elements | b.elements
@@ -133,6 +136,8 @@ def merge(a: Group, b: Group) -> tuple[Group, str, int] | str:
 def _forbidden(a: Group, b: Group) -> str | None:
     if a.device != b.device:
         return "they run on different devices"
+    if _is_one_element(a) != _is_one_element(b):
+        return "single elements of a concat are written together, so that the kernels before them stay alike"
     if any(member.role == "scatter" for member in (*a.members, *b.members)):
         return "a scatter writes to places that depend on data, so it runs alone"
     if any(member.role == "part" and member.buffer in b.elements for member in a.members):
@@ -140,6 +145,10 @@ def _forbidden(a: Group, b: Group) -> str | None:
     if len(a.members) + len(b.members) > _MOST_MEMBERS or len({*a.elements, *b.elements}) > _MOST_BUFFERS:
         return f"a kernel computes at most {_MOST_MEMBERS} stored values, from at most {_MOST_BUFFERS} buffers"
     return None
+
+
+def _is_one_element(group: Group) -> bool:
+    return group.members[0].role == "part" and not group.outer
 
 
 def _element(group: Group, buffer: Buffer | None) -> Size:

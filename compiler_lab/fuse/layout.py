@@ -66,7 +66,7 @@ def following_reads(shape: Sequence[Size], at: Sequence[Size], reads: Sequence[R
 
 
 def convolutions_to_turn(graph: Graph) -> set[Node]:
-    """Those to run channels-last, which is what the libraries' fast kernels take. One alone does not repay the copies."""
+    """Those to run channels-last, as the libraries' fast kernels want. One alone does not repay the copies."""
     found = {
         node
         for node in graph.nodes

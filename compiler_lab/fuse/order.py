@@ -39,6 +39,9 @@ class Dependences:
             position = self._merged_into[position]
         return position
 
+    def waits_for(self, position: int) -> frozenset[int]:
+        return frozenset(self._before[position])
+
     def between(self, first: int, second: int) -> Step | None:
         """A step that needs `first` and that `second` needs."""
         for position in sorted(self._before[second]):
@@ -70,7 +73,7 @@ class Dependences:
         done: dict[int, None] = {}
         stack: list[tuple[int, Iterator[int]]] = [(-1, iter(sorted(self.steps)))]
         while stack:
-            position, waits_for = stack[-1]
+            _, waits_for = stack[-1]
             if (earlier := next((other for other in waits_for if other not in done), None)) is not None:
                 stack.append((earlier, iter(sorted(self._before[earlier]))))
             else:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from compiler_lab.fuse.axes import describe
-from compiler_lab.fuse.steps import Call, Group, Schedule, Step
+from compiler_lab.fuse.steps import Call, Group, Schedule
+from compiler_lab.fuse.work import traffic
 from compiler_lab.ir.listing import Line, Listing
-from compiler_lab.ir.loops import Buffer, volume
+from compiler_lab.ir.loops import Buffer
 from compiler_lab.ir.printer import bytes_text, node_text
-from compiler_lab.ir.sizes import hint
 
 
 def print_schedule(schedule: Schedule) -> Listing:
@@ -19,15 +19,6 @@ def print_schedule(schedule: Schedule) -> Listing:
         for buffer in step.writes:
             writers.setdefault(buffer, []).append(step.id)
     return Listing("python", tuple(lines))
-
-
-def traffic(step: Step) -> int:
-    """The fewest bytes that a step can move."""
-    if isinstance(step, Call):
-        return sum(buffer.type.bytes for buffer in (*step.reads, *step.writes))
-    points = hint(volume((*step.outer, *step.reduced)))
-    visits = [(buffer, len(step.elements.get(buffer, [0]))) for buffer in (*step.reads, *step.stored)]
-    return sum(min(buffer.type.bytes, points * times * buffer.type.dtype.itemsize) for buffer, times in visits)
 
 
 def _group_lines(group: Group, inputs: tuple[str, ...]) -> list[Line]:

@@ -9,13 +9,16 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from compiler_lab.fuse import reductions
+import torch
+
+from compiler_lab.fuse import products, reductions
 from compiler_lab.fuse.decisions import Decision
 from compiler_lab.ir import boundary
 from compiler_lab.ir.graph import Graph, Node, map_arguments
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
-from compiler_lab.prims.builder import Builder, Value
+from compiler_lab.prims.builder import PRIMS, Builder, Prim, Value
+from compiler_lab.prims.elementwise import Elementwise
 
 TargetOf = Callable[[Any], Target]
 
@@ -29,7 +32,33 @@ class Rule:
     optional: bool = True
 
 
+def _before_broadcast(op: Elementwise, target: Target, *operands: Any) -> Value | None:
+    tensors = [x for x in operands if isinstance(x, Value)]
+    if (
+        not all(x.op is s.broadcast for x in tensors)
+        or s.common_shape(x.args[0].shape for x in tensors) == tensors[0].shape
+    ):
+        return None
+    return s.broadcast_to(op(*(x.args[0] if isinstance(x, Value) else x for x in operands)), tensors[0].shape)
+
+
+def _cast_before_broadcast(op: Prim, target: Target, x: Value, dtype: Any) -> Value | None:
+    return s.broadcast_to(op(x.args[0], dtype), x.shape) if x.op is s.broadcast else None
+
+
+_HOISTED = "Its operands only repeat smaller ones, so it is computed on those and its result is repeated."
+
 RULES = (
+    Rule(
+        "hoist-from-broadcast", [p for p in PRIMS.values() if isinstance(p, Elementwise)], _before_broadcast, _HOISTED
+    ),
+    Rule("hoist-from-broadcast", (s.cast, s.narrow), _cast_before_broadcast, _HOISTED),
+    Rule(
+        "pad-products",
+        (torch.ops.aten.mm.default, torch.ops.aten.addmm.default),
+        products.pad,
+        "Its operands are padded with zeros to a multiple of 8, which the fast tensor-core kernels need.",
+    ),
     Rule(
         "split-reduction",
         (s.reduce, s.deviation),
@@ -48,6 +77,10 @@ RULES = (
 
 def simplify(prims: Graph, target_of: TargetOf, off: Collection[str], decisions: list[Decision]) -> Graph:
     values: dict[Node, Value] = {}
+    rules: dict[Any, list[Rule]] = {}
+    for rule in RULES:
+        for op in rule.ops if rule.name not in off else ():
+            rules.setdefault(op, []).append(rule)
 
     def rewritten(arguments: Any) -> Any:
         return map_arguments(lambda item: values[item] if isinstance(item, Node) else item, arguments)
@@ -56,12 +89,10 @@ def simplify(prims: Graph, target_of: TargetOf, off: Collection[str], decisions:
         for node in prims.nodes:
             builder.at(node)
             args, kwargs = rewritten(node.args), rewritten(node.kwargs)
-            for rule in RULES:
-                if node.op in rule.ops and rule.name not in off:
-                    value = rule.rewrite(node.op, target_of(node.type.device), *args)
-                    if value is not None:
-                        decisions.append(Decision("rewritten", rule.name, (node.id,), rule.reason))
-                        break
+            for rule in rules.get(getattr(node.op, "target", node.op), ()) if not kwargs else ():
+                if (value := rule.rewrite(node.op, target_of(node.type.device), *args)) is not None:
+                    decisions.append(Decision("rewritten", rule.name, (node.id,), rule.reason))
+                    break
             else:
                 value = builder.emit(node.op, args, kwargs, node.type, share=node.op is not boundary.INPUT)
             builder.adopt(value, node.label)

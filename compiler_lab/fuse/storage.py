@@ -51,9 +51,10 @@ def choose_stored(graph: Graph, target_of: Callable[[Any], Target], fusion: bool
     for node in graph.nodes:
         if isinstance(node.op, Prim) and node.op is not s.check:
             cost = costs[node] = _cost(node, costs)
-            if not _must_store(node, demands[node], cost, fusion):
-                if node.op in s.VIEWS or not _pays_to_store(node, demands[node], cost, target_of, log):
-                    continue
+            if not _must_store(node, demands[node], cost, fusion) and (
+                node.op in s.VIEWS or not _pays_to_store(node, demands[node], cost, target_of, log)
+            ):
+                continue
             stored.add(node)
         costs[node] = _Cost(sources={node: None})
     return stored
@@ -79,7 +80,13 @@ def _demands(graph: Graph) -> dict[Node, _Demand]:
 def _cost(node: Node, costs: dict[Node, _Cost]) -> _Cost:
     operands = [costs[operand] for operand in dict.fromkeys(node.inputs)]
     times = max(hint(node.args[0].type.numel) // max(hint(node.type.numel), 1), 1) if node.op is s.reduce else 1
-    own = node.op.cost if isinstance(node.op, Elementwise) else 0 if node.op in (*s.VIEWS, s.full, s.narrow) else 1
+    own = (
+        node.op.cost
+        if isinstance(node.op, Elementwise)
+        else 0
+        if node.op in (*s.VIEWS, s.full, s.iota, s.narrow)
+        else 1
+    )
     return _Cost(
         times * (own + sum(cost.operations for cost in operands)),
         times * (1 + sum(cost.prims for cost in operands)),
@@ -110,7 +117,7 @@ def _pays_to_store(
     target = target_of(node.type.device)
     passes = min(demand.elements / numel, demand.consumers)  # A broadcast is served by the cache.
     read = sum(min(hint(source.type.numel), numel) * source.type.dtype.itemsize for source in cost.sources)
-    recomputing = (passes - 1) * read + (demand.elements - numel) * cost.operations / target.operations_per_byte
+    recomputing = (passes - 1) * read + (demand.elements - numel) * (cost.operations - 1) / target.operations_per_byte
     storing = (1 + passes) * node.type.bytes + (target.launch_bytes if demand.consumers == 1 else 0)
     reason = (
         f"Each element of {node.name} is needed {demand.elements / numel:.3g} times. Storing it costs as much as "

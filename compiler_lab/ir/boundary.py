@@ -40,6 +40,8 @@ def overwrite(target: Tensor, value: Tensor) -> None:
 INPUT = Op("input", lambda: None)
 CONSTANT = Op("constant", lambda tensor: tensor)
 GETITEM = Op("getitem", operator.getitem)
+# send(number, device): a CPU tensor of no dimensions on a GPU. It travels as an argument, so nothing waits.
+SEND = Op("send", lambda number, device: torch.full((), number.item(), dtype=number.dtype, device=device))
 
 # result(value, strides): new memory that holds the value, for the caller to keep.
 RESULT = Op("result", copy_with_strides, pure=False)

@@ -12,7 +12,7 @@ import torch
 from torch._ops import OpOverload
 
 from compiler_lab.autograd.draws import SEED
-from compiler_lab.ir.boundary import with_strides
+from compiler_lab.ir.boundary import SEND, with_strides
 from compiler_lab.ir.graph import Op, map_arguments
 from compiler_lab.ir.printer import op_name
 from compiler_lab.ir.sizes import Size
@@ -36,6 +36,7 @@ _FAMILIES = {
     "_thnn_fused_gru_cell _thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell_backward",
 }
 LIBRARY = {f"aten::{name}": family for family, names in _FAMILIES.items() for name in names.split()}
+_OUR_OWN = {SEED: "seed", SEND: "send"}  # These prepare a kernel's operands. They are neither of the two.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,11 +45,17 @@ class Extern(Op):
     family: str  # Empty for a fallback.
     operand_strides: tuple[tuple[Size, ...], ...]  # Eager's, for each tensor argument in order.
 
+    @property
+    def is_listed(self) -> bool:
+        return self.family not in _OUR_OWN.values()
+
 
 @lru_cache(maxsize=4096)
 def extern(op: OpOverload | Op, operand_strides: tuple[tuple[Size, ...], ...]) -> Extern:
     target = op if isinstance(op, OpOverload) else op.reference
-    family = LIBRARY.get(op._schema.name, "") if isinstance(op, OpOverload) else "seed" if op is SEED else ""
+    family = LIBRARY.get(op._schema.name, "") if isinstance(op, OpOverload) else _OUR_OWN.get(op, "")
+    if op_name(op) == "compiler_lab.user_kernel":
+        family = "user's kernel"
 
     def reference(*args: Any, **kwargs: Any) -> Any:
         position = count()

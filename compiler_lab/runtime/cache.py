@@ -80,5 +80,5 @@ def _why_unsafe(root: Path) -> str | None:
 def _temporary_root(refused: Path, reason: str) -> Path:
     warnings.warn(f"Compiler Lab is not using the cache folder {refused}: {reason}.", stacklevel=2)
     root, owner = Path(tempfile.mkdtemp(prefix="compiler-lab-")), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(root, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(root, ignore_errors=True) if os.getpid() == owner else None)
     return root

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any, TypeAlias
 
 import torch
@@ -185,19 +186,25 @@ class _Memory:
             buffer, position = value.buffer, self.first.get(value.buffer, -1)
             if position < safe_from or self.last.get(target, 0) > position or {target, buffer} & self.pinned:
                 continue
-            step = steps[position]
-            if buffer.role == "scratch" and buffer not in self.donors and value == View.whole(buffer):
-                if isinstance(step, Group) and _can_overwrite(self.loops[step], target, buffer):
-                    self._donate(target, buffer, overwrites=True)
+            loop = self.loops.get(steps[position])  # type: ignore[arg-type]
+            is_whole = buffer.role == "scratch" and buffer not in self.donors and value == View.whole(buffer)
+            if loop and is_whole and _can_overwrite(loop, target, buffer):
+                self._donate(target, buffer, overwrites=True)
 
     def _overwrite_operands(self) -> None:
+        """Only floats, since timing runs a kernel on its own results, and an index must stay in range."""
         for position, step in enumerate(self.schedule.steps):
-            for buffer in self.born[position] if isinstance(step, Group) else ():
-                for operand in self.dying[position]:
-                    is_free = operand not in self.donated and operand not in self.pinned and buffer not in self.donors
-                    if is_free and operand.type.dtype.is_floating_point and self.first[operand] < position:
-                        if _can_overwrite(self.loops[step], operand, buffer):  # type: ignore[index]
-                            self._donate(operand, buffer, overwrites=True)
+            if not isinstance(step, Group):
+                continue
+            spent = [x for x in self.dying[position] if x not in self.pinned and self.first[x] < position]
+            for buffer, operand in product(self.born[position], spent):
+                is_free = operand not in self.donated and buffer not in self.donors
+                if (
+                    is_free
+                    and operand.type.dtype.is_floating_point
+                    and _can_overwrite(self.loops[step], operand, buffer)
+                ):
+                    self._donate(operand, buffer, overwrites=True)
 
     def _reuse_dead(self) -> None:
         live = [0] * len(self.schedule.steps)

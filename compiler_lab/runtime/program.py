@@ -153,9 +153,6 @@ class _Printer:
         geometry = f"{self._value(view.shape)}, {self._value(view.strides)}"
         if view == View.whole(buffer):
             return name
-        if view.offset == 0 and (view.shape[::-1], view.strides[::-1]) == (buffer.type.shape, buffer.strides):
-            if len(view.shape) == 2 and buffer.role != "input":
-                return f"{name}.t()"
         return f"view_of({name}, {geometry}, {self._value(view.offset)})"
 
     def _operand(self, view: View) -> str:

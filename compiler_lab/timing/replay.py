@@ -12,12 +12,9 @@ from typing import Any, Literal
 import torch
 
 from compiler_lab.compiled import CompiledGraph
-from compiler_lab.fuse.printer import traffic
-from compiler_lab.fuse.steps import Call, Step
+from compiler_lab.fuse.steps import Call
+from compiler_lab.fuse.work import flops, traffic
 from compiler_lab.ir.boundary import copy_with_strides
-from compiler_lab.ir.loops import volume
-from compiler_lab.ir.sizes import hint, product
-from compiler_lab.prims.elementwise import Elementwise
 from compiler_lab.runtime.executor import Executable
 from compiler_lab.runtime.plan import Launch
 from compiler_lab.timing.clock import sample
@@ -75,7 +72,7 @@ def _steps(executable: Executable, inputs: Sequence[Any], device: torch.device) 
             if key not in known:
                 known[key] = sample(action, device)
         name, kind = (work.kernel.name, "kernel") if isinstance(work, Launch) else _describe(work)
-        yield Timing(step.id, name, kind, *known[key], traffic(step), _flops(step))  # type: ignore[arg-type]
+        yield Timing(step.id, name, kind, *known[key], traffic(step), flops(step))  # type: ignore[arg-type]
 
 
 def _forward_and_backward(run: Callable[..., Sequence[Any]], inputs: Sequence[Any], executable: Executable) -> None:
@@ -124,14 +121,3 @@ def _call_key(call: Call) -> Any:
         tuple(operand.type for operand in call.node.inputs),
         call.node.op.operand_strides,
     )
-
-
-def _flops(step: Step) -> int:
-    if not isinstance(step, Call):
-        return hint(volume((*step.outer, *step.reduced))) * sum(isinstance(node.op, Elementwise) for node in step.nodes)
-    node = step.node
-    if node.op.target is torch.ops.aten.convolution.default and not node.args[6]:
-        return 2 * hint(node.type.numel * product(node.args[1].shape[1:]))
-    if node.op.name in ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm"):
-        return 2 * hint(node.type.numel * node.inputs[-1].shape[-2])
-    return 0

@@ -140,7 +140,7 @@ def test_with_no_compiler_the_stages_still_show(monkeypatch):
 
 
 def test_a_fault_in_a_pass_costs_only_speed(monkeypatch):
-    monkeypatch.setattr(pipeline, "lower", lambda graph: 1 / 0)
+    monkeypatch.setattr(pipeline, "lower", lambda *args: 1 / 0)
     x = torch.zeros(3)
     with pytest.warns(UserWarning, match="ZeroDivisionError"):
         report = lab.explain(lambda x: x.add_(1) * 2)(x)

@@ -63,7 +63,8 @@ def attention(q, k, v):
 
 PROGRAMS = {
     "pointwise": (lambda x, y: (x.sin() * y).sigmoid() / (1 + y * y), [(4, 7), (7,)]),
-    "activations": (lambda x: F.gelu(x) + F.gelu(x, approximate="tanh") + F.silu(x) + F.relu6(x) + F.leaky_relu(x), [(50,)]),
+    "activations": (lambda x: F.gelu(x) + F.gelu(x, approximate="tanh") + F.silu(x), [(50,)]),
+    "rectifiers": (lambda x: F.relu6(x * 5) + F.leaky_relu(x), [(50,)]),
     "softmax": (lambda x: x.softmax(0) + x.log_softmax(1), [(12, 20)]),
     "layer norm": (lambda x, w, b: F.layer_norm(x, (24,), w, b), [(3, 5, 24), (24,), (24,)]),
     "group norm": (lambda x, w, b: F.group_norm(x, 2, w, b), [(3, 4, 5, 5), (4,), (4,)]),

@@ -1,0 +1,111 @@
+"""What only a GPU has: CUDA graphs, streams, host scalars, and the rewrites for its libraries."""
+
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+
+import compiler_lab as lab
+from compiler_lab.api import history_of
+from tests.compiler.engine import assert_same, listing
+
+gpu = pytest.mark.gpu
+
+
+def rules_fired(compiled):
+    return {decision.rule for decision in compiled.decisions if decision.outcome == "rewritten"}
+
+
+@pytest.mark.parametrize("hides", ["nothing", "the future", "the past"])
+def test_a_mask_made_from_sizes_is_dropped_where_it_can_be(engine, hides):
+    def fn(q):
+        at = torch.arange(q.shape[2], device=q.device)
+        mask = {"nothing": at[:, None] + at >= 0, "the future": at[:, None] >= at, "the past": at[:, None] <= at}[hides]
+        return F.scaled_dot_product_attention(q * 2, q, q, mask)
+
+    assert ("known-mask" in rules_fired(engine.check(fn, randn(2, 2, 16, 8)))) == (hides != "the past")
+
+
+def test_a_misaligned_product_is_padded(engine):
+    inputs = [(randn(shape) / 20).bfloat16() for shape in ((384, 387), (389, 387), (389,))]
+    compiled = engine.check(lambda x, w, b: F.linear(x, w, b) + 1, *inputs, tolerance=0.02)
+    assert ("bf16[384, 392] = aten.addmm" in listing(compiled, "simplify")) == (engine.language == "triton")
+
+
+def small_network():
+    torch.manual_seed(0)
+    return nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(32, 32), nn.GELU()))).cuda()
+
+
+def recorder(fast):
+    (segment,) = history_of(fast).segments
+    assert not segment.compiled.errors and not segment.compiled.notes and "cuda-graphs" in rules_fired(segment.compiled)
+    return segment.compiled.executable.whole if segment.compiled.executable else segment.compiled.run
+
+
+@gpu
+@pytest.mark.parametrize("backend", ["lab", "cudagraphs"])
+@torch.no_grad()
+def test_a_cuda_graph_overwrites_no_result_and_follows_its_weights(backend):
+    model = small_network()
+    fast, inputs = lab.compile(model, backend=backend), [randn(4, 32, device="cuda") for _ in range(6)]
+    for change in (lambda: None, lambda: model[0].weight.data.mul_(2), lambda: model.cpu().cuda().apply(move)):
+        change()
+        assert_same([fast(x) for x in inputs], [model(x) for x in inputs])
+    assert recorder(fast).replays >= 12
+
+
+def move(module):
+    for parameter in module.parameters(recurse=False):
+        parameter.data = parameter.data.clone()
+
+
+@gpu
+@torch.no_grad()
+def test_a_cuda_graph_keeps_writes_aliases_and_random_numbers():
+    def fn(state, x):
+        state.add_(x)
+        y = state.sin()
+        return y, y[1:], x[::2], state, torch.rand_like(x)
+
+    fast, state, noises = lab.compile(fn, mode="reduce-overhead"), torch.zeros(8, device="cuda"), []
+    inputs = [torch.ones(8, device="cuda") for _ in range(6)]
+    for step, x in enumerate(inputs, 1):
+        version = state._version
+        y, tail, view, same, noise = fast(state, x)
+        assert_same(y, torch.full_like(y, step).sin())
+        assert same is state and state._version > version
+        assert (view.data_ptr(), tail.data_ptr()) == (x.data_ptr(), y.data_ptr() + 4)
+        noises.append(tuple(noise.tolist()))
+    assert len(set(noises)) == 6 and recorder(fast).replays == 4
+
+
+@gpu
+def test_other_streams_and_threads():
+    model, results = small_network(), []
+    fast, x = lab.compile(model), randn(4, 32, device="cuda")
+
+    @torch.no_grad()
+    def work():
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            outputs = [fast(x) for _ in range(8)]
+        stream.synchronize()
+        results.extend(outputs)
+
+    torch.cuda.synchronize()
+    for _ in range(2):
+        (thread := threading.Thread(target=work)).start()
+        thread.join()
+    assert_same(results, [model(x).detach()] * 16)
+    assert recorder(fast).replays
+
+
+@gpu
+def test_a_cpu_scalar_joins_a_gpu_kernel():
+    fast, x = lab.compile(lambda x, scale: (x * scale).sin() + scale), randn(100, device="cuda")
+    for scale in (torch.tensor(2.0), torch.tensor(3.0)):
+        assert_same(fast(x, scale), (x * scale).sin() + scale)
+    report = lab.report_of(fast)
+    assert len(report.kernels) == 1 and not report.fallbacks and not report.errors
