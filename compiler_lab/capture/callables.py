@@ -76,6 +76,7 @@ def compiled_module(module: nn.Module, program: Program) -> nn.Module:
     forward = inspect.getattr_static(cls, "forward").__get__(module, cls)  # Not one that is put on the instance later.
     parts = {"__call__": compiled_function(module, program), "forward": compiled_function(forward, program)}
     subclass._compiled.__set__(face, parts)  # type: ignore[attr-defined]
+    program.module = weakref.ref(face)
     return face  # type: ignore[no-any-return]
 
 

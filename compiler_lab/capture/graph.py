@@ -10,7 +10,7 @@ from __future__ import annotations
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, reduce
@@ -21,6 +21,7 @@ from torch import fx
 from torch._ops import OpOverload
 
 from compiler_lab.capture.breaks import Unsupported, is_library
+from compiler_lab.capture.guards import IS
 from compiler_lab.capture.sources import Source
 from compiler_lab.capture.values import Varying
 from compiler_lab.ir.origin import Origin
@@ -94,10 +95,10 @@ class Watcher(ProxyMode):
         written = [args[position] if position < len(args) else kwargs.get(name) for position, name in traits.writes]
         if "batch_norm" in op.__name__ and len(args) > 5 and True in [arg for arg in args[5:6] if type(arg) is bool]:
             written = list(args[3:5])  # In training it updates the running statistics, and its schema does not say so.
+        targets = [tensor for tensor in tensors_in(written) if isinstance(tensor, Proxy)] if written else []
         if traits.can_fail or (traits.divides and not any(t.is_floating_point() for t in tensors_in(args))):
             self.risks += 1
-            self.written_before_risk.update(self.writes)
-        targets = [tensor for tensor in tensors_in(written) if isinstance(tensor, Proxy)] if written else []
+            self.written_before_risk.update(self.writes, (tensor.memory for tensor in targets))
         before = [(tensor.shape, tensor.stride()) for tensor in targets]
         result = super().dispatch(op, args, kwargs)
         if traits.random:
@@ -117,6 +118,7 @@ class Recorder:
         self.vm = vm
         self.fx = fx.Graph()
         self.is_muted = False
+        self.gate: Callable[[Any], Any] | None = None  # Inside a branch of torch.cond, each operand passes through it.
         self.count = 0  # Of tensor operations.
         self.tensors: dict[int, Input] = {}  # By the proxy's id.
         self.placeholders: list[Input] = []
@@ -179,6 +181,10 @@ class Recorder:
         yield
         self.is_muted = before
 
+    def results(self) -> set[int]:
+        """The ids of the proxies that nodes have given so far."""
+        return set(self._nodes)
+
     def memories(self) -> Iterator[object]:
         """Of all the tensors so far."""
         yield from (given.example.memory for given in self.tensors.values())
@@ -239,6 +245,20 @@ class Recorder:
         """An effect will read `proxy` after the graph has run. If the graph goes on to write to it, break."""
         self.mode.frozen.setdefault(proxy.memory, otherwise)
 
+    def check_unchanged(self) -> None:
+        """Two inputs have proxies of their own even if they share memory, so that takes a look at the real ones."""
+        read = [given for given in self.tensors.values() if given.example.memory in self.mode.frozen]
+        written = [given for given in self.tensors.values() if given.example.memory in self.mode.writes]
+        for given in read:
+            others = [other for other in written if other is not given]
+            if _overlaps(given.value, *(other.value for other in others)):
+                raise self.mode.frozen[given.example.memory]
+            if others:
+                label = f"overlaps({given.source}, the inputs that are written)"
+                self.vm.guards.add(
+                    IS, Source.call(_overlaps, given.source, *(o.source for o in others), label=label), False
+                )
+
     def finish(self, outputs: list[Proxy]) -> fx.GraphModule:
         for holder in self._holders.values():  # A later stage must be able to read every symbol that it may meet.
             if not isinstance(holder, Input):
@@ -250,6 +270,11 @@ class Recorder:
             if given.node and type(given.example) is Proxy and given.example.requires_grad != given.value.requires_grad:
                 given.node.meta["example_value"] = Proxy(Meta.of(given.example), self.mode)  # As it was on entry.
         return fx.GraphModule({}, self.fx)
+
+
+def _overlaps(tensor: torch.Tensor, *others: torch.Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return any(other.untyped_storage() is storage for other in others)
 
 
 def identifier(label: str) -> str:

@@ -29,6 +29,7 @@ EQUALS = Check("{0} is {1} or {same}({0}, {1})", "{0} == {1}", lambda value: val
 MATCHES = Check("{0} == {1}", "{0} == {1}", lambda value: value)  # For values whose type is beyond doubt.
 SHAPE = Check("{1} == {0}", "{0} == {1}", tuple)
 LENGTH = Check("len({0}) == {1}", "len({0}) == {1}", len)
+EMPTY = Check("not {0}", "{0} are empty")
 HAS = Check("{1} in {0}", "{1} in {0}")
 LACKS = Check("{1} not in {0}", "{1} not in {0}")
 HOLDS = Check("{0}", "{0}")  # A condition on sizes. What is expected is the sizes as they were, for messages.
@@ -48,6 +49,7 @@ class Guard(NamedTuple):
 
 
 class Failure(NamedTuple):
+    passed: int  # How many guards held before this one.
     guard: Guard
     value: Any  # What the guard's source holds now,
     operands: tuple[Any, ...] = ()  # and the values that it is computed from.
@@ -88,14 +90,14 @@ class Guards:
     def first_failure(self, inputs: Sequence[Source], values: Sequence[Any]) -> Failure | None:
         """The slow way through, one guard at a time, to say why a segment did not fit."""
         known = dict(zip(inputs, values, strict=True))
-        for guard in self:
+        for passed, guard in enumerate(self):
             test = Source(guard.check.test.replace("{same}", "{2}"), (guard.source, guard.expected, same), "")
             try:
                 if not evaluate(test, known):
                     parts = guard.source.operands if guard.check is HOLDS else ()
-                    return Failure(guard, known[guard.source], tuple(evaluate(part, known) for part in parts))
+                    return Failure(passed, guard, known[guard.source], tuple(evaluate(part, known) for part in parts))
             except Exception:
-                return Failure(Guard(HOLDS, Source.input(guard.texts()[0])), None)
+                return Failure(passed, Guard(HOLDS, Source.input(guard.texts()[0])), None)
         return None
 
     def executor(self, inputs: Sequence[Source], wanted: Iterable[Source]) -> Callable[..., tuple[Any, ...] | None]:

@@ -57,7 +57,10 @@ class Inputs:
         known = len(vm.sizes.env.names)
         proxy = vm.graph.mode.from_real(tensor, label, self._dynamic_dims(tensor, source))
         vm.guards.add(IS, source.attribute("dtype"), tensor.dtype)
-        vm.guards.add(MATCHES, source.attribute("device"), tensor.device)
+        if tensor.is_cpu:  # Much quicker than making a device to compare.
+            vm.guards.add(IS, source.attribute("is_cpu"), True)
+        else:
+            vm.guards.add(MATCHES, source.attribute("device"), tensor.device)
         vm.guards.add(IS, source.attribute("requires_grad"), tensor.requires_grad)
         vm.guards.add(IS, source.attribute("is_conj()" if tensor.is_complex() else "is_neg()"), False)
         if tensor.requires_grad and not tensor.is_leaf:
@@ -87,13 +90,17 @@ class Inputs:
         is_buffer = any(type(table) is Source and table.label.endswith("._buffers") for table in source.operands)
         if dynamic and not is_buffer:
             return list(range(len(shape)))
-        key = f"{source.label}.shape"
-        before = self.vm.point.seen.get(key)
-        if type(before) is list and len(before) == len(shape):
-            self.vm.point.seen[key] = [old if old == new else None for old, new in zip(before, shape, strict=True)]
-        else:
-            self.vm.point.seen[key] = list(shape)
-        return marked + [dim for dim, size in enumerate(self.vm.point.seen[key]) if size is None]
+        point, key = self.vm.point, f"{source.label}.shape"
+        before = point.seen.get(key)
+        if type(before) is not list or len(before) != len(shape):
+            # A new tensor, such as a cache that the last call filled, may have a size that is known to vary.
+            before = [None if size in point.varied_sizes and not is_buffer else size for size in shape]
+            if point.is_driven and 0 < len(shape) <= 2 and not (is_buffer or tensor.is_floating_point()):
+                before[-1] = None
+        point.seen[key] = [old if old == new else None for old, new in zip(before, shape, strict=True)]
+        varying = [dim for dim, size in enumerate(point.seen[key]) if size is None]
+        point.varied_sizes.update(shape[dim] for dim in varying if shape[dim] > 1 and point.is_driven)
+        return marked + varying
 
     def _guard_geometry(self, proxy: Proxy, source: Source, symbols: list[Any]) -> None:
         guards, sizes = self.vm.guards, self.vm.sizes

@@ -88,6 +88,7 @@ class Outside:
         self.records: dict[int, Record] = {}
         self.effects: list[Effect] = []
         self.compared: set[type] = set()  # Types whose instances were told apart by identity.
+        self.wrote_entries = False  # To any outside dictionary.
         self.overlay_reads = 0  # Of objects that have been written to.
         self._values: dict[Source, Any] = {}
         self._class_dicts: dict[type, Any] = {}
@@ -297,7 +298,7 @@ class Outside:
         else:
             write(self.contents(mapping), *args)
         if record is not None:
-            record.written = True
+            record.written = self.wrote_entries = True
             self.effects.append(effect or Effect(write, (mapping, *args)))
 
     def length(self, container: Any) -> int:

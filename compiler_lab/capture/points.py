@@ -59,6 +59,9 @@ class Point:
     resumes: Break | None = None
     entries: list[Entry] = field(default_factory=list)  # Newest first.
     closed: bool = False  # Nothing more is compiled from here.
+    # A module that one of its own methods calls, as `generate` does, is about to see sequences of many lengths.
+    is_driven: bool = False
+    varied_sizes: set[int] = field(default_factory=set)  # The values that those lengths have had.
     seen: dict[str, Any] = field(default_factory=dict)  # By a source's label: its last value or shape, or VARIES.
 
     def key(self) -> Any:

@@ -52,6 +52,7 @@ class Program:
         self.options, self.history, self.varying = options, history, varying
         self.starts: dict[tuple[int, int], tuple[Point, int]] = {}
         self.points: dict[Any, Point] = {}
+        self.module: weakref.ref[nn.Module] | None = None  # The compiled module, if it is one.
         self.catcher = hook.Catcher(self.enter, self.note)
         _programs.add(self)
 
@@ -153,6 +154,7 @@ class Program:
                     reason = f"This runs under {found}, which must see each operator."
                     self._abandon(point, Unsupported(reason, "Call the compiled function outside it."))
                 elif self._may_compile(point, state):
+                    point.is_driven |= point.is_start and self._is_called_by_its_module()
                     point.entries.insert(0, compile_segment(self, point, state))
                     return True
         except Passed as passed:
@@ -167,22 +169,30 @@ class Program:
             self._report_fault(point, fault)
         return False
 
+    def _is_called_by_its_module(self) -> bool:
+        """Whether the call comes from another method of the module that was compiled."""
+        frame = next((frame for frame, _ in traceback.walk_stack(None) if not breaks.is_hidden(frame.f_code)), None)
+        if self.module is None or frame is None or not frame.f_code.co_argcount:
+            return False
+        return frame.f_locals.get(frame.f_code.co_varnames[0]) is self.module()
+
     def _may_compile(self, point: Point, state: Sequence[Any]) -> bool:
         """Record why the segments so far do not fit, and count that against the limit."""
         if not point.entries:
             return True
         failures = [entry.guards.first_failure(entry.inputs, state) for entry in point.entries]
         span = breaks.users_span(point.spans())
+        nearest = max(filter(None, failures), key=lambda failure: failure.passed, default="its guards changed")
         point.entries[:] = [
             entry for entry, failure in zip(point.entries, failures, strict=True) if not _is_redefinition(failure)
         ]
         if len(point.entries) < (limit := RECOMPILE_LIMIT if point.is_start else RESUME_LIMIT):
-            self.history.recompiles.append(Recompile(span.function, span.filename, span.line, str(failures[0])))
+            self.history.recompiles.append(Recompile(span.function, span.filename, span.line, str(nearest)))
             return True
         point.closed = True
         self._warn(
             f"{span.function} ({span.filename}:{span.line}) has reached the limit of {limit} compiles, "
-            f"most recently because {failures[0]}. Calls that fit none of them run eagerly. "
+            f"most recently because {nearest}. Calls that fit none of them run eagerly. "
             "Pass what keeps changing as a tensor, or keep it fixed."
         )
         return False

@@ -147,6 +147,7 @@ class Rewriter:
         return NULL if issubclass(type(real), torch.Tensor) and not is_parameter else value
 
     def _check_loose_ends(self) -> None:
+        self.vm.graph.check_unchanged()
         for still_held in filter(None, self.vm.locks.values()):
             raise still_held[0]
         for generator in self.vm.generators:

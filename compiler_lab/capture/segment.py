@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from compiler_lab.autograd.modes import without_saved_tensor_hooks
 from compiler_lab.backends import compile_graph
 from compiler_lab.capture import breaks
 from compiler_lab.capture.breaks import GraphBreakError, Unsupported
@@ -40,7 +41,8 @@ def compile_segment(program: Program, point: Point, state: Sequence[Any]) -> Ent
         vm = Interpreter(point, program.options, guards, stop)
         try:
             try:
-                rewriter = _interpret(vm, program, state, inputs)
+                with without_saved_tensor_hooks():
+                    rewriter = _interpret(vm, program, state, inputs)
             finally:
                 vm.ambient.restore()
             return _finish(vm, rewriter, program, state, inputs, started)

@@ -36,8 +36,17 @@ _ON_OWN_DEVICE = _packets("_softmax _log_softmax _safe_softmax native_batch_norm
 def applies(op: OpOverload, args: tuple[Any, ...]) -> bool:
     if torch.Tag.nondeterministic_seeded in op.tags or any(argument.is_out for argument in op._schema.arguments):
         return False
+    if any(map(_has_tied_strides, tensors_in(args))):
+        return False
     packet = op.overloadpacket
     return bool(tensors_in(args)) and (_broadcasts(op) or packet in _SIZE_KEEPING or packet in _ON_OWN_DEVICE)
+
+
+def _has_tied_strides(x: torch.Tensor) -> bool:
+    """As overlapping windows may. Eager then orders the result's strides by the real sizes."""
+    steps = zip(x.stride(), x.shape, strict=True)
+    moving = [step for stride, size in steps if (step := hint(size_of(stride))) and hint(size_of(size)) > 1]
+    return len(set(moving)) < len(moving)
 
 
 def _broadcasts(op: OpOverload) -> bool:

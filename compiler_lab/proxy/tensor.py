@@ -72,20 +72,6 @@ class Proxy(torch.Tensor):
         mode = next(t.mode for t in tensors_in((args, kwargs)) if isinstance(t, Proxy))
         return mode.__torch_dispatch__(op, types, args, kwargs)
 
-    def fix_sizes(self) -> None:
-        """Guard each symbolic size and stride to keep the value that it has now, and hold plain ints instead."""
-        meta = Meta.of(self)
-        if any(isinstance(number, torch.SymInt) for number in (*meta.shape, *meta.strides, meta.offset)):
-            self.set_geometry(
-                Meta(
-                    tuple(map(int, meta.shape)),
-                    tuple(map(int, meta.strides)),
-                    meta.dtype,
-                    meta.device,
-                    int(meta.offset),
-                )
-            )
-
     def set_geometry(self, meta: Meta) -> None:
         """Change the shape and strides in place, as `unsqueeze_` does."""
         with torch._C._DisableTorchDispatch(), torch._C._PreserveDispatchKeyGuard(), torch.no_grad():

@@ -185,6 +185,18 @@ def test_printing_a_tensor_that_is_overwritten_later_is_a_break():
     assert len(graphs(fast)) == 2
 
 
+def test_a_value_is_read_before_a_write_to_an_input_that_overlaps():
+    def f(x, y):
+        before = x.item()
+        y.add_(1)
+        return before
+
+    fast, store = compiled(f), ramp(2)
+    assert (fast(ramp(1), ramp(2)), reasons(fast)) == (1, [])
+    assert fast(store[:1], store) == 1
+    assert len(graphs(fast)) == 2
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_warning_that_is_an_error_stops_what_follows():
     def f(x):

@@ -64,3 +64,17 @@ def test_random_programs(first):
     results = [random_programs.check(seed) for seed in range(first, first + 100)]
     assert [problem for problem, _ in results if problem] == []
     assert all(ran for _, ran in results)
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_generation_compiles_the_prompt_and_the_step(cache):
+    pytest.importorskip("transformers")
+    model, _, _ = zoo.ZOO["hf/GPT2LMHeadModel"]()
+    fast = compiled(model)
+    for length in (7, 12):
+        prompt = torch.randint(5, 100, (1, length))
+        options = {"attention_mask": torch.ones_like(prompt), "cache_implementation": cache, "pad_token_id": 0}
+        options |= {"max_length": 20, "min_length": 20, "do_sample": False}
+        assert torch.equal(fast.generate(prompt, **options), model.generate(prompt, **options))
+    assert reasons(fast) == []
+    assert [segment.calls for segment in graphs(fast)] == [2, 19]

@@ -189,8 +189,20 @@ def test_cond():
         assert same(fast(ramp(2), pred), ramp(2).sin() if pred else ramp(2).sqrt()) is None
     assert len(graphs(fast)) == 2
     x = torch.tensor([-1.0], requires_grad=True)
-    compiled(f)(x, torch.tensor(True)).backward()
+    fast(x, torch.tensor(True)).backward()
     assert same(x.grad, x.detach().cos()) is None  # The branch not taken would have made it NaN.
+
+
+def test_one_hot_checks_its_classes():
+    fast = agrees(lambda x: F.one_hot(x.t(), 3), torch.tensor([[0, 2], [1, 1]]))
+    with pytest.raises(RuntimeError, match="smaller than num_classes"):
+        fast(torch.tensor([[0, 3], [1, 1]]))
+
+
+def test_an_operator_that_takes_no_symbolic_sizes_fixes_them():
+    lstm = nn.LSTM(4, 2)
+    with torch.no_grad():
+        agrees(lambda x: lstm(x)[0] * 2, ramp(5, 3, 4), dynamic=True)
 
 
 def test_is_compiling_is_true_and_noted():

@@ -107,7 +107,9 @@ def _super(vm: Interpreter, *args: Any) -> Any:
         contents, first = CellType.__dict__["cell_contents"], vm.seen(frame.slots[0])
         cls = vm.outside.field(vm.seen(frame.slots[names.index("__class__")]), contents)
         args = cls, vm.outside.field(first, contents) if names[0] in code.co_cellvars else first
-    return vm.native(super, *args) if len(args) == 2 and vm.type_of(args[1]) is type(args[1]) else UNHANDLED
+    if len(args) != 2 or vm.type_of(args[1]) is not type(args[1]):
+        raise Unsupported("This form of super() cannot be captured, so the rest runs as plain Python.", kind="eager")
+    return vm.native(super, *args)
 
 
 def _alternatives(classes: Any) -> Any:

@@ -1,18 +1,16 @@
-"""The ways in which users extend PyTorch: custom operators, `autograd.Function` and `torch.cond`."""
+"""The ways in which users extend PyTorch: custom operators and `autograd.Function`."""
 
 from __future__ import annotations
 
-import operator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._library.custom_ops import CustomOpDef
 
-from compiler_lab.capture import ambient, polyfills
-from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture import ambient
 from compiler_lab.capture.graph import identifier
-from compiler_lab.capture.semantics import attributes, data, iteration, tensors
-from compiler_lab.capture.semantics.registry import handles, means
+from compiler_lab.capture.semantics import attributes, data
+from compiler_lab.capture.semantics.registry import handles
 from compiler_lab.proxy import NoMetadata, Proxy
 
 if TYPE_CHECKING:
@@ -111,34 +109,3 @@ def _as_node(cls: Any, traceable: bool) -> Any:
     apply.__name__ = apply.__qualname__ = identifier(cls.__name__)
     apply.__module__ = "autograd"
     return apply
-
-
-means(("torch._higher_order_ops.associative_scan", "associative_scan"), polyfills.associative_scan)
-
-
-@handles(("torch._higher_order_ops.cond", "cond"))
-def _cond(vm: Interpreter, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
-    """Where it is harmless to compute both branches, select between them. Otherwise it is a branch like any other."""
-    if type(pred) is not Proxy:
-        return vm.dispatch(polyfills.choose_branch, pred, true_fn, false_fn, operands)
-    mode, operands = vm.graph.mode, iteration.items(vm, operands)
-    before = mode.risks, mode.writes.total(), mode.random_on.total(), len(vm.outside.effects)
-    results = [vm.call(branch, *operands) for branch in (true_fn, false_fn)]
-    if before != (mode.risks, mode.writes.total(), mode.random_on.total(), len(vm.outside.effects)):
-        raise Unsupported("A branch of this torch.cond writes, draws random numbers or may fail.", _COND_HINT)
-    return _select(
-        vm, tensors.call_operator(vm, "reshape", (tensors.call_operator(vm, "bool", (pred,), {}), ()), {}), *results
-    )
-
-
-_COND_HINT = "Both branches must give tensors of the same shapes and types, with no effects, to stay in the graph."
-
-
-def _select(vm: Interpreter, pred: Proxy, first: Any, second: Any) -> Any:
-    if type(first) in (tuple, list) and type(first) is type(second) and len(first) == len(second):
-        return type(first)(_select(vm, pred, a, b) for a, b in zip(first, second, strict=True))
-    if type(first) is not Proxy or type(second) is not Proxy or first.requires_grad or second.requires_grad:
-        raise Unsupported("The results of this torch.cond need gradients, or are not tensors.", _COND_HINT)
-    if first.dtype != second.dtype or not vm.call(operator.eq, first.shape, second.shape):
-        raise Unsupported("The branches of this torch.cond give different shapes or types.", _COND_HINT)
-    return tensors.call_operator(vm, torch.where, (pred, first, second), {})

@@ -74,7 +74,8 @@ def call_builtin(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> 
 def _call_method(vm: Interpreter, method: Any, args: Args, kwargs: Kwargs) -> Any:
     result = _try_method(vm, method, args, kwargs) if args else UNHANDLED
     if result is UNHANDLED:
-        raise refuse(method)
+        is_class = args and issubclass(type(args[0]), type) and method.__name__ == "__call__"
+        raise Unsupported(f"This makes a {args[0].__name__}, which is written in C.") if is_class else refuse(method)
     return result
 
 

@@ -14,6 +14,7 @@ from compiler_lab.capture import ambient, assertions
 from compiler_lab.capture.ambient import Setting
 from compiler_lab.capture.breaks import Unsupported, users_span
 from compiler_lab.capture.frames import Frame
+from compiler_lab.capture.guards import EMPTY
 from compiler_lab.capture.outside import Effect
 from compiler_lab.capture.semantics import attributes, data, iteration
 from compiler_lab.capture.semantics.registry import always, handles
@@ -32,9 +33,7 @@ GLOBAL_HOOKS = tuple(f"_global{name}" for name in HOOKS)
 @handles(nn.Module.__call__)
 def _call_module(vm: Interpreter, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     outside = vm.outside
-    own, shared = outside.namespace(module), outside.namespace(modules)
-    tables = [outside.entry(own, name) for name in HOOKS] + [outside.entry(shared, name) for name in GLOBAL_HOOKS]
-    if any(table is MISSING or outside.length(table) for table in tables):
+    if not (_all_empty(vm, module, HOOKS) and _all_empty(vm, modules, GLOBAL_HOOKS)):
         result = vm.dispatch(vm.call(getattr, module, "_call_impl"), *args, **kwargs)
     elif attributes.lookup(vm, type(module), "_call_impl") is nn.Module._call_impl:
         result = vm.dispatch(vm.call(getattr, module, "forward"), *args, **kwargs)
@@ -43,6 +42,18 @@ def _call_module(vm: Interpreter, module: nn.Module, /, *args: Any, **kwargs: An
     if type(result) is Frame and (record := outside.record(module)):
         result.module = record.source.label
     return result
+
+
+def _all_empty(vm: Interpreter, owner: Any, names: tuple[str, ...]) -> bool:
+    """Whether these tables of hooks are empty. Until the program has written to some dictionary, one guard says so."""
+    namespace = vm.outside.namespace(owner)
+    record = vm.outside.record(namespace)
+    if record and not vm.outside.wrote_entries and not any(namespace.get(name, True) for name in names):
+        code = " or ".join(f"{{0}}[{name!r}]" for name in names)
+        vm.guards.add(EMPTY, record.source.part(code, f"{(record.source.prefix or '').rstrip('.')}'s hooks"))
+        return True
+    tables = [vm.outside.entry(namespace, name) for name in names]
+    return not any(table is MISSING or vm.outside.length(table) for table in tables)
 
 
 @handles(nn.Module.__getattr__)

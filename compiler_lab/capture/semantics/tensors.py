@@ -17,11 +17,11 @@ from compiler_lab.capture import assertions
 from compiler_lab.capture.breaks import KEEP_A_TENSOR, MOVE_IT, USE_A_MASK, USE_WHERE, Unsupported
 from compiler_lab.capture.guards import MATCHES
 from compiler_lab.capture.inputs import why_opaque
-from compiler_lab.capture.semantics.registry import calls
+from compiler_lab.capture.semantics.registry import calls, handles
 from compiler_lab.capture.sizes import settled
 from compiler_lab.capture.values import NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Varying, is_literal, words
 from compiler_lab.proxy import DataDependent, NoMetadata, Proxy
-from compiler_lab.proxy.tensor import map_leaves, tensors_in
+from compiler_lab.proxy.tensor import Meta, map_leaves, tensors_in
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
@@ -55,7 +55,7 @@ _REFUSALS = {  # What a method does and what to do about it, for those that cann
 }
 _REFUSED = {name: refusal for refusal, names in _REFUSALS.items() for name in words(names)}
 _OPERATOR_MODULES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
-_PYTHON_OPERATOR_MODULES = ("torch.nn.functional", "torch.functional", "torch._lowrank")
+_PYTHON_OPERATOR_MODULES = ("torch.nn.functional", "torch.functional", "torch._lowrank", "torch.masked._ops")
 _PYTHON_METHODS = {
     id(method): name
     for name, method in vars(torch.Tensor).items()
@@ -202,7 +202,10 @@ def call_operator(vm: Interpreter, target: Any, args: Args, kwargs: Kwargs) -> A
         args, kwargs = operand(vm, args), {key: operand(vm, value) for key, value in kwargs.items()}
     except _NotAnOperand as error:
         raise _cannot_take(vm, name, error.args[0]) from None
-    _check_special_cases(vm, name, args, kwargs)
+    if vm.graph.gate is not None:
+        args, kwargs = map_leaves(vm.graph.gate, (args, kwargs))
+    if name in _PRECAUTIONS:
+        _PRECAUTIONS[name](vm, name, args, kwargs)
     if name not in _METADATA or name == "type":
         vm.ambient.before_operator()
     dispatched = vm.graph.mode.dispatched
@@ -220,47 +223,86 @@ def call_operator(vm: Interpreter, target: Any, args: Args, kwargs: Kwargs) -> A
     return list(result) if type(result) is list else result
 
 
-def _run(vm: Interpreter, function: Any, name: str, args: Args, kwargs: Kwargs, retry: bool = True) -> Any:
+def _run(vm: Interpreter, function: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
     try:
-        return vm.graph.mode.call(function, args, kwargs)
+        try:
+            return vm.graph.mode.call(function, args, kwargs)
+        except (RuntimeError, TypeError, NotImplementedError):
+            if not vm.sizes.env.names:
+                raise
+        return _run_with_fixed_sizes(vm, function, args, kwargs)
     except DataDependent as error:
-        if "scalar" in str(error) or "equal" in str(error) or "close" in str(error):
-            raise Unsupported(
-                f"{name} needs the values of a tensor, which are unknown during capture.", KEEP_A_TENSOR
-            ) from None
+        if any(word in str(error) for word in ("scalar", "equal", "close")):
+            reason = f"{name} needs the values of a tensor, which are unknown during capture."
+            raise Unsupported(reason, KEEP_A_TENSOR) from None
         raise Unsupported(f"The shape that {name} gives depends on tensor values.", USE_A_MASK) from None
     except NoMetadata as error:
         hint = "If it is a custom operator, describe its result with torch.library.register_fake."
         raise Unsupported(f"What {error} returns cannot be told without running it.", hint) from None
     except Exception as error:
-        if retry and vm.sizes.env.names:  # Some of PyTorch's C++ takes no symbolic sizes.
-            args, kwargs = map_leaves(_with_fixed_sizes, (args, kwargs))
-            return _run(vm, function, name, args, kwargs, retry=False)
-        reason = f"{name} fails on these shapes and types: {' '.join(str(error).split())[:200]}"
+        reason = f"{name} fails on these shapes and types: {str(error).strip().partition(chr(10))[0][:200]}"
         raise Unsupported(reason, "If it works when run eagerly, it stays outside the graph.", "fails") from None
 
 
-def _with_fixed_sizes(value: Any) -> Any:
-    if type(value) is Proxy:
-        value.fix_sizes()
-    return int(value) if type(value) is torch.SymInt else value
+def _run_with_fixed_sizes(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Some of PyTorch's C++ takes no symbolic sizes. It gets twins of its arguments, whose sizes guards fix."""
+    originals: dict[int, Any] = {}
+
+    def twin(value: Any) -> Any:
+        if type(value) is not Proxy:
+            return vm.sizes.fix(value)
+        shape, strides, offset = map_leaves(int, (tuple(value.shape), value.stride(), value.storage_offset()))
+        fixed = Proxy(Meta(shape, strides, value.dtype, value.device, offset), value.mode, value.memory)
+        fixed = vm.inputs.differentiable(fixed) if value.requires_grad else fixed
+        originals[id(fixed)] = value
+        return fixed
+
+    twins = map_leaves(twin, (args, kwargs))
+    result = vm.graph.mode.call(function, *twins)
+    return originals.get(id(result), result)
 
 
-def _check_special_cases(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -> None:
-    if name in ("tensor", "as_tensor", "asarray", "new_tensor", "new"):
-        if tensors_in([arg for arg in (*args, *kwargs.values()) if type(arg) in (list, tuple)]):
-            raise Unsupported(f"{name} reads the values of the tensors in a list.", "Use torch.stack.")
-    elif name.startswith("as_strided") and (len(args) > 3 or "storage_offset" in kwargs):
-        for given in vm.graph.tensors.values():  # A proxy for an input always starts at the start of its storage.
-            if given.example.memory is args[0].memory:
-                if given.value.storage_offset():
-                    raise Unsupported(
-                        "as_strided is given an offset into the storage of an input that is itself a view."
-                    )
-                vm.guards.add(MATCHES, given.source.attribute("storage_offset()"), 0)
-    elif name in ("scaled_dot_product_attention", "multi_head_attention_forward"):
-        for kernel in ("flash", "mem_efficient", "math", "cudnn"):
-            vm.outside.query(getattr(torch._C, f"_get_{kernel}_sdp_enabled"))
+# What some operations need first.
+
+
+def _refuse_nested_tensors(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -> None:
+    if tensors_in([arg for arg in (*args, *kwargs.values()) if type(arg) in (list, tuple)]):
+        raise Unsupported(f"{name} reads the values of the tensors in a list.", "Use torch.stack.")
+
+
+def _guard_offset(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -> None:
+    """A proxy for an input always starts at the start of its storage."""
+    for given in vm.graph.tensors.values() if len(args) > 3 or "storage_offset" in kwargs else ():
+        if given.example.memory is args[0].memory:
+            if given.value.storage_offset():
+                raise Unsupported(f"{name} is given an offset into the storage of an input that is itself a view.")
+            vm.guards.add(MATCHES, given.source.attribute("storage_offset()"), 0)
+
+
+def _guard_attention_kernels(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -> None:
+    for kernel in ("flash", "mem_efficient", "math", "cudnn"):
+        vm.outside.query(getattr(torch._C, f"_get_{kernel}_sdp_enabled"))
+
+
+_PRECAUTIONS = {
+    **dict.fromkeys(words("tensor as_tensor asarray new_tensor new"), _refuse_nested_tensors),
+    **dict.fromkeys(words("as_strided as_strided_"), _guard_offset),
+    **dict.fromkeys(words("scaled_dot_product_attention multi_head_attention_forward"), _guard_attention_kernels),
+}
+
+
+@handles(torch.nn.functional.one_hot)
+def _one_hot(vm: Interpreter, tensor: Any, num_classes: Any = -1) -> Any:
+    """On anything but a real tensor, PyTorch does not check the classes."""
+    if type(tensor) is not Proxy or not vm.truth(vm.call(operator.gt, num_classes, 0)):
+        raise Unsupported("The shape that one_hot gives depends on tensor values.", "Pass num_classes.")
+    if tensor.device.type == "cpu":
+        assertions.check(vm, vm.call(_are_classes, tensor, num_classes), True)
+    return call_operator(vm, torch.nn.functional.one_hot, (vm.call(torch.Tensor.contiguous, tensor), num_classes), {})
+
+
+def _are_classes(tensor: torch.Tensor, count: int) -> torch.Tensor:
+    return ((tensor >= 0) & (tensor < count)).all()
 
 
 def operand(vm: Interpreter, value: Any) -> Any:
