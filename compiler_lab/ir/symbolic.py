@@ -386,8 +386,17 @@ class FloatNode(_Node):
         number = self.number
         return FloatNode(self.env, (-number[0], number[1]) if isinstance(number, tuple) else -number)
 
+    def mul(self, other: FloatNode) -> FloatNode:
+        """A size times a short binary fraction, such as a scale of 2.0 or 0.5, is exact, so it stays symbolic."""
+        for size, scale in ((self.number, other.number), (other.number, self.number)):
+            if isinstance(size, tuple) and size[1] == 1 and isinstance(scale, float) and abs(scale) < 1024:
+                numerator, denominator = scale.as_integer_ratio()
+                if denominator <= 1024:
+                    return FloatNode(self.env, (size[0] * numerator, denominator))
+        return self.wrap_float(self.value() * other.value())
+
     pos = sym_float
-    add, sub, mul, mod = map(_on_values, (operator.add, operator.sub, operator.mul, operator.mod))
+    add, sub, mod = map(_on_values, (operator.add, operator.sub, operator.mod))
     truediv = float_truediv = _on_values(operator.truediv)
     pow = float_pow = _on_values(operator.pow)
     eq, ne, ge, lt = map(_on_values, (operator.eq, operator.ne, operator.ge, operator.lt))

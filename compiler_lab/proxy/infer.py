@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch._ops import OpOverload
 
-from compiler_lab.proxy import library, miniature, rehearsal, rules
+from compiler_lab.proxy import extra_rules, library, miniature, rehearsal, rules
 from compiler_lab.proxy.tensor import DataDependent, Meta, NoMetadata, map_leaves, tensors_in
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 
-_RULES = rules.RULES | library.RULES
+_RULES = rules.RULES | extra_rules.RULES | library.RULES
 _CROSS_DEVICE = (aten.copy_, aten.copy, aten._to_copy, aten.index, aten.index_put, aten.index_put_)
 
 

@@ -50,9 +50,9 @@ def copy(out: TensorType, target: Value, source: Any, non_blocking: bool = False
 def arange(out: TensorType, *bounds: Any, **options: Any) -> Value:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     steps = s.iota(out.shape[0], out.device)
-    if isinstance(start, float) or isinstance(step, float):
-        if not out.dtype.is_floating_point:
-            raise NoLowering
+    if not out.dtype.is_floating_point:  # Eager drops the fractions first.
+        start, step = (int(x) if isinstance(x, float) else x for x in (start, step))
+    elif isinstance(start, float) or isinstance(step, float):
         steps = s.cast(steps, torch.float64 if out.device.type == "cpu" else e.computed_in(out.dtype))
     steps = steps if step == 1 else steps * step
     return to(steps if start == 0 else steps + start, out.dtype)  # type: ignore[no-any-return]

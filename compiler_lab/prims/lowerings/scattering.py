@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -140,6 +141,17 @@ def index_add(out: TensorType, x: Value, dim: int, index: Value, source: Value, 
 @lowers(aten.index_fill)
 def index_fill(out: TensorType, x: Value, dim: int, index: Value, value: Any) -> Value:
     return write_rows(out, x, dim, checked(index, at_least_1d(x).shape[dim], wraps=True), value)
+
+
+@lowers(aten.histc)
+def histc(out: TensorType, x: Value, bins: int = 100, min: Any = 0, max: Any = 0) -> Value:
+    if x.type.numel == 0 or min == max or x.dtype in (torch.float16, torch.bfloat16):  # Equal limits mean the data's.
+        raise NoLowering
+    x = flat(x if x.dtype.is_floating_point else to(x, torch.int64))
+    scaled = (x - min) * bins
+    at = to(scaled / (max - min), torch.int64) if x.dtype.is_floating_point else e.quotient(scaled, max - min)
+    inside = to((x >= min) & (x <= max), torch.int64)
+    return scattered(filled(0, replace(out, dtype=torch.int64)), [at], inside, "sum")
 
 
 @lowers(aten._embedding_bag_forward_only)

@@ -1,0 +1,46 @@
+"""Functions of PyTorch whose C++ works out sizes as plain integers, done again so that symbolic ones stay symbolic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+_KERNELS = {
+    **{("nearest", rank): getattr(aten, f"upsample_nearest{rank}d") for rank in (1, 2, 3)},
+    **{("nearest-exact", rank): getattr(aten, f"_upsample_nearest_exact{rank}d") for rank in (1, 2, 3)},
+    ("linear", 1): aten.upsample_linear1d,
+    ("bilinear", 2): aten.upsample_bilinear2d,
+    ("bicubic", 2): aten.upsample_bicubic2d,
+    ("trilinear", 3): aten.upsample_trilinear3d,
+}
+
+
+def interpolate(
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.interpolate`, which also gets every case that is unusual or wrong."""
+    rank, is_nearest = input.ndim - 2, mode.startswith("nearest")
+    given = scale_factor if size is None else size
+    numbers = list(given) if isinstance(given, Sequence) else [given] * rank
+    kinds = (int, float) if size is None else (int, torch.SymInt)
+    is_usual = (mode, rank) in _KERNELS and not (recompute_scale_factor or antialias) and len(numbers) == rank
+    is_usual &= all(type(number) in kinds for number in numbers) and (size is None or scale_factor is None)
+    if not is_usual or (is_nearest and align_corners is not None) or torch.are_deterministic_algorithms_enabled():
+        settings = (size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+        return torch.nn.functional.interpolate(input, *settings)
+    scales = [float(number) for number in numbers] if size is None else []
+    shape = [math.floor(old * scale) for old, scale in zip(input.shape[2:], scales, strict=True)] if scales else numbers
+    result: Tensor = _KERNELS[mode, rank].default(input, shape, *([] if is_nearest else [bool(align_corners)]), *scales)
+    return result

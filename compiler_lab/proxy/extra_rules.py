@@ -1,0 +1,75 @@
+"""Metadata rules for operators whose meta kernels would turn a symbolic size into a constant. See `rules`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiler_lab.proxy import rules
+from compiler_lab.proxy.tensor import Meta, dense_strides
+
+aten = torch.ops.aten
+
+
+def _arange(*bounds: Any, dtype: torch.dtype | None = None, device: torch.device | None = None, **options: Any) -> Any:
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    if not all(isinstance(number, int | torch.SymInt) for number in bounds) or step <= 0 or end < start:
+        return NotImplemented
+    device = torch.device(device or "cpu")
+    if dtype == torch.bool or (dtype and dtype.is_complex) or options.get("layout") not in (None, torch.strided):
+        return NotImplemented
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    return Meta(((end - start + step - 1) // step,), (1,), dtype or torch.int64, device)
+
+
+def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    if not all(-x.ndim <= dim < x.ndim for dim in (dim1, dim2)) or dim1 % x.ndim == dim2 % x.ndim:
+        return NotImplemented
+    down, across = max(-offset, 0), max(offset, 0)
+    rows, columns = x.shape[dim1] - down, x.shape[dim2] - across
+    length = rows if rows <= columns else columns
+    moved = down * x.stride(dim1) + across * x.stride(dim2) if length > 0 else 0
+    others = [dim for dim in range(x.ndim) if dim not in (dim1 % x.ndim, dim2 % x.ndim)]
+    shape = (*(x.shape[dim] for dim in others), length if length > 0 else 0)
+    strides = (*(x.stride(dim) for dim in others), x.stride(dim1) + x.stride(dim2))
+    return Meta(shape, strides, x.dtype, x.device, x.storage_offset() + moved)
+
+
+def _unfold(x: Tensor, dim: int, size: Any, step: Any) -> Any:
+    if not -x.ndim <= dim < x.ndim or step <= 0 or not 0 <= size <= x.shape[dim]:
+        return NotImplemented
+    shape, strides = list(x.shape), list(x.stride())
+    shape[dim], strides[dim] = (shape[dim] - size) // step + 1, strides[dim] * step
+    return Meta((*shape, size), (*strides, x.stride(dim)), x.dtype, x.device, x.storage_offset())
+
+
+def _inverse_of(view: Any) -> Any:
+    """The rule for an operator that returns a copy of `x` in which that view of it holds `source`."""
+
+    def rule(x: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Any:
+        seen = view(x, *args, **kwargs)
+        if seen is NotImplemented or seen.shape != tuple(source.shape) or not _is_dense(x):
+            return NotImplemented
+        return Meta(tuple(x.shape), x.stride(), x.dtype, x.device)
+
+    return rule
+
+
+def _is_dense(x: Tensor) -> bool:
+    order: Sequence[int] = sorted(range(x.ndim), key=x.stride().__getitem__)
+    steps = zip(x.shape, x.stride(), dense_strides(x.shape, order), strict=True)
+    return all(size == 1 or stride == dense for size, stride, dense in steps)
+
+
+RULES: dict[Any, Any] = {
+    **dict.fromkeys((aten.arange.default, aten.arange.start, aten.arange.start_step), _arange),
+    aten.diagonal.default: _diagonal,
+    aten.unfold.default: _unfold,
+    aten.diagonal_scatter.default: _inverse_of(_diagonal),
+    aten.select_scatter.default: _inverse_of(rules.RULES[aten.select.int]),
+    aten.slice_scatter.default: _inverse_of(rules.RULES[aten.slice.Tensor]),
+}
