@@ -50,11 +50,14 @@ class _Driver:
         self.compiled = CompiledGraph(module.forward, decisions=self.job.decisions)
 
     def report(self, error: Exception, outcome: str) -> None:
-        if isinstance(error, Unsupported):
-            self.compiled.notes.append(f"{outcome}, because {str(error).rstrip('.')}.")
-        else:
-            self.compiled.errors.append(f"{type(error).__name__}: {error}")
-            warnings.warn(f"{outcome}, because Compiler Lab failed on it. {self.compiled.errors[-1]}", stacklevel=2)
+        """Put on record, once, that something ran more slowly than it might have."""
+        is_ours = not isinstance(error, Unsupported)
+        entries = self.compiled.errors if is_ours else self.compiled.notes
+        entry = f"{type(error).__name__}: {error}" if is_ours else f"{outcome}, because {str(error).rstrip('.')}."
+        if entry not in entries:
+            entries.append(entry)
+            if is_ours:
+                warnings.warn(f"{outcome}, because Compiler Lab failed on it. {entry}", stacklevel=2)
 
     def compile(self) -> Callable[..., Sequence[Any]]:
         compiled = self.compiled
@@ -124,7 +127,7 @@ class _Driver:
         shown = [len(x) for x in (compiled.stages, compiled.kernels, compiled.library_calls, compiled.fallbacks)]
         replayer = Replayer(parts, self.module.forward, self.job.lowers)
         compile_backward = partial(self._backward, parts, shown)
-        training = Training(parts, forward, compile_backward, self.job.stages, replayer, compiled.notes)
+        training = Training(parts, forward, compile_backward, self.job.stages, replayer, self.report)
         # Ahead of time, for the likeliest use: where there is a loss, the other outputs are only looked at.
         is_loss = tuple(parts.forward.outputs[position].type.numel == 1 for position in joint.tracked)
         if is_loss:

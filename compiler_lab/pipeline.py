@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.ir.target import Target
 from compiler_lab.ir.verify import verify_graph
 from compiler_lab.options import Options
+from compiler_lab.patterns import apply_patterns
 from compiler_lab.prims.lower import lower
 from compiler_lab.runtime import cuda_graphs, plan
 
@@ -65,10 +67,11 @@ def _trace(module: fx.GraphModule, job: Job) -> Graph:
 
 
 def _lower(graph: Graph, job: Job) -> Graph:
-    def announce(node: Node, reason: str) -> None:
-        job.decisions.append(Decision("rewritten", "registered-decomposition", (node.id,), reason))
+    def announce(rule: str, node: Node, reason: str) -> None:
+        job.decisions.append(Decision("rewritten", rule, (node.id,), reason))
 
-    return lower(graph, announce)
+    graph = apply_patterns(graph, partial(announce, "registered-pattern"))
+    return lower(graph, partial(announce, "registered-decomposition"))
 
 
 def _verify_partition(parts: Partition) -> None:

@@ -17,7 +17,7 @@ from torch._ops import OpOverload
 from compiler_lab.autograd import draws, mutation, views
 from compiler_lab.autograd.views import Memory, Place, Step
 from compiler_lab.ir.boundary import ALIAS, CONSTANT, GETITEM, INPUT, RESULT, SEND, WRITE_BACK
-from compiler_lab.ir.graph import Graph, Node, TensorType, Unsupported, map_arguments
+from compiler_lab.ir.graph import Graph, Node, Op, TensorType, Unsupported, map_arguments
 from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.symbolic import SizeEnv, size_of, sizes_of
@@ -29,6 +29,15 @@ aten = torch.ops.aten
 
 # In training these update the running statistics, though their schemas do not say so.
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
+
+
+def _rnn_for_training(*args: Any) -> Any:
+    """oneDNN keeps the workspace that its backward needs only if the grad mode is on."""
+    with torch.enable_grad(), torch._C._AutoDispatchBelowAutograd():
+        return aten.mkldnn_rnn_layer.default(*args)
+
+
+_RNN_FOR_TRAINING = Op("aten.mkldnn_rnn_layer", _rnn_for_training, pure=False)
 
 
 def type_of(value: Any) -> Any:
@@ -115,7 +124,8 @@ class Tracer(ProxyMode):
         elif self._own_draws and op in draws.RECIPES and self._record_random(op, args, kwargs, result):
             pass
         elif tensors_in(result) or result is None:
-            node = self._record(op, args, kwargs, type_of(result))
+            needs_workspace = op is aten.mkldnn_rnn_layer.default and any(x.requires_grad for x in tensors_in(args))
+            node = self._record(_RNN_FOR_TRAINING if needs_workspace else op, args, kwargs, type_of(result))
             for tensor, value in self._unpack(result, node):
                 self._place(tensor, value)
         return result

@@ -36,6 +36,7 @@ _FAMILIES = {
     "_thnn_fused_gru_cell _thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell_backward",
 }
 LIBRARY = {f"aten::{name}": family for family, names in _FAMILIES.items() for name in names.split()}
+LIBRARY["compiler_lab::user_kernel"] = "user's kernel"
 _OUR_OWN = {SEED: "seed", SEND: "send"}  # These prepare a kernel's operands. They are neither of the two.
 
 
@@ -45,6 +46,11 @@ class Extern(Op):
     family: str  # Empty for a fallback.
     operand_strides: tuple[tuple[Size, ...], ...]  # Eager's, for each tensor argument in order.
 
+    def is_private(self, result: int) -> bool:
+        """Whether a result is only for the library's own backward. Its meta kernel may not describe it truly."""
+        first = {"attention": 1, "rnn": 3}.get(self.family)
+        return first is not None and result >= first and not self.name.endswith(("backward", "backward_impl"))
+
     @property
     def is_listed(self) -> bool:
         return self.family not in _OUR_OWN.values()
@@ -53,9 +59,8 @@ class Extern(Op):
 @lru_cache(maxsize=4096)
 def extern(op: OpOverload | Op, operand_strides: tuple[tuple[Size, ...], ...]) -> Extern:
     target = op if isinstance(op, OpOverload) else op.reference
-    family = LIBRARY.get(op._schema.name, "") if isinstance(op, OpOverload) else _OUR_OWN.get(op, "")
-    if op_name(op) == "compiler_lab.user_kernel":
-        family = "user's kernel"
+    name = op._schema.name if isinstance(op, OpOverload) else op.name.replace(".", "::")
+    family = _OUR_OWN.get(op) or LIBRARY.get(name, "")
 
     def reference(*args: Any, **kwargs: Any) -> Any:
         position = count()

@@ -1,4 +1,4 @@
-"""A backward that must itself be differentiable. It runs the forward again, eagerly, and lets autograd do the rest."""
+"""A backward by way of eager, for second derivatives: it runs the forward again, and lets autograd do the rest."""
 
 from __future__ import annotations
 
@@ -48,7 +48,12 @@ class Replay:
     generators: dict[torch.device, Tensor]
 
     def gradients(self, tangents: Sequence[Tensor | None]) -> dict[int, Tensor | None]:
-        """By the position of the input."""
+        """By the position of the input. They are differentiable if the grad mode is on."""
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            return self._gradients(tangents, create_graph)
+
+    def _gradients(self, tangents: Sequence[Tensor | None], create_graph: bool) -> dict[int, Tensor | None]:
         replayer, joint = self.replayer, self.replayer.joint
         for position, version in zip(replayer.watched, self.versions, strict=True):
             if not self.inputs[position].is_inference() and self.inputs[position]._version != version:
@@ -70,7 +75,7 @@ class Replay:
             return {}
         wanted = [aliases[position] for position in joint.gradients]
         found = torch.autograd.grad(
-            [y for y, _ in pairs], wanted, [t for _, t in pairs], create_graph=True, allow_unused=True
+            [y for y, _ in pairs], wanted, [t for _, t in pairs], create_graph=create_graph, allow_unused=True
         )
         return dict(zip(joint.gradients, found, strict=True))
 

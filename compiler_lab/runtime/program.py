@@ -220,9 +220,7 @@ class _Printer:
         self._line(f"{holder} = {code}", call.node, step=call.id)
         for path, buffer in call.results.items():
             code = holder + "".join(f"[{position}]" for position in path)
-            # Attention's other results are for its own backward, and may be unlike what its meta kernel says.
-            is_private = op.family == "attention" and path[:1] > (0,) and not call.node.origin.backward
-            if buffer in self.used_by_kernels or (buffer in self.read and not is_private):
+            if buffer in self.used_by_kernels or (buffer in self.read and not (path and op.is_private(path[0]))):
                 self._conform(buffer, code, call.id)
             elif code != holder:
                 self._line(f"{self._name(buffer)} = {code}", buffer.node, step=call.id)

@@ -17,14 +17,15 @@ from torch import Tensor
 from compiler_lab.autograd.joint import Return
 from compiler_lab.autograd.partition import Partition
 from compiler_lab.ir.boundary import RESULT
+from compiler_lab.ir.graph import Unsupported
 from compiler_lab.runtime.higher_order import Replay, Replayer
 
 Run = Callable[..., Sequence[Any]]
+Tangents = Sequence[Tensor | None]
 # Empties the list of its inputs, so that it can free each. It yields the gradients of one stage at a time.
 BackwardRun = Callable[[list[Any]], Iterator[list[Tensor | None]]]
 
 _MOST_STAGES = 8
-ANOMALY_NOTE = "A call ran eagerly, because anomaly detection was on."
 
 
 class Training:
@@ -37,15 +38,10 @@ class Training:
         compile_backward: Callable[[tuple[bool, ...]], tuple[BackwardRun, list[int]]],
         stages: list[list[int]],
         replayer: Replayer,
-        notes: list[str],
+        report: Callable[[Exception, str], None],
     ) -> None:
-        self.joint, self.symbols, self.forward, self.replayer, self.notes = (
-            parts.joint,
-            parts.symbols,
-            forward,
-            replayer,
-            notes,
-        )
+        self.joint, self.symbols, self.forward = parts.joint, parts.symbols, forward
+        self.replayer, self.report = replayer, report
         self.stages = [[self.joint.gradients[position] for position in stage] for stage in stages]
         outputs = parts.forward.outputs
         self.views = [n for n in self.joint.tracked if outputs[n].op is not RESULT]
@@ -61,8 +57,7 @@ class Training:
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         if torch.is_anomaly_enabled():
-            if ANOMALY_NOTE not in self.notes:
-                self.notes.append(ANOMALY_NOTE)
+            self.report(Unsupported("anomaly detection was on"), "A call ran eagerly")
             return self.replayer.eager(*inputs)
         joint, call = self.joint, _Call(self, inputs)
         with torch.enable_grad():
@@ -103,17 +98,16 @@ class _Call:
         self.freed = 0  # The bits of `Joint.holders` that eager would have let go of by now.
         self.spared: list[tuple[Tensor | None, int]] | None = None  # Saved values, with their versions.
 
-    def start_backward(self, context: Any, tangents: Sequence[Tensor | None]) -> None:
+    def start_backward(self, context: Any, tangents: Tangents) -> None:
         training, present = self.training, tuple(tangent is not None for tangent in tangents)
         self._refuse_inner_hooks()
         if torch.is_grad_enabled():
             _ = context.saved_tensors  # For its checks.
             if self.replay is None:
                 raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
-            gradients = self.replay.gradients(tangents)
-            self.running = iter([[gradients.get(position) for position in stage] for stage in training.stages])
+            self.running = self._eagerly(self.replay, tangents, first_stage=0)
             return
-        run, used = training.backward_for(present)
+        (run, used), replay = training.backward_for(present), self.replay
         wanted = 0
         for bits, is_present in zip(training.joint.holders, present, strict=True):
             wanted |= bits * is_present
@@ -127,7 +121,27 @@ class _Call:
             else:
                 self.spared = self.replay = None
             context.maybe_clear_saved_tensors()
-        self.running = run([*self.symbols, *saved, *[tangent for tangent in tangents if tangent is not None]])
+        inputs = [*self.symbols, *saved, *[tangent for tangent in tangents if tangent is not None]]
+        self.running = self._or_eagerly(run(inputs), replay, tangents)
+
+    def _eagerly(self, replay: Replay, tangents: Tangents, first_stage: int) -> Iterator[list[Tensor | None]]:
+        gradients = replay.gradients(tangents)
+        return ([gradients.get(position) for position in stage] for stage in self.training.stages[first_stage:])
+
+    def _or_eagerly(
+        self, running: Iterator[list[Tensor | None]], replay: Replay | None, tangents: Tangents
+    ) -> Iterator[list[Tensor | None]]:
+        """A fault in the compiled backward must not cost the user their gradients."""
+        stage = 0
+        try:
+            for stage, ready in enumerate(running, 1):  # noqa: B007
+                yield ready
+        except Exception as error:
+            if replay is None or isinstance(error, torch.OutOfMemoryError):
+                raise
+            rest = self._eagerly(replay, tangents, stage)
+            self.training.report(error, "A backward ran eagerly")
+            yield from rest
 
     def _saved_values(self, context: Any, wanted: int, used: list[int]) -> Sequence[Tensor | None]:
         if self.spared is None or wanted & self.freed:

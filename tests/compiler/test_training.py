@@ -343,3 +343,18 @@ def test_anomaly_detection_runs_eagerly_and_says_so():
         "anomaly"
         in " ".join(history.notes + [n for s in history.segments if s.compiled for n in s.compiled.notes]).lower()
     )
+
+
+def test_a_fault_in_the_backward_costs_only_speed():
+    fast, x = lab.compile(lambda x: x.sin().sum()), leaf(5)
+    loss, executable = fast(x), trained(fast)[0].backward.executable
+    executable.program.namespace[executable.plan.kernels[0].name] = lambda *arguments: 1 / 0
+    with pytest.warns(UserWarning, match="ZeroDivisionError"):
+        loss.backward()
+    assert_same(x.grad, x.detach().cos())
+    assert len(lab.report_of(fast).errors) == 1
+
+
+def test_an_lstm_keeps_its_workspace():
+    model = nn.LSTM(4, 6, batch_first=True)
+    like_eager(lambda fn: torch.autograd.grad(fn(randn(2, 5, 4))[0].sin().sum(), list(model.parameters())), model)

@@ -13,6 +13,7 @@ from benchmarks.workloads import WORKLOADS
 from compiler_lab.api import history_of
 from tests.programs.zoo import ZOO, tensors
 
+COMPLEX = ["other/fourier_operator"]  # Gradients through complex numbers are left to eager, and reported.
 QUICK = [
     "hf/BertForMaskedLM",
     "hf/T5ForConditionalGeneration",
@@ -41,8 +42,12 @@ def test_zoo_gradients(name):
     fast = lab.compile(model, backend="aot_eager")
     actual = gradients(fast, model, args, kwargs)
     graphs = [segment.compiled for segment in history_of(fast).segments if segment.compiled]
-    assert not lab.report_of(fast).errors and not [note for graph in graphs for note in graph.notes]
-    assert any(graph.stages[-1].name == "partition" for graph in graphs)
+    notes = [note for graph in graphs for note in graph.notes]
+    assert not lab.report_of(fast).errors
+    if name in COMPLEX:
+        assert notes
+    else:
+        assert not notes and any(graph.stages[-1].name == "partition" for graph in graphs)
     assert [g is None for g in actual] == [g is None for g in expected]
     ours, theirs = (torch.cat([g.flatten() for g in found if g is not None]) for found in (actual, expected))
     if not (ours - theirs).norm() <= checks.FLOOR * theirs.norm():
