@@ -6,12 +6,15 @@ it does to tensors becomes a graph. Where it cannot go on, CPython runs one inst
 
 Read the modules in this order:
 
-    decode, liveness                      CPython's bytecode, as a few instructions of our own
-    values, sources, guards               what the interpreter holds, where it came from, what is assumed of it
-    outside, inputs                       reading and writing the world beyond the captured code
-    frames, interpreter, steps            the machine, and what each instruction does
-    calls, semantics/                     what calls, attributes, operators, containers and PyTorch mean
-    graph, sizes, ambient                 the FX graph, its symbolic sizes, and grad and autocast modes
-    breaks, points, rebuild, rewrite      stopping, and the code that runs in the program's place
-    segment, program, eager, hook         compiling, caching and running that code
+    decode, liveness                        CPython's bytecode, as a few instructions of our own
+    values, sources, guards                 what the interpreter holds, where it came from, what is assumed of it
+    outside, inputs                         reading and writing the world beyond the captured code
+    frames, generators, interpreter         the machine
+    steps, operations                       what each instruction does
+    calls, semantics/, polyfills            what calls, attributes, operators, containers and PyTorch mean
+    graph, sizes, ambient, assertions       the FX graph, its symbolic sizes, its modes and its checks
+    breaks, points, rebuild, rewrite        stopping, and the code that runs in the program's place
+    segment, program, transaction           compiling, caching and running that code
+    eager, hook                             handing frames to CPython, and catching the frames that it starts
+    callables, history                      what `compile` returns, and the record that reports are made from
 """

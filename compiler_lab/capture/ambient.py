@@ -1,4 +1,4 @@
-"""PyTorch's ambient state: grad mode, inference mode and autocast, and whatever else changes what operators do.
+"""PyTorch's ambient state: grad mode, inference mode, autocast, and whatever else changes what operators do.
 
 While capture runs, a change of state is really made, so that proxies behave as tensors would. The graph gets
 a node for it before its next operation, and ends in the state that it began in. What the segment leaves
@@ -65,6 +65,10 @@ INFERENCE = Setting(inference_modes, set_inference_modes)
 GRAD = Setting(torch.is_grad_enabled, torch._C._set_grad_enabled)
 AUTOCAST_CACHE = Setting(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
 AUTOCAST_NESTING = Setting(autocast_nesting, set_autocast_nesting)
+ATTENTION_KERNELS = [
+    Setting(getattr(torch._C, f"_get_{kernel}_sdp_enabled"), getattr(torch._C, f"_set_sdp_use_{kernel}"))
+    for kernel in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+]
 AUTOCAST_DEVICES = ("cpu", "cuda")
 
 State = dict[Setting, Any]

@@ -6,7 +6,7 @@ A Python function with no handler is inlined. A function written in C with none 
 from __future__ import annotations
 
 import inspect
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,10 +15,10 @@ from compiler_lab.capture.breaks import Unsupported, is_hidden
 from compiler_lab.capture.decode import decode
 from compiler_lab.capture.frames import Frame, binder, parameter_count
 from compiler_lab.capture.guards import IS
-from compiler_lab.capture.semantics import attributes, classes, extensions, natives, tensors, wrappers
+from compiler_lab.capture.semantics import attributes, classes, extensions, natives, stdlib, tensors, wrappers
 from compiler_lab.capture.semantics.registry import BY_FUNCTION, BY_NAME, BY_TYPE, calls
 from compiler_lab.capture.sources import Source
-from compiler_lab.capture.values import MISSING, NULL, UNHANDLED, Raised, Unread
+from compiler_lab.capture.values import BUILTINS, MISSING, NULL, UNHANDLED, Raised, Unread
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
@@ -51,13 +51,13 @@ def _call_function(vm: Interpreter, function: FunctionType, args: Args, kwargs: 
         vm.outside.fix_identity(function)
         if (result := handler(vm, *args, **kwargs)) is not UNHANDLED:
             return result
-    for rule in (wrappers.call_wrapper, tensors.call_python_operator):
+    for rule in (wrappers.call_wrapper, stdlib.find_implementation, tensors.call_python_operator):
         if (result := rule(vm, function, args, kwargs)) is not UNHANDLED:
             return result
     return inline(vm, function, args, kwargs)
 
 
-@calls(BuiltinFunctionType)
+@calls(*BUILTINS)
 def _call_builtin(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if function.__name__ == "__new__" and isinstance(function.__self__, type):
         return classes.allocate(vm, function, args, kwargs)

@@ -12,7 +12,7 @@ from functools import lru_cache, partial
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
-from compiler_lab.capture import steps
+from compiler_lab.capture import operations
 from compiler_lab.capture.decode import NULL_ABOVE_CALLABLE, VERSION, Decoded, takes_a_bool
 from compiler_lab.capture.frames import STAND_IN, is_stand_in, parameter_count
 from compiler_lab.capture.liveness import is_live
@@ -98,7 +98,7 @@ def _with_prologue(decoded: Decoded, position: int, empty: tuple[bool, ...], act
     if action == "call":
         act = [("PUSH_NULL",), *([] if NULL_ABOVE_CALLABLE else [("SWAP", 2)])]
         act += [*([("PRECALL", 0)] if VERSION == (3, 11) else []), ("CALL", 0)]
-        act += [("POP_TOP",)] if steps.OPERATIONS[at.op].finish is steps.discard else []
+        act += [("POP_TOP",)] if operations.OPERATIONS[at.op].finish is operations.discard else []
     target = at if action in ("yield", "raise") else instructions[position]
     if action in ("go on", "call") and takes_a_bool(target.opname):
         act.append(("TO_BOOL",))

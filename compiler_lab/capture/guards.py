@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from compiler_lab.capture.sources import Source, evaluate, spell
-from compiler_lab.capture.values import same
+from compiler_lab.capture.values import is_static, same
 
 
 class Check(NamedTuple):
@@ -41,10 +41,23 @@ class Guard(NamedTuple):
     source: Source
     expected: Any = None
 
+    @property
+    def is_about_text(self) -> bool:
+        """Whether it says that a name still means the function, class or module of that name."""
+        named = self.check is IS and is_static(self.expected)
+        return named and self.source.label.rpartition(".")[2] in ("__code__", spell(self.expected).rpartition(".")[2])
+
+    @property
+    def is_private(self) -> bool:
+        """Reports get shared, so they do not show what an environment variable holds."""
+        return self.check is EQUALS and "environ" in self.source.label
+
     def texts(self) -> list[str]:
         """In the user's names. A shape is spelled out size by size."""
         if self.check is SHAPE and self.expected:
             return [f"{self.source.label}[{dim}] == {size}" for dim, size in enumerate(self.expected)]
+        if self.is_about_text or self.is_private:
+            return [f"{self.source.label} is unchanged"]
         return [self.check.text.format(self.source.label, spell(self.expected))]
 
 
@@ -60,6 +73,8 @@ class Failure(NamedTuple):
             sizes = zip(guard.source.operands, guard.expected, self.operands, strict=True)
             changes = [f"{size} was {old} and is now {new}" for size, old, new in sizes if old != new]
             return f"{texts[0]} failed: {', '.join(changes)}"
+        if guard.is_about_text or guard.is_private:
+            return f"{guard.source.label} has been replaced"
         if guard.check.observe is None:
             return f"{texts[0]} no longer holds"
         if guard.check is SHAPE and len(self.value) == len(guard.expected):

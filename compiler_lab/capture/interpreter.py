@@ -22,10 +22,11 @@ from compiler_lab.capture.generators import Generator
 from compiler_lab.capture.graph import Recorder
 from compiler_lab.capture.guards import Guards
 from compiler_lab.capture.inputs import Inputs
+from compiler_lab.capture.operations import OPERATIONS
 from compiler_lab.capture.outside import Outside
 from compiler_lab.capture.sizes import Sizes
 from compiler_lab.capture.sources import Source
-from compiler_lab.capture.steps import OPERATIONS, STEPS, Leave
+from compiler_lab.capture.steps import STEPS, Leave
 from compiler_lab.capture.values import Later, Raised, Unread, Varying, is_literal
 from compiler_lab.ir.origin import Span
 from compiler_lab.options import Options

@@ -15,7 +15,6 @@ import threading
 from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field
 from types import (
-    BuiltinFunctionType,
     CellType,
     MappingProxyType,
     MethodType,
@@ -30,6 +29,7 @@ from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.guards import DISTINCT, EQUALS, HAS, IS, LACKS, LENGTH, MATCHES, TYPE
 from compiler_lab.capture.sources import Source, spell
 from compiler_lab.capture.values import (
+    BUILTINS,
     C_METHODS,
     MISSING,
     Varying,
@@ -119,7 +119,7 @@ class Outside:
             self.guards.add(IS, source, record.source)
             return self.vm.inputs.proxy_for(value)
         self.guards.add(TYPE, source, kind)
-        if kind is MethodType or kind is BuiltinFunctionType or kind is MethodWrapperType:
+        if kind is MethodType or kind in BUILTINS or kind is MethodWrapperType:
             return self._admit_method(value, source)
         if kind is slice:
             return slice(
@@ -164,7 +164,7 @@ class Outside:
             function = self.read(method.__func__, source.attribute("__func__"))
         else:
             function = getattr(type(method.__self__), method.__name__, MISSING)
-            if type(function) not in C_METHODS or type(function).__get__(function, method.__self__) != method:
+            if type(function) not in C_METHODS or peek(function, method.__self__) != method:
                 self.records[id(method)] = Record(method, source)
                 return method
             self.guards.add(MATCHES, source.attribute("__name__"), method.__name__)
@@ -175,6 +175,13 @@ class Outside:
         if id(value) not in self.records:
             self.records[id(value)] = Record(value, Source.constant(value, label, prefix))
         return value
+
+    def globals(self, namespace: dict[str, Any]) -> dict[str, Any]:
+        """A function's globals. Their items go by their bare names."""
+        if id(namespace) not in self.records:
+            name = namespace.get("__name__", "__main__")
+            self.adopt(namespace, "globals()" if name == "__main__" else f"vars({name})", "")
+        return namespace
 
     def record(self, value: Any) -> Record | None:
         """None for an object that the captured code made itself."""

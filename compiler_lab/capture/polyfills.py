@@ -167,6 +167,14 @@ def flatten(groups: Iterable[Iterable[Any]]) -> Iterator[Any]:
             yield item
 
 
+def starmap(function: Callable[..., Any], groups: Iterable[Any]) -> Iterator[Any]:
+    return (function(*group) for group in groups)
+
+
+def compress(items: Iterable[Any], selectors: Iterable[Any]) -> Iterator[Any]:
+    return (item for item, selected in zip(items, selectors, strict=False) if selected)
+
+
 def call_until(function: Callable[[], Any], sentinel: Any) -> Iterator[Any]:
     while not equal(value := function(), sentinel):
         yield value

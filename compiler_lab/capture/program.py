@@ -232,8 +232,6 @@ class Program:
         inner, name = traceback.extract_tb(fault.__traceback__)[-1], point.spans()[0].function
         where = f"{os.path.basename(inner.filename)}:{inner.lineno}"
         message = f"Capture of {name} failed with {type(fault).__name__}: {fault} ({where})."
-        if os.environ.get("LAB_DEBUG"):
-            traceback.print_exception(fault)
         self.history.errors.append(message)
         warnings.warn(f"Compiler Lab: {message} The code runs eagerly.", stacklevel=5)
 

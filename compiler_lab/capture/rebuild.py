@@ -30,7 +30,7 @@ from compiler_lab.capture.points import Place
 from compiler_lab.capture.semantics import classes, containers
 from compiler_lab.capture.semantics.iteration import Adapter
 from compiler_lab.capture.semantics.stdlib import Token
-from compiler_lab.capture.sources import Source
+from compiler_lab.capture.sources import Source, spell
 from compiler_lab.capture.values import C_METHODS, MISSING, Later, Unread, Varying, is_constant
 from compiler_lab.ir.symbolic import size_of
 from compiler_lab.proxy import Proxy
@@ -73,7 +73,7 @@ class Builder:
         key = -id(value)
         if key not in self._names:
             wish = wish or (getattr(value, "__name__", None) if callable(value) else None)
-            name = self.fresh_name(wish if isinstance(wish, str) else Source.constant(value).label)
+            name = self.fresh_name(wish if isinstance(wish, str) else _hint_for(value))
             self._names[key], self.scope[name] = (value, name), value
         return self._names[key][1]
 
@@ -146,6 +146,11 @@ class Builder:
         return why
 
 
+def _hint_for(value: Any) -> str:
+    text = spell(value).removeprefix("torch.")
+    return text if text.isidentifier() else type(value).__name__.lower()
+
+
 def _tuple(build: Builder, value: tuple[Any, ...]) -> str:
     return build.assign(value, f"({build.all(value)})")
 
@@ -182,7 +187,7 @@ def _cell(build: Builder, cell: CellType) -> str:
 
 
 def _function(build: Builder, function: FunctionType) -> str:
-    build.vm.outside.adopt(function.__globals__, "globals()", "")
+    build.vm.outside.globals(function.__globals__)
     code = build.call(
         FunctionType, (function.__code__, function.__globals__, function.__name__, None, function.__closure__)
     )

@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compiler_lab.capture import eager, steps
+from compiler_lab.capture import eager, operations
 from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.frames import STAND_IN, Frame, parameter_count
 from compiler_lab.capture.generators import Generator
@@ -67,11 +67,11 @@ class Rewriter:
             self._ending = self._make_call(*call)
         self._check_loose_ends()
 
-    def _operands(self) -> tuple[Frame, steps.Call] | None:
+    def _operands(self) -> tuple[Frame, operations.Call] | None:
         """The innermost frame as it is during the next instruction, and the call that the instruction makes."""
         frame = self.vm.frames[-1].copy()
         frame.index += 1
-        if (operation := steps.OPERATIONS.get(frame.current.op)) is None:
+        if (operation := operations.OPERATIONS.get(frame.current.op)) is None:
             return None
         try:
             return frame, operation.operands(self.vm, frame, frame.current)
@@ -89,7 +89,7 @@ class Rewriter:
                 )
             build.lines.append(build.call(function, args, kwargs))
 
-    def _make_call(self, frame: Frame, call: steps.Call) -> list[str]:
+    def _make_call(self, frame: Frame, call: operations.Call) -> list[str]:
         vm, build, outer = self.vm, self.build, self.vm.frames[:-1]
         function, args, kwargs = call
         runner = self.program.caller(vm.site([*outer, frame]), hooked=not _calls_no_python(function, args, kwargs))
@@ -98,20 +98,20 @@ class Rewriter:
         is_caught = any(each.current.handler for each in (*outer, frame))
         failure = self._exit([*outer, frame], [Expression("error")], eager=not is_caught)
         lines = ["try:", f" result = {statement}", "except BaseException as error:", f" {failure}"]
-        finish = steps.OPERATIONS[frame.current.op].finish
+        finish = operations.OPERATIONS[frame.current.op].finish
         for condition, result in self._outcomes(frame, finish):
             after = frame.copy()
             finish(after, frame.current, result)
             lines.append(f"{condition}{self._exit([*outer, after], [])}")
         return lines
 
-    def _outcomes(self, frame: Frame, finish: steps.Finish) -> list[tuple[str, Any]]:
+    def _outcomes(self, frame: Frame, finish: operations.Finish) -> list[tuple[str, Any]]:
         """The results that send the frame different ways, each with the test that picks it."""
-        if finish is steps.jump_if:
+        if finish is operations.jump_if:
             return [("if result: ", True), ("", False)]
-        if finish is steps.loop:
+        if finish is operations.loop:
             return [(f"if result is {self.build(DONE)}: ", DONE), ("", _RESULT)]
-        if finish is steps.push_each:
+        if finish is operations.push_each:
             before, after = frame.current.arg
             return [("", [Expression(f"result[{i}]") for i in range(before + (0 if after is None else after + 1))])]
         return [("", _RESULT)]

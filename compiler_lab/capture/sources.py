@@ -11,7 +11,7 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Callable
 from functools import cache
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from compiler_lab.capture.values import is_constant
@@ -96,8 +96,10 @@ def spell(value: Any) -> str:
     """A short text for a value. It runs none of the user's code, and shows no tensor's contents."""
     if type(value) is Source:
         return value.label
-    if issubclass(type(value), type | FunctionType):
+    if issubclass(type(value), type):
         return str(value.__name__)
+    if type(value) is FunctionType or type(value) is CodeType:
+        return (value.co_qualname if type(value) is CodeType else value.__qualname__).rpartition("<locals>.")[2]
     if type(value) is int or type(value) is str:
         return _SHORT.repr(value)
     if not is_constant(value):

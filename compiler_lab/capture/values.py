@@ -86,6 +86,7 @@ _BY_VALUE = NUMPY_SCALARS.union(
     [torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo],
     [types.UnionType, types.GenericAlias, re.Pattern],
 )
+BUILTINS = (types.BuiltinFunctionType, type(re.compile("").match))
 C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 C_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _BY_IDENTITY = (type, types.ModuleType, enum.Enum, types.CodeType, *C_METHODS, *C_FIELDS)

@@ -202,6 +202,13 @@ def is_channels_last(x: Tensor) -> bool:
     return True
 
 
+@rule(aten.index_put_.default)
+def _put_through_mask(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
+    """Whether there is one value for each true element cannot be known before the graph runs."""
+    has_mask = any(index is not None and index.dtype is torch.bool for index in indices)
+    return Meta.of(x) if has_mask and values.dtype is x.dtype else NotImplemented
+
+
 @rule(aten.native_dropout.default)
 def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
     if not x.is_contiguous() or not x.is_floating_point():

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import json
 import logging
 import threading
 import traceback
@@ -141,6 +142,10 @@ def test_an_abandoned_generator_cleans_up_when_eager_would():
     fast(ramp(2), log)
     assert log == ["closed", "after"]
     assert graphs(fast)
+
+
+def test_a_library_call_is_one_break_however_much_of_it_is_unsupported():
+    agrees(lambda x: (x + 1) * json.loads('{"gain": [2, 3]}')["gain"][0], ramp(2), breaks=1)
 
 
 def test_locals_sees_the_real_frame():

@@ -1,6 +1,7 @@
 """Whatever changes between calls is noticed, and what does not matter causes no recompile."""
 
 import gc
+import os
 import weakref
 
 import pytest
@@ -118,6 +119,16 @@ def test_guards_and_recompiles_use_the_users_names():
         "x.shape[0] == 8 failed: it was 8 and is now 9",
         "model.training is True failed: it was True and is now False",
     ]
+
+
+def test_guards_show_no_paths_and_no_environment(monkeypatch):
+    fast = compiled(lambda x: nn.functional.relu(x) * len(os.environ["CAPTURE_TEST"]))
+    for secret in ("hunter2", "swordfish"):
+        monkeypatch.setenv("CAPTURE_TEST", secret)
+        assert fast(ramp(1)).item() == len(secret)
+    text = str([segment.guards for segment in graphs(fast)] + recompiles(fast))
+    assert "CAPTURE_TEST" in text
+    assert not any(word in text for word in ("hunter2", "swordfish", ".py"))
 
 
 def test_numbers_that_keep_changing_become_inputs():

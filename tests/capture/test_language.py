@@ -183,6 +183,14 @@ def table(size, *, step=1):
     return torch.arange(0, size * step, step)
 
 
+@functools.singledispatch
+def weight(value):
+    return 1
+
+
+weight.register(int, lambda value: value)
+
+
 @contextlib.contextmanager
 def recording(log):
     log.append("in")
@@ -413,7 +421,7 @@ def caches_and_imports(x, pause):
     from math import pi
 
     pause()
-    return x * table(3) + table(3, step=2) * pi, os.path.basename("a/b"), typing.cast(int, 3)
+    return x * table(3) + table(3, step=2) * pi, os.path.basename("a/b"), typing.cast(int, weight(3) + weight("a"))
 
 
 @program

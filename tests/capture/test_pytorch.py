@@ -4,10 +4,12 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations, prune
 from torch.overrides import TorchFunctionMode
 
@@ -193,6 +195,22 @@ def test_cond():
     assert same(x.grad, x.detach().cos()) is None  # The branch not taken would have made it NaN.
 
 
+def test_older_and_rarer_spellings():
+    def f(x, array, mask):
+        y = x + torch.LongTensor([1, 2]) + torch.Tensor(2).zero_() + torch.from_numpy(array).float()
+        y[mask] = x[:1] * isinstance(x, torch.FloatTensor)
+        with sdpa_kernel(SDPBackend.MATH), torch.profiler.record_function("attend"):
+            attended = F.scaled_dot_product_attention(*[y.view(1, 1, 2, 1)] * 3)
+        return attended, y.mode(0).values, torch.__version__ >= "2.0"
+
+    fast, array, mask = compiled(f, fullgraph=True), np.ones(2), torch.tensor([False, True])
+    for _ in range(2):
+        assert same(fast(ramp(2), array, mask), f(ramp(2), array, mask)) is None
+        array += 1
+    assert len(graphs(fast)) == 1
+    assert torch.backends.cuda.flash_sdp_enabled()
+
+
 def test_one_hot_checks_its_classes():
     fast = agrees(lambda x: F.one_hot(x.t(), 3), torch.tensor([[0, 2], [1, 1]]))
     with pytest.raises(RuntimeError, match="smaller than num_classes"):
@@ -203,6 +221,16 @@ def test_an_operator_that_takes_no_symbolic_sizes_fixes_them():
     lstm = nn.LSTM(4, 2)
     with torch.no_grad():
         agrees(lambda x: lstm(x)[0] * 2, ramp(5, 3, 4), dynamic=True)
+
+
+def test_resizing_keeps_sizes_symbolic():
+    def f(x):
+        return F.interpolate(x, size=(x.shape[2] * 2, 5), mode="bilinear")
+
+    fast = compiled(f, dynamic=True)
+    for height in (4, 6, 9):
+        assert same(fast(ramp(1, 2, height, 3)), f(ramp(1, 2, height, 3))) is None
+    assert len(graphs(fast)) == 1
 
 
 def test_is_compiling_is_true_and_noted():

@@ -115,7 +115,7 @@ def _bind_field(vm: Interpreter, field: Any, instance: Any, cls: type) -> Any:
         return vm.native(field.__get__, instance)
     if (value := vm.outside.field(vm.sizes.fix(instance), field)) is MISSING:
         raise _no_attribute(vm, instance, name)
-    return vm.outside.adopt(value, "globals()", "") if name == "__globals__" else value
+    return vm.outside.globals(value) if name == "__globals__" else value
 
 
 _PARTIAL_STAYS = not hasattr(functools, "Placeholder")  # From Python 3.14 a partial binds like a function.

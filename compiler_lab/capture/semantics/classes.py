@@ -6,7 +6,7 @@ import abc
 import enum
 import functools
 from collections import OrderedDict, defaultdict, deque
-from types import CellType, SimpleNamespace, UnionType
+from types import CellType, MethodType, SimpleNamespace, UnionType
 from typing import TYPE_CHECKING, Any
 
 from compiler_lab.capture import polyfills
@@ -90,6 +90,11 @@ def _initialise_property(vm: Interpreter, instance: Any, /, *args: Any, **kwargs
 @handles(enum.EnumMeta.__call__)
 def _find_member(vm: Interpreter, cls: Any, *args: Any, **kwargs: Any) -> Any:
     return data.compute(vm, cls, *args) if len(args) == 1 and not kwargs else UNHANDLED
+
+
+@handles(MethodType)
+def _method(vm: Interpreter, function: Any, instance: Any) -> Any:
+    return vm.native(MethodType, function, instance)
 
 
 @handles(type)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import builtins
 import functools
+import itertools
 import math
 import operator
 import sys
 from typing import TYPE_CHECKING, Any
 
 from compiler_lab.capture import polyfills
-from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.breaks import Unsupported, is_plumbing
 from compiler_lab.capture.semantics import attributes, data, deferred, iteration
 from compiler_lab.capture.semantics.registry import handles, means
 from compiler_lab.capture.sources import Source
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 means(any, polyfills.any_of)
 means(all, polyfills.all_of)
 means(functools.reduce, polyfills.reduce)
+means(itertools.starmap, polyfills.starmap)
+means(itertools.compress, polyfills.compress)
 means(operator.call, polyfills.call)
 
 # Computed on plain data. On anything else, the first of these methods that its class has is called.
@@ -138,7 +141,7 @@ def _id(vm: Interpreter, value: Any) -> Any:
 
 @handles(globals)
 def _globals(vm: Interpreter) -> Any:
-    return vm.outside.adopt(vm.frames[-1].globals, "globals()", "")
+    return vm.outside.globals(vm.frames[-1].globals)
 
 
 @handles(vars)
@@ -157,13 +160,17 @@ def _dir(vm: Interpreter, *owner: Any) -> Any:
 
 @handles(locals, eval, exec, builtins.breakpoint, sys._getframe)
 def _needs_real_frame(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
+    frame = vm.frames[-1]
+    if is_plumbing(frame.decoded.code, frame.globals) and frame.globals.get("__name__") != "inspect":
+        raise Unsupported("This library call looks at the stack.")  # For a message, as a rule.
     raise Unsupported("This call looks at the frame that makes it, so the rest runs as plain Python.", kind="eager")
 
 
 @handles(sys.exc_info)
 def _exc_info(vm: Interpreter) -> Any:
-    error = vm.handling
-    return UNHANDLED if error is None else (type(error), error, vm.call(getattr, error, "__traceback__"))
+    if (error := vm.handling) is None:
+        return vm.outside.query(sys.exc_info)  # Our caller's, which is what the guards see too.
+    return type(error), error, vm.call(getattr, error, "__traceback__")
 
 
 @handles(BaseException.with_traceback)

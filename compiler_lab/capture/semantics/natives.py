@@ -107,15 +107,21 @@ def _try_method(vm: Interpreter, method: Any, args: Args, kwargs: Kwargs) -> Any
     if home is re.Match and vm.outside.record(target) is None and is_constant(args[1:]):
         return vm.native(method, *args, **kwargs)
     if home in _PURE_CLASSES or home.__module__ == "numpy" or (is_static(target) and name in _ON_STATICS):
-        return data.compute(vm, method, *args, **kwargs)
+        return data.compute(vm, method, *map(_as_builtin, args), **kwargs)
     return UNHANDLED
+
+
+def _as_builtin(value: Any) -> Any:
+    """An instance of a subclass of str, such as `torch.__version__`, as the text that a method of str would see."""
+    is_subclass = issubclass(type(value), str) and not is_static(value)
+    return str.__getitem__(value, slice(None)) if is_subclass else value
 
 
 _ON_STATICS = ("__eq__", "__ne__", "__hash__", "__repr__", "__or__", "__ror__", "__subclasscheck__", "mro")
 
 
 def _is_simple(value: Any) -> bool:
-    return is_literal(value) or is_static(value) or type(value) in SYMBOLIC
+    return is_literal(_as_builtin(value)) or is_static(value) or type(value) in SYMBOLIC
 
 
 def _call_on_exception(vm: Interpreter, method: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -111,7 +111,7 @@ def _device_setting(make: Any) -> None:
     handles(sample.set)(lambda vm, *args: vm.ambient.set(make(*map(vm.sizes.fix, args[:-1] or ["cuda"])), args[-1]))
 
 
-for _each in (ambient.GRAD, ambient.INFERENCE, ambient.AUTOCAST_CACHE):
+for _each in (ambient.GRAD, ambient.INFERENCE, ambient.AUTOCAST_CACHE, *ambient.ATTENTION_KERNELS):
     _setting(_each)
 _device_setting(ambient.autocast_enabled)
 _device_setting(ambient.autocast_dtype)

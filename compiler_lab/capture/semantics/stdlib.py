@@ -59,6 +59,16 @@ def _call_with_keywords(function: Any, keywords: tuple[str, ...], *values: Any) 
     return function(*values[: -len(keywords)], **dict(zip(keywords, values[-len(keywords) :], strict=True)))
 
 
+def find_implementation(vm: Interpreter, function: FunctionType, args: Args, kwargs: Kwargs) -> Any:
+    """The look-up inside `functools.singledispatch`, which keeps a cache of its own."""
+    if (
+        function.__globals__ is not vars(functools)
+        or function.__code__.co_qualname != "singledispatch.<locals>.dispatch"
+    ):
+        return UNHANDLED
+    return vm.outside.query(function, *args)
+
+
 def _getter(cls: type, polyfill: Any) -> None:
     handles(cls)(lambda vm, *keys: data.compute(vm, cls, *keys))
 
