@@ -19,8 +19,19 @@ from compiler_lab.codegen.writer import ATOM, LOOSE, SUM, Text, Writer, spelled
 from compiler_lab.fuse.inline import COMBINE, identity
 from compiler_lab.ir.graph import Node
 from compiler_lab.ir.listing import Line
-from compiler_lab.ir.loops import Buffer, Loop, Scalar, Store, average_step, dot, extent, row_major, volume
-from compiler_lab.ir.sizes import Atom, hint
+from compiler_lab.ir.loops import (
+    Buffer,
+    Loop,
+    Scalar,
+    Store,
+    average_step,
+    dot,
+    extent,
+    row_major,
+    stride_along,
+    volume,
+)
+from compiler_lab.ir.sizes import Atom, Size, hint, split, surely_nonnegative, surely_within
 from compiler_lab.prims.elementwise import HEAVY
 from compiler_lab.prims.spelling import choose
 
@@ -67,7 +78,7 @@ class _Printer(Writer):
         self.pointers |= {buffer: self.pointers[owner] for buffer, owner in shared.items()}
         self.phases, self.columns = Phases(loop), reduces_columns(loop)
         self.checks = any(store.buffer is None for store in loop.stores)
-        self.scatters = any(store.positions or store.combine for store in loop.stores)
+        self.ordered = _ordered_axes(loop)
         self.blocks: dict[Atom, tuple[str, int]] = {}  # An axis cut into blocks -> where the block starts, its size.
         self.per_lane: set[Scalar] = set()
         self.staged: dict[Scalar, str] = {}
@@ -91,16 +102,16 @@ class _Printer(Writer):
 
     def _pointwise(self) -> None:
         outer = self.loop.outer
-        tiled = transposed_axis(self.loop)
+        tiled = None if self.ordered else transposed_axis(self.loop)
         if tiled:
             self._cut({tiled: _TILE, outer[-1]: _TILE})
-        elif outer and hint(volume(outer[:-1])) < 64 and hint(extent(outer[-1])) > _STRETCH and not self.scatters:
+        elif outer and hint(volume(outer[:-1])) < 64 and hint(extent(outer[-1])) > _STRETCH and not self.ordered:
             self._cut({outer[-1]: _STRETCH})
         within = [axis for axis in (tiled, *outer[-1:]) if axis]
         with self._shared_loops([axis for axis in outer if axis not in within]):
             if tiled:
                 self._stage(tiled, outer[-1])
-            with self._loops(within, vectorised=not self.scatters):
+            with self._loops(within, vectorised=self.ordered.isdisjoint(within)):
                 self.define(self.loop.scalars)
                 self._stores(self.loop.stores)
 
@@ -143,8 +154,9 @@ class _Printer(Writer):
             heads.append(f"for (int64 {start} = 0; {start} < {self.index(extent(axis))}; {start} += {size}) {{")
         points = volume((*self.loop.outer, *self.loop.reduced))
         cost = sum(x.detail.cost if x.kind == "apply" else 1 for x in self.loop.scalars)
-        if heads and not self.scatters and (not isinstance(points, int) or points * cost > _WORTH_THREADS):
-            clauses = [f"collapse({len(heads)})"] * (len(heads) > 1) + ["reduction(| : failed)"] * self.checks
+        shared = next((position for position, axis in enumerate(axes) if axis in self.ordered), len(heads))
+        if shared and (not isinstance(points, int) or points * cost > _WORTH_THREADS):
+            clauses = [f"collapse({shared})"] * (shared > 1) + ["reduction(| : failed)"] * self.checks
             if not isinstance(points, int):
                 clauses.append(f"if({self.index(points)} > {_WORTH_THREADS // cost})")
             self.line(" ".join(["#pragma omp parallel for num_threads(threads)", *clauses]))
@@ -351,6 +363,19 @@ class _Printer(Writer):
 
 _OPERATORS = {"sum": "+", "prod": "*", "max": "max", "min": "min"}
 _PROMOTED = (torch.uint8, torch.int8, torch.int16)  # C++ computes these as int.
+
+
+def _ordered_axes(loop: Loop) -> set[Atom]:
+    """Those along which two points of a scatter may write to one address, and so must take turns."""
+
+    def keeps_apart(address: Size, along: Atom) -> bool:
+        if not (stride := stride_along(address, along)) or not surely_nonnegative(stride):
+            return False
+        _, inner = split(address - stride * along.expr, stride * extent(along))
+        return surely_within(inner, stride)
+
+    scatters = [store.index for store in loop.stores if store.positions or store.combine]
+    return {axis for axis in loop.outer if not all(keeps_apart(address, axis) for address in scatters)}
 
 
 def _stored_type(buffer: Buffer) -> str:

@@ -86,11 +86,13 @@ class Expr:
     def __repr__(self) -> str:
         return to_text(self)
 
+    # With an operand of another kind, such as a tensor, the operation is that operand's to do.
+
     def __add__(self, other: Size) -> Size:
-        return _add(self, other)
+        return _add(self, other) if isinstance(other, int | Expr) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
-        return _multiply(self, other)
+        return _multiply(self, other) if isinstance(other, int | Expr) else NotImplemented
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -98,7 +100,7 @@ class Expr:
         return _multiply(self, -1)
 
     def __sub__(self, other: Size) -> Size:
-        return _add(self, -other)
+        return _add(self, -other) if isinstance(other, int | Expr) else NotImplemented
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other

@@ -14,6 +14,7 @@ from compiler_lab.prims.lowerings import (  # noqa: F401 (importing them fills t
     indexing,
     losses,
     normalisation,
+    padding,
     pooling,
     random,
     reductions,

@@ -103,3 +103,8 @@ def glu(out: TensorType, x: Value, dim: int = -1) -> Value:
 @lowers(aten.threshold)
 def threshold(out: TensorType, x: Value, threshold: Any, value: Any) -> Value:
     return e.where(x <= threshold, value, x)
+
+
+@lowers(aten.softshrink_backward, aten.hardshrink_backward)
+def shrink_backward(out: TensorType, grad: Value, x: Value, lambd: Any) -> Value:
+    return e.where(e.abs_(x) <= lambd, 0, grad)

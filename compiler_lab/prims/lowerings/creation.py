@@ -13,7 +13,7 @@ from compiler_lab.prims.builder import Value
 from compiler_lab.prims.lowerings.helpers import NoLowering, aten, filled, lowers, positions, to
 
 _EMPTY = (aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided)
-_ZEROS = (aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)
+_ZEROS = (aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)
 
 
 def _constant(out: TensorType, value: Any, options: dict[str, Any]) -> Value:

@@ -118,6 +118,11 @@ def flat(x: Value) -> Value:
     return s.reshape_to(x, (x.type.numel,))
 
 
+def with_window(x: Value) -> Value:
+    """`x` with a new last dimension of size 1."""
+    return s.reshape_to(x, (*x.shape, 1))
+
+
 def count(x: Value, dims: Sequence[int]) -> Size:
     return product(x.shape[dim] for dim in dims)
 

@@ -110,3 +110,9 @@ def scattered(x: Value, coordinates: Sequence[Value | int], values: Value, combi
         nans = s.scatter(to(is_nan(x), torch.int32), coordinates, to(is_nan(values), torch.int32), "sum")
         return e.where(nans > 0, math.nan, result)
     return result
+
+
+def spread(x: Value, dim: int, size: Size, at: Value) -> Value:
+    """The derivative of gathering windows along `dim`: `x`'s last dimension is added at `at`, into `size` places."""
+    zeros = s.full(0.0, (*x.shape[:dim], size, *x.shape[dim + 1 : -1]), x.dtype, x.device)
+    return scattered(zeros, replacing(zeros, dim, s.broadcast_to(at, x.shape)), x, "sum")

@@ -17,6 +17,7 @@ from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
 from compiler_lab.prims.lowerings.helpers import (
     aten,
+    filled,
     is_nan,
     lowers,
     padded,
@@ -24,8 +25,9 @@ from compiler_lab.prims.lowerings.helpers import (
     reduced,
     to,
     wide,
+    with_window,
 )
-from compiler_lab.prims.lowerings.indexing import replacing
+from compiler_lab.prims.lowerings.indexing import replacing, scattered, spread
 
 
 @dataclass(frozen=True)
@@ -102,24 +104,36 @@ def _average_pool(
 ) -> Value:
     windows, x = _windows(out, rank, kernel, stride, padding), wide(x)
     total = s.reshape_to(reduced(_unfolded(x, windows, 0), "sum", range(x.ndim, x.ndim + rank)), out.shape)
-    if divisor is None:
-        divisor = 1
-        for w in windows:
-            divisor = _counted(w, x, out, count_padding, ceil) * divisor
+    divisor = divisor or _counted(windows, x.type, out, count_padding, ceil)
     return total / to(divisor, x.dtype) if x.dtype.is_floating_point else e.quotient(total, divisor)
 
 
-def _counted(w: Window, x: Value, out: TensorType, count_padding: bool, ceil: bool) -> Any:
-    """How many places of each window along one dimension count towards its average."""
-    if not ceil and (count_padding or w.padding == 0):
-        return w.size
-    margin = w.padding if count_padding else 0
-    start = positions(out.shape, w.dim, x.device) * w.step - w.padding
-    return e.minimum(start + w.size, x.shape[w.dim] + margin) - e.maximum(start, -margin)
+def _counted(windows: Sequence[Window], image: TensorType, out: TensorType, count_padding: bool, ceil: bool) -> Any:
+    """How many places of each window count towards its average."""
+    area: Any = 1
+    for w in windows:
+        if not ceil and (count_padding or w.padding == 0):
+            area = area * w.size
+        else:
+            margin, start = w.padding * count_padding, positions(out.shape, w.dim, out.device) * w.step - w.padding
+            area = (e.minimum(start + w.size, image.shape[w.dim] + margin) - e.maximum(start, -margin)) * area
+    return area
+
+
+def average_pool_backward(out: TensorType, rank: int, grad: Value, x: Value, *settings: Any) -> Value:
+    kernel, stride, padding, ceil, count_padding, divisor = settings
+    windows, grad = _windows(grad.type, rank, kernel, stride, padding), wide(grad)
+    grad = grad / to(divisor or _counted(windows, out, grad.type, count_padding, ceil), grad.dtype)
+    for w in windows:
+        shape, size = (*grad.shape, w.size), out.shape[w.dim]
+        at = positions(shape, w.dim, x.device) * w.step - w.padding + positions(shape, grad.ndim, x.device)
+        grad = spread(e.where((at >= 0) & (at < size), with_window(grad), 0), w.dim, size, at)
+    return grad
 
 
 lowers(aten.avg_pool2d)(lambda out, *args: _average_pool(out, 2, *args))
 lowers(aten.avg_pool3d)(lambda out, *args: _average_pool(out, 3, *args))
+lowers(aten.avg_pool3d_backward)(lambda out, *args: average_pool_backward(out, 3, *args))
 
 
 def _adaptive_windows(x: Value, dim: int, count: Size, border: Any) -> tuple[Value, Any]:
@@ -127,11 +141,17 @@ def _adaptive_windows(x: Value, dim: int, count: Size, border: Any) -> tuple[Val
     size = x.shape[dim]
     if (width := sizes.exact_quotient(size, count)) is not None:
         return s.windows(x, dim, count, width, width, 1), width
-    shape = (*x.shape[:dim], count, *x.shape[dim + 1 :], sizes.ceil_divide(size, count) + 1)
-    which = positions(shape, dim, x.device)
+    at, start, end = _uneven_windows((*x.shape[:dim], count, *x.shape[dim + 1 :]), dim, size, x.device)
+    return e.where(at < end, s.gather(x, replacing(x, dim, at)), border), end - start
+
+
+def _uneven_windows(shape: Sequence[Size], dim: int, size: Size, device: torch.device) -> tuple[Value, Value, Value]:
+    """For a result of this shape: the positions that each window may cover, and where it starts and ends."""
+    count = shape[dim]
+    shape = (*shape, sizes.ceil_divide(size, count) + 1)
+    which = positions(shape, dim, device)
     start, end = e.quotient(which * size, count), e.quotient((which + 1) * size + (count - 1), count)
-    at = start + positions(shape, x.ndim, x.device)
-    return e.where(at < end, s.gather(x, replacing(x, dim, s.broadcast_to(at, shape))), border), end - start
+    return s.broadcast_to(start + positions(shape, len(shape) - 1, device), shape), start, end
 
 
 @lowers(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
@@ -155,3 +175,33 @@ def adaptive_max_pool(out: Any, x: Value, output_size: Sequence[Size]) -> tuple[
         return y
 
     return _largest(x, len(output_size), unfold)
+
+
+def _adaptive_average_pool_backward(out: TensorType, rank: int, grad: Value) -> Value:
+    grad = wide(grad)
+    for dim in range(grad.ndim - rank, grad.ndim):
+        size, shape = out.shape[dim], grad.shape
+        if (width := sizes.exact_quotient(size, shape[dim])) is not None:
+            shape = (*shape[:dim], size, *shape[dim + 1 :])
+            which = s.broadcast_to(e.quotient(positions(shape, dim, grad.device), width), shape)
+            grad = s.gather(grad, replacing(grad, dim, which)) / width
+        else:
+            at, start, end = _uneven_windows(shape, dim, size, grad.device)
+            grad = spread(e.where(at < end, with_window(grad) / to(end - start, grad.dtype), 0), dim, size, at)
+    return grad
+
+
+lowers(aten._adaptive_avg_pool2d_backward)(lambda out, grad, x: _adaptive_average_pool_backward(out, 2, grad))
+lowers(aten._adaptive_avg_pool3d_backward)(lambda out, grad, x: _adaptive_average_pool_backward(out, 3, grad))
+
+
+def _to_the_maxima(out: TensorType, rank: int, grad: Value, indices: Value) -> Value:
+    """Each gradient, added where its window had its maximum."""
+    planes = filled(0, TensorType((*out.shape[:-rank], sizes.product(out.shape[-rank:])), out.dtype, out.device))
+    return s.reshape_to(scattered(planes, [*range(planes.ndim - 1), indices], grad, "sum"), out.shape)
+
+
+lowers(aten.adaptive_max_pool2d_backward)(lambda out, grad, *args: _to_the_maxima(out, 2, grad, args[-1]))
+lowers(aten.adaptive_max_pool3d_backward, aten.max_pool3d_with_indices_backward)(
+    lambda out, grad, *args: _to_the_maxima(out, 3, grad, args[-1])
+)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,16 +19,18 @@ from compiler_lab.prims.lowerings.helpers import (
     NoLowering,
     as_tensor,
     aten,
+    joined,
     lowers,
     positions,
     reduced,
     to,
     wide,
+    with_window,
 )
-from compiler_lab.prims.lowerings.indexing import replacing
+from compiler_lab.prims.lowerings.indexing import replacing, spread
 
 Scale = float | None  # The factor that the caller gave, which then stands in for the ratio of the sizes.
-Taps = list[tuple[Value, Any]]  # Positions along one dimension, each with its weight.
+Taps = list[tuple[Value, Any]]  # Positions along one dimension, each with its weight, which is a tensor or 1.
 
 
 def _step(size: Size, count: Size, scale: Scale, like: Value, corners: bool = False) -> Value:
@@ -37,31 +40,6 @@ def _step(size: Size, count: Size, scale: Scale, like: Value, corners: bool = Fa
     elif scale:
         return as_tensor(1 / scale, like.dtype, like.device)
     return as_tensor(size, like.dtype, like.device) / count
-
-
-def _nearest(out: TensorType, x: Value, scales: Sequence[Scale], shift: float) -> Value:
-    coordinates: list[Value | int] = list(range(x.ndim))
-    for dim in range(2, x.ndim):
-        at, size, count = positions(out.shape, dim, x.device), x.shape[dim], out.shape[dim]
-        scale = scales[dim - 2] if dim - 2 < len(scales) else None
-        if count == size and scale in (None, 1.0):
-            source = at
-        elif count == 2 * size and scale in (None, 2.0):
-            source = e.quotient(at, 2)
-        elif scale and hint(count) in (hint(size), 2 * hint(size)):
-            raise NoLowering  # Some of eager's kernels ignore the scale at these sizes, and others do not.
-        else:
-            at = to(at, torch.float32)
-            source = to(e.floor((at + shift) * _step(size, count, scale, at)), torch.int64)
-        coordinates[dim] = s.broadcast_to(source, out.shape)
-    return s.gather(x, coordinates)
-
-
-for _rank in (1, 2, 3):
-    lowers(getattr(aten, f"upsample_nearest{_rank}d").default)(lambda out, x, _, *scales: _nearest(out, x, scales, 0))
-    lowers(getattr(aten, f"_upsample_nearest_exact{_rank}d").default)(
-        lambda out, x, _, *scales: _nearest(out, x, scales, 0.5)
-    )
 
 
 def _linear_taps(source: Value) -> Taps:
@@ -82,32 +60,16 @@ def _cubic_taps(source: Value) -> Taps:
     return [(at + offset, _cubic(e.abs_(source - left - offset), -0.75)) for offset in (-1, 0, 1, 2)]
 
 
+def _weighted(x: Value, weight: Any) -> Value:
+    return x * weight if isinstance(weight, Value) else x
+
+
 def _blend(taps: dict[int, Taps], read: Callable[[dict[int, Value]], Value], at: dict[int, Value]) -> Value:
     """The weighted sum over every choice of one tap for each dimension. `at` holds the choices so far."""
     if (dim := next((dim for dim in taps if dim not in at), None)) is None:
         return read(at)
-    terms = [_blend(taps, read, at | {dim: position}) * weight for position, weight in taps[dim]]
+    terms = [_weighted(_blend(taps, read, at | {dim: position}), weight) for position, weight in taps[dim]]
     return sum(terms[1:], terms[0])
-
-
-def _interpolate(out: TensorType, x: Value, corners: bool, scales: Sequence[Scale], cubic: bool) -> Value:
-    if not x.dtype.is_floating_point:
-        raise NoLowering
-    x, taps = wide(x), {}
-    for dim in range(2, x.ndim):
-        size, count = x.shape[dim], out.shape[dim]
-        scale = scales[dim - 2] if dim - 2 < len(scales) else None
-        if hint(count) == hint(size) and scale not in (None, 1.0) and not corners:
-            raise NoLowering  # As for the nearest neighbour.
-        if count != size:
-            at, step = to(positions(out.shape, dim, x.device), x.dtype), _step(size, count, scale, x, corners)
-            source = at * step if corners else _rounded_once(at + 0.5, step, -0.5)
-            taps[dim] = _cubic_taps(source) if cubic else _linear_taps(e.maximum(source, 0))
-
-    def read(at: dict[int, Value]) -> Value:  # `gather` clamps, which repeats the border.
-        return s.gather(x, [s.broadcast_to(at[dim], out.shape) if dim in at else dim for dim in range(x.ndim)])
-
-    return _blend(taps, read, {}) if taps else x
 
 
 def _rounded_once(a: Value, b: Value, c: float) -> Value:
@@ -115,12 +77,71 @@ def _rounded_once(a: Value, b: Value, c: float) -> Value:
     return to(to(a, torch.float64) * to(b, torch.float64) + c, a.dtype)
 
 
-lowers(aten.upsample_linear1d.default, aten.upsample_bilinear2d.default, aten.upsample_trilinear3d.default)(
-    lambda out, x, _, corners, *scales: _interpolate(out, x, corners, scales, cubic=False)
-)
-lowers(aten.upsample_bicubic2d.default)(
-    lambda out, x, _, corners, *scales: _interpolate(out, x, corners, scales, cubic=True)
-)
+def _taps(mode: str, shape: Sequence[Size], dim: int, size: Size, corners: bool, scale: Scale, like: Value) -> Taps:
+    """Where the elements of a result of this shape come from, along a dimension that had `size`."""
+    at, count = positions(shape, dim, like.device), shape[dim]
+    is_nearest, is_ratio = mode.startswith("nearest"), corners or scale is None
+    if count == size and (is_ratio or scale == 1):
+        return [(at, 1)]
+    if is_nearest and count == 2 * size and (is_ratio or scale == 2):
+        return [(e.quotient(at, 2), 1)]
+    if not is_ratio and (hint(count) == hint(size) or (is_nearest and hint(count) == 2 * hint(size) and scale != 2)):
+        raise NoLowering  # Some of eager's kernels ignore the scale at these sizes, and others do not.
+    at = to(at, torch.float32 if is_nearest else like.dtype)
+    step = _step(size, count, scale, at, corners)
+    if is_nearest:
+        return [(to(e.floor((at + 0.5 if mode == "nearest-exact" else at) * step), torch.int64), 1)]
+    source = at * step if corners else _rounded_once(at + 0.5, step, -0.5)
+    return _cubic_taps(source) if mode == "cubic" else _linear_taps(e.maximum(source, 0))
+
+
+def _settings(mode: str, rank: int, options: Sequence[Any]) -> tuple[bool, list[Scale]]:
+    """Whether corners are aligned, and a scale for each dimension of the tensor."""
+    corners, *scales = (False, *options) if mode.startswith("nearest") else options
+    return corners, [None, None, *scales, *[None] * rank]
+
+
+def _resize(mode: str, out: TensorType, x: Value, output_size: Any, *options: Any) -> Value:
+    if not mode.startswith("nearest"):
+        if not x.dtype.is_floating_point:
+            raise NoLowering
+        x = wide(x)
+    corners, scales = _settings(mode, x.ndim, options)
+    taps = {dim: _taps(mode, out.shape, dim, x.shape[dim], corners, scales[dim], x) for dim in range(2, x.ndim)}
+
+    def read(at: dict[int, Value]) -> Value:  # `gather` clamps, which repeats the border.
+        return s.gather(x, [0, 1, *(s.broadcast_to(at[dim], out.shape) for dim in taps)])
+
+    return _blend(taps, read, {})
+
+
+def _resize_backward(
+    mode: str, out: TensorType, grad: Value, output_size: Any, input_size: Any, *options: Any
+) -> Value:
+    grad, (corners, scales) = wide(grad), _settings(mode, grad.ndim, options)
+    for dim in range(2, grad.ndim):
+        size, count = out.shape[dim], grad.shape[dim]
+        factor = sizes.exact_quotient(count, size)
+        if factor in (1, 2, 4) and scales[dim] in (None, factor) and (factor == 1 or mode.startswith("nearest")):
+            terms = reduced(s.windows(grad, dim, size, factor, factor, 1), "sum", [grad.ndim])
+            grad = s.reshape_to(terms, terms.shape[:-1])
+        else:
+            taps = _taps(mode, grad.shape, dim, size, corners, scales[dim], grad)
+            at = joined([with_window(at) for at, _ in taps], grad.ndim - dim)
+            terms = joined([with_window(_weighted(grad, weight)) for _, weight in taps], grad.ndim)
+            grad = spread(terms, dim, size, at)
+    return grad
+
+
+_MODES = {
+    **{f"upsample_nearest{rank}d": "nearest" for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d": "nearest-exact" for rank in (1, 2, 3)},
+    **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), "linear"),
+    "upsample_bicubic2d": "cubic",
+}
+for _name, _mode in _MODES.items():
+    lowers(getattr(aten, _name).default)(partial(_resize, _mode))
+    lowers(getattr(aten, f"{_name}_backward").default)(partial(_resize_backward, _mode))
 
 
 def _antialiased(out: TensorType, x: Value, corners: bool, scales: Sequence[Scale], radius: int) -> Value:

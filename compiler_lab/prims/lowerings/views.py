@@ -1,4 +1,4 @@
-"""Operators that rearrange elements: views, their inverses, joining and padding."""
+"""Operators that rearrange elements: views, their inverses and joining."""
 
 from __future__ import annotations
 
@@ -16,13 +16,11 @@ from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value, current
 from compiler_lab.prims.lowerings.helpers import (
-    NoLowering,
     aten,
     dim_of,
     filled,
     joined,
     lowers,
-    padded,
     positions,
     to,
 )
@@ -178,40 +176,6 @@ def roll(out: TensorType, x: Value, shifts: Sequence[Size], dims: Sequence[int] 
         kept = size - shift % size
         x = joined([s.slice_of(x, dim, kept, size - kept), s.slice_of(x, dim, 0, kept)], dim)
     return x
-
-
-def _amounts(x: Value, pad: Sequence[Size]) -> list[tuple[int, Size, Size]]:
-    """Each padded dimension, with what goes before and after it."""
-    return [(x.ndim - 1 - i, pad[2 * i], pad[2 * i + 1]) for i in range(len(pad) // 2)]
-
-
-@lowers(aten.constant_pad_nd)
-def constant_pad(out: TensorType, x: Value, pad: Sequence[Size], value: Any = 0) -> Value:
-    env = current().graph.env
-    for dim, before, after in _amounts(x, pad):
-        trimmed = sum(-amount for amount in (before, after) if env.wrap(amount) < 0)  # Guards each one's sign.
-        if hint(trimmed) > hint(x.shape[dim]):
-            raise NoLowering
-        x = padded(x, dim, before, after, value)
-    return x
-
-
-@lowers(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)
-def reflection_pad(out: TensorType, x: Value, pad: Sequence[Size]) -> Value:
-    return _pad_from_inside(out, x, pad, lambda at, last: last - e.abs_(last - e.abs_(at)))
-
-
-@lowers(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)
-def replication_pad(out: TensorType, x: Value, pad: Sequence[Size]) -> Value:
-    return _pad_from_inside(out, x, pad, lambda at, last: at)  # `gather` clamps.
-
-
-def _pad_from_inside(out: TensorType, x: Value, pad: Sequence[Size], source: Any) -> Value:
-    coordinates: list[Value | int] = list(range(x.ndim))
-    for dim, before, _ in _amounts(x, pad):
-        at = positions(out.shape, dim, x.device) - before
-        coordinates[dim] = s.broadcast_to(source(at, filled(x.shape[dim] - 1, at.type)), out.shape)
-    return s.gather(x, coordinates)
 
 
 @lowers(aten.tril)
