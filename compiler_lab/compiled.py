@@ -14,6 +14,15 @@ if TYPE_CHECKING:
     from compiler_lab.runtime.executor import Executable
 
 
+def mark_as_the_programs(error: Exception) -> None:
+    """The graph ran to its end, and the program's own code, such as a hook on saved tensors, raised `error` after it."""
+    error.__dict__["_after_the_graph"] = True
+
+
+def is_the_programs(error: Exception) -> bool:
+    return "_after_the_graph" in error.__dict__
+
+
 class Artifact(Protocol):
     def listing(self) -> Listing: ...
 
@@ -40,7 +49,7 @@ class Backward:
 class CompiledGraph:
     """`run` takes the graph's inputs in order and returns its outputs.
 
-    Where `atomic` is true, a call that raises has written to none of its inputs.
+    Where `atomic` is true, a call that raises has written to none of its inputs, unless `is_the_programs`.
     """
 
     run: Callable[..., Sequence[Any]]

@@ -119,7 +119,8 @@ class _Printer(Writer):
             value = self.axes[old]
             if isinstance(value, Expr) and value.atom in used:
                 self.atoms.pop(value.atom, None)  # type: ignore[arg-type]
-                self.line(f"{old.name} = {self.index(value)[1:-1]}")
+                text = self.index(value)
+                self.line(f"{old.name} = {text[1:-1] if text.startswith('(') else text}")
                 self.atoms[value.atom] = old.name  # type: ignore[index]
 
     def _span(self, index: Size, scalars: Sequence[Scalar]) -> frozenset[Side]:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from compiler_lab.autograd.joint import Return
 from compiler_lab.autograd.partition import Partition
+from compiler_lab.compiled import mark_as_the_programs
 from compiler_lab.ir.boundary import RESULT
 from compiler_lab.ir.graph import Unsupported
 from compiler_lab.runtime.higher_order import Replay, Replayer
@@ -66,7 +67,12 @@ class Training:
                 token = _LaterStage.apply(call, token, *[inputs[position] for position in stage])
             # With no gradient to give, it still needs an input that makes its outputs need one.
             given = [inputs[position] for position in self.stages[0]] or [torch.empty(0, requires_grad=True)]
-            tracked = _FirstStage.apply(call, token, *given)
+            try:
+                tracked = _FirstStage.apply(call, token, *given)
+            except Exception as error:
+                if call.outputs:
+                    mark_as_the_programs(error)
+                raise
             outputs, call.outputs, call.inputs = call.outputs, [], ()
             for position, output in zip(joint.tracked, tracked, strict=True):
                 outputs[position] = output

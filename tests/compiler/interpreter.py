@@ -92,6 +92,15 @@ def _reduce(self, operands):
     return _original_reduce(self, operands)
 
 
+_original_patch_tensor = interpreter._patch_lang_tensor
+
+
+def _patch_tensor(tensor, scope):
+    """Triton 3.6 converts a loop's bound in a way that NumPy 2.4 refuses."""
+    _original_patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
 def _assert(self, condition, message):
     if not np.all(condition.data):
         raise RuntimeError(message)
@@ -102,6 +111,7 @@ def _interpreting():
     patches = [
         (JITFunction, "__call__", lambda self, *args, **kwargs: _rewritten(self.fn)(*args, **kwargs)),
         (interpreter, "_convert_float", _convert),
+        (interpreter, "_patch_lang_tensor", _patch_tensor),
         (interpreter.ReduceOps, "generic_reduce", _reduce),
         (interpreter.InterpreterBuilder, "create_assert", _assert),
         (interpreter.interpreter_builder, "options", types.SimpleNamespace(**_options())),
