@@ -73,7 +73,8 @@ def compiled_module(module: nn.Module, program: Program) -> nn.Module:
     subclass = _classes.get(cls) or _classes.setdefault(cls, _subclass(cls))
     face: Any = object.__new__(subclass)
     object.__setattr__(face, "__dict__", vars(module))
-    forward = inspect.getattr_static(cls, "forward").__get__(module, cls)  # Not one that is put on the instance later.
+    own = inspect.getattr_static(cls, "forward")  # Not one that is put on the instance later, which may wrap ours.
+    forward = types.MethodType(own, module) if type(own) is types.FunctionType else module.forward
     parts = {"__call__": compiled_function(module, program), "forward": compiled_function(forward, program)}
     subclass._compiled.__set__(face, parts)  # type: ignore[attr-defined]
     program.module = weakref.ref(face)

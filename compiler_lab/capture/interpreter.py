@@ -8,6 +8,7 @@ break at the instruction that made the call.
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any
@@ -79,6 +80,7 @@ class Interpreter:
         self.user_kernels: list[Any] = []
         self.notes: list[str] = []
         self._first_raised: dict[int, tuple[BaseException, int, tuple[Span, ...]]] = {}
+        self._callers_exception = sys.exception(), Source.call(sys.exception, label="sys.exception()")
         self._saveable = 0  # How many of the frames belong to the outermost loop, while a nested one runs.
 
     # Running.
@@ -153,7 +155,8 @@ class Interpreter:
             self._first_raised[id(exception)] = exception, self.step, self.spans()
             if not self.outside.record(exception):
                 exception.__traceback__ = None
-                exception.__context__ = exception.__context__ if self.handling is exception else self.handling
+                if (context := self.current_exception()) is not exception:
+                    exception.__context__ = context
         while len(self.frames) > base:
             frame = self.frames[-1]
             if handler := frame.current.handler:
@@ -163,6 +166,10 @@ class Interpreter:
                 return
             self.frames.pop()
         raise raised
+
+    def current_exception(self) -> Any:
+        """What `sys.exception()` gives: the one that the captured code is handling, or else the one its caller is."""
+        return self.outside.read(*self._callers_exception) if self.handling is None else self.handling
 
     def caught(self, exception: BaseException) -> None:
         """The program is done with `exception`. If it raises it again later, that is a new event."""

@@ -69,6 +69,14 @@ class Record:
     order: tuple[Any, ...] = ()  # Of a set's items.
     written: bool = False
 
+    def appended(self) -> list[Any]:
+        """What has been added to a list that has no shadow yet. No other write to a list is left pending."""
+        return [
+            item
+            for effect in self.pending
+            for item in (effect.args if effect.function is list.append else effect.args[0])
+        ]
+
 
 def container_base(cls: type) -> Any:
     return next((base for base in CONTAINERS if issubclass(cls, base)), None)
@@ -324,10 +332,13 @@ class Outside:
     def size(self, container: Any) -> Any:
         """As `length`, but one that keeps changing is left free."""
         record = self.records.get(id(container))
-        if record is None or record.shadow is not None or record.pending or type(container) not in CONTAINERS:
+        if record is None or record.shadow is not None or type(container) not in CONTAINERS:
+            return self.length(container)
+        if record.pending and type(container) is not list:
             return self.length(container)
         record.entries.setdefault(MISSING, MISSING)
-        return self.read(len(container), record.source.part("len({0})", f"len({record.source})"))
+        size = self.read(len(container), record.source.part("len({0})", f"len({record.source})"))
+        return self.vm.call(operator.add, size, len(record.appended())) if record.pending else size
 
     def contents(self, container: Any) -> Any:
         """A container that is safe to use natively: itself if it is ours, and otherwise its shadow."""

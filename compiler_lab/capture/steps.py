@@ -250,9 +250,9 @@ def unknown(vm: Interpreter, frame: Frame, i: Instruction) -> None:
 
 @step
 def raise_(vm: Interpreter, frame: Frame, i: Instruction) -> None:
-    error, *cause = [_as_exception(vm, value) for value in frame.pop(i.arg)] or [vm.handling]
+    error, *cause = [_as_exception(vm, value) for value in frame.pop(i.arg)] or [vm.current_exception()]
     if error is None:
-        raise Unsupported("This raises an exception that the caller is handling.", "", "raises")
+        raise Raised(RuntimeError("No active exception to reraise"))
     if cause:
         vm.call(setattr, error, "__cause__", *cause)
     if i.arg:

@@ -39,11 +39,12 @@ def infer(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], mode: P
 def _by_meta_kernel(
     op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device, mode: ProxyMode
 ) -> Any:
-    try:
+    if not mode.env.names:
         return _run_meta_kernel(op, args, kwargs, device, specialise=False)
+    try:
+        with torch._C._EnablePythonDispatcher():  # Its forms of the factories and views take symbolic sizes.
+            return _run_meta_kernel(op, args, kwargs, device, specialise=False)
     except Exception:
-        if not mode.env.names:
-            raise
         return _run_meta_kernel(op, args, kwargs, device, specialise=True)  # Not all take symbolic sizes.
 
 

@@ -116,6 +116,21 @@ def test_an_exception_at_a_break_reaches_the_handler_and_capture_goes_on():
     assert "neg" in graphs(fast)[-1].fx.code
 
 
+def test_the_exception_that_the_caller_is_handling_is_seen():
+    def f(x):
+        try:
+            return {}["missing"]
+        except KeyError as error:
+            return x + 1, type(error.__context__).__name__
+
+    fast = agrees(f, ramp(1))
+    try:
+        raise OSError
+    except OSError:
+        assert fast(ramp(1))[1] == "OSError"
+    assert len(graphs(fast)) == 2
+
+
 def test_an_iterator_that_cannot_be_made_again_is_made_by_python():
     def f(x):
         for a, b in itertools.product((1, 2), (3, 4)):

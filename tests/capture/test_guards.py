@@ -148,6 +148,16 @@ def test_numbers_that_keep_changing_become_inputs():
     assert len(graphs(fast)) == 2
 
 
+def test_a_list_that_keeps_growing_does_not_keep_recompiling():
+    def f(x, history):
+        history.append(x * 2)
+        return history[-1] + len(history)
+
+    fast, history = compiled(f), []
+    assert [fast(ramp(1), history).item() for _ in range(12)] == list(range(3, 15))
+    assert len(graphs(fast)) == 2
+
+
 def test_a_counter_that_is_known_to_vary_compiles_once():
     world = {"x": ramp(2)}
     exec("def body():\n global y\n y = x * i", world)

@@ -176,6 +176,8 @@ def _read_one(vm: Interpreter, container: Any, key: Any) -> Any:
     A key that changes between calls stays free, so one compile of `layers[i]` serves every `i`.
     """
     record = vm.outside.records.get(id(container))
+    if record and type(container) is list and type(key) is int and -len(recent := record.appended()) <= key < 0:
+        return recent[key]
     if record is None or record.written or type(container) not in (list, dict, OrderedDict):
         return MISSING
     changing = type(key) is Varying

@@ -168,9 +168,12 @@ def _needs_real_frame(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
 
 @handles(sys.exc_info)
 def _exc_info(vm: Interpreter) -> Any:
-    if (error := vm.handling) is None:
-        return vm.outside.query(sys.exc_info)  # Our caller's, which is what the guards see too.
+    if (error := vm.current_exception()) is None:
+        return None, None, None
     return type(error), error, vm.call(getattr, error, "__traceback__")
+
+
+handles(sys.exception)(lambda vm: vm.current_exception())
 
 
 @handles(BaseException.with_traceback)
