@@ -30,6 +30,7 @@ MOVE_IT = "Move it out of the compiled function, or put it in a function under c
 KEEP_A_TENSOR = "Keep the value as a tensor, or read it after the compiled function has returned."
 USE_WHERE = "Use torch.where or torch.cond, or move the branch outside the compiled function."
 USE_A_MASK = "Keep the shape fixed: mask with torch.where or masked_fill instead of selecting elements."
+_IT_RAISES = "Python itself raises here. If the program expects that, test for the case beforehand."
 
 
 class Unsupported(BaseException):
@@ -40,7 +41,7 @@ class Unsupported(BaseException):
 
     def __init__(self, reason: str, hint: str = MOVE_IT, kind: Kind = "break", step: int | None = None) -> None:
         super().__init__(reason)
-        self.reason, self.hint, self.kind, self.step = reason, hint, kind, step
+        self.reason, self.hint, self.kind, self.step = reason, hint or _IT_RAISES, kind, step
         self.stack: tuple[Span, ...] = ()
 
 

@@ -27,7 +27,7 @@ import torch
 from compiler_lab.capture import decode
 from compiler_lab.capture.breaks import is_plumbing
 from compiler_lab.capture.frames import is_stand_in
-from compiler_lab.capture.semantics.wrappers import stops_the_hook
+from compiler_lab.capture.semantics.wrappers import disabled_alone, stops_the_hook
 from compiler_lab.runtime import cache as disk
 
 AS_IS = object()  # Run the frame itself.
@@ -51,6 +51,9 @@ class Catcher:
     def choose(self, function: FunctionType) -> Any:
         code = function.__code__
         if is_stand_in(code):
+            return AS_IS
+        if (skipped_code := disabled_alone(function)) is not None:
+            self._verdicts[id(skipped_code)] = skipped_code, AS_IS
             return AS_IS
         if id(code) not in self._verdicts:
             skipped = is_plumbing(code, function.__globals__)

@@ -62,12 +62,10 @@ class Program:
         function, args = (target, args) if type(target) is FunctionType else _function_behind(target, args)
         code = function.__code__
         start = self.starts.get((id(code), id(function.__globals__))) or self._start(function)
+        if start is None and decode.VERSION not in decode.SUPPORTED:
+            return function(*args, **kwargs)
         if start is None:
-            return (
-                function(*args, **kwargs)
-                if decode.VERSION not in decode.SUPPORTED
-                else self.call(polyfills.call, (function, *args), kwargs)
-            )
+            return self.call(polyfills.call, (function, *args), kwargs)
         values = args
         if kwargs or len(args) != start[1]:
             values = binder(code, function.__defaults__, function.__kwdefaults__)(*args, **kwargs)
@@ -93,9 +91,7 @@ class Program:
             try:
                 following, state = entry.run(*arguments)
             except RolledBack as failure:
-                self.note(
-                    f"A graph of {segment.name} raised {str(failure).partition(':')[0]}, so that call ran eagerly."
-                )
+                self.note(f"A graph of {segment.name} raised {failure}, so that call ran eagerly.")
                 break
             if following is None:
                 return state
@@ -127,11 +123,10 @@ class Program:
         """Its point, and how many positional arguments fill its parameters. None if it must be called from another."""
         code = function.__code__
         if decode.VERSION not in decode.SUPPORTED:
-            known = " to ".join("{}.{}".format(*decode.SUPPORTED[end]) for end in (0, -1))
-            self._warn(
-                "Python {}.{} has bytecode that capture does not know".format(*decode.VERSION)
-                + f" (it knows {known}), so the code runs eagerly."
+            ours, oldest, newest = (
+                "{}.{}".format(*each) for each in (decode.VERSION, min(decode.SUPPORTED), max(decode.SUPPORTED))
             )
+            self._warn(f"Capture knows Python {oldest} to {newest}. On Python {ours} the code runs eagerly.")
             return None
         if code.co_flags & _NOT_PLAIN or _has_a_meaning(function):
             if code.co_flags & _NOT_PLAIN:
@@ -202,10 +197,8 @@ class Program:
     def record_break(self, why: Unsupported, instruction: str = "", live: dict[str, str] | None = None) -> Break:
         span = breaks.users_span(why.stack)
         for known in self.history.breaks:
-            if breaks.users_span(known.stack) == span and (known.stack[-1], known.reason) == (
-                why.stack[-1],
-                why.reason,
-            ):
+            same_place = breaks.users_span(known.stack) == span and known.stack[-1] == why.stack[-1]
+            if same_place and known.reason == why.reason:
                 return known
         self.history.breaks.append(
             Break(span.filename, span.line, why.reason, why.hint, why.stack, instruction, live or {})

@@ -13,6 +13,7 @@ import torch
 
 from compiler_lab.capture import ambient
 from compiler_lab.capture.history import History, Segment
+from compiler_lab.compiled import is_the_programs
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class RolledBack(BaseException):
-    """The graph raised, and the world is as it was before the segment."""
+    """The graph raised the exception that this names, and the world is as it was before the segment."""
 
 
 class Transaction:
@@ -49,6 +50,8 @@ class Transaction:
             try:
                 return compiled.run(*inputs)
             except Exception as error:
+                if is_the_programs(error):
+                    raise
                 self._undo(saved)
                 if self.written and not (compiled.atomic or self.can_fail):
                     raise
@@ -57,7 +60,7 @@ class Transaction:
                 ambient.apply(self.state)
                 raise
             self._blame_back_end(inputs, message)
-            raise RolledBack(message)
+            raise RolledBack(message.partition(":")[0])
 
         return run
 

@@ -144,6 +144,16 @@ def test_a_disabled_function_and_its_callees_run_eagerly(disable):
     assert ["exp" in segment.fx.code for segment in graphs(fast)] == [False, False]
 
 
+def test_disabling_a_module_and_disabling_a_function_alone():
+    def callee(x):
+        return x.exp()
+
+    module = torch.compiler.disable(nn.Tanh())
+    alone = torch.compiler.disable(lambda x: callee(x.sin()), recursive=False)
+    fast = agrees(lambda x: alone(module(x)), ramp(2), breaks=2)
+    assert [node.name for segment in graphs(fast) for node in segment.fx.graph.nodes] == ["x", "exp", "output"]
+
+
 def test_we_and_torch_compile_call_each_other():
     theirs = []
 

@@ -152,20 +152,43 @@ def test_gradients_are_eagers(forward, backend):
     assert graphs(fast)
 
 
-@pytest.mark.parametrize("outside", [True, False])
-def test_distributed_data_parallel(outside, tmp_path):
+@pytest.fixture
+def process_group(tmp_path):
     dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
-    try:
-        model = network()
-        reference, wrap = copy.deepcopy(model), nn.parallel.DistributedDataParallel
-        fast = compiled(model if outside else wrap(model))
-        parallel = wrap(fast) if outside else fast
-        for each in (parallel, reference):
-            with getattr(each, "no_sync", torch.enable_grad)():
-                each(ramp(2, 4)).sum().backward()
-            for _ in range(3):
-                each(ramp(2, 4)).sum().backward()
-    finally:
-        dist.destroy_process_group()
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("outside", [True, False])
+def test_distributed_data_parallel(outside, process_group):
+    model = network()
+    reference, wrap = copy.deepcopy(model), nn.parallel.DistributedDataParallel
+    fast = compiled(model if outside else wrap(model))
+    for each in (wrap(fast) if outside else fast, reference):
+        with getattr(each, "no_sync", torch.enable_grad)():
+            each(ramp(2, 4)).sum().backward()
+        for _ in range(3):
+            each(ramp(2, 4)).sum().backward()
     assert same([p.grad for p in model.parameters()], [p.grad for p in reference.parameters()]) is None
     assert sum(segment.calls for segment in graphs(fast) if "linear" in segment.fx.code) == 4
+
+
+@pytest.mark.parametrize("backend", ["eager", "lab"])
+def test_fully_sharded_data_parallel(backend, process_group):
+    from torch.distributed.fsdp import fully_shard
+
+    model, reference, mesh = network(), network(), dist.init_device_mesh("cpu", (1,))
+    for part in (model[0], model[2], model):
+        fully_shard(part, mesh=mesh)
+    fast = compiled(model, backend=backend)
+    for each in (fast, reference):
+        optimizer = optim.SGD(each.parameters(), 0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            each(ramp(2, 4) / 8).square().sum().backward()
+            optimizer.step()
+    assert (
+        same([p.full_tensor().detach() for p in model.parameters()], [p.detach() for p in reference.parameters()])
+        is None
+    )
+    assert sum(segment.calls for segment in graphs(fast) if "linear" in segment.fx.code) == 6

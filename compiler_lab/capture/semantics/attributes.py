@@ -73,7 +73,7 @@ def bind(vm: Interpreter, found: Any, instance: Any, cls: type) -> Any:
     if type(getter) not in C_METHODS:
         return vm.dispatch(getter, found, None if instance is MISSING else instance, cls)
     if (binder := _BINDERS.get(getter.__objclass__)) is None:
-        raise Unsupported(f"This attribute is a {type(found).__name__}, which is written in C.")
+        raise Unsupported(f"This attribute of {cls.__name__} is written in C.")
     return (
         found
         if instance is MISSING and binder not in (_bind_class_method, _bind_static)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _OUR_WRAPPERS = "compiler_lab.capture.callables"
 # What a checkpoint runs again in the backward pass must save the same tensors as it did the first time.
 _AUTOGRAD = ("torch.autograd", "torch.autograd.graph", "torch.utils.checkpoint")
+_ENABLE_IT = "Remove the disable decorator to capture it."
 _NOTE = "{} is wrapped by torch.compile. It was unwrapped, and captured with its caller."
 
 
@@ -37,6 +38,13 @@ def _is_ours(function: FunctionType) -> bool:
 def stops_the_hook(function: FunctionType) -> bool:
     """Whether the frame hook must leave alone all that `function` calls."""
     return is_wrapper(function) or function.__globals__.get("__name__") in _AUTOGRAD
+
+
+def disabled_alone(function: FunctionType) -> Any:
+    """The code that `torch.compiler.disable(..., recursive=False)` was given, if `function` is its wrapper."""
+    if function.__code__.co_name != "nonrecursive_disable_wrapper" or not _is_dynamos(function):
+        return None
+    return getattr(vars(function).get("__wrapped__"), "__code__", None)
 
 
 def is_wrapper(function: FunctionType) -> bool:
@@ -64,9 +72,7 @@ def call_wrapper(vm: Interpreter, function: FunctionType, args: tuple[Any, ...],
         return UNHANDLED
     vm.call(getattr, function, "__code__")
     if _is_disabled(function):
-        raise Unsupported(
-            f"Compilation is disabled for {function.__name__}.", "Remove the disable decorator to capture it."
-        )
+        raise Unsupported(f"Compilation is disabled for {function.__name__}.", _ENABLE_IT)
     if _is_ours(function):
         return vm.dispatch(vm.call(getattr, function, "__wrapped__"), *args, **kwargs)
     if "_torchdynamo_orig_callable" not in vars(function):
@@ -78,5 +84,7 @@ def call_wrapper(vm: Interpreter, function: FunctionType, args: tuple[Any, ...],
 @handles(("torch._dynamo.eval_frame", "OptimizedModule.__call__"))
 def _call_optimised_module(vm: Interpreter, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     module = vm.call(getattr, wrapper, "_orig_mod")
+    if vm.type_of(vm.call(getattr, wrapper, "dynamo_ctx")).__name__ == "DisableContext":
+        raise Unsupported(f"Compilation is disabled for this {type(module).__name__}.", _ENABLE_IT)
     vm.notes.append(_NOTE.format(type(module).__name__))
     return vm.dispatch(module, *args, **kwargs)
