@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def mark_as_the_programs(error: Exception) -> None:
-    """The graph ran to its end, and the program's own code, such as a hook on saved tensors, raised `error` after it."""
+    """The graph ran to its end, and then the program's own code, such as a saved-tensor hook, raised `error`."""
     error.__dict__["_after_the_graph"] = True
 
 

@@ -71,16 +71,19 @@ def _row_tile(loop: Loop, target: Target) -> tuple[int, int, int]:
     if isinstance(length, int) and length <= _MOST_IN_REGISTERS:
         width = _power_of_two(length)
     else:
-        width = min(max(_power_of_two(hint(length)), 128), 2048)
+        width = min(max(_power_of_two(hint(length)), 128), 4096)
     block = min(max(1024 // width, 1), _power_of_two(rows // (2 * target.processors)))
-    return block, width, _warps(block * width, 16)
+    return block, width, _warps(block * width, 16 if hint(length) <= width else 8)
 
 
 def _column_tile(loop: Loop, target: Target) -> tuple[int, int, int]:
     rows, length = hint(volume(loop.outer)), hint(volume(loop.reduced))
     block = min(64, _power_of_two(hint(extent(loop.outer[-1]))), max(_power_of_two(rows // target.processors), 8))
-    width = min(_power_of_two(length), 8192 // block)
-    return block, width, _warps(block * width, 32)
+    if rows // block >= 2 * target.processors:  # Many small tiles keep more loads in flight than a few large ones.
+        width = min(_power_of_two(length), 2048 // block)
+    else:
+        width = min(_power_of_two(length), 8192 // block)
+    return block, width, _warps(block * width, 16)
 
 
 def _warps(elements: int, per_thread: int) -> int:

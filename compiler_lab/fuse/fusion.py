@@ -18,7 +18,7 @@ from compiler_lab.fuse.order import Dependences
 from compiler_lab.fuse.steps import Group, Step
 from compiler_lab.ir.loops import Buffer, dot, row_major, volume
 from compiler_lab.ir.printer import bytes_text
-from compiler_lab.ir.sizes import Size, hint
+from compiler_lab.ir.sizes import Size, hint, symbols_of
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 
@@ -158,7 +158,7 @@ def _element(group: Group, buffer: Buffer | None) -> Size:
     for member in group.members:
         if member.buffer is buffer:
             return dot(member.at, row_major(buffer.type.shape))
-    return min(group.elements[buffer], key=repr)
+    return min(group.elements[buffer], key=lambda element: (-len(symbols_of(element)), repr(element)))
 
 
 def _names(buffers: list[Buffer]) -> str:

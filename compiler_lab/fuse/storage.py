@@ -21,6 +21,7 @@ from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim
 from compiler_lab.prims.elementwise import Elementwise
+from compiler_lab.prims.random import random
 
 _MOST_INLINED = 100  # Prims in one expression. This also bounds the inliner's recursion.
 _MOST_SOURCES = 12  # Buffers that one expression reads.
@@ -48,11 +49,16 @@ def choose_stored(graph: Graph, target_of: Callable[[Any], Target], fusion: bool
     demands = _demands(graph)
     costs: dict[Node, _Cost] = {}
     stored: set[Node] = set()
+    # Each draw has its own key. Inlined, it would make every layer's kernel differ from the last by one constant.
+    keys = {node.args[0].args[0] for node in graph.nodes if node.op is random and node.args[0].op is s.broadcast}
+    keys = keys if len(keys) > 2 else set()
     for node in graph.nodes:
         if isinstance(node.op, Prim) and node.op is not s.check:
             cost = costs[node] = _cost(node, costs)
-            if not _must_store(node, demands[node], cost, fusion) and (
-                node.op in s.VIEWS or not _pays_to_store(node, demands[node], cost, target_of, log)
+            if (
+                node not in keys
+                and not _must_store(node, demands[node], cost, fusion)
+                and (node.op in s.VIEWS or not _pays_to_store(node, demands[node], cost, target_of, log))
             ):
                 continue
             stored.add(node)
@@ -113,6 +119,8 @@ def _pays_to_store(
 ) -> bool:
     numel = hint(node.type.numel)
     if demand.elements <= numel or not cost.operations:
+        return False
+    if not cost.sources and not node.type.dtype.is_floating_point:  # Arithmetic on counters folds into addresses.
         return False
     target = target_of(node.type.device)
     passes = min(demand.elements / numel, demand.consumers)  # A broadcast is served by the cache.

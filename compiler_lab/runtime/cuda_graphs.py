@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ def weigh(schedule: Schedule) -> tuple[bool, str]:
 
 @dataclass
 class _Shape:
-    """The calls that have the same sizes and stream, and so can share a recording."""
+    """The calls that have the same sizes, stream and TF32 settings, and so can share a recording."""
 
     calls: int = 0
     addresses: list[int] = field(default_factory=list)
@@ -89,7 +90,8 @@ class Recorder:
 
     def _recording_for(self, inputs: Sequence[Any]) -> _Recording | None:
         sizes = [(x.shape, x.stride()) if isinstance(x := inputs[n], Tensor) else x for n in self.varying]
-        key = (torch._C._cuda_getCurrentRawStream(self.device.index), *sizes)
+        precisions = torch.backends.cuda.matmul.fp32_precision, torch._C._get_fp32_precision_getter("cuda", "conv")
+        key = (torch._C._cuda_getCurrentRawStream(self.device.index), *precisions, *sizes)
         may_record = self.recordings < _MOST_RECORDINGS and self._room > 0
         if (shape := self.shapes.get(key)) is None:
             if not may_record or len(self.shapes) > 1024:
@@ -143,23 +145,26 @@ class _Recording:
                 self.graph.capture_end()
         current.wait_stream(side)
 
-        # Each output is a view of an input, by its position, or of memory that must be copied out.
-        owners = {x.untyped_storage()._cdata: n for n, x in enumerate(given) if isinstance(x, Tensor)}
-        self.results: dict[int, Tensor] = {}
-        self.outputs: list[Any] = []
-        for y in outputs:
-            twin = next((n for n, other in enumerate(outputs) if other is y), len(self.outputs))
-            if not isinstance(y, Tensor) or twin < len(self.outputs):
-                self.outputs.append(("twin", twin) if isinstance(y, Tensor) else ("constant", y))
-            elif (storage := y.untyped_storage()._cdata) not in owners:
-                whole = y.untyped_storage().nbytes() // y.element_size()
-                self.results.setdefault(storage, y.as_strided((whole,), (1,), 0))
-                self.outputs.append(("result", storage, y.shape, y.stride(), y.storage_offset()))
-            elif (same := next((n for n, x in enumerate(given) if x is y), None)) is not None:
-                self.outputs.append(("input", same))
-            else:
-                offset = y.storage_offset() - given[owners[storage]].storage_offset()
-                self.outputs.append(("view", owners[storage], y.shape, y.stride(), offset))
+        # An output is made anew on each replay, from an input or from a copy of the memory that it lies in.
+        self.sources = [self._source(y, given, outputs[:n]) for n, y in enumerate(outputs)]
+
+    @staticmethod
+    def _source(y: Any, inputs: Sequence[Any], earlier: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        """How to make `y` from a list of the inputs and the outputs before it."""
+        if not isinstance(y, Tensor):
+            return lambda known: y
+        known = [*inputs, *earlier]
+        if (position := next((n for n, x in enumerate(known) if x is y), None)) is not None:
+            return itemgetter(position)
+        storage, shape, strides, offset = y.untyped_storage(), y.shape, y.stride(), y.storage_offset()
+        for position, x in enumerate(known):
+            if isinstance(x, Tensor) and x.untyped_storage() is storage:
+                offset -= x.storage_offset()
+                return lambda known: view_of(known[position], shape, strides, offset)
+        if y.nbytes == storage.nbytes() and 0 not in strides:
+            return lambda known: y.clone()
+        whole = y.as_strided((storage.nbytes() // y.element_size(),), (1,), 0)
+        return lambda known: whole.clone().as_strided(shape, strides, offset)
 
     def replay(self, inputs: Sequence[Any]) -> list[Any]:
         for position, memory in zip(self.moving, self.fixed, strict=True):
@@ -167,16 +172,10 @@ class _Recording:
         self.graph.replay()
         if self.written:
             torch.autograd.graph.increment_version([inputs[position] for position in self.written])
-        copies = {storage: memory.clone() for storage, memory in self.results.items()}
-        outputs: list[Any] = []
-        for kind, which, *geometry in self.outputs:
-            if kind == "result":
-                outputs.append(copies[which].as_strided(*geometry))
-            elif kind == "view":
-                outputs.append(view_of(inputs[which], *geometry))
-            else:
-                outputs.append(which if kind == "constant" else (outputs if kind == "twin" else inputs)[which])
-        return outputs
+        known = list(inputs)
+        for source in self.sources:
+            known.append(source(known))
+        return known[len(inputs) :]
 
 
 def _memory_of(x: Tensor) -> Tensor:

@@ -99,19 +99,21 @@ def make_plan(
     memory = _Memory(schedule, loops, reuse="reuse-buffers" not in off)
     table, plan = KernelTable(schedule.graph, may_guard), Plan(schedule)
     waiting = list(stages)
+
+    def launches(group: Group) -> list[Launch]:
+        loop, target = loops[group], target_of(group.device)
+        shared = {buffer: memory.donors[buffer] for buffer in group.stored if buffer in memory.overwrites}
+        shared = {buffer: donor for buffer, donor in shared.items() if donor in loop.buffers()}
+        if all(x.value.kind == "load" and x.buffer and shared.get(x.buffer) is x.value.detail for x in loop.stores):
+            return []  # It would copy memory onto itself, as before a scatter that works in place.
+        kernel = table.kernel_for(group, loop, shared, target)
+        if shown and shown.architecture != target.architecture:
+            table.kernel_for(group, loop, shared, shown).runs = False
+        return [Launch(group, kernel, [buffer for buffer in loop.buffers() if buffer not in shared])]
+
     for position, step in enumerate(schedule.steps):
-        if isinstance(step, Group):
-            loop, target = loops[step], target_of(step.device)
-            shared = {buffer: memory.donors[buffer] for buffer in step.stored if buffer in memory.overwrites}
-            shared = {buffer: donor for buffer, donor in shared.items() if donor in loop.buffers()}
-            parameters = [buffer for buffer in loop.buffers() if buffer not in shared]
-            work: Instruction = Launch(step, table.kernel_for(step, loop, shared, target), parameters)
-            if shown and shown.architecture != target.architecture:
-                table.kernel_for(step, loop, shared, shown).runs = False
-        else:
-            work = step
         plan.instructions += [Allocate(buffer, memory.donors.get(buffer)) for buffer in memory.born[position]]
-        plan.instructions.append(work)
+        plan.instructions += launches(step) if isinstance(step, Group) else [step]
         if dead := [buffer for buffer in memory.dying[position] if buffer not in memory.donated]:
             plan.instructions.append(Release(dead))
         while len(waiting) > 1 and all(memory.last_use(schedule.outputs[n]) <= position for n in waiting[0]):
@@ -236,7 +238,7 @@ def _footprint(buffer: Buffer) -> Any:
 
 def _may_fail(step: Group | Call) -> bool:
     if isinstance(step, Call):
-        return not step.node.op.pure
+        return not step.node.op.pure and step.node.op.family not in ("attention", "seed")
     return step.device.type == "cpu" and any(member.role == "check" for member in step.members)
 
 

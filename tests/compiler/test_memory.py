@@ -127,3 +127,20 @@ def test_a_result_survives_later_calls(engine):
 def test_a_fallback_that_returns_a_view_is_copied_when_cloned(cpp):
     compiled = cpp.check(lambda x: x.view(torch.int32).clone(), x := randn(8), fallbacks=["aten.view.dtype"])
     assert compiled.run(x)[0].data_ptr() != x.data_ptr()
+
+
+def test_a_cache_is_written_where_it_lies(engine):
+    def step(cache, at, new):
+        cache.index_copy_(1, at.clamp(0, 15), new)
+        return cache.sum()
+
+    compiled = engine.check(step, randn(2, 16, 4), torch.tensor([5]), randn(2, 1, 4))
+    assert not any("copy" in kernel.name for kernel in compiled.kernels) and "overwrite(" not in listing(
+        compiled, "plan"
+    )
+
+
+def test_a_variance_of_narrow_floats_survives_an_outlier(engine):
+    x = (randn(8192, 136) + 50).bfloat16()
+    x[0] = 30_000
+    engine.check(lambda x: x.float().var(0), x, tolerance=2e-4)

@@ -28,6 +28,7 @@ from compiler_lab.prims.lowerings.helpers import (
     wide,
 )
 from compiler_lab.prims.lowerings.indexing import scattered
+from compiler_lab.prims.lowerings.pooling import average_pool_backward
 from compiler_lab.prims.lowerings.views import select_scatter, slice_scatter
 
 
@@ -226,7 +227,7 @@ def average_pool(
 ) -> Value:
     count_padding, divisor = how
     if divisor is None and (ceil or (any(padding) and not count_padding)):
-        raise NoLowering
+        return average_pool_backward(out, 2, grad, x, kernel, stride, padding, ceil, *how)
     coordinates, covers, _ = _covering_windows(x, grad, kernel, stride, padding)
     total = reduced(e.where(covers, s.gather(wide(grad), coordinates), 0), "sum", (x.ndim, x.ndim + 1))
     return s.reshape_to(total, x.shape) / (divisor or math.prod(_pair(kernel)))
