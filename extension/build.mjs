@@ -1,5 +1,5 @@
 // One viewer, bundled for each place that shows it. `jupyter-builder` then packages lib/ for JupyterLab.
-import { rm } from "node:fs/promises";
+import { cp, rm } from "node:fs/promises";
 import { build } from "esbuild";
 
 const shipped = "../compiler_lab/report/static";
@@ -15,13 +15,13 @@ await build({
   entryPoints: ["src/hosts/widget.ts"],
   outfile: `${shipped}/widget.js`,
 });
+await cp(`${shipped}/layout.js`, "lib/layout.txt");
 await build({
   ...common,
   format: "esm",
   splitting: true, // Graphviz is fetched when the first picture is drawn.
   external: ["@jupyterlab/*", "@lumino/*", "@codemirror/*"],
-  alias: { "layout-worker-source": `${shipped}/layout.js` },
-  loader: { ...common.loader, ".js": "text" },
+  alias: { "layout-worker-source": "./lib/layout.txt" },
   entryPoints: ["src/hosts/lab/index.ts"],
   outdir: "lib",
 });

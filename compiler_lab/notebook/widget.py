@@ -9,7 +9,6 @@ as in VS Code and Colab, the widget draws the same explorer itself.
 
 from __future__ import annotations
 
-import json
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -20,8 +19,7 @@ import anywidget
 import traitlets
 
 from compiler_lab.notebook.requests import REQUESTS
-from compiler_lab.report import codec, pages
-from compiler_lab.report.privacy import censor_for
+from compiler_lab.report import pages
 from compiler_lab.report.report import MIME_TYPE
 
 if TYPE_CHECKING:
@@ -39,18 +37,16 @@ class Channel(anywidget.AnyWidget):
         self._output = output
         self.on_msg(self._receive)
 
-    def publish(self, packed: dict[str, Any]) -> dict[str, Any]:
+    def publish(self, output: dict[str, Any]) -> dict[str, Any]:
         """What to add to the output's MIME bundle."""
-        self.report = packed
+        self.report = {"version": output["version"], "packed": output["packed"]}  # Sent again only if it changed.
         self.send_progress()
         view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
-        return {MIME_TYPE: {**packed, "channel": self.channel}, "application/vnd.jupyter.widget-view+json": view}
+        return {MIME_TYPE: {**output, "channel": self.channel}, "application/vnd.jupyter.widget-view+json": view}
 
     def send_progress(self) -> None:
         if report := self._output.report:
-            document = report._document
-            parts = {"timing": document.timing, "verdict": document.verdict, "state": self._output.timing_state}
-            self.progress = json.dumps(codec.encode(parts, censor_for(document)))
+            self.progress = report._progress(self._output.timing_state)
 
     def _receive(self, _: object, message: dict[str, Any], buffers: object) -> None:
         request = partial(REQUESTS[message["ask"]], self._output, **message["with"])

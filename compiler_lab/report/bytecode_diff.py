@@ -22,17 +22,20 @@ from compiler_lab.report.sources import Sources
 
 _NAME_WIDTH = 18
 _LONGEST_CONSTANT = 60
+_SHORTEST_MATCH = 4  # Any two calls share an instruction or three, which would only shuffle the two sides together.
 
 
 def diff(original: CodeType, rewritten: CodeType, sources: Sources) -> list[Line]:
     before, after = _disassemble(original, sources), _disassemble(rewritten, sources)
     matcher = SequenceMatcher(None, [line.text for line in before], [line.text for line in after], autojunk=False)
-    lines = []
-    for change, start, stop, new_start, new_stop in matcher.get_opcodes():
-        if change == "equal":
-            lines += before[start:stop]
-        else:
-            lines += [*_marked(before[start:stop], "removed"), *_marked(after[new_start:new_stop], "added")]
+    lines: list[Line] = []
+    old_from = new_from = 0
+    for old, new, size in matcher.get_matching_blocks():  # The last is empty, and lies at the end of both.
+        at_an_end = old == new == 0 or (old + size, new + size) == (len(before), len(after))
+        if size >= _SHORTEST_MATCH or at_an_end:
+            lines += [*_marked(before[old_from:old], "removed"), *_marked(after[new_from:new], "added")]
+            lines += before[old : old + size]
+            old_from, new_from = old + size, new + size
     return lines
 
 

@@ -6,15 +6,11 @@ later release can add one without raising the format's version.
 
 from __future__ import annotations
 
-import base64
-import binascii
 import dataclasses
-import gzip
 import json
 import math
 import types
 import typing
-import zlib
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
@@ -35,18 +31,6 @@ def dumps(document: Document, censor: Censor) -> str:
     return json.dumps(fields, separators=(",", ":"), allow_nan=False)
 
 
-def pack(text: str) -> str:
-    """Jupyter writes JSON one value to a line, and repeated layers compress well: so notebooks hold this form."""
-    return base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
-
-
-def unpack(packed: bytes) -> bytes:
-    try:
-        return zlib.decompressobj(wbits=31).decompress(base64.b64decode(packed), MAX_BYTES + 1)
-    except (binascii.Error, zlib.error):
-        raise _damaged("its data cannot be decompressed") from None
-
-
 def censored(document: Document, censor: Censor) -> Document:
     return _decode(Document, encode(document, censor), "report")
 
@@ -62,8 +46,10 @@ def encode(value: Any, censor: Censor, key: str = "") -> Any:
         return float(f"{value:.6g}") if math.isfinite(value) else 0.0
     if value is None or isinstance(value, int):
         return value
-    fields = ((name, getattr(value, name), default) for name, (_, default) in _schema(value.__class__).items())
-    return {name: encode(item, censor, name) for name, item, default in fields if item != default}
+    schema = _schema(value.__class__).items()
+    return {
+        name: encode(item, censor, name) for name, (_, default) in schema if (item := getattr(value, name)) != default
+    }
 
 
 def loads(text: str | bytes) -> Document:
@@ -111,7 +97,7 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
             return kind(value)
     elif type(value) is kind:
         return value
-    raise _damaged(f"{where} is not a valid {(container or kind).__name__}")
+    raise damaged(f"{where} is not a valid {(container or kind).__name__}")
 
 
 def _decode_object(cls: Any, value: dict[str, Any], where: str) -> Any:
@@ -120,7 +106,7 @@ def _decode_object(cls: Any, value: dict[str, Any], where: str) -> Any:
         if name in value:
             fields[name] = _decode(kind, value[name], f"{where}.{name}")
         elif default is dataclasses.MISSING:
-            raise _damaged(f"{where} has no {name}")
+            raise damaged(f"{where} has no {name}")
     return cls(**fields)
 
 
@@ -129,7 +115,7 @@ def _check_references(document: Document) -> None:
         size = len(getattr(document, table))
         for index in indices:
             if index is not None and not 0 <= index < size:
-                raise _damaged(f"it refers to {table}[{index}], which does not exist")
+                raise damaged(f"it refers to {table}[{index}], which does not exist")
 
     for stack in (*(origin.stack for origin in document.origins), *(stop.stack for stop in document.breaks)):
         check(stack, "places")
@@ -143,5 +129,5 @@ def _check_references(document: Document) -> None:
     check((index for lines in listings for line in lines for index in line.origins), "origins")
 
 
-def _damaged(problem: str) -> ReportError:
+def damaged(problem: str) -> ReportError:
     return ReportError(f"This report is damaged: {problem}.")

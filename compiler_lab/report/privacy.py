@@ -30,7 +30,7 @@ def censor_for(document: Document) -> Censor:
                 text = re.sub(r"""(?<![\[(])(['"])[^'"]*\1(?![\])])""", "<hidden>", text)
             for value in values:
                 text = text.replace(value, "<hidden>")
-        return in_home.sub("~", text) if in_home and len(text) >= len(home) else text
+        return in_home.sub("~", text) if in_home and home[-3:] in text else text
 
     return censor
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from compiler_lab.report import codec, pages, text
+from compiler_lab.report import codec, packing, pages, text
 from compiler_lab.report.document import VERSION, Break, Document, Measurement, Recompile
 from compiler_lab.report.privacy import censor_for
 
@@ -139,18 +141,26 @@ class Report:
         if path.suffix.lower() == ".html":
             if pages.bundle("page.js") is None:
                 warnings.warn("The viewer is not built, so the page is a summary. Run `make extension`.", stacklevel=2)
-            content = pages.page(codec.loads(content), codec.pack(content))
+            content = pages.page(codec.loads(content), packing.pack(content))
         path.write_text(content, encoding="utf-8", errors="backslashreplace")
 
     def __repr__(self) -> str:
         return text.summary(self._document)
 
+    @cached_property
+    def _packed(self) -> str:
+        """Packing a large model takes a second, so it is done once. What changes afterwards is in `_progress`."""
+        return packing.pack(self.to_json())
+
+    def _progress(self, state: str = "finished") -> str:
+        parts = {"timing": self._document.timing, "verdict": self._document.verdict, "state": state}
+        return json.dumps(codec.encode(parts, censor_for(self._document)), separators=(",", ":"))
+
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         """Each front end shows the richest of these that it knows."""
-        censor = censor_for(self._document)
-        outline = codec.censored(self._document.outline(), censor)
+        outline = codec.censored(self._document.outline(), censor_for(self._document))
         return {
-            MIME_TYPE: {"version": VERSION, "gzip": codec.pack(codec.dumps(self._document, censor))},
+            MIME_TYPE: {"version": VERSION, "packed": self._packed, "progress": self._progress()},
             "text/html": pages.summary(outline),
             "text/plain": text.summary(outline),
         }
@@ -167,6 +177,6 @@ def load(path: str | os.PathLike[str]) -> Report:
         content = file.read(codec.MAX_BYTES + 1)
     try:
         packed = pages.packed_in(content)
-        return Report(codec.loads(content if packed is None else codec.unpack(packed)))
+        return Report(codec.loads(content if packed is None else packing.unpack(packed)))
     except codec.ReportError as error:
         raise codec.ReportError(f"{path}: {error}") from None

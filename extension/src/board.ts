@@ -4,6 +4,7 @@ import { fill, h, iconButton, Signal } from "./dom";
 import { type Pane, type PaneKind } from "./panes/pane";
 
 const NARROWEST_PANE = 235;
+const COMFORTABLE_PANE = 340;
 const SMALLEST_SHARE = 0.15;
 
 export class Board {
@@ -16,7 +17,7 @@ export class Board {
 
   constructor(readonly kinds: PaneKind[]) {
     new ResizeObserver(() => {
-      const columns = Math.max(Math.floor(this.element.clientWidth / NARROWEST_PANE), 1);
+      const columns = columnsFor(this.element.clientWidth);
       if (!this.element.clientWidth || columns === this.columns) return;
       this.columns = columns;
       requestAnimationFrame(() => this.draw());
@@ -86,6 +87,11 @@ export class Board {
     }
     return entry.frame;
   }
+}
+
+/** Up to four panes are squeezed into a row. More only go in if each has room. */
+function columnsFor(width: number): number {
+  return Math.floor(Math.max(Math.min(width / NARROWEST_PANE, 4), width / COMFORTABLE_PANE, 1));
 }
 
 /** Drag it, or use the arrow keys, to share the width between its two neighbours. */

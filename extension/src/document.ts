@@ -1,5 +1,7 @@
 /** The report format, as `compiler_lab/report/document.py` defines it, and how to open one. */
 
+import { XzReadableStream } from "xz-decompress";
+
 import { damaged, flag, list, number, object, optional, ReportError, table, text } from "./schema";
 
 export const MIME_TYPE = "application/vnd.compiler-lab.report+json";
@@ -109,9 +111,10 @@ const report = object({
 /** What the kernel sends as times come in. */
 export const readProgress = object({ timing, verdict, state: string });
 
-/** What a cell's output holds: the report compressed, and the name of its live channel if it had one. */
-export const readOutput = object({ version: number, gzip: string, channel: string });
+/** What a cell's output holds: the report compressed, its latest times, and the name of its live channel if it had one. */
+export const readOutput = object({ version: number, packed: string, progress: string, channel: string });
 
+export type Output = ReturnType<typeof readOutput>;
 export type Report = ReturnType<typeof report>;
 export type Line = ReturnType<typeof line>;
 export type Kernel = ReturnType<typeof kernel>;
@@ -120,12 +123,11 @@ export type Break = ReturnType<typeof graphBreak>;
 export type Measurement = ReturnType<typeof measurement>;
 export type Place = Report["places"][number];
 
-export async function openReport(output: unknown): Promise<Report> {
-  const { version, gzip } = readOutput(output, "the output");
+export async function openReport({ version, packed }: Output): Promise<Report> {
   checkVersion(version);
   let fields: unknown;
   try {
-    fields = JSON.parse(await decompress(gzip));
+    fields = JSON.parse(await decompress(packed));
   } catch (error) {
     throw error instanceof ReportError ? error : damaged("its data cannot be read");
   }
@@ -147,16 +149,21 @@ function checkVersion(version: number): void {
 async function decompress(base64: string): Promise<string> {
   const binary = atob(base64);
   const bytes = new Uint8Array(binary.length).map((_, index) => binary.charCodeAt(index));
-  let size = 0;
-  const limit = new TransformStream<Uint8Array, Uint8Array>({
-    transform(chunk, next) {
-      size += chunk.length;
-      if (size > MAX_BYTES) throw new ReportError("This is larger than a report may be, which is 256 MiB.");
-      next.enqueue(chunk);
-    },
-  });
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")).pipeThrough(limit);
-  return new Response(stream).text();
+  const packed = new ReadableStream({ start: (source) => (source.enqueue(bytes), source.close()) });
+  const isGzip = binary.startsWith("\x1f\x8b");
+  const reader = (
+    isGzip ? packed.pipeThrough(new DecompressionStream("gzip")) : new XzReadableStream(packed)
+  ).getReader();
+  const decoder = new TextDecoder();
+  let json = "";
+  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
+    json += decoder.decode(chunk.value, { stream: true });
+    if (json.length > MAX_BYTES) {
+      await reader.cancel();
+      throw new ReportError("This is larger than a report may be, which is 256 MiB.");
+    }
+  }
+  return json;
 }
 
 /** The source lines behind some origins, each origin's outermost call first. */

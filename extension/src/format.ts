@@ -1,4 +1,4 @@
-/** Figures as people read them, and two helpers for tallying them. */
+/** Figures as people read them, and helpers for tallying them. */
 
 export function plural(count: number, noun: string): string {
   return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
@@ -34,15 +34,21 @@ export function largest(values: Iterable<number>): number {
   return most;
 }
 
-export function groupBy<T>(items: Iterable<T>, keysOf: (item: T) => string | string[]): Map<string, T[]> {
-  const groups = new Map<string, T[]>();
+/** An item may have one key, several or none. */
+export function groupBy<T, Key extends string | number>(
+  items: Iterable<T>,
+  keysOf: (item: T) => Key | Key[],
+): Map<Key, T[]> {
+  const groups = new Map<Key, T[]>();
+  const add = (key: Key, item: T) => {
+    const group = groups.get(key);
+    if (!group) groups.set(key, [item]);
+    else if (group.at(-1) !== item) group.push(item);
+  };
   for (const item of items) {
     const keys = keysOf(item);
-    for (const key of typeof keys === "string" ? [keys] : keys) {
-      const group = groups.get(key);
-      if (!group) groups.set(key, [item]);
-      else if (group.at(-1) !== item) group.push(item);
-    }
+    if (typeof keys !== "object") add(keys, item);
+    else for (const key of keys) add(key, item);
   }
   return groups;
 }

@@ -1,41 +1,48 @@
 /**
- * Which rows are related. A row names its parents in the stage before, and its origins in the source.
+ * Which rows are related. A row names its parents in an earlier stage, and its origins in the source.
  * Its relatives are its ancestors, its descendants, and the source and bytecode of those origins.
+ *
+ * A training step has some 50,000 rows, so each index is built when it is first needed.
  */
 
 import { placesOf, type Report } from "./document";
 import { groupBy } from "./format";
-import { nodeKey, placeKey, type Row, type Sheet } from "./sheets";
+import { placeKey, type Row, type Sheet } from "./sheets";
+
+const NONE: Row[] = [];
 
 export class Links {
-  private byId: Map<string, Row[]>;
-  private byParent: Map<string, Row[]>;
-  private byOrigin: Map<string, Row[]>;
-  private originsAt: Map<string, number[]>;
-  private sourceAt: Map<string, Row[]>;
+  private rows: Row[];
+  private byId = once(() => this.perSegment((row) => (row.id && !row.kernel ? row.id : [])));
+  private byParent = once(() => this.perSegment((row) => row.parents));
+  private byOrigin = once(() => groupBy(this.rows, (row) => row.origins));
+  private originsAt = once(() =>
+    groupBy(this.report.origins.keys(), (origin) => placesOf(this.report, [origin]).map(placeKey)),
+  );
+  private sourceAt = once(() => groupBy(this.rows, (row) => row.place ?? []));
 
   constructor(
     private report: Report,
     sheets: Sheet[],
   ) {
-    const rows = sheets.flatMap((sheet) => sheet.rows);
-    this.byId = groupBy(rows, (row) => (row.id && !row.kernel ? nodeKey(row.segment, row.id) : []));
-    this.byParent = groupBy(rows, (row) => row.parents.map((id) => nodeKey(row.segment, id)));
-    this.byOrigin = groupBy(rows, (row) => row.origins.map(String));
-    this.originsAt = groupBy(report.origins.keys(), (origin) => placesOf(report, [origin]).map(placeKey));
-    this.sourceAt = groupBy(rows, (row) => row.place ?? []);
+    this.rows = NONE.concat(...sheets.map((sheet) => sheet.rows));
+  }
+
+  /** Build the indices between frames, so that the first click does not have to. */
+  prepare(): void {
+    for (const index of [this.byId, this.byParent, this.byOrigin, this.originsAt]) setTimeout(index, 50);
   }
 
   rowsOf(segment: number, id: string): Row[] {
-    return this.byId.get(nodeKey(segment, id)) ?? [];
+    return this.byId().get(segment)?.get(id) ?? NONE;
   }
 
   sourceRow(place: { filename: string; line: number }): Row | undefined {
-    return this.sourceAt.get(placeKey(place))?.[0];
+    return this.sourceAt().get(placeKey(place))?.[0];
   }
 
   parents = (row: Row): Row[] => row.parents.flatMap((id) => this.rowsOf(row.segment, id));
-  children = (row: Row): Row[] => (row.id && this.byParent.get(nodeKey(row.segment, row.id))) || [];
+  children = (row: Row): Row[] => this.byParent().get(row.segment)?.get(row.id) ?? NONE;
 
   ancestors(rows: Row[]): Set<Row> {
     return closure(rows, this.parents);
@@ -43,15 +50,17 @@ export class Links {
 
   /** A row's own origins. Failing that, those of the rest of its group, or of its nearest ancestors. */
   origins(row: Row): number[] {
+    if (row.origins.length) return row.origins;
     const others = (next: Row) => (next.parents.length ? this.parents(next) : this.rowsOf(next.segment, next.id));
-    const found = closure([row], (next) => (next.origins.length ? [] : others(next)));
+    const found = closure([row], (next) => (next.origins.length ? NONE : others(next)));
     return [...new Set([...found].flatMap((next) => next.origins))];
   }
 
   relatives(row: Row): Set<Row> {
     const related = row.sheet === "source" || row.sheet === "bytecode" ? this.madeFrom(row) : this.family(row);
     // A fusion group's first line stands for the group, so it is marked along with any member.
-    for (const next of [...related]) related.add((next.id && this.rowsOf(next.segment, next.id)[0]) || next);
+    for (const next of related)
+      if (next.sheet.endsWith("fuse")) related.add(this.rowsOf(next.segment, next.id)[0] ?? next);
     return related;
   }
 
@@ -61,7 +70,7 @@ export class Links {
   }
 
   private family(row: Row): Set<Row> {
-    const node = row.id ? this.rowsOf(row.segment, row.id) : [];
+    const node = this.rowsOf(row.segment, row.id);
     const whole = node[0] === row ? node : row.mark === "heading" ? [row, ...this.parents(row)] : [row];
     // Kernels and fusion groups are both made from prims, so each finds the other through their parents.
     const cousins = whole
@@ -73,9 +82,16 @@ export class Links {
   }
 
   private rowsAt(places: Set<string>): Row[] {
-    const origins = new Set([...places].flatMap((place) => this.originsAt.get(place) ?? []));
-    const derived = [...origins].flatMap((origin) => this.byOrigin.get(String(origin)) ?? []);
-    return [...[...places].flatMap((place) => this.sourceAt.get(place) ?? []), ...derived];
+    const origins = new Set([...places].flatMap((place) => this.originsAt().get(place) ?? []));
+    const rows = [...places].flatMap((place) => this.sourceAt().get(place) ?? NONE);
+    for (const origin of origins) for (const row of this.byOrigin().get(origin) ?? NONE) rows.push(row);
+    return rows;
+  }
+
+  /** Ids are unique only within a segment. */
+  private perSegment(idsOf: (row: Row) => string | string[]): Map<number, Map<string, Row[]>> {
+    const segments = groupBy(this.rows, (row) => row.segment);
+    return new Map([...segments].map(([segment, rows]) => [segment, groupBy(rows, idsOf)]));
   }
 }
 
@@ -83,4 +99,9 @@ function closure(rows: Row[], next: (row: Row) => Row[]): Set<Row> {
   const found = new Set(rows);
   for (const row of found) for (const other of next(row)) found.add(other); // A set's iterator sees what is added.
   return found;
+}
+
+function once<T>(make: () => T): () => T {
+  let value: T | undefined;
+  return () => (value ??= make());
 }

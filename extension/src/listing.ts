@@ -3,7 +3,7 @@
 import { type Child, coloured, fill, h } from "./dom";
 import { largest } from "./format";
 import { type Model } from "./model";
-import { type Row } from "./sheets";
+import { opensGroup, type Row } from "./sheets";
 
 const ROW_HEIGHT = 18; // As in style.css.
 const SPARE_ROWS = 8;
@@ -20,9 +20,13 @@ export class Listing {
   private id = `cl-listing-${listings++}`;
   private canvas = h("div", "cl-canvas");
   private window = h("div", "cl-window");
+  private headings: number[] = [];
   private cursor = -1;
   private pinned = h("div", { class: "cl-pinned", "aria-hidden": true }); // The heading of the rows in view.
-  private scrollTop = 0; // Kept here too, for while the list has no size.
+  private drawn = new Map<Row, HTMLElement>();
+  // The element's own are lost while it is hidden, and reading them makes the browser lay out the page.
+  private scrollTop = 0;
+  private height = 0;
 
   constructor(
     private model: Model,
@@ -52,11 +56,12 @@ export class Listing {
   show(rows: Row[]): void {
     this.rows = rows;
     this.cursor = -1;
+    this.headings = [...rows.keys()].filter((index) => rows[index]?.mark === "heading");
     const gutter = largest(rows.map((row) => row.gutter?.length ?? 0));
     const width = largest(rows.map((row) => (row.mark === "heading" ? 0 : Math.min(row.text.length, LONGEST_ROW))));
     this.canvas.style.cssText = `height: ${rows.length * ROW_HEIGHT}px; --cl-gutter: ${gutter}; --cl-width: ${width}`;
-    this.element.scrollTop = this.scrollTop = 0;
-    this.draw();
+    this.scrollTo(0);
+    this.redraw();
   }
 
   /** Bring the selection into view, unless some of it is there already. */
@@ -65,7 +70,7 @@ export class Listing {
     const own = row ? this.rows.indexOf(row) : -1;
     const target = own >= 0 ? own : preferred ? this.rows.indexOf(preferred) : -1;
     if (own >= 0) this.cursor = own;
-    const isMarkedCode = (next: Row) => marked.has(next) && next.mark !== "heading";
+    const isMarkedCode = (next: Row) => marked.has(next) && next.mark !== "heading" && !opensGroup(next);
     const code = this.rows.filter(isMarkedCode);
     if (target >= 0) this.reveal(target);
     else if (!code[0]) this.reveal(this.rows.findIndex((next) => marked.has(next)));
@@ -100,46 +105,45 @@ export class Listing {
   }
 
   scrollTo(index: number): void {
-    if (index >= 0) this.element.scrollTop = this.scrollTop = index * ROW_HEIGHT;
+    if (index >= 0)
+      this.scrollTop = Math.max(Math.min(index * ROW_HEIGHT, this.rows.length * ROW_HEIGHT - this.height), 0);
     this.draw();
+    // Setting it makes the browser lay out the page, so that waits until every pane has drawn.
+    queueMicrotask(() => (this.element.scrollTop = this.scrollTop));
   }
 
+  /** Rows that were in view already keep their elements, and only change their state. */
   draw(): void {
     const [first, last] = this.visibleRange();
     const start = Math.max(first - SPARE_ROWS, 0);
-    this.window.style.top = `${start * ROW_HEIGHT}px`;
-    fill(
-      this.window,
-      this.rows.slice(start, last + SPARE_ROWS).map((row, offset) => this.drawRow(row, start + offset)),
+    const before = this.drawn;
+    this.drawn = new Map(
+      this.rows.slice(start, last + SPARE_ROWS).map((row) => [row, before.get(row) ?? this.build(row)]),
     );
-    const heading = this.rows.slice(0, first).findLast((row) => row.mark === "heading");
-    const pins = heading && this.rows[first]?.mark !== "heading";
-    fill(this.pinned, [pins && this.drawRow(heading, this.rows.indexOf(heading))]);
+    const elements = [...this.drawn].map(([row, element], offset) => this.withState(element, row, start + offset));
+    if (before.size !== this.drawn.size || ![...this.drawn.keys()].every((row) => before.has(row)))
+      fill(this.window, elements);
+    this.window.style.top = `${start * ROW_HEIGHT}px`;
+    const above = this.headings.findLast((index) => index <= first) ?? first;
+    const heading = above < first && this.rows[above];
+    fill(this.pinned, [heading && this.withState(this.build(heading), heading, above)]);
     this.pinned.firstElementChild?.removeAttribute("id");
     this.element.setAttribute("aria-activedescendant", this.cursor < 0 ? "" : `${this.id}-${this.cursor}`);
   }
 
+  /** For when the badges have changed. */
+  redraw(): void {
+    this.drawn.clear();
+    fill(this.window, []);
+    this.draw();
+  }
+
   matches = (row: Row): boolean => this.query !== "" && row.text.toLowerCase().includes(this.query);
 
-  private drawRow(row: Row, index: number): HTMLElement {
-    const { row: selected, marked } = this.model.selection;
-    const classes = [
-      "cl-row",
-      STYLES.has(row.mark) && `cl-${row.mark}`,
-      marked.has(row) && "cl-marked",
-      index === this.cursor && "cl-cursor",
-      this.matches(row) && "cl-match",
-    ];
-    const attributes = {
-      id: `${this.id}-${index}`,
-      class: classes.filter(Boolean).join(" "),
-      role: "option",
-      "aria-selected": row === selected,
-      "data-index": index,
-    };
+  private build(row: Row): HTMLElement {
     return h(
       "div",
-      attributes,
+      { class: STYLES.has(row.mark) ? `cl-row cl-${row.mark}` : "cl-row", role: "option" },
       row.mark !== "heading" && h("span", "cl-gutter", row.gutter),
       h("span", "cl-text", ...coloured(row.text.slice(0, LONGEST_ROW), row.colours)),
       row.detail && h("span", "cl-row-detail", row.detail),
@@ -147,22 +151,35 @@ export class Listing {
     );
   }
 
+  private withState(element: HTMLElement, row: Row, index: number): HTMLElement {
+    const { row: selected, marked } = this.model.selection;
+    element.classList.toggle("cl-marked", marked.has(row));
+    element.classList.toggle("cl-cursor", index === this.cursor);
+    element.classList.toggle("cl-match", this.matches(row));
+    element.setAttribute("aria-selected", String(row === selected));
+    element.id = `${this.id}-${index}`;
+    element.dataset.index = `${index}`;
+    return element;
+  }
+
   private visibleRange(): [number, number] {
-    const { scrollTop, clientHeight } = this.element;
-    return [Math.ceil(scrollTop / ROW_HEIGHT), Math.floor((scrollTop + clientHeight) / ROW_HEIGHT)];
+    return [Math.ceil(this.scrollTop / ROW_HEIGHT), Math.floor((this.scrollTop + this.height) / ROW_HEIGHT)];
   }
 
   private onScroll(): void {
-    if (this.element.clientHeight) this.scrollTop = this.element.scrollTop;
+    const { scrollTop, clientHeight } = this.element;
+    if (!clientHeight || scrollTop === this.scrollTop) return;
+    this.scrollTop = scrollTop;
     this.draw();
   }
 
   /** An element forgets its scroll position when it is hidden or moved. */
   private onResize(): void {
-    if (!this.element.clientHeight) return;
-    this.element.scrollTop = this.scrollTop;
-    this.element.style.setProperty("--cl-viewport", `${this.element.clientWidth}px`);
-    this.draw();
+    const { clientHeight, clientWidth } = this.element;
+    if (!clientHeight) return;
+    this.height = clientHeight;
+    this.element.style.setProperty("--cl-viewport", `${clientWidth}px`);
+    this.scrollTo(this.scrollTop / ROW_HEIGHT);
   }
 
   private onClick(event: MouseEvent): void {

@@ -77,17 +77,13 @@ export class Model {
     this.takeProgress(channel.progress);
   }
 
-  private takeProgress(text: string): void {
-    if (text) {
-      const { timing, verdict, state } = readProgress(JSON.parse(text), "the progress");
+  /** The times and the verdict, which change after the rest of the report has been sent. */
+  takeProgress(json: string): void {
+    if (json) {
+      const { timing, verdict, state } = readProgress(JSON.parse(json), "the progress");
       this.timingState = state;
-      this.update({ timing, verdict });
-    } else this.updated.emit();
-  }
-
-  update({ timing, verdict }: Pick<Report, "timing" | "verdict">): void {
-    Object.assign(this.report, { timing, verdict });
-    this.times = new Times(this.report, this.links);
+      this.times = new Times(Object.assign(this.report, { timing, verdict }), this.links);
+    }
     this.updated.emit();
   }
 }

@@ -43,7 +43,7 @@ const SUMMARIES = {
 };
 const GUTTERS = new Map(Object.entries({ added: "+", removed: "−", absorbed: "·" }));
 const MOST_INPUTS_SHOWN = 8;
-const BLANK: Line = { text: "", id: "", inputs: [], parents: [], origins: [], mark: "", colours: "" };
+const NONE: never[] = [];
 
 export function placeKey(place: { filename: string; line: number }): string {
   return `${place.line} ${place.filename}`;
@@ -54,8 +54,16 @@ export function nodeKey(segment: number, id: string): string {
   return `${segment}/${id}`;
 }
 
+/** Every row has the same fields in the same order, which is several times faster to make and to walk. */
 export function makeRow(sheet: string, segment: number, fields: Partial<Row>): Row {
-  return { ...BLANK, ...fields, sheet, segment };
+  const { text = "", id = "", mark = "", colours = "", inputs = NONE, parents = NONE, origins = NONE } = fields;
+  const { gutter, detail, place, kernel, fold } = fields;
+  return { text, id, mark, colours, inputs, parents, origins, gutter, detail, place, kernel, fold, sheet, segment };
+}
+
+/** The first line of a fusion group, which names it. Its members follow. */
+export function opensGroup(row: Row): boolean {
+  return row.sheet.endsWith("fuse") && row.id !== "" && !row.parents.length;
 }
 
 export function makeSheets(report: Report): Sheet[] {
@@ -109,7 +117,7 @@ function stages(report: Report): Sheet[] {
     const rows = bySegment(report, name, ({ graph }) =>
       withInputsFolded(graph?.stages.find((stage) => stage.name === name)?.lines ?? []),
     );
-    const count = new Set(rows.filter((row) => row.id).map((row) => nodeKey(row.segment, row.id))).size;
+    const count = rows.filter((row, index) => row.id && row.id !== rows[index - 1]?.id).length;
     return { name, title: first?.title ?? name, summary: first?.summary ?? "", count, rows };
   });
 }

@@ -16,6 +16,7 @@ export class Viewer {
   readonly shown = new Signal<Explorer>();
   explorer: Explorer | null = null;
   private latest: unknown;
+  private packed = "";
   private channelName = "";
   private stopWatching = registry().added.connect((name) => name === this.channelName && this.connect());
 
@@ -29,13 +30,17 @@ export class Viewer {
   }
 
   /** It may be called again, as a loop goes on or times come in. What the user has opened stays open. */
-  async show(output: unknown, channelName?: string): Promise<void> {
-    this.latest = output;
+  async show(data: unknown, channelName?: string): Promise<void> {
+    this.latest = data;
     try {
-      const report = await openReport(output);
-      if (output !== this.latest) return;
-      this.channelName = channelName ?? readOutput(output, "the output").channel;
-      this.present(report);
+      const output = readOutput(data, "the output");
+      if (!this.explorer || output.packed !== this.packed) {
+        const report = await openReport(output);
+        if (data !== this.latest) return;
+        this.present(report, output.progress);
+      } else this.explorer.model.takeProgress(output.progress);
+      this.packed = output.packed;
+      this.channelName = channelName ?? output.channel;
       this.connect();
     } catch (error) {
       const message = error instanceof ReportError ? error.message : `This report cannot be shown: ${error}`;
@@ -55,13 +60,15 @@ export class Viewer {
     this.explorer?.model.connect(null);
   }
 
-  private present(report: Report): void {
+  private present(report: Report, progress: string): void {
     const before = this.explorer;
-    if (before && outline(before.model.report) === outline(report)) return before.model.update(report);
     before?.model.connect(null);
-    this.explorer = new Explorer(new Model(report, this.host));
+    const model = new Model(report, this.host);
+    model.takeProgress(progress);
+    this.explorer = new Explorer(model);
     if (before?.touched) this.explorer.restore(before.sideBySide, before.board.open);
     this.mount(this.explorer.element);
+    model.links.prepare();
     this.shown.emit(this.explorer);
   }
 
@@ -88,9 +95,4 @@ function keepPlainKeys(element: HTMLElement): void {
   element.addEventListener("keyup", follow);
   element.addEventListener("focusout", () => suppress(true));
   suppress(true);
-}
-
-/** The same for two reports that differ only in their times. */
-function outline({ run, segments, errors, files }: Report): string {
-  return JSON.stringify([run, errors, files[0], segments.map(({ name, calls }) => [name, calls])]);
 }

@@ -7,5 +7,5 @@ const main = document.querySelector("main");
 
 if (main) {
   const viewer = new Viewer(main, { fills: true, layoutWorkerSource: async () => embedded("layout") });
-  void viewer.show({ gzip: embedded("report") });
+  void viewer.show({ packed: embedded("report") });
 }

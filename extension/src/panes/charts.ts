@@ -21,7 +21,8 @@ export function roofline({ times, report }: Model): Child {
   if (!points.length || !(peak > 0)) return null;
   const across = decades(points.map((point) => point.intensity));
   const [least = 1, most = 1] = [across[0], across.at(-1)];
-  const up = decades([...points.map((point) => point.rate), least * peak]);
+  const roofs = points.filter((point) => point.isKernel).map((point) => point.intensity * peak);
+  const up = decades([...points.map((point) => point.rate), ...roofs, least * peak]);
   const [x, y] = [logScale(across, LEFT, WIDTH - MARGIN), logScale(up, HEIGHT - BOTTOM, MARGIN)];
   const end = Math.min(most, (up.at(-1) ?? 1) / peak);
   const marks = points.map(({ name, share, intensity, rate, isKernel }) =>

@@ -45,7 +45,7 @@ export class CodePane implements Pane {
     fill(this.body, [this.status, this.search, this.listing.element]);
     this.listing.show(this.foldedRows());
     model.selected.connect(() => this.followSelection());
-    model.updated.connect(() => this.listing.draw());
+    model.updated.connect(() => this.listing.redraw());
     this.followSelection();
   }
 

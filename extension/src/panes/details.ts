@@ -9,6 +9,9 @@ import { bar, facts, liveButton, type Pane, paragraph, section, statusArea } fro
 export function detailsPane(model: Model): Pane {
   const { report } = model;
   const graphs = report.segments.flatMap((segment) => segment.graph ?? []);
+  const general = graphs.flatMap(({ decisions }) =>
+    decisions.flatMap(({ nodes, reason }) => (nodes.length ? [] : reason)),
+  );
   const listed = (title: string, items: Child[]) => items.length > 0 && section(title, ...items);
   const body = h(
     "div",
@@ -22,6 +25,10 @@ export function detailsPane(model: Model): Pane {
       report.notes.map((note) => paragraph(note)),
     ),
     listed("Run eagerly, for want of a lowering", tally(graphs.flatMap((graph) => graph.fallbacks))),
+    listed(
+      "Decisions about whole graphs",
+      [...new Set(general)].map((reason) => paragraph(reason)),
+    ),
     listed("Library calls", tally(graphs.flatMap((graph) => graph.library_calls))),
     listed("The real run", shares(runTimes(report))),
     listed("Compile time by stage", shares(compileTimes(report))),
