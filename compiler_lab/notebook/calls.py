@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from compiler_lab.capture.breaks import is_library
-from compiler_lab.notebook.guesses import Guess, Kind
+from compiler_lab.notebook.guesses import Guess, Kind, attribute, known
 
 
 class Purpose(Enum):
@@ -25,7 +25,7 @@ class Purpose(Enum):
     SET_UP = auto()  # Builds, loads, fetches or plots.
     TRAINING = auto()  # A backward pass or an optimizer's step.
     CONTAINER = auto()  # Hands its arguments on, as `list` does.
-    DRIVER = auto()  # One of the user's functions that both sets up and runs a model. See `drivers.py`.
+    DRIVER = auto()  # Something that both sets up and runs a model. See `drivers.py`.
     USERS = auto()  # One of the user's functions. Its body must be read.
     NEUTRAL = auto()
 
@@ -93,6 +93,8 @@ def purpose(callee: Guess, arguments: list[Guess]) -> Purpose:
         return Purpose.SET_UP if prepares else Purpose.MODEL
     if isinstance(owner, torch.nn.Module) and (name in ("forward", "__call__") or not hasattr(torch.nn.Module, name)):
         return Purpose.MODEL if inputs else Purpose.USERS if _is_users(function) else Purpose.SET_UP
+    if not _is_users(function) and model_behind(function) is not None:
+        return Purpose.DRIVER
     if package.startswith(_SET_UP_PACKAGES) or isinstance(owner, torch.nn.Module) or _is_tokenizer(owner or function):
         return Purpose.SET_UP
     if getattr(builtins, name, None) is function:
@@ -122,6 +124,13 @@ def unwrapped(function: Any) -> Any:
     if isinstance(function, FunctionType) or "__wrapped__" in getattr(function, "__dict__", ()):
         return function if isinstance(function, torch.nn.Module) else inspect.unwrap(function)
     return function
+
+
+def model_behind(function: Any) -> torch.nn.Module | None:
+    """The model that a library's trainer or pipeline holds, given it or one of its methods."""
+    owner = function.__self__ if isinstance(function, MethodType) else function
+    model = None if isinstance(owner, torch.nn.Module | type) else attribute(known(owner), "model").value
+    return model if isinstance(model, torch.nn.Module) else None
 
 
 def _class_purpose(cls: type, tensors: bool) -> Purpose:

@@ -5,13 +5,16 @@ it is judged as it happens: a model is compiled, another driver is treated in th
 left alone.
 
     y = model(x)      --->      y = cell.drivers.judged(model)(x)
+
+A library's trainer or pipeline is a driver too. It is not rewritten: the model that it holds is diverted.
 """
 
 from __future__ import annotations
 
 import ast
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -19,8 +22,9 @@ from typing import Any
 import torch
 
 from compiler_lab.api import compile_with
+from compiler_lab.capture.breaks import is_library
 from compiler_lab.capture.history import History
-from compiler_lab.notebook.calls import Purpose, unwrapped
+from compiler_lab.notebook.calls import Purpose, model_behind, unwrapped
 from compiler_lab.notebook.patching import recompiled, running_as
 from compiler_lab.notebook.reading import purpose_of_call
 from compiler_lab.notebook.rewriting import RUNNER
@@ -36,7 +40,7 @@ class Drivers:
         self._chosen: dict[Any, Callable[..., Any]] = {}
 
     def judged(self, callee: Any) -> Any:
-        if not isinstance(callee, FunctionType | MethodType | torch.nn.Module):
+        if not isinstance(callee, FunctionType | MethodType | torch.nn.Module) and model_behind(callee) is None:
             return callee  # `super`, `locals` and their kin must be called from the driver's own frame.
         return partial(self._call, callee)
 
@@ -55,11 +59,14 @@ class Drivers:
     def _choose(self, callee: Any, purpose: Purpose) -> Callable[..., Any]:
         if purpose in (Purpose.MODEL, Purpose.TRAINING):
             return partial(self._timed, compile_with(callee, self._options, self.history))
-        return self._driven(callee) if purpose is Purpose.DRIVER else callee
-
-    def _driven(self, callee: Any) -> Callable[..., Any]:
+        if purpose is not Purpose.DRIVER:
+            return callee
         inner = unwrapped(callee)
-        function = getattr(inner, "__func__", inner)
+        if hasattr(inner, "__code__") and not is_library(inner.__code__.co_filename):
+            return self._driven(callee, getattr(inner, "__func__", inner))
+        return self._diverted(callee, model_behind(inner))
+
+    def _driven(self, callee: Any, function: FunctionType) -> Callable[..., Any]:
         code = recompiled(function.__code__, partial(_with_calls_judged, function.__code__))
         self.history.notes.append(
             f"{code.co_qualname}() sets things up, so it ran as plain Python. The models that it calls were compiled."
@@ -70,6 +77,33 @@ class Drivers:
                 return callee(*args, **kwargs)
 
         return run
+
+    def _diverted(self, callee: Any, model: Any) -> Callable[..., Any]:
+        """A module calls its `_compiled_call_impl` if it has one, and leaves that out when it is saved or copied."""
+        if torch.cuda.device_count() > 1:
+            self.history.notes.append("A library's trainer may copy its model to each GPU, so it ran as plain Python.")
+            return callee
+        fast, before = compile_with(model, self._options, self.history), model._compiled_call_impl
+        self.history.notes.append(f"Only the {type(model).__name__} was compiled. The library around it ran eagerly.")
+
+        def call_model(*args: Any, **kwargs: Any) -> Any:
+            with _calling(model, before):
+                return self._timed(fast, *args, **kwargs)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with _calling(model, call_model):
+                return callee(*args, **kwargs)
+
+        return run
+
+
+@contextmanager
+def _calling(model: Any, function: Callable[..., Any] | None) -> Iterator[None]:
+    before, model._compiled_call_impl = model._compiled_call_impl, function
+    try:
+        yield
+    finally:
+        model._compiled_call_impl = before
 
 
 def judged(callee: ast.expr) -> ast.expr:

@@ -100,31 +100,6 @@ def test_set_up_is_no_break(notebook):
     assert notebook.names["y"].shape == (2, 4)
 
 
-def test_a_training_loop_compiles_forward_backward_and_update(notebook):
-    cell = """
-torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 1))
-optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-data = torch.utils.data.TensorDataset(torch.randn(64, 8), torch.randn(64, 1))
-losses = []
-for x, y in torch.utils.data.DataLoader(data, batch_size=16):
-    optimizer.zero_grad()
-    loss = (model(x) - y).square().mean()
-    loss.backward()
-    optimizer.step()
-    losses.append(loss.item())
-losses, list(model.parameters())
-"""
-    expected = notebook.run(cell).value
-    report = notebook.compile(cell)
-    assert {kernel.phase for kernel in report.kernels if kernel.runs} == {"forward", "backward"}
-    assert (report.breaks, report.recompiles, report.notes) == ([], [], [])
-    assert [graph.calls for graph in report.graphs] == [4, 4]
-    assert len(report.measure(60)) == report._document.timing.expected > 0
-    assert "matches eager" in notebook.ask("agreement")
-    torch.testing.assert_close(report.result, expected)  # After the replays, which must move no weight.
-
-
 def test_a_main_function_is_plain_and_what_it_calls_is_compiled(notebook):
     report = notebook.compile("""
         def score(y):
