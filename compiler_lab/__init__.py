@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from compiler_lab.api import GraphBreakError, compile, disable, graph_break, mark_dynamic, reset
     from compiler_lab.backends import list_backends, register_backend
+    from compiler_lab.decompositions import decompose, register_decomposition
+    from compiler_lab.patterns import register_pattern
     from compiler_lab.report import Report, explain, load, report_of
 
 __version__ = "0.1.0"
@@ -20,6 +22,7 @@ __all__ = [
     "GraphBreakError",
     "Report",
     "compile",
+    "decompose",
     "disable",
     "explain",
     "graph_break",
@@ -27,6 +30,8 @@ __all__ = [
     "load",
     "mark_dynamic",
     "register_backend",
+    "register_decomposition",
+    "register_pattern",
     "report_of",
     "reset",
 ]
@@ -34,6 +39,8 @@ __all__ = [
 _HOMES = {
     "api": ("GraphBreakError", "compile", "disable", "graph_break", "mark_dynamic", "reset"),
     "backends": ("list_backends", "register_backend"),
+    "decompositions": ("decompose", "register_decomposition"),
+    "patterns": ("register_pattern",),
     "report": ("Report", "explain", "load", "report_of"),
 }
 
