@@ -16,11 +16,12 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 from compiler_lab.ir import sizes
-from compiler_lab.ir.graph import Node
+from compiler_lab.ir.graph import Node, Unsupported
 from compiler_lab.ir.loops import Buffer, Kind, Scalar, Store, axis, dot, row_major, unflatten
 from compiler_lab.ir.sizes import Atom, Expr, Size, surely_nonnegative
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
+from compiler_lab.prims.spelling import DTYPES
 
 Index: TypeAlias = tuple[Size, ...]
 
@@ -157,6 +158,8 @@ class Inliner:
     def _load(self, node: Node, buffer: Buffer, at: Index, mask: Scalar | None) -> Scalar:
         if buffer in self.held:
             return self.held[buffer]
+        if buffer.type.dtype not in DTYPES:
+            raise Unsupported(f"it would need a kernel that copies a tensor of {buffer.type.dtype}")
         address = buffer.address(at)
         self.reads.append(Read(buffer, dot(at, row_major(buffer.type.shape)), address))
         if sizes.surely_within(address, buffer.type.reach):

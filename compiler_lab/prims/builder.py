@@ -111,6 +111,7 @@ class Builder:
         self._origin, self._parent = Origin(()), ""
         self._known: dict[Any, Value] = {}
         self._first_new = 0
+        self.results_used: set[int] | None = None  # If the operator being lowered has several: which ones matter.
 
     def __enter__(self) -> Builder:
         self._token = _current.set(self)

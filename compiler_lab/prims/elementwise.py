@@ -24,6 +24,7 @@ HEAVY = 12  # The cost of a transcendental function or a division, where an addi
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Elementwise(Prim):
+    accepts: tuple[str, ...]  # The kinds of dtype.
     triton: Spellings
     cpp: Spellings
     cost: int = 1
@@ -103,7 +104,7 @@ def elementwise(
         return TensorType(type_.shape, gives, type_.device) if gives else type_
 
     return Elementwise(
-        name, _on_tensors(reference, jumps), infer, triton, cpp or triton, cost, gives, jumps, summary=summary
+        name, _on_tensors(reference, jumps), infer, accepts, triton, cpp or triton, cost, gives, jumps, summary=summary
     )
 
 
@@ -197,5 +198,11 @@ def _infer_where(condition: Value, a: Any, b: Any) -> TensorType:
 
 
 where = Elementwise(
-    "where", _on_tensors(torch.where, jumps=True), _infer_where, Call("tl.where"), Template("{} ? {} : {}")
+    "where",
+    _on_tensors(torch.where, jumps=True),
+    _infer_where,
+    ANY,
+    Call("tl.where"),
+    Template("{} ? {} : {}"),
+    summary="The second operand where the first, a bool, holds, and the third elsewhere.",
 )

@@ -23,12 +23,9 @@ from compiler_lab.ir.symbolic import Condition
 from compiler_lab.prims import calls, decompose, lowerings
 from compiler_lab.prims.builder import Builder, Value
 from compiler_lab.prims.lowerings.helpers import NoLowering, settle
+from compiler_lab.prims.spelling import DTYPES
 from compiler_lab.prims.structure import full
 
-DTYPES = (
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-)
 _KEPT = (boundary.INPUT, boundary.CONSTANT, boundary.RESULT, boundary.ALIAS, boundary.WRITE_BACK)
 _MOST_NESTED_DECOMPOSITIONS = 6
 
@@ -38,10 +35,14 @@ Announce = Callable[[Node, str], object]  # Told of each node that a user's deco
 
 def lower(aten: Graph, announce: Announce = lambda node, reason: None) -> Graph:
     values: Values = {}
+    picked: dict[Node, set[int]] = {}
+    for node in aten.nodes:
+        if node.op is boundary.GETITEM:
+            picked.setdefault(node.args[0], set()).add(node.args[1])
     with Builder("prims", aten.env) as builder:
         lowerer = _Lowerer(builder, announce)
         for node in aten.nodes:
-            lowerer.parent = node
+            lowerer.parent, builder.results_used = node, picked.get(node)
             builder.at(node)
             if node.op in _KEPT:
                 value = builder.emit(node.op, _operands(node.args, values), {}, lowerer.type_of(node), share=False)
@@ -89,6 +90,7 @@ class _Lowerer:
         return self._inline(graph, node, values, within)
 
     def _inline(self, graph: Graph, node: Node, values: Values, within: tuple[Any, ...]) -> Any:
+        self.builder.results_used = None
         inner: Values = dict(zip(graph.inputs, (values[operand] for operand in node.inputs), strict=True))
         for step in graph.nodes:
             if step.op is boundary.CONSTANT:

@@ -8,6 +8,11 @@ from typing import TypeAlias
 
 import torch
 
+DTYPES = (  # Those that kernels take.
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+)
+
 
 @dataclass(frozen=True)
 class Infix:

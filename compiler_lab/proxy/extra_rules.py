@@ -65,7 +65,40 @@ def _is_dense(x: Tensor) -> bool:
     return all(size == 1 or stride == dense for size, stride, dense in steps)
 
 
+def _gradient(shape: Sequence[Any], like: Tensor) -> Meta:
+    """Channels-last if `like` is. Only autograd calls these operators, so their arguments fit."""
+    order = rules.channels_last_order(len(shape)) if rules.is_channels_last(like) else None
+    return Meta(tuple(shape), dense_strides(shape, order), like.dtype, like.device)
+
+
+def _view_backward(grad: Tensor, shape: Sequence[Any], *how: Any) -> Meta:
+    return Meta(tuple(shape), dense_strides(shape), grad.dtype, grad.device)
+
+
+def _group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, *settings: Any) -> Any:
+    per_channel = Meta((x.shape[1],), (1,), (x if weight is None else weight).dtype, x.device)
+    metas = (_gradient(x.shape, x), per_channel, per_channel)
+    return tuple(meta if wanted else None for meta, wanted in zip(metas, settings[-1], strict=True))
+
+
+def _backwards(*names: str) -> list[Any]:
+    return [getattr(aten, f"{name}_backward").default for name in names]
+
+
+_RESIZING = _backwards(
+    *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+)
+_POOLING = _backwards(
+    *(f"{kind}{rank}d" for kind in ("avg_pool", "_adaptive_avg_pool", "adaptive_max_pool") for rank in (2, 3)),
+    *("max_pool2d_with_indices", "max_pool3d_with_indices"),
+)
+
 RULES: dict[Any, Any] = {
+    **dict.fromkeys(_backwards("select", "slice", "diagonal", "unfold"), _view_backward),
+    **dict.fromkeys(_RESIZING, lambda grad, size_out, size_in, *how: _gradient(size_in, grad)),
+    **dict.fromkeys(_POOLING, lambda grad, x, *how: _gradient(x.shape, x)),
+    aten.native_group_norm_backward.default: _group_norm_backward,
     **dict.fromkeys((aten.arange.default, aten.arange.start, aten.arange.start_step), _arange),
     aten.diagonal.default: _diagonal,
     aten.unfold.default: _unfold,

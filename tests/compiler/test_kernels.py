@@ -197,3 +197,62 @@ def test_more_elements_than_32_bits_count():
     fast = lab.compile(lambda x: x.flip(0) + 1)
     y = fast(x)
     assert lab.report_of(fast).kernels and y[0] == 6 and y[1:].eq(1).all()
+
+
+def test_a_cpu_kernel_counts_past_32_bits(cpp):
+    cpp.check(lambda x: x.expand(2**16 + 1, 2**15).sum(), torch.ones(2**15, dtype=torch.int8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_special_functions_over_their_whole_range(engine, dtype):
+    def functions(x, p):
+        bessel = (x.i0(), torch.special.i1(x), torch.special.i0e(x), torch.special.i1e(x))
+        tails = (torch.special.erfcx(x), torch.special.log_ndtr(x), torch.special.ndtri(p), (2 * p - 1).erfinv())
+        return bessel, tails, x.digamma(), p.erfinv()
+
+    x = torch.cat([torch.linspace(-30.1, 30.1, 200), 10.0 ** torch.linspace(-20, 20, 30), SPECIAL])
+    p = torch.cat([torch.rand(200), 10.0 ** -torch.linspace(0, 30, 30), SPECIAL])
+    engine.check(functions, x.to(dtype), p.to(dtype))
+
+
+@pytest.mark.parametrize("reduce", ["amax", "amin", "sum", "mean"])
+def test_scattered_and_running_reductions_keep_nan(engine, reduce):
+    def functions(x, index, source):
+        scattered = [x.scatter_reduce(0, index, source, reduce, include_self=own) for own in (False, True)]
+        return scattered, source.cummax(0), source.cummin(1)
+
+    source = randn(40, 9).round()
+    source[3, 4], source[30, 0], source[7, 7] = NAN, -NAN, -INF
+    engine.check(functions, randn(12, 9), ids(11, 40, 9), source)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+def test_resizing_a_large_image(engine, mode):
+    def resize(x):
+        return [F.interpolate(x, mode=mode, **how) for how in ({"size": (5, 1777)}, {"scale_factor": 0.7})]
+
+    engine.check(resize, randn(1, 2, 6, 1000), tolerance=1e-4)
+
+
+def test_lists_of_tensors_as_an_optimizer_updates_them(engine):
+    def update(weights, gradients, moments):
+        torch._foreach_lerp_(moments, gradients, 0.1)
+        roots = torch._foreach_sqrt(torch._foreach_addcmul(torch._foreach_abs(moments), gradients, gradients, 0.5))
+        torch._foreach_addcdiv_(weights, moments, roots, [-0.1, -0.2, -0.3])
+        torch._foreach_mul_(gradients, torch.stack(torch._foreach_norm(gradients)).sum())
+
+    engine.check(update, *([randn(5, 7), randn(()), randn(33)] for _ in range(3)))
+
+
+def test_a_scale_of_no_dimensions_is_not_rounded_to_half(cpp):
+    cpp.check(lambda x, scale: x * scale, randn(9).half() / 100, torch.tensor(65536.0))
+
+
+def test_a_mask_takes_values_in_turn_and_refuses_too_few(cpp):
+    def fill(x, mask, values):
+        x[:, mask] = values
+
+    mask = torch.tensor([True, False, True, True])
+    run = cpp.check(fill, randn(2, 4, 5), mask, randn(3, 5)).run
+    with pytest.raises(RuntimeError, match="do not fit the mask"):
+        run(randn(2, 4, 5), ~mask, randn(3, 5))

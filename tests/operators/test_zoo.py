@@ -7,6 +7,7 @@ import copy
 import fnmatch
 import sys
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -26,7 +27,8 @@ def check(name):
 
     def precise():
         wide_args, wide_kwargs = copies((args, kwargs), precise=True)
-        return zoo.tensors(copy.deepcopy(model).double()(*wide_args, **wide_kwargs))
+        with mock.patch.object(torch.Tensor, "float", torch.Tensor.double):
+            return zoo.tensors(copy.deepcopy(model).double()(*wide_args, **wide_kwargs))
 
     fast = lab.compile(model)
     with torch.no_grad():

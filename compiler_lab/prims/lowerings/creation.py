@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -56,6 +57,18 @@ def arange(out: TensorType, *bounds: Any, **options: Any) -> Value:
         steps = s.cast(steps, torch.float64 if out.device.type == "cpu" else e.computed_in(out.dtype))
     steps = steps if step == 1 else steps * step
     return to(steps if start == 0 else steps + start, out.dtype)  # type: ignore[no-any-return]
+
+
+@lowers(aten.linspace)
+def linspace(out: TensorType, start: Any, end: Any, steps: Any, **options: Any) -> Value:
+    """The second half is measured back from the end, so that both ends are exact."""
+    exact = torch.float64 if out.device.type == "cpu" else torch.float32
+    dtype = e.computed_in(out.dtype) if out.dtype.is_floating_point else exact
+    start, end = (to(_constant(replace(out, shape=()), x, options), dtype) for x in (start, end))
+    if (count := out.shape[0]) == 1:
+        return start
+    at, step = s.iota(count, out.device), (end - start) / (count - 1)
+    return e.where(at < count // 2, start + step * to(at, dtype), end - step * to(count - 1 - at, dtype))
 
 
 @lowers(aten.eye)

@@ -62,12 +62,12 @@ def _dims_or_none(dims: Dims, x: Value) -> tuple[int, ...]:
     return () if isinstance(dims, list | tuple) and not dims else dims_of(dims, x)
 
 
-@lowers(aten.any)
+@lowers(aten.any, aten._is_any_true)
 def any_(out: TensorType, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     return reduced(truth(x), "max", _dims_or_none(dims, x))
 
 
-@lowers(aten.all)
+@lowers(aten.all, aten._is_all_true)
 def all_(out: TensorType, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     return ~truth(reduced(~truth(x), "max", _dims_or_none(dims, x)))
 

@@ -11,7 +11,7 @@ import torch
 from compiler_lab.ir.graph import TensorType
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
-from compiler_lab.prims.builder import Value
+from compiler_lab.prims.builder import Value, current
 from compiler_lab.prims.lowerings.helpers import (
     NoLowering,
     along,
@@ -154,7 +154,7 @@ def histc(out: TensorType, x: Value, bins: int = 100, min: Any = 0, max: Any = 0
     return scattered(filled(0, replace(out, dtype=torch.int64)), [at], inside, "sum")
 
 
-@lowers(aten._embedding_bag_forward_only)
+@lowers(aten._embedding_bag, aten._embedding_bag_forward_only)
 def embedding_bag(
     out: Any,
     table: Value,
@@ -167,7 +167,9 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int = -1,
 ) -> tuple[Value | None, ...]:
-    """Only the first result is specified. The others serve a backward pass, which this form never has."""
+    """The other results are the notes that eager's kernel leaves for its own backward."""
+    if current().results_used != {0}:
+        raise NoLowering
     (bags, width), length = out[0].shape, ids.shape[0]
     if 0 in (bags, width, length):
         raise NoLowering

@@ -1,0 +1,87 @@
+"""One compile serves every size, through the whole back end."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+
+import compiler_lab as lab
+from compiler_lab.api import history_of
+
+transformers = pytest.importorskip("transformers")
+
+
+def compiles(fast):
+    report = lab.report_of(fast)
+    assert (report.errors, report.breaks, report.fallbacks) == ([], [], [])
+    assert report.kernels and all(kernel.runs for kernel in report.kernels)
+    return len(report.graphs)
+
+
+def assigned(x):
+    y = x.clone()
+    y[:, 1:, 0] = x[:, :-1, 1] * 2
+    return y
+
+
+PROGRAMS = {
+    "loss": lambda x: F.cross_entropy(x.flatten(0, 1), x.flatten(0, 1).argmin(1), label_smoothing=0.1),
+    "group norm": lambda x: F.group_norm(x.transpose(1, 2), 2).sin(),
+    "padding": lambda x: F.pad(F.pad(x, (0, 0, 2, 1)).mT, (1, 2), "reflect").cos(),
+    "subscripts": lambda x: x[torch.arange(x.shape[0]), x[:, :, 0].argmax(1)] * 2,
+    "assignment": assigned,
+    "positions": lambda x: x * torch.arange(x.shape[1], dtype=x.dtype)[:, None].sin(),
+    "resizing": lambda x: F.interpolate(F.interpolate(x[:, None], scale_factor=2), x.shape[1:], mode="bilinear"),
+    "pooling": lambda x: F.adaptive_avg_pool2d(F.max_pool2d(x[:, None], 2), (2, 3)),
+    "statistics": lambda x: (x.cumsum(1) - x.mean(1, keepdim=True)) / x.std(2, keepdim=True),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_forward_and_backward_compile_once(name):
+    fn = PROGRAMS[name]
+    fast = lab.compile(fn)
+    torch.manual_seed(0)
+    for batch, length in ((3, 11), (5, 23), (4, 38), (7, 9)):
+        x = randn(batch, length, 8, requires_grad=True)
+        lab.mark_dynamic(x, [0, 1])
+        got, want = fast(x), fn(x)
+        seed = torch.randn_like(want)
+        gradients = [torch.autograd.grad(y, x, seed) for y in (got, want)]
+        torch.testing.assert_close((got, gradients[0]), (want, gradients[1]), rtol=1e-4, atol=1e-4)
+    assert compiles(fast) == 1
+
+
+@pytest.mark.parametrize(("dynamic", "expected"), [(True, 1), (None, 2)])
+@torch.no_grad()
+def test_bert_over_fifty_lengths(dynamic, expected):
+    torch.manual_seed(0)
+    config = transformers.BertConfig(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=64)
+    model = transformers.BertModel(config).eval()
+    fast = lab.compile(model, dynamic=dynamic)
+    for length in torch.linspace(8, 512, 50).round().int().tolist():
+        ids = torch.randint(1000, (2, length))
+        mask = (torch.arange(length) < torch.tensor([[length], [length // 2]])).long()
+        torch.testing.assert_close(fast(ids, mask).last_hidden_state, model(ids, mask).last_hidden_state)
+    assert compiles(fast) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_pretrained_gpt2_says_what_eager_says(cache):
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+        tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    except OSError:
+        pytest.skip("openai-community/gpt2 cannot be downloaded")
+    fast, counts = lab.compile(model), []
+    options = {"max_new_tokens": 50, "do_sample": False, "cache_implementation": cache}
+    for prompt in ("A compiler is a program that", "The old lighthouse keeper looked out at the sea and said,"):
+        inputs = tokenizer(prompt, return_tensors="pt")
+        assert torch.equal(fast.generate(**inputs, **options), model.generate(**inputs, **options))
+        counts.append(compiles(fast))
+    assert counts[0] == counts[1] <= 3
+    ours, eagers = (transformers.pipeline("text-generation", model=x, tokenizer=tokenizer) for x in (fast, model))
+    calls = sum(segment.calls for segment in history_of(fast).segments)
+    assert ours(prompt, **options) == eagers(prompt, **options)
+    assert sum(segment.calls for segment in history_of(fast).segments) == calls + 50
