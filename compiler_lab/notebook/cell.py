@@ -21,6 +21,7 @@ from compiler_lab.notebook.drivers import Drivers, judged
 from compiler_lab.notebook.flags import Settings
 from compiler_lab.notebook.pieces import Piece, replaced
 from compiler_lab.notebook.rewriting import RUNNER, Site, rewrite
+from compiler_lab.notebook.stores import notes_on_stores
 from compiler_lab.notebook.tracebacks import without_our_frames
 from compiler_lab.report import Report
 from compiler_lab.report.collect import collect, compile_seconds
@@ -200,7 +201,9 @@ class CellRun:
         compiling = min(max(total - self._compiled_before, 0.0), self._run.compiled)
         document.run = replace(self._run, seconds=seconds, compiling=compiling, compiled=self._run.compiled - compiling)
         document.title, document.show = self._label, self._settings.show
-        document.notes += dict.fromkeys(self._notes)
+        document.notes += dict.fromkeys(
+            [*self._notes, *(note for piece in self.pieces for note in notes_on_stores(piece))]
+        )
         document.errors += self._errors
         document.keep_with = keep_with(self._callee, self._settings.options)
         if not document.graphs:

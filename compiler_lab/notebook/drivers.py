@@ -12,6 +12,7 @@ A library's trainer or pipeline is a driver too. It is not rewritten: the model 
 from __future__ import annotations
 
 import ast
+import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -59,9 +60,9 @@ class Drivers:
     def _choose(self, callee: Any, purpose: Purpose) -> Callable[..., Any]:
         if purpose in (Purpose.MODEL, Purpose.TRAINING):
             return partial(self._timed, compile_with(callee, self._options, self.history))
-        if purpose is not Purpose.DRIVER:
-            return callee
         inner = unwrapped(callee)
+        if purpose is not Purpose.DRIVER or inspect.isgeneratorfunction(inner):
+            return callee
         if hasattr(inner, "__code__") and not is_library(inner.__code__.co_filename):
             return self._driven(callee, getattr(inner, "__func__", inner))
         return self._diverted(callee, model_behind(inner))
@@ -121,8 +122,8 @@ def _with_calls_judged(code: CodeType, statements: list[ast.stmt]) -> list[ast.s
 
 class _Judging(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef):
-            return node  # What a driver defines may itself be compiled.
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef | ast.GeneratorExp):
+            return node  # These may be compiled themselves, or outlive the cell.
         self.generic_visit(node)
         if isinstance(node, ast.Call):
             node.func = judged(node.func)

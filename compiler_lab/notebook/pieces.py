@@ -20,6 +20,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from compiler_lab.api import compile_with
+from compiler_lab.capture.callables import program_of
 from compiler_lab.capture.history import History
 from compiler_lab.notebook.roles import Stretch
 from compiler_lab.options import Options
@@ -43,6 +44,9 @@ class Piece:
 
     def is_stale(self) -> bool:
         """Whether something that it inlined was redefined. That is an edit, which must not count as a recompile."""
+        program = program_of(self.fast)
+        if program and not program.starts:  # `reset` was called.
+            return True
         now = self._current_definitions()
         return any(now.get(name) != before for name, before in self._definitions.items())
 

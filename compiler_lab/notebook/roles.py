@@ -120,7 +120,8 @@ def _hoistable(parts: list[Part]) -> list[Part]:
 
     def search(parts: list[Part], within: Purpose | None) -> bool:
         for part in parts:
-            builds_input = part.purpose is Purpose.MOVE or (part.purpose in _PREPARES and within is Purpose.MODEL)
+            is_input = part.purpose is Purpose.FACTORY and (within is Purpose.MODEL or _draws_input(part))
+            builds_input = part.purpose is Purpose.MOVE or is_input
             if part.certain and (part.sets_up or builds_input):
                 found.append(part)
             elif not search(part.inner, part.purpose) or part.computes or part.purpose is Purpose.FACTORY:
@@ -129,6 +130,16 @@ def _hoistable(parts: list[Part]) -> list[Part]:
 
     search(parts, None)
     return found
+
+
+def _draws_input(factory: Part) -> bool:
+    """Compiled code has its own random stream. Drawn outside, `torch.randn(8).sin()` has the values of a plain cell."""
+    call = factory.node
+    return (
+        isinstance(call, ast.Call)
+        and ast.unparse(call.func).rpartition(".")[2].startswith("rand")
+        and not factory.inner
+    )
 
 
 def _callee(parts: list[Part]) -> str:

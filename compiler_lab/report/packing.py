@@ -10,6 +10,7 @@ import base64
 import gzip
 import zlib
 from importlib.util import find_spec
+from typing import Any
 
 from compiler_lab.report.codec import MAX_BYTES, damaged
 
@@ -28,10 +29,16 @@ def unpack(packed: bytes) -> bytes:
     """It stops just past the largest size that a report may have."""
     try:
         data = base64.b64decode(packed)
-        if data.startswith(_GZIP_MAGIC):
-            return zlib.decompressobj(wbits=31).decompress(data, MAX_BYTES + 1)
-        import lzma
-
-        return lzma.LZMADecompressor(memlimit=MAX_BYTES).decompress(data, MAX_BYTES + 1)
+        decoder = zlib.decompressobj(wbits=31) if data.startswith(_GZIP_MAGIC) else _xz_decoder()
+        text = decoder.decompress(data, MAX_BYTES + 1)
     except Exception as error:  # Each decoder has its own kind.
         raise damaged(f"its data cannot be decompressed ({error})") from None
+    if not decoder.eof and len(text) <= MAX_BYTES:
+        raise damaged("its data cannot be decompressed, as it has been cut short")
+    return text
+
+
+def _xz_decoder() -> Any:
+    import lzma
+
+    return lzma.LZMADecompressor(memlimit=MAX_BYTES)

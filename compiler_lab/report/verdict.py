@@ -14,6 +14,7 @@ from itertools import islice
 from compiler_lab.report.document import Advice, Document, Verdict
 
 _NOISE = 0.05  # A smaller change in speed is not claimed, nor is one within the measurements' spread.
+_TOO_NOISY = 0.25  # A spread this large could hide a real gain.
 _OUTCOMES = {"running": "Still running", "interrupted": "Interrupted", "raised": "Stopped by an exception"}
 
 
@@ -23,19 +24,13 @@ def judge(document: Document) -> Verdict:
         headline = "Nothing was compiled."
         reason = document.nothing_compiled or "No tensor work was found."
         return Verdict(headline, reason, "warning" if document.errors else "plain", advice)
-    (compiled, compiled_spread), (eager, eager_spread) = _replayed(document, "compiled"), _replayed(document, "eager")
-    noise = max(_NOISE * compiled, (compiled_spread + eager_spread) / 2)
-    headline, detail = _counts(document), _run_summary(document)
-    faster = compiled > 0 and eager > compiled + noise
-    if compiled > 0 and eager > 0:
-        ratio = f"{eager / compiled:.1f}\N{MULTIPLICATION SIGN} as fast as"
-        speed = ratio if faster else f"only {ratio}" if eager < compiled - noise else "no faster than"
-        headline += f": {speed} eager (graphs only)"
-        detail.append(_payback(document, compiled, eager) if faster else "Compiling will not help here.")
-        if faster and document.keep_with and len(advice) < 3:
-            advice.append(Advice(f"Keep the speed-up in your own code with `{document.keep_with}`.", "timing", -1))
+    comparison, outlook, faster = _speed(document)
+    headline = _counts(document) + (f": {comparison} eager (graphs only)" if comparison else "")
+    if faster and document.keep_with and len(advice) < 3:
+        advice.append(Advice(f"Keep the speed-up in your own code with `{document.keep_with}`.", "timing", -1))
     troubled = document.errors or document.breaks or not all(graph.generated for graph in document.graphs)
-    return Verdict(headline, " ".join(detail), "warning" if troubled else "good" if faster else "plain", advice)
+    detail = " ".join([*_run_summary(document), outlook]).strip()
+    return Verdict(headline, detail, "warning" if troubled else "good" if faster else "plain", advice)
 
 
 def plural(count: int, noun: str) -> str:
@@ -55,6 +50,20 @@ def _counts(document: Document) -> str:
         parts.append(plural(calls, "library call"))
     parts.append(plural(len(document.breaks), "graph break") if document.breaks else "no graph breaks")
     return ", ".join(parts)
+
+
+def _speed(document: Document) -> tuple[str, str, bool]:
+    """How the graphs compare with eager, what follows from that, and whether they are faster."""
+    (compiled, compiled_spread), (eager, eager_spread) = _replayed(document, "compiled"), _replayed(document, "eager")
+    if not (compiled > 0 and eager > 0):
+        return "", "", False
+    noise = max(_NOISE * compiled, (compiled_spread + eager_spread) / 2)
+    ratio = f"{eager / compiled:.1f}\N{MULTIPLICATION SIGN} as fast as"
+    if eager > compiled + noise:
+        return ratio, _payback(document, compiled, eager), True
+    if eager >= compiled - noise and noise > _TOO_NOISY * compiled:
+        return "too noisy to compare with", "The machine may be busy.", False
+    return f"only {ratio}" if eager < compiled - noise else "no faster than", "Compiling will not help here.", False
 
 
 def _replayed(document: Document, kind: str) -> tuple[float, float]:

@@ -59,7 +59,7 @@ export class Listing {
     this.headings = [...rows.keys()].filter((index) => rows[index]?.mark === "heading");
     const gutter = largest(rows.map((row) => row.gutter?.length ?? 0));
     const width = largest(rows.map((row) => (row.mark === "heading" ? 0 : Math.min(row.text.length, LONGEST_ROW))));
-    this.canvas.style.cssText = `height: ${rows.length * ROW_HEIGHT}px; --cl-gutter: ${gutter}; --cl-width: ${width}`;
+    this.canvas.style.cssText = `height: ${(rows.length + 1) * ROW_HEIGHT}px; --cl-gutter: ${gutter}; --cl-width: ${width}`;
     this.scrollTo(0);
     this.redraw();
   }
@@ -105,8 +105,8 @@ export class Listing {
   }
 
   scrollTo(index: number): void {
-    if (index >= 0)
-      this.scrollTop = Math.max(Math.min(index * ROW_HEIGHT, this.rows.length * ROW_HEIGHT - this.height), 0);
+    const lastTop = this.rows.length - Math.floor(this.height / ROW_HEIGHT); // The canvas has a spare row for this.
+    if (index >= 0) this.scrollTop = Math.max(Math.min(index, lastTop), 0) * ROW_HEIGHT;
     this.draw();
     // Setting it makes the browser lay out the page, so that waits until every pane has drawn.
     queueMicrotask(() => (this.element.scrollTop = this.scrollTop));

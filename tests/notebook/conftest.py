@@ -3,6 +3,9 @@ from dataclasses import dataclass
 from textwrap import dedent
 
 import pytest
+
+pytest.importorskip("IPython")
+
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 from traitlets.config import Config

@@ -124,6 +124,13 @@ def test_a_main_function_is_plain_and_what_it_calls_is_compiled(notebook):
     torch.testing.assert_close(report.result, notebook.names["main"]())
 
 
+def test_a_name_that_costs_a_store_is_pointed_out(notebook):
+    notebook.run("x = torch.ones(16, 16)")
+    [note] = notebook.compile("h = x + 1\ny = h.relu()").notes
+    assert note.startswith("`h` is a top-level name, which costs a store")
+    assert notebook.compile("h = x + 1\ny = h @ x").notes == []  # The product needs it in memory anyway.
+
+
 def test_a_compile_comment_overrides_the_guess(notebook):
     assert not notebook.compile("x = torch.ones(4)").graphs
     assert len(notebook.compile("n = 4\n# compile\nx = torch.ones(n)").graphs) == 1
@@ -170,6 +177,12 @@ def test_an_unchanged_cell_keeps_its_guards(notebook):
     [recompile] = notebook.compile("y = x.sin()").recompiles
     assert "7" in recompile.reason
     assert recompile.cause == "A tensor's shape changed"
+
+
+def test_reset_starts_an_unchanged_cell_afresh(notebook):
+    for _ in range(2):
+        assert len(notebook.compile("y = torch.ones(4).sin()").graphs) == 1
+        notebook.run("import compiler_lab; compiler_lab.reset()")
 
 
 def test_a_redefinition_takes_effect_and_is_no_recompile(notebook):

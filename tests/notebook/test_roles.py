@@ -157,6 +157,7 @@ def test_a_stretch_ends_at_its_last_computation():
         ("y = nn.Linear(4, 4).eval()(torch.randn(4))", ["nn.Linear(4, 4).eval()", "torch.randn(4)"]),
         ("y = nn.ReLU()(next(loader))", ["nn.ReLU()", "next(loader)"]),
         ("y = double(next(loader))", ["next(loader)"]),
+        ("y = torch.randn(4).sin()", ["torch.randn(4)"]),
         ("y = x + torch.ones(4)", []),
         ("y = double(x) + next(loader)", []),  # Evaluating it first would change the order of effects.
     ],

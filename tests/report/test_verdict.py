@@ -1,0 +1,32 @@
+"""The verdict claims only what the measurements show."""
+
+import pytest
+
+from compiler_lab.report.document import Document, Graph, Measurement, Segment, Timing
+from compiler_lab.report.verdict import judge
+
+
+def verdict(compiled, eager, spread=0.0):
+    segment = Segment("f", "f.py", 1, calls=1, seconds=0.5, graph=Graph(generated=True))
+    times = {"compiled": compiled, "eager": eager}
+    measured = [Measurement(0, name, name, "graph", time, spread) for name, time in times.items() if time]
+    return judge(Document(segments=[segment], timing=Timing(measurements=measured), keep_with="fast = compile(f)"))
+
+
+@pytest.mark.parametrize(
+    ("times", "comparison", "outlook"),
+    [
+        ((100, 300), "3.0\N{MULTIPLICATION SIGN} as fast as eager (graphs only)", "repaid after 2,500 calls"),
+        ((100, 103), "no faster than eager", "will not help"),
+        ((100, 50), "only 0.5", "will not help"),
+        ((100, 150, 80), "too noisy", "busy"),
+    ],
+)
+def test_speed(times, comparison, outlook):
+    found = verdict(*times)
+    assert comparison in found.headline and outlook in found.detail
+    assert any("fast = compile(f)" in advice.text for advice in found.advice) == ("repaid" in outlook)
+
+
+def test_nothing_is_said_of_speed_until_both_sides_are_measured():
+    assert "eager" not in verdict(100, None).headline
