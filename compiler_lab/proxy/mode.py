@@ -19,6 +19,13 @@ from compiler_lab.proxy.tensor import Meta, Proxy, map_leaves
 # is valid for as long as the guards that it left in the environment are, so each has its own memo.
 _memos: WeakKeyDictionary[SizeEnv, dict[Any, Any]] = WeakKeyDictionary()
 
+# C++ that takes no symbolic sizes asks these of a tensor that has any. Only what it asks for needs to be fixed.
+_AS_INTEGERS: dict[Any, Any] = {
+    torch.ops.aten.size.default: torch.Tensor.size,
+    torch.ops.aten.stride.default: torch.Tensor.stride,
+    torch.ops.aten.storage_offset.default: torch.Tensor.storage_offset,
+}
+
 
 class ProxyMode(TorchDispatchMode):
     def __init__(self, env: SizeEnv) -> None:
@@ -55,6 +62,8 @@ class ProxyMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op in _AS_INTEGERS:
+            return map_leaves(int, _AS_INTEGERS[op](args[0]))
         if is_composite(op):  # Reached in inference mode, which skips the layer that would have expanded it.
             with self:
                 return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

@@ -49,7 +49,7 @@ def main(device):
 
     def overwrite(x, target):
         before = target + 1
-        kernel[lambda meta: (triton.cdiv(meta["count"], meta["BLOCK"]),)](x.sin(), target, x.numel(), 2.0)
+        kernel[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x.sin(), target, x.numel(), 2.0)
         return target - before
 
     for backend in ("eager", "lab"):
@@ -61,7 +61,8 @@ def main(device):
         assert "def scale_into" in segment.user_kernels[0].source
         assert ("ptx" in segment.user_kernels[0].assembly) == (device == "cuda")
         agrees(overwrite, x, x * 5, backend=backend)
-        agrees(lambda x: triple(x) + 1, x, backend=backend)
+        if device == "cuda" or torch.__version__ >= "2.14":  # An older wrap_triton refuses Triton's interpreter.
+            agrees(lambda x: triple(x) + 1, x, backend=backend)
         agrees(lambda x: Scale.apply(x) + 1, x, backend=backend)
         leaf = x.clone().requires_grad_()
         agrees(lambda x: Scale.apply(x).sum(), leaf, backend=backend)(leaf).backward()
