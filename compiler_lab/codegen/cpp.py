@@ -14,7 +14,7 @@ import torch
 
 from compiler_lab.codegen.cpp_helpers import HELPERS
 from compiler_lab.codegen.loops import reduces_columns, transposed_axis
-from compiler_lab.codegen.phases import Phase, Phases, used_by
+from compiler_lab.codegen.phases import Phase, Phases, used_by, varying_along
 from compiler_lab.codegen.writer import ATOM, LOOSE, SUM, Text, Writer, spelled
 from compiler_lab.fuse.inline import COMBINE, identity
 from compiler_lab.ir.graph import Node
@@ -24,7 +24,6 @@ from compiler_lab.ir.loops import (
     Loop,
     Scalar,
     Store,
-    average_step,
     dot,
     extent,
     row_major,
@@ -32,7 +31,7 @@ from compiler_lab.ir.loops import (
     volume,
 )
 from compiler_lab.ir.sizes import Atom, Size, hint, split, surely_nonnegative, surely_within
-from compiler_lab.prims.elementwise import HEAVY
+from compiler_lab.prims.elementwise import HEAVY, ceil, floor, round_
 from compiler_lab.prims.spelling import choose
 
 TYPES = {
@@ -58,7 +57,8 @@ _KEYWORDS = (
 )
 
 _WORTH_THREADS = 100_000  # Operations. Below this, waking the threads takes longer than the work.
-_TILE, _LANES, _STRETCH = 64, 256, 4096
+_TILE, _LANES, _STRETCH, _MOST_STAGED = (32, 256), 256, 4096, 4
+_PADDING = 16  # After each row of a tile, so that rows do not evict each other from the cache.
 _LONGEST_FLOAT_SUM = {False: 8192, True: 256}  # Along rows, and along columns. Longer ones add up in double.
 _MOST_KEPT = 32768  # Elements of a row that are remembered from one sweep to the next.
 
@@ -104,28 +104,35 @@ class _Printer(Writer):
         outer = self.loop.outer
         tiled = None if self.ordered else transposed_axis(self.loop)
         if tiled:
-            self._cut({tiled: _TILE, outer[-1]: _TILE})
+            self._cut({tiled: _TILE[0], outer[-1]: _TILE[1]})
         elif outer and hint(volume(outer[:-1])) < 64 and hint(extent(outer[-1])) > _STRETCH and not self.ordered:
             self._cut({outer[-1]: _STRETCH})
         within = [axis for axis in (tiled, *outer[-1:]) if axis]
         with self._shared_loops([axis for axis in outer if axis not in within]):
             if tiled:
                 self._stage(tiled, outer[-1])
-            with self._loops(within, vectorised=self.ordered.isdisjoint(within)):
-                self.define(self.loop.scalars)
-                self._stores(self.loop.stores)
+            varying = varying_along(self.loop, outer[-1:])
+            with self._loops(within[:-1], vectorised=False):
+                self.define([x for x in self.loop.scalars if x not in varying])
+                with self._loops(within[-1:], vectorised=self.ordered.isdisjoint(within)):
+                    self.define([x for x in self.loop.scalars if x in varying])
+                    self._stores(self.loop.stores)
 
     def _stage(self, down: Atom, across: Atom) -> None:
-        """Copy the tiles that lie the other way round to the stack, where rows do not evict each other."""
-        loads = [x for x in self.loop.scalars if x.kind == "load" and not x.uses]
-        turned = [x for x in loads if average_step(x.index, down) == 1 and average_step(x.index, across) > 2][:4]
-        place = "".join(f"[{axis.name} - {self.blocks[axis][0]}]" for axis in (across, down))
-        for load in turned:
+        """Copy the tiles that lie the other way round to the stack, turned, so that the loops read them in order."""
+        loads = [x for x in self.loop.scalars if x.kind == "load" and not x.uses and stride_along(x.index, down) == 1]
+        turned = {x: step for x in loads if (step := stride_along(x.index, across)) and hint(step) > 2}
+        starts = {axis: self.blocks[axis][0] for axis in (down, across)}
+        lengths = [
+            str(size) if extent(axis) % size == 0 else f"{start}_end - {start}"
+            for axis, (start, size) in self.blocks.items()
+        ]
+        for load, step in list(turned.items())[:_MOST_STAGED]:
             tile = self.names.fresh(f"{self.variable(load)}_tile")
-            self.line(f"{_stored_type(load.detail)} {tile}[{_TILE}][{_TILE}];")
-            with self._loops([across, down]):
-                self.line(f"{tile}{place} = {self.pointers[load.detail]}[{self.index(load.index)}];", load.node)
-            self.staged[load] = tile + place
+            corner = f"&{self.pointers[load.detail]}[{self.index(load.index, starts)}]"
+            self.line(f"{_stored_type(load.detail)} {tile}[{_TILE[0]}][{_TILE[1] + _PADDING}];")
+            self.line(f"load_turned({', '.join([tile, corner, self.index(step), *lengths])});", load.node)
+            self.staged[load] = tile + "".join(f"[{axis.name} - {start}]" for axis, start in starts.items())
 
     def _reduction(self) -> None:
         outer, phases = self.loop.outer, self.phases
@@ -334,6 +341,9 @@ class _Printer(Writer):
                 return Text(self.extreme("min", self.extreme("max", operands[0].code, "0"), last), ATOM, nodes)
             case "load":
                 return self._load(scalar)
+            case "cast" if scalar.dtype == torch.int64 and scalar.operands[0].detail in (floor, ceil, round_):
+                # Adding zero keeps GCC from joining the two into `lfloor`, which has no vector form.
+                return _cast(Text(f"{operands[0].within(SUM)} + 0", SUM, nodes), scalar.dtype)
             case "cast":
                 return _cast(operands[0], scalar.dtype)
             case "round":

@@ -78,6 +78,34 @@ inline float16 to_float16(float x) {  // To the nearest, and ties to even.
     unsigned tiny = bit_cast<unsigned>(bit_cast<float>(rest) + 0.5f) - 0x3F000000;  // The addition rounds.
     return sign | (rest > 0x7F800000 ? 0x7E00 : rest >= 0x47800000 ? 0x7C00 : rest < 0x38800000 ? tiny : normal);
 }""",
+    "load_turned": """\
+// tile[i][j] = from[j * stride + i]. Three rounds of interleaving turn a block of 8 x 8 in registers.
+template <class T, int WIDTH>
+inline void load_turned(T (*tile)[WIDTH], const T* from, int64 stride, int64 height, int64 width) {
+    int64 done_down = 0, done_across = 0;
+#if defined(__clang__) || __GNUC__ >= 12
+    typedef T Row __attribute__((vector_size(8 * sizeof(T))));
+    done_down = height & -8, done_across = width & -8;
+    for (int64 j = 0; j < done_across; j += 8) {
+        for (int64 i = 0; i < done_down; i += 8) {
+            Row rows[4][8];
+            #pragma GCC unroll 8
+            for (int k = 0; k < 8; k++) __builtin_memcpy(&rows[0][k], &from[(j + k) * stride + i], sizeof(Row));
+            #pragma GCC unroll 12
+            for (int k = 0; k < 12; k++) {
+                const Row a = rows[k / 4][k % 4], b = rows[k / 4][k % 4 + 4];
+                rows[k / 4 + 1][k % 4 * 2] = __builtin_shufflevector(a, b, 0, 8, 1, 9, 2, 10, 3, 11);
+                rows[k / 4 + 1][k % 4 * 2 + 1] = __builtin_shufflevector(a, b, 4, 12, 5, 13, 6, 14, 7, 15);
+            }
+            #pragma GCC unroll 8
+            for (int k = 0; k < 8; k++) __builtin_memcpy(&tile[i + k][j], &rows[3][k], sizeof(Row));
+        }
+    }
+#endif
+    for (int64 j = done_down < height ? 0 : done_across; j < width; j++) {
+        for (int64 i = j < done_across ? done_down : 0; i < height; i++) tile[i][j] = from[j * stride + i];
+    }
+}""",
     "philox": random.CPP,
     "multiply_add": """\
 inline float multiply_add(float a, float b, float c) {

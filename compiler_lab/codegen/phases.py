@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from compiler_lab.ir.loops import Loop, Scalar, Store
-from compiler_lab.ir.sizes import symbols_of
+from compiler_lab.ir.sizes import Atom, symbols_of
 
 
 @dataclass
@@ -25,6 +25,15 @@ class Phase:
 
 def used_by(items: Iterable[Scalar | Store]) -> list[Scalar]:
     return [scalar for item in items for scalar in item.uses]
+
+
+def varying_along(loop: Loop, axes: Collection[Atom]) -> set[Scalar]:
+    """The scalars of a loop with no reduction that change along `axes`."""
+    varying: set[Scalar] = set()
+    for scalar in loop.scalars:
+        if not varying.isdisjoint(scalar.uses) or not symbols_of(scalar.index).isdisjoint(axes):
+            varying.add(scalar)
+    return varying
 
 
 class Phases:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar
@@ -145,8 +145,8 @@ class Writer:
         is_named = scalar.node.label == scalar.node.origin.variable and reader.node is not scalar.node
         return not is_named and _users_span(scalar.node).line == _users_span(reader.node).line
 
-    def index(self, size: Size) -> str:
-        return sizes.to_text(size, self._spell)
+    def index(self, size: Size, renamed: Mapping[Atom, str] | None = None) -> str:
+        return sizes.to_text(size, lambda atom: (renamed or {}).get(atom) or self._spell(atom))
 
     def index_operand(self, size: Size) -> str:
         return sizes.operand_text(size, self._spell)

@@ -1,4 +1,4 @@
-"""Functions of PyTorch whose C++ works out sizes as plain integers, done again so that symbolic ones stay symbolic."""
+"""Stand-ins for functions of PyTorch whose C++ fixes a proxy's sizes, or lays its result out unlike eager's."""
 
 from __future__ import annotations
 
@@ -44,3 +44,11 @@ def interpolate(
     shape = [math.floor(old * scale) for old, scale in zip(input.shape[2:], scales, strict=True)] if scales else numbers
     result: Tensor = _KERNELS[mode, rank].default(input, shape, *([] if is_nearest else [bool(align_corners)]), *scales)
     return result
+
+
+def max_pool1d(
+    input: Tensor, kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> Tensor:
+    """`torch.max_pool1d`. Where no gradient is needed, the CPU has a kernel of its own, with a contiguous result."""
+    pooled = torch.max_pool1d(input, kernel_size, stride, padding, dilation, ceil_mode)
+    return pooled.contiguous() if pooled.device.type == "cpu" and not pooled.requires_grad else pooled

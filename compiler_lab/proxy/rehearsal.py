@@ -46,6 +46,8 @@ def applies(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], devic
         return False
     if torch.Tag.inplace_view in op.tags or kwargs.get("pin_memory"):
         return False
+    if "index_put" in op.__name__ and any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1])):
+        return False  # How many values a mask takes depends on its own.
     tensors = tensors_in((args, kwargs))
     if device.type != "cpu" or not tensors or any(tensor.device.type != "cpu" for tensor in tensors):
         return False

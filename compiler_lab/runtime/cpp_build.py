@@ -33,6 +33,7 @@ _EXTRAS = (
     ["-fopenmp"],
     ["-DHAVE_LIBMVEC", "-lmvec"],
     ["-ftree-vectorize", "-fvect-cost-model=dynamic", "-fsplit-loops", "-funswitch-loops"],
+    ["-fno-thread-jumps"],  # It turns two choices on one condition into branches, which then do not vectorise.
 )
 _PROBE = """\
 #ifdef HAVE_LIBMVEC

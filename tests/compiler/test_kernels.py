@@ -212,7 +212,8 @@ def test_special_functions_over_their_whole_range(engine, dtype):
 
     x = torch.cat([torch.linspace(-30.1, 30.1, 200), 10.0 ** torch.linspace(-20, 20, 30), SPECIAL])
     p = torch.cat([torch.rand(200), 10.0 ** -torch.linspace(0, 30, 30), SPECIAL])
-    engine.check(functions, x.to(dtype), p.to(dtype))
+    # In float32, eager's own erfcx is 3e-6 from the truth.
+    engine.check(functions, x.to(dtype), p.to(dtype), tolerance=1e-5 if dtype == torch.float32 else None)
 
 
 @pytest.mark.parametrize("reduce", ["amax", "amin", "sum", "mean"])

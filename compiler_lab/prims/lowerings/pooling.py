@@ -52,11 +52,19 @@ def _windows(out: TensorType, rank: int, kernel: Any, stride: Any, padding: Any,
     return [Window(dim, out.shape[dim], *rest) for dim, *rest in settings]
 
 
-def _unfolded(x: Value, windows: Sequence[Window], border: Any) -> Value:
-    """`x` with a new last dimension for each window, and `border` wherever one sticks out."""
+def _unfolded(x: Value, windows: Sequence[Window], border: Any, may_repeat: bool = False) -> Value:
+    """`x` with a new last dimension for each window, and `border` wherever one sticks out.
+
+    If it `may_repeat` an element instead, as a maximum allows, it takes the edge again, which needs no mask.
+    """
     for w in windows:
         needed = (w.count - 1) * w.step + (w.size - 1) * w.gap + 1
-        x = padded(x, w.dim, w.padding, sizes.maximum(needed - w.padding - x.shape[w.dim], 0), border)
+        after = sizes.maximum(needed - w.padding - x.shape[w.dim], 0)
+        if may_repeat and w.gap == 1 and (w.padding, after) != (0, 0):
+            shape = (*x.shape[: w.dim], needed, *x.shape[w.dim + 1 :])
+            x = s.gather(x, replacing(x, w.dim, s.broadcast_to(positions(shape, w.dim, x.device) - w.padding, shape)))
+        else:
+            x = padded(x, w.dim, w.padding, after, border)
         x = s.windows(x, w.dim, w.count, w.step, w.size, w.gap)
     return x
 
@@ -72,7 +80,7 @@ def _max_pool(
     ceil: bool = False,
 ) -> tuple[Value, Value]:
     windows = _windows(out[0], rank, kernel, stride, padding, dilation)
-    return _largest(x, rank, lambda y, border: _unfolded(y, windows, border))
+    return _largest(x, rank, lambda y, border: _unfolded(y, windows, border, may_repeat=True))
 
 
 def _largest(x: Value, rank: int, unfold: Callable[[Value, Any], Value]) -> tuple[Value, Value]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from compiler_lab.ir import sizes
 from compiler_lab.ir.graph import TensorType
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
@@ -46,7 +47,11 @@ def _put_where(x: Value, dim: int, mask: Value, values: Value, accumulate: bool)
     """`x[:, mask] = values`, for a mask that starts at `dim`. The nth true place takes the nth row of values."""
     before, after = x.shape[:dim], x.shape[dim + mask.ndim :]
     rank = dim + 1 + len(after)
-    values = s.reshape_to(values, ((1,) * rank + values.shape)[-rank:])
+    shape = ((1,) * rank + values.shape)[-rank:]
+    fits = all(size in (1, wanted) for size, wanted in zip(shape, (*before, shape[dim], *after), strict=True))
+    if not fits or sizes.product(shape) != values.type.numel or x.shape != (*before, *mask.shape, *after):
+        raise NoLowering  # Nothing has checked these yet, and eager will.
+    values = s.reshape_to(values, shape)
     rows, mask = s.reshape_to(x, (*before, mask.type.numel, *after)), flat(truth(mask))
     if values.shape[dim] != 1:
         if values.shape[dim] == 0:
@@ -73,6 +78,15 @@ def masked_scatter(out: TensorType, x: Value, mask: Value, source: Value) -> Val
     turn, total = _turns(flat(s.broadcast_to(mask, out.shape)))
     s.check(total <= source.type.numel, "the source has fewer elements than the mask selects")
     return e.where(mask, s.reshape_to(s.gather(flat(source), [turn]), out.shape), x)
+
+
+@lowers(aten.masked_scatter_backward)
+def masked_scatter_backward(out: TensorType, grad: Value, mask: Value, shape: Any) -> Value:
+    if grad.type.numel == 0:
+        return filled(0, out)
+    mask = flat(s.broadcast_to(mask, grad.shape))
+    source = scattered(flat(filled(0, out)), [_turns(mask)[0]], e.where(mask, flat(grad), 0), "sum")
+    return s.reshape_to(source, out.shape)
 
 
 @lowers(aten.put)
