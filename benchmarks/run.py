@@ -29,6 +29,7 @@ from benchmarks import checks
 from benchmarks.workloads import WORKLOADS, Workload
 
 ROUNDS = 5
+WARM_STEPS = 7
 ROUND_SECONDS = 0.06
 
 
@@ -58,6 +59,8 @@ def prepare(name: str, arguments: argparse.Namespace, result: Result) -> tuple[W
     workload.autocast &= not arguments.float32
     contenders = {"eager": workload.fn, "lab": lab.compile(workload.fn)}
     contenders |= {f"torch {mode}": torch.compile(workload.fn, mode=mode) for mode in arguments.modes}
+    if arguments.device == "cuda":
+        contenders["lab unrecorded"] = lab.compile(workload.fn, options={"off": ["cuda-graphs"]})
     workload.step(workload.fn)
     for contender, fn in list(contenders.items())[1:]:
         started = time.perf_counter()
@@ -66,7 +69,10 @@ def prepare(name: str, arguments: argparse.Namespace, result: Result) -> tuple[W
         result.first_call_seconds[contender] = time.perf_counter() - started
     with checks.without_dropout(workload) as had_dropout:
         checked = {"eager": workload.fn, "lab": lab.compile(workload.fn)} if had_dropout else contenders
-        workload.step(checked["lab"])
+        for _ in range(
+            WARM_STEPS if arguments.device == "cuda" else 1
+        ):  # So that what is checked is what is timed, CUDA graphs and all.
+            workload.step(checked["lab"])
     for fn in (checked["lab"], contenders["lab"]):
         report = lab.report_of(fn)
         if report.errors or not report.kernels:
@@ -113,7 +119,11 @@ def seconds_per_step(workload: Workload, fn: Callable[..., Any], device: str, st
 
 def race(workload: Workload, contenders: dict[str, Any], device: str) -> dict[str, float]:
     """Each contender's median over the rounds, in milliseconds. The order rotates from round to round."""
-    once = {name: seconds_per_step(workload, fn, device, 2) for name, fn in contenders.items()}
+    for fn in contenders.values():
+        seconds_per_step(workload, fn, device, WARM_STEPS if device == "cuda" else 1)
+    once = {
+        name: seconds_per_step(workload, fn, device, 2 if device == "cuda" else 1) for name, fn in contenders.items()
+    }
     times: dict[str, list[float]] = {name: [] for name in contenders}
     names = list(contenders)
     for turn in range(ROUNDS):

@@ -24,7 +24,7 @@ from compiler_lab.runtime import cuda_graphs, triton_build
 from compiler_lab.runtime.aliasing import unless_overlapping
 from compiler_lab.runtime.executor import Executable
 from compiler_lab.runtime.higher_order import Replayer
-from compiler_lab.runtime.training import BackwardRun, Training, choose_stages
+from compiler_lab.runtime.training import CompiledBackward, Training, choose_stages
 
 _FOR_EACH_GRAPH = {"fuse", "plan"}  # In training these run twice, for the forward and for the backward.
 
@@ -66,36 +66,32 @@ class _Driver:
         compiled.executable = self._build(graph)
         run = compiled.executable.run if compiled.executable else partial(evaluate, graph)
         written = [graph.inputs.index(node.args[0]) for node in graph.nodes if node.op is WRITE_BACK]
+        if self._should_record(result):
+            lent = result.joint.outputs if isinstance(result, Partition) else None
+            run = cuda_graphs.Recorder(run, graph, written, compiled.notes, lent)
         if isinstance(result, Partition):
             run, written = self._training(result, run), [*written, *result.joint.updates]
-        if reason := self._recording(graph, isinstance(result, Partition)):
-            run = cuda_graphs.Recorder(run, graph, written, compiled.notes)
-            compiled.decisions.append(
-                Decision("rewritten", cuda_graphs.RULE, (), f"It runs as a CUDA graph: {reason}.")
-            )
         if compiled.executable:
             compiled.executable.whole, compiled.executable.written = run, written
         return unless_overlapping(run, self.module.forward, written, compiled.notes)
 
-    def _recording(self, graph: Graph, trains: bool) -> str | None:
-        """Why to record this graph's launches as a CUDA graph. If there is none, why not goes on record."""
+    def _should_record(self, result: Graph | Partition) -> bool:
+        """Whether to run it as a CUDA graph. Either way, the reason goes on record."""
         options, executable = self.job.options, self.compiled.executable
+        graphs = [result.forward, result.backward] if isinstance(result, Partition) else [result]
         asked = options.mode in ("reduce-overhead", "max-autotune") or options.backend == "cudagraphs"
         allowed = cuda_graphs.RULE not in options.off and options.mode != "max-autotune-no-cudagraphs"
-        on_gpu = any(isinstance(node.type, TensorType) and node.type.device.type == "cuda" for node in graph.nodes)
+        on_gpu = any(isinstance(x.type, TensorType) and x.type.device.type == "cuda" for x in graphs[0].nodes)
         if not (allowed and on_gpu and (asked or executable)):
-            return None
-        reason = "what it saves for the backward could be overwritten" if trains else cuda_graphs.obstacle(graph)
-        if reason is None:
-            pays, reason = (
-                (True, "that was asked for") if asked or not executable else cuda_graphs.weigh(executable.plan.schedule)
-            )
-            if pays:
-                return reason
-        self.compiled.decisions.append(
-            Decision("not fused", cuda_graphs.RULE, (), f"It is not a CUDA graph: {reason}.")
-        )
-        return None
+            return False
+        pays, reason = False, next(filter(None, map(cuda_graphs.obstacle, graphs)), None)
+        if reason is None and (asked or not executable):
+            pays, reason = True, "that was asked for"
+        elif reason is None and executable:
+            pays, reason = cuda_graphs.weigh(executable.plan.schedule)
+        verdict = f"It runs as a CUDA graph: {reason}." if pays else f"It is not a CUDA graph: {reason}."
+        self.compiled.decisions.append(Decision("rewritten" if pays else "not fused", cuda_graphs.RULE, (), verdict))
+        return pays
 
     def _build(self, graph: Graph) -> Executable | None:
         """Generate and build a graph's kernels, if this back end goes that far."""
@@ -134,7 +130,7 @@ class _Driver:
             training.backward_for(is_loss if any(is_loss) else (True,) * len(is_loss))
         return training
 
-    def _backward(self, parts: Partition, shown: list[int], present: tuple[bool, ...]) -> tuple[BackwardRun, list[int]]:
+    def _backward(self, parts: Partition, shown: list[int], present: tuple[bool, ...]) -> CompiledBackward:
         compiled, graph = self.compiled, specialise(parts.backward, present)
         # The report shows one backward: this one takes the place of any before it.
         lists: Any = (compiled.stages, compiled.kernels, compiled.library_calls, compiled.fallbacks)
@@ -151,10 +147,10 @@ class _Driver:
             self.report(error, "A backward runs one operation at a time")
             executable = None
         if executable is None:
-            return partial(_evaluate_in_stages, graph, self.job.stages), used
+            return CompiledBackward(partial(_evaluate_in_stages, graph, self.job.stages), graph, used)
         tangents = [position for position, is_present in zip(parts.joint.tracked, present, strict=True) if is_present]
         compiled.backward = Backward(executable, slice(parts.joint.outputs, None), tangents)
-        return executable.run, used
+        return CompiledBackward(executable.run, graph, used)
 
 
 def _evaluate_in_stages(graph: Graph, stages: list[list[int]], inputs: list[Any]) -> Iterator[list[Any]]:

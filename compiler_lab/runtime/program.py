@@ -149,16 +149,15 @@ class _Printer:
         return self.constants[key]
 
     def _view(self, view: View) -> str:
-        name, buffer = self._name(view.buffer), view.buffer
-        geometry = f"{self._value(view.shape)}, {self._value(view.strides)}"
-        if view == View.whole(buffer):
-            return name
-        return f"view_of({name}, {geometry}, {self._value(view.offset)})"
+        geometry = ", ".join(map(self._value, (view.shape, view.strides, view.offset)))
+        return f"view_of({self._name(view.buffer)}, {geometry})"
 
     def _operand(self, view: View) -> str:
         """A view that only a call will see. It may be made the quick way, since it never needs detaching."""
         name = self._name(view.buffer)
-        if view == View.whole(view.buffer) or view.offset != 0:
+        if view == View.whole(view.buffer):
+            return name
+        if view.offset != 0:
             return self._view(view)
         return f"{name}.as_strided({self._value(view.shape)}, {self._value(view.strides)})"
 

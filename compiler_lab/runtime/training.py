@@ -9,7 +9,8 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +18,9 @@ from torch import Tensor
 from compiler_lab.autograd.joint import Return
 from compiler_lab.autograd.partition import Partition
 from compiler_lab.compiled import mark_as_the_programs
-from compiler_lab.ir.boundary import RESULT
-from compiler_lab.ir.graph import Unsupported
+from compiler_lab.ir.boundary import ALIAS
+from compiler_lab.ir.graph import Graph, Unsupported
+from compiler_lab.runtime.cuda_graphs import Lease, Recorder
 from compiler_lab.runtime.higher_order import Replay, Replayer
 
 Run = Callable[..., Sequence[Any]]
@@ -29,6 +31,12 @@ BackwardRun = Callable[[list[Any]], Iterator[list[Tensor | None]]]
 _MOST_STAGES = 8
 
 
+class CompiledBackward(NamedTuple):
+    run: BackwardRun
+    graph: Graph
+    used: list[int]  # The saved values that it reads.
+
+
 class Training:
     """`stages` lists, for each stage, the positions among the backward's outputs that it hands over."""
 
@@ -36,7 +44,7 @@ class Training:
         self,
         parts: Partition,
         forward: Run,
-        compile_backward: Callable[[tuple[bool, ...]], tuple[BackwardRun, list[int]]],
+        compile_backward: Callable[[tuple[bool, ...]], CompiledBackward],
         stages: list[list[int]],
         replayer: Replayer,
         report: Callable[[Exception, str], None],
@@ -45,12 +53,12 @@ class Training:
         self.replayer, self.report = replayer, report
         self.stages = [[self.joint.gradients[position] for position in stage] for stage in stages]
         outputs = parts.forward.outputs
-        self.views = [n for n in self.joint.tracked if outputs[n].op is not RESULT]
+        self.views = [n for n, x in enumerate(outputs[: self.joint.outputs]) if getattr(x, "op", None) is ALIAS]
         self._compile_backward, self._lock = compile_backward, threading.Lock()
-        self._backwards: dict[tuple[bool, ...], tuple[BackwardRun, list[int]]] = {}
+        self._backwards: dict[tuple[bool, ...], CompiledBackward] = {}
 
-    def backward_for(self, present: tuple[bool, ...]) -> tuple[BackwardRun, list[int]]:
-        """The backward for when just these outputs have gradients, and which of the saved values it reads."""
+    def backward_for(self, present: tuple[bool, ...]) -> CompiledBackward:
+        """The backward for when just these outputs have gradients."""
         with self._lock:
             if present not in self._backwards:
                 self._backwards[present] = self._compile_backward(present)
@@ -99,6 +107,8 @@ class _Call:
         self.outputs: list[Any] = []
         self.symbols: Sequence[int] = ()
         self.saved = 0
+        self.lease: Lease | None = None  # If the saved values lie in a CUDA graph's memory.
+        self.is_last_backward = False
         self.inner: list[weakref.ref[Tensor]] = []
         self.running: Iterator[list[Tensor | None]] = iter(())
         self.freed = 0  # The bits of `Joint.holders` that eager would have let go of by now.
@@ -113,7 +123,7 @@ class _Call:
                 raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
             self.running = self._eagerly(self.replay, tangents, first_stage=0)
             return
-        (run, used), replay = training.backward_for(present), self.replay
+        (run, graph, used), replay = training.backward_for(present), self.replay
         wanted = 0
         for bits, is_present in zip(training.joint.holders, present, strict=True):
             wanted |= bits * is_present
@@ -126,8 +136,11 @@ class _Call:
                 self.spared = self.spared or [(value, value._version if value is not None else 0) for value in saved]
             else:
                 self.spared = self.replay = None
+                self.is_last_backward = True
             context.maybe_clear_saved_tensors()
         inputs = [*self.symbols, *saved, *[tangent for tangent in tangents if tangent is not None]]
+        if self.lease and len(training.stages) == 1:
+            run = partial(_replayed, self.lease.backward(present, run, graph))
         self.running = self._or_eagerly(run(inputs), replay, tangents)
 
     def _eagerly(self, replay: Replay, tangents: Tangents, first_stage: int) -> Iterator[list[Tensor | None]]:
@@ -170,13 +183,22 @@ class _Call:
                 )
 
 
+def _replayed(recorder: Recorder, inputs: list[Any]) -> Iterator[list[Any]]:
+    yield recorder(*inputs)  # type: ignore[misc]
+
+
 class _FirstStage(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, call: _Call, token: Tensor | None, *inputs: Tensor) -> tuple[Tensor, ...]:
         training, joint = call.training, call.training.joint
-        results = training.forward(*call.inputs)
+        # A hook on saved tensors may keep them for longer than the lease.
+        if isinstance(training.forward, Recorder) and not torch._C._autograd._top_saved_tensors_default_hooks(True):
+            results, call.lease = training.forward.lease(call.inputs)
+        else:
+            results = getattr(training.forward, "run", training.forward)(*call.inputs)
         outputs, saved = list(results[: joint.outputs]), results[joint.outputs + training.symbols :]
-        for position in training.views:  # Autograd forbids writing to a view that a node returns.
+        # Autograd must not take these for views: it forbids writing to one, and gives it its base's history.
+        for position in training.views:
             outputs[position] = outputs[position].detach()
         call.outputs, call.symbols, call.saved = outputs, results[joint.outputs :][: training.symbols], len(saved)
         # What eager would have saved is saved too, for the error that overwriting it must give.
@@ -205,12 +227,14 @@ class _LaterStage(torch.autograd.Function):
 
 
 def _next_stage(context: Any) -> tuple[Tensor | None, ...]:
+    call = context.call
     with torch._C._DisableAutocast():
-        ready = next(context.call.running)
+        ready = next(call.running)
     gradients = (None, None, *(ready or [None]))
     ready.clear()  # Autograd copies a gradient that anyone else still holds.
     if not context.token:
-        context.call.running = iter(())
+        call.running = iter(())
+        call.lease = None if call.is_last_backward else call.lease
     return gradients
 
 

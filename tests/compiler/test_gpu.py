@@ -1,5 +1,6 @@
 """What only a GPU has: CUDA graphs, streams, host scalars, and the rewrites for its libraries."""
 
+import copy
 import threading
 
 import pytest
@@ -109,3 +110,32 @@ def test_a_cpu_scalar_joins_a_gpu_kernel():
         assert_same(fast(x, scale), (x * scale).sin() + scale)
     report = lab.report_of(fast)
     assert len(report.kernels) == 1 and not report.fallbacks and not report.errors
+
+
+@gpu
+def test_training_as_cuda_graphs_overwrites_no_gradient_and_no_saved_value():
+    model = small_network().append(nn.BatchNorm1d(32).cuda())
+    twin, inputs = copy.deepcopy(model), [randn(16, 32, device="cuda") for _ in range(10)]
+    fast, observed = lab.compile(model), []
+    for net, owner in ((fast, model), (twin, twin)):
+        weights = list(owner.parameters())
+        seen = [torch.autograd.grad(net(x).sin().sum(), weights) for x in inputs]
+        waiting = [net(x).sin().sum() for x in inputs[:3]]  # Three forwards, and only then their backwards.
+        seen += [torch.autograd.grad(loss, weights, retain_graph=True) for loss in waiting]
+        seen += [torch.autograd.grad(net(inputs[5]).sin().sum(), weights), torch.autograd.grad(waiting[0], weights)]
+        observed.append((seen, list(owner.buffers())))
+    torch.testing.assert_close(*observed, rtol=1e-3, atol=1e-3)
+    forward = recorder(fast).forward
+    (shape,) = forward.shapes.values()
+    assert forward.replays == 9 and sum(backward.replays for backward in shape.recording.backwards.values()) >= 6
+
+
+@gpu
+def test_a_recorded_dropout_draws_anew_and_its_backward_agrees():
+    fast, masks = lab.compile(lambda x: F.dropout(x, 0.5) * 3, mode="reduce-overhead"), set()
+    x = torch.ones(256, device="cuda", requires_grad=True)
+    for _ in range(9):
+        y = fast(x)
+        assert_same(torch.autograd.grad(y.sum(), x)[0], y.detach())
+        masks.add(tuple(y.tolist()))
+    assert len(masks) == 9 and recorder(fast).forward.replays == 7

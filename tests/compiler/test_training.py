@@ -358,3 +358,11 @@ def test_a_fault_in_the_backward_costs_only_speed():
 def test_an_lstm_keeps_its_workspace():
     model = nn.LSTM(4, 6, batch_first=True)
     like_eager(lambda fn: torch.autograd.grad(fn(randn(2, 5, 4))[0].sin().sum(), list(model.parameters())), model)
+
+
+def test_a_detached_output_shares_memory_but_no_history():
+    def scenario(fn):
+        y, detached = fn(x := leaf(4))
+        return detached.requires_grad, detached.data_ptr() == y.data_ptr(), torch.autograd.grad((y * detached).sum(), x)
+
+    like_eager(scenario, lambda x: (y := x * 0.5, y.detach()))
