@@ -130,4 +130,33 @@ inline float vector_exp(float x) {
     float y = series * bit_cast<float>((half + 127) << 23) * bit_cast<float>((power - half + 127) << 23);
     return x < -104.0f ? 0.0f : y;
 }""",
+    "polynomial": """\
+inline float polynomial(float x, float c) { return c; }  // The constant term comes first.
+template <class... Rest> inline float polynomial(float x, float c, Rest... rest) {
+    return multiply_add(x, polynomial(x, rest...), c);
+}""",
+    # The coefficients of these two are least-squares fits at Chebyshev points. Not every platform has libmvec.
+    "vector_tanh": """\
+inline float vector_tanh(float x) {  // Within two units in the last place.
+#ifdef HAVE_LIBMVEC
+    return tanhf(x);
+#endif
+    float a = __builtin_fabsf(x), s = a * a;
+    float series = polynomial(s, -0.333333291f, 0.133327806f, -0.0538523429f, 0.0210031135f, -0.00610434769f);
+    float near = multiply_add(a * s, series, a), far = 1.0f - 2.0f / (vector_exp(a + a) + 1.0f);
+    return __builtin_copysignf(a < 0.625f ? near : far, x);
+}""",
+    "vector_erf": """\
+inline float vector_erf(float x) {  // Within two units in the last place.
+#ifdef HAVE_LIBMVEC
+    return erff(x);
+#endif
+    float a = __builtin_fabsf(x), beyond = a - 1.0f;
+    float series = polynomial(a * a, 0.128379166f, -0.376126269f, 0.112835975f, -0.0268543288f, 0.00518931194f,
+                              -0.000801885499f, 7.88249711e-05f);
+    float log_rest = polynomial(beyond, -1.84960584f, -2.63895366f, -0.843202937f, -0.0413141003f, 0.00973539979f,
+                                -0.00181093259f, 0.000224406302f, -1.33093904e-05f);
+    float near = multiply_add(a, series, a), far = 1.0f - vector_exp(log_rest);
+    return __builtin_copysignf(a < 1.0f ? near : far, x);
+}""",
 }

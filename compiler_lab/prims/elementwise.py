@@ -108,10 +108,12 @@ def elementwise(
     )
 
 
-def math_function(name: str, *, cost: int = HEAVY, jumps: bool = False, c_name: str = "") -> Elementwise:
-    """A function of floats that C's math library and CUDA's both have."""
+def math_function(
+    name: str, *, cost: int = HEAVY, jumps: bool = False, c_name: str = "", c_float: str = ""
+) -> Elementwise:
+    """A function that C's math library and CUDA's both have. `c_float` is our own for float32."""
     c_name = c_name or name
-    cpp = {"float32": Call(f"{c_name}f"), "float64": Call(c_name)}
+    cpp = {"float32": Call(c_float or f"{c_name}f"), "float64": Call(c_name)}
     return elementwise(name, FLOAT, getattr(torch, name), Call(f"libdevice.{c_name}"), cpp, cost=cost, jumps=jumps)
 
 
@@ -183,13 +185,11 @@ rsqrt = elementwise(
     {"float32": Template("1.0f / sqrtf({})"), "float64": Template("1.0 / sqrt({})")},
     cost=HEAVY,
 )
-exp = elementwise(
-    "exp", FLOAT, torch.exp, Call("libdevice.exp"), {"float32": Call("vector_exp"), "float64": Call("exp")}, cost=HEAVY
-)
+exp, tanh, erf = (math_function(name, c_float=f"vector_{name}") for name in ("exp", "tanh", "erf"))
 exp2, expm1, log, log2, log10, log1p = map(math_function, ("exp2", "expm1", "log", "log2", "log10", "log1p"))
 sin, cos, tan, asin, acos, atan, atan2 = map(math_function, ("sin", "cos", "tan", "asin", "acos", "atan", "atan2"))
-sinh, cosh, tanh, asinh, acosh, atanh = map(math_function, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))
-erf, erfc, lgamma, hypot, pow_ = map(math_function, ("erf", "erfc", "lgamma", "hypot", "pow"))
+sinh, cosh, asinh, acosh, atanh = map(math_function, ("sinh", "cosh", "asinh", "acosh", "atanh"))
+erfc, lgamma, hypot, pow_ = map(math_function, ("erfc", "lgamma", "hypot", "pow"))
 
 
 def _infer_where(condition: Value, a: Any, b: Any) -> TensorType:

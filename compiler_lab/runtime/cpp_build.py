@@ -26,14 +26,15 @@ _FLAGS = (
     *("-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp-simd", "-w"),
     *("-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"),
 )
-# Tried in order. Each is kept if the compiler and the machine take it.
+# Tried in order. Each is kept if the compiler and the machine take it. The last is clang's alone.
 _EXTRAS = (
     ["-march=native"],
     ["-mprefer-vector-width=512"],
     ["-fopenmp"],
     ["-DHAVE_LIBMVEC", "-lmvec"],
     ["-ftree-vectorize", "-fvect-cost-model=dynamic", "-fsplit-loops", "-funswitch-loops"],
-    ["-fno-thread-jumps"],  # It turns two choices on one condition into branches, which then do not vectorise.
+    ["-fno-tree-pre"],  # It copies a choice into the addresses that depend on it, which then do not vectorise.
+    ["-fveclib=libmvec", "-lmvec"],  # How clang finds the vector forms of sin, log and the like.
 )
 _PROBE = """\
 #ifdef HAVE_LIBMVEC
@@ -146,9 +147,9 @@ def _flags(compiler: tuple[str, ...]) -> tuple[str, ...] | None:
             return False
         return True
 
-    everything = (*_FLAGS, *(flag for extra in _EXTRAS for flag in extra))
-    if works(everything):
-        return everything
+    for_gcc = (*_FLAGS, *(flag for extra in _EXTRAS[:-1] for flag in extra))
+    if works(for_gcc):
+        return for_gcc
     flags = tuple(_FLAGS)
     if not works(flags):
         return None

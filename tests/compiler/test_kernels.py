@@ -1,12 +1,15 @@
 """Generated kernels give eager's values, dtypes and strides, in both languages."""
 
 import math
+import platform
+import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import randn
 
+from compiler_lab.runtime import cpp_build
 from tests.compiler.engine import launches
 
 NAN, INF = math.nan, math.inf
@@ -121,10 +124,11 @@ def test_pairs_of_special_values(engine):
     engine.check(functions, SPECIAL[:, None], SPECIAL)
 
 
-def test_exp_is_within_two_units(cpp):
-    x = torch.linspace(-103.0, 88.7, 200_001)
-    compiled = cpp.check(lambda x: x.exp(), x)
-    exact = x.double().exp()
+@pytest.mark.parametrize(("fn", "low", "high"), [(torch.exp, -103, 88.7), (torch.tanh, -9, 9), (torch.erf, -5, 5)])
+def test_our_own_functions_are_within_two_units(cpp, fn, low, high):
+    x = torch.cat([torch.linspace(low, high, 200_001), 10.0 ** torch.linspace(-30, 0, 1000)])
+    compiled = cpp.check(lambda x: fn(x), x)
+    exact = fn(x.double())
     unit = torch.nextafter(exact.float(), torch.tensor(INF)).double() - exact.float().double()
     assert ((compiled.run(x)[0] - exact).abs() / unit).max() <= 2
 
@@ -257,3 +261,16 @@ def test_a_mask_takes_values_in_turn_and_refuses_too_few(cpp):
     run = cpp.check(fill, randn(2, 4, 5), mask, randn(3, 5)).run
     with pytest.raises(RuntimeError, match="do not fit the mask"):
         run(randn(2, 4, 5), ~mask, randn(3, 5))
+
+
+@pytest.mark.parametrize("compiler", ["clang++", "g++ -mno-avx512f", "g++ -mno-avx"])
+def test_other_compilers_and_older_processors(cpp, compiler, monkeypatch):
+    if not shutil.which(compiler.split()[0]) or ("-mno" in compiler and platform.machine() != "x86_64"):
+        pytest.skip(f"needs {compiler}")
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setattr(cpp_build, "_loaded", {})
+
+    def functions(x, y):
+        return F.gelu(x + y.t()).softmax(1), x.tanh().sum(0), x.sin().half(), x.bfloat16().t().contiguous()
+
+    cpp.check(functions, randn(70, 300), randn(300, 70))
