@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -221,6 +222,11 @@ def test_an_operator_that_takes_no_symbolic_sizes_fixes_them():
     lstm = nn.LSTM(4, 2)
     with torch.no_grad():
         agrees(lambda x: lstm(x)[0] * 2, ramp(5, 3, 4), dynamic=True)
+
+
+@pytest.mark.parametrize("pool", [nn.MaxPool1d(2), partial(F.max_pool1d, kernel_size=3, stride=1, padding=1)])
+def test_pooling_gives_eagers_strides(pool):
+    agrees(lambda x: (y := pool(x.transpose(1, 2)), y.stride()), ramp(2, 6, 3))
 
 
 def test_resizing_keeps_sizes_symbolic():

@@ -17,10 +17,10 @@ from compiler_lab.capture import ambient, assertions
 from compiler_lab.capture.breaks import KEEP_A_TENSOR, MOVE_IT, USE_A_MASK, USE_WHERE, Unsupported
 from compiler_lab.capture.guards import MATCHES
 from compiler_lab.capture.inputs import why_opaque
-from compiler_lab.capture.semantics.registry import calls, handles
+from compiler_lab.capture.semantics.registry import calls
 from compiler_lab.capture.sizes import settled
 from compiler_lab.capture.values import NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Varying, is_literal, words
-from compiler_lab.proxy import DataDependent, NoMetadata, Proxy, composites
+from compiler_lab.proxy import DataDependent, NoMetadata, Proxy
 from compiler_lab.proxy.tensor import Meta, map_leaves, tensors_in
 
 if TYPE_CHECKING:
@@ -289,54 +289,6 @@ _PRECAUTIONS = {
     **dict.fromkeys(words("as_strided as_strided_"), _guard_offset),
     **dict.fromkeys(words("scaled_dot_product_attention multi_head_attention_forward"), _guard_attention_kernels),
 }
-
-
-@handles(torch.nn.functional.one_hot)
-def _one_hot(vm: Interpreter, tensor: Any, num_classes: Any = -1) -> Any:
-    """On anything but a real tensor, PyTorch does not check the classes."""
-    if type(tensor) is not Proxy or not vm.truth(vm.call(operator.gt, num_classes, 0)):
-        raise Unsupported("The shape that one_hot gives depends on tensor values.", "Pass num_classes.")
-    if tensor.device.type == "cpu":
-        assertions.check(vm, vm.call(_are_classes, tensor, num_classes), True)
-    return call_operator(vm, torch.nn.functional.one_hot, (vm.call(torch.Tensor.contiguous, tensor), num_classes), {})
-
-
-@handles(torch.nn.functional.interpolate)
-def _interpolate(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch's own would turn symbolic sizes into constants."""
-    return call_operator(vm, composites.interpolate, args, kwargs) if vm.sizes.env.names else UNHANDLED
-
-
-@handles(torch.from_numpy)
-def _from_numpy(vm: Interpreter, array: Any) -> Any:
-    """It shares the array's memory, so it can be an input of the graph."""
-    return vm.outside.query(torch.from_numpy, array) if vm.outside.record(array) else UNHANDLED
-
-
-@calls(type(torch.FloatTensor))
-def _call_legacy_type(vm: Interpreter, cls: Any, args: Args, kwargs: Kwargs) -> Any:
-    """`torch.LongTensor([1, 2])` or `torch.FloatTensor(2, 3)`."""
-    dtype = vm.outside.query(torch.get_default_dtype) if cls is torch.Tensor else cls.dtype
-    if not kwargs and (cls is torch.Tensor or not (cls.is_cuda or cls.is_sparse)):
-        if len(args) == 1 and type(args[0]) in (list, tuple, range):
-            return call_operator(vm, torch.tensor, args, {"dtype": dtype, "device": "cpu"})
-        if all(vm.type_of(arg) is int for arg in args):
-            return call_operator(vm, torch.empty, (args or (0,),), {"dtype": dtype, "device": "cpu"})
-    raise Unsupported(f"This form of torch.{cls.__name__}(...) is not captured.", "Use torch.tensor.")
-
-
-handles(torch.Tensor)(lambda vm, /, *args, **kwargs: _call_legacy_type(vm, torch.Tensor, args, kwargs))
-
-
-@handles(type(torch.FloatTensor).__instancecheck__)
-def _has_legacy_type(vm: Interpreter, cls: Any, value: Any) -> Any:
-    return (
-        isinstance(value, cls) if type(value) is Proxy or not issubclass(vm.type_of(value), torch.Tensor) else UNHANDLED
-    )
-
-
-def _are_classes(tensor: torch.Tensor, count: int) -> torch.Tensor:
-    return ((tensor >= 0) & (tensor < count)).all()
 
 
 def operand(vm: Interpreter, value: Any) -> Any:
