@@ -122,7 +122,8 @@ def main():
             worst = run_entry(info, arguments)
         if worst:
             outcome, why, number = worst
-            outcome = "excepted" if outcome == "failed" and (info.full_name, arguments.dtype) in EXCEPTIONS else outcome
+            if outcome == "failed" and (info.full_name, arguments.inputs) in EXCEPTIONS:
+                outcome = "excepted"
             table[outcome] += 1
             if outcome == "failed" or (arguments.verbose and outcome not in ("generated", "library")):
                 print(f"{outcome:9}{info.full_name} #{number}: {' '.join(why.split())[:240]}", flush=True)

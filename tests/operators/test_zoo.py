@@ -1,6 +1,6 @@
 """Every model of the zoo, through the default back end.
 
-Run as a module, it prints what became of each: python -m tests.operators.test_zoo [PATTERN ...]
+Run as a module, it prints what became of each: python -m tests.operators.test_zoo [--dynamic] [PATTERN ...]
 """
 
 import copy
@@ -13,50 +13,56 @@ import pytest
 import torch
 
 import compiler_lab as lab
+from compiler_lab.api import history_of
 from tests.operators.compare import assert_matches, copies
 from tests.programs import zoo
 
 QUICK = {"hf/BertForMaskedLM", "other/unet", "other/nn_embedding_bag_recommender", "other/spatial_transformer"}
-# The operators that may run eagerly inside a graph, by the model that needs them.
-FALLBACKS = {}
+FALLBACKS = {
+    **{
+        f"hf/{name}ForCausalLM": {"transformers.grouped_mm_fallback"}
+        for name in ("Mixtral", "Qwen2Moe", "DeepseekV3", "GptOss")
+    },
+    **{
+        f"other/{name}_fpn": {"torchvision.roi_align"}
+        for name in ("fasterrcnn_mobilenet_v3_large", "keypointrcnn_resnet50", "maskrcnn_resnet50")
+    },
+    "other/fourier_operator": {"a whole graph"},  # It computes on complex numbers.
+}
 
 
-def check(name):
-    """The model's report, once its outputs have matched eager's."""
+def check(name, dynamic=None):
+    """What the model runs eagerly for want of a lowering, once its outputs have matched eager's."""
     model, args, kwargs = zoo.ZOO[name]()
+    if name == "other/maskrcnn_resnet50_fpn":  # It amplifies rounding, so eager must use the same convolution kernels.
+        model.to(memory_format=torch.channels_last)
 
     def precise():
         wide_args, wide_kwargs = copies((args, kwargs), precise=True)
         with mock.patch.object(torch.Tensor, "float", torch.Tensor.double):
             return zoo.tensors(copy.deepcopy(model).double()(*wide_args, **wide_kwargs))
 
-    fast = lab.compile(model)
+    fast = lab.compile(model, dynamic=dynamic)
     with torch.no_grad():
         assert_matches(zoo.tensors(fast(*args, **kwargs)), zoo.tensors(model(*args, **kwargs)), precise)
     report = lab.report_of(fast)
     assert not report.errors, report.errors
-    assert report.kernels or report.library_calls
-    return report, [note for graph in graphs_of(fast) for note in graph.notes]
-
-
-def graphs_of(fast):
-    from compiler_lab.api import history_of
-
-    return [segment.compiled for segment in history_of(fast).segments if segment.compiled]
+    graphs = [segment.compiled for segment in history_of(fast).segments if segment.compiled]
+    assert report.kernels or any(graph.notes for graph in graphs)
+    return {name for graph in graphs for name in (["a whole graph"] if graph.notes else graph.fallbacks)}
 
 
 @pytest.mark.parametrize("name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in zoo.ZOO])
 def test_model(name):
-    report, notes = check(name)
-    assert {*report.fallbacks, *(["eager"] if notes else [])} <= FALLBACKS.get(name, set())
+    assert check(name) == FALLBACKS.get(name, set())
 
 
-def main(patterns):
+def main(patterns, dynamic):
     table = Counter()
     for name in (name for name in zoo.ZOO if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)):
         try:
-            report, notes = check(name)
-            outcome, why = ("fallback" if report.fallbacks or notes else "no fallback"), {*report.fallbacks, *notes}
+            why = check(name, dynamic)
+            outcome = "fallback" if why else "no fallback"
         except Exception as error:
             outcome, why = "failed", " ".join(f"{type(error).__name__}: {error}".split())[:400]
         table[outcome] += 1
@@ -66,4 +72,4 @@ def main(patterns):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or ["*"]))
+    sys.exit(main([x for x in sys.argv[1:] if x != "--dynamic"] or ["*"], "--dynamic" in sys.argv or None))
