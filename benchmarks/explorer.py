@@ -24,29 +24,23 @@ from compiler_lab.report import packing, pages
 
 REPEATS = 5
 
-# Each time runs until the frame after the change has been drawn.
-MEASURE = """async (viewer) => {
+# Runs one action, and gives the time until the frame after it has been drawn.
+TIMED = """async ([action, viewer]) => {
     const drawn = () => new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
-    async function timed(act) {
-        const start = performance.now();
-        await act();
-        await drawn();
-        return performance.now() - start;
-    }
-    const find = (selector, text) => [...document.querySelectorAll(selector)].find((e) => e.textContent.includes(text));
-    const click = (selector, text = "") => timed(() => find(selector, text).click());
-    async function open() {
-        eval(viewer);
-        while (!document.querySelector(".cl-row")) await drawn();
-    }
-    return {
-        "first paint": await timed(open),
-        "side by side": await click("button", "Side by side"),
-        "a click on the model's call": await click("[data-pane=source] .cl-row", "model(tokens,"),
-        "a click on a node": await click("[data-pane=fx] .cl-row", "="),
-        "opening a picture": await click("[data-pane=fx] [title='Show as a picture']"),
-    };
+    const click = (selector, text = "") =>
+        [...document.querySelectorAll(selector)].find((element) => element.textContent.includes(text)).click();
+    const start = performance.now();
+    await eval(`(async () => { ${action} })()`);
+    await drawn();
+    return performance.now() - start;
 }"""
+ACTIONS = {
+    "first paint": "eval(viewer); while (!document.querySelector('.cl-row')) await drawn()",
+    "side by side": "click('button', 'Side by side')",
+    "a click on the model's call": "click('[data-pane=source] .cl-row', 'model(tokens,')",
+    "a click on a node": "click('[data-pane=fx] .cl-row', '=')",
+    "opening a picture": """click('[data-pane=fx] [title="Show as a picture"]')""",
+}
 
 
 def bert_report() -> lab.Report:
@@ -61,7 +55,7 @@ def bert_report() -> lab.Report:
 
     report = lab.explain(step, target="sm_90")(torch.randint(1000, 20000, (2, 32)))
     assert any(kernel.phase == "backward" for kernel in report.kernels) and not report.errors
-    report.measure(60)
+    report.measure(10)
     return report
 
 
@@ -72,13 +66,27 @@ def with_more_nodes(fields: dict[str, Any], nodes: int) -> dict[str, Any]:
     return fields | {"segments": fields["segments"] * math.ceil(nodes / prims)}
 
 
-def measure(page: Page, fields: dict[str, Any]) -> dict[str, float]:
-    packed, samples = packing.pack(json.dumps(fields)), []
+def measure(page: Page, fields: dict[str, Any]) -> None:
+    """Prints the wall time, and the CPU time of the page's thread, which other work on the machine does not add to."""
+    packed, devtools = packing.pack(json.dumps(fields)), page.context.new_cdp_session(page)
+    devtools.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+    def busy_ms() -> float:
+        metrics = devtools.send("Performance.getMetrics")["metrics"]
+        return next(metric["value"] * 1e3 for metric in metrics if metric["name"] == "TaskDuration")
+
+    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in ACTIONS}
     for _ in range(REPEATS):
         page.goto("about:blank")
         page.set_content(f'<main style="height: 100vh"></main><script type="text/plain" id="report">{packed}</script>')
-        samples.append(page.evaluate(MEASURE, pages.bundle("page.js")))
-    return {name: statistics.median(sample[name] for sample in samples) for name in samples[0]}
+        for name, action in ACTIONS.items():
+            before = busy_ms()
+            wall = page.evaluate(TIMED, [action, pages.bundle("page.js") if "viewer" in action else ""])
+            samples[name].append((wall, busy_ms() - before))
+            page.wait_for_timeout(300)
+    for name, times in samples.items():
+        wall, cpu = map(statistics.median, zip(*times, strict=True))
+        print(f"  {name:<30}{wall:>6.0f} ms{cpu:>6.0f} ms of CPU")
 
 
 def main() -> None:
@@ -95,7 +103,8 @@ def main() -> None:
         )
         page = browser.new_page(viewport={"width": 1920, "height": 1080})
         for name, shown in (("BERT-base", fields), ("20,000 prims", with_more_nodes(fields, 20_000))):
-            print(f"{name}:", ", ".join(f"{what} {ms:.0f} ms" for what, ms in measure(page, shown).items()))
+            print(name)
+            measure(page, shown)
 
 
 if __name__ == "__main__":

@@ -229,9 +229,9 @@ def test_a_training_step_links_a_line_to_its_backward(notebook):
 
 
 def test_timing_waits_to_be_asked_and_can_be_stopped(notebook):
-    cell = "%%compile --no-timing --show timing\nx = torch.randn(1024, 1024)\ny = x" + ".sin().matmul(x)" * 20
+    cell = "%%compile --no-timing --show timing\nx = torch.randn(1536, 1536)\ny = x" + ".sin().matmul(x)" * 30
     timing = pane(notebook.run(notebook.add(cell)), "timing")
-    expect(timing).to_contain_text("0 of 42 measured")
+    expect(timing).to_contain_text("0 of 62 measured")
     press(timing, "Measure")
     expect(timing.get_by_role("row").nth(1)).to_be_visible()
     press(timing, "Stop")
