@@ -212,6 +212,11 @@ class Inliner:
             for known, other in (operands, operands[::-1]):
                 if known.kind == "constant":
                     return other if known.detail == (prim is e.and_) else known
+        if prim is e.xor and _is(operands[1], False):
+            return first
+        if prim.gives == torch.bool and all(x.kind == "constant" for x in operands):
+            numbers = (torch.tensor(x.detail, dtype=x.dtype, device="cpu") for x in operands)
+            return self.number(bool(prim.reference(*numbers)), torch.bool, node)
         indices = [index for x in operands if (index := _as_index(x)) is not None]
         if len(indices) == len(operands) == 2 and (folded := self._fold(prim, node, *indices)):
             return folded

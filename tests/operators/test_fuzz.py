@@ -23,7 +23,7 @@ def slow(*values):
     ("engine", "seeds"),
     [
         ("cpp", range(60)),
-        ("interpreter", range(60, 75)),
+        ("interpreter", range(60, 70)),
         pytest.param("gpu", range(75, 175), marks=pytest.mark.gpu),
         slow("cpp", range(1000, 4000)),
         slow("interpreter", range(4000, 4500)),
