@@ -39,7 +39,7 @@ class Result:
     milliseconds: dict[str, float] = field(default_factory=dict)
     first_call_seconds: dict[str, float] = field(default_factory=dict)
     error: dict[str, float] = field(default_factory=dict)
-    peak_bytes: dict[str, int] = field(default_factory=dict)
+    peak_bytes: dict[str, int] = field(default_factory=dict)  # Without the memory of CUDA graphs.
     device_microseconds: dict[str, dict[str, float]] = field(default_factory=dict)  # By kernel, for one step.
     graphs: int = 0
     kernels: int = 0
@@ -90,15 +90,18 @@ def check(workload: Workload, contenders: dict[str, Any], result: Result) -> Non
 
 
 def profile(workload: Workload, contenders: dict[str, Any], result: Result) -> None:
-    """Each contender's peak memory and device time on the GPU."""
+    """Each contender's device time, and its peak memory: the workload's own tensors, and all that a step adds."""
+    model = checks.model_of(workload)
+    resident = sum(tensor.nbytes for tensor in (*workload.args, *model.parameters(), *model.buffers()))
     for name, fn in contenders.items():
         for leaf in workload.leaves:
             leaf.grad = None
         torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()  # It includes what other contenders' CUDA graphs hold.
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
             workload.step(fn)
             torch.cuda.synchronize()
-        result.peak_bytes[name] = torch.cuda.max_memory_allocated()
+        result.peak_bytes[name] = resident + torch.cuda.max_memory_allocated() - before
         events = (event for event in profiler.key_averages() if event.device_time_total)
         result.device_microseconds[name] = {event.key: event.device_time_total for event in events}
 

@@ -89,7 +89,8 @@ def apply_patterns(graph: Graph, announce: Callable[[Node, str], object]) -> Gra
 
     for node in graph.nodes:
         for pattern in REGISTERED.values():
-            if _matches(pattern.graph.outputs[0], node, bound := {}):
+            bound: dict[Node, Node] = {}
+            if _matches(pattern.graph.outputs[0], node, bound):
                 operands = [bound[wildcard] for wildcard in pattern.graph.inputs]
                 new = _replacement(pattern, operands, node, graph.env)
                 inner = {given: copies[operand] for given, operand in zip(new.inputs, operands, strict=True)}

@@ -38,7 +38,10 @@ _FAMILIES = {
 }
 LIBRARY = {f"aten::{name}": family for family, names in _FAMILIES.items() for name in names.split()}
 LIBRARY["compiler_lab::user_kernel"] = "user's kernel"
-_OUR_OWN = {SEED: "seed", SEND: "send"}  # These prepare a kernel's operands. They are neither of the two.
+_OUR_OWN: dict[Any, str] = {
+    SEED: "seed",
+    SEND: "send",
+}  # These prepare a kernel's operands. They are neither of the two.
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -101,6 +101,15 @@ def _patch_tensor(tensor, scope):
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
+_original_binary = interpreter.InterpreterBuilder.binary_op
+
+
+def _binary(self, a, b, op):
+    """The interpreter gives a comparison of two scalars their dtype."""
+    data = op(a.data, b.data)
+    return interpreter.TensorHandle(data, tl.int1) if data.dtype == bool else _original_binary(self, a, b, op)
+
+
 def _assert(self, condition, message):
     if not np.all(condition.data):
         raise RuntimeError(message)
@@ -111,6 +120,7 @@ def _interpreting():
     patches = [
         (JITFunction, "__call__", lambda self, *args, **kwargs: _rewritten(self.fn)(*args, **kwargs)),
         (interpreter, "_convert_float", _convert),
+        (interpreter.InterpreterBuilder, "binary_op", _binary),
         (interpreter, "_patch_lang_tensor", _patch_tensor),
         (interpreter.ReduceOps, "generic_reduce", _reduce),
         (interpreter.InterpreterBuilder, "create_assert", _assert),
