@@ -24,6 +24,7 @@ from compiler_lab.runtime import cuda_graphs, triton_build
 from compiler_lab.runtime.aliasing import unless_overlapping
 from compiler_lab.runtime.executor import Executable
 from compiler_lab.runtime.higher_order import Replayer
+from compiler_lab.runtime.recorder import Recorder
 from compiler_lab.runtime.training import CompiledBackward, Training, choose_stages
 
 _FOR_EACH_GRAPH = {"fuse", "plan"}  # In training these run twice, for the forward and for the backward.
@@ -68,7 +69,7 @@ class _Driver:
         written = [graph.inputs.index(node.args[0]) for node in graph.nodes if node.op is WRITE_BACK]
         if self._should_record(result):
             lent = result.joint.outputs if isinstance(result, Partition) else None
-            run = cuda_graphs.Recorder(run, graph, written, compiled.notes, lent)
+            run = Recorder(run, graph, written, compiled.notes, lent)
         if isinstance(result, Partition):
             run, written = self._training(result, run), [*written, *result.joint.updates]
         if compiled.executable:

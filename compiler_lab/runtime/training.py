@@ -20,8 +20,8 @@ from compiler_lab.autograd.partition import Partition
 from compiler_lab.compiled import mark_as_the_programs
 from compiler_lab.ir.boundary import ALIAS
 from compiler_lab.ir.graph import Graph, Unsupported
-from compiler_lab.runtime.cuda_graphs import Lease, Recorder
 from compiler_lab.runtime.higher_order import Replay, Replayer
+from compiler_lab.runtime.recorder import Lease, Recorder
 
 Run = Callable[..., Sequence[Any]]
 Tangents = Sequence[Tensor | None]

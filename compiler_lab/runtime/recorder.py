@@ -1,0 +1,231 @@
+"""Recording a graph's launches once, and replaying them with one call to the driver.
+
+A recording holds addresses. An input that stays where it is, as a weight does, is read in place, and its
+address is checked on every call. One that moves is copied to a fixed place. Results are copied out, so
+nothing that the user holds is ever overwritten by a later call.
+
+What a forward saves for its backward is not copied but leased. Until the lease ends, calls run unrecorded.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiler_lab.ir.boundary import view_of
+from compiler_lab.ir.graph import Graph, TensorType
+from compiler_lab.runtime.cuda_graphs import device_of, room_on
+
+Run = Callable[..., Sequence[Any]]
+
+_WARM_CALLS = 2  # Before recording. They let the libraries set themselves up, and show which inputs move.
+_MOST_RECORDINGS = 8  # For one graph, over all its sizes, streams and moved weights.
+
+
+@dataclass
+class _Shape:
+    """The calls that have the same sizes, stream and TF32 settings, and so can share a recording."""
+
+    calls: int = 0
+    addresses: list[int] = field(default_factory=list)
+    moving: set[int] = field(default_factory=set)
+    recording: _Recording | None = None
+
+
+class Lease:
+    """Held for as long as the values that a replay saved are needed."""
+
+    def __init__(self, recording: _Recording) -> None:
+        self.recording = recording
+
+    def backward(self, key: Any, run: Callable[[list[Any]], Iterable[list[Any]]], graph: Graph) -> Recorder:
+        """The recorder of a backward that runs in one stage and reads this lease's values."""
+        recording = self.recording
+        if key not in recording.backwards:
+
+            def whole(*inputs: Any) -> list[Any]:
+                return next(iter(run(list(inputs))))
+
+            recording.backwards[key] = Recorder(whole, graph, [], recording.notes, pool=recording.graph.pool())
+        return recording.backwards[key]
+
+
+class Recorder:
+    """Outputs from position `lent` on are leased rather than copied."""
+
+    def __init__(
+        self,
+        run: Run,
+        graph: Graph,
+        written: Sequence[int],
+        notes: list[str],
+        lent: int | None = None,
+        pool: Any = None,
+    ) -> None:
+        self.run, self.written, self.notes, self.lent, self.pool = run, list(written), notes, lent, pool
+        self.tensors = [n for n, node in enumerate(graph.inputs) if isinstance(node.type, TensorType)]
+        # Guards fix the layout of the other inputs, but autograd may pass a tangent in any.
+        self.varying = [n for n, node in enumerate(graph.inputs) if _has_symbols(node.type) or node.origin.backward]
+        self.device = device_of(graph)
+        self.shapes: dict[Any, _Shape] = {}
+        self.recordings = self.replays = 0
+        self._room = room_on(self.device)
+        self._lock = threading.Lock()
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        return self.lease(inputs)[0]
+
+    def lease(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Lease | None]:
+        if torch.cuda.is_current_stream_capturing() or not self._lock.acquire(blocking=False):
+            return self.run(*inputs), None
+        try:
+            recording = self._recording_for(inputs)
+            if recording is None or recording.lease() is not None:
+                return self.run(*inputs), None
+            self.replays += 1
+            lease = Lease(recording) if self.lent is not None else None
+            recording.lease = weakref.ref(lease) if lease else recording.lease
+            return recording.replay(inputs), lease
+        finally:
+            self._lock.release()
+
+    def _recording_for(self, inputs: Sequence[Any]) -> _Recording | None:
+        sizes = [(x.shape, x.stride()) if isinstance(x := inputs[n], Tensor) else x for n in self.varying]
+        precisions = torch.backends.cuda.matmul.fp32_precision, torch._C._get_fp32_precision_getter("cuda", "conv")
+        key = (torch._C._cuda_getCurrentRawStream(self.device.index), *precisions, *sizes)
+        may_record = self.recordings < _MOST_RECORDINGS and self._room > 0
+        if (shape := self.shapes.get(key)) is None:
+            if not may_record or len(self.shapes) > 1024:
+                return None
+            shape = self.shapes[key] = _Shape()
+        addresses = [0 if n in shape.moving or inputs[n] is None else inputs[n].data_ptr() for n in self.tensors]
+        if addresses != shape.addresses:
+            moved = {n for n, old, new in zip(self.tensors, shape.addresses, addresses, strict=False) if old != new}
+            # A weight that has moved is recorded again where it now is.
+            shape.moving |= {
+                n for n in moved if not isinstance(inputs[n], torch.nn.Parameter) and n not in self.written
+            }
+            shape.addresses = [0 if n in shape.moving else at for n, at in zip(self.tensors, addresses, strict=True)]
+            shape.recording, shape.calls = None, shape.calls * (moved <= shape.moving)
+        shape.calls += 1
+        if shape.recording is None and shape.calls > _WARM_CALLS and may_record:
+            shape.recording = self._record(inputs, sorted(shape.moving))
+        return shape.recording
+
+    def _record(self, inputs: Sequence[Any], moving: list[int]) -> _Recording | None:
+        self.recordings += 1
+        before = torch.cuda.memory_reserved(self.device)
+        try:
+            with torch.cuda.device(self.device):
+                recording = _Recording(self, inputs, moving)
+        except RuntimeError as error:  # Out of memory, most likely.
+            self._room = 0
+            self.notes.append(f"Recording a CUDA graph failed, so kernels are launched one by one: {str(error)[:200]}")
+            return None
+        self._room -= torch.cuda.memory_reserved(self.device) - before
+        return recording
+
+
+class _Recording:
+    def __init__(self, recorder: Recorder, inputs: Sequence[Any], moving: list[int]) -> None:
+        self.moving, self.written, self.notes = moving, recorder.written, recorder.notes
+        self.lease: Callable[[], Lease | None] = lambda: None
+        self.backwards: dict[Any, Recorder] = {}
+        with torch.inference_mode(False):
+            self.fixed = [_memory_of(inputs[n]).clone() for n in moving]
+        given = list(inputs)
+        for position, memory in zip(moving, self.fixed, strict=True):
+            given[position] = view_of(memory, inputs[position].shape, inputs[position].stride(), 0)
+
+        self.graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        side = _side_stream(current.device_index, threading.get_ident())
+        side.wait_stream(current)
+        with torch.cuda.stream(side):
+            self.graph.capture_begin(recorder.pool, capture_error_mode="thread_local")
+            try:
+                outputs = recorder.run(*given)
+            finally:
+                self.graph.capture_end()
+        current.wait_stream(side)
+
+        self.outputs = _Outputs(given, outputs, len(outputs) if recorder.lent is None else recorder.lent)
+
+    def replay(self, inputs: Sequence[Any]) -> list[Any]:
+        for position, memory in zip(self.moving, self.fixed, strict=True):
+            memory.copy_(_memory_of(inputs[position]))
+        self.graph.replay()
+        if self.written:
+            torch.autograd.graph.increment_version([inputs[position] for position in self.written])
+        return self.outputs.made_from(inputs)
+
+
+class _Outputs:
+    """How each replay's outputs are made: as an input or an earlier output, a view of one, or a copy."""
+
+    def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any], lent: int) -> None:
+        self.fixed: list[Any] = [None] * len(outputs)  # Numbers, and what is leased.
+        self.copied: dict[int, Tensor] = {}
+        self.derived: list[tuple[int, int, Any]] = []  # An output, its base among inputs and outputs, its geometry.
+        known = [*inputs, *outputs]
+        twins: dict[int, int] = {}
+        owners: dict[int, int] = {}
+        for place, y in enumerate(known):
+            position = place - len(inputs)
+            if not isinstance(y, Tensor):
+                if position >= 0:
+                    self.fixed[position] = y
+                continue
+            twin, owner = twins.setdefault(id(y), place), owners.setdefault(y.untyped_storage()._cdata, place)
+            if position < 0:
+                continue
+            if twin != place:
+                self.derived.append((position, twin, None))
+            elif position >= lent and (owner == place or owner - len(inputs) >= lent):
+                self.fixed[position] = y
+            elif owner != place:
+                offset = y.storage_offset() - known[owner].storage_offset()
+                self.derived.append((position, owner, (y.shape, y.stride(), offset)))
+            elif y.nbytes == y.untyped_storage().nbytes() and 0 not in y.stride():
+                self.copied[position] = y
+            else:
+                self.copied[position] = y.as_strided((y.untyped_storage().nbytes() // y.element_size(),), (1,), 0)
+                self.derived.append((position, place, (y.shape, y.stride(), y.storage_offset())))
+        self.is_batch = len(self.copied) > 3 and all(y.is_floating_point() for y in self.copied.values())
+
+    def made_from(self, inputs: Sequence[Any]) -> list[Any]:
+        known, originals = [*inputs, *self.fixed], list(self.copied.values())
+        copies = torch._foreach_mul(originals, 1) if self.is_batch else [y.clone() for y in originals]
+        for position, copy in zip(self.copied, copies, strict=True):
+            known[len(inputs) + position] = copy
+        for position, base, geometry in self.derived:
+            known[len(inputs) + position] = view_of(known[base], *geometry) if geometry else known[base]
+        return known[len(inputs) :]
+
+
+def _memory_of(x: Tensor) -> Tensor:
+    """From its first element to its last, as a vector."""
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
+    return view_of(x, (reach,), (1,), 0)
+
+
+def _has_symbols(type_: Any) -> bool:
+    return not isinstance(type_, TensorType) or not all(
+        isinstance(n, int) for n in (*type_.shape, *(type_.strides or ()))
+    )
+
+
+@cache
+def _side_stream(device: int, thread: int) -> torch.cuda.Stream:
+    """Recording needs a stream other than the default. We make few, as the libraries keep a workspace for each."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):  # That workspace must not come out of a recording's memory.
+        sample = torch.zeros(8, 8, device=device)
+        torch.addmm(sample[0], sample, sample) @ sample
+    return stream
