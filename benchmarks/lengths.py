@@ -86,6 +86,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--mode", default="default", help="of Compiler Lab")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--without-torch", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--without-cudnn", action="store_true", help="whose attention builds a plan for each length")
     parser.add_argument("--chart", type=Path, help="a file to draw the times in")
     return parser.parse_args()
 
@@ -96,6 +97,8 @@ def main() -> int:
     device, width = arguments.device, 64 * arguments.heads
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     torch.manual_seed(0)
+    if arguments.without_cudnn:
+        torch.backends.cuda.enable_cudnn_sdp(False)
     config = BertConfig(
         num_hidden_layers=arguments.layers,
         num_attention_heads=arguments.heads,
@@ -114,7 +117,10 @@ def main() -> int:
     if not arguments.without_torch:
         contenders["torch.compile, dynamic"] = encoder(torch.compile(model, dynamic=True))
 
-    first = {name: warm_up(fn, contenders["eager"], batches, TOLERANCE[dtype]) for name, fn in contenders.items()}
+    first = {}
+    for name, fn in contenders.items():
+        first[name] = warm_up(fn, contenders["eager"], batches, TOLERANCE[dtype])
+        print(f"{name}: the first pass took {first[name]:.1f} s", flush=True)
     reports = {name: lab.report_of(fast) for name, fast in ours.items()}
     if problems := [report.errors for report in reports.values() if report.errors or not report.kernels]:
         raise RuntimeError(f"Compiler Lab ran it eagerly: {problems}")

@@ -35,6 +35,8 @@ _READ_THEIR_VALUES = (
         "quantize",
     ),
 )
+# Code that all devices share lays the result out, and the meta kernel gets that wrong.
+_ALIKE_ON_EVERY_DEVICE = (torch.ops.aten.index.Tensor,)
 # Tagged as random for the sake of a dropout that this kernel refuses.
 _DRAW_NOTHING_ON_THE_CPU = (torch.ops.aten._scaled_dot_product_flash_attention_for_cpu,)
 
@@ -49,7 +51,8 @@ def applies(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], devic
     if "index_put" in op.__name__ and any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1])):
         return False  # How many values a mask takes depends on its own.
     tensors = tensors_in((args, kwargs))
-    if device.type != "cpu" or not tensors or any(tensor.device.type != "cpu" for tensor in tensors):
+    on_the_cpu = device.type == "cpu" and all(tensor.device.type == "cpu" for tensor in tensors)
+    if not tensors or not (on_the_cpu or op in _ALIKE_ON_EVERY_DEVICE):
         return False
     return sum(max(_now(tensor.numel()), _extent(tensor)) for tensor in tensors) <= _MOST_ELEMENTS
 
@@ -70,7 +73,7 @@ def infer(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], by_meta
             return value
         if value.layout != torch.strided or value.is_conj() or value.is_neg() or value.is_quantized or value.is_nested:
             raise NoMetadata(str(op))
-        return Meta.of(value)
+        return Meta.of(value, tensors_in((args, kwargs))[0].device)
 
     real = map_leaves(described, op(*map_leaves(stand_in, args), **map_leaves(stand_in, kwargs)))
     return _laid_out_as(by_meta_kernel(), real) if symbolic else real
