@@ -233,9 +233,9 @@ for _function in (
     torch.get_default_device,
 ):
     handles(_function)(lambda vm, _function=_function: vm.sizes.fix(vm.outside.query(_function)))
-for _question in (torch.cuda.is_bf16_supported, torch.cuda.get_device_capability, torch.cuda.get_device_name):
+for _about_gpu in (torch.cuda.is_bf16_supported, torch.cuda.get_device_capability, torch.cuda.get_device_name):
     # Each has one parameter, so it may as well be passed by position.
-    handles(_question)(lambda vm, *args, _f=_question, **named: vm.outside.query(_f, *args, *named.values()))
+    handles(_about_gpu)(lambda vm, *args, _f=_about_gpu, **named: vm.outside.query(_f, *args, *named.values()))
 
 
 @handles(_OpNamespace.__getattr__, OpOverloadPacket.__getattr__, type(torch.ops).__getattr__)

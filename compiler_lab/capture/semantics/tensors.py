@@ -233,15 +233,20 @@ def _run(vm: Interpreter, function: Any, name: str, args: Args, kwargs: Kwargs) 
         return _run_with_fixed_sizes(vm, function, args, kwargs)
     except DataDependent as error:
         if any(word in str(error) for word in ("scalar", "equal", "close")):
-            reason = f"{name} needs the values of a tensor, which are unknown during capture."
-            raise Unsupported(reason, KEEP_A_TENSOR) from None
+            raise _needs_values(name) from None
         raise Unsupported(f"The shape that {name} gives depends on tensor values.", USE_A_MASK) from None
     except NoMetadata as error:
         hint = "If it is a custom operator, describe its result with torch.library.register_fake."
         raise Unsupported(f"What {error} returns cannot be told without running it.", hint) from None
     except Exception as error:
+        if "data is not allocated" in str(error):  # PyTorch's C++ went straight for a proxy's memory.
+            raise _needs_values(name) from None
         reason = f"{name} fails on these shapes and types: {str(error).strip().partition(chr(10))[0][:200]}"
         raise Unsupported(reason, "If it works when run eagerly, it stays outside the graph.", "fails") from None
+
+
+def _needs_values(name: str) -> Unsupported:
+    return Unsupported(f"{name} needs the values of a tensor, which are unknown during capture.", KEEP_A_TENSOR)
 
 
 def _run_with_fixed_sizes(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
