@@ -18,6 +18,8 @@ from tests.operators.compare import assert_matches, copies
 from tests.programs import zoo
 
 QUICK = {"hf/BertForMaskedLM", "other/unet", "other/nn_embedding_bag_recommender", "other/spatial_transformer"}
+# Channels-last convolutions round more, in eager too, so here eager must use the same kernels as we do.
+AMPLIFY_ROUNDING = {"other/maskrcnn_resnet50_fpn", "other/raft_large"}
 FALLBACKS = {
     **{
         f"hf/{name}ForCausalLM": {"transformers.grouped_mm_fallback"}
@@ -34,7 +36,7 @@ FALLBACKS = {
 def check(name, dynamic=None):
     """What the model runs eagerly for want of a lowering, once its outputs have matched eager's."""
     model, args, kwargs = zoo.ZOO[name]()
-    if name == "other/maskrcnn_resnet50_fpn":  # It amplifies rounding, so eager must use the same convolution kernels.
+    if name in AMPLIFY_ROUNDING:
         model.to(memory_format=torch.channels_last)
 
     def precise():
