@@ -33,6 +33,12 @@ def view_of(base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: 
     return base.as_strided(shape, strides, base.storage_offset() + offset)
 
 
+def alias_of(base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    """A view for the caller. Had it been made with the grad mode off, autograd would refuse later writes to it."""
+    with torch.enable_grad():
+        return view_of(base, shape, strides, offset)
+
+
 def overwrite(target: Tensor, value: Tensor) -> None:
     (target.detach() if target.requires_grad else target).copy_(value)
 
@@ -48,6 +54,6 @@ RESULT = Op("result", copy_with_strides, pure=False)
 # save(value): the value in any layout, for the backward. Nothing that the caller holds shares its memory.
 SAVE = Op("save", lambda value: value, pure=False)
 # alias(input or result, shape, strides, offset): an output that shares memory with its base.
-ALIAS = Op("alias", view_of)
+ALIAS = Op("alias", alias_of)
 # write_back(input, value): the graph's only effect on what the caller holds. These come last.
 WRITE_BACK = Op("write_back", overwrite, pure=False)

@@ -42,6 +42,7 @@ _NAMESPACE = {
     "empty": torch.empty_strided,
     "conform": conform,
     "view_of": boundary.view_of,
+    "alias_of": boundary.alias_of,
     "overwrite": boundary.overwrite,
     "mark_written": torch.autograd.graph.increment_version,
     "min": min,
@@ -79,6 +80,7 @@ class _Printer:
         self.names = Names(reserved)
         self.variables: dict[Any, str] = {node: self.names.fresh(node.name) for node in graph.inputs}
         self.constants: dict[Any, str] = {}
+        self.fresh: set[Buffer] = set()  # Those whose tensor is surely no view of another.
         self.read = plan.schedule.kept_to_the_end() | {b for step in plan.schedule.steps for b in step.reads}
 
         self.used_by_kernels = {b for step in plan.schedule.steps if isinstance(step, Group) for b in step.reads}
@@ -108,13 +110,20 @@ class _Printer:
             self._return()
 
     def _return(self) -> None:
-        """The caller gets one object for an output that appears twice."""
+        """An output is a view to autograd only if it is one in eager. One that appears twice is one object."""
         returned = []
         for node, output in zip(self.plan.schedule.graph.outputs, self.plan.schedule.outputs, strict=True):
-            if isinstance(output, View) and node not in self.variables:
-                self.variables[node] = self.names.fresh(node.name)
-                self._line(f"{self.variables[node]} = {self._view(output)}", node)
-            returned.append(self.variables[node] if isinstance(output, View) else self._value(output))
+            op, code = getattr(node, "op", None), self._value(output)
+            if op is boundary.ALIAS:
+                code = f"alias_of({self._name(output.buffer)}, {self._geometry_of(output)})"
+            elif op is boundary.RESULT and output not in self.fresh:
+                code = f"{code}.detach()"
+            if isinstance(node, Node) and not code.isidentifier() and isinstance(node.type, TensorType):
+                if node not in self.variables:
+                    self.variables[node] = self.names.fresh(node.name)
+                    self._line(f"{self.variables[node]} = {code}", node)
+                code = self.variables[node]
+            returned.append(code)
         self._line(f"return ({', '.join(returned)}{',' if len(returned) == 1 else ''})")
 
     def _hand_over(self, instruction: HandOver) -> None:
@@ -148,9 +157,8 @@ class _Printer:
             self.program.namespace[self.constants[key]] = value
         return self.constants[key]
 
-    def _view(self, view: View) -> str:
-        geometry = ", ".join(map(self._value, (view.shape, view.strides, view.offset)))
-        return f"view_of({self._name(view.buffer)}, {geometry})"
+    def _geometry_of(self, view: View) -> str:
+        return ", ".join(map(self._value, (view.shape, view.strides, view.offset)))
 
     def _operand(self, view: View) -> str:
         """A view that only a call will see. It may be made the quick way, since it never needs detaching."""
@@ -158,7 +166,7 @@ class _Printer:
         if view == View.whole(view.buffer):
             return name
         if view.offset != 0:
-            return self._view(view)
+            return f"view_of({name}, {self._geometry_of(view)})"
         return f"{name}.as_strided({self._value(view.shape)}, {self._value(view.strides)})"
 
     def _value(self, value: Any) -> str:
@@ -182,6 +190,8 @@ class _Printer:
 
     def _allocate(self, instruction: Allocate) -> None:
         buffer, donor, type_ = instruction.buffer, instruction.reusing, instruction.buffer.type
+        if donor is None or (donor in self.fresh and donor.type == type_):
+            self.fresh.add(buffer)
         if donor is None:
             code = f"empty({self._geometry(type_)}, dtype={type_.dtype}, device={self._value(type_.device)})"
         elif donor.type == type_:  # The variable passes to the new buffer with the memory.

@@ -366,3 +366,18 @@ def test_a_detached_output_shares_memory_but_no_history():
         return detached.requires_grad, detached.data_ptr() == y.data_ptr(), torch.autograd.grad((y * detached).sum(), x)
 
     like_eager(scenario, lambda x: (y := x * 0.5, y.detach()))
+
+
+def test_every_kind_of_output_can_be_written_to_under_autograd():
+    def fn(x, frozen):
+        product = frozen @ frozen
+        return x.max(), (x @ x).relu().view(-1), frozen.sum(), product[0], (product @ frozen).t().contiguous()
+
+    def scenario(fn):
+        x, w = leaf(12, 12), leaf(())
+        return torch.autograd.grad(sum(y.mul_(w).sum() for y in fn(x.bfloat16().float(), randn(12, 12) / 4)), (x, w))
+
+    like_eager(scenario, fn)
+    fast, w = lab.compile(fn), leaf(())
+    assert all(y.mul_(w).requires_grad for y in fast(randn(12, 12), randn(12, 12)))
+    assert lab.compile(lambda x: x.max())(leaf(40).bfloat16()).div_(2).requires_grad
