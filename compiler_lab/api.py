@@ -28,12 +28,12 @@ __all__ = [
 
 def compile(
     model: Any = None,
-    *,
     mode: str | None = "default",
     dynamic: bool | None = None,
     fullgraph: bool = False,
     backend: str | Callable[..., Any] = "lab",
     options: Mapping[str, Any] | None = None,
+    *,
     disable: bool = False,
 ) -> Any:
     """Compile a function or a module on its first call. Also a decorator, with or without arguments.

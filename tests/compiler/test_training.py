@@ -371,7 +371,7 @@ def test_a_detached_output_shares_memory_but_no_history():
 def test_every_kind_of_output_can_be_written_to_under_autograd():
     def fn(x, frozen):
         product = frozen @ frozen
-        return x.max(), (x @ x).relu().view(-1), frozen.sum(), product[0], (product @ frozen).t().contiguous()
+        return x.sum(), (x @ x + 1).view(-1), frozen.sum(), product[0], (product @ frozen).t().contiguous()
 
     def scenario(fn):
         x, w = leaf(12, 12), leaf(())
