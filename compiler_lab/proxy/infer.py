@@ -1,7 +1,7 @@
 """What an ATen operator returns, as `Meta`s, found without its values.
 
-Four ways are tried in order: a rule of our own, the real kernel on miniatures of the arguments, the real
-kernel on zeros, and PyTorch's meta kernel. The first three are exact about strides and errors, and import nothing heavy.
+Four ways are tried in order: a rule of our own, the real kernel on miniatures of the arguments, the real kernel on
+zeros, and PyTorch's meta kernel. The first three are exact about strides and errors, and import nothing heavy.
 """
 
 from __future__ import annotations
