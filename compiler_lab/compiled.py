@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from compiler_lab.fuse.decisions import Decision
     from compiler_lab.runtime.executor import Executable
 
+Run = Callable[..., Sequence[Any]]  # Takes a graph's inputs in order, and returns its outputs.
+
 
 def mark_as_the_programs(error: Exception) -> None:
     """The graph ran to its end, and then the program's own code, such as a saved-tensor hook, raised `error`."""
@@ -47,12 +49,9 @@ class Backward:
 
 @dataclass
 class CompiledGraph:
-    """`run` takes the graph's inputs in order and returns its outputs.
+    """Where `atomic` is true, a call that raises has written to none of its inputs, unless `is_the_programs`."""
 
-    Where `atomic` is true, a call that raises has written to none of its inputs, unless `is_the_programs`.
-    """
-
-    run: Callable[..., Sequence[Any]]
+    run: Run
     atomic: bool = False
     stages: list[Stage] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch._ops import OpOverload
 
+from compiler_lab.ir.graph import map_arguments
 from compiler_lab.proxy import extra_rules, library, miniature, rehearsal, rules
-from compiler_lab.proxy.tensor import DataDependent, Meta, NoMetadata, map_leaves, tensors_in
+from compiler_lab.proxy.tensor import DataDependent, Meta, NoMetadata, tensors_in
 
 if TYPE_CHECKING:
     from compiler_lab.proxy.mode import ProxyMode
@@ -85,7 +86,7 @@ def _run_meta_kernel(
     def to_meta(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return number(value)
-        shape, strides, offset = map_leaves(number, (tuple(value.shape), value.stride(), value.storage_offset()))
+        shape, strides, offset = map_arguments(number, (tuple(value.shape), value.stride(), value.storage_offset()))
         if offset == 0:
             return torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")
         extent = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -101,7 +102,7 @@ def _run_meta_kernel(
     if any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments):
         kwargs = {key: value for key, value in kwargs.items() if key != "pin_memory"} | {"device": torch.device("meta")}
     try:
-        return map_leaves(from_meta, op(*map_leaves(to_meta, args), **map_leaves(to_meta, kwargs)))
+        return map_arguments(from_meta, op(*map_arguments(to_meta, args), **map_arguments(to_meta, kwargs)))
     except NotImplementedError as error:
         raise NoMetadata(str(op)) from error
     except RuntimeError as error:  # How a custom operator's description says that it has none, or cannot have one.

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from compiler_lab.ir.graph import map_arguments
 from compiler_lab.ir.sizes import Size, hint
 from compiler_lab.ir.symbolic import size_of
-from compiler_lab.proxy.tensor import Meta, map_leaves, tensors_in
+from compiler_lab.proxy.tensor import Meta, tensors_in
 
 aten = torch.ops.aten
 
@@ -69,12 +70,12 @@ def infer(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], device:
                 return value.node.hint
             return where if isinstance(value, torch.device) else value
 
-        tiny = list(map_leaves(shrink, args))
+        tiny = list(map_arguments(shrink, args))
         if op.overloadpacket is aten.native_layer_norm:
             tiny[1] = [small.get(size_of(size), hint(size_of(size))) for size in args[1]]
         if op.overloadpacket is aten.embedding:
             tiny = tiny[:2]
-        return op(*tiny, **map_leaves(shrink, {key: value for key, value in kwargs.items() if key != "pin_memory"}))
+        return op(*tiny, **map_arguments(shrink, {key: value for key, value in kwargs.items() if key != "pin_memory"}))
 
     try:
         result = run(device if op.overloadpacket in _ON_OWN_DEVICE else torch.device("cpu"))
@@ -84,7 +85,7 @@ def infer(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], device:
         result = run(device)
     if op._schema.is_mutable:
         return Meta.of(args[0])
-    return map_leaves(lambda value: _enlarge(value, large, device) if value is not None else None, result)
+    return map_arguments(lambda value: _enlarge(value, large, device) if value is not None else None, result)
 
 
 def _equate_sizes(op: OpOverload, args: tuple[Any, ...], tensors: list[torch.Tensor]) -> None:

@@ -11,9 +11,10 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from compiler_lab.ir.graph import map_arguments
 from compiler_lab.ir.symbolic import SizeEnv, size_of, sizes_of
 from compiler_lab.proxy.infer import infer
-from compiler_lab.proxy.tensor import Meta, Proxy, map_leaves
+from compiler_lab.proxy.tensor import Meta, Proxy
 
 # A graph is traced twice, by capture and again to ATen, and its layers repeat. A remembered answer
 # is valid for as long as the guards that it left in the environment are, so each has its own memo.
@@ -63,7 +64,7 @@ class ProxyMode(TorchDispatchMode):
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op in _AS_INTEGERS:
-            return map_leaves(int, _AS_INTEGERS[op](args[0]))
+            return map_arguments(int, _AS_INTEGERS[op](args[0]))
         if is_composite(op):  # Reached in inference mode, which skips the layer that would have expanded it.
             with self:
                 return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -89,7 +90,7 @@ class ProxyMode(TorchDispatchMode):
             return written
         if is_view(op):
             memory = getattr(args[0], "memory", None)
-        return map_leaves(lambda meta: Proxy(meta, self, memory) if isinstance(meta, Meta) else meta, metas)
+        return map_arguments(lambda meta: Proxy(meta, self, memory) if isinstance(meta, Meta) else meta, metas)
 
 
 @cache

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from compiler_lab.ir.graph import map_arguments
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.symbolic import size_of
-from compiler_lab.proxy.tensor import Meta, NoMetadata, dense_strides, map_leaves, tensors_in
+from compiler_lab.proxy.tensor import Meta, NoMetadata, dense_strides, tensors_in
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _MOST_ELEMENTS = 1 << 26  # In all the arguments together.
@@ -65,7 +66,7 @@ def infer(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], by_meta
         if not isinstance(value, torch.Tensor):
             symbolic.extend([value] * isinstance(value, _SYMBOLIC))
             return value.node.hint if isinstance(value, _SYMBOLIC) else value
-        shape, strides, offset = map_leaves(stand_in, (tuple(value.shape), value.stride(), value.storage_offset()))
+        shape, strides, offset = map_arguments(stand_in, (tuple(value.shape), value.stride(), value.storage_offset()))
         return torch.zeros(_extent(value), dtype=value.dtype, device="cpu").as_strided(shape, strides, offset)
 
     def described(value: Any) -> Any:
@@ -75,7 +76,7 @@ def infer(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], by_meta
             raise NoMetadata(str(op))
         return Meta.of(value, tensors_in((args, kwargs))[0].device)
 
-    real = map_leaves(described, op(*map_leaves(stand_in, args), **map_leaves(stand_in, kwargs)))
+    real = map_arguments(described, op(*map_arguments(stand_in, args), **map_arguments(stand_in, kwargs)))
     return _laid_out_as(by_meta_kernel(), real) if symbolic else real
 
 

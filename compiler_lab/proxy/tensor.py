@@ -89,13 +89,3 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, dict):
         value = list(value.values())
     return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
-
-
-def map_leaves(convert: Any, value: Any) -> Any:
-    """Apply `convert` to everything in an operator's arguments or results that is not a container."""
-    if isinstance(value, list | tuple):
-        items = [map_leaves(convert, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, dict):
-        return {key: map_leaves(convert, item) for key, item in value.items()}
-    return convert(value)

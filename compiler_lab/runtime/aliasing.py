@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-Run = Callable[..., Sequence[Any]]
+from compiler_lab.compiled import Run
 
 NOTE = "A call ran eagerly, because the graph writes to an input that shares memory with another input."
 

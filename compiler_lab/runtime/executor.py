@@ -10,13 +10,12 @@ import torch
 
 from compiler_lab.autograd.modes import Modes
 from compiler_lab.codegen.kernel import Kernel
+from compiler_lab.compiled import Run
 from compiler_lab.fuse.steps import Call
 from compiler_lab.ir.graph import Unsupported
 from compiler_lab.runtime import cpp_build, cuda, triton_build
 from compiler_lab.runtime.plan import Launch, Plan, WriteBack
 from compiler_lab.runtime.program import print_plan
-
-Run = Callable[..., Sequence[Any]]
 
 
 class Executable:

@@ -19,11 +19,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiler_lab.compiled import Run
 from compiler_lab.ir.boundary import view_of
 from compiler_lab.ir.graph import Graph, TensorType
 from compiler_lab.runtime.cuda_graphs import device_of, room_on
-
-Run = Callable[..., Sequence[Any]]
 
 _WARM_CALLS = 2  # Before recording. They let the libraries set themselves up, and show which inputs move.
 _MOST_RECORDINGS = 8  # For one graph, over all its sizes, streams and moved weights.

@@ -17,13 +17,12 @@ from torch import Tensor
 
 from compiler_lab.autograd.joint import Return
 from compiler_lab.autograd.partition import Partition
-from compiler_lab.compiled import mark_as_the_programs
+from compiler_lab.compiled import Run, mark_as_the_programs
 from compiler_lab.ir.boundary import ALIAS
 from compiler_lab.ir.graph import Graph, Unsupported
 from compiler_lab.runtime.higher_order import Replay, Replayer
 from compiler_lab.runtime.recorder import Lease, Recorder
 
-Run = Callable[..., Sequence[Any]]
 Tangents = Sequence[Tensor | None]
 # Empties the list of its inputs, so that it can free each. It yields the gradients of one stage at a time.
 BackwardRun = Callable[[list[Any]], Iterator[list[Tensor | None]]]

@@ -20,8 +20,9 @@ from compiler_lab.capture.inputs import why_opaque
 from compiler_lab.capture.semantics.registry import calls
 from compiler_lab.capture.sizes import settled
 from compiler_lab.capture.values import NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Varying, is_literal, words
+from compiler_lab.ir.graph import map_arguments
 from compiler_lab.proxy import DataDependent, NoMetadata, Proxy
-from compiler_lab.proxy.tensor import Meta, map_leaves, tensors_in
+from compiler_lab.proxy.tensor import Meta, tensors_in
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
@@ -203,7 +204,7 @@ def call_operator(vm: Interpreter, target: Any, args: Args, kwargs: Kwargs) -> A
     except _NotAnOperand as error:
         raise _cannot_take(vm, name, error.args[0]) from None
     if vm.graph.gate is not None:
-        args, kwargs = map_leaves(vm.graph.gate, (args, kwargs))
+        args, kwargs = map_arguments(vm.graph.gate, (args, kwargs))
     if name in _PRECAUTIONS:
         _PRECAUTIONS[name](vm, name, args, kwargs)
     if name not in _METADATA or name == "type":
@@ -256,13 +257,13 @@ def _run_with_fixed_sizes(vm: Interpreter, function: Any, args: Args, kwargs: Kw
     def twin(value: Any) -> Any:
         if type(value) is not Proxy:
             return vm.sizes.fix(value)
-        shape, strides, offset = map_leaves(int, (tuple(value.shape), value.stride(), value.storage_offset()))
+        shape, strides, offset = map_arguments(int, (tuple(value.shape), value.stride(), value.storage_offset()))
         fixed = Proxy(Meta(shape, strides, value.dtype, value.device, offset), value.mode, value.memory)
         fixed = vm.inputs.differentiable(fixed) if value.requires_grad else fixed
         originals[id(fixed)] = value
         return fixed
 
-    twins = map_leaves(twin, (args, kwargs))
+    twins = map_arguments(twin, (args, kwargs))
     result = vm.graph.mode.call(function, *twins)
     return originals.get(id(result), result)
 
