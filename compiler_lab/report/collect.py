@@ -5,17 +5,21 @@ from __future__ import annotations
 import platform
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from types import CodeType
 
 import torch
 
 from compiler_lab import __version__
 from compiler_lab.capture import history as captured
+from compiler_lab.capture.semantics.triton_kernels import launched_by
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.compiled import CompiledGraph
+from compiler_lab.fuse.steps import Call
 from compiler_lab.ir.listing import Listing
 from compiler_lab.ir.sizes import hint
 from compiler_lab.options import Options
+from compiler_lab.prims.calls import USERS_KERNEL
 from compiler_lab.report import bytecode_diff
 from compiler_lab.report import document as doc
 from compiler_lab.report.colours import colour_line
@@ -100,7 +104,7 @@ class _Collector:
 
     def _graph(self, fx: torch.fx.GraphModule, compiled: CompiledGraph | None, users: list[Kernel]) -> doc.Graph:
         graph = doc.Graph([self._stage("fx", "FX graph", _FX_SUMMARY, 0.0, fx_listing(fx))])
-        graph.user_kernels = [self._kernel(kernel) for kernel in users]
+        graph.user_kernels = [self._kernel(replace(kernel, groups=_launches_of(kernel, compiled))) for kernel in users]
         if compiled:
             for stage in compiled.stages:
                 listing = stage.artifact.listing()
@@ -168,3 +172,10 @@ def _settings(options: Options | None) -> dict[str, str]:
         }
         settings |= {name: str(value) for name, value in chosen.items() if value is not None}
     return settings
+
+
+def _launches_of(kernel: Kernel, compiled: CompiledGraph | None) -> list[str]:
+    """The steps that launch one of the user's own kernels, whose times are therefore its time."""
+    steps = compiled.executable.plan.schedule.steps if compiled and compiled.executable else []
+    calls = (step for step in steps if isinstance(step, Call) and step.node.op.family == USERS_KERNEL)
+    return [call.id for call in calls if launched_by(call.args[0]).source == kernel.source]

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+import compiler_lab as lab
 from tests.capture.support import agrees, graphs, ramp
 
 
@@ -67,6 +68,11 @@ def main(device):
         leaf = x.clone().requires_grad_()
         agrees(lambda x: Scale.apply(x).sum(), leaf, backend=backend)(leaf).backward()
         assert leaf.grad.tolist() == [3.0] * 40
+
+    report = lab.explain(lambda x: scaled(x + 1, 2.0).cos())(x)
+    assert report.kernels and not (report.notes or report.errors or report.fallbacks)
+    (theirs,) = report._document.graphs[0].user_kernels
+    assert [timing.median_us > 0 for timing in report.measure(20) if timing.id in theirs.groups] == [True]
 
 
 if __name__ == "__main__":

@@ -47,6 +47,11 @@ _library = torch.library.Library("compiler_lab", "FRAGMENT")
 _library.define("user_kernel(int launch, Tensor[] reads, Tensor(a!)[] writes, SymInt[] sizes) -> ()")
 
 
+def launched_by(number: int) -> Kernel:
+    """The kernel that a `user_kernel` node with this first argument launches."""
+    return _launches[number].record
+
+
 def _run(number: int, reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
     launch, groups = _launches[number], {"reads": reads, "writes": writes, "sizes": sizes}
 
