@@ -104,11 +104,10 @@ class _Driver:
         plan = run_passes(_FOR_EACH_GRAPH, graph, self.job, compiled.stages)
         started = time.perf_counter()
         compiled.kernels += plan.kernels
-        if shown := [kernel for kernel in plan.kernels if not kernel.runs]:
-            if reason := triton_build.unavailable_reason():
-                compiled.notes.append(f"The Triton kernels have no PTX, because {reason}")
-            else:
-                triton_build.compile_all(shown)
+        try:
+            triton_build.compile_all([kernel for kernel in plan.kernels if not kernel.runs])
+        except Exception as error:  # These are for another machine, so the graph can run without them.
+            self.report(error, "The Triton kernels have no PTX")
         executable = Executable(plan, self.module.forward)
         compiled.stages[-1].seconds += time.perf_counter() - started
         return executable

@@ -15,8 +15,8 @@ RULE = "cuda-graphs"
 _EFFICIENT_ATTENTION = torch.ops.aten._scaled_dot_product_efficient_attention.default
 _MOST_OF_MEMORY = 1 / 8  # The share of the card that the recordings of one graph may hold.
 # Rough figures for a current data-centre card, in microseconds. They decide only whether to record.
-_HOST = {True: 40.0, False: 15.0}  # For a library call, and for a kernel of ours.
-_BYTES, _FLOPS, _SHORTEST = 2.5e6, 5e8, 2.0
+_TO_CALL_A_LIBRARY, _TO_LAUNCH_A_KERNEL = 40.0, 15.0
+_BYTES, _FLOPS, _SHORTEST = 2.5e6, 5e8, 2.0  # What the GPU does in one, and its shortest kernel.
 
 
 def obstacle(graph: Graph) -> str | None:
@@ -33,7 +33,7 @@ def obstacle(graph: Graph) -> str | None:
 
 def weigh(schedule: Schedule) -> tuple[bool, str]:
     """Whether recording pays, and the figures."""
-    host = sum(_HOST[isinstance(step, Call)] for step in schedule.steps)
+    host = sum(_TO_CALL_A_LIBRARY if isinstance(step, Call) else _TO_LAUNCH_A_KERNEL for step in schedule.steps)
     device = sum(max(traffic(step) / _BYTES, flops(step) / _FLOPS, _SHORTEST) for step in schedule.steps)
     kept = schedule.kept_to_the_end()
     copying = 30 + sum(8 + 2 * buffer.type.bytes / _BYTES for buffer in kept if buffer.role == "escaping")

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from compiler_lab.codegen.kernel import Kernel
+from compiler_lab.ir.graph import Unsupported
 from compiler_lab.runtime import cache as disk
 
 _POINTERS = {
@@ -47,6 +48,8 @@ def unavailable_reason() -> str | None:
 
 
 def compile_all(kernels: Sequence[Kernel]) -> list[Binary]:
+    if kernels and (reason := unavailable_reason()):
+        raise Unsupported(reason)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         binaries = list(pool.map(compile_kernel, kernels[:1])) + list(pool.map(compile_kernel, kernels[1:]))
     for kernel, binary in zip(kernels, binaries, strict=True):

@@ -12,6 +12,7 @@ from compiler_lab import pipeline, timing
 from compiler_lab.api import history_of
 from compiler_lab.fuse.why import why_not_fused
 from compiler_lab.prims.builder import PRIMS
+from compiler_lab.runtime import triton_build
 from tests.compiler.engine import assert_same, launches, listing
 
 
@@ -177,3 +178,10 @@ def test_timing_leaves_inputs_and_generators_alone(engine):
 
 def test_the_prims_are_a_small_set():
     assert 50 < len(PRIMS) <= 100 and all(callable(prim.reference) for prim in PRIMS.values())
+
+
+def test_without_triton_its_source_still_shows_and_the_cpp_runs(monkeypatch):
+    monkeypatch.setattr(triton_build, "unavailable_reason", lambda: "Triton is not installed")
+    report = lab.explain(softmax, target="sm_90")(randn(4, 64))
+    assert {(kernel.language, kernel.runs) for kernel in report.kernels} == {("cpp", True), ("triton", False)}
+    assert report.notes == ["The Triton kernels have no PTX, because Triton is not installed."] and not report.errors
