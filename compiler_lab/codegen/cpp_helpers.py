@@ -137,7 +137,7 @@ template <class... Rest> inline float polynomial(float x, float c, Rest... rest)
 }""",
     # The coefficients of these two are least-squares fits at Chebyshev points. Not every platform has libmvec.
     "vector_tanh": """\
-inline float vector_tanh(float x) {  // Within two units in the last place.
+inline float vector_tanh(float x) {  // Within two units in the last place, or libmvec's four.
 #ifdef HAVE_LIBMVEC
     return tanhf(x);
 #endif
@@ -147,7 +147,7 @@ inline float vector_tanh(float x) {  // Within two units in the last place.
     return __builtin_copysignf(a < 0.625f ? near : far, x);
 }""",
     "vector_erf": """\
-inline float vector_erf(float x) {  // Within two units in the last place.
+inline float vector_erf(float x) {  // Within two units in the last place, or libmvec's four.
 #ifdef HAVE_LIBMVEC
     return erff(x);
 #endif

@@ -125,12 +125,16 @@ def test_pairs_of_special_values(engine):
 
 
 @pytest.mark.parametrize(("fn", "low", "high"), [(torch.exp, -103, 88.7), (torch.tanh, -9, 9), (torch.erf, -5, 5)])
-def test_our_own_functions_are_within_two_units(cpp, fn, low, high):
+@pytest.mark.parametrize(("libmvec", "units"), [(False, 2), (True, 4)])
+def test_our_own_functions_are_within_two_units_and_libmvecs_four(cpp, monkeypatch, libmvec, units, fn, low, high):
+    flags = [flag for flag in cpp_build._flags(cpp_build._compiler()) if libmvec or "MVEC" not in flag]
+    monkeypatch.setattr(cpp_build, "_flags", lambda compiler: flags)
+    monkeypatch.setattr(cpp_build, "_loaded", {})
     x = torch.cat([torch.linspace(low, high, 200_001), 10.0 ** torch.linspace(-30, 0, 1000)])
     compiled = cpp.check(lambda x: fn(x), x)
     exact = fn(x.double())
     unit = torch.nextafter(exact.float(), torch.tensor(INF)).double() - exact.float().double()
-    assert ((compiled.run(x)[0] - exact).abs() / unit).max() <= 2
+    assert ((compiled.run(x)[0] - exact).abs() / unit).max() <= units
 
 
 @pytest.mark.parametrize("dim", [0, 1])
