@@ -265,7 +265,11 @@ class Recorder:
                 self._placeholder(self.tensors[id(holder)])
             elif not isinstance(size_of(holder.example), int):
                 self._placeholder(holder)
-        self.fx.output(self._argument(tuple(outputs))).meta.update(origin=self.origin(), example_value=tuple(outputs))
+        returned = self._argument(tuple(outputs))
+        # By now the frames may have returned, so their position means nothing. The graph ends where its work does.
+        last = next(reversed(self.fx.nodes), None)
+        origin = replace(last.meta["origin"], variable="") if last else self.origin()
+        self.fx.output(returned).meta.update(origin=origin, example_value=tuple(outputs))
         for given in self.placeholders:
             if given.node and type(given.example) is Proxy and given.example.requires_grad != given.value.requires_grad:
                 given.node.meta["example_value"] = Proxy(Meta.of(given.example), self.mode)  # As it was on entry.

@@ -399,3 +399,16 @@ def test_without_the_hook_the_rest_works_and_says_what_is_lost(monkeypatch, tmp_
     fast = agrees(lambda x: (Lazy(x) + 1) * 2, ramp(2), breaks=1)
     assert "C compiler" in hook.unavailable_reason()
     assert "are not captured" in history_of(fast).notes[0]
+
+
+@pytest.mark.parametrize(("sign", "offset"), [(1, 2), (-1, 3)])
+def test_a_resumed_graph_comes_only_from_the_branch_that_ran(sign, offset):
+    def step(x):
+        if x.sum() > 0:
+            return x.sin()
+        return x.cos()
+
+    resumed = lab.explain(step, backend="eager")(torch.ones(3) * sign).graphs[-1].fx
+    assert {node.meta["origin"].stack[-1].line for node in resumed.graph.nodes} == {
+        step.__code__.co_firstlineno + offset
+    }
