@@ -13,6 +13,12 @@ def pytest_configure(config):
         os.environ["COMPILER_LAB_CACHE_DIR"] = folder.name
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """No test's outcome is left to chance."""
+    torch.manual_seed(0)
+
+
 def pytest_addoption(parser):
     parser.addoption("--update-golden", action="store_true", help="rewrite the files that golden tests compare with")
 
