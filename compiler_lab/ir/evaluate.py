@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,8 @@ def symbol_sources(inputs: Sequence[Node]) -> dict[Atom, tuple[int, str, int]]:
     return sources
 
 
-def evaluate(graph: Graph, *inputs: Any) -> tuple[Any, ...]:
+def evaluate(graph: Graph, *inputs: Any, visit: Callable[[Node, Any], Any] | None = None) -> tuple[Any, ...]:
+    """`visit` is shown each node's value, and returns the one to go on with."""
     symbols: dict[Atom, Size] = {
         atom: inputs[position] if kind == "value" else getattr(inputs[position], kind)(dim)
         for atom, (position, kind, dim) in symbol_sources(graph.inputs).items()
@@ -48,6 +49,8 @@ def evaluate(graph: Graph, *inputs: Any) -> tuple[Any, ...]:
             else:
                 run = node.op.reference if isinstance(node.op, Op) else node.op
                 value = run(*map_arguments(concrete, node.args), **map_arguments(concrete, node.kwargs))
+            if visit:
+                value = visit(node, value)
             if isinstance(node.type, TensorType) and node.type.strides is not None and _is_laid_out(node, value):
                 value = with_strides(value, map_arguments(concrete, node.type.strides))  # Views rely on them.
             values[node] = value

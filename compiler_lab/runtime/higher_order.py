@@ -84,14 +84,14 @@ class Replay:
         try:
             for device, state in self.generators.items():
                 _generator(device).set_state(state)
-            with self.replayer.modes.restored(), _SameDraws() if self.replayer.own_draws else nullcontext():
+            with self.replayer.modes.restored(), SameDraws() if self.replayer.own_draws else nullcontext():
                 return self.replayer.eager(*inputs)
         finally:
             for device, state in now.items():
                 _generator(device).set_state(state)
 
 
-class _SameDraws(TorchDispatchMode):
+class SameDraws(TorchDispatchMode):
     """Gives each random operator the values that the compiled forward drew for it."""
 
     def __init__(self) -> None:
