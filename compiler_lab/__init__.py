@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from compiler_lab.api import GraphBreakError, compile, disable, graph_break, mark_dynamic, reset
     from compiler_lab.backends import list_backends, register_backend
+    from compiler_lab.checking import check
     from compiler_lab.decompositions import decompose, register_decomposition
     from compiler_lab.patterns import register_pattern
     from compiler_lab.report import Report, explain, load, report_of
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "GraphBreakError",
     "Report",
+    "check",
     "compile",
     "decompose",
     "disable",
@@ -39,6 +41,7 @@ __all__ = [
 _HOMES = {
     "api": ("GraphBreakError", "compile", "disable", "graph_break", "mark_dynamic", "reset"),
     "backends": ("list_backends", "register_backend"),
+    "checking": ("check",),
     "decompositions": ("decompose", "register_decomposition"),
     "patterns": ("register_pattern",),
     "report": ("Report", "explain", "load", "report_of"),

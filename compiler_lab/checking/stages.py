@@ -1,0 +1,257 @@
+"""Each stage of one compiled graph as something that runs, forward and backward, on copies of one call's inputs.
+
+Every stage gives the same `Outcome`, so any two can be compared: {"output 0": ..., "the gradient of w": ...}.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from compiler_lab.autograd.modes import Modes, without_saved_tensor_hooks
+from compiler_lab.autograd.partition import Partition, specialise
+from compiler_lab.compiled import CompiledGraph
+from compiler_lab.ir.boundary import ALIAS, INPUT, WRITE_BACK, copy_with_strides, view_of
+from compiler_lab.ir.evaluate import evaluate
+from compiler_lab.ir.graph import Graph, Node
+from compiler_lab.runtime.higher_order import SameDraws
+
+Outcome = dict[str, Any]
+Visit = Callable[[Node, Any], Any]  # Is shown a node's value, and returns the one to go on with.
+
+GRADIENT = "the gradient of "
+
+
+def unchanged(node: Node, value: Any) -> Any:
+    return value
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    name: str
+    nodes: Sequence[Node]  # Those that `run` shows to its visitor.
+    run: Callable[[Visit], Outcome]
+
+
+class Call:
+    """One call of one graph. Running a stage leaves no trace on the inputs, their gradients or the generators."""
+
+    def __init__(self, module: fx.GraphModule, compiled: CompiledGraph, inputs: Sequence[Any]) -> None:
+        self.module, self.compiled, self.inputs, self.modes = module, compiled, inputs, Modes.current()
+        self.names = [node.name for node in module.graph.nodes if node.op == "placeholder"]
+        shown = [] if compiled.run == module.forward else compiled.stages
+        self.artifacts: dict[str, Any] = {stage.name: stage.artifact for stage in shown}
+        self.parts: Partition | None = self.artifacts.get("partition")
+        self.joint = self.parts and self.parts.joint
+        self.captured = _as_nodes(module)
+        # Gradients start where they do in the backward that was compiled.
+        tracked = self.joint.tracked if self.joint else []
+        self.present = tuple(not compiled.backward or position in compiled.backward.tangents for position in tracked)
+        # Known once the first stage has run: the inputs that it writes to, and the outputs that may have a tangent.
+        self.written: set[int] | None = None
+        self._tracked: dict[int, Tensor] = {}
+
+    def stages(self) -> list[Stage]:
+        stages = [Stage("capture", list(self.captured.values()), self._run_captured)]
+        for name, artifact in self.artifacts.items():
+            if isinstance(artifact, Graph):
+                stages.append(Stage(name, artifact.nodes, partial(self._run_graph, artifact)))
+        if self.parts and self.joint:
+            backward = specialise(self.parts.backward, self.present)
+            nodes = [*self.parts.forward.nodes, *backward.nodes]
+            stages.append(Stage("partition", nodes, partial(self._run_parts, self.parts, backward)))
+        if self.compiled.run != self.module.forward:
+            last = "plan" if self.compiled.executable else "backend"
+            stages.append(Stage(last, (), lambda visit: self._run_under_autograd(self.compiled.run)))
+        return stages
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+        with torch.random.fork_rng(gpus), self.modes.restored(), without_saved_tensor_hooks():
+            yield
+
+    def _copies(self) -> list[Any]:
+        """Until it is known which inputs are written, all are copied."""
+        copies = [x.detach() if isinstance(x, Tensor) else x for x in self.inputs]
+        for position, x in enumerate(copies):
+            if isinstance(x, Tensor) and (self.written is None or position in self.written):
+                with torch.inference_mode(False):
+                    copies[position] = snapshot(x, x.stride())
+        return copies
+
+    # The stages that autograd differentiates.
+
+    def _run_captured(self, visit: Visit) -> Outcome:
+        def run(*inputs: Any) -> Sequence[Any]:
+            values: dict[fx.Node, Any] = dict(zip(self.captured, inputs, strict=False))
+            with SameDraws() if "prims" in self.artifacts else nullcontext():
+                for node, shown in self.captured.items():
+                    if node not in values:
+                        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                        is_method = node.op == "call_method"
+                        function: Any = getattr(args[0], str(node.target)) if is_method else node.target
+                        values[node] = function(*args[is_method:], **kwargs)
+                    visit(shown, values[node])
+            return fx.node.map_arg(self.module.graph.output_node().args[0], values.__getitem__)  # type: ignore[return-value]
+
+        return self._run_under_autograd(run)
+
+    def _run_under_autograd(self, run: Callable[..., Sequence[Any]]) -> Outcome:
+        with self.isolated():
+            given = self._copies()
+            leaves = {n: given[n].requires_grad_() for n, x in enumerate(self.inputs) if getattr(x, "requires_grad", 0)}
+            with torch.enable_grad():
+                for position, leaf in leaves.items():
+                    if not self.inputs[position].is_leaf:  # It may be written to, which a leaf may not.
+                        given[position] = _Computed.apply(leaf)
+            outputs = list(run(*given))
+            if self.written is None:
+                # Batch norm writes its statistics without counting a version, so values are compared too.
+                pairs = enumerate(zip(given, self.inputs, strict=True))
+                self.written = {n for n, (x, old) in pairs if isinstance(x, Tensor) and _has_changed(x, old)}
+            seeded = [(y, _tangent(y, position)) for position, y in self._differentiated(outputs, given).items()]
+            gradients: Any = [None] * len(leaves)
+            if seeded and leaves:
+                ends, tangents = zip(*seeded, strict=True)
+                gradients = torch.autograd.grad(ends, list(leaves.values()), tangents, allow_unused=True)
+            return self._outcome(outputs, given, dict(zip(leaves, gradients, strict=True)))
+
+    def _differentiated(self, outputs: list[Any], given: list[Any]) -> dict[int, Tensor]:
+        """The tensors that get a tangent, by their position among the joint graph's outputs if there is one."""
+        if not self.joint:
+            return {n: y for n, y in enumerate(outputs) if isinstance(y, Tensor) and y.grad_fn and not self.artifacts}
+        values = {output: given[position] for position, output in self.joint.updates.items()}
+        for how, value in zip(self.joint.returns, outputs, strict=True):
+            if how.source == "output":
+                values.setdefault(how.position, value._base if how.geometry else value)
+        self._tracked = {n: values[n].detach() for n in self.joint.tracked}
+        return {n: values[n] for n, is_present in zip(self.joint.tracked, self.present, strict=True) if is_present}
+
+    # The stages that hold their own backward.
+
+    def _run_graph(self, graph: Graph, visit: Visit) -> Outcome:
+        tangents = graph.inputs[len(self.inputs) :]
+        flows = dict(zip(tangents, self.present, strict=True))  # As in `specialise`.
+        for node in graph.nodes:
+            if known := [flows[operand] for operand in node.inputs if operand in flows]:
+                flows[node] = any(known)
+
+        def visit_present(node: Node, value: Any) -> Any:
+            return (
+                visit(node, value)
+                if flows.get(node, True) or not isinstance(value, Tensor)
+                else value.new_zeros(()).expand_as(value)
+            )
+
+        with self.isolated():
+            given = self._copies()
+            results = _evaluate(graph, [*given, *self._tangents()], visit_present)
+            count = self.joint.outputs if self.joint else len(results)
+            return self._outcome_of_results(results[:count], given, results[count:])
+
+    def _run_parts(self, parts: Partition, backward: Graph, visit: Visit) -> Outcome:
+        with self.isolated():
+            given, count = self._copies(), parts.joint.outputs
+            results = _evaluate(parts.forward, given, visit)
+            tangents = [x for x, is_present in zip(self._tangents(), self.present, strict=True) if is_present]
+            gradients = evaluate(backward, *results[count:], *tangents, visit=visit)
+            return self._outcome_of_results(results[:count], given, gradients)
+
+    def _tangents(self) -> list[Tensor]:
+        tracked = self.joint.tracked if self.joint else []
+        return [_tangent(self._tracked[position], position) for position in tracked]
+
+    def _outcome_of_results(self, results: Sequence[Any], given: list[Any], gradients: Sequence[Any]) -> Outcome:
+        if not self.joint:
+            return self._outcome(results, given, {})
+        for position, output in self.joint.updates.items():
+            given[position].copy_(results[output])
+        outputs = []
+        for how in self.joint.returns:
+            outputs.append((given if how.source == "input" else results)[how.position])
+            if how.geometry:
+                *numbers, offset = (results[position] for position in how.geometry)
+                outputs[-1] = view_of(outputs[-1], numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :], offset)
+        return self._outcome(outputs, given, dict(zip(self.joint.gradients, gradients, strict=True)))
+
+    def _outcome(self, outputs: Sequence[Any], given: list[Any], gradients: dict[int, Any]) -> Outcome:
+        outcome = {f"output {position}": value for position, value in enumerate(outputs)}
+        outcome |= {f"the new value of {self.names[n]}": given[n] for n in sorted(self.written or ())}
+        for position, x in enumerate(self.inputs):
+            if getattr(x, "requires_grad", False):
+                found = gradients.get(position)
+                outcome[GRADIENT + self.names[position]] = x.new_zeros(()).expand_as(x) if found is None else found
+        return {name: value.detach() if isinstance(value, Tensor) else value for name, value in outcome.items()}
+
+
+class _Computed(torch.autograd.Function):
+    """A copy with a history. Unlike `clone`, it keeps any strides."""
+
+    @staticmethod
+    def forward(context: Any, leaf: Tensor) -> Tensor:
+        return snapshot(leaf, leaf.stride())
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        return gradients[0]
+
+
+def snapshot(x: Tensor, strides: Sequence[int] | None = None) -> Tensor:
+    """A copy of the values that `x` has now. What a broadcast repeats is stored once."""
+    x = x.detach()
+    if strides is None:
+        return x[tuple(slice(1 if stride == 0 else None) for stride in x.stride())].clone().expand_as(x)
+    if tuple(strides) != x.stride():
+        return copy_with_strides(x, strides)
+    return memory_of(x).clone().as_strided(x.shape, strides).detach()
+
+
+def memory_of(x: Tensor) -> Tensor:
+    """From its first element to its last. Between them there may be gaps, and elements may share memory."""
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.as_strided((reach if x.numel() else 0,), (1,))
+
+
+def _evaluate(graph: Graph, inputs: list[Any], visit: Visit) -> Sequence[Any]:
+    """Writes are put off to the very end, since in a joint graph the backward reads the inputs' old values."""
+    writes = [node for node in graph.nodes if node.op is WRITE_BACK]
+    nodes = [node for node in graph.nodes if node.op is not WRITE_BACK]
+    results = evaluate(
+        replace(graph, nodes=nodes, outputs=[*graph.outputs, *(x.args[1] for x in writes)]), *inputs, visit=visit
+    )
+    outputs = [
+        snapshot(y) if writes and isinstance(y, Tensor) and getattr(node, "op", INPUT) not in (INPUT, ALIAS) else y
+        for node, y in zip(graph.outputs, results, strict=False)
+    ]
+    for write, value in zip(writes, [snapshot(value) for value in results[len(outputs) :]], strict=True):
+        inputs[graph.inputs.index(write.args[0])].copy_(value)
+    return outputs
+
+
+def _has_changed(copy: Tensor, old: Tensor) -> bool:
+    return copy._version > 0 or bool(((copy != old) & (old == old)).any())
+
+
+def _tangent(like: Tensor, position: int) -> Tensor:
+    """One for a loss, and otherwise random, so that a gradient that is sent to the wrong element shows."""
+    if like.numel() == 1:
+        return torch.ones_like(like)
+    return torch.randn(like.shape, generator=torch.Generator().manual_seed(position), device="cpu").to(like.detach())
+
+
+def _as_nodes(module: fx.GraphModule) -> dict[fx.Node, Node]:
+    """The captured graph in the terms of the later ones, so that one search serves them all."""
+    nodes: dict[fx.Node, Node] = {}
+    for node in module.graph.nodes:
+        if node.op != "output":
+            op, origin = INPUT if node.op == "placeholder" else node.target, node.meta["origin"]
+            operands = tuple(map(nodes.__getitem__, node.all_input_nodes))
+            nodes[node] = Node(op, operands, {}, None, origin, (), node.name, node.name, f"fx:{node.name}")
+    return nodes
