@@ -71,7 +71,7 @@ def partition(graph: Graph, joint: Joint, target_of: Callable[[Any], Target], bu
     needed = ancestry(graph.nodes, late)
     chosen = choose_saved(ordered(forward), ordered(needed - late), ordered(late), carriers, target_of, budget)
     saved = ordered(chosen)
-    symbols = [atom.expr for atom in symbol_sources(graph.inputs[: joint.inputs])]
+    symbols = [atom.expr for atom in (*symbol_sources(graph.inputs[: joint.inputs]), *graph.env.found)]
 
     savers = {node: carriers.get(node) or _saver(node) for node in saved}
     early = ordered(ancestry(graph.nodes, [*forward, *saved]))

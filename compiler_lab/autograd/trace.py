@@ -16,6 +16,7 @@ from compiler_lab.autograd.joint import Differentiator, Joint
 from compiler_lab.autograd.modes import Modes, without_saved_tensor_hooks
 from compiler_lab.autograd.tracer import Tracer, is_surely_pure, place_of, plain, type_of
 from compiler_lab.ir.boundary import INPUT
+from compiler_lab.ir.found import expect
 from compiler_lab.ir.graph import Graph, Unsupported
 from compiler_lab.ir.symbolic import SizeEnv
 from compiler_lab.proxy import DataDependent, NoMetadata, Proxy
@@ -62,6 +63,9 @@ def _trace_once(
             if node.op == "placeholder":
                 values[node] = differentiator.add_input(_add_input(tracer, node), node.meta["example_value"])
                 continue
+            if node.target is expect:  # The node that finds a size is given all that is assumed of it.
+                continue
+            tracer.to_find = list(node.meta.get("finds", ()))
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             is_attention = node.target is torch.nn.functional.scaled_dot_product_attention
             if masks and is_attention and (found := simplifier.simplified(args, kwargs)):

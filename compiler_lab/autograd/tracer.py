@@ -17,11 +17,12 @@ from torch._ops import OpOverload
 from compiler_lab.autograd import draws, mutation, views
 from compiler_lab.autograd.views import Memory, Place, Step
 from compiler_lab.ir.boundary import ALIAS, CONSTANT, GETITEM, INPUT, RESULT, SEND, WRITE_BACK
+from compiler_lab.ir.found import FINDS
 from compiler_lab.ir.graph import Graph, Node, Op, TensorType, Unsupported, map_arguments
 from compiler_lab.ir.origin import Origin
-from compiler_lab.ir.sizes import hint
+from compiler_lab.ir.sizes import Atom, hint
 from compiler_lab.ir.symbolic import SizeEnv, size_of, sizes_of
-from compiler_lab.proxy import Proxy, ProxyMode
+from compiler_lab.proxy import Proxy, ProxyMode, finding
 from compiler_lab.proxy.mode import is_view
 from compiler_lab.proxy.tensor import Meta, dense_strides, tensors_in
 
@@ -66,6 +67,8 @@ class Tracer(ProxyMode):
         self._own_draws, self._streams = own_draws, count()
         self._sent: dict[tuple[Node, torch.device], Node] = {}
         self._seeds: dict[torch.device, Node] = {}
+        self.to_find: list[Atom] = []  # The sizes that capture saw the running FX node find, in order.
+        self._finders: dict[Atom, Node] = {}
 
     def emit(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], type_: Any) -> Node:
         if op in (aten.detach.default, aten.alias.default):  # A value is not changed by what autograd thinks of it.
@@ -109,7 +112,9 @@ class Tracer(ProxyMode):
         before = type_of(args[0]) if op._schema.is_mutable else None
         outs = [type_of(kwargs[name]) for name in mutation.written_arguments(op) if name in kwargs]
         result = super().dispatch(op, args, kwargs)
-        if torch.Tag.inplace_view in op.tags:
+        if finding.finds_a_size(op, args, kwargs):
+            self._record_finding(op, args, kwargs, result)
+        elif torch.Tag.inplace_view in op.tags:
             self._record_view_in_place(op, args, kwargs)
         elif op._schema.is_mutable:
             if outs != [type_of(kwargs[name]) for name in mutation.written_arguments(op) if name in kwargs]:
@@ -129,6 +134,16 @@ class Tracer(ProxyMode):
             for tensor, value in self._unpack(result, node):
                 self._place(tensor, value)
         return result
+
+    def find(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Atom:
+        return self.to_find[0] if self.to_find else super().find(op, args, kwargs)
+
+    def _record_finding(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        symbol = self.to_find.pop(0)
+        if symbol not in self._finders:  # Otherwise the same mask has been used before.
+            self._finders[symbol] = self._record(op, args, kwargs | {FINDS: symbol}, type_of(result))
+        for tensor, value in self._unpack(result, self._finders[symbol]):
+            self._place(tensor, value)
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], type_: Any) -> Node:
         is_on_gpu = isinstance(type_, TensorType) and type_.device.type == "cuda" and op is not aten._to_copy.default

@@ -21,12 +21,15 @@ from torch import fx
 from torch._ops import OpOverload
 
 from compiler_lab.capture.breaks import Unsupported, is_library
+from compiler_lab.capture.finding import Finder
 from compiler_lab.capture.guards import IS
+from compiler_lab.capture.sampling import Ran
 from compiler_lab.capture.sources import Source
 from compiler_lab.capture.values import Varying
+from compiler_lab.ir.found import assumptions, expect
 from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.sizes import Atom, Size, terms_of
-from compiler_lab.ir.symbolic import size_of, sizes_of
+from compiler_lab.ir.symbolic import TESTS, size_of, sizes_of
 from compiler_lab.proxy import Proxy, ProxyMode
 from compiler_lab.proxy.tensor import Meta, tensors_in
 
@@ -80,6 +83,7 @@ class Watcher(ProxyMode):
         self.frozen: dict[object, Unsupported] = {}  # Memory that an effect has yet to read, and the break to take.
         self.random_on: Counter[torch.device] = Counter()  # Where random numbers are drawn.
         self.risks = 0  # Operators that may raise, depending on values.
+        self.finder: Finder | None = Finder(recorder, self)
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As `with self: function(...)`, which costs ten times as much to enter."""
@@ -88,6 +92,10 @@ class Watcher(ProxyMode):
             return function(*args, **kwargs)
         finally:
             torch._C._pop_torch_dispatch_stack(None)
+
+    def find(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Atom:
+        self.risks += 1
+        return self.finder.symbol_for(op, args, kwargs) if self.finder else super().find(op, args, kwargs)
 
     def dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         traits = _traits(op)
@@ -101,6 +109,8 @@ class Watcher(ProxyMode):
             self.written_before_risk.update(self.writes, (tensor.memory for tensor in targets))
         before = [(tensor.shape, tensor.stride()) for tensor in targets]
         result = super().dispatch(op, args, kwargs)
+        if self.finder:
+            self.finder.sampler.log.append(Ran(op, args, kwargs, tensors_in(result), targets))
         if traits.random:
             self.random_on.update(tensor.device for tensor in tensors_in(result))
         for tensor, geometry in zip(targets, before, strict=True):
@@ -123,6 +133,7 @@ class Recorder:
         self.tensors: dict[int, Input] = {}  # By the proxy's id.
         self.placeholders: list[Input] = []
         self.mode = Watcher(self)
+        self.finds: list[Atom] = []  # The sizes that the operation being run has found in values.
         self._nodes: dict[int, fx.Node] = {}  # By the proxy's id. The node's `example_value` keeps that in use.
         self._sizes: dict[Size, fx.Node] = {}
         self._holders: dict[Atom, Input | Proxy] = {}  # The input that each symbol can be read from.
@@ -166,13 +177,36 @@ class Recorder:
         kind = "call_method" if isinstance(target, str) else "call_function"
         node = self.fx.create_node(kind, target, self._argument(args), self._argument(kwargs))
         node.meta.update(origin=self.origin(), example_value=result)
+        finds, self.finds = self.finds, []
         if type(result) is Proxy:
             self._nodes[id(result)] = node
         elif isinstance(result, tuple | list):
             for position, item in enumerate(result):
                 if tensors_in(item):
                     self.add(operator.getitem, (node, position), {}, item)
+        for symbol in finds:
+            node.meta["finds"] = finds
+            self._sizes.setdefault(symbol.expr, node if type(result) is torch.SymInt else self._measure(symbol, result))
         return node
+
+    def _measure(self, symbol: Atom, result: Any) -> fx.Node:
+        size = self.vm.sizes.env.wrap(symbol.expr)
+        for tensor in tensors_in(result) if symbol.expr not in self._sizes else ():
+            if size_of(size) == symbol.expr and symbol.expr in (shape := sizes_of(tensor.shape)):
+                return self.add("size", (tensor, shape.index(symbol.expr)), {}, size)  # type: ignore[no-any-return]
+        if symbol.expr not in self._sizes:
+            raise self.vm.sizes.breaks[symbol]
+        return self._sizes[symbol.expr]
+
+    def item(self, tensor: Proxy, otherwise: Unsupported) -> Any:
+        """The integer in `tensor`, as a size."""
+        assert self.mode.finder is not None
+        self.vm.ambient.before_operator()
+        with self.mode.finder.taking_items(otherwise):
+            size = self.mode.call(torch.Tensor.item, (tensor,), {})
+        self.count += 1
+        self.add("item", (tensor,), {}, size)
+        return size
 
     @contextmanager
     def muted(self) -> Iterator[None]:
@@ -237,8 +271,8 @@ class Recorder:
             if not node.meta["origin"].variable or (own and not node.meta.get("named_by_user")):
                 node.meta.update(origin=replace(node.meta["origin"], variable=variable), named_by_user=own)
 
-    def label(self, proxy: Proxy) -> str:
-        node = self._argument(proxy)
+    def label(self, value: Proxy | torch.SymInt) -> str:
+        node = self._argument(value)
         return node.meta["origin"].variable or node.name  # type: ignore[no-any-return]
 
     def keep_unchanged(self, proxy: Proxy, otherwise: Unsupported) -> None:
@@ -259,13 +293,25 @@ class Recorder:
                     IS, Source.call(_overlaps, given.source, *(o.source for o in others), label=label), False
                 )
 
-    def finish(self, outputs: list[Proxy]) -> fx.GraphModule:
+    def _check_assumptions(self) -> None:
+        """For back ends other than ours, which would not know what Python has been told about sizes."""
+        env = self.vm.sizes.env
+        for symbol in env.found:
+            for condition, text in assumptions(env, symbol):
+                known = len(self.fx.nodes)
+                holds = self.add(TESTS[condition.relation], (self._size(condition.difference), 0), {}, True)
+                self.add(expect, (holds, text), {})
+                for node in list(self.fx.nodes)[known:]:
+                    node.meta["origin"] = self._sizes[symbol.expr].meta["origin"]
+
+    def finish(self, outputs: list[Proxy | torch.SymInt]) -> fx.GraphModule:
         for holder in self._holders.values():  # A later stage must be able to read every symbol that it may meet.
             if not isinstance(holder, Input):
                 self._placeholder(self.tensors[id(holder)])
             elif not isinstance(size_of(holder.example), int):
                 self._placeholder(holder)
         returned = self._argument(tuple(outputs))
+        self._check_assumptions()
         # By now the frames may have returned, so their position means nothing. The graph ends where its work does.
         last = next(reversed(self.fx.nodes), None)
         origin = replace(last.meta["origin"], variable="") if last else self.origin()

@@ -58,6 +58,7 @@ class Point:
     eager: bool = False  # CPython runs the rest of the call from here.
     resumes: Break | None = None
     entries: list[Entry] = field(default_factory=list)  # Newest first.
+    finds_sizes: bool = True  # No longer, once what was assumed of sizes that depend on data has often been wrong.
     closed: bool = False  # Nothing more is compiled from here.
     # A module that one of its own methods calls, as `generate` does, is about to see sequences of many lengths.
     is_driven: bool = False

@@ -91,7 +91,7 @@ class Program:
             try:
                 following, state = entry.run(*arguments)
             except RolledBack as failure:
-                self.note(f"A graph of {segment.name} raised {failure}, so that call ran eagerly.")
+                self.note(f"A graph of {segment.name} {failure}, so that call ran eagerly.")
                 break
             if following is None:
                 return state

@@ -51,7 +51,7 @@ class Builder:
         self.vm = vm
         self.lines: list[str] = []
         self.parameters: dict[Source, str] = {}  # What the guards fetch for the code.
-        self.outputs: dict[str, Proxy] = {}
+        self.outputs: dict[str, Proxy | torch.SymInt] = {}
         self.scope: dict[str, Any] = {}  # The code's globals.
         self._names: dict[int, tuple[Any, str]] = {}
         self._taken = {*reserved, *keyword.kwlist}
@@ -116,9 +116,9 @@ class Builder:
             self.lines.append(f"{self._names[id(value)][1]} = {code}")
         return self._names[id(value)][1]
 
-    def output(self, proxy: Proxy) -> str:
-        name = self.fresh_name(self.vm.graph.label(proxy))
-        self._names[id(proxy)], self.outputs[name] = (proxy, name), proxy
+    def output(self, value: Proxy | torch.SymInt) -> str:
+        name = self.fresh_name(self.vm.graph.label(value))
+        self._names[id(value)], self.outputs[name] = (value, name), value
         return name
 
     def display(self, value: Any, empty: str, text: Callable[[], str], fill: str) -> str:
@@ -169,6 +169,8 @@ def _pairs(build: Builder, pairs: Iterable[tuple[Any, Any]]) -> str:
 
 def _size(build: Builder, value: torch.SymInt) -> str:
     size = size_of(value)
+    if build.vm.sizes.is_unknown(value):
+        return build.output(value)
     return repr(size) if isinstance(size, int) else build.fetch(build.vm.sizes.source_of(size))
 
 

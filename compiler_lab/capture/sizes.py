@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.decode import OPERATORS
 from compiler_lab.capture.guards import EQUALS, HOLDS, IS, TYPE
 from compiler_lab.capture.sources import Source
-from compiler_lab.capture.values import UNHANDLED, Varying
+from compiler_lab.capture.values import UNHANDLED, Later, Varying
 from compiler_lab.ir.sizes import Atom, Size, hint, operand_text
 from compiler_lab.ir.symbolic import SizeEnv, size_of
 
@@ -45,13 +46,24 @@ class Sizes:
         self.vm = vm
         self.env = SizeEnv()
         self.sources: dict[Atom, Source] = {}  # Where each symbol's value is found in a later call.
+        self.breaks: dict[Atom, Unsupported] = {}  # For each size that depends on data: the break where it is found.
         self._symbols: dict[Source, torch.SymInt] = {}
+
+    def is_unknown(self, value: Any) -> bool:
+        """Whether it depends on the values in a tensor."""
+        return type(value) is Later or (type(value) is torch.SymInt and bool(self.env.last_found(size_of(value))))
+
+    def break_for(self, unknown: Any) -> Unsupported:
+        """The break to take if Python needs to know it."""
+        return unknown.otherwise if type(unknown) is Later else self.breaks[self.env.last_found(size_of(unknown))]  # type: ignore[index]
 
     def fix(self, value: Any) -> Any:
         """The constant that `value` is in this call, guarded."""
         if type(value) is Varying:
             self.vm.guards.add(EQUALS, value.source, value.value)
             return value.value
+        if type(value) is torch.SymInt and self.is_unknown(value):
+            raise self.break_for(value)
         return int(value) if type(value) is torch.SymInt else value
 
     def as_size(self, value: Any) -> Any:
@@ -95,8 +107,15 @@ class Sizes:
             and function in _ON_SIZES
             and (function not in (min, max) or len(args) == 2)
         ):
-            result = self.vm.native(_ON_SIZES[function], *map(self.as_size, args))
+            operands = list(map(self.as_size, args))
+            result = self.vm.native(_ON_SIZES[function], *operands)
+            if type(result) in (bool, torch.SymBool):
+                difference = size_of(operands[0]) - sum(map(size_of, operands[1:]))
+                if found := self.env.last_found(difference):
+                    raise self.breaks[found]
             return bool(result) if type(result) is torch.SymBool else settled(result)
+        if any(map(self.is_unknown, args)):
+            return UNHANDLED
         args = [Varying(hint(size_of(a)), self.source_of(size_of(a))) if type(a) is torch.SymInt else a for a in args]
         source = _source_of_call(function, [arg.source if type(arg) is Varying else arg for arg in args])
         try:

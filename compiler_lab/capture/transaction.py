@@ -14,14 +14,17 @@ import torch
 from compiler_lab.capture import ambient
 from compiler_lab.capture.history import History, Segment
 from compiler_lab.compiled import is_the_programs
+from compiler_lab.ir.found import Mispredicted
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
 
+_FEWEST_MISPREDICTIONS = 8
+
 
 class RolledBack(BaseException):
-    """The graph raised the exception that this names, and the world is as it was before the segment."""
+    """The graph failed as this says, and the world is as it was before the segment."""
 
 
 class Transaction:
@@ -30,9 +33,10 @@ class Transaction:
         mode, self.segment, self.compiled, self.history = vm.graph.mode, segment, segment.compiled, history
         memories = [given.example.memory if type(given.example) is Proxy else None for given in vm.graph.placeholders]
         self.written = [i for i, memory in enumerate(memories) if memory in mode.writes]
-        self.at_risk = [i for i in self.written if memories[i] in mode.written_before_risk]
+        self.at_risk = [i for i in self.written if memories[i] in mode.written_before_risk or vm.sizes.env.found]
         self.can_fail, self.random_on = bool(mode.risks), set(mode.random_on)
         self.state = vm.ambient.entry
+        self.point, self.mispredictions = None if vm.options.fullgraph else vm.point, 0
 
     def runner(self) -> Callable[..., Sequence[Any]]:
         """What the rewritten code calls. Most graphs have nothing to save first."""
@@ -49,6 +53,10 @@ class Transaction:
             saved = self._save(inputs) if saves else ()
             try:
                 return compiled.run(*inputs)
+            except Mispredicted as assumption:
+                self._undo(saved)
+                self._count_misprediction()
+                raise RolledBack(f"was compiled for {assumption}, which did not hold") from None
             except Exception as error:
                 if is_the_programs(error):
                     raise
@@ -60,9 +68,16 @@ class Transaction:
                 ambient.apply(self.state)
                 raise
             self._blame_back_end(inputs, message)
-            raise RolledBack(message.partition(":")[0])
+            raise RolledBack(f"raised {message.partition(':')[0]}")
 
         return run
+
+    def _count_misprediction(self) -> None:
+        """A graph that is often wrong about its sizes gives way to ones that break where those are found."""
+        self.mispredictions += 1
+        if self.point and self.mispredictions >= max(_FEWEST_MISPREDICTIONS, self.segment.calls / 4):
+            self.point.finds_sizes = False
+            self.point.entries = [entry for entry in self.point.entries if entry.segment is not self.segment]
 
     def _save(self, inputs: Sequence[Any]) -> list[tuple[Callable[[Any], Any], Any]]:
         saved: list[Any] = [

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 if TYPE_CHECKING:
+    from compiler_lab.capture.breaks import Unsupported
     from compiler_lab.capture.sources import Source
 
 
@@ -56,13 +57,17 @@ class Varying:
 class Later:
     """The result of a call on a tensor's values, such as `loss.item()` or `f"{loss}"`, which is made after the graph.
 
-    It can be printed, stored or returned. If the program does more with it, that call is a break after all.
+    It can be printed, stored or returned, and a number can be computed with. If the program does more with it,
+    such as branch on it, that call is a break after all.
     """
 
     function: Any
     args: tuple[Any, ...]
     sample: Any  # What the call gives for a tensor of ones.
-    otherwise: BaseException
+    otherwise: Unsupported
+    depth: int = 0  # Of the arithmetic that it is made by.
+    size: Any = None  # The same number as the graph knows it, once the graph has needed it.
+    tensor: Any = None
 
 
 class Raised(BaseException):

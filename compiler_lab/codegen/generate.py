@@ -50,7 +50,8 @@ class KernelTable:
             peaks += [upper_bound(sign * part) for part in parts for sign in (1, -1)]
         if any(symbol.high is not None for peak in peaks for symbol in symbols_of(peak)):
             return True
-        holds = self.graph.env.decide if self.may_guard else Condition.proof
+        env = self.graph.env
+        holds = env.decide if self.may_guard and not any(map(env.last_found, peaks)) else Condition.proof
         return not all(holds(Condition(peak - _MOST_NARROW, "<")) for peak in dict.fromkeys(peaks))
 
     def _generate(self, loop: Loop, shared: Mapping[Buffer, Buffer], target: Target, wide: bool) -> Kernel:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from compiler_lab.fuse.steps import Call, Group, Step
+from compiler_lab.ir.found import FINDS
 from compiler_lab.ir.loops import Buffer
 
 
@@ -20,8 +21,10 @@ class Dependences:
         self._after: dict[int, set[int]] = {position: set() for position in self.steps}
         self._ancestors: dict[int, int] = {}
         effects: list[int] = []  # The last call with an effect, and the checks since, which it must not overtake.
+        finder: list[int] = []  # The last call that finds a size. Any later step may use that size.
         for position, step in self.steps.items():
-            before = {writer for buffer in step.reads for writer in self.writers[buffer]}
+            before = {writer for buffer in step.reads for writer in self.writers[buffer]}.union(finder)
+            finder = [position] if isinstance(step, Call) and FINDS in step.kwargs else finder
             if isinstance(step, Call) and not step.node.op.pure:
                 before.update(effects)
                 effects = [position]

@@ -10,6 +10,7 @@ import torch
 
 from compiler_lab.fuse.inline import Member
 from compiler_lab.ir import sizes
+from compiler_lab.ir.found import FINDS
 from compiler_lab.ir.graph import Graph, Node, map_arguments
 from compiler_lab.ir.listing import Listing
 from compiler_lab.ir.loops import Buffer
@@ -75,6 +76,9 @@ class Call:
     kwargs: dict[str, Any]
     results: dict[tuple[int, ...], Buffer] = field(default_factory=dict)
     id: str = ""
+
+    def finds(self, symbol: Atom | None) -> bool:
+        return FINDS in self.kwargs and self.kwargs[FINDS] == symbol
 
     @property
     def writes(self) -> list[Buffer]:

@@ -9,8 +9,10 @@ import torch
 
 from compiler_lab.ir import sizes
 from compiler_lab.ir.boundary import INPUT, with_strides
+from compiler_lab.ir.found import FINDS, assumptions, expect, measure
 from compiler_lab.ir.graph import Graph, Node, Op, TensorType, map_arguments, nodes_in
 from compiler_lab.ir.sizes import Atom, Expr, Size
+from compiler_lab.ir.symbolic import Condition
 
 
 def symbol_sources(inputs: Sequence[Node]) -> dict[Atom, tuple[int, str, int]]:
@@ -48,7 +50,13 @@ def evaluate(graph: Graph, *inputs: Any, visit: Callable[[Node, Any], Any] | Non
                 value = values[node]
             else:
                 run = node.op.reference if isinstance(node.op, Op) else node.op
-                value = run(*map_arguments(concrete, node.args), **map_arguments(concrete, node.kwargs))
+                kwargs = map_arguments(concrete, node.kwargs)
+                found = kwargs.pop(FINDS, None)
+                value = run(*map_arguments(concrete, node.args), **kwargs)
+                if found:
+                    symbols[found] = measure(value)
+                    for condition, text in assumptions(graph.env, found):
+                        expect(Condition(concrete(condition.difference), condition.relation).holds_now(), text)
             if visit:
                 value = visit(node, value)
             if isinstance(node.type, TensorType) and node.type.strides is not None and _is_laid_out(node, value):

@@ -23,7 +23,7 @@ from compiler_lab.ir import sizes
 from compiler_lab.ir.sizes import Atom, Expr, Size, hint, surely_nonnegative
 
 Relation = Literal["==", "!=", ">=", "<"]
-_TESTS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge, "<": operator.lt}
+TESTS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge, "<": operator.lt}
 _OPPOSITE: dict[Relation, Relation] = {"==": "!=", "!=": "==", ">=": "<", "<": ">="}
 
 
@@ -38,7 +38,7 @@ class Condition:
         return Condition(self.difference, _OPPOSITE[self.relation])
 
     def holds_now(self) -> bool:
-        return bool(_TESTS[self.relation](hint(self.difference), 0))
+        return bool(TESTS[self.relation](hint(self.difference), 0))
 
     def proof(self) -> bool | None:
         """Its truth for all values of the symbols, or None where that varies or we cannot tell."""
@@ -62,6 +62,9 @@ class SizeEnv:
         self.names: dict[Atom, str] = {}  # What the user would call each symbol.
         self.guards: list[Condition] = []
         self.replacements: dict[Atom, Size] = {}  # Equalities among the guards, solved for a symbol.
+        self.found: list[Atom] = []  # The symbols whose values depend on data, in the order that they are found.
+        self.expected: list[Condition] = []  # What is assumed of those. The graph itself checks it.
+        self.forced: list[Atom] = []  # Those of them that something has wanted as a constant.
         self._floors: dict[Atom, int] = {}  # Lower bounds that guards have raised.
 
     def symbol(self, name: str, value: int, low: int | None = 2) -> torch.SymInt:
@@ -75,6 +78,18 @@ class SizeEnv:
         if low is not None:
             self.guards.append(Condition(unknown - low, ">="))
         return torch.SymInt(IntNode(self, unknown))  # type: ignore[arg-type]
+
+    def find(self, name: str, guess: int, low: int | None) -> Atom:
+        """A new unknown whose value is found only while the graph runs."""
+        (atom,) = sizes.symbol(f"u{len(self.found)}", low, None, guess).symbols
+        self.names[atom] = name
+        self.found.append(atom)
+        self.expected += [Condition(atom.expr - low, ">=")] if low is not None else []
+        return atom
+
+    def last_found(self, size: Size) -> Atom | None:
+        """Of the symbols in `size` that depend on data, the one that is found last."""
+        return next((atom for atom in reversed(self.found) if atom in sizes.symbols_of(size)), None)
 
     def describe(self, atom: Atom) -> str | None:
         return self.names.get(atom)
@@ -94,8 +109,9 @@ class SizeEnv:
             return proof
         holds = condition.holds_now()
         fact = condition if holds else condition.negated()
-        if fact not in self.guards:
-            self.guards.append(fact)
+        facts = self.expected if self.last_found(fact.difference) else self.guards
+        if fact not in facts:
+            facts.append(fact)
             if fact.relation == "==":
                 self._solve(fact.difference)
             else:
@@ -103,6 +119,7 @@ class SizeEnv:
         return holds
 
     def specialise(self, size: Size) -> int:
+        self.forced += filter(None, [self.last_found(self.resolve(size))])
         self.decide(Condition(size - hint(size), "=="))
         return hint(size)
 
@@ -129,7 +146,8 @@ class SizeEnv:
             self._floors[atom] = max(floor, -(constant // coefficient))
 
     def _solve(self, zero: Size) -> None:
-        for atom in sorted(sizes.symbols_of(zero), key=list(self.names).index, reverse=True):
+        newest_first = sorted(sizes.symbols_of(zero), key=list(self.names).index, reverse=True)
+        for atom in [last] if (last := self.last_found(zero)) else newest_first:  # None may stand for one known sooner.
             coefficient = sizes.terms_of(zero).get((atom,), 0)
             value = sizes.exact_quotient(coefficient * atom.expr - zero, coefficient)
             if value is not None and atom not in sizes.symbols_of(value):

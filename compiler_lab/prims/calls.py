@@ -16,6 +16,7 @@ from compiler_lab.ir.boundary import SEND, with_strides
 from compiler_lab.ir.graph import Op, map_arguments
 from compiler_lab.ir.printer import op_name
 from compiler_lab.ir.sizes import Size
+from compiler_lab.proxy import finding
 
 _FAMILIES = {
     "product": "mm bmm addmm baddbmm addbmm mv addmv dot vdot _addmm_activation _int_mm _scaled_mm _grouped_mm "
@@ -26,7 +27,7 @@ _FAMILIES = {
     "_scaled_dot_product_flash_attention_backward _scaled_dot_product_flash_attention_for_cpu_backward "
     "_scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward "
     "_native_multi_head_attention _transformer_encoder_layer_fwd",
-    "sorting": "sort topk kthvalue median nanmedian mode searchsorted bucketize",
+    "sorting": "sort topk kthvalue median nanmedian mode searchsorted bucketize _unique2",
     "fft": "_fft_c2c _fft_c2r _fft_r2c",
     "linear algebra": "_linalg_check_errors _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd "
     "cholesky cholesky_inverse cholesky_solve geqrf linalg_cholesky_ex linalg_eig linalg_householder_product "
@@ -41,6 +42,7 @@ USERS_KERNEL = LIBRARY["compiler_lab::user_kernel"] = "user's kernel"
 _OUR_OWN: dict[Any, str] = {
     SEED: "seed",
     SEND: "send",
+    torch.ops.aten._local_scalar_dense.default: "item",
 }  # These prepare a kernel's operands. They are neither of the two.
 
 
@@ -82,4 +84,5 @@ def extern(op: OpOverload | Op, operand_strides: tuple[tuple[Size, ...], ...]) -
 
     # The others may fail on their data or draw random numbers, so they run even if their result is unused.
     pure = family in ("product", "convolution", "sorting", "fft") or op_name(op).endswith("attention_backward")
+    pure &= op not in finding.RULES  # Its size may be needed even if its values are not.
     return Extern(op_name(op), reference, target, family, operand_strides, pure=pure)

@@ -16,6 +16,7 @@ import torch
 from torch._ops import OpOverload
 
 from compiler_lab.ir import boundary
+from compiler_lab.ir.found import FINDS
 from compiler_lab.ir.graph import Graph, Node, TensorType, map_arguments
 from compiler_lab.ir.printer import op_name
 from compiler_lab.ir.sizes import Size, hint
@@ -75,6 +76,8 @@ class _Lowerer:
         args, kwargs, type_ = _operands(node.args, values), _operands(node.kwargs, values), self.type_of(node)
         if node.op is boundary.GETITEM:
             return self.builder.emit(node.op, args, {}, type_) if isinstance(args[0], Value) else args[0][args[1]]
+        if FINDS in node.kwargs:
+            return self._call(node, values)
         if node.op not in within and (graph := decompose.by_user(node, self.env)):
             self.announce(self.parent, f"{op_name(node.op)} is replaced by the decomposition registered for it.")
             return self._inline(graph, node, values, within)

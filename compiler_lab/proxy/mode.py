@@ -12,9 +12,11 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from compiler_lab.ir.graph import map_arguments
+from compiler_lab.ir.sizes import Atom
 from compiler_lab.ir.symbolic import SizeEnv, size_of, sizes_of
+from compiler_lab.proxy import finding
 from compiler_lab.proxy.infer import infer
-from compiler_lab.proxy.tensor import Meta, Proxy
+from compiler_lab.proxy.tensor import DataDependent, Meta, Proxy
 
 # A graph is traced twice, by capture and again to ATen, and its layers repeat. A remembered answer
 # is valid for as long as the guards that it left in the environment are, so each has its own memo.
@@ -68,18 +70,29 @@ class ProxyMode(TorchDispatchMode):
         if is_composite(op):  # Reached in inference mode, which skips the layer that would have expanded it.
             with self:
                 return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if finding.selects_by_mask(op, args):
+            return finding.select(lambda op, *args: self.dispatch(op, args, {}), *args)
         return self.dispatch(op, args, kwargs)
+
+    def find(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Atom:
+        """The symbol for the size that `op` finds in its arguments' values."""
+        raise DataDependent(str(op))
 
     def dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The proxies that `op` returns."""
+        metas, returns = self._metas(op, args, kwargs), op._schema.returns
+        if len(returns) == 1:
+            return self._result(op, returns[0], metas, args, kwargs)
+        return tuple(self._result(op, r, m, args, kwargs) for r, m in zip(returns, metas or (), strict=True)) or None
+
+    def _metas(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if finding.finds_a_size(op, args, kwargs):
+            return finding.RULES[op](self.env.wrap(self.find(op, args, kwargs).expr), *args, **kwargs)
         key = (op, _signature(args), _signature(kwargs), torch.get_default_dtype())
         if key not in self._memo:
             with torch._C._DisableAutocast():
                 self._memo[key] = infer(op, args, kwargs, self)
-        metas, returns = self._memo[key], op._schema.returns
-        if len(returns) == 1:
-            return self._result(op, returns[0], metas, args, kwargs)
-        return tuple(self._result(op, r, m, args, kwargs) for r, m in zip(returns, metas or (), strict=True)) or None
+        return self._memo[key]
 
     def _result(self, op: OpOverload, declared: Any, metas: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         memory = None

@@ -119,7 +119,10 @@ def make_plan(
         while len(waiting) > 1 and all(memory.last_use(schedule.outputs[n]) <= position for n in waiting[0]):
             plan.instructions.append(HandOver(waiting.pop(0)))
     plan.instructions += map(HandOver, waiting)
-    plan.instructions[:0] = [Allocate(buffer) for buffer in memory.never_written]
+    for buffer in memory.never_written:  # As early as its sizes are known.
+        symbol = schedule.graph.env.last_found(sum(buffer.type.shape))
+        finders = (n + 1 for n, x in enumerate(plan.instructions) if isinstance(x, Call) and x.finds(symbol))
+        plan.instructions.insert(next(finders, 0), Allocate(buffer))
     for target_buffer, value, node in schedule.write_backs:
         in_place = memory.donors.get(value.buffer) is target_buffer
         plan.instructions.append(WriteBack(target_buffer, None if in_place else value, node))

@@ -12,11 +12,12 @@ from torch._ops import OpOverload
 from compiler_lab.fuse.steps import Call, Group, View
 from compiler_lab.ir import boundary, sizes
 from compiler_lab.ir.evaluate import symbol_sources
+from compiler_lab.ir.found import FINDS, assumptions, expect
 from compiler_lab.ir.graph import Node, TensorType
 from compiler_lab.ir.listing import Line, Listing
 from compiler_lab.ir.loops import Buffer
 from compiler_lab.ir.names import Names
-from compiler_lab.ir.sizes import Expr
+from compiler_lab.ir.sizes import Atom, Expr
 from compiler_lab.runtime.plan import (
     TAKE_OUT,
     Allocate,
@@ -45,6 +46,7 @@ _NAMESPACE = {
     "alias_of": boundary.alias_of,
     "overwrite": boundary.overwrite,
     "mark_written": torch.autograd.graph.increment_version,
+    "expect": expect,
     "min": min,
     "max": max,
 }
@@ -75,7 +77,7 @@ class _Printer:
             "results",
             "inputs",
             *(kernel.name for kernel in plan.kernels),
-            *(x.name for x in symbols),
+            *(x.name for x in (*symbols, *graph.env.found)),
         ]
         self.names = Names(reserved)
         self.variables: dict[Any, str] = {node: self.names.fresh(node.name) for node in graph.inputs}
@@ -214,7 +216,9 @@ class _Printer:
     def _call(self, call: Call) -> None:
         op = call.node.op
         arguments = [*map(self._value, call.args)]
-        for key, value in call.kwargs.items():
+        kwargs = dict(call.kwargs)
+        found = kwargs.pop(FINDS, None)
+        for key, value in kwargs.items():
             arguments.append(f"{key}={self._value(value)}" if key != "from" else f"**{{'from': {self._value(value)}}}")
         if writes_to_our_memory(call):
             code = f"torch.{TAKE_OUT[op.target]}({', '.join(arguments)}, out={self._name(call.results[()])})"
@@ -223,10 +227,14 @@ class _Printer:
             code = f"{op.target if is_aten else self._constant(op.target, op.name)}({', '.join(arguments)})"
         self.program.work[len(self.program.lines)] = call, code
         if writes_to_our_memory(call) or not call.results:
-            self._line(code, call.node, step=call.id)
+            self._line(f"{found} = {code}" if found else code, call.node, step=call.id)
+            self._expect(found, call)
             return
         holder = self._name(call.results[()]) if () in call.results else "results"
         self._line(f"{holder} = {code}", call.node, step=call.id)
+        if found:
+            self._line(f"{found} = {holder}{'[0]' * (holder == 'results')}.size(0)", call.node, step=call.id)
+            self._expect(found, call)
         for path, buffer in call.results.items():
             code = holder + "".join(f"[{position}]" for position in path)
             if buffer in self.used_by_kernels or (buffer in self.read and not (path and op.is_private(path[0]))):
@@ -235,6 +243,10 @@ class _Printer:
                 self._line(f"{self._name(buffer)} = {code}", buffer.node, step=call.id)
         if holder == "results":
             self._line("del results")
+
+    def _expect(self, found: Atom | None, call: Call) -> None:
+        for condition, text in assumptions(self.plan.schedule.graph.env, found) if found else ():
+            self._line(f"expect({condition.text()}, {text!r})", call.node, step=call.id)
 
     def _release(self, release: Release) -> None:
         if names := [self._name(buffer) for buffer in release.buffers]:

@@ -16,7 +16,7 @@ with torch.no_grad():
 """
 BREAKS = """%%compile
 def scale(x):
-    return x / x.abs().max().item()
+    return x ** x.abs().max().item()
 
 def step(x):
     y = scale(x.sin())
@@ -182,7 +182,7 @@ def test_the_stepper_the_gutter_and_verify(notebook):
     index = notebook.add(BREAKS)
     explorer = notebook.run(index)
     card = pane(explorer, "breaks").locator(".cl-card")
-    for text in ("Break 1 of 2, at line 3", "in step", "+ return x / x.abs().max()"):
+    for text in ("Break 1 of 2, at line 3", "in step", "+ return x ** x.abs().max()"):
         expect(card).to_contain_text(text)
     press(card, "Verify")
     expect(card.get_by_role("status")).to_contain_text("Verified")

@@ -59,8 +59,8 @@ def test_a_break_in_a_library_is_put_at_the_users_line():
 @pytest.mark.parametrize(
     ("function", "cause", "hint"),
     [
-        (lambda x: x * (x + 1).sum().item(), "item()", "Keep the value as a tensor"),
-        (lambda x: x[x > 1] + 1, "shape", "masked_fill"),
+        (lambda x: x * ((x + 1).sum().item() > 0), "item()", "Keep the value as a tensor"),
+        (lambda x: sum(x[x > 1]) + 1, "size", "masked_fill"),
         (lambda x: torch.from_numpy(np.ones(3)) + x, "numpy", "torch"),
         (lambda x: x + len((x * 2).numpy()), "another library", "NumPy"),
     ],
@@ -77,7 +77,7 @@ def test_a_loop_with_a_break_compiles_its_body_once():
         total = 0.0
         for step in range(steps):
             x = x.cos() + step
-            total += x.sum().item()
+            total += x.sum().tolist()
         return x, total
 
     fast = agrees(f, ramp(3), 2000, breaks=1)

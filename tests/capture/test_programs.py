@@ -54,7 +54,7 @@ def test_model(name):
         assert all("values" in reason for reason in reasons(fast)), reasons(fast)
     else:
         assert (len(graphs(fast)), reasons(fast)) == (1, [])
-    assert not any("eagerly" in note for note in history_of(fast).notes)
+    assert not any("eagerly" in note and "did not hold" not in note for note in history_of(fast).notes)
 
 
 @pytest.mark.parametrize(

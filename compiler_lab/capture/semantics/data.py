@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler_lab.capture.breaks import Unsupported
-from compiler_lab.capture.semantics import attributes
-from compiler_lab.capture.values import SYMBOLIC, UNHANDLED, Raised, is_literal, is_static
+from compiler_lab.capture.semantics import attributes, numbers
+from compiler_lab.capture.values import SYMBOLIC, UNHANDLED, Later, Raised, is_literal, is_static
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 _COLLECTIONS = (tuple, list, torch.Size, set, frozenset)
 _MAPPINGS = (dict, OrderedDict)
 _DEEPEST = 20  # Also stops at a container that holds itself.
+
+
+def is_scalar(value: Any) -> bool:
+    return type(value) in SYMBOLIC or is_literal(value) or numbers.is_number(value)
 
 
 def is_plain(vm: Interpreter, value: Any, symbolic: bool = True, depth: int = 0) -> bool:
@@ -50,9 +54,14 @@ def plain(vm: Interpreter, value: Any) -> Any:
 
 def compute(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The result of a pure function on plain data, or UNHANDLED if an argument is anything else."""
-    if all(is_literal(arg) or type(arg) in SYMBOLIC for arg in args) and not kwargs:
-        changing = any(type(arg) in SYMBOLIC for arg in args)
+    if all(map(is_scalar, args)) and not kwargs:
+        kinds = set(map(type, args))
+        changing = Later not in kinds and not kinds.isdisjoint(SYMBOLIC)
         if changing and (result := vm.sizes.compute(function, args)) is not UNHANDLED:
+            return result
+        if (unknown := next(filter(vm.sizes.is_unknown, args), None)) is not None:
+            if (result := numbers.compute(vm, function, args)) is None:
+                raise vm.sizes.break_for(unknown)
             return result
         return vm.native(function, *map(vm.sizes.fix, args))
     if not is_plain(vm, args) or not is_plain(vm, kwargs):

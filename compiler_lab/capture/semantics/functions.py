@@ -10,12 +10,15 @@ import operator
 import sys
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from compiler_lab.capture import polyfills
 from compiler_lab.capture.breaks import Unsupported, is_plumbing
 from compiler_lab.capture.semantics import attributes, data, deferred, iteration
 from compiler_lab.capture.semantics.registry import handles, means
 from compiler_lab.capture.sources import Source
 from compiler_lab.capture.values import MISSING, SYMBOLIC, UNHANDLED, Later, Raised, Varying, is_literal
+from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
@@ -50,6 +53,8 @@ def _conversion(function: Any, methods: tuple[str, ...]) -> None:
     def convert(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
         if function in (str, repr, format) and args and (text := deferred.later(vm, function, *args)):
             return text
+        if function in (int, float) and len(args) == 1 and type(args[0]) is Proxy and not args[0].is_complex():
+            args = (deferred.later(vm, torch.Tensor.item, args[0]),)
         has_metaclass = args and issubclass(type(args[0]), type) and type(args[0]) is not type
         if not has_metaclass and (result := data.compute(vm, function, *args, **kwargs)) is not UNHANDLED:
             return result
@@ -88,6 +93,10 @@ def _fold(vm: Interpreter, builtin: Any, function: Any, values: Any, start: Any)
     if is_literal(start) and all(map(is_literal, items)):
         return vm.native(builtin, items, start=start)  # From Python 3.12 `sum` rounds better than a loop would.
     numbers = all(is_literal(item) or type(item) in SYMBOLIC for item in (start, *items))
+    if builtin is sum and (unknown := [item for item in items if type(item) is Later and type(item.sample) is float]):
+        if not all(map(data.is_scalar, (start, *items))):
+            raise unknown[-1].otherwise
+        return Later(_sum_of, (start, *items), 1.0, unknown[-1].otherwise)
     if builtin is sum and numbers and any(vm.type_of(item) is float for item in items):
         return data.compute(vm, _sum_of, start, *items)
     for item in items:
@@ -109,7 +118,7 @@ def _extreme(builtin: Any, better: Any) -> None:
         items = iteration.items(vm, args[0]) if len(args) == 1 else list(args)
         if not items:
             return default if default is not MISSING else vm.native(builtin, [])
-        if key is None and len(items) > 1 and all(is_literal(item) or type(item) in SYMBOLIC for item in items):
+        if key is None and len(items) > 1 and all(map(data.is_scalar, items)):
             return data.compute(vm, builtin, *items)
         keys = items if key is None else [vm.call(key, item) for item in items]
         best = 0

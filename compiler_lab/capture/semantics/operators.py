@@ -12,7 +12,7 @@ from compiler_lab.capture.guards import IS
 from compiler_lab.capture.semantics import attributes, data, tensors
 from compiler_lab.capture.semantics.registry import handles
 from compiler_lab.capture.sources import Source
-from compiler_lab.capture.values import MISSING, SYMBOLIC, Later, Raised, is_literal
+from compiler_lab.capture.values import MISSING, SYMBOLIC, Later, Raised
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
@@ -24,16 +24,12 @@ _IN_PLACE = {
 }
 
 
-def _is_scalar(value: Any) -> bool:
-    return type(value) in SYMBOLIC or is_literal(value)
-
-
 def _name(function: Any) -> str:
     return str(function.__name__).strip("_")
 
 
 def binary(vm: Interpreter, function: Any, left: Any, right: Any) -> Any:
-    if _is_scalar(left) and _is_scalar(right):
+    if data.is_scalar(left) and data.is_scalar(right):
         return data.compute(vm, function, left, right)
     if tensors.is_arithmetic(vm, left, right):
         pure = function if type(left) is Proxy else _IN_PLACE.get(function, function)
@@ -70,7 +66,7 @@ def _register_binary(function: Any) -> None:
 def _register_unary(function: Any) -> None:
     @handles(function)
     def unary(vm: Interpreter, value: Any) -> Any:
-        if _is_scalar(value):
+        if data.is_scalar(value):
             return data.compute(vm, function, value)
         if type(value) is Proxy and function is not operator.index:
             return tensors.call_operator(vm, function, (value,), {})
@@ -127,7 +123,7 @@ def _not_equal(vm: Interpreter, left: Any, right: Any) -> Any:
 def truth(vm: Interpreter, value: Any = False) -> bool:
     if type(value) is bool:
         return value
-    if _is_scalar(value):
+    if data.is_scalar(value):
         return data.compute(vm, bool, value)  # type: ignore[no-any-return]
     if type(value) is Proxy:
         return tensors.truth(vm, value)
@@ -147,12 +143,14 @@ def _not(vm: Interpreter, value: Any) -> bool:
 
 @handles(len)
 def _len(vm: Interpreter, value: Any) -> Any:
-    return data.compute(vm, len, value) if _is_scalar(value) else call_special(vm, value, "__len__")
+    return data.compute(vm, len, value) if data.is_scalar(value) else call_special(vm, value, "__len__")
 
 
 @handles(operator.getitem)
 def _get_item(vm: Interpreter, container: Any, key: Any) -> Any:
     if type(container) is Proxy:
+        if container.ndim and vm.sizes.is_unknown(key):  # PyTorch's own subscript would want it as a constant.
+            return tensors.call_operator(vm, "select", (container, 0, key), {})
         return tensors.call_operator(vm, operator.getitem, (container, key), {})
     if issubclass(type(container), type) and attributes.lookup(vm, type(container), "__getitem__") is MISSING:
         return vm.dispatch(vm.call(getattr, container, "__class_getitem__"), key)

@@ -17,9 +17,10 @@ from compiler_lab.capture import ambient, assertions
 from compiler_lab.capture.breaks import KEEP_A_TENSOR, MOVE_IT, USE_A_MASK, USE_WHERE, Unsupported
 from compiler_lab.capture.guards import MATCHES
 from compiler_lab.capture.inputs import why_opaque
+from compiler_lab.capture.semantics import numbers
 from compiler_lab.capture.semantics.registry import calls
 from compiler_lab.capture.sizes import settled
-from compiler_lab.capture.values import NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Varying, is_literal, words
+from compiler_lab.capture.values import NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Later, Varying, is_literal, words
 from compiler_lab.ir.graph import map_arguments
 from compiler_lab.proxy import DataDependent, NoMetadata, Proxy
 from compiler_lab.proxy.tensor import Meta, tensors_in
@@ -110,7 +111,7 @@ def _call_registered(vm: Interpreter, op: Any, args: Args, kwargs: Kwargs) -> An
 def is_arithmetic(vm: Interpreter, left: Any, right: Any) -> bool:
     """Whether one is a tensor, and the other is a tensor or a number."""
     other = right if type(left) is Proxy else left if type(right) is Proxy else None
-    return type(other) is Proxy or (vm.type_of(other) in (int, float, bool, complex))
+    return type(other) is Proxy or numbers.is_number(other) or (vm.type_of(other) in (int, float, bool, complex))
 
 
 def call_arithmetic(vm: Interpreter, function: Any, left: Any, right: Any) -> Any:
@@ -141,7 +142,7 @@ def call_method(vm: Interpreter, method: Any, name: str, args: Args, kwargs: Kwa
 
 def _is_foreign(vm: Interpreter, value: Any) -> bool:
     """Whether a tensor's operators would leave the matter to `value`."""
-    cls = vm.type_of(value)
+    cls = float if numbers.is_number(value) else vm.type_of(value)
     known = hasattr(cls, "__torch_function__") or hasattr(cls, "__array__")
     return not known and not issubclass(cls, int | float | complex | list | tuple | slice) and not is_literal(value)
 
@@ -199,6 +200,8 @@ def read_field(vm: Interpreter, tensor: Proxy, field: Any) -> Any:
 def call_operator(vm: Interpreter, target: Any, args: Args, kwargs: Kwargs) -> Any:
     """`target` is a function, or the name of a method."""
     name = target if isinstance(target, str) else target.__name__
+    if any(numbers.is_number(value) and type(value.sample) is float for value in (*args, *kwargs.values())):
+        return numbers.with_floats(vm, target, name, args, kwargs)
     try:
         args, kwargs = operand(vm, args), {key: operand(vm, value) for key, value in kwargs.items()}
     except _NotAnOperand as error:
@@ -210,7 +213,11 @@ def call_operator(vm: Interpreter, target: Any, args: Args, kwargs: Kwargs) -> A
     if name not in _METADATA or name == "type":
         vm.ambient.before_operator()
     dispatched = vm.graph.mode.dispatched
-    result = _run(vm, getattr(torch.Tensor, target) if isinstance(target, str) else target, name, args, kwargs)
+    try:
+        result = _run(vm, getattr(torch.Tensor, target) if isinstance(target, str) else target, name, args, kwargs)
+    finally:
+        if vm.sizes.env.forced:
+            raise vm.sizes.breaks[vm.sizes.env.forced[0]]
     found = tensors_in(result)
     if not found and name in _METADATA:
         return bool(result) if type(result) is torch.SymBool else settled(result)
@@ -229,7 +236,7 @@ def _run(vm: Interpreter, function: Any, name: str, args: Args, kwargs: Kwargs) 
         try:
             return vm.graph.mode.call(function, args, kwargs)
         except (RuntimeError, TypeError, NotImplementedError):
-            if not vm.sizes.env.names:
+            if not vm.sizes.env.names or vm.graph.finds:
                 raise
         return _run_with_fixed_sizes(vm, function, args, kwargs)
     except DataDependent as error:
@@ -304,6 +311,10 @@ def operand(vm: Interpreter, value: Any) -> Any:
         return value
     if kind in SYMBOLIC:
         return settled(value if kind is torch.SymInt else vm.sizes.as_size(value))
+    if kind is Later:
+        if type(value.sample) is not int:
+            raise value.otherwise
+        return settled(numbers.as_size(vm, value))
     if issubclass(kind, tuple | list):
         items = [operand(vm, item) for item in vm.outside.contents(value)]
         return items if issubclass(kind, list) else tuple(items)
