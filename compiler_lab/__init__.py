@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from compiler_lab.backends import list_backends, register_backend
     from compiler_lab.checking import check
     from compiler_lab.decompositions import decompose, register_decomposition
+    from compiler_lab.exploring import explain, watch
     from compiler_lab.patterns import register_pattern
-    from compiler_lab.report import Report, explain, load, report_of
+    from compiler_lab.report import Report, diff, load, report_of
 
 __version__ = "0.1.0"
 
@@ -25,6 +26,7 @@ __all__ = [
     "check",
     "compile",
     "decompose",
+    "diff",
     "disable",
     "explain",
     "graph_break",
@@ -36,6 +38,7 @@ __all__ = [
     "register_pattern",
     "report_of",
     "reset",
+    "watch",
 ]
 
 _HOMES = {
@@ -43,8 +46,9 @@ _HOMES = {
     "backends": ("list_backends", "register_backend"),
     "checking": ("check",),
     "decompositions": ("decompose", "register_decomposition"),
+    "exploring": ("explain", "watch"),
     "patterns": ("register_pattern",),
-    "report": ("Report", "explain", "load", "report_of"),
+    "report": ("Report", "diff", "load", "report_of"),
 }
 
 

@@ -83,6 +83,9 @@ def graph_break() -> None:
     """End the current graph here. Outside compiled code it does nothing."""
 
 
+vars(graph_break)["_torchdynamo_disable"] = True  # So that it ends a graph of torch.compile's too.
+
+
 def mark_dynamic(tensor: torch.Tensor, dim: int | Sequence[int]) -> None:
     """Make a size of `tensor` symbolic from the first compile on."""
     if not isinstance(tensor, torch.Tensor):

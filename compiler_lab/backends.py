@@ -21,7 +21,8 @@ _BUILT_IN = {
     "prims": ("aten", "prims", "partition"),
     "cudagraphs": ("aten", "partition"),  # Eager's kernels, recorded and replayed.
 }
-_ALIASES = {"inductor": "lab"}
+_RENAMED = {"aot_cudagraphs": "cudagraphs"}
+_ALIASES = {"inductor": "lab", **_RENAMED}
 _registered: dict[str, Backend] = {}
 
 
@@ -39,8 +40,15 @@ def register_backend(name: str, fn: Backend) -> None:
     _registered[name] = fn
 
 
+def current_name(backend: str) -> str:
+    """For the names of back ends that older versions of PyTorch had."""
+    if isinstance(backend, str) and "nvfuser" in backend and backend not in _registered:
+        raise ValueError(f"PyTorch has removed nvFuser, and the back end {backend!r} with it. Use 'inductor' instead.")
+    return _RENAMED.get(backend, backend)
+
+
 def check_backend(backend: str | Backend) -> None:
-    if not callable(backend) and backend not in _ALIASES:
+    if not callable(backend) and current_name(backend) not in _ALIASES:
         require_known("back end", backend, list_backends())
 
 

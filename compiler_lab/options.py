@@ -32,7 +32,7 @@ class Options:
         target: str | None = None,
     ) -> Options:
         """Check what a user passed. An unknown name raises a `ValueError` that lists the valid ones."""
-        from compiler_lab.backends import check_backend, rule_names
+        from compiler_lab.backends import check_backend, current_name, rule_names
 
         options = options or {}
         for key in options:
@@ -50,6 +50,7 @@ class Options:
             raise ValueError(f"memory_budget must be a number from 0 to 1, not {budget!r}.")
         require_known("mode", mode or "default", MODES)
         check_backend(backend)
+        backend = backend if callable(backend) else current_name(backend)
         return cls(mode or "default", dynamic, bool(fullgraph), backend, target, off, budget)
 
 

@@ -64,3 +64,12 @@ class History:
     notes: list[str] = field(default_factory=list)  # Anything else that ran eagerly or may differ, and why.
     errors: list[str] = field(default_factory=list)  # Faults of capture. A back end's are in its `CompiledGraph`.
     keep_inputs: bool = False
+    trail: Any = None  # If an explorer is following the run: what times its segments and graphs.
+
+    def restart_counts(self) -> None:
+        for segment in self.segments:
+            segment.calls = 0
+        for stop in self.breaks:
+            stop.count = 0
+        if self.trail:
+            self.trail.restart()

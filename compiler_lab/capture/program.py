@@ -89,7 +89,8 @@ class Program:
             segment = entry.segment
             segment.calls += 1
             try:
-                following, state = entry.run(*arguments)
+                trail = self.history.trail
+                following, state = trail.run(segment, entry.run, arguments) if trail else entry.run(*arguments)
             except RolledBack as failure:
                 self.note(f"A graph of {segment.name} {failure}, so that call ran eagerly.")
                 break

@@ -70,7 +70,7 @@ class Transaction:
             self._blame_back_end(inputs, message)
             raise RolledBack(f"raised {message.partition(':')[0]}")
 
-        return run
+        return history.trail.around_graph(run) if history.trail else run
 
     def _count_misprediction(self) -> None:
         """A graph that is often wrong about its sizes gives way to ones that break where those are found."""

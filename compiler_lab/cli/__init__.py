@@ -27,6 +27,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     explain.add_argument("-o", "--output", type=Path, metavar="FILE", help="save the report as .html or .json")
     explain.add_argument("--max-breaks", type=int, metavar="N", help="fail if there are more graph breaks than this")
     add_flags(explain)
+    diff = commands.add_parser("diff", help="show what came and went between two saved reports", allow_abbrev=False)
+    diff.add_argument("before", type=Path)
+    diff.add_argument("after", type=Path)
+    diff.add_argument("-o", "--output", type=Path, metavar="FILE", help="save the comparison as .html or .json")
     commands.add_parser("doctor", help="check that each back end and the JupyterLab extension work")
 
     words = list(sys.argv[1:] if arguments is None else arguments)
@@ -37,12 +41,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from compiler_lab.cli.doctor import doctor
 
         return doctor()
+    from compiler_lab.cli.diff import diff_reports
     from compiler_lab.cli.explain import explain_script
 
     try:
+        if flags.command == "diff":
+            return diff_reports(flags)
         return explain_script(flags, [*flags.arguments, *words[ours + 1 :]])
     except UsageError as error:
-        explain.error(str(error))
+        commands.choices[flags.command].error(str(error))
 
 
 class UsageError(Exception):

@@ -13,7 +13,8 @@ import torch
 
 import compiler_lab
 from compiler_lab.capture import hook
-from compiler_lab.report import Report, explain, pages
+from compiler_lab.exploring import explain
+from compiler_lab.report import Report, pages
 from compiler_lab.runtime import cpp_build
 
 

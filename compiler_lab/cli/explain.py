@@ -12,10 +12,12 @@ from pathlib import Path
 from types import ModuleType
 
 from compiler_lab.cli import UsageError
+from compiler_lab.exploring import watching
 from compiler_lab.notebook.cell import CellRun, Memory
 from compiler_lab.notebook.flags import Settings, settings_from
 from compiler_lab.notebook.tracebacks import without_our_frames
 from compiler_lab.report.report import check_suffix
+from compiler_lab.report.sources import Program
 from compiler_lab.report.verdict import plural
 
 
@@ -32,10 +34,18 @@ def explain_script(flags: argparse.Namespace, arguments: list[str]) -> int:
         raise UsageError(str(error)) from None
     output = flags.output and flags.output.resolve()  # The script may change directory.
 
-    run = CellRun(tree.body, source.rstrip("\n").split("\n"), script.name, settings, Memory())
-    run.start()
-    status, failure = _execute(run, script, arguments, ast.get_docstring(tree, clean=False))
-    report = run.finish(failure)
+    lines, docstring = source.rstrip("\n").split("\n"), ast.get_docstring(tree, clean=False)
+    if flags.engine == "torch" and _calls_torch_compile(tree):
+        if flags.mode or flags.dynamic or flags.fullgraph or flags.backend:
+            raise UsageError("This script calls torch.compile itself, so its own arguments hold. Change them there.")
+        with watching(Program(os.path.abspath(script), script.name, lines)) as report:
+            status, failure = _execute(tree.body, script, arguments, docstring)
+        report._document.show = settings.show
+    else:
+        run = CellRun(tree.body, lines, script.name, settings, Memory())
+        run.start()
+        status, failure = _execute(run.statements, script, arguments, docstring)
+        report = run.finish(failure)
     if settings.timing and failure is None:
         report.measure()
     print(report)
@@ -67,13 +77,24 @@ def _checked(flags: argparse.Namespace) -> Settings:
     return settings_from(flags)
 
 
+def _calls_torch_compile(tree: ast.Module) -> bool:
+    """As `torch.compile`, under an imported name, or as `model.compile()`, which unlike `re`'s takes no pattern."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(ast.Name("torch"), "compile") | ast.Call(ast.Attribute(_, "compile"), []):
+                return True
+            case ast.ImportFrom("torch", names) if any(name.name == "compile" for name in names):
+                return True
+    return False
+
+
 def _read(script: Path) -> str:
     with tokenize.open(script) as file:  # Decodes as Python does, minding a byte-order mark or a coding line.
         return file.read()
 
 
 def _execute(
-    run: CellRun, script: Path, arguments: list[str], docstring: str | None
+    statements: list[ast.stmt], script: Path, arguments: list[str], docstring: str | None
 ) -> tuple[int, BaseException | None]:
     """Run it as `python script.py` would."""
     module = sys.modules["__main__"] = ModuleType("__main__", docstring)
@@ -81,7 +102,7 @@ def _execute(
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
     try:
-        exec(compile(ast.Module(run.statements, []), module.__file__, "exec", dont_inherit=True), vars(module))
+        exec(compile(ast.Module(statements, []), module.__file__, "exec", dont_inherit=True), vars(module))
     except SystemExit as leaving:
         if isinstance(leaving.code, int | None):
             return leaving.code or 0, leaving if leaving.code else None

@@ -10,11 +10,14 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from types import CodeType, FrameType
 from typing import Any
 
+from compiler_lab import second_run
 from compiler_lab.capture.history import History
+from compiler_lab.engines import keep_with
 from compiler_lab.notebook import roles
 from compiler_lab.notebook.absence import why_nothing_compiled
 from compiler_lab.notebook.drivers import Drivers, judged
@@ -26,7 +29,7 @@ from compiler_lab.notebook.tracebacks import without_our_frames
 from compiler_lab.report import Report
 from compiler_lab.report.collect import collect, compile_seconds
 from compiler_lab.report.document import Document, Run
-from compiler_lab.report.live import keep_with, live_report
+from compiler_lab.report.live import live_report
 from compiler_lab.report.sources import Program
 from compiler_lab.report.verdict import judge
 
@@ -57,7 +60,7 @@ class CellRun:
         self._forced_from = _override_line(lines, [site.statement for site in self._sites])
         self._memory = memory
         self.pieces: list[Piece] = []
-        self.drivers = Drivers(settings.options, self._timed)
+        self.drivers = Drivers(settings.engine, self._timed)
         self._steps: dict[int, _Step] = {}
         self._covered = range(0)  # The statements that the latest step ran.
         self._value: Any = None
@@ -68,9 +71,12 @@ class CellRun:
         self._filename = f"<{label}>"
         self._run = Run(outcome="running")
         self._started = self._idle_since = self._compiled_before = 0.0
+        self._running = ExitStack()
+        self._first_calls: dict[int, second_run.Call] = {}  # Of each piece, if another engine is to repeat them.
         self._computed = False  # In this iteration of a loop.
 
     def start(self) -> None:
+        self._session = self._running.enter_context(self._settings.engine.running())
         self._outer = getattr(builtins, RUNNER, None)
         setattr(builtins, RUNNER, self)
         self._started = time.perf_counter()
@@ -80,14 +86,20 @@ class CellRun:
             setattr(builtins, RUNNER, self._outer)
         else:
             delattr(builtins, RUNNER)
+        seconds = time.perf_counter() - self._started
+        self._running.close()
         outcome = "finished" if error is None else "interrupted" if isinstance(error, KeyboardInterrupt) else "raised"
         self._run.outcome, self._value = outcome, None
         for piece in self.pieces:
             piece.remember_definitions()
-        return live_report(self._document(), self._histories(), result)
+        document, other = self._document(seconds), None
+        calls, self._first_calls = [*self._first_calls.values(), second_run.Call(self.drivers.history)], {}
+        if self._settings.second and error is None and document.graphs:
+            other = second_run.repeat(calls, self._settings.second, document, self._program())
+        return live_report(document, self._histories(), result, other)
 
     def report_so_far(self) -> Report:
-        document = self._document()
+        document = self._document(time.perf_counter() - self._started)
         document.verdict = judge(document)
         return Report(document)
 
@@ -117,6 +129,12 @@ class CellRun:
     def call(self, index: int, *inputs: Any) -> Any:
         piece = self.pieces[index]
         piece.inputs = inputs
+        if index in self._first_calls:
+            self._first_calls[index].times += 1
+        elif self._settings.second:
+            namespace = piece.function.__globals__
+            earlier = (namespace, dict(namespace))
+            self._first_calls[index] = second_run.Call(piece.history, piece.function, inputs, earlier=earlier)
         return self._timed(piece.fast, *inputs)
 
     def _timed(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -177,9 +195,9 @@ class CellRun:
         piece = self._memory.pieces.get(key)
         if piece is None or piece.function.__globals__ is not namespace or piece.is_stale():
             piece = self._memory.pieces[key] = Piece(
-                stretch, self._filename, namespace, self._settings.options, counters
+                stretch, self._filename, namespace, self._settings.engine, counters
             )
-        piece.restart_counts()
+        piece.history.restart_counts()
         self.pieces.append(piece)
         self._compiled_before += sum(map(compile_seconds, piece.history.segments))
         self._callee = self._callee or stretch.callee
@@ -189,23 +207,26 @@ class CellRun:
         return ast.copy_location(ast.Call(method, arguments, []), stretch.nodes[0])
 
     def _histories(self) -> list[History]:
-        return [*(piece.history for piece in self.pieces), self.drivers.history]
+        watched = [self._session.history] if self._session else []
+        return [*(piece.history for piece in self.pieces), self.drivers.history, *watched]
 
-    def _document(self) -> Document:
-        seconds = time.perf_counter() - self._started
-        histories = self._histories()
+    def _program(self) -> Program:
         plain = set(range(1, len(self._lines) + 1)) - self._compiled_lines
-        program = Program(self._filename, self._label, self._lines, plain, self._memory.filenames)
-        document = collect(histories, self._settings.options, program)
+        return Program(self._filename, self._label, self._lines, plain, self._memory.filenames)
+
+    def _document(self, seconds: float) -> Document:
+        histories, engine = self._histories(), self._settings.engine
+        document = collect(histories, engine.settings, self._program(), engine.name)
         total = sum(compile_seconds(segment) for history in histories for segment in history.segments)
-        compiling = min(max(total - self._compiled_before, 0.0), self._run.compiled)
-        document.run = replace(self._run, seconds=seconds, compiling=compiling, compiled=self._run.compiled - compiling)
+        compiling = min(max(total - self._compiled_before, 0.0), seconds if self._session else self._run.compiled)
+        compiled = max(self._run.compiled - compiling, 0.0)
+        document.run = replace(self._run, seconds=seconds, compiling=compiling, compiled=compiled)
         document.title, document.show = self._label, self._settings.show
         document.notes += dict.fromkeys(
             [*self._notes, *(note for piece in self.pieces for note in notes_on_stores(piece))]
         )
         document.errors += self._errors
-        document.keep_with = keep_with(self._callee, self._settings.options)
+        document.keep_with = keep_with(engine, self._callee)
         if not document.graphs:
             document.nothing_compiled = why_nothing_compiled(self._original, self._label, self._run.outcome)
         return document

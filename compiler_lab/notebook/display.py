@@ -9,11 +9,13 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from IPython.display import DisplayHandle, display
 
 from compiler_lab.report import Report
+from compiler_lab.report.document import Document
 from compiler_lab.report.report import MIME_TYPE
 
 if TYPE_CHECKING:
@@ -37,9 +39,11 @@ class Outputs:
             shell.display_formatter.ipython_display_formatter.for_type(Report, self._show_report)
 
     def new(self, cell: object, timing: bool) -> Output:
+        output = Output(self, timing)
         if earlier := self._by_cell.pop(cell, None):
+            output.previous = earlier.latest_run
             earlier.close()
-        self._by_cell[cell] = output = Output(self, timing)
+        self._by_cell[cell] = output
         for old in list(self._by_cell.values())[:-_MOST_LIVE]:
             old.release()
         return output
@@ -52,6 +56,7 @@ class Output:
     def __init__(self, outputs: Outputs, timing: bool) -> None:
         self.report: Report | None = None
         self.pieces: Sequence[Piece] = ()
+        self.previous: Document | None = None  # The cell's run before this one, to compare with.
         self._outputs = outputs
         self._budget = TIMING_BUDGET if timing else 0.0
         self._handle: DisplayHandle | None = None
@@ -73,6 +78,8 @@ class Output:
 
     def show(self, report: Report, time_now: bool, pieces: Sequence[Piece] = ()) -> None:
         self.report, self.pieces = report, pieces
+        if self.previous and report._document.graphs and not report.other:
+            report._compare_with(self.previous)
         if not time_now:
             self._budget = 0.0
         if self._outputs.has_kernel or self.timing_state != "running":
@@ -83,6 +90,12 @@ class Output:
                 self._time_a_slice()
             self._publish()
             self._schedule()
+
+    @property
+    def latest_run(self) -> Document | None:
+        """A run that compiled nothing, as after a typing error, is passed over."""
+        document = self.report and self.report._document
+        return replace(document, other=None, comparison=None) if document and document.graphs else self.previous
 
     @property
     def timing_state(self) -> str:

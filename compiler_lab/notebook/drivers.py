@@ -22,22 +22,20 @@ from typing import Any
 
 import torch
 
-from compiler_lab.api import compile_with
 from compiler_lab.capture.breaks import is_library
-from compiler_lab.capture.history import History
+from compiler_lab.engines import Engine
 from compiler_lab.notebook.calls import Purpose, model_behind, unwrapped
 from compiler_lab.notebook.patching import recompiled, running_as
 from compiler_lab.notebook.reading import purpose_of_call
 from compiler_lab.notebook.rewriting import RUNNER
-from compiler_lab.options import Options
 
 
 class Drivers:
     """`timed(function, *args, **kwargs)` makes a call, and counts its time as that of compiled code."""
 
-    def __init__(self, options: Options, timed: Callable[..., Any]) -> None:
-        self.history = History(keep_inputs=True)
-        self._options, self._timed = options, timed
+    def __init__(self, engine: Engine, timed: Callable[..., Any]) -> None:
+        self.history = engine.history()
+        self._engine, self._timed = engine, timed
         self._chosen: dict[Any, Callable[..., Any]] = {}
 
     def judged(self, callee: Any) -> Any:
@@ -59,7 +57,7 @@ class Drivers:
 
     def _choose(self, callee: Any, purpose: Purpose) -> Callable[..., Any]:
         if purpose in (Purpose.MODEL, Purpose.TRAINING):
-            return partial(self._timed, compile_with(callee, self._options, self.history))
+            return partial(self._timed, self._engine.compile(callee, self.history))
         inner = unwrapped(callee)
         if purpose is not Purpose.DRIVER or inspect.isgeneratorfunction(inner):
             return callee
@@ -84,7 +82,7 @@ class Drivers:
         if torch.cuda.device_count() > 1:
             self.history.notes.append("A library's trainer may copy its model to each GPU, so it ran as plain Python.")
             return callee
-        fast, before = compile_with(model, self._options, self.history), model._compiled_call_impl
+        fast, before = self._engine.compile(model, self.history), model._compiled_call_impl
         self.history.notes.append(f"Only the {type(model).__name__} was compiled. The library around it ran eagerly.")
 
         def call_model(*args: Any, **kwargs: Any) -> Any:

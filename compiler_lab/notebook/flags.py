@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import argparse
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from compiler_lab.options import MODES, Options, require_known
+from compiler_lab.options import MODES, require_known
+
+if TYPE_CHECKING:
+    from compiler_lab.engines import Engine
+    from compiler_lab.stock.engine import TorchEngine
 
 DEFAULT_TARGET = "sm_90"
 
 
 @dataclass(frozen=True)
 class Settings:
-    options: Options
+    engine: Engine
+    second: TorchEngine | None  # The engine that runs on copies, under "both".
     show: tuple[str, ...]
     timing: bool
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--engine", default="lab", help="the compiler to explore; only 'lab' is available")
+    add("--engine", default="lab", help="the compiler to explore: lab, torch (torch.compile) or both")
     add("--mode", metavar="M", help=f"one of {', '.join(MODES)}")
     add("--dynamic", action="store_const", const=True, help="make sizes symbolic from the first call")
     add("--fullgraph", action="store_true", help="raise at the first graph break")
-    add("--backend", metavar="B", default="lab", help="a name from compiler_lab.list_backends()")
+    add("--backend", metavar="B", help="a name from the engine's list_backends()")
     add(
         "--target",
         metavar="T",
@@ -38,21 +44,18 @@ def settings_from(flags: argparse.Namespace) -> Settings:
     """An unknown name raises a `ValueError` that lists the valid ones."""
     import torch
 
-    from compiler_lab.report.live import check_engine
+    from compiler_lab.engines import choose
 
-    check_engine(flags.engine)
-    target = flags.target or (None if torch.cuda.is_available() else DEFAULT_TARGET)
-    options = Options.parse(
-        flags.mode,
-        flags.dynamic,
-        flags.fullgraph,
-        flags.backend,
-        {"off": _split(flags.off)},
-        None if target == "none" else target,
-    )
+    # Compiling Triton for an absent GPU would count against us in a comparison of compile times.
+    shows_triton = flags.engine == "lab" and not torch.cuda.is_available()
+    target = flags.target or (DEFAULT_TARGET if shows_triton else None)
+    arguments = {"mode": flags.mode, "dynamic": flags.dynamic, "fullgraph": flags.fullgraph}
+    arguments |= {"backend": flags.backend} if flags.backend else {}
+    arguments |= {"options": {"off": _split(flags.off)}} if flags.off else {}
+    engines = choose(flags.engine, None if target == "none" else target, **arguments)
     for pane in _split(flags.show):
         require_known("pane", pane, _pane_names())
-    return Settings(options, _split(flags.show), not flags.no_timing)
+    return Settings(*engines, _split(flags.show), not flags.no_timing)
 
 
 def _split(values: list[str]) -> tuple[str, ...]:
@@ -62,6 +65,6 @@ def _split(values: list[str]) -> tuple[str, ...]:
 def _pane_names() -> list[str]:
     from compiler_lab.pipeline import PASSES
 
-    backward = ("backward_fuse", "backward_plan")
-    tools = ("breaks", "recompiles", "timing", "why", "passes", "details")
+    backward = ("backward_prims", "backward_fuse", "backward_plan")
+    tools = ("breaks", "recompiles", "timing", "why", "passes", "details", "compare")
     return ["source", "bytecode", "guards", "fx", *(row.name for row in PASSES), *backward, "kernels", *tools]

@@ -74,7 +74,7 @@ class CompileMagic(Magics, ast.NodeTransformer):
     def compile(self, line: str, cell: str) -> Any:
         """Run the cell once with its tensor code compiled, and show every stage of the compiler.
 
-        %%compile [--engine lab] [--mode M] [--dynamic] [--fullgraph] [--backend B] [--target T]
+        %%compile [--engine lab|torch|both] [--mode M] [--dynamic] [--fullgraph] [--backend B] [--target T]
                   [--off RULE] [--show PANES] [--no-timing] [-o NAME]
 
         Imports, definitions and the building of models and inputs run as plain Python. Everything below a
@@ -139,8 +139,8 @@ class CompileMagic(Magics, ast.NodeTransformer):
         run = CellRun(statements, self._lines, "Cell", settings, memory)
         output = self._outputs.new(next(filter(None, self._cell_ids), source), settings.timing)
         run.on_iteration = lambda: output.show_progress(run.report_so_far)
-        self._running.append(_Running(run, output, flags.name, len(self._cell_ids)))
         run.start()
+        self._running.append(_Running(run, output, flags.name, len(self._cell_ids)))
         return run.statements
 
     def _before_cell(self, info: Any) -> None:

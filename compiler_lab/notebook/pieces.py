@@ -19,24 +19,22 @@ from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType
 from typing import Any
 
-from compiler_lab.api import compile_with
 from compiler_lab.capture.callables import program_of
-from compiler_lab.capture.history import History
+from compiler_lab.engines import Engine
 from compiler_lab.notebook.roles import Stretch
-from compiler_lab.options import Options
 
 
 class Piece:
     """It outlives a run of its cell, so that an unchanged cell keeps its guards."""
 
     def __init__(
-        self, stretch: Stretch, filename: str, namespace: dict[str, Any], options: Options, varying: frozenset[str]
+        self, stretch: Stretch, filename: str, namespace: dict[str, Any], engine: Engine, varying: frozenset[str]
     ) -> None:
         self.stretch = stretch
         self.function = function_of(stretch, filename, namespace)
         self.inputs: tuple[Any, ...] = ()  # Those of its latest call, while its report is live.
-        self.history = History(keep_inputs=True)
-        self.fast: Callable[..., Any] = compile_with(self.function, options, self.history, varying=varying)
+        self.history = engine.history()
+        self.fast: Callable[..., Any] = engine.compile(self.function, self.history, varying, private=True)
         self._definitions: dict[str, object] = {}
 
     def remember_definitions(self) -> None:
@@ -49,12 +47,6 @@ class Piece:
             return True
         now = self._current_definitions()
         return any(now.get(name) != before for name, before in self._definitions.items())
-
-    def restart_counts(self) -> None:
-        for segment in self.history.segments:
-            segment.calls = 0
-        for stop in self.history.breaks:
-            stop.count = 0
 
     def _current_definitions(self) -> dict[str, object]:
         codes = [self.function.__code__, *(code for segment in self.history.segments for code in segment.inlined)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from compiler_lab.notebook.workbench import editing, scripts
 from compiler_lab.notebook.workbench.sass import sass
 from compiler_lab.notebook.workbench.trial import Edit
 from compiler_lab.report import Report, pages
-from compiler_lab.report.replay import disagreement
+from compiler_lab.report.replay import ForeignGraph, disagreement
 
 if TYPE_CHECKING:
     from compiler_lab.notebook.display import Output
@@ -40,6 +41,8 @@ def _kernel(output: Output, segment: int, name: str, language: str) -> tuple[Com
     compiled = segments[segment].compiled if segments else None
     if compiled is None:
         raise ValueError("This report was loaded from a file, so its kernels are not in this process.")
+    if isinstance(compiled, ForeignGraph):
+        raise ValueError("Only the kernels of the engine 'lab' can be edited, disassembled or saved as scripts.")
     for kernel in compiled.kernels:
         if (kernel.name, kernel.language) == (name, language):
             return compiled, kernel
@@ -55,9 +58,15 @@ def _running_kernel(output: Output, **which: Any) -> tuple[CompiledGraph, Kernel
 
 def _agreement(output: Output) -> str:
     for compiled, inputs in _recorded(output).values():
-        if compiled.executable and (mismatch := disagreement(compiled.executable, inputs)):
+        if mismatch := disagreement(compiled, inputs):
             return f"A graph differs from eager: {mismatch} That is expected only if it draws random numbers."
     return "Every graph that ran matches eager, up to rounding."
+
+
+def _verify(output: Output, index: int) -> str:
+    if _report(output)._document.engine != "lab":
+        raise ValueError("Verify captures with the engine 'lab'. Make the edit here, and compare the two runs.")
+    return verify(output.pieces, _report(output).breaks[index])
 
 
 def _try(output: Output, edit: dict[str, Any], **which: Any) -> Future[dict[str, Any]]:
@@ -84,12 +93,20 @@ def _graph_script(output: Output, segment: int) -> str:
     return scripts.graph_script(module)
 
 
+def answer(output: Output, request: str, /, of_other: bool = False, **parameters: Any) -> Any:
+    """`of_other` puts the question to the second engine's report."""
+    if of_other and request not in ("measure", "stop"):
+        output = copy.copy(output)
+        output.report = _report(output).other
+    return REQUESTS[request](output, **parameters)
+
+
 REQUESTS: dict[str, Callable[..., Any]] = {
     "layout": lambda output: pages.bundle("layout.js"),
     "measure": lambda output: output.time_more(),
     "stop": lambda output: output.stop_timing(),
     "why": lambda output, a, b: _report(output).why_not_fused(a, b),
-    "verify": lambda output, index: verify(output.pieces, _report(output).breaks[index]),
+    "verify": _verify,
     "agreement": _agreement,
     "sass": lambda output, **which: sass(_kernel(output, **which)[1]),
     "try": _try,

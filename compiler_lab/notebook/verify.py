@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 import copy
-import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,17 +16,13 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from compiler_lab.api import compile_with
-from compiler_lab.capture.breaks import is_library
 from compiler_lab.capture.history import History
-from compiler_lab.notebook.copies import functions_with, on_copies
 from compiler_lab.notebook.patching import recompiled, running_as
 from compiler_lab.notebook.pieces import Piece, function_of, stored_names
 from compiler_lab.options import Options
 from compiler_lab.report.agreement import difference
+from compiler_lab.report.copies import functions_in, on_copies, refuse_outside_effects
 from compiler_lab.report.document import Break, Fix
-
-# Anything that reaches outside the process is a call that capture broke at. These calls are known not to.
-_HARMLESS_CALL = re.compile(r"\b(print|item|tolist|numpy|from_numpy|graph_break|bool|int|float|nonzero)\b", re.I)
 
 
 def verify(pieces: Sequence[Piece], stop: Break) -> str:
@@ -35,13 +30,12 @@ def verify(pieces: Sequence[Piece], stop: Break) -> str:
     piece = next((p for p in pieces if any(_is_same(own, stop) for own in p.history.breaks)), None)
     if fix is None or piece is None:
         raise ValueError("Verify works on a live report of a cell whose own statements call the code that broke.")
-    for other in piece.history.breaks:
-        if other.instruction.startswith("CALL") and not _HARMLESS_CALL.search(other.reason):
-            raise ValueError(f"Nothing was run: the call on line {other.line} may have an effect that is not copied.")
-    codes = [code for segment in piece.history.segments for code in (segment.original, *segment.inlined)]
-    functions = [piece.function, *functions_with([code for code in codes if not is_library(code.co_filename)])]
-
-    expected = _outcome(piece, piece.function, functions)
+    functions = [piece.function, *functions_in(piece.history)]
+    try:
+        refuse_outside_effects(piece.history)
+        expected = _outcome(piece, piece.function, functions)
+    except ValueError as why:
+        raise ValueError(f"Nothing was verified. {why}") from None
     history = History()
     with _fixed(piece, functions, stop.filename, fix) as function:
         try:

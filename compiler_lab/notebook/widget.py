@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import anywidget
 import traitlets
 
-from compiler_lab.notebook.requests import REQUESTS
+from compiler_lab.notebook.requests import answer
 from compiler_lab.report import pages
 from compiler_lab.report.report import MIME_TYPE
 
@@ -49,19 +49,19 @@ class Channel(anywidget.AnyWidget):
             self.progress = report._progress(self._output.timing_state)
 
     def _receive(self, _: object, message: dict[str, Any], buffers: object) -> None:
-        request = partial(REQUESTS[message["ask"]], self._output, **message["with"])
+        request = partial(answer, self._output, message["ask"], **message["with"])
         self._between_cells(self._reply, message["id"], request)
 
     def _reply(self, name: str, request: Callable[[], Any]) -> None:
         try:
-            answer = request()
+            result = request()
         except Exception as error:
             self.send({"id": name, "error": str(error) if isinstance(error, ValueError) else repr(error)})
             return
-        if isinstance(answer, Future):
-            answer.add_done_callback(lambda done: self._between_cells(self._reply, name, done.result))
+        if isinstance(result, Future):
+            result.add_done_callback(lambda done: self._between_cells(self._reply, name, done.result))
         else:
-            self.send({"id": name, "answer": answer})
+            self.send({"id": name, "answer": result})
 
     def _between_cells(self, function: Callable[..., None], *arguments: object) -> None:
         """Messages may arrive on another thread while a cell runs. They wait for the cells' own event loop."""

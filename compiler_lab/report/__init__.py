@@ -5,7 +5,8 @@
 `document.py` is the data model and the saved format. Nothing here imports Jupyter.
 """
 
-from compiler_lab.report.live import explain, report_of
+from compiler_lab.report.changes import diff
+from compiler_lab.report.live import report_of
 from compiler_lab.report.report import Report, load
 
-__all__ = ["Report", "explain", "load", "report_of"]
+__all__ = ["Report", "diff", "load", "report_of"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import CodeType
 
@@ -27,7 +27,9 @@ from compiler_lab.report.fixes import suggest_fix
 from compiler_lab.report.fx_listing import fx_listing
 from compiler_lab.report.memory import memory_steps
 from compiler_lab.report.remedies import diagnose_recompile
+from compiler_lab.report.replay import ForeignGraph
 from compiler_lab.report.sources import Program, Sources
+from compiler_lab.report.trail import order_of
 
 _FX_SUMMARY = (
     "The tensor operations that capture recorded, in PyTorch's own words. "
@@ -35,13 +37,15 @@ _FX_SUMMARY = (
 )
 
 
-def collect(histories: Sequence[captured.History], options: Options | None, program: Program | None) -> doc.Document:
+def collect(
+    histories: Sequence[captured.History], settings: Mapping[str, object], program: Program | None, engine: str = "lab"
+) -> doc.Document:
     """The document's segments are those of the histories, in order."""
     collector = _Collector(Sources(program))
     document = collector.document
     for history in histories:
         collector.add(history)
-    document.settings = _settings(options)
+    document.engine, document.settings, document.order = engine, _settings(settings), order_of(histories)
     document.files = collector.sources.files()
     document.notes = list(dict.fromkeys(_with_labels(note, document) for note in document.notes))
     document.places, document.origins = list(collector.sources.places), list(collector.sources.origins)
@@ -63,7 +67,9 @@ class _Collector:
         self.document.notes += history.notes
         self.document.errors += history.errors
         for stop in history.breaks:
-            self.document.breaks[self._break(stop)].count += stop.count
+            listed = self.document.breaks[self._break(stop)]
+            listed.count += stop.count
+            listed.seconds += history.trail.seconds.get(id(stop), 0.0) if history.trail else 0.0
         for recompile in history.recompiles:
             where = (recompile.function, self.sources.keep(recompile.filename, recompile.line), recompile.line)
             self.document.recompiles.append(
@@ -115,7 +121,7 @@ class _Collector:
                 for made in compiled.decisions
             ]
             graph.library_calls, graph.fallbacks = list(compiled.library_calls), list(compiled.fallbacks)
-            graph.generated = compiled.executable is not None
+            graph.generated = bool(compiled.executable or (isinstance(compiled, ForeignGraph) and compiled.generated))
             graph.memory = memory_steps(compiled)
             self.document.notes += compiled.notes
             self.document.errors += compiled.errors
@@ -158,19 +164,22 @@ def _with_labels(note: str, document: doc.Document) -> str:
     return re.sub(rf"({names}):(\d+)", lambda found: document.label(found[1], int(found[2])), note) if names else note
 
 
-def _settings(options: Options | None) -> dict[str, str]:
+def settings_of(options: Options) -> dict[str, object]:
+    return {
+        "mode": options.mode,
+        "backend": options.backend,
+        "dynamic": options.dynamic,
+        "fullgraph": options.fullgraph or None,
+        "target": options.target,
+        "off": ", ".join(sorted(options.off)) or None,
+    }
+
+
+def _settings(chosen: Mapping[str, object]) -> dict[str, str]:
     settings = {"compiler-lab": __version__, "torch": str(torch.__version__), "python": platform.python_version()}
-    if options:
-        backend = options.backend
-        chosen = {
-            "mode": options.mode,
-            "backend": backend if isinstance(backend, str) else getattr(backend, "__name__", type(backend).__name__),
-            "dynamic": options.dynamic,
-            "fullgraph": options.fullgraph or None,
-            "target": options.target,
-            "off": ", ".join(sorted(options.off)) or None,
-        }
-        settings |= {name: str(value) for name, value in chosen.items() if value is not None}
+    for name, value in chosen.items():
+        if value is not None:
+            settings[name] = getattr(value, "__name__", type(value).__name__) if callable(value) else str(value)
     return settings
 
 

@@ -148,6 +148,7 @@ class Break:
     live: dict[str, str] = field(default_factory=dict)
     count: int = 0
     fix: Fix | None = None
+    seconds: float = 0.0  # That the real run spent at it, all `count` times together. Zero where that is not known.
 
 
 @dataclass
@@ -176,6 +177,8 @@ class Measurement:
 class Timing:
     device: str = ""
     peak_bandwidth: float = 0.0  # Bytes a second, measured.
+    peak_arithmetic: float = 0.0  # Operations a second of a large matrix product, measured.
+    arithmetic_type: str = ""  # That product's dtype.
     expected: int = 0  # How many measurements there will be when all are in.
     measurements: list[Measurement] = field(default_factory=list)
 
@@ -208,8 +211,53 @@ class Verdict:
 
 
 @dataclass
+class Figure:
+    name: str
+    unit: str = "count"  # Or "bytes" or "seconds".
+    first: float | None = None  # None where it has not been measured.
+    second: float | None = None
+    change: str = "same"  # The second is "more" or "less", or the difference is "noise" or "unmeasured".
+
+
+@dataclass
+class Item:
+    kind: str  # "break", "kernel" or "library".
+    text: str  # A break's reason, or a name.
+    operations: str = ""  # What a kernel fuses.
+    count: int = 1
+    change: str = ""  # "came" or "went".
+
+
+@dataclass
+class Side:
+    items: list[Item] = field(default_factory=list)
+    microseconds: float = 0.0  # A step's time is split evenly among its lines.
+
+
+@dataclass
+class ComparedLine:
+    filename: str
+    line: int
+    label: str = ""
+    text: str = ""
+    was: str = ""  # Its text in the first run, if it has been edited.
+    removed: bool = False  # Only the first run has it.
+    sides: list[Side] = field(default_factory=list)
+
+
+@dataclass
+class Comparison:
+    kind: str = "runs"  # Or "engines".
+    labels: tuple[str, ...] = ()  # Of the two sides.
+    headline: str = ""
+    figures: list[Figure] = field(default_factory=list)
+    lines: list[ComparedLine] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
 class Document:
-    engine: str = "lab"
+    engine: str = "lab"  # Or "torch".
     title: str = ""
     settings: dict[str, str] = field(default_factory=dict)  # Options and versions.
     verdict: Verdict = field(default_factory=Verdict)
@@ -226,6 +274,9 @@ class Document:
     show: tuple[str, ...] = ()  # The panes to open with. By default the explorer chooses.
     nothing_compiled: str = ""  # Why there is no graph, where that is known.
     keep_with: str = ""  # A line of code that compiles the same thing outside the explorer.
+    order: list[int] = field(default_factory=list)  # Indices into `segments`, as they ran, where that is known.
+    other: Document | None = None  # The second engine's report on the same code. It has no `other` of its own.
+    comparison: Comparison | None = None  # With `other`, or with the run before.
 
     @property
     def graphs(self) -> list[Graph]:
@@ -241,7 +292,8 @@ class Document:
             replace(segment, guards=[], bytecode=[], graph=segment.graph and replace(segment.graph, stages=[]))
             for segment in self.segments
         ]
-        return replace(self, segments=segments, files=[replace(file, lines=[]) for file in self.files], origins=[])
+        files = [replace(file, lines=[]) for file in self.files]
+        return replace(self, segments=segments, files=files, origins=[], other=None)
 
     def label(self, filename: str, line: int) -> str:
         """Such as "model.py:14"."""

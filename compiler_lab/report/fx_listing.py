@@ -41,14 +41,14 @@ def fx_listing(module: fx.GraphModule) -> Listing:
     for node in module.graph.nodes:
         inputs = tuple(f"fx:{source.name}" for source in node.all_input_nodes)
         origins = (node.meta["origin"],) if node.meta.get("origin") else ()
-        lines.append(Line(_statement(node), f"fx:{node.name}", inputs, origins=origins))
+        lines.append(Line(statement(node), f"fx:{node.name}", inputs, origins=origins))
     return Listing("python", tuple(lines))
 
 
-def _statement(node: fx.Node) -> str:
+def statement(node: fx.Node) -> str:
     if node.op == "output":
         return f"return {_value(node.args[0])}"
-    kind = _type(node.meta.get("example_value"))
+    kind = type_text(node.meta.get("example_value", node.meta.get("val")))
     return f"{node.name}{f': {kind}' if kind else ''} = {_expression(node)}"
 
 
@@ -89,18 +89,18 @@ def _value(value: Any) -> str:
         parts = [value.start, value.stop] + ([] if value.step is None else [value.step])
         return ":".join("" if part is None else _value(part) for part in parts)
     if isinstance(value, torch.Tensor):
-        return f"<{_type(value)}>"
+        return f"<{type_text(value)}>"
     if isinstance(value, torch.device):
         return repr(str(value))
     return "..." if value is ... else _function(value) if callable(value) else repr(value)
 
 
-def _type(value: Any) -> str:
+def type_text(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         dtype = str(value.dtype).removeprefix("torch.")
         for long, short in _DTYPE_PREFIXES:
             dtype = short + dtype.removeprefix(long) if dtype.startswith(long) else dtype
         return f"{dtype}[{', '.join(map(str, value.shape))}]"
     if isinstance(value, tuple | list):
-        return f"({', '.join(_type(item) or '_' for item in value)})"
+        return f"({', '.join(type_text(item) or '_' for item in value)})"
     return "int" if isinstance(value, torch.SymInt) else ""

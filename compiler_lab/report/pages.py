@@ -10,6 +10,7 @@ import re
 from html import escape
 from importlib import resources
 
+from compiler_lab.report import text
 from compiler_lab.report.document import Document
 
 _MOST_BREAKS = 20
@@ -67,6 +68,8 @@ def summary(document: Document) -> str:
     items += (f"<li>{escape(note)}</li>" for note in document.notes)
     if items:
         parts.append(f"<ul>{''.join(items)}</ul>")
+    if document.comparison and (document.comparison.kind == "engines" or "compare" in document.show):
+        parts.append(f"<pre>{escape(text.printable(text.comparison(document.comparison)))}</pre>")
     for kernel in document.kernels[:1]:
         source = "\n".join(line.text for line in kernel.text)
         parts.append(f"<p>The first kernel:</p><pre><code>{escape(source)}</code></pre>")

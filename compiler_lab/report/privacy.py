@@ -16,7 +16,7 @@ _SHORTEST_SECRET = 8  # Shorter values, such as "1" or "cuda", are ordinary word
 
 
 def censor_for(document: Document) -> Censor:
-    filenames = _short_names([file.name for file in document.files])
+    filenames = _short_names([file.name for each in (document, document.other) if each for file in each.files])
     home = os.path.expanduser("~").rstrip("/\\")
     homes = {home, home.replace("\\", "\\\\"), home.replace("\\", "/")} if len(home) > 3 else set()
     in_home = re.compile(f"(?<![\\w.])(?:{'|'.join(map(re.escape, homes))})(?![\\w.-])") if homes else None
@@ -45,7 +45,7 @@ def short_name(filename: str) -> str:
 
 def _short_names(filenames: list[str]) -> dict[str, str]:
     names: dict[str, str] = {}
-    for filename in filenames:
+    for filename in dict.fromkeys(filenames):
         name = short_name(filename)
         names[filename] = f"{name} ({len(names)})" if name in names.values() else name
     return names

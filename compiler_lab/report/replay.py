@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +13,32 @@ from compiler_lab.compiled import CompiledGraph
 from compiler_lab.ir.boundary import copy_with_strides
 from compiler_lab.report.agreement import difference
 from compiler_lab.runtime.executor import Executable
+from compiler_lab.timing import Timing
+
+
+@dataclass
+class ForeignGraph(CompiledGraph):
+    """A graph that another engine compiled. It has no plan of ours, so it replays itself."""
+
+    generated: bool = False
+    replays: bool = True
+
+    @property
+    def steps(self) -> int:
+        """How many kernels and library calls `measure` times."""
+        raise NotImplementedError
+
+    def measure(self, inputs: Sequence[Any]) -> Iterator[Timing | None]:
+        """As `timing.measure`. None is a chance to pause."""
+        raise NotImplementedError
+
+    def disagreement(self, inputs: Sequence[Any]) -> str | None:
+        raise NotImplementedError
+
+
+def device_of(inputs: Sequence[Any]) -> torch.device:
+    devices = (value.device for value in inputs if isinstance(value, torch.Tensor))
+    return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
 
 
 def executables(compiled: CompiledGraph) -> list[Executable]:
@@ -29,8 +56,12 @@ def replaying(executable: Executable, inputs: Sequence[Any]) -> Iterator[list[An
         yield copies
 
 
-def disagreement(executable: Executable, inputs: Sequence[Any]) -> str | None:
+def disagreement(compiled: CompiledGraph, inputs: Sequence[Any]) -> str | None:
     """How the generated code's outputs and writes differ from those of the captured graph run eagerly."""
+    if isinstance(compiled, ForeignGraph):
+        return compiled.disagreement(inputs)
+    if (executable := compiled.executable) is None:
+        return None
     results = []
     for run in (executable.whole, executable.eager):
         with replaying(executable, inputs) as copies:

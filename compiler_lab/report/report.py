@@ -12,8 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from compiler_lab.report import codec, packing, pages, text
+from compiler_lab.report.comparison import compare
+from compiler_lab.report.digest import Digest
 from compiler_lab.report.document import VERSION, Break, Document, Measurement, Recompile
 from compiler_lab.report.privacy import censor_for
+from compiler_lab.report.verdict import judge
 
 if TYPE_CHECKING:
     from torch.fx import GraphModule
@@ -44,7 +47,7 @@ class Kernel:
 
 
 class Report:
-    """Everything that one compilation did. It comes from `explain`, `report_of`, `load` or `%%compile -o NAME`."""
+    """Everything that one compilation did, from `explain`, `watch`, `report_of`, `load` or `%%compile -o NAME`."""
 
     def __init__(
         self,
@@ -57,6 +60,13 @@ class Report:
         self._document = document
         self._segments = segments
         self._stopwatch = stopwatch
+        self._other = Report(document.other) if document.other else None
+        self._compared: tuple[Digest, Digest] | None = None
+
+    @property
+    def other(self) -> Report | None:
+        """Under `engine="both"`, the report of `torch.compile`."""
+        return self._other
 
     @property
     def graphs(self) -> list[Graph]:
@@ -122,6 +132,7 @@ class Report:
         if self._stopwatch is None:
             raise ValueError("This report holds no inputs to replay. Reports from explain() and %%compile do.")
         self._stopwatch.advance(seconds)
+        self._compare()
         return self.timings
 
     def why_not_fused(self, a: str, b: str) -> str:
@@ -147,14 +158,32 @@ class Report:
     def __repr__(self) -> str:
         return text.summary(self._document)
 
+    def _compare_with(self, document: Document) -> None:
+        """With the other engine, or else with an earlier run. It is kept up to date as times come in."""
+        ours, theirs = Digest(self._document), Digest(document)
+        self._compared = (ours, theirs) if document is self._document.other else (theirs, ours)
+        self._compare()
+
+    def _compare(self) -> None:
+        if self._compared:
+            self._document.comparison = compare(*self._compared)
+            self._document.verdict = judge(self._document)
+
     @cached_property
     def _packed(self) -> str:
         """Packing a large model takes a second, so it is done once. What changes afterwards is in `_progress`."""
         return packing.pack(self.to_json())
 
     def _progress(self, state: str = "finished") -> str:
-        parts = {"timing": self._document.timing, "verdict": self._document.verdict, "state": state}
-        return json.dumps(codec.encode(parts, censor_for(self._document)), separators=(",", ":"))
+        document, other = self._document, self._document.other
+        parts = {
+            "timing": document.timing,
+            "verdict": document.verdict,
+            "comparison": document.comparison,
+            "other": other and {"timing": other.timing, "verdict": other.verdict},
+            "state": state,
+        }
+        return json.dumps(codec.encode(parts, censor_for(document)), separators=(",", ":"))
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         """Each front end shows the richest of these that it knows."""

@@ -9,22 +9,24 @@ from typing import Any
 import torch
 
 from compiler_lab import timing
+from compiler_lab.autograd.modes import Modes
 from compiler_lab.capture.history import Segment
 from compiler_lab.compiled import CompiledGraph
 from compiler_lab.report.document import Document, Measurement
-from compiler_lab.report.replay import executables
+from compiler_lab.report.replay import ForeignGraph, device_of, executables
 from compiler_lab.report.verdict import judge
 
 INPUT_CAP = 2 * 2**30  # Bytes of inputs that one report may keep alive. Parameters live on in their modules anyway.
 
 
 class Stopwatch:
-    def __init__(self, document: Document, segments: Sequence[Segment]) -> None:
-        self.document = document
+    def __init__(self, document: Document, segments: Sequence[Segment], other: Stopwatch | None = None) -> None:
+        """`other` is the second engine's, which takes turns with this one."""
+        self.document, self._other = document, other
         self.replayable: dict[int, tuple[CompiledGraph, tuple[Any, ...]]] = {}
         held = 0
         for index, segment in enumerate(segments):
-            if segment.inputs is None or segment.compiled is None or segment.compiled.executable is None:
+            if segment.inputs is None or segment.compiled is None or not _replays(segment.compiled):
                 continue
             size = _bytes_held(segment.inputs)
             if held + size <= INPUT_CAP:
@@ -34,8 +36,8 @@ class Stopwatch:
                 document.notes.append(f"A graph is not timed: a report holds at most {INPUT_CAP >> 30} GiB of inputs.")
         document.timing.expected = sum(_steps(compiled) for compiled, _ in self.replayable.values())
         self._layouts = self._current_layouts()
-        self._work = self._measure()
-        self.finished = not self.replayable
+        self._work = self._in_turns(other) if other else self._measure()
+        self.finished: bool = not self.replayable and (other is None or other.finished)
 
     def advance(self, seconds: float) -> None:
         """Work for about this long. It can be called again to go on."""
@@ -61,26 +63,64 @@ class Stopwatch:
     def release(self) -> None:
         """Let go of the inputs."""
         self.replayable, self._work, self.finished = {}, iter(()), True
+        if self._other:
+            self._other.release()
 
     def _current_layouts(self) -> list[object]:
         tensors = (t for _, inputs in self.replayable.values() for t in inputs if isinstance(t, torch.Tensor))
         return [(t.dtype, t.device, t.shape, t.stride(), t.untyped_storage().nbytes()) for t in tensors]
 
+    def _in_turns(self, other: Stopwatch) -> Iterator[None]:
+        """So that both engines meet the machine in much the same state."""
+        for _ in self._measure():
+            while not other.finished and _share_done(other.document) < _share_done(self.document):
+                other.advance(0)
+                yield
+            yield
+        while not other.finished:
+            other.advance(0)
+            yield
+
     def _measure(self) -> Iterator[None]:
         results = self.document.timing
         for index, (compiled, inputs) in self.replayable.items():
-            results.device = timing.device_name(compiled)
-            for found in timing.measure(compiled, inputs):
-                figures = (found.median_us, found.spread_us, int(found.bytes), int(found.flops))
-                results.measurements.append(Measurement(index, found.id, found.name, found.kind, *figures))
+            foreign = isinstance(compiled, ForeignGraph)
+            results.device = timing.device_name(device_of(inputs) if foreign else compiled)
+            for found in compiled.measure(inputs) if foreign else timing.measure(compiled, inputs):  # type: ignore[attr-defined]
+                if found:
+                    figures = (found.median_us, found.spread_us, int(found.bytes), int(found.flops))
+                    results.measurements.append(Measurement(index, found.id, found.name, found.kind, *figures))
                 yield
-        for _, inputs in list(self.replayable.values())[:1]:
-            device = next((value.device for value in inputs if isinstance(value, torch.Tensor)), torch.device("cpu"))
-            results.peak_bandwidth = timing.peak_bandwidth(device)
+        for compiled, inputs in list(self.replayable.values())[:1]:
+            results.peak_bandwidth = timing.peak_bandwidth(device_of(inputs))
+            if compiled.executable and any(measurement.flops for measurement in results.measurements):
+                yield
+                dtype = _arithmetic_type(inputs, compiled.executable.modes)
+                results.peak_arithmetic = timing.peak_arithmetic(device_of(inputs), dtype)
+                results.arithmetic_type = str(dtype).removeprefix("torch.")
+
+
+def _replays(compiled: CompiledGraph) -> bool:
+    return compiled.replays if isinstance(compiled, ForeignGraph) else compiled.executable is not None
+
+
+def _share_done(document: Document) -> float:
+    return len(document.timing.measurements) / max(document.timing.expected, 1)
 
 
 def _steps(compiled: CompiledGraph) -> int:
-    return sum(len(executable.program.work) for executable in executables(compiled)) + len(("compiled", "eager"))
+    steps = compiled.steps if isinstance(compiled, ForeignGraph) else 0
+    return steps + sum(len(x.program.work) for x in executables(compiled)) + len(("compiled", "eager"))
+
+
+def _arithmetic_type(inputs: Sequence[Any], modes: Modes) -> torch.dtype:
+    """The dtype that the graph's matrix products would have: autocast's, or else its largest input's."""
+    device = device_of(inputs).type
+    with modes.restored():
+        if torch.is_autocast_enabled(device):
+            return torch.get_autocast_dtype(device)
+    floats = [x for x in inputs if isinstance(x, torch.Tensor) and x.is_floating_point() and x.element_size() > 1]
+    return max(floats, key=torch.numel).dtype if floats else torch.float32
 
 
 def _bytes_held(inputs: tuple[Any, ...]) -> int:

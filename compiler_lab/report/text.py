@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import islice
 
-from compiler_lab.report.document import Document
+from compiler_lab.report.comparison import figure_text
+from compiler_lab.report.document import Comparison, Document
 from compiler_lab.report.verdict import duration, plural
 
 _MOST = 5  # Of each kind.
+_MOST_LINES = 20
 
 
 def summary(document: Document) -> str:
@@ -25,7 +27,33 @@ def summary(document: Document) -> str:
         lines += (f"  {kind:<10}{' '.join(item.split())}" for item in islice(items, _MOST))
         if len(items) > _MOST:
             lines.append(f"  {'':<10}and {len(items) - _MOST} more")
-    # Control characters in the user's text must not reach the terminal as commands.
+    if document.comparison and document.comparison.kind == "engines":
+        lines += comparison(document.comparison)
+    return printable(lines)
+
+
+def comparison(compared: Comparison) -> list[str]:
+    """The figures, then each source line at which the two sides differ."""
+    first, second = (*compared.labels, "", "")[:2]
+    lines = [compared.headline, f"  {'':<17}{first:>14}{second:>15}"]
+    for figure in compared.figures:
+        values = f"{figure_text(figure, figure.first):>14}{figure_text(figure, figure.second):>15}"
+        lines.append(f"  {figure.name:<17}{values}{'  within the noise' * (figure.change == 'noise')}")
+    by_engine = compared.kind == "engines"
+    listed = [line for line in compared.lines if by_engine or any(i.change for side in line.sides for i in side.items)]
+    for line in listed[:_MOST_LINES]:
+        lines.append(f"  {line.label}: {line.text}")
+        for label, side in zip((first, second), line.sides, strict=False):
+            for item in (item for item in side.items if by_engine or item.change):
+                what = f"{item.kind} {item.text}{f' ({item.operations})' * bool(item.operations)}"
+                lines.append(f"    {label if by_engine else item.change:<{15 if by_engine else 6}}{what}")
+    if len(listed) > _MOST_LINES:
+        lines.append(f"  and {plural(len(listed) - _MOST_LINES, 'more line')}")
+    return lines + [f"  {note}" for note in compared.notes]
+
+
+def printable(lines: list[str]) -> str:
+    """Control characters in the user's text must not reach the terminal as commands."""
     return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines if line)
 
 

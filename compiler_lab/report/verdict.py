@@ -13,7 +13,7 @@ from itertools import islice
 
 from compiler_lab.report.document import Advice, Document, Verdict
 
-_NOISE = 0.05  # A smaller change in speed is not claimed, nor is one within the measurements' spread.
+NOISE = 0.05  # A smaller change in speed is not claimed, nor is one within the measurements' spread.
 _TOO_NOISY = 0.25  # A spread this large could hide a real gain.
 _OUTCOMES = {"running": "Still running", "interrupted": "Interrupted", "raised": "Stopped by an exception"}
 
@@ -25,7 +25,8 @@ def judge(document: Document) -> Verdict:
         reason = document.nothing_compiled or "No tensor work was found."
         return Verdict(headline, reason, "warning" if document.errors else "plain", advice)
     comparison, outlook, faster = _speed(document)
-    headline = _counts(document) + (f": {comparison} eager (graphs only)" if comparison else "")
+    headline = "torch.compile made " * (document.engine == "torch") + _counts(document)
+    headline += f": {comparison} eager (graphs only)" if comparison else ""
     if faster and document.keep_with and len(advice) < 3:
         advice.append(Advice(f"Keep the speed-up in your own code with `{document.keep_with}`.", "timing", -1))
     troubled = document.errors or document.breaks or not all(graph.generated for graph in document.graphs)
@@ -57,7 +58,7 @@ def _speed(document: Document) -> tuple[str, str, bool]:
     (compiled, compiled_spread), (eager, eager_spread) = _replayed(document, "compiled"), _replayed(document, "eager")
     if not (compiled > 0 and eager > 0):
         return "", "", False
-    noise = max(_NOISE * compiled, (compiled_spread + eager_spread) / 2)
+    noise = max(NOISE * compiled, (compiled_spread + eager_spread) / 2)
     ratio = f"{eager / compiled:.1f}\N{MULTIPLICATION SIGN} as fast as"
     if eager > compiled + noise:
         return ratio, _payback(document, compiled, eager), True
@@ -98,7 +99,10 @@ def _run_summary(document: Document) -> list[str]:
 def _advice(document: Document) -> Iterator[Advice]:
     """In order of importance."""
     if document.errors:
-        yield Advice(f"The compiler failed and your code ran eagerly: {_first_line(document.errors[0])}", "details")
+        opening = "" if document.engine == "torch" else "The compiler failed and your code ran eagerly: "
+        yield Advice(opening + _first_line(document.errors[0]), "details")
+    if document.comparison and document.comparison.kind == "engines":
+        yield Advice(document.comparison.headline, "compare")
     if document.breaks:
         index, stop = max(enumerate(document.breaks), key=lambda entry: entry[1].count)
         yield Advice(f"Graph break at {document.label(stop.filename, stop.line)}. {stop.reason}", "breaks", index)

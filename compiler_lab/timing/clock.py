@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,8 +23,49 @@ def sample(action: Callable[[], Any], device: torch.device, cold: bool = True) -
     once = time.perf_counter() - started
     count = 1 if once > 0.25 else min(max(int(_SECONDS / once), _FEWEST), _MOST)
     times = _on_gpu(action, device, count, cold) if device.type == "cuda" else [_on_cpu(action) for _ in range(count)]
-    low, median, high = statistics.quantiles(times, n=4, method="inclusive") if count > 1 else times * 3
+    return summarise(times)
+
+
+def summarise(times: list[float]) -> tuple[float, float]:
+    low, median, high = statistics.quantiles(times, n=4, method="inclusive") if len(times) > 1 else times * 3
     return median, high - low
+
+
+class Laps:
+    """Times several stretches of one run, each between `start()` and `stop(name)`, as `sample` would."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._on_gpu = device, device.type == "cuda"
+        self._laps: list[tuple[str, Any, Any]] = []
+        if self._on_gpu:
+            self._filler = _cache_filler(device)
+            for _ in range(_FEWEST):  # What the events themselves take.
+                self.start()
+                self.stop("")
+
+    def start(self) -> None:
+        if self._on_gpu:
+            _empty_cache(self._filler)
+        self._started = self._now()
+
+    def stop(self, name: str) -> None:
+        self._laps.append((name, self._started, self._now()))
+
+    def read(self) -> list[tuple[str, float]]:
+        """Each lap's name and microseconds."""
+        if not self._on_gpu:
+            return [(name, (end - start) * 1e6) for name, start, end in self._laps]
+        torch.cuda.synchronize(self._device)
+        laps = [(name, start.elapsed_time(end) * 1e3) for name, start, end in self._laps]
+        empty = min(elapsed for name, elapsed in laps if not name)
+        return [(name, max(elapsed - empty, 0.0)) for name, elapsed in laps if name]
+
+    def _now(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
 
 
 def _on_cpu(action: Callable[[], Any]) -> float:
@@ -33,17 +74,26 @@ def _on_cpu(action: Callable[[], Any]) -> float:
     return (time.perf_counter() - started) * 1e6
 
 
-def _on_gpu(action: Callable[[], Any], device: torch.device, count: int, cold: bool) -> list[float]:
+def _cache_filler(device: torch.device) -> torch.Tensor:
+    """Four times the size of the L2 cache."""
+    return torch.empty(torch.cuda.get_device_properties(device).L2_cache_size, dtype=torch.float32, device=device)
+
+
+def _empty_cache(filler: torch.Tensor) -> None:
     """Reading through the cache empties it without leaving writes behind, and hides the time to launch."""
-    size = 4 * torch.cuda.get_device_properties(device).L2_cache_size if cold else 0
-    filler = torch.empty(size // 4, device=device)
+    with torch.cuda.device(filler.device):
+        filler.sum()
+        torch.cuda._sleep(100_000)
+
+
+def _on_gpu(action: Callable[[], Any], device: torch.device, count: int, cold: bool) -> list[float]:
+    filler = _cache_filler(device) if cold else None
 
     def timed(action: Callable[[], Any]) -> list[float]:
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
         for start, end in events:
-            if cold:
-                filler.sum()
-                torch.cuda._sleep(100_000)
+            if filler is not None:
+                _empty_cache(filler)
             start.record()
             action()
             end.record()
@@ -63,3 +113,18 @@ def peak_bandwidth(device: torch.device | str) -> float:
     source = torch.ones(size // 4, device=device)
     target = torch.empty_like(source)
     return 2 * source.nbytes / (sample(lambda: target.copy_(source), device)[0] * 1e-6)
+
+
+@cache
+def peak_arithmetic(device: torch.device, dtype: torch.dtype) -> float:
+    """Operations per second of the best of some square matrix products, which grow until one takes 5 ms."""
+    size, best = 128, 0.0
+    while size <= 4096:
+        square = torch.ones(size, size, dtype=dtype, device=device)
+        with torch.autocast(device.type, enabled=False):
+            microseconds = sample(partial(torch.mm, square, square), device)[0]
+        best = max(best, 2 * size**3 / (max(microseconds, 1.0) * 1e-6))
+        if microseconds > 5000:
+            break
+        size *= 2
+    return best

@@ -44,7 +44,7 @@ def measure(compiled: CompiledGraph, inputs: Sequence[Any]) -> Iterator[Timing]:
 
     yield from _steps(executable, copies, device)
     if backward := compiled.backward:
-        with _generators_kept(device), executable.context():
+        with generators_kept(device), executable.context():
             results = executable.run(*copies)
             tangents = [torch.ones_like(results[position]) for position in backward.tangents]
         yield from _steps(backward.executable, [*results[backward.passed], *tangents], device)
@@ -54,8 +54,8 @@ def measure(compiled: CompiledGraph, inputs: Sequence[Any]) -> Iterator[Timing]:
         traffic(step) for x in (executable, backward and backward.executable) if x for step in x.plan.schedule.steps
     )
     for name, run in (("compiled", executable.whole), ("eager", executable.eager)):
-        action = partial(_forward_and_backward, run, copies, executable) if backward else partial(run, *copies)
-        with _generators_kept(device), executable.modes.restored():
+        action = partial(forward_and_backward, run, copies, executable.written) if backward else partial(run, *copies)
+        with generators_kept(device), executable.modes.restored():
             median, spread = sample(action, device, cold=False)
         yield Timing(name, name, "graph", median, spread, moved if name == "compiled" else 0)
 
@@ -64,7 +64,7 @@ def _steps(executable: Executable, inputs: Sequence[Any], device: torch.device) 
     known: dict[Any, tuple[float, float]] = {}  # Repeated layers are timed once.
     steps = executable.steps(*inputs)
     while True:
-        with _generators_kept(device), executable.context():
+        with generators_kept(device), executable.context():
             if (found := next(steps, None)) is None:
                 return
             work, action = found
@@ -75,10 +75,10 @@ def _steps(executable: Executable, inputs: Sequence[Any], device: torch.device) 
         yield Timing(step.id, name, kind, *known[key], traffic(step), flops(step))  # type: ignore[arg-type]
 
 
-def _forward_and_backward(run: Callable[..., Sequence[Any]], inputs: Sequence[Any], executable: Executable) -> None:
+def forward_and_backward(run: Callable[..., Sequence[Any]], inputs: Sequence[Any], written: Sequence[int]) -> None:
     """On leaves of our own, so that no gradient or hook of the user's is touched."""
     leaves = [x.detach().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x for x in inputs]
-    given = [x.clone() if position in executable.written else x for position, x in enumerate(leaves)]
+    given = [x.clone() if position in written else x for position, x in enumerate(leaves)]
     outputs = [y for y in run(*given) if isinstance(y, torch.Tensor) and y.requires_grad]
     outputs = [y for y in outputs if y.numel() == 1] or outputs
     wanted = [x for x in leaves if isinstance(x, torch.Tensor) and x.requires_grad]
@@ -86,8 +86,9 @@ def _forward_and_backward(run: Callable[..., Sequence[Any]], inputs: Sequence[An
         torch.autograd.grad(outputs, wanted, [torch.ones_like(y) for y in outputs], allow_unused=True)
 
 
-def device_name(compiled: CompiledGraph) -> str:
-    device = _device(compiled.executable) if compiled.executable else torch.device("cpu")
+def device_name(device: CompiledGraph | torch.device) -> str:
+    if isinstance(device, CompiledGraph):
+        device = _device(device.executable) if device.executable else torch.device("cpu")
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     try:
@@ -104,7 +105,7 @@ def _device(executable: Executable) -> torch.device:
 
 
 @contextmanager
-def _generators_kept(device: torch.device) -> Iterator[None]:
+def generators_kept(device: torch.device) -> Iterator[None]:
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         yield
 

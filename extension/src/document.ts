@@ -68,6 +68,7 @@ const graphBreak = object({
   live: table(string),
   count: number,
   fix: optional(object({ line: number, before: string, after: string, caveat: string })),
+  seconds: number,
 });
 const measurement = object({
   segment: number,
@@ -79,7 +80,14 @@ const measurement = object({
   bytes: number,
   flops: number,
 });
-const timing = object({ device: string, peak_bandwidth: number, expected: number, measurements: list(measurement) });
+const timing = object({
+  device: string,
+  peak_bandwidth: number,
+  peak_arithmetic: number,
+  arithmetic_type: string,
+  expected: number,
+  measurements: list(measurement),
+});
 const verdict = object({
   headline: string,
   detail: string,
@@ -87,7 +95,34 @@ const verdict = object({
   advice: list(object({ text: string, evidence: string, index: number })),
 });
 const sourceLine = object({ number, text: string, plain: flag(), colours: string });
-const report = object({
+const item = object({ kind: string, text: string, operations: string, count: optional(number), change: string });
+const comparison = object({
+  kind: text("runs"),
+  labels: strings,
+  headline: string,
+  figures: list(
+    object({
+      name: string,
+      unit: text("count"),
+      first: optional(number),
+      second: optional(number),
+      change: text("same"),
+    }),
+  ),
+  lines: list(
+    object({
+      filename: string,
+      line: number,
+      label: string,
+      text: string,
+      was: string,
+      removed: flag(),
+      sides: list(object({ items: list(item), microseconds: number })),
+    }),
+  ),
+  notes: strings,
+});
+const ofOneEngine = {
   engine: text("lab"),
   title: string,
   settings: table(string),
@@ -106,10 +141,19 @@ const report = object({
   timing,
   show: strings,
   keep_with: string,
-});
+  order: indices,
+  comparison: optional(comparison),
+};
+const report = object({ ...ofOneEngine, other: optional(object(ofOneEngine)) });
 
 /** What the kernel sends as times come in. */
-export const readProgress = object({ timing, verdict, state: string });
+export const readProgress = object({
+  timing,
+  verdict,
+  comparison: optional(comparison),
+  other: optional(object({ timing, verdict })),
+  state: string,
+});
 
 /** What a cell's output holds: the report compressed, its latest times, and the name of its live channel if it had one. */
 export const readOutput = object({ version: number, packed: string, progress: string, channel: string });
@@ -121,6 +165,7 @@ export type Kernel = ReturnType<typeof kernel>;
 export type Segment = ReturnType<typeof segment>;
 export type Break = ReturnType<typeof graphBreak>;
 export type Measurement = ReturnType<typeof measurement>;
+export type Comparison = ReturnType<typeof comparison>;
 export type Place = Report["places"][number];
 
 export async function openReport({ version, packed }: Output): Promise<Report> {

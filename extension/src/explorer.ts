@@ -23,13 +23,17 @@ export class Explorer {
   sideBySide = false;
   private verdict = h("div", "cl-verdict");
   private strip = h("nav", { class: "cl-strip", "aria-label": "Stages" });
+  private comparing = h("div", { class: "cl-comparing", hidden: true });
   private menu = h("div", { class: "cl-menu", hidden: true });
   private sideBySideButton = button("Side by side", () => this.setSideBySide(!this.sideBySide));
   private moreButton = button("More", () => this.setMenu(Boolean(this.menu.hidden)), { "aria-expanded": false });
   private kernelPanes: string[];
   touched = false; // The user has clicked or typed here, so we no longer choose for them.
 
-  constructor(readonly model: Model) {
+  constructor(
+    readonly model: Model,
+    private switchEngine?: () => void,
+  ) {
     this.board = new Board(catalogue(model));
     this.kernelPanes = model.sheets.filter((sheet) => sheet.rows[0]?.kernel).map((sheet) => sheet.name);
     this.sideBySideButton.prepend(icon("columns"));
@@ -51,11 +55,12 @@ export class Explorer {
         onpointerdown: (event: PointerEvent) => this.onPointer(event),
       },
       h("header", "cl-header", worthExploring && actions, this.verdict),
-      ...(worthExploring || errors.length || notes.length ? [this.strip, this.board.element] : []),
+      ...(worthExploring || errors.length || notes.length ? [this.comparing, this.strip, this.board.element] : []),
     );
     this.board.changed.connect(() => this.drawStrip());
     model.updated.connect(() => this.onUpdate());
-    if (show.length) this.restore(true, show);
+    if (show.length) this.restore(show.join() !== "compare", show);
+    else if (switchEngine) this.restore(false, ["compare"]);
     else this.setSideBySide(false);
     if (model.report.breaks.length && this.board.open.includes("breaks")) this.reveal("breaks", 0);
     this.onUpdate();
@@ -74,6 +79,19 @@ export class Explorer {
     this.board.show(panes.flatMap((name) => (name === "kernels" ? this.kernelPanes : name)));
   }
 
+  /** Go on from where the user was in the explorer that this one replaces. */
+  takeOver(before: Explorer): void {
+    const open = before.board.open.map((name) => (before.kernelPanes.includes(name) ? "kernels" : name));
+    const leavesComparison = before.model.isOther !== this.model.isOther && open.join() === "compare";
+    if (leavesComparison) this.setSideBySide(false);
+    else this.restore(before.sideBySide, open);
+    this.touched = true;
+  }
+
+  focusOnEngines(): void {
+    this.element.querySelector<HTMLElement>(".cl-engines [aria-pressed=true]")?.focus({ preventScroll: true });
+  }
+
   /** Open a pane, and go to one of its breaks or measurements. */
   reveal(name: string, index?: number): void {
     if (!this.board.open.includes(name)) this.choose([name]);
@@ -89,6 +107,9 @@ export class Explorer {
 
   private choose(names: string[]): void {
     if (this.sideBySide || names[0] === "source") this.board.toggle(names);
+    else if (names[0] === "compare" && this.board.open.includes("compare")) this.setSideBySide(false);
+    else if (names[0] === "compare")
+      this.board.show(names); // It has the source in it, and needs the width.
     else this.board.show([names[0] === "why" ? "fuse" : "", "source", ...names]);
   }
 
@@ -146,10 +167,39 @@ export class Explorer {
       h("div", "cl-stages", ...stages, kernels && this.chip("Kernels", kernels.count, this.kernelPanes)),
       h("div", "cl-extras", kernels && this.chip("Timing", time, ["timing"]), ...(breaks || [])),
     ]);
+    this.drawComparing();
     this.drawMenu();
     for (const chip of this.element.querySelectorAll<HTMLElement>("[data-chip]")) {
       if (chip.dataset.chip === focused) chip.focus({ preventScroll: true });
     }
+  }
+
+  /** The row that chooses an engine, or that turns on the comparison with the run before. */
+  private drawComparing(): void {
+    const { report, isOther } = this.model;
+    const [comparison, on] = [report.comparison, this.board.open.includes("compare")];
+    this.comparing.hidden = !comparison;
+    if (!comparison) return;
+    const label = comparison.kind === "engines" ? "Compare the engines" : "Compare with the previous run";
+    const attributes = { class: "cl-switch", role: "switch", "aria-checked": on, "data-chip": "compare" };
+    const toggle = button(label, () => this.choose(["compare"]), attributes);
+    toggle.prepend(h("span", "cl-track"));
+    const engines = comparison.labels.slice(0, 2).map((name, index) => {
+      const shown = Boolean(index) === isOther;
+      const choose = () => (shown ? on && this.choose(["compare"]) : this.switchEngine?.());
+      return button(name, choose, { "aria-pressed": shown, "data-chip": `engine ${index}` });
+    });
+    fill(this.comparing, [
+      toggle,
+      this.switchEngine
+        ? h(
+            "div",
+            { class: "cl-engines", role: "group", "aria-label": "Engine" },
+            h("span", "cl-muted", "Stages of"),
+            ...engines,
+          )
+        : !on && h("span", { class: "cl-muted cl-brief", title: comparison.headline }, comparison.headline),
+    ]);
   }
 
   private drawMenu(): void {

@@ -34,6 +34,7 @@ export class Model {
   constructor(
     readonly report: Report,
     readonly host: Host,
+    readonly isOther = false, // It shows the second engine's half of a report on both.
   ) {
     this.sheets = makeSheets(report);
     this.links = new Links(report, this.sheets);
@@ -66,7 +67,9 @@ export class Model {
   }
 
   ask(request: string, parameters?: object): Promise<unknown> {
-    return this.channel?.ask(request, parameters) ?? Promise.reject(new Error(DISCONNECTED));
+    return (
+      this.channel?.ask(request, { ...parameters, of_other: this.isOther }) ?? Promise.reject(new Error(DISCONNECTED))
+    );
   }
 
   connect(channel: Channel | null): void {
@@ -80,9 +83,10 @@ export class Model {
   /** The times and the verdict, which change after the rest of the report has been sent. */
   takeProgress(json: string): void {
     if (json) {
-      const { timing, verdict, state } = readProgress(JSON.parse(json), "the progress");
+      const { timing, verdict, comparison, other, state } = readProgress(JSON.parse(json), "the progress");
       this.timingState = state;
-      this.times = new Times(Object.assign(this.report, { timing, verdict }), this.links);
+      Object.assign(this.report, this.isOther ? other : { timing, verdict }, comparison && { comparison });
+      this.times = new Times(this.report, this.links);
     }
     this.updated.emit();
   }

@@ -17,6 +17,7 @@ export class Viewer {
   explorer: Explorer | null = null;
   private latest: unknown;
   private packed = "";
+  private progress = "";
   private channelName = "";
   private stopWatching = registry().added.connect((name) => name === this.channelName && this.connect());
 
@@ -39,7 +40,7 @@ export class Viewer {
         if (data !== this.latest) return;
         this.present(report, output.progress);
       } else this.explorer.model.takeProgress(output.progress);
-      this.packed = output.packed;
+      [this.packed, this.progress] = [output.packed, output.progress];
       this.channelName = channelName ?? output.channel;
       this.connect();
     } catch (error) {
@@ -60,13 +61,20 @@ export class Viewer {
     this.explorer?.model.connect(null);
   }
 
-  private present(report: Report, progress: string): void {
+  /** A report on both engines is shown one engine at a time, with the same panes open. */
+  private present(report: Report, progress: string, ofOther = false): void {
     const before = this.explorer;
     before?.model.connect(null);
-    const model = new Model(report, this.host);
+    const other = report.other && { ...report.other, other: null, comparison: report.comparison };
+    const model = new Model(ofOther && other ? other : report, this.host, ofOther);
     model.takeProgress(progress);
-    this.explorer = new Explorer(model);
-    if (before?.touched) this.explorer.restore(before.sideBySide, before.board.open);
+    const switchEngine = () => {
+      this.present(report, this.progress, !ofOther);
+      this.connect();
+      this.explorer?.focusOnEngines();
+    };
+    this.explorer = new Explorer(model, other ? switchEngine : undefined);
+    if (before?.touched) this.explorer.takeOver(before);
     this.mount(this.explorer.element);
     model.links.prepare();
     this.shown.emit(this.explorer);

@@ -91,7 +91,7 @@ def test_scripts_as_people_save_them(in_process, capsys, source):
     ("flags", "message"),
     [
         (["--mode", "quick"], "max-autotune"),
-        (["--engine", "both"], "cannot be explored yet"),
+        (["--engine", "jax"], "lab, torch, both"),
         (["-o", "report.txt"], ".json or .html"),
         (["-o", "missing/report.json"], "no such folder"),
     ],

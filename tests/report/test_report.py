@@ -87,7 +87,7 @@ def test_report_of_runs_nothing_and_holds_no_inputs():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: lab.explain(trig, engine="torch"), "cannot be explored yet"),
+        (lambda: lab.explain(trig, engine="torch", options={"fast": 1}), "option fast"),
         (lambda: lab.explain(trig, engine="jax"), "valid engines are: lab"),
         (lambda: lab.explain(trig, target="sm_1"), "sm_90"),
         (lambda: lab.explain(trig, fast=True), "fullgraph"),

@@ -127,7 +127,9 @@ export class BreaksPane implements Pane {
     ]);
     return [
       h("div", "cl-code cl-diff", ...side(fix.before, "−", "cl-removed"), ...side(fix.after, "+", "cl-added")),
-      h("div", "cl-actions", verify, paragraph(`${fix.caveat} Verify runs your code again, on copies.`, "cl-muted")),
+      this.model.report.engine === "lab"
+        ? h("div", "cl-actions", verify, paragraph(`${fix.caveat} Verify runs your code again, on copies.`, "cl-muted"))
+        : paragraph(fix.caveat, "cl-muted"),
       status,
     ];
   }
@@ -153,20 +155,25 @@ export class BreaksPane implements Pane {
   }
 }
 
+/** Each way that the run took through the code, then whatever was compiled before and did not run this time. */
 function stopsOf(report: Report): Stop[] {
   const stops: Stop[] = [];
   const placed = new Set<number>();
-  const place = (index: number | null) => {
+  const place = (index: number | null, again = false) => {
     const stop = index === null ? undefined : report.breaks[index];
-    if (index === null || !stop || placed.has(index)) return;
+    if (index === null || !stop || (placed.has(index) && !again)) return;
     placed.add(index);
     stops.push({ kind: "break", index, stop });
   };
-  report.segments.forEach((segment, index) => {
+  const ran = new Set(report.order);
+  for (const index of [...report.order, ...[...report.segments.keys()].filter((at) => !ran.has(at))]) {
+    const segment = report.segments[index];
+    // torch.compile gives each caller of a function that breaks a frame of its own, which says nothing new.
+    if (!segment || (report.engine === "torch" && !segment.graph)) continue;
     place(segment.resumes);
     stops.push({ kind: "segment", index, segment });
-    place(segment.ends_in);
-  });
+    place(segment.ends_in, ran.has(index));
+  }
   report.breaks.forEach((_, index) => place(index));
   return stops;
 }
@@ -178,5 +185,8 @@ function costOf(report: Report, index: number, stop: Break): string {
   const returns = `It was reached ${plural(stop.count, "time")}. Each time, Python takes over`;
   const checks = guards ? `, then checks ${plural(guards, "more guard")}` : "";
   const split = graphs ? ` It adds ${plural(graphs, "graph")}, and nothing is fused across it.` : "";
-  return `${returns}${checks}.${split}`;
+  const each = duration((stop.seconds * 1e6) / Math.max(stop.count, 1));
+  const inAll = stop.count > 1 ? `, and ${duration(stop.seconds * 1e6)} in all` : "";
+  const time = stop.seconds > 0 ? ` That took ${each}${stop.count > 1 ? " a time" : ""}${inAll}.` : "";
+  return `${returns}${checks}.${time}${split}`;
 }

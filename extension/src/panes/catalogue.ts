@@ -3,6 +3,7 @@
 import { type Model } from "../model";
 import { BreaksPane } from "./breaks";
 import { CodePane } from "./code";
+import { comparePane } from "./compare";
 import { detailsPane } from "./details";
 import { KernelPane } from "./kernels";
 import { type PaneKind } from "./pane";
@@ -52,6 +53,14 @@ export function catalogue(model: Model): PaneKind[] {
       title: "Passes",
       summary: "What each pass did. Lines that it consumed (−) stand above those that it made from them (+).",
       build: () => passesPane(model),
+    },
+    {
+      name: "compare",
+      title: model.report.comparison?.kind === "engines" ? "The two engines" : "What changed",
+      summary:
+        "Times are of the graphs alone, replayed, for one call or iteration. " +
+        "A kernel is listed at each line that it computes, and its time is split evenly among them.",
+      build: () => comparePane(model),
     },
     {
       name: "details",

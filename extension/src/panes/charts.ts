@@ -9,9 +9,9 @@ const [WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN] = [340, 170, 52, 30, 10];
 
 type Scale = (value: number) => number;
 
-/** Each kernel's arithmetic rate against its operations per byte, under the roof that bandwidth sets. */
+/** Each kernel's arithmetic rate against its operations per byte, under the roofs that bandwidth and arithmetic set. */
 export function roofline({ times, report }: Model): Child {
-  const peak = report.timing.peak_bandwidth;
+  const { peak_bandwidth: peak, peak_arithmetic: ceiling, arithmetic_type: type } = report.timing;
   const points = times.costs.flatMap(({ name, steps, share }) => {
     const total = (field: "flops" | "bytes" | "median_us") => sum(steps.map((step) => step[field]));
     const [intensity, rate] = [total("flops") / total("bytes"), (total("flops") / total("median_us")) * 1e6];
@@ -19,12 +19,15 @@ export function roofline({ times, report }: Model): Child {
     return intensity > 0 && Number.isFinite(intensity * rate) ? [{ name, share, intensity, rate, isKernel }] : [];
   });
   if (!points.length || !(peak > 0)) return null;
-  const across = decades(points.map((point) => point.intensity));
+  const across = decades([...points.map((point) => point.intensity), ...(ceiling > 0 ? [ceiling / peak] : [])]);
   const [least = 1, most = 1] = [across[0], across.at(-1)];
-  const roofs = points.filter((point) => point.isKernel).map((point) => point.intensity * peak);
-  const up = decades([...points.map((point) => point.rate), ...roofs, least * peak]);
+  const roofs = points
+    .filter((point) => point.isKernel)
+    .map((point) => Math.min(point.intensity * peak, ceiling || Infinity));
+  const up = decades([...points.map((point) => point.rate), ...roofs, least * peak, ceiling || least * peak]);
   const [x, y] = [logScale(across, LEFT, WIDTH - MARGIN), logScale(up, HEIGHT - BOTTOM, MARGIN)];
-  const end = Math.min(most, (up.at(-1) ?? 1) / peak);
+  const end = Math.min(most, (ceiling || (up.at(-1) ?? 1)) / peak);
+  const flat = ceiling > 0 ? `H${x(most)}` : "";
   const marks = points.map(({ name, share, intensity, rate, isKernel }) =>
     svg(
       "circle",
@@ -37,10 +40,11 @@ export function roofline({ times, report }: Model): Child {
     "operations per byte",
     across.map((value) => [x(value), `${value}`]),
     up.map((value) => [y(value), `${operations(value)}/s`]),
-    svg("path", { class: "cl-roof", d: `M${x(least)} ${y(least * peak)}L${x(end)} ${y(end * peak)}` }),
+    svg("path", { class: "cl-roof", d: `M${x(least)} ${y(least * peak)}L${x(end)} ${y(end * peak)}${flat}` }),
     ...marks,
   );
-  const key = "Dashes: the limit that memory sets. Dots: kernels. Rings: library calls.";
+  const limits = ceiling > 0 ? `memory's limit, then a ${type} matrix product's` : "the limit that memory sets";
+  const key = `Dashes: ${limits}. Dots: kernels. Rings: library calls.`;
   return section("Roofline", chart, paragraph(key, "cl-muted"));
 }
 

@@ -75,9 +75,9 @@ function shares(times: [string, number][]): Child[] {
   return entries.length ? [facts(entries)] : [];
 }
 
-function bytesMoved({ segments, timing }: Report): Child[] {
+function bytesMoved({ engine, segments, timing }: Report): Child[] {
   const kernels = timing.measurements.filter((step) => step.kind === "kernel");
-  if (!kernels.length || timing.measurements.length < timing.expected) return [];
+  if (engine !== "lab" || !kernels.length || timing.measurements.length < timing.expected) return [];
   const timed = [...new Set(kernels.map((step) => step.segment))].flatMap((index) => segments[index]?.graph ?? []);
   const after = sum(kernels.map((step) => step.bytes));
   const before = after + sum(timed.flatMap((graph) => graph.decisions.map((decision) => decision.bytes_saved)));

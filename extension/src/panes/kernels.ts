@@ -22,6 +22,7 @@ export class KernelPane extends CodePane {
       this.level = h("select", attributes, h("option", { value: "" }, "Source"), ...options);
     }
     this.tools.unshift(this.level);
+    if (model.report.engine !== "lab") return; // Only our own kernels can be built and run apart from their graph.
     this.tools.push(
       iconButton("edit", "Edit this kernel and try it", () => this.edit()),
       iconButton("download", "Download this kernel as a script", () => void this.save()),

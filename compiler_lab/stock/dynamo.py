@@ -1,0 +1,119 @@
+"""Dynamo's breaks, guards and recompiles, from its own objects and messages to the words of a report."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from compiler_lab.capture import breaks
+from compiler_lab.capture.history import Break
+from compiler_lab.ir.origin import Span
+from compiler_lab.report.fx_listing import type_text
+from compiler_lab.stock.graphs import spans
+
+_PLAIN = (  # For the commonest breaks. Any other keeps Dynamo's own explanation and first hint.
+    (
+        r"Data-dependent branching",
+        "This branch depends on tensor values, which are unknown during capture.",
+        breaks.USE_WHERE,
+    ),
+    (
+        r"Tensor\.item\(\)",
+        "Tensor.item() reads a value that is unknown during capture.",
+        "Keep the value as a tensor, or set torch._dynamo.config.capture_scalar_outputs = True.",
+    ),
+    (
+        r"builtin operator `?print",
+        "print has an effect that a graph cannot hold.",
+        "Print after the compiled function has returned.",
+    ),
+    (
+        r"graph_break\b",
+        "The program asks for a graph break here.",
+        "Remove the call to graph_break.",
+    ),
+    (
+        r"Tensor\.backward\(\)",
+        "Dynamo does not trace Tensor.backward(). The backward is still compiled, by AOTAutograd.",
+        "Call backward() outside the compiled function.",
+    ),
+)
+_SKIPS = {
+    "loop": " It is in a loop, so Dynamo runs all of the function eagerly.",
+    "other": " Dynamo cannot resume here, so it runs all of the function eagerly.",
+}
+
+
+def read_break(translator: Any, error: Any) -> Break:
+    """`translator` is the frame that Dynamo was interpreting, and `error` the exception that stopped it."""
+    cause = error
+    while hasattr(cause.__cause__, "real_stack"):  # "A break in a loop" is raised from the break itself.
+        cause = cause.__cause__
+    code, instruction = translator.f_code, translator.current_instruction
+    here = [(code.co_filename, translator.lineno, code.co_name)]
+    stack = spans([(frame.filename, frame.lineno, frame.name) for frame in cause.real_stack or ()] or here)
+    reason, hint = in_plain_words(str(getattr(cause, "msg", cause)))
+    if getattr(error, "skip_frame", False):
+        reason += _SKIPS["loop" if "loop" in error.gb_type else "other"]
+    place = breaks.users_span(stack)
+    return Break(place.filename, place.line, reason, hint, stack, instruction.opname, dict(_tensors(translator)))
+
+
+def is_same_break(a: Break, b: Break) -> bool:
+    """Dynamo meets a break in a callee once for each caller, and once more as it compiles the callee alone."""
+    return _where(a.stack[-1]) == _where(b.stack[-1]) and _cause(a) == _cause(b) and _is_part(b.stack, a.stack)
+
+
+def _where(span: Span) -> tuple[str, int]:
+    return span.filename, span.line
+
+
+def _cause(stop: Break) -> str:
+    return stop.reason.removesuffix(_SKIPS["loop"]).removesuffix(_SKIPS["other"])
+
+
+def _is_part(inner: tuple[Span, ...], outer: tuple[Span, ...]) -> bool:
+    is_tail = list(map(_where, outer[-len(inner) :])) == list(map(_where, inner))
+    return is_tail or _where(breaks.users_span(inner)) == _where(breaks.users_span(outer))
+
+
+def in_plain_words(message: str) -> tuple[str, str]:
+    kind = message.strip().partition("\n")[0]
+    explanation, hint = (_field(name, message) for name in ("Explanation", "Hint"))
+    for pattern, reason, remedy in _PLAIN:
+        if re.search(pattern, f"{kind} {explanation}"):
+            return reason, remedy
+    return f"{kind.rstrip('.')}. {explanation}".strip(), hint
+
+
+def _field(name: str, message: str) -> str:
+    found = re.search(rf"^ *{name}: (.*)$", message, re.MULTILINE)
+    return re.sub(r" at 0x[0-9a-f]+", "", found[1]).strip() if found else ""
+
+
+def _tensors(translator: Any) -> Iterator[tuple[str, str]]:
+    """Asking a variable that Dynamo has not read yet for its value would add a guard, so those are left out."""
+    for name, variable in translator.symbolic_locals.items():
+        if type(variable).__name__ == "LazyVariableTracker":
+            variable = variable.unwrap()
+        if type(variable).__name__ == "TensorVariable" and name.isidentifier() and not name.startswith("___"):
+            yield name, type_text(variable.proxy.node.meta.get("example_value"))
+
+
+def read_guards(manager: Any) -> list[str]:
+    """The leaves of the guard tree, without the comments that follow each."""
+    leaves = re.findall(r"^[| ]*\+- ([A-Z_0-9]+): (.*)$", str(manager), re.MULTILINE)
+    return [f"{kind}: {_short(re.split(r'  +# |, type=<| against ', check)[0])}" for kind, check in leaves]
+
+
+def read_recompile(reasons: list[str]) -> str:
+    """The guard that failed in the entry that was tried first."""
+    first = reasons[0].strip().partition("\n")[0] if reasons else "PyTorch gives no reason."
+    return _short(re.sub(r"^\d+/\d+(_\d+)?: |  +# .*", "", first))
+
+
+def _short(check: str) -> str:
+    """Dynamo reaches a module through a global of its own, and checks identity by address."""
+    check = re.sub(r"G\['__import_(\w+)'\]", lambda found: found[1].replace("_dot_", "."), check)
+    return re.sub(r", \d{12,}\)", ", …)", check).strip()

@@ -1,0 +1,168 @@
+"""Timing a graph that `torch.compile` compiled, by calling it again on copies of what it writes.
+
+To time its steps, the calling code is swapped for a while for the same code with a clock around each:
+
+    cpp_fused_cos_0(x, buf0)       --->      clock.start(); cpp_fused_cos_0(x, buf0); clock.stop(3)
+
+So each step runs once in a pass, in its place and on its real operands.
+"""
+
+from __future__ import annotations
+
+import ast
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from compiler_lab.autograd.modes import Modes
+from compiler_lab.ir.boundary import copy_with_strides
+from compiler_lab.report.agreement import difference
+from compiler_lab.report.replay import ForeignGraph, device_of
+from compiler_lab.stock.inductor import Step, calling_functions
+from compiler_lab.timing import Timing
+from compiler_lab.timing.clock import Laps, sample, summarise
+from compiler_lab.timing.replay import forward_and_backward, generators_kept
+
+_FEWEST_PASSES, _MOST_PASSES, _SECONDS = 3, 15, 0.1
+_CLOCK = "__compiler_lab_clock__"
+
+
+@dataclass
+class Generated:
+    """One file of Inductor's, for a forward or a backward."""
+
+    module: ModuleType
+    text: str
+    steps: list[Step]
+
+
+@dataclass
+class StockGraph(ForeignGraph):
+    eager: Callable[..., Any] | None = None
+    files: list[Generated] = field(default_factory=list)
+    has_backward: bool = False  # One that has been compiled. Replaying must not compile another.
+    modes: Modes | None = None  # At its first call.
+    written: set[int] = field(default_factory=set)
+
+    def first_call(self, inputs: Sequence[Any]) -> Any:
+        """Run it, and see which inputs it writes to."""
+        self.modes, before = Modes.current(), _versions(inputs)
+        try:
+            return self.run(*inputs)
+        finally:
+            self.written = {at for at, version in _versions(inputs).items() if version != before[at]}
+
+    @property
+    def steps(self) -> int:
+        return sum(bool(step.line) for file in self.files for step in file.steps)
+
+    def measure(self, inputs: Sequence[Any]) -> Iterator[Timing | None]:
+        assert self.eager is not None
+        device, copies = device_of(inputs), self._copies(inputs)
+        times: defaultdict[str, list[float]] = defaultdict(list)
+        started = time.perf_counter()
+        for done in range(_MOST_PASSES if self.steps else 0):
+            if done >= _FEWEST_PASSES and time.perf_counter() - started > _SECONDS:
+                break
+            laps = Laps(device)
+            with self._replaying(device), ExitStack() as clocks:
+                for file in self.files:
+                    clocks.enter_context(_with_clock(file, laps))
+                self._action(self.run, copies)()
+            for id_, microseconds in laps.read():
+                times[id_].append(microseconds)
+            yield None
+        steps = [step for file in self.files for step in file.steps]
+        for step in (step for step in steps if step.id in times):
+            kind: Any = "kernel" if step.generated else "library"
+            yield Timing(step.id, step.name, kind, *summarise(times[step.id]), step.bytes)
+        for name, run in (("compiled", self.run), ("eager", self.eager)):
+            with self._replaying(device):
+                median, spread = sample(self._action(run, copies), device, cold=False)
+            yield Timing(name, name, "graph", median, spread, sum(s.bytes for s in steps) if name == "compiled" else 0)
+
+    def disagreement(self, inputs: Sequence[Any]) -> str | None:
+        results = []
+        for run in (self.run, self.eager):
+            assert run is not None
+            copies = self._copies(inputs)
+            with self._replaying(device_of(inputs)):
+                outputs = list(run(*self._writable(copies)))
+            results.append({"output": outputs, "written input": [copies[at] for at in sorted(self.written)]})
+        return difference(results[0], results[1])
+
+    def _action(self, run: Callable[..., Any], copies: list[Any]) -> Callable[[], Any]:
+        if self.has_backward:
+            return partial(forward_and_backward, run, copies, self._non_leaves(copies))
+        return partial(run, *self._writable(copies))
+
+    def _non_leaves(self, copies: list[Any]) -> list[int]:
+        """Autograd lets nobody write to a leaf, unless gradients are off, as in an optimizer's step."""
+        grad = self.modes is not None and self.modes.grad
+        return [at for at in self.written if grad and copies[at].requires_grad]
+
+    def _writable(self, copies: list[Any]) -> list[Any]:
+        non_leaves = self._non_leaves(copies)
+        return [value.clone() if at in non_leaves else value for at, value in enumerate(copies)]
+
+    def _copies(self, inputs: Sequence[Any]) -> list[Any]:
+        """Batch normalisation writes to its statistics unannounced, so only untouched parameters are not copied."""
+        copies = list(inputs)
+        for at, value in enumerate(inputs):
+            if isinstance(value, torch.Tensor) and (at in self.written or not isinstance(value, torch.nn.Parameter)):
+                plain = value.layout == torch.strided and not value.is_nested
+                copied = copy_with_strides(value.detach(), value.stride()) if plain else value.detach().clone()
+                copies[at] = copied.requires_grad_(value.requires_grad)
+        return copies
+
+    @contextmanager
+    def _replaying(self, device: torch.device) -> Iterator[None]:
+        assert self.modes is not None
+        with generators_kept(device), self.modes.restored():
+            yield
+
+
+def _versions(inputs: Sequence[Any]) -> dict[int, int]:
+    tensors = ((at, value) for at, value in enumerate(inputs) if isinstance(value, torch.Tensor))
+    return {at: tensor._version for at, tensor in tensors if not tensor.is_inference()}
+
+
+@contextmanager
+def _with_clock(file: Generated, laps: Laps) -> Iterator[None]:
+    namespace = vars(file.module)
+    if f"{_CLOCK}code" not in namespace:
+        namespace[f"{_CLOCK}code"] = _clocked_code(file)
+    methods = (value for cls in list(namespace.values()) if isinstance(cls, type) for value in vars(cls).values())
+    functions = [f for f in (*namespace.values(), *methods) if type(f) is FunctionType and f.__globals__ is namespace]
+    originals = {function: function.__code__ for function in functions}
+    namespace[_CLOCK] = laps
+    try:
+        for function in functions:
+            function.__code__ = namespace[f"{_CLOCK}code"].get(function.__name__, function.__code__)
+        yield
+    finally:
+        del namespace[_CLOCK]
+        for function, code in originals.items():
+            function.__code__ = code
+
+
+def _clocked_code(file: Generated) -> dict[str, CodeType]:
+    at = {step.line: step.id for step in file.steps}
+
+    class Clocking(ast.NodeTransformer):
+        def visit(self, node: ast.AST) -> Any:
+            if not isinstance(node, ast.Expr | ast.Assign) or node.lineno not in at:
+                return self.generic_visit(node)
+            start, stop = ast.parse(f"{_CLOCK}.start(); {_CLOCK}.stop({at.pop(node.lineno)!r})").body
+            return [start, node, stop]
+
+    functions = [Clocking().visit(function) for function in calling_functions(ast.parse(file.text))]
+    module = compile(ast.Module(functions, []), file.module.__file__ or "<inductor>", "exec", dont_inherit=True)
+    return {code.co_name: code for code in module.co_consts if isinstance(code, CodeType)}

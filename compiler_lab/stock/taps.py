@@ -1,0 +1,333 @@
+"""Where we listen inside Dynamo, AOTAutograd and Inductor.
+
+A tap stands in for one private function while a session is open, calls it, and writes down what went by. A fault in
+the writing never reaches the compiler: it becomes an error in the report.
+"""
+
+from __future__ import annotations
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch._dynamo import exc
+from torch._dynamo.types import ConvertFrameReturn
+from torch._guards import CompileContext
+
+from compiler_lab.capture.history import Recompile, Segment
+from compiler_lab.stock import dynamo, inductor
+from compiler_lab.stock.frames import Frame
+from compiler_lab.stock.graphs import resumed_at
+from compiler_lab.stock.isolation import root_of
+from compiler_lab.stock.replay import Generated, StockGraph
+from compiler_lab.stock.session import Session
+
+# Dynamo warns of some breaks, once in a process. The report lists them, and a cell prints what it would without us.
+_TALKATIVE = ("torch._dynamo.variables.tensor", "torch._dynamo.convert_frame", "torch.utils.cpp_extension")
+_GRAPHS = {  # What the structured log calls a graph: its stage, its heading, and the variable that holds it.
+    "aot_inference_graph": ("aten", "", "fw_module"),
+    "aot_joint_graph": ("aten", "", "fx_g"),
+    "aot_forward_graph": ("partition", "Forward", "fw_module"),
+    "aot_backward_graph": ("partition", "Backward", "bw_module"),
+}
+
+
+@contextmanager
+def listening(session: Session) -> Iterator[None]:
+    with ExitStack() as undo:
+        for what, (module, path, tap) in TAPS.items():
+            try:
+                owner: Any = import_module(module)
+                *owners, name = path.split(".")
+                for part in owners:
+                    owner = getattr(owner, part)
+                original = vars(owner)[name]
+            except (ImportError, AttributeError, KeyError):
+                session.missing.add(what)
+                session.history.note(f"Unavailable: torch {torch.__version__} does not reveal {what}.")
+            else:
+                setattr(owner, name, _standing_in(session, original, tap))
+                undo.callback(setattr, owner, name, original)
+        log, handler = logging.getLogger("torch.__trace"), _StructuredLog(session)
+        log.addHandler(handler)
+        undo.callback(log.removeHandler, handler)
+        for name in _TALKATIVE if session.isolated else ():
+            logging.getLogger(name).addFilter(quiet := lambda record: record.levelno != logging.WARNING)
+            undo.callback(logging.getLogger(name).removeFilter, quiet)
+        yield
+
+
+def _standing_in(session: Session, original: Callable[..., Any], tap: Callable[..., Any]) -> Callable[..., Any]:
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        if Session.current() is not session:
+            return original(*args, **kwargs)
+        return tap(session, original, *args, **kwargs)
+
+    return stand_in
+
+
+@contextmanager
+def _writing(frame: Frame, what: str) -> Iterator[None]:
+    """The time that it takes is ours, and is not counted as the compiler's."""
+    started = time.perf_counter()
+    try:
+        yield
+    except Exception as error:
+        frame.history.fail(f"Compiler Lab could not read {what} from torch {torch.__version__}: {error!r}")
+    finally:
+        frame.since += time.perf_counter() - started
+
+
+def _frame(session: Session) -> Frame | None:
+    return session.by_id.get(str(CompileContext.current_compile_id()))
+
+
+def _local(name: str) -> Any:
+    """A variable of the nearest caller that has one of this name."""
+    frame: Any = sys._getframe(1)
+    for _ in range(12):
+        if frame := frame and frame.f_back:
+            variables = frame.f_code.co_varnames + frame.f_code.co_cellvars
+            if name in variables and name in frame.f_locals:
+                return frame.f_locals[name]
+    return None
+
+
+# Dynamo.
+
+
+def _compile_frame(session: Session, original: Any, code: CodeType, namespace: Any, *args: Any, **kwargs: Any) -> Any:
+    (history, ours), root = session.caller, root_of(code)
+    line = resumed_at(code.co_name)[1]
+    name = root.co_qualname if line is None else f"{root.co_qualname}, resumed at line {line}"
+    segment = Segment(name, code, code, [], calls=1)
+    if line is not None:
+        earlier = (other.segment.ends_in for other in reversed(history.frames) if other.root is root)
+        segment.resumes = next(filter(None, earlier), None)
+    frame, names = Frame(str(kwargs.get("compile_id")), history, segment, root, namespace, ours), set(namespace)
+    session.add(frame)
+    try:
+        result = original(code, namespace, *args, **kwargs)
+    except Exception as error:
+        is_fullgraph = len(args) > 4 and args[4] is True
+        if _record_failure(frame, error) and ours and not is_fullgraph:
+            return ConvertFrameReturn()  # The frame runs eagerly, so the user still gets their result.
+        raise
+    finally:
+        segment.seconds += frame.lap()
+        frame.installed = {name: namespace[name] for name in namespace.keys() - names}
+    with _writing(frame, "the guards"):
+        if guarded := result.guarded_code:
+            segment.rewritten, segment.guards = guarded.code, dynamo.read_guards(guarded.guard_manager)
+    return result
+
+
+def _record_failure(frame: Frame, error: Exception) -> bool:
+    """Whether it is a failure of the compiler's, and not its decision to leave the frame to Python."""
+    name, text = frame.segment.name, str(error).partition("Set TORCHDYNAMO_VERBOSE")[0].strip()
+    if not isinstance(error, exc.Unsupported | exc.UserError):
+        frame.history.fail(f"torch.compile failed on {name}: {type(error).__name__}: {text}")
+        return True
+    if not frame.segment.ends_in:
+        frame.history.note(f"Dynamo ran {name} eagerly. {dynamo.in_plain_words(text)[0]}")
+    return False
+
+
+def _break(session: Session, original: Any, translator: Any, *args: Any, **kwargs: Any) -> Any:
+    error = kwargs.get("exc") or args[-1]
+    if (frame := _frame(session)) and not getattr(error, "logged", False):
+        with _writing(frame, "a graph break"):
+            stop, breaks = dynamo.read_break(translator, error), frame.history.breaks
+            known = next((known for known in breaks if dynamo.is_same_break(known, stop)), None)
+            if known is None:
+                breaks.append(stop)
+            elif len(stop.stack) == 1:  # Only now is Dynamo in the frame that breaks, and not at a call of it.
+                known.instruction, known.live = stop.instruction, stop.live
+                known.reason = max(known.reason, stop.reason, key=len)
+            frame.segment.ends_in = known or stop
+    return original(translator, *args, **kwargs)
+
+
+def _recompile(session: Session, original: Any, *args: Any, **kwargs: Any) -> Any:
+    reasons = original(*args, **kwargs)
+    if (frame := _frame(session)) and frame.recompile is None:
+        with _writing(frame, "a recompile"):
+            code, reason = frame.segment.original, dynamo.read_recompile(reasons)
+            frame.recompile = Recompile(frame.root.co_name, code.co_filename, code.co_firstlineno, reason)
+            frame.history.recompiles.append(frame.recompile)
+    return reasons
+
+
+def _back_end(session: Session, original: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    if (frame := _frame(session)) is None:
+        return original(output, module, *args, **kwargs)
+    segment, graph = frame.segment, StockGraph(module.forward)
+    segment.compiled, segment.calls = graph, 0
+    with _writing(frame, "the FX graph"):
+        segment.fx = frame.lineage.snapshot(module, session.standing_for)
+        graph.eager = segment.fx.forward
+        inlined = (code for code in output.tracing_context.traced_code if root_of(code) is not frame.root)
+        segment.inlined = [code for code in dict.fromkeys(inlined) if "_dynamo" not in Path(code.co_filename).parts]
+    segment.seconds += frame.lap()
+    back_end = getattr(output.compiler_fn, "__name__", None) or getattr(output.compiler_fn, "compiler_name", "")
+    try:
+        graph.run = original(output, module, *args, **kwargs)
+    except BaseException:
+        _mark_the_rest(frame, session, "torch.compile failed before this stage.")
+        raise
+    _mark_the_rest(frame, session, "this back end has no such stage, or does not reveal it.")
+    if "cudagraphs" in str(back_end) or (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        _forbid_replay(frame)
+    return _counted(frame, graph)
+
+
+def _mark_the_rest(frame: Frame, session: Session, why: str) -> None:
+    if session.missing:
+        why = f"torch {torch.__version__} does not reveal it."
+    for stage in ("aten", "prims", "fuse", "plan"):
+        frame.mark_unavailable(stage, why)
+
+
+def _forbid_replay(frame: Frame) -> None:
+    """It would overwrite the results of a CUDA graph, or leave the other processes waiting in a collective."""
+    assert isinstance(frame.segment.compiled, StockGraph)
+    frame.segment.compiled.replays = False
+    frame.history.note("Under torch.compile, a CUDA graph or a graph of a distributed job is not replayed to time it.")
+
+
+def _counted(frame: Frame, graph: StockGraph) -> Callable[..., Any]:
+    """Under `watch` this stays in the user's cache, so it holds the segment only, and does nothing more afterwards."""
+    segment, history = frame.segment, frame.history
+
+    def run(*inputs: Any) -> Any:
+        if Session.current() is None or not history.keep_inputs:
+            return graph.run(*inputs)
+        segment.calls, segment.inputs = segment.calls + 1, inputs
+        started = time.perf_counter()
+        try:
+            return graph.run(*inputs) if graph.modes else graph.first_call(inputs)
+        finally:
+            history.in_graphs += time.perf_counter() - started
+
+    return run
+
+
+# AOTAutograd.
+
+
+class _StructuredLog(logging.Handler):
+    """The log has each graph as text only. The graph itself is a variable of the function that logs it."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+
+    def emit(self, record: logging.LogRecord) -> None:
+        metadata = getattr(record, "metadata", None) or {"": None}
+        kind = next(iter(metadata))
+        name = metadata[kind].get("name") if kind == "artifact" else kind
+        frame = _frame(self._session) if Session.current() is self._session else None
+        if frame is None or frame.segment.compiled is None:
+            return
+        if name == "fx_graph_runnable" and frame.segment.guards:  # A backward begins to compile, long after its frame.
+            frame.lap()
+        elif name in _GRAPHS:
+            stage, heading, variable = _GRAPHS[name]
+            if isinstance(module := _local(variable), torch.fx.GraphModule):
+                seconds = frame.lap()
+                with _writing(frame, "AOTAutograd's graph"):
+                    frame.add_stage(stage, frame.lineage.listing(stage, module, heading), seconds)
+
+
+# Dynamo is still watching for frames when a backward logs, and would compile the handler.
+eval_frame.set_code_exec_strategy(
+    _StructuredLog.emit.__code__, eval_frame._FrameExecStrategy(*[eval_frame._FrameAction.SKIP] * 2)
+)
+
+
+# Inductor.
+
+
+def _generate(session: Session, original: Any, lowering: Any, *args: Any, **kwargs: Any) -> Any:
+    frame = _frame(session)
+    if frame is None or not isinstance(graph := frame.segment.compiled, StockGraph) or frame.is_generating:
+        return original(lowering, *args, **kwargs)
+    backward, seconds = lowering.is_backward, frame.lap()
+    with _writing(frame, "the lowered graph"):
+        listing = frame.lineage.listing("backward_" * backward + "prims", lowering.module)
+        frame.add_stage("prims", listing, seconds, backward)
+    frame.steps, frame.refusals, frame.is_generating = [], {}, True
+    try:
+        module = original(lowering, *args, **kwargs)
+    except Exception as error:
+        if frame.steps:
+            frame.add_stage("fuse", inductor.fusion_listing(frame.steps, frame.lineage), 0.0, backward)
+        if frame.segment.guards:  # Its frame is long finished, so nothing else will hear of this.
+            frame.history.fail(f"torch.compile failed on a backward: {type(error).__name__}: {error}")
+        raise
+    finally:
+        frame.is_generating = False
+    seconds = frame.lap()
+    with _writing(frame, "Inductor's kernels"):
+        _record_output(frame, graph, module, backward, seconds)
+    if torch._inductor.config.triton.cudagraphs and "cuda" in lowering.device_types:
+        _forbid_replay(frame)
+    return module
+
+
+def _record_output(frame: Frame, graph: StockGraph, module: Any, backward: bool, seconds: float) -> None:
+    steps, text = frame.steps, Path(module.__file__).read_text(encoding="utf-8")
+    output = inductor.Output(text, steps, frame.lineage)
+    if steps or not output.has_kernels:
+        frame.add_stage("fuse", inductor.fusion_listing(steps, frame.lineage), 0.0, backward)
+    frame.add_stage("plan", output.listing(), seconds, backward)
+    on_gpu = torch.cuda.is_initialized() and torch.version.cuda
+    target = "sm_{}{}".format(*torch.cuda.get_device_capability()) if on_gpu else "gpu"
+    graph.kernels += output.kernels("backward" if backward else "forward", target)
+    graph.decisions += inductor.decisions(steps, frame.refusals)
+    graph.library_calls += (step.name for step in steps if not step.generated)
+    graph.files.append(Generated(module, text, steps))
+    graph.generated, graph.has_backward = True, graph.has_backward or backward
+
+
+def _step(session: Session, original: Any, wrapper: Any, name: str, debug_handle: int | None = None) -> Any:
+    """Inductor numbers its steps only while it tracks provenance, which a backward's own thread may not."""
+    from torch._inductor.virtualized import V
+
+    if (frame := _frame(session)) and frame.is_generating:
+        caller = sys._getframe(2).f_locals
+        with _writing(frame, "a fusion group"):
+            frame.numbered = debug_handle = frame.numbered + 1
+            work = caller["node_schedule"] if "node_schedule" in caller else caller["self"]
+            frame.steps.append(inductor.read_step(V.graph, debug_handle, name, work))
+    return original(wrapper, name, debug_handle)
+
+
+def _refusal(session: Session, original: Any, why: Any, reason: str, *args: Any) -> Any:
+    if frame := _frame(session):
+        with _writing(frame, "a refusal to fuse"):
+            frame.refusals[why.name1, why.name2] = reason % args if args else reason
+    return original(why, reason, *args)
+
+
+TAPS: dict[str, tuple[str, str, Callable[..., Any]]] = {
+    "the frames that it compiles": ("torch._dynamo.convert_frame", "_compile", _compile_frame),
+    "its graph breaks": ("torch._dynamo.symbolic_convert", "InstructionTranslatorBase.log_graph_break", _break),
+    "why it recompiles": ("torch._dynamo.convert_frame", "get_and_maybe_log_recompilation_reasons", _recompile),
+    "its FX graphs": ("torch._dynamo.output_graph", "OutputGraph.call_user_compiler", _back_end),
+    "its kernels": ("torch._inductor.graph", "GraphLowering.compile_to_module", _generate),
+    "its fusion groups": (
+        "torch._inductor.codegen.wrapper",
+        "PythonWrapperCodegen.write_provenance_debug_handle",
+        _step,
+    ),
+    "its refusals to fuse": ("torch._inductor.scheduler", "WhyNoFuse.__call__", _refusal),
+}
