@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import types
@@ -70,13 +71,15 @@ def compiled_module(module: nn.Module, program: Program) -> nn.Module:
     and a method such as `generate` that calls `self(...)` reaches the compiled code.
     """
     cls = type(module)
-    subclass = _classes.get(cls) or _classes.setdefault(cls, _subclass(cls))
-    face: Any = object.__new__(subclass)
+    return _attach(object.__new__(_classes.get(cls) or _classes.setdefault(cls, _subclass(cls))), module, program)
+
+
+def _attach(face: Any, module: nn.Module, program: Program) -> nn.Module:
     object.__setattr__(face, "__dict__", vars(module))
-    own = inspect.getattr_static(cls, "forward")  # Not one that is put on the instance later, which may wrap ours.
+    own = inspect.getattr_static(type(module), "forward")  # Not one put on the instance later, which may wrap ours.
     forward = types.MethodType(own, module) if type(own) is types.FunctionType else module.forward
     parts = {"__call__": compiled_function(module, program), "forward": compiled_function(forward, program)}
-    subclass._compiled.__set__(face, parts)  # type: ignore[attr-defined]
+    type(face)._compiled.__set__(face, parts)
     program.module = weakref.ref(face)
     return face  # type: ignore[no-any-return]
 
@@ -98,6 +101,13 @@ def _method(cls: type, name: str) -> Any:
     return _present_as(method, inspect.getattr_static(cls, name))
 
 
+def _as_plain(instance: Any, cls: type) -> nn.Module:
+    """An instance of the subclass that `compile` did not make, as one of the user's own class."""
+    plain: nn.Module = object.__new__(cls)
+    object.__setattr__(plain, "__dict__", vars(instance))
+    return plain
+
+
 def _subclass(cls: Any) -> type:
     def reduce(self: Any, protocol: Any) -> Any:
         """Copies and pickles hold the original, and compile it afresh."""
@@ -108,7 +118,21 @@ def _subclass(cls: Any) -> type:
             else (_compile_again, (original_of(self), program.options))
         )
 
+    def shallow(self: Any) -> nn.Module:
+        if (program := program_of(self)) is None:
+            return copy.copy(_as_plain(self, cls))
+        return _compile_again(copy.copy(original_of(self)), program.options)
+
+    def deep(self: Any, memo: dict[int, Any]) -> nn.Module:
+        """The copy exists before its contents do, since those may lead back to it."""
+        if (program := program_of(self)) is None:
+            return copy.deepcopy(_as_plain(self, cls), memo)
+        face = memo[id(self)] = object.__new__(type(self))
+        return _attach(face, copy.deepcopy(original_of(self), memo), Program(program.options, History()))
+
     body = {
+        "__copy__": shallow,
+        "__deepcopy__": deep,
         "__module__": cls.__module__,
         "__qualname__": cls.__qualname__,
         "__doc__": cls.__doc__,

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compiler_lab.capture import calls
+from compiler_lab.capture import calls, limits
 from compiler_lab.capture.ambient import Ambient
 from compiler_lab.capture.breaks import Unsupported, is_plumbing
 from compiler_lab.capture.frames import Frame, Site
@@ -36,10 +36,6 @@ from compiler_lab.proxy import Proxy
 if TYPE_CHECKING:
     from compiler_lab.capture.points import Point
 
-MOST_FRAMES = 150
-MOST_TURNS = 10_000  # Of the loops in one frame.
-MOST_INSTRUCTIONS = 3_000_000
-MOST_NODES = 30_000
 _EASILY_MADE = frozenset([tuple, list, dict, Proxy, torch.Size, super])
 SAVED_OFFSET = 3  # Stands for the offset that CPython keeps on the stack while it handles an exception.
 
@@ -143,9 +139,11 @@ class Interpreter:
                 OPERATIONS[waiting.op].finish(frames[-1], waiting, left.value)
 
     def enter(self, frame: Frame) -> None:
-        if len(self.frames) >= MOST_FRAMES:
+        if len(self.frames) >= limits.MOST_FRAMES:
             hint = "Write the recursion as a loop, or compile the function that does the work at each level."
-            raise Unsupported(f"Calls are nested more than {MOST_FRAMES} deep.", hint, "abandon")
+            raise Unsupported(f"Calls are nested more than the limit of {limits.MOST_FRAMES} deep.", hint, "abandon")
+        if limit := limits.passed(0, self.graph.count, self.executed):  # Recursion can pass it with no loop at all.
+            raise self._too_long(limit)
         self.frames.append(frame)
 
     def _unwind(self, raised: Raised, base: int) -> None:
@@ -203,17 +201,19 @@ class Interpreter:
         """Count a backward jump. Past the budget, hand the loop that has turned most back to CPython."""
         frame.turns += 1
         frame.first_turn = frame.first_turn or self.step
-        if frame.turns <= MOST_TURNS and self.executed <= MOST_INSTRUCTIONS and self.graph.count <= MOST_NODES:
-            return
+        if limit := limits.passed(frame.turns, self.graph.count, self.executed):
+            raise self._too_long(limit)
+
+    def _too_long(self, limit: str) -> Unsupported:
         busiest = max(self.frames, key=lambda frame: frame.turns)
-        reason = (
-            f"This loop is too long to unroll: the budget is {MOST_TURNS:,} iterations, "
-            f"{MOST_NODES:,} tensor operations or {MOST_INSTRUCTIONS:,} instructions."
-        )
+        if not busiest.turns:
+            hint = "Compile the functions that do the work, and leave the one that calls them to Python."
+            return Unsupported(f"This call is too long to inline: it passes {limit}.", hint, "abandon")
+        reason = f"This loop is too long to unroll: it passes {limit}."
         hint = "Compile the loop's body as a function, or replace the loop by operations on whole tensors."
         why = Unsupported(reason, hint, "break" if busiest.born else "eager", busiest.born or busiest.first_turn)
         why.stack = self.spans(self.frames.index(busiest) + 1)
-        raise why
+        return why
 
     # What handlers ask of the machine.
 

@@ -14,7 +14,7 @@ from compiler_lab.capture.calls import cell_source
 from compiler_lab.capture.decode import Decoded
 from compiler_lab.capture.frames import Frame, parameter_count
 from compiler_lab.capture.guards import Guards
-from compiler_lab.capture.history import Break, Segment
+from compiler_lab.capture.history import Break, Recompile, Segment
 from compiler_lab.capture.outside import VARIES
 from compiler_lab.capture.sources import Source
 from compiler_lab.capture.values import NULL, Unread
@@ -47,6 +47,7 @@ class Entry:
     segment: Segment
     guards: Guards
     inputs: list[Source]
+    leads_to: list[Point]
 
 
 @dataclass(eq=False)
@@ -59,6 +60,7 @@ class Point:
     resumes: Break | None = None
     entries: list[Entry] = field(default_factory=list)  # Newest first.
     finds_sizes: bool = True  # No longer, once what was assumed of sizes that depend on data has often been wrong.
+    redefinition: Recompile | None = None  # The latest time that code which it calls was replaced.
     closed: bool = False  # Nothing more is compiled from here.
     # A module that one of its own methods calls, as `generate` does, is about to see sequences of many lengths.
     is_driven: bool = False

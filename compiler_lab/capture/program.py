@@ -23,19 +23,27 @@ from compiler_lab.capture.guards import IS, Failure
 from compiler_lab.capture.history import Break, History, Recompile
 from compiler_lab.capture.hook import AS_IS, AS_IS_UNHOOKED
 from compiler_lab.capture.interpreter import Fault
+from compiler_lab.capture.limits import RECOMPILE_LIMIT, RESUME_LIMIT
 from compiler_lab.capture.outside import VARIES
-from compiler_lab.capture.points import Place, Point
+from compiler_lab.capture.points import Entry, Place, Point
 from compiler_lab.capture.segment import Passed, compile_segment
 from compiler_lab.capture.semantics import pytorch, registry, tensors, wrappers
 from compiler_lab.capture.transaction import RolledBack
 from compiler_lab.options import Options
 
-RECOMPILE_LIMIT = 8  # Segments from a function's start.
-RESUME_LIMIT = 32  # From a break. A loop over different layers passes through one such point for them all.
-
 _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _compiling = threading.RLock()
 _programs: weakref.WeakSet[Program] = weakref.WeakSet()
+
+
+def _unlock_in_child() -> None:
+    """A thread that was compiling when the process forked is not there to let go."""
+    global _compiling
+    _compiling = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 def reset() -> None:
@@ -146,12 +154,17 @@ class Program:
             return False
         try:
             with _compiling:
+                if any(entry.check(*state) is not None for entry in point.entries):
+                    return True  # Another thread has compiled it while this one waited.
+                if point.closed:
+                    return False
                 if (found := ambient.obstacle()) is not None:
                     reason = f"This runs under {found}, which must see each operator."
                     self._abandon(point, Unsupported(reason, "Call the compiled function outside it."))
                 elif self._may_compile(point, state):
                     point.is_driven |= point.is_start and self._is_called_by_its_module()
-                    point.entries.insert(0, compile_segment(self, point, state))
+                    # A new list, since other threads may be going through the old one.
+                    point.entries = [compile_segment(self, point, state), *point.entries]
                     return True
         except Passed as passed:
             raise passed.args[0] from None
@@ -174,16 +187,19 @@ class Program:
 
     def _may_compile(self, point: Point, state: Sequence[Any]) -> bool:
         """Record why the segments so far do not fit, and count that against the limit."""
-        if not point.entries:
+        if not (entries := point.entries):
             return True
-        failures = [entry.guards.first_failure(entry.inputs, state) for entry in point.entries]
+        failures = [entry.guards.first_failure(entry.inputs, state) for entry in entries]
         span = breaks.users_span(point.spans())
         nearest = max(filter(None, failures), key=lambda failure: failure.passed, default="its guards changed")
-        point.entries[:] = [
-            entry for entry, failure in zip(point.entries, failures, strict=True) if not _is_redefinition(failure)
-        ]
+        if stale := [entry for entry, failure in zip(entries, failures, strict=True) if _is_redefinition(failure)]:
+            self._forget(point, stale)
         if len(point.entries) < (limit := RECOMPILE_LIMIT if point.is_start else RESUME_LIMIT):
-            self.history.recompiles.append(Recompile(span.function, span.filename, span.line, str(nearest)))
+            recompile = Recompile(span.function, span.filename, span.line, str(nearest))
+            if stale:  # Like the segments that they made, earlier redefinitions are past history.
+                earlier, point.redefinition = point.redefinition, recompile
+                self.history.recompiles[:] = [known for known in self.history.recompiles if known is not earlier]
+            self.history.recompiles.append(recompile)
             return True
         point.closed = True
         self._warn(
@@ -192,6 +208,21 @@ class Program:
             "Pass what keeps changing as a tensor, or keep it fixed."
         )
         return False
+
+    def _forget(self, point: Point, stale: list[Entry]) -> None:
+        """Drop segments of code that has been redefined, and all that only their breaks lead to."""
+        point.entries = [entry for entry in point.entries if entry not in stale]
+        reached, pending = set[Point](), [start for start, _ in self.starts.values()] + [point]
+        while pending:
+            if (found := pending.pop()) not in reached:
+                reached.add(found)
+                pending += [following for entry in found.entries for following in entry.leads_to]
+        stale = stale + [entry for lost in self.points.values() if lost not in reached for entry in lost.entries]
+        self.points = {key: known for key, known in self.points.items() if known in reached}
+        history, dropped = self.history, {id(entry.segment) for entry in stale}
+        history.segments[:] = [segment for segment in history.segments if id(segment) not in dropped]
+        ended = {id(entry.segment.ends_in) for entry in stale} - {id(segment.ends_in) for segment in history.segments}
+        history.breaks[:] = [known for known in history.breaks if id(known) not in ended]
 
     # The record.
 

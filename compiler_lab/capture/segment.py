@@ -112,7 +112,7 @@ def _finish(
     segment.seconds = time.perf_counter() - started
     history.segments.append(segment)
     program.note(*vm.notes)
-    entry = Entry(check, function, segment, vm.guards, inputs)
+    entry = Entry(check, function, segment, vm.guards, inputs, [following for following, _ in rewriter.exits])
     return _under_locks(entry, point, list(vm.locks)) if vm.locks else entry
 
 

@@ -225,10 +225,15 @@ def _scan(x: Tensor, kind: str, dim: int) -> Tensor:
 def scan(x: Value, kind: str, dim: int) -> TensorType:
     """As `reduce` along one dimension, keeping every step."""
     _reduced(x, [dim])
+    assert x.shape[dim] != 1, "a scan of one element has no loop of its own, and would repeat in its neighbour's"
     return _like(x)
 
 
 # The same, adding no node where there is nothing to do.
+
+
+def scan_of(x: Value, kind: str, dim: int) -> Value:
+    return x if x.shape[dim] == 1 else scan(x, kind, dim)
 
 
 def broadcast_to(x: Value, shape: Shape) -> Value:

@@ -193,7 +193,7 @@ def test_redefinitions_do_not_count_towards_the_limit():
     for n in range(2 * RECOMPILE_LIMIT):
         exec(f"def helper(x): return x * {n}" if n % 2 else f"class Shift: by = {n}\ndef helper(x): return x", world)
         assert same(fast(ramp(2)), world["f"](ramp(2))) is None
-    assert len(graphs(fast)) == 2 * RECOMPILE_LIMIT
+    assert [segment.calls for segment in graphs(fast)] == [1]  # Only the latest is kept.
 
 
 def test_compiled_code_keeps_nothing_alive():

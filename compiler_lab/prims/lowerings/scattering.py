@@ -68,7 +68,7 @@ def _put_where(x: Value, dim: int, mask: Value, values: Value, accumulate: bool)
 def _turns(mask: Value) -> tuple[Value, Value]:
     """For a vector of truths: how many come before each true one, and how many there are."""
     ones = to(mask, torch.int64)
-    return s.scan(ones, "sum", 0) - 1, reduced(ones, "sum", [0])
+    return s.scan_of(ones, "sum", 0) - 1, reduced(ones, "sum", [0])
 
 
 @lowers(aten.masked_scatter)
@@ -191,7 +191,7 @@ def embedding_bag(
     s.check(e.eq(s.slice_of(offsets, 0, 0, 1), 0), "the first offset is not 0")
     starts = filled(0, TensorType((length + 1,), torch.int64, ids.device))
     starts = scattered(starts, [checked(offsets, length + 1)], filled(1, offsets.type), "sum")
-    bag = s.scan(s.slice_of(starts, 0, 0, length), "sum", 0) - 1
+    bag = s.scan_of(s.slice_of(starts, 0, 0, length), "sum", 0) - 1
     bag = e.where(e.ne(ids, padding_idx), bag, bags)  # One more bag takes all that is left out.
     rows = wide(s.gather(table, rows_at(table, 0, ids)[0]))
     rows = rows if weights is None else rows * along(wide(weights), 0, 2)

@@ -1,0 +1,118 @@
+"""Memory stays flat over many calls, many compiles and many runs of a cell."""
+
+import gc
+import sys
+
+import psutil
+import pytest
+import torch
+from IPython.utils.capture import capture_output
+
+import compiler_lab as lab
+from tests.endurance.support import Net, activation, graphs_that_ran
+from tests.notebook.conftest import notebook  # noqa: F401
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def growth(action, warm_up, count):
+    """In Python's allocations, in the process's resident bytes, and in the GPU's bytes."""
+
+    def after(times):
+        for _ in range(times):
+            action()
+        gc.collect()
+        on_gpu = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
+        return sys.getallocatedblocks(), psutil.Process().memory_info().rss, on_gpu
+
+    before = after(warm_up)
+    found = [now - then for now, then in zip(after(count), before, strict=True)]
+    print(f"After {count:,} more: {found[0]:+,} allocations, {found[1]:+,} resident bytes, {found[2]:+,} on the GPU")
+    return found
+
+
+def test_a_leak_is_seen():
+    kept = []
+    blocks, resident, _ = growth(lambda: kept.append(torch.ones(1 << 16)), 10, 1000)
+    assert blocks > 500 and resident > 64 << 20
+
+
+def with_a_break(x, log):
+    y = x.sin()
+    log[:] = [y]
+    return activation(y) if y.sum() > 0 else y.cos()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_100_000_calls(device):
+    fast, x, log = lab.compile(with_a_break), torch.rand(8, 8, device=device), [None]
+    blocks, resident, on_gpu = growth(lambda: fast(x, log), 1000, 100_000)
+    assert blocks < 200 and resident < 4 << 20 and on_gpu == 0
+    assert [segment.calls for segment in graphs_that_ran(fast)] == [101_000] * 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("steps", [1000, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_training_steps_free_their_memory_without_the_collector(device, steps):
+    fast, x = lab.compile(Net().to(device)), torch.randn(32, 8, device=device)
+
+    def step():
+        fast(x).sum().backward()
+        fast(x)  # Its backward never comes.
+
+    blocks, resident, on_gpu = growth(step, 200, steps)
+    assert blocks < 200 and resident < 4 << 20 and on_gpu == 0
+    gc.disable()
+    try:
+        for _ in range(100):
+            step()
+        assert gc.collect() < 100
+    finally:
+        gc.enable()
+    assert len(graphs_that_ran(fast)) == 1
+
+
+def test_calls_that_raise():
+    fast, x, index = lab.compile(lambda x, index: x.exp()[index]), torch.ones(4), torch.tensor([7])
+
+    def fail():
+        with pytest.raises(IndexError):
+            fast(x, index)
+
+    blocks, _, _ = growth(fail, 100, 2000)
+    assert blocks < 200
+
+
+def test_compiled_models_that_are_dropped():
+    def use_once():
+        fast = lab.compile(Net())
+        fast(torch.randn(4, 8)).sum().backward()
+        graphs_that_ran(fast)
+
+    blocks, _, _ = growth(use_once, 10, 30)
+    assert blocks < 30 * 20
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("runs", [12, pytest.param(500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("change", ["nothing", "a definition", "the cell"])
+def test_runs_of_a_cell(notebook, change, runs, device):  # noqa: F811
+    """IPython itself keeps each cell's text, so its own growth over the same cells is taken off."""
+    notebook.run(f"x = torch.randn(256, device={device!r})")
+    definition, numbers = "def f(x):\n    y = x.sin()\n    print(y.tolist()[0])\n    return y * 2\n", iter(range(10**6))
+    notebook.run(definition)
+
+    def run(magic):
+        if change == "a definition":
+            notebook.run(definition)
+        source = f"{magic}\ny = f(x).cos()  # {next(numbers) if change == 'the cell' else ''}"
+        with capture_output():
+            notebook.shell.run_cell(source, store_history=True, cell_id="the only cell").raise_error()
+
+    plain, _, _ = growth(lambda: run(""), 2, runs)
+    # The compiled code of the latest 32 distinct cells is kept.
+    magic, warm_up = "%%compile -o report --no-timing --target none", 34 if change == "the cell" else 4
+    blocks, resident, on_gpu = growth(lambda: run(magic), warm_up, runs)
+    report = notebook.names["report"]
+    assert len(report.graphs) == 2 and report.kernels and not report.errors and len(report.recompiles) <= 1
+    assert blocks - plain < 200 * runs and resident < (8 << 20) + runs * (48 << 10) and on_gpu == 0
