@@ -22,7 +22,7 @@ _BUILT_IN = {
     "cudagraphs": ("aten", "partition"),  # Eager's kernels, recorded and replayed.
 }
 _RENAMED = {"aot_cudagraphs": "cudagraphs"}
-_ALIASES = {"inductor": "lab", **_RENAMED}
+_ALIASES = {"inductor": "lab"}
 _registered: dict[str, Backend] = {}
 
 
@@ -48,7 +48,7 @@ def current_name(backend: str) -> str:
 
 
 def check_backend(backend: str | Backend) -> None:
-    if not callable(backend) and current_name(backend) not in _ALIASES:
+    if not callable(backend) and (backend := current_name(backend)) not in _ALIASES:
         require_known("back end", backend, list_backends())
 
 

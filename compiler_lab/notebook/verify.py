@@ -33,9 +33,10 @@ def verify(pieces: Sequence[Piece], stop: Break) -> str:
     functions = [piece.function, *functions_in(piece.history)]
     try:
         refuse_outside_effects(piece.history)
-        expected = _outcome(piece, piece.function, functions)
     except ValueError as why:
-        raise ValueError(f"Nothing was verified. {why}") from None
+        raise ValueError(f"Nothing was run. {why}") from None
+
+    expected = _outcome(piece, piece.function, functions)
     history = History()
     with _fixed(piece, functions, stop.filename, fix) as function:
         try:

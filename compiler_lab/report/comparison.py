@@ -93,7 +93,8 @@ def _figure(name: str, unit: str, a: float | None, b: float | None, noise: float
 def _drift(a: Digest, b: Digest, time_a: float | None, time_b: float | None) -> float:
     """Where the very same kernels ran both times, any change in their time is the machine's."""
     same = a.steps and [step.identity for step in a.steps] == [step.identity for step in b.steps]
-    if same and time_a and time_b and _bytes(a) == _bytes(b) and a.document.settings == b.document.settings:
+    alike = (a.document.engine, a.document.settings) == (b.document.engine, b.document.settings)
+    if same and alike and time_a and time_b and _bytes(a) == _bytes(b):
         return abs(time_a - time_b) if _weights(a) == _weights(b) else 0.0
     return 0.0
 

@@ -47,7 +47,7 @@ def _as_inductor_recorded(graph: Graph, a: str, b: str) -> str:
         return "One runs in the forward and the other in the backward."
     about_both = [made for made in graph.decisions if all(side.intersection(made.nodes) for side in nodes)]
     refusal = next((made.reason for made in about_both if made.outcome == "not fused"), None)
-    loops = [line.parents for line in lines if line.text.lstrip().startswith("# Loop")]
+    loops = [line.parents for line in lines if line.text.lstrip().startswith("# Group")]
     apart = [[loop for loop in loops if side.intersection(loop)] for side in nodes]
     if shared := steps[0] & steps[1]:
         if not any(line.id in shared and line.parents in loops for line in lines) or set(apart[0]) & set(apart[1]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import os
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
@@ -133,4 +134,5 @@ def _with_own_frame(target: Any) -> Any:
     if code is not None and not code.co_filename.startswith(_TORCH):
         return target
     name = getattr(target, "__name__", type(target).__name__)
-    return FunctionType(_through.__code__.replace(co_qualname=name), {"target": target, "__name__": __name__})
+    namespace = {"target": target, "__name__": __name__, "__builtins__": builtins}
+    return FunctionType(_through.__code__.replace(co_qualname=name), namespace)

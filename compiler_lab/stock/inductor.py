@@ -96,10 +96,11 @@ def fusion_listing(steps: list[Step], lineage: Lineage) -> Listing:
             text = f"{lineage.texts.get(step.nodes[-1] if step.nodes else '', step.name)}  # library call"
             lines.append(Line(text, step.id, inputs, tuple(step.nodes), _origins(step.nodes, lineage)))
             continue
-        lines.append(Line(f"{step.name}:  # moves {bytes_text(step.bytes)}", step.id, inputs))
+        several = f"{len(step.loops)} unfused groups, " * (len(step.loops) > 1)
+        lines.append(Line(f"{step.name}:  # {several}moves {bytes_text(step.bytes)}", step.id, inputs))
         for number, loop in enumerate(step.loops, start=1):
             if len(step.loops) > 1:
-                lines.append(Line(f"    # Loop {number} of {len(step.loops)}", step.id, (), tuple(loop.nodes)))
+                lines.append(Line(f"    # Group {number} of {len(step.loops)}", step.id, (), tuple(loop.nodes)))
             lines += (
                 Line(f"    {lineage.texts.get(node, node)}", step.id, (), (node,), _origins([node], lineage))
                 for node in loop.nodes

@@ -10,7 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 from traitlets.config import Config
 
-from compiler_lab.notebook.requests import REQUESTS
+from compiler_lab.notebook.requests import answer
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Notebook:
     def ask(self, request, **parameters):
         """Ask the latest report something, as its explorer would."""
         *_, output = self.shell.magics_manager.registry["CompileMagic"]._outputs._by_cell.values()
-        return REQUESTS[request](output, **parameters)
+        return answer(output, request, **parameters)
 
 
 @pytest.fixture
