@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from compiler_lab import progress
 from compiler_lab.autograd.partition import Partition, specialise
 from compiler_lab.compiled import Backward, CompiledGraph
 from compiler_lab.fuse.decisions import Decision
@@ -104,6 +105,7 @@ class _Driver:
         plan = run_passes(_FOR_EACH_GRAPH, graph, self.job, compiled.stages)
         started = time.perf_counter()
         compiled.kernels += plan.kernels
+        progress.reached(f"building {len(plan.kernels)} kernels")
         try:
             triton_build.compile_all([kernel for kernel in plan.kernels if not kernel.runs])
         except Exception as error:  # These are for another machine, so the graph can run without them.

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from compiler_lab import progress
 from compiler_lab.autograd import attention
 from compiler_lab.autograd.joint import Joint
 from compiler_lab.autograd.partition import Partition, partition
@@ -153,12 +154,13 @@ def run_passes(names: Collection[str], artifact: Any, job: Job, shown: list[Stag
     backward = isinstance(artifact, Graph) and artifact.phase == "backward"
     for pass_ in PASSES:
         if pass_.name in names and (job.joint or not pass_.joint_only):
+            name, title = pass_.name, pass_.title
+            if backward:
+                name, title = f"backward_{name}", f"Backward {title.lower()}"
+            progress.reached(title.lower())
             started = time.perf_counter()
             artifact = pass_.run(artifact, job)
             if pass_.verify:
                 pass_.verify(artifact)
-            name, title = pass_.name, pass_.title
-            if backward:
-                name, title = f"backward_{name}", f"Backward {title.lower()}"
             shown.append(Stage(name, title, pass_.summary, artifact, time.perf_counter() - started))
     return artifact

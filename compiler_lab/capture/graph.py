@@ -20,6 +20,7 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
+from compiler_lab import progress
 from compiler_lab.capture.breaks import Unsupported, is_library
 from compiler_lab.capture.finding import Finder
 from compiler_lab.capture.guards import IS
@@ -177,6 +178,8 @@ class Recorder:
         kind = "call_method" if isinstance(target, str) else "call_function"
         node = self.fx.create_node(kind, target, self._argument(args), self._argument(kwargs))
         node.meta.update(origin=self.origin(), example_value=result)
+        if len(self.fx.nodes) % 256 == 0:
+            progress.reached(f"{len(self.fx.nodes)} operations captured")
         finds, self.finds = self.finds, []
         if type(result) is Proxy:
             self._nodes[id(result)] = node

@@ -1,9 +1,10 @@
-"""Guards: all that a segment assumes of the world, as data, and the one executor that checks it.
+"""Guards: all that a segment assumes of the world, as data, and the executor that checks it.
 
     Guard(EQUALS, training, False)    # prints as "self.training == False"
 
 The executor is a function made from the table below. It walks each source once, and where every guard
-holds it returns the values that the rewritten code needs, which it has fetched anyway.
+holds it returns the values that the rewritten code needs, which it has fetched anyway. Where there are many
+guards, `guard_machine` does the same in C.
 """
 
 from __future__ import annotations
@@ -93,6 +94,9 @@ class Guards:
 
     def __iter__(self) -> Any:
         return iter(self._all.values())
+
+    def __len__(self) -> int:
+        return len(self._all)
 
     def add(self, check: Check, source: Source, expected: Any = None) -> None:
         key = (check.test, source, expected) if check is HAS or check is LACKS else (check.test, source)

@@ -7,17 +7,8 @@ That function may still give a verdict. The C half is built on first use. Withou
 
 from __future__ import annotations
 
-import os
-import shlex
-import shutil
-import subprocess
-import sys
-import sysconfig
-import tempfile
 from collections.abc import Callable
 from functools import cache
-from importlib.machinery import ExtensionFileLoader, ModuleSpec
-from importlib.util import module_from_spec
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
@@ -28,7 +19,7 @@ from compiler_lab.capture import decode
 from compiler_lab.capture.breaks import is_plumbing
 from compiler_lab.capture.frames import is_stand_in
 from compiler_lab.capture.semantics.wrappers import disabled_alone, stops_the_hook
-from compiler_lab.runtime import cache as disk
+from compiler_lab.runtime import extensions
 
 AS_IS = object()  # Run the frame itself.
 AS_IS_UNHOOKED = object()  # The same, and leave alone all that it calls.
@@ -86,43 +77,9 @@ def unavailable_reason() -> str | None:
 @cache
 def load() -> Any:
     """The C half, or the reason why there is none."""
-    if decode.VERSION not in decode.SUPPORTED or sys.platform == "win32" or sysconfig.get_config_var("Py_GIL_DISABLED"):
-        return "the frame hook does not support this build of Python."
-    path = disk.directory("hook") / f"{disk.key_of(_SOURCE.read_bytes(), sys.version, sys.abiflags)}.so"
-    try:
-        if disk.read(path) is None and (problem := _build(path)):
-            return problem
-        loader = ExtensionFileLoader("frame_hook", str(path))
-        extension = module_from_spec(ModuleSpec("frame_hook", loader, origin=str(path)))
-    except (ImportError, OSError) as error:
-        return f"the frame hook could not be loaded ({error})."
+    if decode.VERSION not in decode.SUPPORTED:
+        return "the frame hook does not support this version of Python."
+    if isinstance(extension := extensions.load("frame_hook", _SOURCE), str):
+        return f"the frame hook {extension}"
     extension.set_verdicts(AS_IS, AS_IS_UNHOOKED)
     return extension
-
-
-def _build(path: Path) -> str | None:
-    compiler = shlex.split(os.environ.get("CC", "")) or [next(filter(shutil.which, ("cc", "gcc", "clang")), "cc")]
-    headers = sysconfig.get_path("include")
-    if shutil.which(compiler[0]) is None:
-        return "the frame hook needs a C compiler. Install gcc or clang, or set CC."
-    if not os.path.exists(os.path.join(headers, "Python.h")):
-        return "the frame hook needs Python's C headers. Install python3-dev, or its like on your system."
-    flags = [
-        "-O2",
-        "-shared",
-        "-fPIC",
-        "-DNDEBUG",
-        *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []),
-    ]
-    with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder, "hook.so")
-        done = subprocess.run(
-            [*compiler, *flags, "-I", headers, str(_SOURCE), "-o", str(built)],
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        if done.returncode:
-            return f"the frame hook failed to build: {done.stderr.strip()[-300:]}"
-        disk.write(path, built.read_bytes())
-    return None

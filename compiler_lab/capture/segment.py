@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from compiler_lab import progress
 from compiler_lab.autograd.modes import without_saved_tensor_hooks
 from compiler_lab.backends import compile_graph
-from compiler_lab.capture import breaks
+from compiler_lab.capture import breaks, guard_machine
 from compiler_lab.capture.breaks import GraphBreakError, Unsupported
 from compiler_lab.capture.guards import Guards
 from compiler_lab.capture.history import Segment
@@ -32,8 +34,25 @@ class Passed(BaseException):
     """Carries an exception that is meant for the user past the handler for faults of our own."""
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Compiling makes many objects and little garbage. Python would spend a fifth of the time looking for some."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def compile_segment(program: Program, point: Point, state: Sequence[Any]) -> Entry:
     """Raises `Unsupported` if not even a part can be captured."""
+    with _without_collections(), progress.compiling(point.places[0].decoded.code.co_qualname):
+        return _compile(program, point, state)
+
+
+def _compile(program: Program, point: Point, state: Sequence[Any]) -> Entry:
     started = time.perf_counter()
     inputs = [Source.input(label) for label in point.labels()]
     guards, stop = Guards(), None
@@ -98,7 +117,7 @@ def _finish(
     vm.sizes.guard_all()
     vm.outside.guard_distinct()
     function = rewriter.assemble(runner)
-    check = vm.guards.executor(inputs, rewriter.build.parameters)
+    check = guard_machine.executor(vm.guards, inputs, rewriter.build.parameters)
     if check(*state) is None:
         raise RuntimeError(
             f"a guard fails in the very call that it was made for: {vm.guards.first_failure(inputs, state)}"

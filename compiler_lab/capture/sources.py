@@ -82,12 +82,12 @@ def evaluate(source: Any, known: dict[Source, Any]) -> Any:
         return source
     if source not in known:
         operands = [evaluate(operand, known) for operand in source.operands]
-        known[source] = _as_function(source.code, len(operands))(*operands)
+        known[source] = as_function(source.code, len(operands))(*operands)
     return known[source]
 
 
 @cache
-def _as_function(code: str, count: int) -> Any:
+def as_function(code: str, count: int) -> Any:
     names = [f"operand{position}" for position in range(count)]
     return eval(f"lambda {', '.join(names)}: {code.format(*names)}")
 

@@ -31,12 +31,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     diff.add_argument("before", type=Path)
     diff.add_argument("after", type=Path)
     diff.add_argument("-o", "--output", type=Path, metavar="FILE", help="save the comparison as .html or .json")
+    cache = commands.add_parser("cache", help="show what the disk cache holds, or empty it")
+    cache.add_argument("action", choices=["info", "clear"])
     commands.add_parser("doctor", help="check that each back end and the JupyterLab extension work")
 
     words = list(sys.argv[1:] if arguments is None else arguments)
     ours = words.index("--") if "--" in words else len(words)
     flags = parser.parse_args(words[:ours])
     # The commands import PyTorch, which takes seconds that --help should not.
+    if flags.command == "cache":
+        from compiler_lab.cli import cache as cache_command
+
+        return cache_command.run(flags.action)
     if flags.command == "doctor":
         from compiler_lab.cli.doctor import doctor
 

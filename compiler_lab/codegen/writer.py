@@ -23,6 +23,7 @@ from compiler_lab.prims.spelling import Call, Infix, Spelling
 ATOM, PRODUCT, SUM, LOOSE = range(4)  # How tightly an expression binds.
 _BINDING = {"*": PRODUCT, "/": PRODUCT, "//": PRODUCT, "%": PRODUCT, "+": SUM, "-": SUM}
 _LONGEST_INLINED = 56
+_NAME = re.compile(r"(?<![\w.])\w+")
 _NEVER_INLINED = ("load", "reduce", "scan", "position")
 
 
@@ -172,11 +173,11 @@ class Writer:
     def used_helpers(self, helpers: dict[str, str]) -> list[str]:
         """Those that the kernel names, directly or through each other, in the order of the table."""
         code = "\n".join(line.text for line in self.lines if not line.text.lstrip().startswith(self.comment))
-        used = []
+        used, named = [], set(_NAME.findall(code))
         for name, source in reversed(helpers.items()):
-            if re.search(rf"(?<![\w.]){name}\b", code):
+            if name in named:
                 used.append(source)
-                code += source
+                named.update(_NAME.findall(source))
         return used[::-1]
 
     # What each language supplies.

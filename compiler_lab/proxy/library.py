@@ -88,6 +88,25 @@ def _convolution(
     return Meta(tuple(shape), dense_strides(shape, order), x.dtype, x.device)
 
 
+def _convolution_backward(
+    gradient: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias_shape: Sequence[Any] | None,
+    *settings: Any,
+) -> Any:
+    """Each gradient is laid out as the forward's result is."""
+    *settings, wanted = settings  # type: ignore[assignment]
+    if x.ndim < 4 or (result := _convolution(x, weight, None, *settings)) is NotImplemented:
+        return NotImplemented
+    if result.shape[1] == 1 or all(size == 1 for size in result.shape[2:]):  # The two layouts then look alike.
+        return NotImplemented
+    order = channels_last_order(x.ndim) if result.strides[1] == 1 else None
+    metas = [Meta(tuple(y.shape), dense_strides(y.shape, order), y.dtype, y.device) for y in (x, weight)]
+    metas.append(Meta((gradient.shape[1],), (1,), gradient.dtype, gradient.device))
+    return tuple(meta if is_wanted else None for meta, is_wanted in zip(metas, wanted, strict=True))
+
+
 def _unsqueezed(x: Tensor, contiguous: bool) -> Meta:
     strides = dense_strides(x.shape) if contiguous else x.stride()
     return Meta((*x.shape[:2], 1, x.shape[2]), (*strides[:2], strides[2] * x.shape[2], strides[2]), x.dtype, x.device)
@@ -99,4 +118,5 @@ RULES: dict[Any, Any] = {
     aten.addmm.default: lambda added, a, b, **scales: _product(a, b, 2, added),
     aten.baddbmm.default: lambda added, a, b, **scales: _product(a, b, 3, added),
     aten.convolution.default: _convolution,
+    aten.convolution_backward.default: _convolution_backward,
 }

@@ -10,10 +10,19 @@ from torch import nn
 
 import compiler_lab as lab
 from compiler_lab.api import compile_with, history_of
+from compiler_lab.capture import guard_machine
 from compiler_lab.capture.program import RECOMPILE_LIMIT
 from compiler_lab.options import Options
 from tests.capture.support import compiled, graphs, ramp, reasons, recompiles
 from tests.programs.cases import same
+
+
+@pytest.fixture(autouse=True, params=["python", "machine"])
+def executor(request, monkeypatch):
+    """Every test runs with each of the two ways to check guards."""
+    assert guard_machine.load()
+    monkeypatch.setattr(guard_machine, "_FEWEST_GUARDS", 0 if request.param == "machine" else 10**9)
+
 
 WORLD = """
 import torch
@@ -238,3 +247,24 @@ def test_mark_dynamic():
     with pytest.raises(IndexError, match="dimension 1"):
         lab.mark_dynamic(x, 1)
     assert reasons(fast) == []
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda x: x.double(),
+        lambda x: x.t(),
+        lambda x: x[:2],
+        lambda x: x[None],
+        lambda x: x.to("meta"),
+        lambda x: x.to_sparse(),
+        lambda x: x.clone().requires_grad_(),
+        torch._neg_view,
+    ],
+)
+def test_each_property_of_a_tensor_is_guarded(other):
+    fast, x = compiled(lambda x: x * 2), ramp(3, 3)
+    fast(x), fast(x + 1)
+    assert not recompiles(fast)
+    fast(other(x))
+    assert len(recompiles(fast)) == 1 and graphs(fast)[0].calls == 2

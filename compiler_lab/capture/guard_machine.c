@@ -1,0 +1,130 @@
+/* Checks guards without Python's interpreter. guard_machine.py writes the program, and explains it. */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdint.h>
+
+enum {
+    ITEM, ATTRIBUTE, METHOD, CALL, HOLDS, IS, TYPE, LACKS, LENGTH, SKIP_IF_SAME, SIZES, STRIDES, DTYPE, DEVICE, RETURN
+};
+
+/* From PyTorch's stable C interface. A handle is the address of a pointer to the tensor's implementation. */
+static int32_t (*get_dim)(void *, int64_t *), (*get_sizes)(void *, int64_t **), (*get_strides)(void *, int64_t **);
+static int32_t (*get_layout)(void *, int32_t *), (*get_device_type)(void *, int32_t *);
+static int32_t (*get_device_index)(void *, int32_t *), (*get_dtype)(void *, int32_t *);
+static Py_ssize_t handle_offset; /* Where that pointer lies in a tensor's Python object. */
+
+#define HANDLE(tensor) ((char *)(tensor) + handle_offset)
+
+static int is_laid_out(void *tensor, int operation, const int64_t *expected, int64_t rank) {
+    int32_t layout;
+    int64_t dim, *numbers;
+    if (get_layout(tensor, &layout) || layout != 0 || get_dim(tensor, &dim) || dim != rank) return 0;
+    if ((operation == SIZES ? get_sizes : get_strides)(tensor, &numbers)) return 0;
+    for (int64_t n = 0; n < rank; n++) {
+        if (numbers[n] != expected[n]) return 0;
+    }
+    return 1;
+}
+
+static int is_on(void *tensor, int64_t type, int64_t index) {
+    int32_t its_type, its_index;
+    if (get_device_type(tensor, &its_type) || get_device_index(tensor, &its_index)) return 0;
+    return its_type == type && its_index == index;
+}
+
+/* An operand counts the values from zero upwards, and the constants from -1 downwards. */
+#define OPERAND(n) (at[n] < 0 ? PyTuple_GET_ITEM(constants, ~at[n]) : values[at[n]])
+
+/* Returns the result, or NULL if a guard fails or raises. `*count` says how many values there are to release. */
+static PyObject *run(const int64_t *at, PyObject *constants, PyObject **values, Py_ssize_t *count) {
+    for (;; at += 2 + at[1]) {
+        PyObject *made;
+        switch (at[0]) {
+        case ITEM:
+            if (!PyDict_CheckExact(OPERAND(2))) made = PyObject_GetItem(OPERAND(2), OPERAND(3));
+            else made = Py_XNewRef(PyDict_GetItemWithError(OPERAND(2), OPERAND(3)));
+            break;
+        case ATTRIBUTE:
+            made = PyObject_GetAttr(OPERAND(2), OPERAND(3));
+            break;
+        case METHOD:
+            made = PyObject_CallMethodNoArgs(OPERAND(2), OPERAND(3));
+            break;
+        case CALL:
+        case HOLDS: {
+            PyObject **arguments = values + *count; /* There is room for them past the last value. */
+            for (int64_t n = 1; n < at[1]; n++) arguments[n - 1] = OPERAND(2 + n);
+            made = PyObject_Vectorcall(OPERAND(2), arguments, at[1] - 1, NULL);
+            if (at[0] == CALL || made == NULL) break;
+            int holds = PyObject_IsTrue(made);
+            Py_DECREF(made);
+            if (holds != 1) return NULL;
+            continue;
+        }
+        case IS:
+            if (OPERAND(2) != OPERAND(3)) return NULL;
+            continue;
+        case TYPE:
+            if ((PyObject *)Py_TYPE(OPERAND(2)) != OPERAND(3)) return NULL;
+            continue;
+        case LACKS:
+            if (PySequence_Contains(OPERAND(2), OPERAND(3))) return NULL;
+            continue;
+        case LENGTH:
+            if (PyObject_Length(OPERAND(2)) != at[3]) return NULL;
+            continue;
+        case SKIP_IF_SAME:
+            if (OPERAND(2) == OPERAND(3)) at += 2 + at[1];
+            continue;
+        case SIZES:
+        case STRIDES:
+            if (!is_laid_out(HANDLE(OPERAND(2)), at[0], at + 3, at[1] - 1)) return NULL;
+            continue;
+        case DTYPE: {
+            int32_t dtype;
+            if (get_dtype(HANDLE(OPERAND(2)), &dtype) || dtype != at[3]) return NULL;
+            continue;
+        }
+        case DEVICE:
+            if (!is_on(HANDLE(OPERAND(2)), at[3], at[4])) return NULL;
+            continue;
+        default:
+            made = PyTuple_New(at[1]);
+            for (int64_t n = 0; made && n < at[1]; n++) PyTuple_SET_ITEM(made, n, Py_NewRef(OPERAND(2 + n)));
+            return made;
+        }
+        if (made == NULL) return NULL;
+        values[(*count)++] = made;
+    }
+}
+
+/* check(program, constants, room, *inputs) */
+static PyObject *check(PyObject *module, PyObject *const *arguments, Py_ssize_t given) {
+    PyObject **values = PyMem_Malloc(PyLong_AsSsize_t(arguments[2]) * sizeof(PyObject *));
+    if (values == NULL) return PyErr_NoMemory();
+    Py_ssize_t count = 0;
+    for (; count < given - 3; count++) values[count] = Py_NewRef(arguments[3 + count]);
+    PyObject *result = run((const int64_t *)PyBytes_AS_STRING(arguments[0]), arguments[1], values, &count);
+    while (count) Py_DECREF(values[--count]);
+    PyMem_Free(values);
+    if (result != NULL || (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))) return result;
+    PyErr_Clear();
+    Py_RETURN_NONE;
+}
+
+static PyObject *connect_to_torch(PyObject *module, PyObject *addresses) {
+    void *functions[] = {&get_dim, &get_sizes, &get_strides, &get_layout, &get_device_type, &get_device_index, &get_dtype};
+    for (int n = 0; n < 7; n++) *(void **)functions[n] = PyLong_AsVoidPtr(PyTuple_GET_ITEM(addresses, n));
+    handle_offset = PyLong_AsSsize_t(PyTuple_GET_ITEM(addresses, 7));
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"check", (PyCFunction)(void (*)(void))check, METH_FASTCALL, NULL},
+    {"connect_to_torch", connect_to_torch, METH_O, NULL},
+    {NULL},
+};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "guard_machine", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit_guard_machine(void) { return PyModule_Create(&definition); }

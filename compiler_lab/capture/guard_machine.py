@@ -1,0 +1,152 @@
+"""A model's thousands of guards as a program for a small machine in C, which is several times as quick as Python.
+
+    self.training == False   ->   ATTRIBUTE(v0, "__dict__"); ITEM(v1, "training"); IS(v2, False)
+
+An instruction is its operation, the number of its operands, and those. One that fetches adds a value, and one that
+tests ends the run if it fails. What the machine has no instruction for is a call to a Python function.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import re
+import sys
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from enum import IntEnum
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compiler_lab.capture import guards
+from compiler_lab.capture.guards import Guard, Guards
+from compiler_lab.capture.sources import Source, as_function
+from compiler_lab.capture.values import same
+from compiler_lab.runtime import extensions
+
+_FEWEST_GUARDS = 200  # For fewer, Python is quick enough not to wait for the C compiler.
+_ATTRIBUTE = re.compile(r"\{0\}\.(\w+)(\(\))?")
+_CPU, _CUDA = 0, 1  # PyTorch's numbering.
+_QUESTIONS = ("dim", "sizes", "strides", "layout", "device_type", "device_index", "dtype")
+
+_OPERATIONS = "ITEM ATTRIBUTE METHOD CALL HOLDS IS TYPE LACKS LENGTH SKIP_IF_SAME SIZES STRIDES DTYPE DEVICE RETURN"
+Op: Any = IntEnum("Op", _OPERATIONS, start=0)
+_TESTS = {guards.IS: Op.IS, guards.TYPE: Op.TYPE, guards.LACKS: Op.LACKS}
+
+
+def executor(checks: Guards, inputs: Sequence[Source], wanted: Iterable[Source]) -> Callable[..., Any]:
+    """As `Guards.executor`, which also stands in where the machine cannot be built."""
+    if len(checks) < _FEWEST_GUARDS or (machine := load()) is None:
+        return checks.executor(inputs, wanted)
+    writer = _Writer(inputs)
+    for guard in checks:
+        writer.test(guard)
+    writer.emit(Op.RETURN, *map(writer.operand, wanted))
+    room = len(writer.values) + writer.longest
+    return partial(machine.check, writer.program.tobytes(), tuple(writer.constants), room)
+
+
+@cache
+def load() -> Any:
+    machine = extensions.load("guard_machine", Path(__file__).with_suffix(".c"))
+    if isinstance(machine, str):
+        return None
+    try:
+        functions = [ctypes.cast(getattr(_torch(), f"aoti_torch_get_{name}"), ctypes.c_void_p) for name in _QUESTIONS]
+        machine.connect_to_torch((*(function.value for function in functions), _handle_offset()))
+    except (OSError, AttributeError, ValueError):
+        return None
+    return machine
+
+
+@cache
+def _torch() -> ctypes.CDLL:
+    return ctypes.CDLL(torch._C.__file__)  # A symbol is also looked for in the libraries that this one needs.
+
+
+def _handle_offset() -> int:
+    """It differs between versions of PyTorch, so we look at a tensor."""
+    sample, word = torch.empty(0, device="cpu"), ctypes.sizeof(ctypes.c_void_p)
+    words = (ctypes.c_void_p * (torch._C.TensorBase.__basicsize__ // word)).from_address(id(sample))
+    return list(words).index(sample._cdata) * word
+
+
+@cache
+def _number_of(dtype: torch.dtype) -> int | None:
+    function = getattr(_torch(), f"aoti_torch_dtype_{str(dtype).removeprefix('torch.')}", None)
+    return function and function()
+
+
+class _Writer:
+    def __init__(self, inputs: Sequence[Source]) -> None:
+        self.program, self.longest = array("q"), 0
+        self.values = {source: position for position, source in enumerate(inputs)}
+        self.constants: list[Any] = []
+        self._constants: dict[int, int] = {}
+        self._tensors: set[Source] = set()  # Those that a guard has shown to be tensors.
+
+    def emit(self, op: int, *operands: int) -> None:
+        self.program.extend((op, len(operands), *operands))
+        self.longest = max(self.longest, len(operands))
+
+    def operand(self, value: Any) -> int:
+        if type(value) is not Source:
+            if id(value) not in self._constants:
+                self._constants[id(value)] = ~len(self.constants)
+                self.constants.append(value)
+            return self._constants[id(value)]
+        if value.code == "{0}":
+            return self.operand(value.operands[0])
+        if value not in self.values:
+            op, extra = _fetch(value.code, len(value.operands))
+            operands = (extra, *value.operands) if op is Op.CALL else (*value.operands, extra)[:2]
+            self.emit(op, *map(self.operand, operands))
+            self.values[value] = len(self.values)
+        return self.values[value]
+
+    def test(self, guard: Guard) -> None:
+        check, source, expected = guard
+        if check is guards.TYPE and issubclass(expected, torch.Tensor):
+            self._tensors.add(source)
+        if layout := self._of_a_tensor(guard):
+            self.emit(layout[0], self.operand(source.operands[0]), *layout[1:])
+        elif check in _TESTS:
+            self.emit(_TESTS[check], self.operand(source), self.operand(expected))
+        elif check is guards.LENGTH:
+            self.emit(Op.LENGTH, self.operand(source), expected)
+        elif check is guards.EQUALS:
+            pair = self.operand(source), self.operand(expected)
+            self.emit(Op.SKIP_IF_SAME, *pair)
+            self.emit(Op.HOLDS, self.operand(same), *pair)
+        else:
+            self.emit(Op.HOLDS, *map(self.operand, (as_function(check.test, 2), source, expected)))
+
+    def _of_a_tensor(self, guard: Guard) -> tuple[int, ...] | None:
+        """The instruction for a guard on a tensor's layout. It asks PyTorch's C++, and so makes no Python object."""
+        check, source, expected = guard
+        if not source.operands or type(source.operands[0]) is not Source or source.operands[0] not in self._tensors:
+            return None
+        match source.code:
+            case "{0}.shape" if check is guards.SHAPE:
+                return Op.SIZES, *expected
+            case "{0}.stride()" if check is guards.MATCHES:
+                return Op.STRIDES, *expected
+            case "{0}.dtype" if check is guards.IS and (number := _number_of(expected)) is not None:
+                return Op.DTYPE, number
+            case "{0}.is_cpu" if check is guards.IS and expected:
+                return Op.DEVICE, _CPU, -1
+            case "{0}.device" if check is guards.MATCHES and expected.type == "cuda":
+                return Op.DEVICE, _CUDA, expected.index
+        return None
+
+
+@cache
+def _fetch(code: str, operands: int) -> tuple[Any, Any]:
+    """The operation for a source's code, and the name or the function that it needs."""
+    if code == "{0}[{1}]":
+        return Op.ITEM, None
+    if found := _ATTRIBUTE.fullmatch(code):
+        return Op.METHOD if found[2] else Op.ATTRIBUTE, sys.intern(found[1])
+    return Op.CALL, as_function(code, operands)

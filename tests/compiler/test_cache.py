@@ -1,0 +1,115 @@
+"""The disk cache costs only time when anything goes wrong with it, and stays within its size."""
+
+import os
+import time
+
+import pytest
+import torch
+
+import compiler_lab as lab
+from compiler_lab import progress
+from compiler_lab.cli import main
+from compiler_lab.runtime import cache as disk
+from compiler_lab.runtime import cpp_build
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("COMPILER_LAB_CACHE_DIR", str(tmp_path / "un café à côté"))
+    return disk.root()
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """Compiles a kernel as a new process would, and says how many times the C++ compiler ran."""
+    assert cpp_build.unavailable_reason() is None
+    runs, run = [], cpp_build.subprocess.run
+    monkeypatch.setattr(cpp_build.subprocess, "run", lambda *args, **kwargs: runs.append(1) or run(*args, **kwargs))
+
+    def build(scale=3):
+        monkeypatch.setattr(cpp_build, "_loaded", {})
+        runs.clear()
+        report = lab.explain(lambda x: x.sin() * scale)(x := torch.arange(5.0))
+        torch.testing.assert_close(report.result, x.sin() * scale)
+        assert not report.errors and report.kernels[0].runs and "sin" in report.kernels[0].source
+        return len(runs)
+
+    return build
+
+
+def kernel_entries(home):
+    return list((home / "cpp").iterdir())
+
+
+def test_a_kernel_is_built_once(home, builds):
+    assert [builds(), builds(), builds(scale=4)] == [1, 0, 1]
+    assert all(not path.stat().st_mode & 0o077 for path in (home, home / "cpp", *kernel_entries(home)))
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: b"", lambda data: b"x" + data])
+def test_a_damaged_entry_is_rebuilt(home, builds, damage):
+    builds()
+    (entry,) = kernel_entries(home)
+    data = entry.read_bytes()
+    entry.unlink()
+    entry.write_bytes(damage(data))
+    assert [builds(), builds()] == [1, 0]
+
+
+def test_another_kernels_entry_is_not_loaded(home, builds):
+    builds(scale=5)
+    (first,) = kernel_entries(home)
+    builds(scale=6)
+    (second,) = set(kernel_entries(home)) - {first}
+    first.replace(second)
+    assert builds(scale=6) == 1
+
+
+def test_a_full_disk_costs_only_time(home, builds, monkeypatch):
+    def full(*args):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(disk.Path, "replace", full)
+    assert [builds(), builds()] == [1, 1]
+    assert not kernel_entries(home)
+
+
+@pytest.mark.parametrize("folder", ["", "cpp"])
+def test_a_folder_that_others_can_write_is_refused(home, builds, folder):
+    builds()
+    (home / folder).chmod(0o777)
+    with pytest.warns(UserWarning, match="other users can write"):
+        assert builds() == 1
+
+
+def test_the_entries_unused_for_longest_are_evicted(home, monkeypatch):
+    monkeypatch.setenv("COMPILER_LAB_CACHE_MB", "0.05")
+    paths = [disk.directory("triton") / disk.key_of(n) for n in range(12)]
+    for age, path in enumerate(paths):
+        disk.write(path, bytes(10_000))
+        os.utime(path, (0, time.time() - 100 + age))
+        assert disk.read(paths[0])
+    assert [path.exists() for path in paths] == [True, *[False] * 8, True, True, True]
+
+
+def test_the_command_shows_and_clears_only_our_entries(home, builds, capsys):
+    builds()
+    (home / "cpp" / "notes.txt").write_text("mine")
+    (home / "cpp" / f"{disk.key_of(1)}.so.{'0' * 12}.partial").write_text("a killed process left this")
+    assert main(["cache", "info"]) == 0
+    assert "C++ kernels: 2 entries" in capsys.readouterr().out
+    assert main(["cache", "clear"]) == 0
+    assert [path.name for path in kernel_entries(home)] == ["notes.txt"]
+
+
+def test_only_a_long_compile_shows_its_stages(monkeypatch):
+    lines = []
+    token = progress.listener.set(lines.append)
+    try:
+        for seconds in (1e9, 0):
+            monkeypatch.setattr(progress, "QUIET_SECONDS", seconds)
+            assert not lines
+            lab.compile(lambda x: x.cos())(torch.ones(3))
+    finally:
+        progress.listener.reset(token)
+    assert any("fusion groups" in line for line in lines) and lines[-1] == ""
