@@ -101,17 +101,22 @@ def active_modes() -> tuple[Any, ...]:
     return tuple(m.device if type(m).__module__ == "torch.utils._device" else type(m).__name__ for m in modes)
 
 
+# Looked up once, since the guards of every call ask them.
+_function_modes, _dispatch_modes = torch._C._len_torch_function_stack, torch._C._len_torch_dispatch_stack
+_is_transformed, _is_tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
+
+
 def obstacle() -> str | None:
     """What is watching or transforming operators in a way that a graph would hide from it, if anything is."""
-    if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
+    if _function_modes() or _dispatch_modes():
         for mode in active_modes():
             if isinstance(mode, str):
                 return f"the mode {mode}"
-    if torch._C._are_functorch_transforms_active():
+    if _is_transformed():
         return "a torch.func transform"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation"
-    return "torch.jit.trace" if torch._C._is_tracing() else None
+    return "torch.jit.trace" if _is_tracing() else None
 
 
 class Ambient:

@@ -1,4 +1,4 @@
-"""A model's thousands of guards as a program for a small machine in C, which is several times as quick as Python.
+"""Guards as a program for a small machine in C, which checks them in half the time that Python takes.
 
     self.training == False   ->   ATTRIBUTE(v0, "__dict__"); ITEM(v1, "training"); IS(v2, False)
 
@@ -26,7 +26,6 @@ from compiler_lab.capture.sources import Source, as_function
 from compiler_lab.capture.values import same
 from compiler_lab.runtime import extensions
 
-_FEWEST_GUARDS = 200  # For fewer, Python is quick enough not to wait for the C compiler.
 _ATTRIBUTE = re.compile(r"\{0\}\.(\w+)(\(\))?")
 _CPU, _CUDA = 0, 1  # PyTorch's numbering.
 _QUESTIONS = ("dim", "sizes", "strides", "layout", "device_type", "device_index", "dtype")
@@ -38,7 +37,7 @@ _TESTS = {guards.IS: Op.IS, guards.TYPE: Op.TYPE, guards.LACKS: Op.LACKS}
 
 def executor(checks: Guards, inputs: Sequence[Source], wanted: Iterable[Source]) -> Callable[..., Any]:
     """As `Guards.executor`, which also stands in where the machine cannot be built."""
-    if len(checks) < _FEWEST_GUARDS or (machine := load()) is None:
+    if (machine := load()) is None:
         return checks.executor(inputs, wanted)
     writer = _Writer(inputs)
     for guard in checks:
@@ -49,9 +48,14 @@ def executor(checks: Guards, inputs: Sequence[Source], wanted: Iterable[Source])
 
 
 @cache
+def start_loading() -> Callable[[], Any]:
+    """The first time, the C compiler can work while a graph is compiled."""
+    return extensions.load_in_the_background("guard_machine", Path(__file__).with_suffix(".c"))
+
+
+@cache
 def load() -> Any:
-    machine = extensions.load("guard_machine", Path(__file__).with_suffix(".c"))
-    if isinstance(machine, str):
+    if isinstance(machine := start_loading()(), str):
         return None
     try:
         functions = [ctypes.cast(getattr(_torch(), f"aoti_torch_get_{name}"), ctypes.c_void_p) for name in _QUESTIONS]

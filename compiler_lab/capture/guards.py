@@ -3,8 +3,8 @@
     Guard(EQUALS, training, False)    # prints as "self.training == False"
 
 The executor is a function made from the table below. It walks each source once, and where every guard
-holds it returns the values that the rewritten code needs, which it has fetched anyway. Where there are many
-guards, `guard_machine` does the same in C.
+holds it returns the values that the rewritten code needs, which it has fetched anyway. Where there is a C
+compiler, `guard_machine` does the same more quickly.
 """
 
 from __future__ import annotations
@@ -94,9 +94,6 @@ class Guards:
 
     def __iter__(self) -> Any:
         return iter(self._all.values())
-
-    def __len__(self) -> int:
-        return len(self._all)
 
     def add(self, check: Check, source: Source, expected: Any = None) -> None:
         key = (check.test, source, expected) if check is HAS or check is LACKS else (check.test, source)

@@ -48,6 +48,7 @@ def _without_collections() -> Iterator[None]:
 
 def compile_segment(program: Program, point: Point, state: Sequence[Any]) -> Entry:
     """Raises `Unsupported` if not even a part can be captured."""
+    guard_machine.start_loading()
     with _without_collections(), progress.compiling(point.places[0].decoded.code.co_qualname):
         return _compile(program, point, state)
 

@@ -61,15 +61,27 @@ class Executable:
         return defined["run"]
 
     def _in_context(self, run: Run) -> Run:
-        suspended = self.modes.grad or any(enabled for enabled, _ in self.modes.autocast)
-        if not suspended and (not self.gpus or torch.cuda.device_count() == 1):
+        """`context` takes longer to enter than a small graph to run, so only what matters here is set."""
+        calls = any(isinstance(instruction, Call) for instruction in self.plan.instructions)
+        autocasts = calls and any(enabled for enabled, _ in self.modes.autocast)
+        is_simple = not autocasts and (not self.gpus or torch.cuda.device_count() == 1)
+        if is_simple and not (calls and self.modes.grad):
             return run
+        set_grad_enabled = torch._C._set_grad_enabled
+
+        def run_without_grad(*inputs: Any) -> Sequence[Any]:
+            before = torch.is_grad_enabled()
+            try:
+                set_grad_enabled(False)
+                return run(*inputs)
+            finally:
+                set_grad_enabled(before)
 
         def run_in_context(*inputs: Any) -> Sequence[Any]:
             with self.context():
                 return run(*inputs)
 
-        return run_in_context
+        return run_without_grad if is_simple else run_in_context
 
 
 def _build(devices: dict[Kernel, torch.device]) -> dict[str, Callable[..., None]]:

@@ -9,6 +9,8 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
+from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from importlib.util import module_from_spec
 from pathlib import Path
@@ -35,6 +37,19 @@ def load(name: str, source: Path) -> Any:
         return f"could not be loaded ({error})."
 
 
+def load_in_the_background(name: str, source: Path) -> Callable[[], Any]:
+    """A function that waits for what `load` returns."""
+    loaded: list[Any] = []
+    thread = threading.Thread(target=lambda: loaded.append(load(name, source)), daemon=True)
+    thread.start()
+
+    def result() -> Any:
+        thread.join()
+        return loaded[0] if loaded else load(name, source)  # A forked process has lost the thread.
+
+    return result
+
+
 def _imported(name: str, path: Path) -> Any:
     return module_from_spec(ModuleSpec(name, ExtensionFileLoader(name, str(path)), origin=str(path)))
 
@@ -46,7 +61,7 @@ def _build(source: Path, output: Path) -> str | None:
         return "needs a C compiler. Install gcc or clang, or set CC."
     if not os.path.exists(os.path.join(headers, "Python.h")):
         return "needs Python's C headers. Install python3-dev, or its like on your system."
-    flags = ["-O2", "-shared", "-fPIC", "-DNDEBUG", *["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")]
+    flags = ["-O1", "-shared", "-fPIC", "-DNDEBUG", *["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")]
     command = [*compiler, *flags, "-I", headers, str(source), "-o", str(output)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     return f"failed to build: {done.stderr.strip()[-300:]}" if done.returncode else None

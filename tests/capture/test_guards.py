@@ -21,7 +21,8 @@ from tests.programs.cases import same
 def executor(request, monkeypatch):
     """Every test runs with each of the two ways to check guards."""
     assert guard_machine.load()
-    monkeypatch.setattr(guard_machine, "_FEWEST_GUARDS", 0 if request.param == "machine" else 10**9)
+    if request.param == "python":
+        monkeypatch.setattr(guard_machine, "load", lambda: None)
 
 
 WORLD = """
