@@ -91,3 +91,7 @@ def choose(name: str, target: str | None, **arguments: Any) -> tuple[Engine, Tor
 
 def keep_with(engine: Engine, name: str) -> str:
     return f"fast = {engine.call_to_compile(name if name.replace('.', '_').isidentifier() else 'your_function')}"
+
+
+def options_of(engine: Engine) -> Options | None:
+    return engine.options if isinstance(engine, LabEngine) else None

@@ -45,7 +45,7 @@ def explain(
         document.keep_with = engines.keep_with(first, getattr(model, "__name__", "model"))
         calls = [second_run.Call(history, model, args, kwargs)]
         other = second_run.repeat(calls, second, document, None) if second else None
-        return live_report(document, histories, result, other)
+        return live_report(document, histories, result, engines.options_of(first), other)
 
     return run
 

@@ -316,7 +316,7 @@ class Recorder:
         returned = self._argument(tuple(outputs))
         self._check_assumptions()
         # By now the frames may have returned, so their position means nothing. The graph ends where its work does.
-        last = next(reversed(self.fx.nodes), None)
+        last = next(iter(reversed(self.fx.nodes)), None)
         origin = replace(last.meta["origin"], variable="") if last else self.origin()
         self.fx.output(returned).meta.update(origin=origin, example_value=tuple(outputs))
         for given in self.placeholders:

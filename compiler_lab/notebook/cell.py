@@ -17,7 +17,7 @@ from typing import Any
 
 from compiler_lab import second_run
 from compiler_lab.capture.history import History
-from compiler_lab.engines import keep_with
+from compiler_lab.engines import keep_with, options_of
 from compiler_lab.notebook import roles
 from compiler_lab.notebook.absence import why_nothing_compiled
 from compiler_lab.notebook.drivers import Drivers, judged
@@ -96,7 +96,7 @@ class CellRun:
         calls, self._first_calls = [*self._first_calls.values(), second_run.Call(self.drivers.history)], {}
         if self._settings.second and error is None and document.graphs:
             other = second_run.repeat(calls, self._settings.second, document, self._program())
-        return live_report(document, self._histories(), result, other)
+        return live_report(document, self._histories(), result, options_of(self._settings.engine), other)
 
     def report_so_far(self) -> Report:
         document = self._document(time.perf_counter() - self._started)

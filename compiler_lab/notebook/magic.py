@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
+from IPython.core.inputtransformer2 import leading_indent
 from IPython.core.magic import Magics, cell_magic, magics_class
 
 from compiler_lab.notebook.cell import CellRun, Memory
@@ -26,6 +27,7 @@ from compiler_lab.notebook.flags import Settings, add_flags, settings_from
 from compiler_lab.report import Report
 
 _FIRST_LINE = re.compile(r"%%compile(\s|$)")
+_RUNS_ITS_BODY = re.compile(r"%%(time|timeit|capture|prun)\s")
 _MOST_CELLS = 32  # Whose compiled code is kept for their next run.
 
 
@@ -106,6 +108,11 @@ class CompileMagic(Magics, ast.NodeTransformer):
         first = next((index for index, line in enumerate(lines) if line.strip()[:1] not in ("", "#")), None)
         if first is None or not _FIRST_LINE.match(lines[first]):
             return lines
+        head, body = lines[: first + 1], lines[first + 1 :]
+        body = leading_indent(body) if body else body  # As IPython does to a cell that has no magic.
+        if body and _RUNS_ITS_BODY.match(body[0]):  # That one must come first. It will bring the rest back here.
+            return [body[0], head[-1], *body[1:]]
+        lines = [*head, *body]
         self._lines = re.split(r"\r\n|\r|\n", "".join(lines).rstrip())
         return [*lines[:first], f"{lines[first].rstrip()!r}\n", *lines[first + 1 :]]
 

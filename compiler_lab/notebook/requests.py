@@ -5,8 +5,10 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from compiler_lab.checking import Check, check_graph
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.compiled import CompiledGraph
 from compiler_lab.notebook.verify import verify
@@ -14,6 +16,7 @@ from compiler_lab.notebook.workbench import editing, scripts
 from compiler_lab.notebook.workbench.sass import sass
 from compiler_lab.notebook.workbench.trial import Edit
 from compiler_lab.report import Report, pages
+from compiler_lab.report.privacy import censor_for
 from compiler_lab.report.replay import ForeignGraph, disagreement
 
 if TYPE_CHECKING:
@@ -63,6 +66,22 @@ def _agreement(output: Output) -> str:
     return "Every graph that ran matches eager, up to rounding."
 
 
+def _first_fault(output: Output) -> dict[str, Any]:
+    """As `lab.check`, on the recorded inputs."""
+    report, recorded = _report(output), _recorded(output)
+    if report._options is None:
+        raise ValueError("Only the stages of the engine 'lab' can be run one by one.")
+    for index, (compiled, inputs) in recorded.items():
+        module = report._segments[index].fx
+        found = module and check_graph(module, compiled, inputs, report._options, may_hold_values=False)
+        if found:
+            text = str(Check(replace(found, filename="", script=None), 1, [], None))
+            where = report._document.label(found.filename, found.line) if found.filename else ""
+            text = censor_for(report._document)("reason", f"At {where}. {text}" if where else text)
+            return {"text": text, "segment": index, "ids": list(found.ids), "script": found.script}
+    return {"text": str(Check(None, len(recorded), [], None))}
+
+
 def _verify(output: Output, index: int) -> str:
     if _report(output)._document.engine != "lab":
         raise ValueError("Verify captures with the engine 'lab'. Make the edit here, and compare the two runs.")
@@ -108,6 +127,7 @@ REQUESTS: dict[str, Callable[..., Any]] = {
     "why": lambda output, a, b: _report(output).why_not_fused(a, b),
     "verify": _verify,
     "agreement": _agreement,
+    "first fault": _first_fault,
     "sass": lambda output, **which: sass(_kernel(output, **which)[1]),
     "try": _try,
     "keep": _keep,

@@ -15,9 +15,15 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
+import numpy
+
 from compiler_lab.report.document import FORMAT, VERSION, Document
 
 MAX_BYTES = 256 * 2**20  # A BERT-base report is a few megabytes.
+MAX_DEPTH = 32  # Of lists and objects inside one another. Version 1 needs 11.
+MAX_VALUES = 10_000_000  # A BERT-base training step has half a million.
+
+_NO_MARK = bytes(byte for byte in range(256) if byte not in b'"[]{},')
 
 Censor = Callable[[str, str], str]  # (key, text) -> the text that may be saved.
 
@@ -56,12 +62,18 @@ def loads(text: str | bytes) -> Document:
     if len(text) > MAX_BYTES:
         raise ReportError(f"This is larger than a report may be, which is {MAX_BYTES >> 20} MiB.")
     try:
+        text = text if isinstance(text, str) else text.decode(json.detect_encoding(text), "surrogatepass")
+        _check_limits(text)
         fields = json.loads(text)
+    except ReportError:
+        raise
     except (ValueError, RecursionError) as error:
         raise ReportError(f"This is not a Compiler Lab report: it is not valid JSON ({error}).") from None
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise ReportError(f'This is not a Compiler Lab report: it lacks "format": "{FORMAT}".')
     version = _decode(int, fields.get("version"), "version")
+    if version < 1:
+        raise damaged(f"there is no format version {version}")
     if version > VERSION:
         raise ReportError(
             f"This report is in format version {version}, and this Compiler Lab reads up to version {VERSION}. "
@@ -69,7 +81,29 @@ def loads(text: str | bytes) -> Document:
         )
     document: Document = _decode(Document, fields, "report")
     _check_references(document)
+    if document.other:
+        if document.other.other:
+            raise damaged("it holds more than two engines")
+        _check_references(document.other)
     return document
+
+
+def _check_limits(text: str) -> None:
+    """Before parsing, which would use many times the memory of the text. It looks only outside the strings."""
+    plain = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = numpy.frombuffer(plain.translate(None, _NO_MARK), numpy.uint8)
+    quotes = marks == ord('"')
+    marks = marks[~(numpy.logical_xor.accumulate(quotes) | quotes)]
+    opens = (marks == ord("[")) | (marks == ord("{"))
+    closes = (marks == ord("]")) | (marks == ord("}"))
+    # A byte is enough to count in, since the depth passes the limit before it wraps round.
+    if (
+        len(marks)
+        and numpy.cumsum(opens.view(numpy.int8) - closes.view(numpy.int8), dtype=numpy.int8).max() > MAX_DEPTH
+    ):
+        raise ReportError(f"This is nested more deeply than a report may be, which is {MAX_DEPTH} levels.")
+    if len(marks) - numpy.count_nonzero(closes) > MAX_VALUES:
+        raise ReportError(f"This holds more values than a report may, which is {MAX_VALUES:,}.")
 
 
 @cache
@@ -120,6 +154,7 @@ def _check_references(document: Document) -> None:
     for stack in (*(origin.stack for origin in document.origins), *(stop.stack for stop in document.breaks)):
         check(stack, "places")
     check((measurement.segment for measurement in document.timing.measurements), "segments")
+    check(document.order, "segments")
     for segment in document.segments:
         check((segment.resumes, segment.ends_in), "breaks")
     kernels = [kernel for graph in document.graphs for kernel in (*graph.kernels, *graph.user_kernels)]

@@ -7,6 +7,7 @@ from typing import Any
 
 from compiler_lab.api import history_of
 from compiler_lab.capture.history import History
+from compiler_lab.options import Options
 from compiler_lab.report.collect import collect
 from compiler_lab.report.document import Document
 from compiler_lab.report.report import Report
@@ -25,7 +26,13 @@ def report_of(fast: Callable[..., Any]) -> Report:
     return Report(document, segments=list(history.segments))
 
 
-def live_report(document: Document, histories: Sequence[History], result: Any, other: Report | None = None) -> Report:
+def live_report(
+    document: Document,
+    histories: Sequence[History],
+    result: Any,
+    options: Options | None = None,
+    other: Report | None = None,
+) -> Report:
     """The report takes over the recorded inputs, so that they go when it does. `other` is the second engine's."""
     segments = [segment for history in histories for segment in history.segments]
     stopwatch = Stopwatch(document, segments, other._stopwatch if other else None)
@@ -33,6 +40,7 @@ def live_report(document: Document, histories: Sequence[History], result: Any, o
         segment.inputs = None
     document.verdict = judge(document)
     report = Report(document, result, segments, stopwatch)
+    report._options = options
     if other:
         document.other, report._other = other._document, other
         report._compare_with(other._document)

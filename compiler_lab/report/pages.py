@@ -6,7 +6,6 @@ something where scripts are off or the viewer has not been built.
 
 from __future__ import annotations
 
-import re
 from html import escape
 from importlib import resources
 
@@ -54,8 +53,9 @@ def page(document: Document, packed: str) -> str:
 
 
 def packed_in(page: bytes) -> bytes | None:
-    found = re.search(rb'<script type="text/plain" id="report">([A-Za-z0-9+/=\s]*)</script>', page)
-    return found[1] if found else None
+    """None unless it is a page. A JSON report may quote this very tag, but then its quotation marks are escaped."""
+    _, tag, rest = page.partition(b'<script type="text/plain" id="report">')
+    return rest.partition(b"</script>")[0] if tag else None
 
 
 def summary(document: Document) -> str:

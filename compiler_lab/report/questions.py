@@ -69,7 +69,8 @@ def _find(name: str, names: dict[int, dict[str, str]]) -> dict[int, str]:
 
 def _names(document: Document, graph: Graph) -> dict[str, str]:
     """Every way to name a prim or a fusion group. A variable means the last prim that went into it."""
-    ids = [line.id for stage in graph.stages if stage.name.endswith(_NAMED_STAGES) for line in stage.lines if line.id]
+    named = _NAMED_STAGES if document.engine == "lab" else ("prims", "fuse")
+    ids = [line.id for stage in graph.stages if stage.name.endswith(named) for line in stage.lines if line.id]
     members = [line for stage in graph.stages if stage.name == "fuse" for line in stage.lines if line.parents]
     variables = {document.origins[origin].variable: line.parents[0] for line in members for origin in line.origins}
     variables.pop("", None)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torch.fx import GraphModule
 
     from compiler_lab.capture.history import Segment
+    from compiler_lab.options import Options
     from compiler_lab.report.stopwatch import Stopwatch
 
 MIME_TYPE = "application/vnd.compiler-lab.report+json"
@@ -61,6 +62,7 @@ class Report:
         self._segments = segments
         self._stopwatch = stopwatch
         self._other = Report(document.other) if document.other else None
+        self._options: Options | None = None  # What our compiler was given, in a report that holds inputs.
         self._compared: tuple[Digest, Digest] | None = None
 
     @property

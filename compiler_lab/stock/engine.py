@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import builtins
+import dis
 import os
-from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from types import FunctionType
+from functools import lru_cache
+from types import CodeType, FunctionType
 from typing import Any, ClassVar
 
 import torch
@@ -108,6 +110,8 @@ class _Compiled:
             if self._counters:  # A loop's counter is a global only because it is in a cell, and Dynamo would fix it.
                 config: Any = torch.compiler.config
                 settings.enter_context(config.patch(dynamic_sources=self._counters))
+            if self._history.own_code:
+                settings.enter_context(_names_declared(self._target))
             return self._fast(*args, **kwargs)
 
     def _is_compiled_already(self, args: tuple[Any, ...]) -> bool:
@@ -115,6 +119,29 @@ class _Compiled:
         code = self._history.own_code
         named = [*args, *map(self._target.__globals__.get, code.co_names)] if code else []
         return any(map(is_torch_compiled, [self._target, *named]))
+
+
+@contextmanager
+def _names_declared(function: FunctionType) -> Iterator[None]:
+    """Dynamo takes a global that does not exist yet for a built-in, even if the function has just assigned it."""
+    namespace, unset = function.__globals__, object()
+    missing = [name for name in _assigned_before_use(function.__code__) if name not in namespace]
+    namespace.update(dict.fromkeys(missing, unset))
+    try:
+        yield
+    finally:
+        for name in missing:
+            if namespace.get(name) is unset:
+                del namespace[name]
+
+
+@lru_cache(maxsize=256)
+def _assigned_before_use(code: CodeType) -> list[str]:
+    first: dict[str, str] = {}
+    for instruction in dis.get_instructions(code):
+        if instruction.opname.endswith("_GLOBAL"):
+            first.setdefault(instruction.argval, instruction.opname)
+    return [name for name, opname in first.items() if opname == "STORE_GLOBAL"]
 
 
 def is_torch_compiled(value: Any) -> bool:

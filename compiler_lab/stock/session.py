@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from compiler_lab.ir.origin import Origin
 from compiler_lab.stock.frames import Frame, Recording
@@ -18,7 +18,7 @@ class Session:
     _open: ClassVar[list[Session]] = []
 
     def __init__(self, isolated: bool, backward_ahead: bool = False) -> None:
-        self.isolated, self._backward_ahead = isolated, backward_ahead
+        self.isolated, self.backward_ahead = isolated, backward_ahead
         self.history = Recording(keep_inputs=True)  # Of the user's own calls of `torch.compile`.
         self.frames: list[Frame] = []
         self.by_id: dict[str, Frame] = {}  # By Dynamo's compile id, under which a backward is compiled later.
@@ -44,7 +44,6 @@ class Session:
             undo.callback(self._end)
             self._open.append(self)
             undo.enter_context(taps.listening(self))
-            _configure(undo, self._backward_ahead)
             self._undo = undo.pop_all()
         return self
 
@@ -79,22 +78,3 @@ class Session:
         frame.history.segments.append(frame.segment)
         if self.isolated and not frame.ours:
             frame.history.note(WRAPPERS_NOTE)
-
-
-def _configure(undo: ExitStack, backward_ahead: bool) -> None:
-    """A hit in either cache would skip the stages. The caches of built C++ and Triton stay on."""
-    import torch._functorch.config
-    import torch._inductor.config
-
-    settings: list[tuple[Any, str, object]] = [
-        (torch._inductor.config, "fx_graph_cache", False),
-        (torch._inductor.config, "fx_graph_remote_cache", False),
-        (torch._inductor.config, "trace.provenance_tracking_level", 1),
-        (torch._functorch.config, "enable_autograd_cache", False),
-        (torch._functorch.config, "enable_remote_autograd_cache", False),
-    ]
-    if backward_ahead:
-        settings.append((torch._functorch.config, "force_non_lazy_backward_lowering", True))
-    for config, name, value in settings:
-        if name in config._config:
-            undo.enter_context(config.patch(name, value))

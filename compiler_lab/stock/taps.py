@@ -17,6 +17,8 @@ from types import CodeType
 from typing import Any
 
 import torch
+import torch._functorch.config
+import torch._inductor.config
 from torch._C._dynamo import eval_frame
 from torch._dynamo import exc
 from torch._dynamo.types import ConvertFrameReturn
@@ -86,6 +88,28 @@ def _writing(frame: Frame, what: str) -> Iterator[None]:
         frame.since += time.perf_counter() - started
 
 
+@contextmanager
+def _settings(session: Session) -> Iterator[None]:
+    """A hit in either cache would skip the stages. The caches of built C++ and Triton stay on.
+
+    They are set around each compile, since a backward's thread and a cell with `await` each have their own.
+    """
+    settings: list[tuple[Any, str, object]] = [
+        (torch._inductor.config, "fx_graph_cache", False),
+        (torch._inductor.config, "fx_graph_remote_cache", False),
+        (torch._inductor.config, "trace.provenance_tracking_level", 1),
+        (torch._functorch.config, "enable_autograd_cache", False),
+        (torch._functorch.config, "enable_remote_autograd_cache", False),
+    ]
+    if session.backward_ahead:
+        settings.append((torch._functorch.config, "force_non_lazy_backward_lowering", True))
+    with ExitStack() as undo:
+        for config, name, value in settings:
+            if name in config._config:
+                undo.enter_context(config.patch(name, value))
+        yield
+
+
 def _frame(session: Session) -> Frame | None:
     return session.by_id.get(str(CompileContext.current_compile_id()))
 
@@ -115,7 +139,8 @@ def _compile_frame(session: Session, original: Any, code: CodeType, namespace: A
     frame, names = Frame(str(kwargs.get("compile_id")), history, segment, root, namespace, ours), set(namespace)
     session.add(frame)
     try:
-        result = original(code, namespace, *args, **kwargs)
+        with _settings(session):
+            result = original(code, namespace, *args, **kwargs)
     except Exception as error:
         is_fullgraph = len(args) > 4 and args[4] is True
         if _record_failure(frame, error) and ours and not is_fullgraph:
@@ -237,9 +262,7 @@ class _StructuredLog(logging.Handler):
         frame = _frame(self._session) if Session.current() is self._session else None
         if frame is None or frame.segment.compiled is None:
             return
-        if name == "fx_graph_runnable" and frame.segment.guards:  # A backward begins to compile, long after its frame.
-            frame.lap()
-        elif name in _GRAPHS:
+        if name in _GRAPHS:
             stage, heading, variable = _GRAPHS[name]
             if isinstance(module := _local(variable), torch.fx.GraphModule):
                 seconds = frame.lap()
@@ -256,6 +279,19 @@ eval_frame.set_code_exec_strategy(
 # Inductor.
 
 
+def _lower(session: Session, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """A backward is lowered when it is first needed, which is long after its frame was compiled."""
+    if (frame := _frame(session)) is None or not frame.segment.guards:
+        return original(*args, **kwargs)
+    frame.lap()
+    try:
+        with _settings(session):
+            return original(*args, **kwargs)
+    except Exception as error:
+        frame.history.fail(f"torch.compile failed on a backward: {type(error).__name__}: {error}")
+        raise
+
+
 def _generate(session: Session, original: Any, lowering: Any, *args: Any, **kwargs: Any) -> Any:
     frame = _frame(session)
     if frame is None or not isinstance(graph := frame.segment.compiled, StockGraph) or frame.is_generating:
@@ -267,11 +303,9 @@ def _generate(session: Session, original: Any, lowering: Any, *args: Any, **kwar
     frame.steps, frame.refusals, frame.is_generating = [], {}, True
     try:
         module = original(lowering, *args, **kwargs)
-    except Exception as error:
+    except Exception:
         if frame.steps:
             frame.add_stage("fuse", inductor.fusion_listing(frame.steps, frame.lineage), 0.0, backward)
-        if frame.segment.guards:  # Its frame is long finished, so nothing else will hear of this.
-            frame.history.fail(f"torch.compile failed on a backward: {type(error).__name__}: {error}")
         raise
     finally:
         frame.is_generating = False
@@ -299,7 +333,7 @@ def _record_output(frame: Frame, graph: StockGraph, module: Any, backward: bool,
 
 
 def _step(session: Session, original: Any, wrapper: Any, name: str, debug_handle: int | None = None) -> Any:
-    """Inductor numbers its steps only while it tracks provenance, which a backward's own thread may not."""
+    """The number that we hand on becomes a comment above the step in the calling code."""
     from torch._inductor.virtualized import V
 
     if (frame := _frame(session)) and frame.is_generating:
@@ -323,6 +357,7 @@ TAPS: dict[str, tuple[str, str, Callable[..., Any]]] = {
     "its graph breaks": ("torch._dynamo.symbolic_convert", "InstructionTranslatorBase.log_graph_break", _break),
     "why it recompiles": ("torch._dynamo.convert_frame", "get_and_maybe_log_recompilation_reasons", _recompile),
     "its FX graphs": ("torch._dynamo.output_graph", "OutputGraph.call_user_compiler", _back_end),
+    "when a backward compiles": ("torch._inductor.compile_fx", "_compile_fx_inner", _lower),
     "its kernels": ("torch._inductor.graph", "GraphLowering.compile_to_module", _generate),
     "its fusion groups": (
         "torch._inductor.codegen.wrapper",

@@ -29,8 +29,11 @@ class Notebook:
         self.shell, self.names = shell, shell.user_ns
 
     def run(self, source):
+        return self.run_verbatim(dedent(source).lstrip("\n"))
+
+    def run_verbatim(self, source):
         with capture_output() as captured:
-            result = self.shell.run_cell(dedent(source).lstrip("\n"), store_history=True)
+            result = self.shell.run_cell(source, store_history=True)
         values = [output.data for output in captured.outputs]
         self.last = Ran(
             result.result, result.error_before_exec or result.error_in_exec, captured.stdout, captured.stderr, values

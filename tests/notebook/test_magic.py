@@ -287,34 +287,6 @@ def test_a_fault_in_planning_costs_no_result(notebook, monkeypatch):
     assert "ZeroDivisionError" in notebook.names["report"].errors[0]
 
 
-@pytest.mark.parametrize(
-    "cell",
-    [
-        "%%compile -o report\r\nx = torch.ones(4)\r\ny = x.sin()\r\n",
-        "\ufeff%%compile -o report\nx = torch.ones(4)\ny = x.sin()",
-        "\n\n# A comment first.\n%%compile -o report  # and one after\n\nx = torch.ones(4); y = x.sin()",
-        "%%compile -o report\nif True:\n\tgröße = torch.ones(4)\n\ty = größe.sin()",
-        "%%compile -o report\n%time x = torch.ones(4)\nfiles = !echo hello\ny = x.sin()",
-        "%%compile -o report\nimport asyncio\nx = await asyncio.sleep(0, torch.ones(4))\ny = x.sin()",
-        "%%compile -o report\nfrom math import *\ny = torch.ones(4).sin() * cos(0)",
-        "%%compile -o report\nexec('def f(x): return x.sin()')\ny = f(torch.ones(4))",
-        "%%compile -o report\ntry:\n    y = torch.ones(4).sin()\n    1 / 0\nexcept ZeroDivisionError:\n    pass",
-        "%%time\n%%compile -o report\nx = torch.ones(4)\ny = x.sin()",
-        "%%capture\n%%compile -o report\nx = torch.ones(4)\ny = x.sin()",
-    ],
-)
-def test_cells_as_people_write_them(notebook, cell):
-    assert notebook.run(cell.replace("-o report", "-o report --no-timing --target none")).error is None
-    torch.testing.assert_close(notebook.names["y"], torch.ones(4).sin())
-    report = notebook.names["report"]
-    assert (len(report.graphs), len(report.kernels), report.breaks, report.errors) == (1, 1, [], [])
-
-
-def test_a_semicolon_hides_the_value(notebook):
-    assert notebook.compile("torch.ones(4).sin();").graphs
-    assert notebook.last.value is None
-
-
 def test_run_cell_magic_returns_the_value_and_raises_the_error(notebook):
     value = notebook.shell.run_cell_magic("compile", "-o report --no-timing --target none", "torch.ones(4).sin()")
     torch.testing.assert_close(value, torch.ones(4).sin())

@@ -79,8 +79,10 @@ def test_a_script_keeps_its_status_and_its_traceback(in_process, capsys):
     [
         b"\xef\xbb\xbf" + SCRIPT.replace("\n", "\r\n").encode(),
         ("# coding: latin-1\n# é\x0c\n" + SCRIPT.replace("    ", "\t")).encode("latin-1"),
+        SCRIPT.replace("\n", "\r").rstrip(),
+        "#!/usr/bin/env python\n\n" + SCRIPT.replace("y", "größe").replace("sgrößes", "sys") + "from math import *",
     ],
-    ids=["windows", "latin-1"],
+    ids=["windows", "latin-1", "old Mac", "names"],
 )
 def test_scripts_as_people_save_them(in_process, capsys, source):
     assert in_process(source) == 0
@@ -102,6 +104,28 @@ def test_a_bad_flag_is_refused_before_the_script_runs(in_process, capsys, flags,
     output = capsys.readouterr()
     assert (leaving.value.code, output.out) == (2, "")
     assert message in output.err
+
+
+def test_a_scripts_own_calls_of_torch_compile_are_recorded_as_they_are(in_process, capsys, tmp_path):
+    source = SCRIPT.replace("y = step(x)", "y = torch.compile(step, backend='aot_eager')(x).relu()")
+    with pytest.raises(SystemExit):
+        in_process(source, "--engine", "torch")
+    assert "its own arguments hold" in capsys.readouterr().err
+    path = tmp_path / "report.json"
+    assert (
+        main(["explain", str(tmp_path / "script.py"), "--engine", "torch", "-o", str(path), "--max-breaks", "0"]) == 1
+    )
+    report = lab.load(path)
+    assert capsys.readouterr().out.count("arguments []") == 1 and [stop.line for stop in report.breaks] == [9]
+    assert ["aten.sin" in graph.stages["aten"] for graph in report.graphs] == [False, True]
+    assert not any("relu" in graph.stages["fx"] for graph in report.graphs) and report.timings
+
+
+@pytest.mark.parametrize(("engine", "words"), [("torch", "torch.compile made 2 graphs"), ("both", "Graph breaks  ")])
+def test_a_script_that_compiles_nothing_itself_is_treated_as_a_cell(in_process, capsys, engine, words):
+    assert in_process(SCRIPT, "--engine", engine) == 0
+    printed = capsys.readouterr().out
+    assert words in printed and printed.count("arguments []") == 1
 
 
 def test_doctor_runs_a_kernel(capsys):

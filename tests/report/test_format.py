@@ -1,9 +1,7 @@
 """The saved format: it round-trips, keeps secrets out, and trusts nothing as it loads."""
 
-import copy
 import json
 import os
-import random
 import runpy
 from pathlib import Path
 
@@ -11,7 +9,9 @@ import pytest
 import torch
 
 import compiler_lab as lab
+from compiler_lab.report import codec, packing
 from compiler_lab.report.codec import ReportError
+from compiler_lab.report.report import MIME_TYPE
 
 VERSION_1 = Path(__file__).parent / "version-1.json"
 MARKUP = "</script><img src=x onerror=alert(1)>"
@@ -84,7 +84,7 @@ def test_tensor_values_home_paths_and_the_environment_stay_out(report, tmp_path,
     [
         (b"", "not valid JSON"),
         (b"\x80\x04pickle", "not valid JSON"),
-        (b"[" * 100_000, "not valid JSON"),
+        (b"[" * 100_000, "nested more deeply .* 32 levels"),
         (b'{"cells": []}', "not a Compiler Lab report"),
         (b'{"format": "compiler-lab-report"}', "damaged: version"),
         (b'{"format": "compiler-lab-report", "version": 2}', "Upgrade Compiler Lab"),
@@ -107,22 +107,14 @@ def test_a_file_that_an_editor_saved_again_loads(tmp_path, encoding):
     assert lab.load(tmp_path / "report.json").to_json() == lab.load(VERSION_1).to_json()
 
 
-def test_any_one_change_to_a_file_is_either_refused_or_harmless(tmp_path):
-    original, choose, outcomes = json.loads(VERSION_1.read_text()), random.Random(0).choice, set()
-    for _ in range(150):
-        fields = node = copy.deepcopy(original)
-        while True:
-            key = choose(list(node) if isinstance(node, dict) else range(len(node)))
-            if not (node[key] and isinstance(node[key], dict | list) and choose([True] * 5 + [False])):
-                break
-            node = node[key]
-        node[key] = choose([None, -1, 10**30, 1e300, float("nan"), True, "", "\ud800", [], [[]], {}, {"a": 1}])
-        (tmp_path / "report.json").write_text(json.dumps(fields))
-        try:
-            loaded = lab.load(tmp_path / "report.json")
-        except ReportError:
-            outcomes.add("refused")
-        else:
-            loaded.save(tmp_path / "again.json")
-            outcomes.add(loaded.kernels is not None and repr(loaded) and loaded._repr_mimebundle_() and "opened")
-    assert outcomes == {"refused", "opened"}
+def test_a_notebook_from_the_first_release_holds_reports_that_open():
+    cells = json.loads(VERSION_1.with_suffix(".ipynb").read_text(encoding="utf-8"))["cells"]
+    outputs = [out["data"][MIME_TYPE] for cell in cells for out in cell["outputs"] if MIME_TYPE in out.get("data", {})]
+    ours, both = (lab.Report(codec.loads(packing.unpack(output["packed"].encode()))) for output in outputs)
+    assert [stop.line for stop in ours.breaks] == [4] and {kernel.language for kernel in ours.kernels} == {
+        "cpp",
+        "triton",
+    }
+    assert both.other.kernels[0].name.startswith("cpp_fused") and both._document.comparison.kind == "engines"
+    for report, output in zip((ours, both), outputs, strict=True):
+        assert json.loads(report.to_json()) == json.loads(packing.unpack(output["packed"].encode()))

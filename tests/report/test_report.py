@@ -2,6 +2,7 @@
 
 import dis
 import json
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,9 @@ import torch
 from torch import nn
 
 import compiler_lab as lab
+from compiler_lab import engines
+from compiler_lab.report.collect import collect
+from tests.operators import fuzz
 
 
 def trig(x):
@@ -151,9 +155,29 @@ def test_every_node_and_kernel_leads_back_to_a_source_line(name, training):
     function, x = PROGRAMS[name]()
     with torch.set_grad_enabled(training):
         report = lab.explain(function, target="sm_90")(x)
+    assert report.kernels
+    assert_all_leads_to_source(report)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 1000), marks=pytest.mark.slow)], ids=str)
+def test_so_does_everything_in_a_random_program(seeds, tmp_path):
+    kernels = 0
+    for seed in seeds:
+        program, path = fuzz.generate(seed), tmp_path / f"program_{seed}.py"
+        path.write_text(program.source())
+        namespace = dict(program.function().__globals__)
+        exec(compile(program.source(), path, "exec"), namespace)
+        report = lab.explain(namespace["program"], dynamic=program.dynamic)(*program.inputs(program.sizes[0]))
+        assert_all_leads_to_source(report)
+        kernels += len(report.kernels)
+    assert kernels > len(seeds)
+
+
+def assert_all_leads_to_source(report):
     document = report._document
     source = {(file.name, line.number) for file in document.files for line in file.lines}
-    assert report.kernels and not report.errors
+    assert not report.errors
     assert all(kernel.lines and kernel.lines <= source for kernel in report.kernels)
     for graph in document.graphs:
         traced = set()
@@ -179,3 +203,36 @@ print(report)
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "1 graph, 1 kernel, no graph breaks" in done.stdout, done.stderr
     assert json.loads((tmp_path / "report.json").read_text())["version"] == 1
+
+
+def test_the_order_of_the_run_and_the_time_at_a_break_are_recorded(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("compiler_lab.report.trail.perf_counter", lambda: now[0])
+
+    @lab.disable
+    def wait():
+        now[0] += 2.0
+
+    def step(x):
+        y = x.sin()
+        wait()
+        return y.cos() if y.sum() > 0 else y.tan()
+
+    engine, _ = engines.choose("lab", None, backend="eager")
+    history = engine.history()
+    fast = engine.compile(step, history)
+    fast(torch.ones(2)), fast(-torch.ones(2))
+    history.restart_counts()
+    for sign in (-1, -1, 1):
+        fast(sign * torch.ones(2))
+    document = collect([history], {}, None)
+    last_operations = [document.segments[index].graph.stages[0].lines[-2].text for index in document.order]
+    assert [re.findall("sin|cos|tan|>", text)[-1] for text in last_operations] == ["sin", ">", "tan", "sin", ">", "cos"]
+    assert [(stop.count, stop.seconds) for stop in document.breaks] == [(3, 6.0), (3, 0.0)]
+
+
+def test_the_roofline_has_both_roofs():
+    report = lab.explain(lambda x: (x @ x).sin())(torch.randn(64, 64))
+    report.measure(60)
+    timing = report._document.timing
+    assert timing.peak_bandwidth > 0 and timing.peak_arithmetic > 0 and timing.arithmetic_type == "float32"

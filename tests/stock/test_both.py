@@ -66,7 +66,7 @@ def test_logging_is_muted_in_the_second_run(caplog):
     [
         ("def f(x):\n  with open(path, 'a') as file: file.write('.')\n  return x.sin()\ny = f(x)", "an effect"),
         (
-            "def main():\n  path.write_text('.')\n  return nn.Sequential(nn.Tanh())(x).sin()\ny = main()",
+            "def main():\n  path.write_text('.')\n  return nn.Tanh()(x).sin()\ny = main()",
             "not run twice",
         ),
     ],

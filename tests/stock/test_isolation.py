@@ -79,9 +79,10 @@ def test_the_users_own_compiled_code_neither_recompiles_nor_comes_nearer_its_lim
 
 
 def test_a_function_that_was_explored_first_compiles_as_if_it_had_not_been():
+    before = set(globals())
     for size in (3, 5):
         lab.explain(branch, engine="torch", backend="eager")(torch.ones(size))
-    assert not [name for name in globals() if name.startswith(("__compiled_fn", "__resume_at", "__builtins_dict"))]
+    assert set(globals()) <= before
     with lab.watch() as report:
         torch.compile(branch, backend="eager")(torch.ones(7))
     assert report.recompiles == [] and ["f32[7]" in graph.stages["fx"] for graph in report.graphs] == [True, True]

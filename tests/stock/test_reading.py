@@ -12,6 +12,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor import metrics
 from torch._inductor.codegen.cpp import CppScheduling
+from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.utils import run_and_get_code
 
 import compiler_lab as lab
@@ -142,6 +143,27 @@ def test_a_training_step_has_a_backward_and_timing_leaves_its_state_alone(device
     torch.testing.assert_close(now, state, rtol=0, atol=0)
 
 
+def test_inductors_triton_is_read_too(monkeypatch):
+    """Inductor writes Triton for the CPU if asked. With nothing here to run it, each launch is only counted."""
+    pytest.importorskip("triton")
+    launches = []
+    kernel = mock.Mock(run=lambda *args, **kwargs: launches.append(args))
+    monkeypatch.setattr("torch._inductor.async_compile.AsyncCompile.triton", lambda *args, **kwargs: kernel)
+    monkeypatch.setattr("torch.utils._triton.triton_hash_with_backend", lambda: "none")
+    backends = {"cpu": lambda scheduler: TritonScheduling(scheduler)}
+    monkeypatch.setattr("torch._inductor.scheduler.Scheduler.create_backend", lambda s, d: backends[d.type](s))
+
+    def twice(x):
+        return ((x.softmax(-1) @ x).softmax(-1) @ x).sin()
+
+    report = lab.explain(twice, engine="torch", options={"cpu_backend": "triton"})(torch.randn(64, 64))
+    assert report.errors == [] and {kernel.language for kernel in report.kernels} == {"triton"}
+    assert all("@triton.jit" in kernel.source and kernel.lines for kernel in report.kernels)
+    assert sum(len(kernel.groups) for kernel in report._document.kernels) == len(launches) == 3
+    timed = [timing.kind for timing in report.measure(60)]
+    assert timed == ["kernel", "library", "kernel", "library", "kernel", "graph", "graph"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["resnet50", "bert"])
@@ -198,7 +220,7 @@ def test_another_back_end_shows_the_stages_that_it_has(backend, available):
 def test_old_names_of_back_ends(engine):
     report = lab.explain(trig, engine=engine, backend="aot_cudagraphs")(torch.ones(4))
     assert report._document.settings["backend"] == "cudagraphs" and report.graphs
-    with pytest.raises(ValueError, match="PyTorch has removed nvFuser.*inductor"):
+    with pytest.raises(ValueError, match=r"PyTorch has removed nvFuser.*inductor"):
         lab.explain(trig, engine=engine, backend="nvfuser")
 
 

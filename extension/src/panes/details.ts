@@ -1,9 +1,10 @@
 /** What stands behind the verdict: faults, notes, where the time went, and the settings. */
 
 import { type Report } from "../document";
-import { type Child, h } from "../dom";
+import { button, type Child, download, h } from "../dom";
 import { duration, groupBy, size, sum } from "../format";
 import { type Model } from "../model";
+import { list, number, object, optional, text } from "../schema";
 import { bar, facts, liveButton, type Pane, paragraph, section, statusArea } from "./pane";
 
 export function detailsPane(model: Model): Pane {
@@ -89,5 +90,21 @@ function agreement(model: Model): Child[] {
   const status = statusArea();
   const check = liveButton(model, "Check", status, async () => [paragraph(String(await model.ask("agreement")))]);
   const how = paragraph("Replays each graph, compiled and eagerly, on its recorded inputs.", "cl-muted");
-  return [h("div", "cl-actions", check, how), status];
+  return [h("div", "cl-actions", check, how), status, ...(model.report.engine === "lab" ? firstFault(model) : [])];
+}
+
+const readFinding = object({ text: text(), segment: number, ids: list(text()), script: optional(text()) });
+
+/** Marks the first operation that disagrees with the stage before it, or that makes a NaN. */
+function firstFault(model: Model): Child[] {
+  const status = statusArea();
+  const find = liveButton(model, "Find the first fault", status, async () => {
+    const { text, segment, ids, script } = readFinding(await model.ask("first fault"), "the answer");
+    const row = ids.flatMap((id) => model.links.rowsOf(segment, id))[0];
+    model.select(row);
+    const save = script !== null && button("Download a script that reproduces it", () => download("fault.py", script));
+    return [paragraph(text, row ? "cl-answer" : ""), save];
+  });
+  const how = paragraph("Runs each stage against the one before, and looks for the first NaN.", "cl-muted");
+  return [h("div", "cl-actions", find, how), status];
 }
