@@ -49,7 +49,7 @@ class _Driver:
     def __init__(self, passes: Collection[str], module: GraphModule, options: Options) -> None:
         self.passes, self.module = set(passes), module
         self.job = Job(options, lowers="prims" in passes)
-        self.compiled = CompiledGraph(module.forward, decisions=self.job.decisions)
+        self.compiled = CompiledGraph(module.forward, decisions=self.job.decisions, notes=self.job.notes)
 
     def report(self, error: Exception, outcome: str) -> None:
         """Put on record, once, that something ran more slowly than it might have."""

@@ -12,10 +12,9 @@ import torch
 from torch import fx
 
 from compiler_lab import progress
-from compiler_lab.autograd import attention
+from compiler_lab.autograd import trace
 from compiler_lab.autograd.joint import Joint
 from compiler_lab.autograd.partition import Partition, partition
-from compiler_lab.autograd.trace import trace
 from compiler_lab.compiled import Stage
 from compiler_lab.fuse import schedule, simplify
 from compiler_lab.fuse.decisions import Decision
@@ -26,7 +25,7 @@ from compiler_lab.ir.verify import verify_graph
 from compiler_lab.options import Options
 from compiler_lab.patterns import apply_patterns
 from compiler_lab.prims.lower import lower
-from compiler_lab.runtime import cuda_graphs, plan
+from compiler_lab.runtime import cuda_graphs, plan, tuning
 
 
 @dataclass
@@ -35,6 +34,7 @@ class Job:
 
     options: Options
     decisions: list[Decision] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     lowers: bool = True  # If not, tracing keeps to eager's own operators and random numbers.
     joint: Joint | None = None  # Set by the first pass, if anything needs a gradient.
     stages: list[list[int]] = field(default_factory=list)  # In which a backward hands over its gradients.
@@ -59,11 +59,10 @@ class Pass:
 
 
 def _trace(module: fx.GraphModule, job: Job) -> Graph:
-    def announce(node: fx.Node, reason: str) -> None:
-        job.decisions.append(Decision("rewritten", attention.RULE, (f"fx:{node.name}",), reason))
-
-    simplifies = job.lowers and attention.RULE not in job.options.off
-    graph, job.joint = trace(module, job.lowers, announce if simplifies else None)
+    fired: trace.Fired = {}
+    rules = set(trace.RULES) - job.options.off if job.lowers else set()
+    graph, job.joint = trace.trace(module, job.lowers, rules, fired)
+    job.decisions += [Decision("rewritten", rule, (f"fx:{node.name}",), why) for (node, rule), why in fired.items()]
     return graph
 
 
@@ -89,7 +88,11 @@ def _partition(graph: Graph, job: Job) -> Partition:
 
 def _plan(steps: Schedule, job: Job) -> plan.Plan:
     stages = job.stages if steps.graph.phase == "backward" else []
-    return plan.make_plan(steps, job.target_of, job.shown_target, job.options.off, stages, job.may_guard)
+    made = plan.make_plan(steps, job.target_of, job.shown_target, job.options.off, stages, job.may_guard)
+    tuning.fit(made, job.decisions)
+    if job.options.mode.startswith("max-autotune") and tuning.RULE not in job.options.off:
+        tuning.tune(made, job.decisions, job.notes)
+    return made
 
 
 PASSES = (
@@ -144,7 +147,8 @@ RULES = (
     *schedule.RULES,
     *dict.fromkeys(rule.name for rule in simplify.RULES if rule.optional),
     *plan.RULES,
-    attention.RULE,
+    *trace.RULES,
+    tuning.RULE,
     cuda_graphs.RULE,
 )
 

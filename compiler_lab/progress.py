@@ -43,6 +43,10 @@ def compiling(name: str) -> Iterator[None]:
             listener.get()("")
 
 
+def bar(done: int, total: int) -> str:
+    return f"[{'#' * (20 * done // total):.<20}] {done} of {total}"
+
+
 def reached(stage: str) -> None:
     if (current := _current.get()) and (seconds := time.perf_counter() - current.started) >= QUIET_SECONDS:
         current.is_shown = True

@@ -5,16 +5,18 @@ y = torch.nn.functional.linear(x, w).relu_()   ->   t = aten.t(w); mm = aten.mm(
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import fx
 
+from compiler_lab.autograd import attention, written_attention
 from compiler_lab.autograd.attention import MaskSimplifier
 from compiler_lab.autograd.joint import Differentiator, Joint
 from compiler_lab.autograd.modes import Modes, without_saved_tensor_hooks
 from compiler_lab.autograd.tracer import Tracer, is_surely_pure, place_of, plain, type_of
+from compiler_lab.autograd.written_attention import Written
 from compiler_lab.ir.boundary import INPUT
 from compiler_lab.ir.found import expect
 from compiler_lab.ir.graph import Graph, Unsupported
@@ -22,18 +24,22 @@ from compiler_lab.ir.symbolic import SizeEnv
 from compiler_lab.proxy import DataDependent, NoMetadata, Proxy
 from compiler_lab.proxy.tensor import tensors_in
 
-Announce = Callable[[fx.Node, str], object]  # Told of each attention that loses its mask, and why.
+Fired = dict[tuple[fx.Node, str], str]  # By a node and a rule: the reason.
+
+RULES = (attention.RULE, written_attention.RULE)
 
 
-def trace(module: fx.GraphModule, own_draws: bool, masks: Announce | None) -> tuple[Graph, Joint | None]:
+def trace(
+    module: fx.GraphModule, own_draws: bool, rules: Collection[str] = (), fired: Fired | None = None
+) -> tuple[Graph, Joint | None]:
     """A joint graph if anything needs a gradient. With `own_draws`, random operators become our own.
 
-    Known masks are simplified only if `masks` is given.
+    Those of the `RULES` that are in `rules` may rewrite attention, and `fired` is told where they do.
     """
     env = size_env_of(module)
     while True:
         known = len(env.replacements)
-        traced = _trace_once(module, env, own_draws, masks)
+        traced = _trace_once(module, env, own_draws, rules, {} if fired is None else fired)
         if len(env.replacements) == known:  # Otherwise early nodes name a symbol that later ones have replaced.
             return traced
 
@@ -49,12 +55,13 @@ def size_env_of(module: fx.GraphModule) -> SizeEnv:
 
 
 def _trace_once(
-    module: fx.GraphModule, env: SizeEnv, own_draws: bool, masks: Announce | None
+    module: fx.GraphModule, env: SizeEnv, own_draws: bool, rules: Collection[str], fired: Fired
 ) -> tuple[Graph, Joint | None]:
     *nodes, output = module.graph.nodes
     tracer = Tracer(env, nodes[0].meta["origin"], (), own_draws)
     differentiator, simplifier = Differentiator(tracer), MaskSimplifier(tracer)
     values: dict[fx.Node, Any] = {}
+    writes_before: dict[fx.Node, int] = {}
     entry = Modes.current()
     with entry.restored(), without_saved_tensor_hooks(), torch.autograd.set_detect_anomaly(False):
         for node in nodes:
@@ -68,10 +75,14 @@ def _trace_once(
             tracer.to_find = list(node.meta.get("finds", ()))
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             is_attention = node.target is torch.nn.functional.scaled_dot_product_attention
-            if masks and is_attention and (found := simplifier.simplified(args, kwargs)):
+            if attention.RULE in rules and is_attention and (found := simplifier.simplified(args, kwargs)):
                 args, kwargs = (), found[0]
-                masks(node, found[1])
+                fired[node, attention.RULE] = found[1]
+            writes_before[node] = len(tracer.writes)
             values[node] = _run(tracer, node, args, kwargs)
+            written = written_attention.find(node) if written_attention.RULE in rules else None
+            if written and (fused := _attend(tracer, written, values, node, writes_before[written.scores])) is not None:
+                values[node], fired[node, written_attention.RULE] = fused, written_attention.REASON
         if Modes.current() != entry:
             raise Unsupported("it leaves the grad mode or autocast changed")
         outputs = list(fx.node.map_arg(output.args[0], values.__getitem__))
@@ -79,6 +90,15 @@ def _trace_once(
             raise Unsupported("it returns a tensor made in inference mode")
         joint = differentiator.finish(outputs)
     return tracer.graph.finish(is_surely_pure), joint
+
+
+def _attend(tracer: Tracer, written: Written, values: dict[fx.Node, Any], last: fx.Node, writes_before: int) -> Any:
+    """The steps that were written out have been traced already. Nothing will use them, so they are dropped later."""
+    memories = [place_of(x).memory for x in map(values.get, written.read_early) if isinstance(x, Proxy)]
+    if any(memory in memories for memory in tracer.writes[writes_before:]):
+        return None
+    with tracer:
+        return written_attention.attend(written, lambda arg: values.get(arg, arg), values[last])
 
 
 def _add_input(tracer: Tracer, node: fx.Node) -> Any:

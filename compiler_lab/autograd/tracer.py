@@ -63,6 +63,7 @@ class Tracer(ProxyMode):
         self.origin, self.parents = origin, parents  # Given to every node that is recorded.
         self.locate: Callable[[], tuple[Origin, tuple[str, ...]] | None] | None = None  # Set while autograd runs.
         self.memories_read: set[Memory] = set()
+        self.writes: list[Memory] = []
         self._inputs: list[Proxy] = []
         self._own_draws, self._streams = own_draws, count()
         self._sent: dict[tuple[Node, torch.device], Node] = {}
@@ -236,6 +237,7 @@ class Tracer(ProxyMode):
         if value.type != type_of(target):
             value = self.emit(aten.copy.default, (self.value_of(target), value), {}, type_of(target))
         views.write(place_of(target), value, self.emit)
+        self.writes.append(place_of(target).memory)
 
     def _batch_norm_with_update(self, op: OpOverload, args: tuple[Any, ...]) -> Any:
         results = super().dispatch(op, args, {})

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from compiler_lab.codegen.cpp import print_cpp
 from compiler_lab.codegen.kernel import Kernel
-from compiler_lab.codegen.tiling import choose_tiling
+from compiler_lab.codegen.tiling import Tiling, choose_tiling
 from compiler_lab.codegen.triton import print_triton
 from compiler_lab.codegen.writer import size_parameters
 from compiler_lab.fuse.steps import Group
@@ -28,6 +29,7 @@ class KernelTable:
         """A graph that is compiled after capture has collected its guards may not add any."""
         self.graph, self.may_guard = graph, may_guard
         self.kernels: dict[Any, Kernel] = {}
+        self._recipes: dict[Kernel, Callable[[Tiling], Kernel]] = {}
         self._names: dict[str, Names] = {"triton": Names(), "cpp": Names()}
 
     def kernel_for(self, group: Group, loop: Loop, shared: Mapping[Buffer, Buffer], target: Target) -> Kernel:
@@ -35,11 +37,17 @@ class KernelTable:
         wide = target.language == "triton" and self._needs_wide_indices(loop)
         key = (target, group.device, wide, _structure(loop, shared))
         if key not in self.kernels:
-            self.kernels[key] = self._generate(loop, shared, target, wide)
+            name = self._names[target.language].fresh(self.graph.stage_name(_name(loop)))
+            recipe = partial(self._generate, name, loop, shared, target, wide)
+            self.kernels[key] = recipe(choose_tiling(loop, target) if target.language == "triton" else None)
+            self._recipes[self.kernels[key]] = recipe
         kernel = self.kernels[key]
         kernel.groups.append(group.id)
         kernel.origins += dict.fromkeys(node.origin for node in (*group.nodes, *(m.node for m in group.members)))
         return kernel
+
+    def retiled(self, kernel: Kernel, tiling: Tiling) -> Kernel:
+        return self._recipes[kernel](tiling)
 
     def _needs_wide_indices(self, loop: Loop) -> bool:
         """Whether any integer that the kernel works out could pass 32 bits. With symbolic sizes this is a guard."""
@@ -54,13 +62,13 @@ class KernelTable:
         holds = env.decide if self.may_guard and not any(map(env.last_found, peaks)) else Condition.proof
         return not all(holds(Condition(peak - _MOST_NARROW, "<")) for peak in dict.fromkeys(peaks))
 
-    def _generate(self, loop: Loop, shared: Mapping[Buffer, Buffer], target: Target, wide: bool) -> Kernel:
-        name = self._names[target.language].fresh(self.graph.stage_name(_name(loop)))
-        if target.language == "cpp":
-            (helpers, lines), tiling, gap = print_cpp(name, loop, shared), None, "\n"
+    def _generate(
+        self, name: str, loop: Loop, shared: Mapping[Buffer, Buffer], target: Target, wide: bool, tiling: Tiling | None
+    ) -> Kernel:
+        if tiling is None:
+            (helpers, lines), gap = print_cpp(name, loop, shared), "\n"
         else:
-            tiling, gap = choose_tiling(loop, target), "\n\n\n"
-            helpers, lines = print_triton(name, loop, shared, tiling, wide)
+            (helpers, lines), gap = print_triton(name, loop, shared, tiling, wide), "\n\n\n"
         preamble = [Line(text) for text in (gap.join(helpers) + "\n" * (1 + (gap != "\n"))).split("\n")]
         return Kernel(
             name,
@@ -74,6 +82,7 @@ class KernelTable:
             sizes=tuple(atom.expr for atom in size_parameters(loop)),
             programs=tiling.programs if tiling else 1,
             warps=tiling.warps if tiling else 0,
+            tiling=tiling,
             problems=tuple(dict.fromkeys(store.node.args[1] for store in loop.stores if store.buffer is None)),
         )
 

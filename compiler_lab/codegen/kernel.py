@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 
+from compiler_lab.codegen.tiling import Tiling
 from compiler_lab.ir.listing import Line, Listing
 from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.sizes import Size
@@ -33,7 +34,13 @@ class Kernel:
     sizes: tuple[Size, ...] = ()
     programs: Size = 1
     warps: int = 0
+    tiling: Tiling | None = None
     problems: tuple[str, ...] = ()  # What it checks for.
+
+    def become(self, retiled: Kernel) -> None:
+        """Take the code of the same kernel with other tiles."""
+        for name in ("text", "helpers", "body", "programs", "warps", "tiling"):
+            setattr(self, name, getattr(retiled, name))
 
     @property
     def source(self) -> str:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from compiler_lab.codegen.loops import reduces_columns, transposed_axis
 from compiler_lab.ir.loops import Loop, extent, volume
@@ -46,6 +49,38 @@ class Tiling:
     @property
     def programs(self) -> Size:
         return product(side.tiles for side in self.outer)
+
+    @property
+    def blocks(self) -> tuple[int, ...]:
+        return tuple(side.block for side in self.sides)
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.blocks)
+
+    def __str__(self) -> str:
+        return f"a tile of {' x '.join(map(str, self.blocks))} on {self.warps} warp{'s' * (self.warps > 1)}"
+
+    def resized(self, blocks: Sequence[int], warps: int) -> Tiling:
+        sides = [replace(side, block=block) for side, block in zip(self.sides, blocks, strict=True)]
+        return Tiling(tuple(sides[: len(self.outer)]), sides[-1] if self.reduced else None, warps)
+
+    def halved(self) -> Tiling:
+        longest = self.blocks.index(max(self.blocks))
+        return self.resized([block >> (n == longest) for n, block in enumerate(self.blocks)], self.warps)
+
+    def neighbours(self) -> list[Tiling]:
+        """Those with a side, the warps or both doubled or halved."""
+        found = []
+        for changed, warps in itertools.product((None, *self.sides), (False, True)):
+            for factor in (2, 0.5) if changed or warps else ():
+                blocks = [int(side.block * factor) if side is changed else side.block for side in self.sides]
+                found.append(self.resized(blocks, int(self.warps * factor) if warps else self.warps))
+        return [tiling for tiling in found if tiling._is_sensible()]
+
+    def _is_sensible(self) -> bool:
+        fits = all(1 <= side.block <= _power_of_two(hint(side.size)) for side in self.sides)
+        return fits and 1 <= self.warps <= 32 and 32 * self.warps <= self.elements <= min(4096 * self.warps, 1 << 15)
 
 
 def choose_tiling(loop: Loop, target: Target) -> Tiling:

@@ -1,8 +1,9 @@
-"""Metadata rules for operators whose meta kernels would turn a symbolic size into a constant. See `rules`."""
+"""Metadata rules for operators whose meta kernels would fix a symbolic size, or import Dynamo. See `rules`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -81,6 +82,20 @@ def _group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, we
     return tuple(meta if wanted else None for meta, wanted in zip(metas, settings[-1], strict=True))
 
 
+def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Any, *settings: Any) -> Any:
+    return _group_norm_backward(grad, x, grad, grad, weight, *settings)
+
+
+def _layer_norm_backward(grad: Tensor, x: Tensor, shape: Any, mean: Any, rstd: Any, *rest: Any) -> Any:
+    *parameters, wanted = rest
+    likes = (y if is_wanted else None for y, is_wanted in zip((x, *parameters), wanted, strict=True))
+    return tuple(None if y is None else _view_backward(y, y.shape) for y in likes)
+
+
+def _softmax_backward(grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Meta:
+    return replace(_view_backward(grad, grad.shape), dtype=dtype)
+
+
 def _backwards(*names: str) -> list[Any]:
     return [getattr(aten, f"{name}_backward").default for name in names]
 
@@ -99,6 +114,11 @@ RULES: dict[Any, Any] = {
     **dict.fromkeys(_RESIZING, lambda grad, size_out, size_in, *how: _gradient(size_in, grad)),
     **dict.fromkeys(_POOLING, lambda grad, x, *how: _gradient(x.shape, x)),
     aten.native_group_norm_backward.default: _group_norm_backward,
+    aten.native_batch_norm_backward.default: _batch_norm_backward,
+    aten.native_layer_norm_backward.default: _layer_norm_backward,
+    **dict.fromkeys((aten._softmax_backward_data.default, aten._log_softmax_backward_data.default), _softmax_backward),
+    aten.nll_loss_backward.default: lambda grad, x, *how: _view_backward(x, x.shape),
+    aten.embedding_dense_backward.default: lambda grad, ids, rows, *how: _view_backward(grad, (rows, grad.shape[-1])),
     **dict.fromkeys((aten.arange.default, aten.arange.start, aten.arange.start_step), _arange),
     aten.diagonal.default: _diagonal,
     aten.unfold.default: _unfold,

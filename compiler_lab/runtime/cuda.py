@@ -6,12 +6,15 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from operator import or_
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from compiler_lab.codegen.kernel import Kernel
+from compiler_lab.runtime import extensions
 from compiler_lab.runtime.triton_build import Binary, compile_kernel
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # An attribute of a function, in the driver's numbering.
@@ -63,8 +66,29 @@ class _Arguments(threading.local):
         self.address = ctypes.addressof(self._pointers)
 
 
-def launcher(kernel: Kernel, binary: Binary, device: int, aligned: bool = True) -> Callable[..., None]:
-    """A function of the kernel's addresses, its sizes and the number of programs."""
+@cache
+def start_loading() -> Callable[[], Any]:
+    """The first time, the C compiler can work while Triton's does."""
+    return extensions.load_in_the_background("launcher", Path(__file__).with_name("launcher.c"))
+
+
+def launcher(kernel: Kernel, binary: Binary, device: int) -> Callable[..., None]:
+    """A function of the kernel's addresses, its sizes and the number of programs.
+
+    It is C where that can be built. The C leaves to Python an address that is not aligned, an empty grid, and
+    a launch that fails, as a thread's first does.
+    """
+    in_python = _in_python(kernel, binary, device)
+    if isinstance(extension := start_loading()(), str):
+        return in_python
+    function = _function(kernel.name, binary.cubin, binary.shared_bytes, device)
+    entry = ctypes.cast(driver().cuLaunchKernel, ctypes.c_void_p).value
+    facts = (entry, function, 32 * kernel.warps, binary.shared_bytes, len(kernel.pointers), binary.parameters)
+    stream = partial(torch._C._cuda_getCurrentRawStream, device)
+    return partial(extension.launch, struct.pack("6Q", *facts), stream, in_python)
+
+
+def _in_python(kernel: Kernel, binary: Binary, device: int, aligned: bool = True) -> Callable[..., None]:
     function = _function(kernel.name, binary.cubin, binary.shared_bytes, device)
     pointers, threads, shared = len(kernel.pointers), 32 * kernel.warps, binary.shared_bytes
     room = _Arguments(binary.parameters, device)
@@ -73,7 +97,7 @@ def launcher(kernel: Kernel, binary: Binary, device: int, aligned: bool = True) 
 
     @cache
     def unaligned() -> Callable[..., None]:
-        return launcher(kernel, compile_kernel(kernel, aligned=False), device, aligned=False)
+        return _in_python(kernel, compile_kernel(kernel, aligned=False), device, aligned=False)
 
     def launch(*arguments: int) -> None:
         if aligned and reduce(or_, arguments[:pointers], 0) & 15:

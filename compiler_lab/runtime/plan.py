@@ -77,8 +77,12 @@ Instruction: TypeAlias = Allocate | Launch | Call | Release | WriteBack | HandOv
 @dataclass
 class Plan:
     schedule: Schedule
+    table: KernelTable
     instructions: list[Instruction] = field(default_factory=list)
-    kernels: list[Kernel] = field(default_factory=list)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return list(self.table.kernels.values())
 
     def listing(self) -> Listing:
         from compiler_lab.runtime.program import print_plan
@@ -97,7 +101,8 @@ def make_plan(
     """`shown` is a GPU to generate Triton for as well. A backward hands over its outputs in `stages`."""
     loops = {step: build_loop(step, schedule.homes) for step in schedule.steps if isinstance(step, Group)}
     memory = _Memory(schedule, loops, reuse="reuse-buffers" not in off)
-    table, plan = KernelTable(schedule.graph, may_guard), Plan(schedule)
+    table = KernelTable(schedule.graph, may_guard)
+    plan = Plan(schedule, table)
     waiting = list(stages)
 
     def launches(group: Group) -> list[Launch]:
@@ -126,7 +131,6 @@ def make_plan(
     for target_buffer, value, node in schedule.write_backs:
         in_place = memory.donors.get(value.buffer) is target_buffer
         plan.instructions.append(WriteBack(target_buffer, None if in_place else value, node))
-    plan.kernels = list(table.kernels.values())
     return plan
 
 

@@ -25,7 +25,8 @@ from compiler_lab.ir.graph import Graph, TensorType
 from compiler_lab.runtime.cuda_graphs import device_of, room_on
 
 _WARM_CALLS = 2  # Before recording. They let the libraries set themselves up, and show which inputs move.
-_MOST_RECORDINGS = 8  # For one graph, over all its sizes, streams and moved weights.
+_MOST_RECORDINGS = 8  # For one graph, over all its sizes, streams and moved weights,
+_MOST_SHARING = 64  # or this many where they can share their scratch memory.
 
 
 @dataclass
@@ -76,6 +77,7 @@ class Recorder:
         self.shapes: dict[Any, _Shape] = {}
         self.recordings = self.replays = 0
         self._room = room_on(self.device)
+        self._shares = lent is None and pool is None  # Nothing of a replay is needed once its results are copied.
         self._lock = threading.Lock()
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
@@ -99,7 +101,7 @@ class Recorder:
         sizes = [(x.shape, x.stride()) if isinstance(x := inputs[n], Tensor) else x for n in self.varying]
         precisions = torch.backends.cuda.matmul.fp32_precision, torch._C._get_fp32_precision_getter("cuda", "conv")
         key = (torch._C._cuda_getCurrentRawStream(self.device.index), *precisions, *sizes)
-        may_record = self.recordings < _MOST_RECORDINGS and self._room > 0
+        may_record = self.recordings < (_MOST_SHARING if self._shares else _MOST_RECORDINGS) and self._room > 0
         if (shape := self.shapes.get(key)) is None:
             if not may_record or len(self.shapes) > 1024:
                 return None
@@ -115,15 +117,20 @@ class Recorder:
             shape.recording, shape.calls = None, shape.calls * (moved <= shape.moving)
         shape.calls += 1
         if shape.recording is None and shape.calls > _WARM_CALLS and may_record:
-            shape.recording = self._record(inputs, sorted(shape.moving))
+            shape.recording = self._record(inputs, sorted(shape.moving), self._pool_for(key[0]))
         return shape.recording
 
-    def _record(self, inputs: Sequence[Any], moving: list[int]) -> _Recording | None:
+    def _pool_for(self, stream: int) -> Any:
+        """Replays on one stream never overlap."""
+        recordings = (shape.recording for key, shape in self.shapes.items() if key[0] == stream and self._shares)
+        return next((recording.graph.pool() for recording in recordings if recording), self.pool)
+
+    def _record(self, inputs: Sequence[Any], moving: list[int], pool: Any) -> _Recording | None:
         self.recordings += 1
         before = torch.cuda.memory_reserved(self.device)
         try:
             with torch.cuda.device(self.device):
-                recording = _Recording(self, inputs, moving)
+                recording = _Recording(self, inputs, moving, pool)
         except RuntimeError as error:  # Out of memory, most likely.
             self._room = 0
             self.notes.append(f"Recording a CUDA graph failed, so kernels are launched one by one: {str(error)[:200]}")
@@ -133,7 +140,7 @@ class Recorder:
 
 
 class _Recording:
-    def __init__(self, recorder: Recorder, inputs: Sequence[Any], moving: list[int]) -> None:
+    def __init__(self, recorder: Recorder, inputs: Sequence[Any], moving: list[int], pool: Any) -> None:
         self.moving, self.written, self.notes = moving, recorder.written, recorder.notes
         self.lease: Callable[[], Lease | None] = lambda: None
         self.backwards: dict[Any, Recorder] = {}
@@ -147,7 +154,7 @@ class _Recording:
         side = _side_stream(current.device_index, threading.get_ident())
         side.wait_stream(current)
         with torch.cuda.stream(side):
-            self.graph.capture_begin(recorder.pool, capture_error_mode="thread_local")
+            self.graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 outputs = recorder.run(*given)
             finally:

@@ -64,7 +64,7 @@ def compile_kernel(kernel: Kernel, aligned: bool = True) -> Binary:
 
 
 @cache
-def _version() -> str:
+def version() -> str:
     try:
         return importlib.metadata.version("triton")
     except importlib.metadata.PackageNotFoundError:
@@ -77,7 +77,7 @@ def _compile(
     # Contraction is off, since two kernels that both recompute a * b + c must agree to the last bit.
     options = {"num_warps": warps, "num_stages": 1, "debug": checks, "sanitize_overflow": False}
     options |= {"enable_fp_fusion": False, "enable_reflect_ftz": False}
-    entry = disk.directory("triton") / disk.key_of(_version(), source, signature, options, target, aligned)
+    entry = disk.directory("triton") / disk.key_of(version(), source, signature, options, target, aligned)
     if (stored := disk.read(entry)) is not None:
         header, _, cubin = stored.partition(b"\0")
         return Binary(cubin, **json.loads(header))

@@ -25,9 +25,9 @@ from compiler_lab.autograd.modes import Modes
 from compiler_lab.ir.boundary import copy_with_strides
 from compiler_lab.report.agreement import difference
 from compiler_lab.report.replay import ForeignGraph, device_of
+from compiler_lab.runtime.clock import Laps, sample, summarise
 from compiler_lab.stock.inductor import Step, calling_functions
 from compiler_lab.timing import Timing
-from compiler_lab.timing.clock import Laps, sample, summarise
 from compiler_lab.timing.replay import forward_and_backward, generators_kept
 
 _FEWEST_PASSES, _MOST_PASSES, _SECONDS = 3, 15, 0.1

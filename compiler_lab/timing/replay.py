@@ -15,9 +15,9 @@ from compiler_lab.compiled import CompiledGraph
 from compiler_lab.fuse.steps import Call
 from compiler_lab.fuse.work import flops, traffic
 from compiler_lab.ir.boundary import copy_with_strides
+from compiler_lab.runtime.clock import sample
 from compiler_lab.runtime.executor import Executable
 from compiler_lab.runtime.plan import Launch
-from compiler_lab.timing.clock import sample
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,17 @@ def test_a_cuda_graph_keeps_writes_aliases_and_random_numbers():
 
 
 @gpu
+@torch.no_grad()
+def test_recordings_for_many_sizes_share_memory_and_overwrite_nothing():
+    model = small_network()
+    fast, inputs = lab.compile(model, dynamic=True), [randn(rows, 32, device="cuda") for rows in range(40, 60)]
+    for order in (inputs, inputs[::-1], inputs, inputs[::-1], inputs):
+        assert_same([fast(x) for x in order], [model(x) for x in order])
+    pools = {shape.recording.graph.pool() for shape in recorder(fast).shapes.values()}
+    assert (recorder(fast).recordings, len(pools)) == (20, 1)
+
+
+@gpu
 def test_other_streams_and_threads():
     model, results = small_network(), []
     fast, x = lab.compile(model), randn(4, 32, device="cuda")

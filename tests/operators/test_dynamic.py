@@ -86,3 +86,14 @@ def test_pretrained_gpt2_says_what_eager_says(cache):
     calls = sum(segment.calls for segment in history_of(fast).segments)
     assert ours(prompt, **options) == eagers(prompt, **options)
     assert sum(segment.calls for segment in history_of(fast).segments) == calls + 50
+
+
+def test_batch_norm_trains_at_any_batch_size():
+    model = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.BatchNorm1d(8), torch.nn.LayerNorm(8))
+    fast = lab.compile(model, dynamic=True)
+    for rows in (13, 14, 25):
+        x = torch.randn(rows, 6)
+        gradients = (torch.autograd.grad(each(x).sin().sum(), model[0].weight) for each in (fast, model))
+        torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+    report = lab.report_of(fast)
+    assert len(report.graphs) == 1 and report.kernels and not report.errors

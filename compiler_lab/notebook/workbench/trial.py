@@ -17,8 +17,8 @@ from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.ir.listing import Line
 from compiler_lab.report.agreement import difference
 from compiler_lab.runtime import cpp_build
+from compiler_lab.runtime.clock import sample
 from compiler_lab.runtime.executor import build_triton
-from compiler_lab.timing.clock import sample
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,96 @@
+"""Attention that is written out becomes one call, where that means the same."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import compiler_lab as lab
+from compiler_lab.api import history_of
+from tests.compiler.engine import assert_same
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def as_libraries_write_it(q, k, v, bias):
+    scores = torch.matmul(q, k.transpose(2, 3)) / math.sqrt(q.shape[-1])
+    scores += bias
+    weights = F.dropout(F.softmax(scores, dim=-1, dtype=torch.float32).to(q.dtype), 0.1, training=False)
+    return torch.matmul(weights, v)
+
+
+def with_a_query_that_changes(q, k, v, bias):
+    changed = q.detach().clone()
+    scores = changed @ k.detach().mT
+    changed.mul_(2)
+    return scores.softmax(-1) @ v + q * k + changed
+
+
+def with_scores_that_need_no_gradient(q, k, v, bias):
+    with torch.no_grad():
+        scores = q @ k.mT
+    return scores.softmax(-1) @ v + q + k
+
+
+FUSED = {
+    "bias": lambda q, k, v, bias: (q @ k.transpose(-2, -1) * 0.125 + bias).softmax(-1) @ v,
+    "three dimensions": lambda q, k, v, bias: torch.bmm(torch.softmax(0.5 * torch.bmm(q[0], k[0].mT), 2), v[0]),
+    "libraries": as_libraries_write_it,
+}
+KEPT = {
+    "weights returned": lambda q, k, v, bias: (weights := (q @ k.mT).softmax(-1)) @ v + weights[..., :1],
+    "other dimension": lambda q, k, v, bias: (q @ k.mT).softmax(-2) @ v,
+    "scaled bias": lambda q, k, v, bias: ((q @ k.mT + bias) * 0.5).softmax(-1) @ v,
+    "scaled weights": lambda q, k, v, bias: ((q @ k.mT).softmax(-1) * 2) @ v,
+    "filled": lambda q, k, v, bias: (q @ k.mT).masked_fill(bias > 1, -1e4).softmax(-1) @ v,
+    "query changes": with_a_query_that_changes,
+    "no gradient": with_scores_that_need_no_gradient,
+}
+
+
+def operands(device):
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    shapes = [(2, 4, 128, 16)] * 3 + [(4, 128, 128)]
+    return [torch.randn(shape, device=device, dtype=dtype) / 2 for shape in shapes]
+
+
+def fired(fast):
+    (segment,) = history_of(fast).segments
+    compiled = segment.compiled
+    assert compiled.executable and not compiled.errors and not compiled.notes
+    was_fused = any(decision.rule == "written-attention" for decision in compiled.decisions)
+    assert was_fused != any("mm" in name for name in compiled.library_calls)
+    return was_fused
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", [*FUSED, *KEPT])
+def test_values_and_gradients_are_eagers(name, device):
+    fn, (*leaves, bias) = (FUSED | KEPT)[name], operands(device)
+    fast, leaves = lab.compile(fn), [x.requires_grad_() for x in leaves]
+    tolerance = 0.05 if device == "cuda" else 1e-4
+    got, want = fast(*leaves, bias), fn(*leaves, bias)
+    assert_same(got, want, tolerance)
+    gradients = (torch.autograd.grad(y.square().sum(), leaves) for y in (got, want))
+    torch.testing.assert_close(*gradients, rtol=tolerance, atol=tolerance)
+    assert fired(fast) == (name in FUSED)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_row_that_is_hidden_altogether_is_still_nan(device):
+    fn, (q, k, v, bias) = FUSED["bias"], operands(device)
+    bias[1, 5], bias[0, :, 64:], bias[2, 7, 3] = -math.inf, -math.inf, math.nan
+    fast, want = lab.compile(fn), fn(q, k, v, bias)
+    assert_same(fast(q, k, v, bias), want, 0.05 if device == "cuda" else 1e-4)
+    assert fired(fast) and want.isnan().sum() == 2 * 2 * 16
+
+
+def test_the_rule_can_be_switched_off_and_takes_symbolic_sizes():
+    fn, (q, k, v, bias) = FUSED["bias"], operands("cpu")
+    plain, dynamic = lab.compile(fn, options={"off": "written-attention"}), lab.compile(fn, dynamic=True)
+    assert_same(plain(q, k, v, bias), fn(q, k, v, bias), 1e-4)
+    for length in (120, 110):
+        inputs = [x[:, :, :length].clone() for x in (q, k, v)] + [bias[:, :length, :length].clone()]
+        assert_same(dynamic(*inputs), fn(*inputs), 1e-4)
+    assert (fired(plain), fired(dynamic)) == (False, True)
