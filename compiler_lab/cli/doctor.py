@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import platform
+import shutil
 import sys
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -12,7 +13,7 @@ from pathlib import Path
 import torch
 
 import compiler_lab
-from compiler_lab.capture import hook
+from compiler_lab.capture import decode, hook
 from compiler_lab.exploring import explain
 from compiler_lab.report import Report, pages
 from compiler_lab.runtime import cpp_build
@@ -62,6 +63,8 @@ def _run_kernel(device: str) -> str:
 
 
 def _capture() -> str:
+    if decode.VERSION not in decode.SUPPORTED:
+        raise Broken("This Python's bytecode is unknown, so all code runs eagerly. Use Python {}.{}.".format(*max(decode.SUPPORTED)))
     _compile_sample("cpu", backend="eager")
     return "captured a graph"
 
@@ -78,6 +81,14 @@ def _cpp() -> str:
     return _run_kernel("cpu")
 
 
+def _openmp() -> str:
+    if cpp_build.unavailable_reason():
+        raise Absent("It needs the C++ compiler.")
+    if not cpp_build.has_openmp():
+        raise Absent("Kernels use one thread. Use g++, or give clang libomp (apt install libomp-dev).")
+    return f"kernels may use {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
+
+
 def _triton() -> str:
     if find_spec("triton") is None:
         raise Absent("Triton's source still shows, but not its PTX. On Linux: pip install triton")
@@ -88,6 +99,8 @@ def _triton() -> str:
 
 
 def _gpu() -> str:
+    if not torch.cuda.is_available() and torch.version.cuda is None and shutil.which("nvidia-smi"):
+        raise Absent("There is an NVIDIA driver, but this PyTorch is built for the CPU. Install a CUDA build of torch.")
     if not torch.cuda.is_available():
         raise Absent("PyTorch sees no CUDA device. Triton kernels show, marked as not run.")
     return f"{torch.cuda.get_device_name()}: {_run_kernel('cuda')}"
@@ -112,14 +125,23 @@ def _extension() -> str:
             version = json.loads(manifest.read_text(encoding="utf-8"))["version"]
             if version != compiler_lab.__version__:
                 raise Broken(f"It is version {version}. Reinstall Compiler Lab, then reload JupyterLab's page.")
+            if _is_disabled():
+                raise Broken("It is switched off. Run: jupyter labextension enable compiler-lab")
             return f"installed in {manifest.parent}"
     raise Broken(f"It is not under {sys.prefix}. Run `make setup` in the checkout, or reinstall the wheel.")
+
+
+def _is_disabled() -> bool:
+    from jupyterlab_server.config import get_static_page_config
+
+    return bool(get_static_page_config(level="all").get("disabledExtensions", {}).get("compiler-lab"))
 
 
 _CHECKS: tuple[tuple[str, Callable[[], str]], ...] = (
     ("Capture", _capture),
     ("Frame hook", _frame_hook),
     ("C++ on the CPU", _cpp),
+    ("OpenMP", _openmp),
     ("Triton compiler", _triton),
     ("Triton on the GPU", _gpu),
     ("Viewer", _viewer),

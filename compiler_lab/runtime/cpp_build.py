@@ -66,6 +66,11 @@ def unavailable_reason() -> str | None:
     return None
 
 
+def has_openmp() -> bool:
+    """Without it, each kernel runs on one thread."""
+    return (compiler := _compiler()) is not None and "-fopenmp" in (_flags(compiler) or ())
+
+
 def build(kernels: Sequence[Kernel]) -> list[Callable[..., None]]:
     """A function for each kernel, which takes its addresses and sizes."""
     if kernels and (reason := unavailable_reason()):
