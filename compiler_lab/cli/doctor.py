@@ -64,7 +64,11 @@ def _run_kernel(device: str) -> str:
 
 def _capture() -> str:
     if decode.VERSION not in decode.SUPPORTED:
-        raise Broken("This Python's bytecode is unknown, so all code runs eagerly. Use Python {}.{}.".format(*max(decode.SUPPORTED)))
+        raise Broken(
+            "This Python's bytecode is unknown, so all code runs eagerly. Use Python {}.{}.".format(
+                *max(decode.SUPPORTED)
+            )
+        )
     _compile_sample("cpu", backend="eager")
     return "captured a graph"
 

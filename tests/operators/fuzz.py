@@ -1,25 +1,18 @@
 """A differential fuzzer: random tensor programs, compiled and run against eager.
 
-    python -m tests.operators.fuzz [--start 0] [--count 1000] [--interpret] [--device cuda]
-
 A seed decides the program, whether its sizes are symbolic, and whether gradients are compared. A program that
 differs is shrunk and printed. Values are small multiples of a quarter, so most arithmetic is exact. A result that is
-not is returned and never used again, so rounding cannot flip a later comparison.
+not is returned and never used again, so rounding cannot flip a later comparison. `fuzz_many` is the command.
 """
 
-import argparse
 import math
 import random
-import sys
-import warnings
-from collections import Counter
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
 
 import compiler_lab as lab
-from tests.operators.compare import OUTCOMES, assert_matches, attempt, brief, gradients, outcome_of
+from tests.operators.compare import assert_matches, attempt, brief, gradients, outcome_of
 from tests.operators.statements import DTYPES, random_line, whole
 
 SIZES = (0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 12, 17, 33, 70)
@@ -166,33 +159,3 @@ def describe(program, backend="lab"):
     settings = f"dynamic={program.dynamic}, gradients={program.differentiated}, sizes={program.sizes}"
     why = " ".join(run(program, backend)[1].split())
     return "\n".join([f"# Seed {program.seed}, {settings}", f"# {'; '.join(inputs)}", f"# {why}", program.source()])
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--start", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=1000)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--backend", default="lab")
-    parser.add_argument("--interpret", action="store_true", help="generate Triton, and run it in the interpreter")
-    parser.add_argument("--verbose", action="store_true", help="also say why each program that runs eagerly does")
-    arguments, table, context = parser.parse_args(), Counter(), nullcontext
-    if arguments.interpret:
-        from tests.compiler.interpreter import interpreted_triton as context
-    warnings.simplefilter("ignore")
-    with context():
-        for seed in range(arguments.start, arguments.start + arguments.count):
-            program = generate(seed, arguments.device)
-            outcome, why = run(program, arguments.backend)
-            table[outcome] += 1
-            if outcome == "failed":
-                print(describe(shrink(program, arguments.backend), arguments.backend), end="\n\n", flush=True)
-            elif arguments.verbose and outcome in ("fallback", "eager"):
-                print(f"{outcome} {seed}: {why[:160]}", flush=True)
-    for outcome in OUTCOMES:
-        print(f"{table[outcome]:6} {outcome}")
-    return int(table["failed"] > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

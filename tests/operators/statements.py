@@ -57,6 +57,10 @@ INDEXING = """
 {x}.scatter_reduce({d}, whole({x}) % {x}.shape[{d}], {x}.flip({e}), "amax", include_self={b})
 F.one_hot(whole({x}) % {k}, {k}); {x}.masked_scatter({x} > 0, {x}.flip({d})); {x}[whole({y})]
 """
+FOUND_SIZES = """
+{x}[{x} > {c}]; {x}.nonzero(); {x}.masked_select({y} > 0); {x}[..., {x}.flatten()[: {x}.shape[-1]] > 0]
+{x} * {y}.count_nonzero().item(); {x}.flatten()[: ({y} > 0).sum().item()]; whole({x}).unique()
+"""
 WRITES = """
 {x}.add_({y}); {x}.mul_({c}); {x}.copy_({y}); {x}.neg_(); {x}.zero_(); {x}.clamp_({i}, 3); {x}.fill_({c}); {x}.relu_()
 {x}[{s}] = {c}; {x}[{s}] = {y}; {x}[{s}] += 1; {x}[{s}] *= {y}; {x}[{x} > {c}] = 1; {x}.masked_fill_({y} > 0, 2)
@@ -71,6 +75,7 @@ def _templates(*tables):
 
 
 EXPRESSIONS = [_templates(table) for table in (VIEWS, VIEWS, REARRANGEMENTS, ELEMENTWISE, REDUCTIONS, INDEXING)]
+EXPRESSIONS[-1] += _templates(FOUND_SIZES)
 STATEMENTS = _templates(WRITES)
 
 

@@ -1,7 +1,11 @@
 """A seeded slice of the fuzzer, and proof that it can fail."""
 
+import shutil
+import subprocess
+import sys
 from collections import Counter
 from contextlib import nullcontext
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -58,3 +62,27 @@ def test_a_planted_fault_is_found_and_shrunk(fault):
         failing = next(program for program in programs if fuzz.run(program)[0] == "failed")
         assert len(fuzz.shrink(failing).lines) <= 4
     assert fuzz.run(failing)[0] != "failed"
+
+
+def command(*flags):
+    words = [sys.executable, "-m", "tests.operators.fuzz_many", *flags]
+    return subprocess.run(words, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
+
+
+@pytest.mark.slow
+def test_shards_and_jobs_cover_each_seed_once():
+    runs = [command("--start=5", "--count=7", f"--shard={n}/2", "--jobs=2", "--verbose") for n in (1, 2)]
+    seeds = [int(line.split()[1]) for run in runs for line in run.stdout.splitlines() if line.startswith("seed ")]
+    assert sorted(seeds) == list(range(5, 12)) and [run.returncode for run in runs] == [0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+def test_the_sanitizer_sees_a_read_that_changes_no_result(tmp_path, monkeypatch):
+    stray_read = r"s/^\( *\)const .* = \(\w*_ptr\)\[\(.*\)\];$/& { volatile auto stray = \2[\3 + 1]; }/"
+    (compiler := tmp_path / "g++").write_text(f"#!/bin/sh\nsed '{stray_read}' | g++ \"$@\"\n")
+    compiler.chmod(0o755)
+    assert command("--count=3", "--sanitize").returncode == 0
+    monkeypatch.setenv("CXX", str(compiler))
+    done = command("--count=3", "--sanitize")
+    assert done.returncode == 1 and "heap-buffer-overflow" in done.stdout and "def program" in done.stdout
