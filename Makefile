@@ -9,22 +9,23 @@ NODE_MODULES := extension/node_modules/.package-lock.json
 BUNDLE := compiler_lab/labextension/package.json
 LINK := .venv/share/jupyter/labextensions/compiler-lab
 
-.PHONY: lab test test-all lint setup extension chromium clean
+.PHONY: lab test test-all lint setup extension chromium clang fuzz dist clean
 .DEFAULT_GOAL := lab
 
 lab: setup
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) notebooks/tour.ipynb
 
-test: lint chromium
+test: lint chromium clang
 	$(BIN)/python -m pytest -m "not slow"
 
-test-all: lint chromium
+test-all: lint chromium clang
 	$(BIN)/python -m pytest
 
 lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	cd extension && npm run --silent lint
 
 # The link lets JupyterLab see each new build of the extension without another install.
@@ -39,8 +40,19 @@ chromium:
 	@$(call provide,test -n "$$CHROMIUM" || command -v chromium || command -v chromium-browser \
 		|| command -v google-chrome,chromium) || { echo "Or set CHROMIUM to the path of a Chrome."; exit 1; }
 
+clang:
+	@$(call provide,command -v clang++,clang) || echo "The test of kernels built by clang will be skipped."
+
+# make fuzz FUZZ="--count 2000 --interpret --jobs 16"
+fuzz: setup
+	$(BIN)/python -m tests.operators.fuzz_many $(FUZZ)
+
+# The sdist and the wheel, in dist/. Neither needs Node.js to install.
+dist: setup
+	$(BIN)/python -m build
+
 clean:
-	rm -rf extension/lib extension/node_modules compiler_lab/labextension compiler_lab/report/static test-results
+	rm -rf dist extension/lib extension/node_modules compiler_lab/labextension compiler_lab/report/static test-results
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -22,7 +22,7 @@ x = torch.randn(300, 300, requires_grad=True)
 report = lab.explain(model, target="sm_90")(x)
 torch.testing.assert_close(*(torch.autograd.grad(y, x) for y in (report.result, model(x))))
 report.save("report.html")
-kernels = {language: [k for k in report.kernels if k.language == language and k.source] for language in ("cpp", "triton")}
+kernels = {name: [k for k in report.kernels if k.language == name and k.source] for name in ("cpp", "triton")}
 print(json.dumps({
     "home": lab.__file__, "errors": report.errors, "notes": " ".join(report.notes),
     "shown": [language for language in kernels if kernels[language]], "ran": any(k.runs for k in kernels["cpp"]),

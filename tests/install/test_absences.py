@@ -33,6 +33,7 @@ def test_without_openmp_or_the_frame_hook(tmp_path):
     assert doctor["Frame hook"][0] == "absent" and "set CC" in doctor["Frame hook"][1]
 
 
+@pytest.mark.slow
 def test_without_any_compiler(tmp_path):
     machine = environment(tmp_path)
     machine.hide_programs("g++", "gcc", "c++", "cc", "clang")
