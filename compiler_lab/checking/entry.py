@@ -26,9 +26,14 @@ class Check:
 
     def __init__(self, found: Finding | None, calls: int, notes: Sequence[str], result: Any) -> None:
         self.ok, self.result = found is None, result
-        self.kind, self.stage, self.phase = (found.kind, found.stage, found.phase) if found else (None, None, None)
-        self.filename, self.line = (found.filename or None, found.line or None) if found else (None, None)
-        self.kernel, self.reason, self.script = (found.kernel, found.reason, found.script) if found else (None,) * 3
+        self.kind = found.kind if found else None
+        self.stage = found.stage if found else None
+        self.phase = found.phase if found else None
+        self.kernel = found.kernel if found else None
+        self.filename = found.filename or None if found else None
+        self.line = found.line or None if found else None
+        self.reason = found.reason if found else None
+        self.script = found.script if found else None
         self._calls, self._notes = calls, notes
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -20,6 +20,7 @@ from compiler_lab.checking import kernels, rounding
 from compiler_lab.checking.rounding import Distance, Noise
 from compiler_lab.checking.stages import GRADIENT, Call, Outcome, Stage, snapshot, unchanged
 from compiler_lab.ir.boundary import INPUT, RESULT
+from compiler_lab.ir.found import Mispredicted
 from compiler_lab.ir.graph import Graph, Node, Op, ancestry
 from compiler_lab.ir.printer import op_name
 
@@ -46,6 +47,8 @@ def search(call: Call, first: Outcome) -> Finding | None:
         reference = earlier if earlier in graphs else graphs[0] if earlier is stages[0] else graphs[-1]
         try:
             outcome = later.run(unchanged)
+        except Mispredicted:  # A size is not as was assumed, so the real call runs eagerly.
+            return _first_nan(call, stages[:1], first)
         except Exception as error:
             reason = f"It raises {type(error).__name__}, and the stage before does not: {error}"
             return _at(stages, Finding("disagreement", later.name, reason), call.captured.values())
@@ -129,7 +132,8 @@ def _shake(stage: Stage, values: dict[str, Any] | None) -> dict[str, Distance]:
 
     def note(key: str, value: Any) -> None:
         if isinstance(value, Tensor) and getattr(plain.get(key), "shape", None) == value.shape:
-            moved[key] = Distance(*map(max, moved.get(key, Distance()), rounding.distance(value, plain[key])))
+            known, new = moved.get(key, Distance()), rounding.distance(value, plain[key])
+            moved[key] = Distance(max(known.norm, new.norm), max(known.others, new.others))
 
     def visit(node: Node, value: Any) -> Any:
         value = rounding.shaken(node, value, generator)
@@ -139,7 +143,7 @@ def _shake(stage: Stage, values: dict[str, Any] | None) -> dict[str, Distance]:
     for _ in range(rounding.TRIALS):
         try:
             outcome = stage.run(visit)
-        except (RuntimeError, IndexError):  # Shaking has put an index or a probability out of its range.
+        except (RuntimeError, IndexError, Mispredicted):  # Shaking has put an index or a size out of its range.
             continue
         for name, value in outcome.items():
             note(name, value)
@@ -171,7 +175,7 @@ def _first_nan(call: Call, stages: list[Stage], outcome: Outcome) -> Finding | N
         return value
 
     stage.run(visit)
-    graph: Graph | None = call.artifacts.get("aten")
+    graph: Graph | None = call.artifacts.get(stage.name)
     ends = (
         [x for x in graph.nodes if x.op is RESULT or x in graph.outputs or x.type is None]
         if graph

@@ -99,7 +99,8 @@ class Call:
                         function: Any = getattr(args[0], str(node.target)) if is_method else node.target
                         values[node] = function(*args[is_method:], **kwargs)
                     visit(shown, values[node])
-            return fx.node.map_arg(self.module.graph.output_node().args[0], values.__getitem__)  # type: ignore[return-value]
+            returned: Any = self.module.graph.output_node().args[0]
+            return list(fx.node.map_arg(returned, values.__getitem__))
 
         return self._run_under_autograd(run)
 

@@ -227,6 +227,8 @@ class _Printer:
             code = f"{op.target if is_aten else self._constant(op.target, op.name)}({', '.join(arguments)})"
         self.program.work[len(self.program.lines)] = call, code
         if writes_to_our_memory(call) or not call.results:
+            if found and isinstance(call.node.type, tuple):  # Its tensors are unused, though their length may not be.
+                code += "[0].size(0)"
             self._line(f"{found} = {code}" if found else code, call.node, step=call.id)
             self._expect(found, call)
             return

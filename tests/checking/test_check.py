@@ -222,6 +222,18 @@ def test_sound_kernels_are_never_blamed():
     assert set(blamed) == {"plan"} and len(blamed) > 15
 
 
+def test_sizes_that_depend_on_data():
+    def selected(x):
+        rows = x[x[:, 0] > 0]
+        return rows.sin().sum(-1) * (x > 0).sum().item()
+
+    x = torch.randn(30, 40, requires_grad=True)
+    assert lab.check(selected)(x).ok and lab.check(selected)(-x.abs()).ok
+    with FAULTS["kernel"][0]():
+        found = lab.check(selected)(x)
+    assert found.stage == "kernel" and found.script, found
+
+
 def test_the_programs_own_error_is_raised():
     with pytest.raises(IndexError):
         lab.check(lambda x, i: x[i] * 2)(torch.ones(3), torch.tensor([5]))
