@@ -12,7 +12,9 @@ from compiler_lab.checking.rounding import Noise
 from compiler_lab.checking.stages import memory_of, snapshot
 from compiler_lab.compiled import CompiledGraph
 from compiler_lab.ir import sizes
+from compiler_lab.ir.boundary import INPUT
 from compiler_lab.ir.evaluate import symbol_sources
+from compiler_lab.ir.found import FINDS, measure
 from compiler_lab.ir.graph import Node, map_arguments
 from compiler_lab.ir.loops import Buffer
 from compiler_lab.runtime.executor import Executable
@@ -25,9 +27,10 @@ def first_wrong(
     compiled: CompiledGraph, nodes: Sequence[Node], values: Mapping[str, Any], noise: Noise
 ) -> Wrong | None:
     """`values` are those of `nodes`, the last graph of prims."""
-    symbols = {}
-    for atom, (position, kind, dim) in symbol_sources(nodes).items():
-        value = values[nodes[position].id]
+    symbols = {node.kwargs[FINDS]: measure(values[node.id]) for node in nodes if FINDS in node.kwargs}
+    inputs = [node for node in nodes if node.op is INPUT]
+    for atom, (position, kind, dim) in symbol_sources(inputs).items():
+        value = values[inputs[position].id]
         symbols[atom] = value if kind == "value" else getattr(value, kind)(dim)
     found = (wrong for executable in _executables(compiled) for wrong in _wrong(executable, values, symbols, noise))
     return next(found, None)

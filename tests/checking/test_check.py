@@ -222,6 +222,7 @@ def test_sound_kernels_are_never_blamed():
     assert set(blamed) == {"plan"} and len(blamed) > 15
 
 
+@pytest.mark.filterwarnings("ignore:A backward ran eagerly")  # The planted fault also spoils its count of the mask.
 def test_sizes_that_depend_on_data():
     def selected(x):
         rows = x[x[:, 0] > 0]

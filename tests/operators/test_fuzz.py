@@ -45,7 +45,8 @@ def test_random_programs_match_eager(engine, seeds):
             outcome, _ = fuzz.run(program)
             assert outcome != "failed", fuzz.describe(fuzz.shrink(program))
             outcomes[outcome] += 1
-    assert outcomes["generated"] + outcomes["library"] > 0.7 * len(seeds)
+    # "eager" means that some part was, as at a break. `nonzero` is a fallback.
+    assert outcomes["generated"] > 0.5 * len(seeds) and outcomes["eager"] < 0.35 * len(seeds), outcomes
 
 
 FAULTS = {
