@@ -129,7 +129,10 @@ function kernels(report: Report): Sheet[] {
       kernelsOf(segment)
         .filter((kernel) => kernel.language === language)
         .flatMap((kernel) =>
-          [kernelHeading(kernel), ...withPreambleFolded(kernel)].map((line) => ({ ...line, kernel })),
+          [
+            kernelHeading(kernel, segment.graph?.user_kernels.includes(kernel) ?? false),
+            ...withPreambleFolded(kernel),
+          ].map((line) => ({ ...line, kernel })),
         )
         .map((fields) => makeRow(language, index, fields)),
     );
@@ -142,8 +145,8 @@ function kernelsOf({ graph }: Segment): Kernel[] {
   return graph ? [...graph.kernels, ...graph.user_kernels] : [];
 }
 
-function kernelHeading({ name, groups, origins, phase }: Kernel): Partial<Row> {
-  const facts = [groups.length > 1 && `×${groups.length}`, phase !== "forward" && phase, !groups.length && "your own"];
+function kernelHeading({ name, groups, origins, phase }: Kernel, isUsers: boolean): Partial<Row> {
+  const facts = [groups.length > 1 && `×${groups.length}`, phase !== "forward" && phase, isUsers && "your own"];
   return { text: name, mark: "heading", detail: facts.filter(Boolean).join(" · "), parents: groups, origins };
 }
 

@@ -86,6 +86,9 @@ def test_times_show_per_kernel_on_source_lines_and_in_charts(layers):
     press(layers, "Timing")
     timing = pane(layers, "timing")
     expect(timing).to_contain_text("measured peak")
+    expect(timing).to_contain_text("then a float32 matrix product's")
+    assert "H" in timing.locator(".cl-roof").get_attribute("d")
+    screenshot(timing.locator(".cl-charts"), "charts")
     row = timing.get_by_role("row").filter(has_text="layer_norm").first
     expect(row).to_contain_text(re.compile(r"%.*s± .*B/s.*gelu"))
     expect(timing.get_by_role("img", name="Roofline").locator("circle").first).to_be_attached()
@@ -197,6 +200,26 @@ def test_the_stepper_the_gutter_and_verify(notebook):
     notebook.activate(index)
     notebook.command("compiler-lab:next-break")
     expect(card).to_contain_text("Break 1 of 2")
+
+
+def test_the_stepper_follows_the_run_and_gives_a_breaks_time(notebook):
+    cell = "%%compile\nfor x in torch.tensor([[1.0], [2.0], [-1.0]]):\n    y = x.sin() if x.sum() > 0 else x.cos()"
+    breaks = pane(notebook.run(notebook.add(cell)), "breaks")
+    ways = ["Graph 1", "Break 1", "Resume: graph 2", "Graph 1", "Break 1", "Resume: graph 3"]
+    expect(breaks.locator(".cl-stop")).to_have_text(ways)
+    expect(breaks).to_contain_text(re.compile(r"reached 3 times.*That took [\d.]+ .?s a time, and [\d.]+ .?s in all"))
+
+
+def test_the_first_nan_is_found_and_marked(notebook):
+    explorer = notebook.run(notebook.add("%%compile\nx = torch.ones(8)\ny = x - 2\nz = y.log()\nw = z.sin()"))
+    more(explorer, "Details")
+    press(explorer, "Find the first fault")
+    expect(pane(explorer, "details")).to_contain_text(re.compile("At line 4. The first NaN is in the forward"))
+    expect(marked(explorer, "source")).to_have_text([re.compile(r"z = y\.log")])
+    with notebook.page.expect_download() as download:
+        press(explorer, "Download a script")
+    assert "log" in download.value.path().read_text()
+    screenshot(explorer, "first-fault")
 
 
 def test_recompiles_are_grouped_by_cause(notebook):

@@ -1,6 +1,11 @@
 """The places that show a report: a reopened notebook, Notebook 7, a bare widget and a saved page. And bad reports."""
 
 import json
+import os
+import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import nbformat
@@ -10,7 +15,8 @@ from playwright.sync_api import expect
 
 import compiler_lab as lab
 from compiler_lab.report import document, packing, pages
-from tests.browser.jupyter import Notebook, marked, pane, press, screenshot
+from compiler_lab.report.report import MIME_TYPE
+from tests.browser.jupyter import ROOT, Notebook, marked, pane, press, screenshot
 
 CELL = "%%compile\nx = torch.randn(64)\ny = x.cos().sin()"
 SET_UP = "%load_ext compiler_lab\nimport torch"
@@ -47,6 +53,47 @@ def test_a_restart_disconnects_and_a_reopened_notebook_still_shows(page, server)
     press(pane(explorer, "cpp"), "Download")
     expect(pane(explorer, "cpp")).to_contain_text("Disconnected from the kernel")
     notebook.shut_down()
+
+
+def test_a_notebook_from_the_first_release_shows_with_no_kernel_state(page, server):
+    shutil.copy(VERSION_1.with_suffix(".ipynb"), server.folder)
+    notebook = Notebook(page, server, "version-1.ipynb")
+    expect(pane(notebook.explorer(1), "breaks")).to_contain_text("Break 1 of 1, at line 4")
+    expect(pane(notebook.explorer(2), "compare")).to_contain_text("cpp_fused_cos_0")
+    notebook.shut_down()
+    assert notebook.errors == []
+
+
+def test_a_users_own_triton_kernel_shows_with_its_time(page, tmp_path):
+    """In a process of its own, as Triton chooses its interpreter on import."""
+    pytest.importorskip("triton")
+    script = (
+        "import sys, torch, compiler_lab as lab\nfrom tests.capture.triton_programs import scaled\n"
+        "report = lab.explain(lambda x: scaled(x + 1, 2.0).cos())(torch.ones(40))\n"
+        "report.measure(60)\nassert not report.errors\nreport.save(sys.argv[1])"
+    )
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    subprocess.run([sys.executable, "-c", script, tmp_path / "own.html"], env=environment, cwd=ROOT, check=True)
+    page.goto((tmp_path / "own.html").as_uri())
+    explorer = page.locator(".cl-explorer")
+    heading = pane(explorer, "triton").locator(".cl-window .cl-heading", has_text="scale_into")
+    expect(heading).to_contain_text(re.compile(r"your own.*\d .?s"))
+    expect(pane(explorer, "triton")).to_contain_text("tl.store(destination")
+    heading.click()
+    expect(marked(explorer, "source").filter(has_text="scale_into[")).to_be_visible()
+    screenshot(page, "own-triton")
+
+
+def test_markup_stays_text_in_a_comparison(page, tmp_path):
+    outputs = json.loads(VERSION_1.with_suffix(".ipynb").read_text(encoding="utf-8"))["cells"][2]["outputs"]
+    progress = json.loads(outputs[0]["data"][MIME_TYPE]["progress"])
+    keys, markup = r'"(text|label|name|headline|operations)": "', json.dumps(MARKUP)[1:-1]
+    text = re.sub(keys, lambda found: found[0] + markup, json.dumps(progress["comparison"]))
+    explorer = open_page(page, tmp_path, json.loads(VERSION_1.read_text()) | {"comparison": json.loads(text)})
+    explorer.get_by_role("switch").click()
+    for part in (".cl-card-title", ".cl-figures", ".cl-compared code", ".cl-item"):
+        expect(pane(explorer, "compare").locator(part).first).to_contain_text(MARKUP)
+    assert page.locator("img").count() == 0
 
 
 def test_notebook_7(page, server):

@@ -42,14 +42,10 @@ def samples():
 
 
 def test_nesting_is_limited_outside_strings_only(load):
+    title = json.dumps('\\"' + "[{" * 500 + "\\")
+
     def nested(depth):
-        return (
-            HEADER
-            + f'"title": {json.dumps(chr(92) + chr(34) + "[{" * 500 + chr(92))}, "later": '
-            + "[" * depth
-            + "]" * depth
-            + "}"
-        )
+        return HEADER + f'"title": {title}, "later": ' + "[" * depth + "]" * depth + "}"
 
     assert load(nested(codec.MAX_DEPTH - 1))._document.title.count("[") == 500
     for depth in (codec.MAX_DEPTH, 256, 1_000_000):

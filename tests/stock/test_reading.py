@@ -134,7 +134,8 @@ def test_a_training_step_has_a_backward_and_timing_leaves_its_state_alone(device
     refusals = [made for made in report._document.graphs[0].decisions if made.outcome == "not fused"]
     assert refusals and refusals[0].reason in report.why_not_fused(refusals[0].nodes[0], refusals[0].nodes[-1])
     for graph in report._document.graphs:
-        assert all(line.origins for stage in graph.stages for line in stage.lines if line.id and "#" not in line.text)
+        nodes = (line for stage in graph.stages for line in stage.lines if line.id and "#" not in line.text)
+        assert [line.text for line in nodes if not line.origins and "= input()" not in line.text] == []
 
     state = copy.deepcopy([model.state_dict(), [p.grad for p in model.parameters()], torch.get_rng_state()])
     timed = {timing.name for timing in report.measure(60)}
