@@ -28,7 +28,8 @@ def profiled(function):
     '''The median time of each kernel, over launches that each start with a cold cache.'''
     if not x.is_cuda:
         return {{}}
-    fast = torch.compile(function) if {engine!r} == "torch" else lab.compile(function, options={{"off": ["cuda-graphs"]}})
+    ours = lab.compile(function, options={{"off": ["cuda-graphs"]}})
+    fast = torch.compile(function) if {engine!r} == "torch" else ours
     fast(x, w)
     filler = torch.empty(1 << 26, device="cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:

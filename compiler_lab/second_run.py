@@ -24,9 +24,8 @@ from compiler_lab.report.document import Document, Run
 from compiler_lab.report.live import live_report
 from compiler_lab.report.report import Report
 from compiler_lab.report.sources import Program
+from compiler_lab.report.verdict import ON_COPIES
 from compiler_lab.stock.engine import TorchEngine
-
-ON_COPIES = "torch.compile ran the code a second time, on deep copies, with output muted and generators restored."
 
 
 @dataclass
@@ -42,18 +41,22 @@ class Call:
     times: int = 1  # How often it was made. It is repeated once.
 
 
-def repeat(calls: Sequence[Call], engine: TorchEngine, first: Document, program: Program | None) -> Report:
+def repeat(calls: Sequence[Call], engine: TorchEngine, first: Document, program: Program | None) -> Report | None:
     """The other engine's report. `first` is that of the real run, and gets the notes on how this one was made."""
     histories: list[History] = []
     notes, start = [], time.perf_counter()
-    with warnings.catch_warnings(action="ignore"):
-        for call in (call for call in calls if call.history.segments):
-            try:
-                histories += _from_source(call, engine)
-                notes.append(ON_COPIES)
-            except ValueError as why:
-                histories += _from_graphs(call.history, engine)
-                notes.append(f"torch.compile was given our captured graphs alone, so it met no graph breaks. {why}")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            for call in (call for call in calls if call.history.segments):
+                try:
+                    histories += _from_source(call, engine)
+                    notes.append(ON_COPIES)
+                except ValueError as why:
+                    histories += _from_graphs(call.history, engine)
+                    notes.append(f"torch.compile was given our captured graphs alone, so it met no breaks. {why}")
+    except KeyboardInterrupt:  # The real run is over, and its result and report must not be lost.
+        first.notes.append("torch.compile was interrupted, so the engines are not compared.")
+        return None
     document = collect(histories, engine.settings, program, engine.name)
     seconds = time.perf_counter() - start
     compiling = min(sum(compile_seconds(segment) for history in histories for segment in history.segments), seconds)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from types import CodeType, FrameType
 from typing import Any
 
-from compiler_lab import second_run
+from compiler_lab import progress, second_run
 from compiler_lab.capture.history import History
 from compiler_lab.engines import keep_with, options_of
 from compiler_lab.notebook import roles
@@ -56,6 +56,7 @@ class CellRun:
     ) -> None:
         self.statements, self._sites = rewrite(statements)
         self.on_iteration: Callable[[], None] = lambda: None
+        self.on_compiling = progress.listener.get()
         self._original, self._lines, self._label, self._settings = statements, lines, label, settings
         self._forced_from = _override_line(lines, [site.statement for site in self._sites])
         self._memory = memory
@@ -95,7 +96,7 @@ class CellRun:
         document, other = self._document(seconds), None
         calls, self._first_calls = [*self._first_calls.values(), second_run.Call(self.drivers.history)], {}
         if self._settings.second and error is None and document.graphs:
-            other = second_run.repeat(calls, self._settings.second, document, self._program())
+            other = self._timed(second_run.repeat, calls, self._settings.second, document, self._program())
         return live_report(document, self._histories(), result, options_of(self._settings.engine), other)
 
     def report_so_far(self) -> Report:
@@ -139,10 +140,11 @@ class CellRun:
 
     def _timed(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._computed = True
-        start = time.perf_counter()
+        start, listening = time.perf_counter(), progress.listener.set(self.on_compiling)
         try:
             return compiled(*args, **kwargs)
         finally:
+            progress.listener.reset(listening)
             self._run.compiled += time.perf_counter() - start
 
     def tidy(self) -> None:

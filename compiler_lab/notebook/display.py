@@ -76,6 +76,11 @@ class Output:
             self._publish()
             self._next_progress = start + max(1.0, 20 * (time.perf_counter() - start))
 
+    def show_stage(self, text: str) -> None:
+        """How far a long compile has got, in the place that the report will take."""
+        if self.report is None:
+            self._send({"text/plain": text})
+
     def show(self, report: Report, time_now: bool, pieces: Sequence[Piece] = ()) -> None:
         self.report, self.pieces = report, pieces
         if self.previous and report._document.graphs and not report.other:
@@ -158,6 +163,9 @@ class Output:
             self._channel = self._channel or _open_channel(self)
         if self._channel:
             bundle |= self._channel.publish(bundle[MIME_TYPE])
+        self._send(bundle)
+
+    def _send(self, bundle: dict[str, Any]) -> None:
         if self._handle:
             self._handle.update(bundle, raw=True)
         else:

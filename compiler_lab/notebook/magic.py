@@ -146,6 +146,8 @@ class CompileMagic(Magics, ast.NodeTransformer):
         run = CellRun(statements, self._lines, "Cell", settings, memory)
         output = self._outputs.new(next(filter(None, self._cell_ids), source), settings.timing)
         run.on_iteration = lambda: output.show_progress(run.report_so_far)
+        if self._outputs.has_kernel:
+            run.on_compiling = output.show_stage
         run.start()
         self._running.append(_Running(run, output, flags.name, len(self._cell_ids)))
         return run.statements

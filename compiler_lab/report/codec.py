@@ -20,8 +20,8 @@ import numpy
 from compiler_lab.report.document import FORMAT, VERSION, Document
 
 MAX_BYTES = 256 * 2**20  # A BERT-base report is a few megabytes.
-MAX_DEPTH = 32  # Of lists and objects inside one another. Version 1 needs 11.
-MAX_VALUES = 10_000_000  # A BERT-base training step has half a million.
+MAX_DEPTH = 32  # Of lists and objects inside one another. Version 1 needs 10.
+MAX_VALUES = 10_000_000
 
 _NO_MARK = bytes(byte for byte in range(256) if byte not in b'"[]{},')
 
@@ -97,10 +97,8 @@ def _check_limits(text: str) -> None:
     opens = (marks == ord("[")) | (marks == ord("{"))
     closes = (marks == ord("]")) | (marks == ord("}"))
     # A byte is enough to count in, since the depth passes the limit before it wraps round.
-    if (
-        len(marks)
-        and numpy.cumsum(opens.view(numpy.int8) - closes.view(numpy.int8), dtype=numpy.int8).max() > MAX_DEPTH
-    ):
+    depths = numpy.cumsum(opens.view(numpy.int8) - closes.view(numpy.int8), dtype=numpy.int8)
+    if depths.max(initial=0) > MAX_DEPTH:
         raise ReportError(f"This is nested more deeply than a report may be, which is {MAX_DEPTH} levels.")
     if len(marks) - numpy.count_nonzero(closes) > MAX_VALUES:
         raise ReportError(f"This holds more values than a report may, which is {MAX_VALUES:,}.")

@@ -93,8 +93,8 @@ def _figure(name: str, unit: str, a: float | None, b: float | None, noise: float
 def _drift(a: Digest, b: Digest, time_a: float | None, time_b: float | None) -> float:
     """Where the very same kernels ran both times, any change in their time is the machine's."""
     same = a.steps and [step.identity for step in a.steps] == [step.identity for step in b.steps]
-    alike = (a.document.engine, a.document.settings) == (b.document.engine, b.document.settings)
-    if same and alike and time_a and time_b and _bytes(a) == _bytes(b):
+    first, second = ((d.document.engine, d.document.settings, d.document.timing.device) for d in (a, b))
+    if same and first == second and time_a and time_b and _bytes(a) == _bytes(b):
         return abs(time_a - time_b) if _weights(a) == _weights(b) else 0.0
     return 0.0
 
@@ -162,10 +162,14 @@ def _sides(digest: Digest, other: Digest, change: str) -> dict[Where | None, Sid
             side.microseconds += times.get((step.segment, step.id), 0.0) * weights[step.segment] / len(step.places)
             if (place, step.identity) not in items:
                 kind, changed = "kernel" if step.generated else "library", change * (step.identity not in known)
-                items[place, step.identity] = Item(kind, step.name, ", ".join(step.operations), 0, changed)
+                items[place, step.identity] = Item(kind, step.name, _listed(step.operations), 0, changed)
                 side.items.append(items[place, step.identity])
             items[place, step.identity].count += 1
     return sides
+
+
+def _listed(operations: tuple[str, ...]) -> str:
+    return ", ".join(operations if len(operations) <= 8 else [*operations[:7], f"and {len(operations) - 7} more"])
 
 
 def _aligned(a: Digest, b: Digest) -> Iterator[tuple[Where | None, Where | None]]:
@@ -236,6 +240,8 @@ def _caveats(a: Digest, b: Digest, result: Comparison) -> Iterator[str]:
     backward = [any(step.id.startswith("backward") for step in digest.steps) for digest in (a, b)]
     if backward[0] != backward[1]:
         yield f"Only one of the two has a backward ({result.labels[backward[1]]}), and its figures include that."
+    if result.kind == "engines" and any(k.name.startswith("cpp_") for d in (a, b) for k in d.document.kernels):
+        yield "On a CPU, torch.compile puts neighbouring loops in one kernel whether or not it has fused them."
     devices = [digest.document.timing.device for digest in (a, b)]
     if all(devices) and devices[0] != devices[1]:
         yield f"They were timed on different devices: {devices[0]}, and {devices[1]}."

@@ -24,6 +24,7 @@ from torch._dynamo import exc
 from torch._dynamo.types import ConvertFrameReturn
 from torch._guards import CompileContext
 
+from compiler_lab import progress
 from compiler_lab.capture.history import Recompile, Segment
 from compiler_lab.stock import dynamo, inductor
 from compiler_lab.stock.frames import Frame
@@ -139,7 +140,7 @@ def _compile_frame(session: Session, original: Any, code: CodeType, namespace: A
     frame, names = Frame(str(kwargs.get("compile_id")), history, segment, root, namespace, ours), set(namespace)
     session.add(frame)
     try:
-        with _settings(session):
+        with _settings(session), progress.compiling(f"{name} with torch.compile"):
             result = original(code, namespace, *args, **kwargs)
     except Exception as error:
         is_fullgraph = len(args) > 4 and args[4] is True
@@ -202,6 +203,7 @@ def _back_end(session: Session, original: Any, output: Any, module: Any, *args: 
         inlined = (code for code in output.tracing_context.traced_code if root_of(code) is not frame.root)
         segment.inlined = [code for code in dict.fromkeys(inlined) if "_dynamo" not in Path(code.co_filename).parts]
     segment.seconds += frame.lap()
+    progress.reached("the back end")
     back_end = getattr(output.compiler_fn, "__name__", None) or getattr(output.compiler_fn, "compiler_name", "")
     try:
         graph.run = original(output, module, *args, **kwargs)
@@ -285,7 +287,7 @@ def _lower(session: Session, original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
     frame.lap()
     try:
-        with _settings(session):
+        with _settings(session), progress.compiling(f"the backward of {frame.segment.name} with torch.compile"):
             return original(*args, **kwargs)
     except Exception as error:
         frame.history.fail(f"torch.compile failed on a backward: {type(error).__name__}: {error}")
@@ -301,6 +303,7 @@ def _generate(session: Session, original: Any, lowering: Any, *args: Any, **kwar
         listing = frame.lineage.listing("backward_" * backward + "prims", lowering.module)
         frame.add_stage("prims", listing, seconds, backward)
     frame.steps, frame.refusals, frame.is_generating = [], {}, True
+    progress.reached("generating and building kernels")
     try:
         module = original(lowering, *args, **kwargs)
     except Exception:

@@ -51,6 +51,11 @@ export class Listing {
       this.canvas,
     );
     new ResizeObserver(() => this.onResize()).observe(this.element);
+    // A change of theme puts the scroll position back to the top, with no event, and so the drawn rows out of sight.
+    const inSight = new IntersectionObserver(([rows]) => rows?.isIntersecting || this.onResize(), {
+      root: this.element,
+    });
+    inSight.observe(this.window);
   }
 
   show(rows: Row[]): void {

@@ -151,7 +151,7 @@ function kernelHeading({ name, groups, origins, phase }: Kernel, isUsers: boolea
 }
 
 function withPreambleFolded({ name, text }: Kernel): Partial<Row>[] {
-  const own = text.findIndex((line) => line.text.includes(`${name}(`) || line.text.startsWith('extern "C"'));
+  const own = text.findIndex((line) => line.text.includes(`${name}(`) || line.text.includes(" kernel("));
   const length = text[own - 1]?.text.startsWith("@") ? own - 1 : own;
   return length > 0 ? folded(text, length, `${plural(length, "line")} of imports and helpers`) : text;
 }

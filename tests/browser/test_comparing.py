@@ -71,11 +71,12 @@ def test_both_engines_are_aligned_by_line_and_each_can_be_explored(notebook):
         expect(marked(explorer, name).filter(has_text=text).first).to_be_attached()
     expect(marked(explorer, "cpp").filter(has_text="cpp_fused").first).to_contain_text(re.compile(r"\d .?s"))
     in_both_themes(notebook, explorer, "torch")
+    expect(marked(explorer, "bytecode").first).to_be_in_viewport()
     press(explorer, "Side by side")
     explorer.get_by_role("button", name="More", exact=True).click()
     press(explorer.locator(".cl-menu"), "Why not fused?")
-    for operation in ("aten.mm", "aten.exp"):
-        pane(explorer, "fuse").get_by_text(operation.partition(".")[2]).last.click()
+    for operation in ("aten.mm(", "aten.exp("):
+        pane(explorer, "fuse").locator(".cl-row", has_text=operation).locator(".cl-gutter").click()
     expect(pane(explorer, "why").get_by_role("status")).to_contain_text("no loop of Inductor's")
 
     explorer.get_by_role("group", name="Engine").get_by_role("button", name="Compiler Lab").press("Enter")

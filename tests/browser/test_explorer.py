@@ -86,7 +86,7 @@ def test_times_show_per_kernel_on_source_lines_and_in_charts(layers):
     press(layers, "Timing")
     timing = pane(layers, "timing")
     expect(timing).to_contain_text("measured peak")
-    expect(timing).to_contain_text("then a float32 matrix product's")
+    expect(timing).to_contain_text("the speed of a large float32 product")
     assert "H" in timing.locator(".cl-roof").get_attribute("d")
     screenshot(timing.locator(".cl-charts"), "charts")
     row = timing.get_by_role("row").filter(has_text="layer_norm").first

@@ -299,3 +299,15 @@ def test_reloading_the_extension_does_not_compile_twice(notebook):
     notebook.run("%reload_ext compiler_lab")
     assert len(notebook.compile("y = torch.ones(4).sin()").graphs) == 1
     assert len(notebook.last.bundles) == 1
+
+
+def test_a_long_compile_says_how_far_it_is_where_the_report_will_be(notebook, monkeypatch):
+    sent = []
+    monkeypatch.setattr("compiler_lab.progress.QUIET_SECONDS", 0)
+    monkeypatch.setattr("compiler_lab.notebook.display._open_channel", lambda output: None)
+    monkeypatch.setattr("compiler_lab.notebook.display.Output._send", lambda self, bundle: sent.append(bundle))
+    notebook.shell.magics_manager.registry["CompileMagic"]._outputs.has_kernel = True
+    notebook.compile("y = torch.ones(4).sin()")
+    *stages, cleared, report = sent
+    assert len(stages) > 3 and all(bundle["text/plain"].startswith("Compiling ") for bundle in stages)
+    assert cleared == {"text/plain": ""} and MIME_TYPE in report and notebook.last.stdout == notebook.last.stderr == ""

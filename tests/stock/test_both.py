@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import compiler_lab as lab
+from compiler_lab.stock.session import Session
 
 FLAGS = "--engine both --backend aot_eager --no-timing"
 
@@ -104,3 +105,13 @@ def test_a_module_that_does_not_fit_is_not_copied(monkeypatch):
     monkeypatch.setattr("compiler_lab.report.copies.INPUT_CAP", 8)
     report = lab.explain(nn.Linear(4, 4), engine="both", backend="aot_eager")(torch.ones(2, 4))
     assert "could not be copied" in report.notes[-1] and len(report.other.graphs) == 1
+
+
+def test_an_interrupt_in_the_second_run_costs_only_the_comparison(monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("torch._dynamo.output_graph.OutputGraph.compile_subgraph", interrupt)
+    report = lab.explain(lambda x: x + 1, engine="both", backend="eager")(torch.ones(2))
+    assert report.result.tolist() == [2, 2] and report.other is None and "interrupted" in report.notes[-1]
+    assert Session.current() is None

@@ -43,7 +43,10 @@ export function roofline({ times, report }: Model): Child {
     svg("path", { class: "cl-roof", d: `M${x(least)} ${y(least * peak)}L${x(end)} ${y(end * peak)}${flat}` }),
     ...marks,
   );
-  const limits = ceiling > 0 ? `memory's limit, then a ${type} matrix product's` : "the limit that memory sets";
+  const limits =
+    ceiling > 0
+      ? `the limit that memory sets, then the speed of a large ${type} product`
+      : "the limit that memory sets";
   const key = `Dashes: ${limits}. Dots: kernels. Rings: library calls.`;
   return section("Roofline", chart, paragraph(key, "cl-muted"));
 }

@@ -62,6 +62,7 @@ function change({ unit, first, second, change }: Figure): string {
   if (first === null || second === null) return "";
   const by = Math.abs(second - first);
   if (unit === "count") return `${by.toLocaleString("en")} ${second > first ? "more" : "fewer"}`;
+  if (first > 0 && second >= 2 * first) return `${(second / first).toFixed(1)}× as much`;
   return `${first > 0 ? percent(by / first) : ""} ${second > first ? "more" : "less"}`;
 }
 
@@ -83,16 +84,17 @@ function lines({ labels, lines }: Comparison): HTMLElement {
 function side(side?: Side): Child[] {
   const items = (side?.items ?? []).map(({ kind, text, operations, count, change }) => {
     const about = [(count ?? 1) > 1 && `×${count}`, kind === "library" ? "library call" : operations].filter(Boolean);
-    const style = ["cl-item", kind === "break" && "cl-item-break", STYLES.get(change)].filter(Boolean).join(" ");
+    const style = ["cl-item", STYLES.get(change)].filter(Boolean).join(" ");
     return h(
       "div",
-      { class: style, title: [text, ...about].join("\n") },
+      { class: style },
       SIGNS.get(change),
       kind === "break" && icon("break"),
       kind === "break" ? `Break: ${text}` : text,
-      h("span", "cl-row-detail", about.join(" · ")),
+      " ",
+      h("span", "cl-muted", about.join(" · ")),
     );
   });
   const time = side && side.microseconds > 0 && h("span", "cl-muted", duration(side.microseconds));
-  return [h("div", {}, ...items, !items.length && h("span", "cl-item cl-muted", "Nothing")), time];
+  return [h("div", {}, ...items, !items.length && h("div", "cl-item cl-muted", "Nothing")), time];
 }
