@@ -30,8 +30,16 @@ _ATTRIBUTE = re.compile(r"\{0\}\.(\w+)(\(\))?")
 _CPU, _CUDA = 0, 1  # PyTorch's numbering.
 _QUESTIONS = ("dim", "sizes", "strides", "layout", "device_type", "device_index", "dtype")
 
-_OPERATIONS = "ITEM ATTRIBUTE METHOD CALL HOLDS IS TYPE LACKS LENGTH SKIP_IF_SAME SIZES STRIDES DTYPE DEVICE RETURN"
-Op: Any = IntEnum("Op", _OPERATIONS, start=0)
+
+class Op(IntEnum):
+    """In the order of the machine's own list."""
+
+    ITEM, ATTRIBUTE, METHOD, CALL = range(4)
+    HOLDS, IS, TYPE, LACKS, LENGTH, SKIP_IF_SAME = range(4, 10)
+    SIZES, STRIDES, DTYPE, DEVICE = range(10, 14)
+    RETURN = 14
+
+
 _TESTS = {guards.IS: Op.IS, guards.TYPE: Op.TYPE, guards.LACKS: Op.LACKS}
 
 

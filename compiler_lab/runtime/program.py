@@ -18,6 +18,7 @@ from compiler_lab.ir.listing import Line, Listing
 from compiler_lab.ir.loops import Buffer
 from compiler_lab.ir.names import Names
 from compiler_lab.ir.sizes import Atom, Expr
+from compiler_lab.runtime import memory
 from compiler_lab.runtime.plan import (
     TAKE_OUT,
     Allocate,
@@ -41,6 +42,7 @@ _NAMESPACE = {
     "torch": torch,
     "aten": torch.ops.aten,
     "empty": torch.empty_strided,
+    "empty_large": memory.empty_large,
     "conform": conform,
     "view_of": boundary.view_of,
     "alias_of": boundary.alias_of,
@@ -195,7 +197,8 @@ class _Printer:
         if donor is None or (donor in self.fresh and donor.type == type_):
             self.fresh.add(buffer)
         if donor is None:
-            code = f"empty({self._geometry(type_)}, dtype={type_.dtype}, device={self._value(type_.device)})"
+            empty = "empty_large" if memory.is_large(type_) else "empty"
+            code = f"{empty}({self._geometry(type_)}, dtype={type_.dtype}, device={self._value(type_.device)})"
         elif donor.type == type_:  # The variable passes to the new buffer with the memory.
             self.variables[buffer] = self._name(donor)
             return
