@@ -30,6 +30,7 @@ lint: setup
 
 # The link lets JupyterLab see each new build of the extension without another install.
 setup: $(INSTALLED) extension
+	@$(BIN)/python -m compileall -q compiler_lab
 	@test -L $(LINK) || { rm -rf $(LINK) && mkdir -p $(dir $(LINK)) && ln -s $(CURDIR)/$(dir $(BUNDLE)) $(LINK); }
 	@$(call provide,command -v $${CXX:-g++} || command -v clang++,g++) || \
 		echo "Without a C++ compiler every stage still shows, but code for the CPU runs eagerly."

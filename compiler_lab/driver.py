@@ -49,6 +49,8 @@ class _Driver:
     def __init__(self, passes: Collection[str], module: GraphModule, options: Options) -> None:
         self.passes, self.module = set(passes), module
         self.job = Job(options, lowers="prims" in passes)
+        inputs = (node for node in module.graph.nodes if node.op == "placeholder")
+        self.job.weights = {n: node.meta["frozen"] for n, node in enumerate(inputs) if "frozen" in node.meta}
         self.compiled = CompiledGraph(module.forward, decisions=self.job.decisions, notes=self.job.notes)
 
     def report(self, error: Exception, outcome: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 TARGETS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
-OPTION_KEYS = ("off", "memory_budget")
+OPTION_KEYS = ("off", "memory_budget", "freeze")
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Options:
     target: str | None = None  # A GPU whose Triton kernels are wanted beside those that run.
     off: frozenset[str] = frozenset()  # Names of rules that must not fire.
     memory_budget: float = 1.0  # What a forward saves: 1 is the fastest choice, and 0 recomputes all that it can.
+    freeze: bool = False  # Whether weights may be folded into a graph that needs no gradients.
 
     @classmethod
     def parse(
@@ -48,10 +49,12 @@ class Options:
         budget = options.get("memory_budget", 1.0)
         if not isinstance(budget, int | float) or not 0 <= budget <= 1:
             raise ValueError(f"memory_budget must be a number from 0 to 1, not {budget!r}.")
+        if not isinstance(freeze := options.get("freeze", False), bool):
+            raise ValueError(f"freeze must be True or False, not {freeze!r}.")
         require_known("mode", mode or "default", MODES)
         check_backend(backend)
         backend = backend if callable(backend) else current_name(backend)
-        return cls(mode or "default", dynamic, bool(fullgraph), backend, target, off, budget)
+        return cls(mode or "default", dynamic, bool(fullgraph), backend, target, off, budget, freeze)
 
 
 def require_known(kind: str, name: object, valid: Iterable[str]) -> None:

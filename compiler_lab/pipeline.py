@@ -16,7 +16,7 @@ from compiler_lab.autograd import trace
 from compiler_lab.autograd.joint import Joint
 from compiler_lab.autograd.partition import Partition, partition
 from compiler_lab.compiled import Stage
-from compiler_lab.fuse import schedule, simplify
+from compiler_lab.fuse import freezing, schedule, simplify
 from compiler_lab.fuse.decisions import Decision
 from compiler_lab.fuse.steps import Schedule
 from compiler_lab.ir.graph import Graph, Node
@@ -35,6 +35,7 @@ class Job:
     options: Options
     decisions: list[Decision] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    weights: dict[int, torch.Tensor] = field(default_factory=dict)  # The inputs that are frozen, by position.
     lowers: bool = True  # If not, tracing keeps to eager's own operators and random numbers.
     joint: Joint | None = None  # Set by the first pass, if anything needs a gradient.
     stages: list[list[int]] = field(default_factory=list)  # In which a backward hands over its gradients.
@@ -55,7 +56,7 @@ class Pass:
     run: Callable[[Any, Job], Any]
     verify: Callable[[Any], None] | None
     summary: str
-    joint_only: bool = False
+    applies: Callable[[Job], bool] = lambda job: True
 
 
 def _trace(module: fx.GraphModule, job: Job) -> Graph:
@@ -118,6 +119,15 @@ PASSES = (
         verify_graph,
         "The prims after the rewrite rules for this machine. Long reductions are split, so that all of it has work.",
     ),
+    # After the rules, so that the copies of weights that they make are folded too.
+    Pass(
+        "freeze",
+        "Frozen prims",
+        lambda graph, job: freezing.freeze(graph, job.weights, job.decisions),
+        verify_graph,
+        "The weights have become constants. What depends on them alone has been computed, and is not computed again.",
+        applies=lambda job: bool(job.weights) and job.joint is None,
+    ),
     # After lowering, so that the cut can pass through an operator. Before fusion, so that no kernel spans it.
     Pass(
         "partition",
@@ -125,7 +135,7 @@ PASSES = (
         _partition,
         _verify_partition,
         "The joint graph is cut in two where the fewest bytes cross. The backward recomputes the rest.",
-        joint_only=True,
+        applies=lambda job: job.joint is not None,
     ),
     Pass(
         "fuse",
@@ -157,7 +167,7 @@ def run_passes(names: Collection[str], artifact: Any, job: Job, shown: list[Stag
     """Apply the passes with these names, in the table's order, and add each one's result to `shown`."""
     backward = isinstance(artifact, Graph) and artifact.phase == "backward"
     for pass_ in PASSES:
-        if pass_.name in names and (job.joint or not pass_.joint_only):
+        if pass_.name in names and pass_.applies(job):
             name, title = pass_.name, pass_.title
             if backward:
                 name, title = f"backward_{name}", f"Backward {title.lower()}"

@@ -79,7 +79,8 @@ def find(last: fx.Node) -> Written | None:
     node: Any = last.args[0]
     dtype, bias, scale, normalised = _example(last).dtype, None, 1.0, False
     while isinstance(node, fx.Node) and len(node.users) == 1 and node.args:
-        name, (inner, *others) = _name(node), node.args
+        arguments: Any = node.args
+        name, (inner, *others) = _name(node), arguments
         if name == "mul" and not isinstance(inner, fx.Node):
             inner, others = others[0], [inner]
         if not isinstance(result := _example(node), Tensor) or torch.promote_types(result.dtype, dtype) != result.dtype:
@@ -91,9 +92,9 @@ def find(last: fx.Node) -> Written | None:
             normalised = True
         elif normalised and not node.kwargs and len(others) == 1 and not _changes_nothing(node):
             if name in ("mul", "imul") and type(others[0]) in (int, float):
-                scale *= others[0]  # type: ignore[operator]
+                scale *= others[0]
             elif name in ("truediv", "itruediv", "div") and type(others[0]) in (int, float) and others[0]:
-                scale /= others[0]  # type: ignore[operator]
+                scale /= others[0]
             elif node.target in (operator.add, operator.iadd, torch.add) and bias is None and scale == 1.0:
                 bias = others[0]
             else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from compiler_lab.capture.breaks import users_span
 from compiler_lab.capture.guards import IS, LENGTH, MATCHES, SHAPE
 from compiler_lab.capture.sources import Source
-from compiler_lab.capture.values import Varying
+from compiler_lab.capture.values import Varying, is_constant
 from compiler_lab.ir.symbolic import size_of
 from compiler_lab.proxy import Proxy
 from compiler_lab.proxy.tensor import Meta
@@ -37,6 +38,10 @@ def why_opaque(tensor: torch.Tensor) -> str | None:
         "a lazy conjugate or negation": tensor.is_conj() or tensor.is_neg(),
     }
     return next((name for name, present in oddities.items() if present), None)
+
+
+def _is_buffer(source: Source) -> bool:
+    return any(type(table) is Source and table.label.endswith("._buffers") for table in source.operands)
 
 
 class Inputs:
@@ -73,6 +78,20 @@ class Inputs:
         vm.graph.declare_tensor(proxy, tensor, source)
         return proxy
 
+    def freeze_weights(self, outputs: Iterable[Any]) -> None:
+        """Mark the parameters and buffers that the graph may fold, and guard that they stay as they are."""
+        graph = self.vm.graph
+        if any(type(output) is Proxy and output.requires_grad for output in outputs):
+            return
+        for given in graph.placeholders:
+            is_weight = isinstance(given.value, torch.nn.Parameter) or _is_buffer(given.source)
+            if is_weight and given.node and given.example.memory not in graph.mode.writes:
+                if given.value.is_inference() or not is_constant(given.example.shape):
+                    continue
+                given.node.meta["frozen"] = given.value
+                self.vm.guards.add(IS, given.source, given.value)
+                self.vm.guards.add(MATCHES, given.source.attribute("_version"), given.value._version)
+
     def note_forced_sizes(self) -> None:
         """Say where the program has just fixed a size that was marked as dynamic."""
         env = self.vm.sizes.env
@@ -87,7 +106,7 @@ class Inputs:
         marked = [dim for mark in _MARKS for dim in tensor.__dict__.get(mark, ())]
         if dynamic is False or isinstance(tensor, torch.nn.Parameter):
             return marked
-        is_buffer = any(type(table) is Source and table.label.endswith("._buffers") for table in source.operands)
+        is_buffer = _is_buffer(source)
         if dynamic and not is_buffer:
             return list(range(len(shape)))
         point, key = self.vm.point, f"{source.label}.shape"

@@ -106,6 +106,8 @@ def _finish(
     if vm.graph.count:
         segment.user_kernels = vm.user_kernels
         segment.fx = vm.graph.finish(list(rewriter.build.outputs.values()))
+        if program.options.freeze:
+            vm.inputs.freeze_weights(rewriter.build.outputs.values())
         before = time.perf_counter()
         try:
             segment.compiled = compile_graph(

@@ -97,6 +97,7 @@ class Script:
         settings = {name: value for name, value in settings.items() if value != getattr(plain, name)}
         extra: dict[str, Any] = {"off": sorted(options.off)} if options.off else {}
         extra |= {"memory_budget": options.memory_budget} if options.memory_budget != plain.memory_budget else {}
+        extra |= {"freeze": True} if options.freeze else {}
         return settings | ({"dynamic": True} if self.is_dynamic else {}) | ({"options": extra} if extra else {})
 
     def _statement(self, node: fx.Node) -> str:

@@ -185,6 +185,9 @@ class _Nests:
         view = self._in_place(node)
         if view and want.accepts(view):
             return replace(view, strides=want.strides or view.strides)
+        if (node, want) not in self.copies and node.op is boundary.CONSTANT and want.strides:  # It is copied just once.
+            constant = replace(node, args=(boundary.copy_with_strides(node.args[0], want.strides),))  # type: ignore[arg-type]
+            self.copies[node, want] = View.whole(Buffer(constant, replace(node.type, strides=want.strides), "constant"))
         if (node, want) not in self.copies:
             self.copies[node, want] = View.whole(self._copy(node, want))
         return self.copies[node, want]

@@ -11,7 +11,7 @@ from compiler_lab.report.document import Document, Graph
 if TYPE_CHECKING:
     from compiler_lab.capture.history import Segment
 
-_NAMED_STAGES = ("prims", "simplify", "partition", "fuse")
+_NAMED_STAGES = ("prims", "simplify", "freeze", "partition", "fuse")
 _NO_REFUSAL = "PyTorch gives no reason: its scheduler recorded no refusal for this pair."
 
 

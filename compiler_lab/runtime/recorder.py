@@ -120,7 +120,7 @@ class Recorder:
             shape.recording = self._record(inputs, sorted(shape.moving), self._pool_for(key[0]))
         return shape.recording
 
-    def _pool_for(self, stream: int) -> Any:
+    def _pool_for(self, stream: Any) -> Any:
         """Replays on one stream never overlap."""
         recordings = (shape.recording for key, shape in self.shapes.items() if key[0] == stream and self._shares)
         return next((recording.graph.pool() for recording in recordings if recording), self.pool)
