@@ -19,6 +19,7 @@ from compiler_lab.ir.loops import Buffer, axis, row_major, stride_along, volume
 from compiler_lab.ir.sizes import Atom, Size
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.calls import Extern
+from compiler_lab.prims.elementwise import Elementwise
 from compiler_lab.proxy.mode import is_view
 
 
@@ -82,6 +83,12 @@ class _Nests:
                     wishes[node.args[0]] = Want(row_major(node.args[0].shape))
             elif node.op is s.permute and (strides := wishes.get(node, Want()).strides):
                 wishes[node.args[0]] = Want(tuple(strides[node.args[1].index(dim)] for dim in range(len(strides))))
+            elif (isinstance(node.op, Elementwise) or node.op in (s.cast, s.narrow)) and wishes.get(
+                node, Want()
+            ).strides:
+                # Otherwise one transposed operand would decide the layout of a whole residual stream.
+                for operand in node.inputs:
+                    wishes.setdefault(operand, wishes[node])
         return wishes
 
     def _input(self, node: Node) -> None:
