@@ -80,6 +80,9 @@ def _from_source(call: Call, engine: TorchEngine) -> list[History]:
             engine.compile(target, history)(*args, **kwargs)
         except Exception as error:
             raise ValueError(f"On copies, the code raised {type(error).__name__}: {error}") from None
+    captured = [any(segment.fx for segment in each.segments) for each in (call.history, history)]
+    if captured == [True, False] and not (history.breaks or history.errors):
+        raise ValueError("In the state that the first run left, the code had no tensor work to do.")
     for segment in history.segments:
         segment.calls *= call.times
     return [history, session.history]

@@ -88,6 +88,8 @@ def purpose(callee: Guess, arguments: list[Guess]) -> Purpose:
     is_autograd = package == "torch.autograd" and name in ("backward", "grad")
     if is_autograd or name.startswith("clip_grad_") or (name == "step" and isinstance(owner, torch.optim.Optimizer)):
         return Purpose.TRAINING
+    if package == "torch.utils.checkpoint" and name.startswith("checkpoint"):
+        return Purpose.MODEL
     if isinstance(function, torch.nn.Module):
         prepares = package.startswith(("torchvision.transforms", "timm.data")) and not tensors
         return Purpose.SET_UP if prepares else Purpose.MODEL

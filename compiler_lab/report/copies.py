@@ -74,7 +74,7 @@ def on_copies(
     originals = ([value for _, _, value in names], [cell.cell_contents for cell in cells], list(inputs))
     try:
         with _CopyingTensors():
-            values, contents, copied_inputs = copy.deepcopy(originals)
+            values, contents, copied_inputs = _deep_copy(originals)
     except Exception as error:
         raise ValueError(f"What this code uses could not be copied: {error}") from None
     try:
@@ -91,6 +91,16 @@ def on_copies(
             scope.update(before)
         for cell, content in zip(cells, originals[1], strict=True):
             cell.cell_contents = content
+
+
+def _deep_copy(value: Any) -> Any:
+    """A parameter's own `__deepcopy__` leaves its gradient behind."""
+    memo: dict[int, Any] = {}
+    copied = copy.deepcopy(value, memo)
+    for original in list(memo.get(id(memo), ())):
+        if isinstance(original, torch.nn.Parameter) and original.grad is not None:
+            memo[id(original)].grad = copy.deepcopy(original.grad, memo)
+    return copied
 
 
 class _CopyingTensors(TorchFunctionMode):

@@ -21,11 +21,15 @@ def censor_for(document: Document) -> Censor:
     homes = {home, home.replace("\\", "\\\\"), home.replace("\\", "/")} if len(home) > 3 else set()
     in_home = re.compile(f"(?<![\\w.])(?:{'|'.join(map(re.escape, homes))})(?![\\w.-])") if homes else None
     values = sorted({value for value in os.environ.values() if len(value) >= _SHORTEST_SECRET}, key=len, reverse=True)
+    # Advice and comparisons repeat reasons and notes, under the same key as source, which is kept as it is.
+    sides = [side for line in document.comparison.lines for side in line.sides] if document.comparison else []
+    retold = {item.text for side in sides for item in side.items if item.kind == "break"}
+    retold |= {advice.text for each in (document, document.other) if each for advice in each.verdict.advice}
 
     def censor(key: str, text: str) -> str:
         if key in ("name", "filename") and text in filenames:
             return filenames[text]
-        if key in _QUOTES_VALUES:
+        if key in _QUOTES_VALUES or text in retold:
             if "environ" in text or "getenv" in text:
                 text = re.sub(r"""(?<![\[(])(['"])[^'"]*\1(?![\])])""", "<hidden>", text)
             for value in values:

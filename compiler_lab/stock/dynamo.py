@@ -34,6 +34,11 @@ _PLAIN = (  # For the commonest breaks. Any other keeps Dynamo's own explanation
         "Remove the call to graph_break.",
     ),
     (
+        r"disable\(\)",
+        "This calls a function that is kept from Dynamo, by a disable decorator or because Compiler Lab compiled it.",
+        "Call the function itself, or move the call out of the compiled code.",
+    ),
+    (
         r"Tensor\.backward\(\)",
         "Dynamo does not trace Tensor.backward(). The backward is still compiled, by AOTAutograd.",
         "Call backward() outside the compiled function.",
@@ -45,15 +50,17 @@ _SKIPS = {
 }
 
 
-def read_break(translator: Any, error: Any) -> Break:
+def read_break(translator: Any, error: Any, callers: tuple[Span, ...]) -> Break:
     """`translator` is the frame that Dynamo was interpreting, and `error` the exception that stopped it."""
     cause = error
     while hasattr(cause.__cause__, "real_stack"):  # "A break in a loop" is raised from the break itself.
         cause = cause.__cause__
     code, instruction = translator.f_code, translator.current_instruction
     here = [(code.co_filename, translator.lineno, code.co_name)]
-    stack = spans([(frame.filename, frame.lineno, frame.name) for frame in cause.real_stack or ()] or here)
+    stack = callers + spans([(frame.filename, frame.lineno, frame.name) for frame in cause.real_stack or ()] or here)
     reason, hint = in_plain_words(str(getattr(cause, "msg", cause)))
+    if "asks for a graph break" in reason and re.search(r"torch[\\/]optim[\\/]", stack[-1].filename):
+        reason, hint = "PyTorch's optimizers ask for a graph break around their step.", "Nothing needs to change."
     if getattr(error, "skip_frame", False):
         reason += _SKIPS["loop" if "loop" in error.gb_type else "other"]
     place = breaks.users_span(stack)
@@ -62,7 +69,11 @@ def read_break(translator: Any, error: Any) -> Break:
 
 def is_same_break(a: Break, b: Break) -> bool:
     """Dynamo meets a break in a callee once for each caller, and once more as it compiles the callee alone."""
-    return _where(a.stack[-1]) == _where(b.stack[-1]) and _cause(a) == _cause(b) and _is_part(b.stack, a.stack)
+    return (
+        _where(a.stack[-1]) == _where(b.stack[-1])
+        and _cause(a) == _cause(b)
+        and (a.filename, a.line) == (b.filename, b.line)
+    )
 
 
 def _where(span: Span) -> tuple[str, int]:
@@ -71,11 +82,6 @@ def _where(span: Span) -> tuple[str, int]:
 
 def _cause(stop: Break) -> str:
     return stop.reason.removesuffix(_SKIPS["loop"]).removesuffix(_SKIPS["other"])
-
-
-def _is_part(inner: tuple[Span, ...], outer: tuple[Span, ...]) -> bool:
-    is_tail = list(map(_where, outer[-len(inner) :])) == list(map(_where, inner))
-    return is_tail or _where(breaks.users_span(inner)) == _where(breaks.users_span(outer))
 
 
 def in_plain_words(message: str) -> tuple[str, str]:

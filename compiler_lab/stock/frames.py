@@ -55,7 +55,7 @@ class Frame:
     root: CodeType  # The function's own code, where this frame resumes it after a break.
     namespace: dict[str, Any]
     ours: bool  # False if a `torch.compile` of the user's own compiled it.
-    lineage: Lineage = field(default_factory=Lineage)
+    lineage: Lineage
     recompile: Recompile | None = None
     installed: dict[str, Any] = field(default_factory=dict)  # The globals that Dynamo made for it.
     is_generating: bool = False

@@ -9,13 +9,17 @@ from __future__ import annotations
 
 import copy
 import re
+import sys
+import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 from torch import fx
 
+from compiler_lab.capture.breaks import is_library
 from compiler_lab.ir.listing import Line, Listing
 from compiler_lab.ir.origin import Origin, Span
 from compiler_lab.report.fx_listing import statement
@@ -36,10 +40,25 @@ def spans(frames: Iterable[tuple[str, Any, str]]) -> tuple[Span, ...]:
     return tuple([span for span in stack if not _PLUMBING.search(span.filename)] or stack)
 
 
+def callers_of(code: CodeType) -> tuple[Span, ...]:
+    """The user's frames between the call of a compiled function and `code`, which Dynamo is about to compile."""
+    found, is_resumed = [], resumed_at(code.co_name)[1] is not None
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        filename, name = frame.f_code.co_filename, frame.f_code.co_name
+        if name == "compile_wrapper" and _PLUMBING.search(filename):
+            break
+        if not _PLUMBING.search(filename) and not filename.endswith("contextlib.py"):
+            if not is_resumed and not is_library(filename):  # What called a resumed frame is that same function.
+                found.append((filename, line, name))
+            is_resumed = resumed_at(name)[1] is not None
+    return spans(reversed(found))
+
+
 @dataclass
 class Lineage:
     """What the later stages of one graph need to know of the earlier."""
 
+    callers: tuple[Span, ...] = ()  # The user's frames that led to this one, which Dynamo did not inline it into.
     origins: dict[str, Origin] = field(default_factory=dict)  # By id.
     latest: dict[tuple[str, str], str] = field(default_factory=dict)  # Ids, by a node's name and operator.
     by_number: dict[int, str] = field(default_factory=dict)  # FX ids, by the number of their autograd node.
@@ -50,7 +69,7 @@ class Lineage:
         copied = fx.GraphModule(module, copy.deepcopy(module.graph))
         for node, original in zip(copied.graph.nodes, module.graph.nodes, strict=True):
             node.name = original.name
-            if origin := _origin(node):
+            if origin := self._origin(node):
                 known = (standing_for.get((span.filename, span.line)) for span in origin.stack)
                 origin = next(filter(None, known), origin)
                 self.origins[f"fx:{node.name}"] = replace(origin, variable=origin.variable or node.name)
@@ -65,18 +84,30 @@ class Lineage:
         for node, parent in parents.items():
             self.latest[node.name, str(node.target)] = id_ = f"{stage}:{node.name}"
             origin = self.origins.get(parent) if node.op.startswith("call") else None
-            if origin := origin or _origin(node):
+            if origin := origin or self._origin(node):
                 self.origins[id_] = origin
         self._spread(module.graph, stage)
         lines = [Line(f"# {heading}")] if heading else []
         for node, parent in parents.items():
             id_, inputs = f"{stage}:{node.name}", tuple(f"{stage}:{source.name}" for source in node.all_input_nodes)
-            text = statement(node).replace("torch.ops.", "").replace(".default(", "(")
+            text = _text(node)
             if stage.endswith("prims"):
                 self.texts[id_] = text
             origins = (self.origins[id_],) if id_ in self.origins else ()
             lines.append(Line(text, id_, inputs, (parent,) if parent else (), origins))
         return Listing("python", tuple(lines))
+
+    def adopt(self, id_: str, node: fx.Node) -> str:
+        """Take note of a node of a nested graph, which no listing has."""
+        self.texts[id_] = _text(node)
+        if origin := self._origin(node):
+            self.origins[id_] = origin
+        return id_
+
+    def _origin(self, node: fx.Node) -> Origin | None:
+        stack = _stack(node.meta.get("stack_trace") or "")
+        modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+        return Origin(self.callers + stack, _module_path(modules[-1]) if modules else "") if stack else None
 
     def _parent(self, node: fx.Node, stage: str) -> str:
         if node.op == "output":
@@ -102,10 +133,8 @@ class Lineage:
                     self.origins[f"{stage}:{node.name}"] = replace(origin, variable="")
 
 
-def _origin(node: fx.Node) -> Origin | None:
-    stack = _stack(node.meta.get("stack_trace") or "")
-    modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    return Origin(stack, _module_path(modules[-1]) if modules else "") if stack else None
+def _text(node: fx.Node) -> str:
+    return statement(node).replace("torch.ops.", "").replace(".default(", "(")
 
 
 @lru_cache(maxsize=4096)

@@ -49,7 +49,7 @@ class Step:
         return list(dict.fromkeys(node for loop in self.loops for node in loop.nodes))
 
 
-def read_step(graph: Any, number: int, name: str, work: Any) -> Step:
+def read_step(graph: Any, number: int, name: str, work: Any, lineage: Lineage) -> Step:
     """`graph` is Inductor's `GraphLowering`. `work` is a kernel's scheduler nodes, or the IR of a library call."""
     prefix, scheduler, generated = "backward_" * graph.is_backward, graph.scheduler, isinstance(work, Sequence)
     if generated:
@@ -62,7 +62,7 @@ def read_step(graph: Any, number: int, name: str, work: Any) -> Step:
     for node in fused.values():
         leaves = [leaf for leaf in node.get_nodes() if leaf in members]
         made_from = {origin for leaf in leaves for origin in _made_from(leaf.node, generated) if origin in order}
-        nodes = [f"{prefix}prims:{origin.name}" for origin in sorted(made_from, key=order.__getitem__)]
+        nodes = [_id(origin, graph, lineage) for origin in sorted(made_from, key=order.__getitem__)]
         step.loops.append(Loop(node.get_name(), [leaf.get_name() for leaf in leaves], nodes))
         with suppress(Exception):  # Sizes that depend on data have no estimate.
             step.bytes += int(node.get_read_write_buffers_sizes())
@@ -72,6 +72,13 @@ def read_step(graph: Any, number: int, name: str, work: Any) -> Step:
         results = [node for node in outputs if type(getattr(node, "node", None)).__name__ == "MultiOutput"]
         step.writes |= {name for node in (member, *results) for name in node.get_buffer_names()}
     return step
+
+
+def _id(node: Any, graph: Any, lineage: Lineage) -> str:
+    stage = "backward_" * graph.is_backward + "prims"
+    if getattr(graph, "parent", None) is None:
+        return f"{stage}:{node.name}"
+    return lineage.adopt(f"{stage}:{graph.name}.{node.name}", node)  # Such as a branch of `torch.cond`.
 
 
 def _positions(graph: Any) -> dict[Any, int]:

@@ -43,6 +43,12 @@ class Generated:
     steps: list[Step]
 
 
+class Inputs(tuple[Any, ...]):
+    """Dynamo takes an optimizer's graph apart when the optimizer is freed, so that is kept along with the inputs."""
+
+    owners: list[Any]
+
+
 @dataclass
 class StockGraph(ForeignGraph):
     eager: Callable[..., Any] | None = None
@@ -50,14 +56,17 @@ class StockGraph(ForeignGraph):
     has_backward: bool = False  # One that has been compiled. Replaying must not compile another.
     modes: Modes | None = None  # At its first call.
     written: set[int] = field(default_factory=set)
+    held: list[torch.Tensor] = field(default_factory=list)  # In the graph itself, as an optimizer's state is.
 
     def first_call(self, inputs: Sequence[Any]) -> Any:
         """Run it, and see which inputs it writes to."""
-        self.modes, before = Modes.current(), _versions(inputs)
+        self.modes, before = Modes.current(), _versions([*inputs, *self.held])
         try:
             return self.run(*inputs)
         finally:
-            self.written = {at for at, version in _versions(inputs).items() if version != before[at]}
+            changed = {at for at, version in _versions([*inputs, *self.held]).items() if version != before[at]}
+            self.written = {at for at in changed if at < len(inputs)}
+            self.held = [x for at, x in enumerate(self.held, len(inputs)) if _may_change(x, at in changed)]
 
     @property
     def steps(self) -> int:
@@ -113,20 +122,33 @@ class StockGraph(ForeignGraph):
         return [value.clone() if at in non_leaves else value for at, value in enumerate(copies)]
 
     def _copies(self, inputs: Sequence[Any]) -> list[Any]:
-        """Batch normalisation writes to its statistics unannounced, so only untouched parameters are not copied."""
         copies = list(inputs)
         for at, value in enumerate(inputs):
-            if isinstance(value, torch.Tensor) and (at in self.written or not isinstance(value, torch.nn.Parameter)):
-                plain = value.layout == torch.strided and not value.is_nested
-                copied = copy_with_strides(value.detach(), value.stride()) if plain else value.detach().clone()
-                copies[at] = copied.requires_grad_(value.requires_grad)
+            if _may_change(value, at in self.written):
+                copies[at] = _copy(value).requires_grad_(value.requires_grad)
         return copies
 
     @contextmanager
     def _replaying(self, device: torch.device) -> Iterator[None]:
+        """What the graph holds cannot be passed in as a copy, so it is given other memory for a while."""
         assert self.modes is not None
-        with generators_kept(device), self.modes.restored():
-            yield
+        with ExitStack() as undo, generators_kept(device):
+            for tensor in self.held:
+                undo.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
+                undo.callback(setattr, tensor, "data", tensor.data)
+                tensor.data = _copy(tensor)
+            with self.modes.restored():
+                yield
+
+
+def _may_change(value: Any, was_written: bool) -> bool:
+    """Batch normalisation writes to its statistics unannounced, so only an untouched parameter is safe."""
+    return isinstance(value, torch.Tensor) and (was_written or not isinstance(value, torch.nn.Parameter))
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    plain = tensor.layout == torch.strided and not tensor.is_nested
+    return copy_with_strides(tensor.detach(), tensor.stride()) if plain else tensor.detach().clone()
 
 
 def _versions(inputs: Sequence[Any]) -> dict[int, int]:

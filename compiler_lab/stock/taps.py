@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
@@ -28,13 +29,11 @@ from compiler_lab import progress
 from compiler_lab.capture.history import Recompile, Segment
 from compiler_lab.stock import dynamo, inductor
 from compiler_lab.stock.frames import Frame
-from compiler_lab.stock.graphs import resumed_at
+from compiler_lab.stock.graphs import Lineage, callers_of, resumed_at
 from compiler_lab.stock.isolation import root_of
-from compiler_lab.stock.replay import Generated, StockGraph
+from compiler_lab.stock.replay import Generated, Inputs, StockGraph
 from compiler_lab.stock.session import Session
 
-# Dynamo warns of some breaks, once in a process. The report lists them, and a cell prints what it would without us.
-_TALKATIVE = ("torch._dynamo.variables.tensor", "torch._dynamo.convert_frame", "torch.utils.cpp_extension")
 _GRAPHS = {  # What the structured log calls a graph: its stage, its heading, and the variable that holds it.
     "aot_inference_graph": ("aten", "", "fw_module"),
     "aot_joint_graph": ("aten", "", "fx_g"),
@@ -62,9 +61,6 @@ def listening(session: Session) -> Iterator[None]:
         log, handler = logging.getLogger("torch.__trace"), _StructuredLog(session)
         log.addHandler(handler)
         undo.callback(log.removeHandler, handler)
-        for name in _TALKATIVE if session.isolated else ():
-            logging.getLogger(name).addFilter(quiet := lambda record: record.levelno != logging.WARNING)
-            undo.callback(logging.getLogger(name).removeFilter, quiet)
         yield
 
 
@@ -108,7 +104,17 @@ def _settings(session: Session) -> Iterator[None]:
         for config, name, value in settings:
             if name in config._config:
                 undo.enter_context(config.patch(name, value))
+        if session.caller[1]:
+            _quieten(undo)
         yield
+
+
+def _quieten(undo: ExitStack) -> None:
+    """PyTorch logs warnings of breaks and failures. The report has those, and a cell prints what it would without us."""
+    for name, logger in list(logging.root.manager.loggerDict.items()):
+        for handler in getattr(logger, "handlers", ()) if name.partition(".")[0] == "torch" else ():
+            handler.addFilter(quiet := lambda record: record.levelno < logging.WARNING)
+            undo.callback(handler.removeFilter, quiet)
 
 
 def _frame(session: Session) -> Frame | None:
@@ -137,7 +143,8 @@ def _compile_frame(session: Session, original: Any, code: CodeType, namespace: A
     if line is not None:
         earlier = (other.segment.ends_in for other in reversed(history.frames) if other.root is root)
         segment.resumes = next(filter(None, earlier), None)
-    frame, names = Frame(str(kwargs.get("compile_id")), history, segment, root, namespace, ours), set(namespace)
+    frame = Frame(str(kwargs.get("compile_id")), history, segment, root, namespace, ours, Lineage(callers_of(code)))
+    names = set(namespace)
     session.add(frame)
     try:
         with _settings(session), progress.compiling(f"{name} with torch.compile"):
@@ -171,11 +178,13 @@ def _break(session: Session, original: Any, translator: Any, *args: Any, **kwarg
     error = kwargs.get("exc") or args[-1]
     if (frame := _frame(session)) and not getattr(error, "logged", False):
         with _writing(frame, "a graph break"):
-            stop, breaks = dynamo.read_break(translator, error), frame.history.breaks
+            stop, breaks = dynamo.read_break(translator, error, frame.lineage.callers), frame.history.breaks
             known = next((known for known in breaks if dynamo.is_same_break(known, stop)), None)
             if known is None:
                 breaks.append(stop)
-            elif len(stop.stack) == 1:  # Only now is Dynamo in the frame that breaks, and not at a call of it.
+            elif (
+                len(stop.stack) == len(frame.lineage.callers) + 1
+            ):  # Only now is Dynamo in the frame that breaks, and not at a call of it.
                 known.instruction, known.live = stop.instruction, stop.live
                 known.reason = max(known.reason, stop.reason, key=len)
             frame.segment.ends_in = known or stop
@@ -200,6 +209,7 @@ def _back_end(session: Session, original: Any, output: Any, module: Any, *args: 
     with _writing(frame, "the FX graph"):
         segment.fx = frame.lineage.snapshot(module, session.standing_for)
         graph.eager = segment.fx.forward
+        graph.held = [x for x in (*module.parameters(), *module.buffers()) if not x.is_inference()]
         inlined = (code for code in output.tracing_context.traced_code if root_of(code) is not frame.root)
         segment.inlined = [code for code in dict.fromkeys(inlined) if "_dynamo" not in Path(code.co_filename).parts]
     segment.seconds += frame.lap()
@@ -213,7 +223,8 @@ def _back_end(session: Session, original: Any, output: Any, module: Any, *args: 
     _mark_the_rest(frame, session, "this back end has no such stage, or does not reveal it.")
     if "cudagraphs" in str(back_end) or (torch.distributed.is_available() and torch.distributed.is_initialized()):
         _forbid_replay(frame)
-    return _counted(frame, graph)
+    optimizers = [value for value in output.local_scope.values() if isinstance(value, torch.optim.Optimizer)]
+    return _counted(weakref.ref(frame), graph.run, list(map(weakref.ref, optimizers)))
 
 
 def _mark_the_rest(frame: Frame, session: Session, why: str) -> None:
@@ -230,19 +241,22 @@ def _forbid_replay(frame: Frame) -> None:
     frame.history.note("Under torch.compile, a CUDA graph or a graph of a distributed job is not replayed to time it.")
 
 
-def _counted(frame: Frame, graph: StockGraph) -> Callable[..., Any]:
-    """Under `watch` this stays in the user's cache, so it holds the segment only, and does nothing more afterwards."""
-    segment, history = frame.segment, frame.history
+def _counted(known: weakref.ref[Frame], compiled: Any, owners: list[weakref.ref[Any]]) -> Callable[..., Any]:
+    """Under `watch` this stays in the user's cache, so it keeps nothing alive, and does nothing more afterwards."""
 
     def run(*inputs: Any) -> Any:
-        if Session.current() is None or not history.keep_inputs:
-            return graph.run(*inputs)
-        segment.calls, segment.inputs = segment.calls + 1, inputs
-        started = time.perf_counter()
+        if Session.current() is None or (frame := known()) is None or not frame.history.keep_inputs:
+            return compiled(*inputs)
+        segment, graph, started = frame.segment, frame.segment.compiled, time.perf_counter()
+        assert isinstance(graph, StockGraph)
+        segment.calls, segment.inputs = segment.calls + 1, None
         try:
-            return graph.run(*inputs) if graph.modes else graph.first_call(inputs)
+            results = compiled(*inputs) if graph.modes else graph.first_call(inputs)
         finally:
-            history.in_graphs += time.perf_counter() - started
+            frame.history.in_graphs += time.perf_counter() - started
+        segment.inputs = kept = Inputs(inputs)  # Only those that it can run on are worth replaying.
+        kept.owners = [owner() for owner in owners]
+        return results
 
     return run
 
@@ -344,7 +358,7 @@ def _step(session: Session, original: Any, wrapper: Any, name: str, debug_handle
         with _writing(frame, "a fusion group"):
             frame.numbered = debug_handle = frame.numbered + 1
             work = caller["node_schedule"] if "node_schedule" in caller else caller["self"]
-            frame.steps.append(inductor.read_step(V.graph, debug_handle, name, work))
+            frame.steps.append(inductor.read_step(V.graph, debug_handle, name, work, frame.lineage))
     return original(wrapper, name, debug_handle)
 
 

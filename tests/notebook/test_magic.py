@@ -124,6 +124,12 @@ def test_a_main_function_is_plain_and_what_it_calls_is_compiled(notebook):
     torch.testing.assert_close(report.result, notebook.names["main"]())
 
 
+def test_a_checkpoint_is_computation(notebook):
+    notebook.run("from torch.utils.checkpoint import checkpoint\nx = torch.ones(4)")
+    report = notebook.compile("y = checkpoint(torch.sin, x, use_reentrant=False)", "--engine torch --backend aot_eager")
+    assert "sin" in report.graphs[0].stages["aten"]
+
+
 def test_a_name_that_costs_a_store_is_pointed_out(notebook):
     notebook.run("x = torch.ones(16, 16)")
     [note] = notebook.compile("h = x + 1\ny = h.relu()").notes

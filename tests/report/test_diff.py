@@ -113,3 +113,14 @@ def test_the_command_compares_saved_reports(explained, tmp_path, capsys):
         assert leaving.value.code == 2 and message in capsys.readouterr().err
     with pytest.raises(TypeError, match="two reports"):
         lab.diff(a, 3)
+
+
+def test_a_reason_that_quotes_the_environment_is_censored_wherever_it_is_repeated(explained, monkeypatch, tmp_path):
+    monkeypatch.setenv("API_TOKEN", "hunter2-hunter2")
+    before = explained(BRANCH)
+    before.breaks[0].reason = "It was hunter2-hunter2."
+    before.measure(0)
+    assert "hunter2" in before._document.verdict.advice[0].text
+    lab.diff(before, explained(WHERE)).save(tmp_path / "changes.json")
+    for saved in (before.to_json(), (tmp_path / "changes.json").read_text()):
+        assert "It was <hidden>" in saved and "hunter2" not in saved

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import compiler_lab as lab
-from compiler_lab.stock import taps
 
 FLAGS = "--engine torch --backend aot_eager --no-timing"
 HELPERS = """
@@ -40,8 +39,8 @@ def settings():
     from torch._inductor.graph import GraphLowering
 
     configs = (torch._dynamo.config, torch._inductor.config, torch._functorch.config, torch.compiler.config)
-    loggers = [logging.getLogger(name) for name in ("torch.__trace", *taps._TALKATIVE)]
-    ours = [[h for h in logger.handlers if "compiler_lab" in type(h).__module__] + logger.filters for logger in loggers]
+    loggers = [logging.getLogger(name) for name in ("torch.__trace", "torch", "torch._dynamo")]
+    ours = [(h, *h.filters) for log in loggers for h in log.handlers if h.filters or "lab" in type(h).__module__]
     return [c.get_config_copy() for c in configs], ours, convert_frame._compile, dict(vars(GraphLowering))
 
 

@@ -1,6 +1,7 @@
 """What is read from a run of `torch.compile`, against what PyTorch itself says of the same run."""
 
 import copy
+import gc
 import inspect
 import re
 from collections import Counter
@@ -129,19 +130,40 @@ def test_a_training_step_has_a_backward_and_timing_leaves_its_state_alone(device
     assert "# Forward" in stages["partition"] and "# Backward" in stages["partition"]
     backward = [kernel for kernel in report.kernels if kernel.phase == "backward"]
     assert backward and all((__file__, line_of(training_step, "softmax")) in kernel.lines for kernel in backward)
-    assert line_of(training_step, "backward") in [stop.line for stop in report.breaks]
+    assert [stop.line for stop in report.breaks] == [line_of(training_step, s) for s in ("backward", ".step")]
+    assert (__file__, line_of(training_step, ".step")) in report.kernels[-1].lines
     assert "extern_kernels.mm" in report.library_calls and "library call" in report.why_not_fused("addmm", "amax")
     refusals = [made for made in report._document.graphs[0].decisions if made.outcome == "not fused"]
     assert refusals and refusals[0].reason in report.why_not_fused(refusals[0].nodes[0], refusals[0].nodes[-1])
     for graph in report._document.graphs:
         nodes = (line for stage in graph.stages for line in stage.lines if line.id and "#" not in line.text)
-        assert [line.text for line in nodes if not line.origins and "= input()" not in line.text] == []
+        assert [
+            line.text for line in nodes if not line.origins and not re.search(r"input\(\)|return \(\)", line.text)
+        ] == []
 
     state = copy.deepcopy([model.state_dict(), [p.grad for p in model.parameters()], torch.get_rng_state()])
     timed = {timing.name for timing in report.measure(60)}
     assert {kernel.name for kernel in report.kernels} <= timed and report.errors == []
     now = [model.state_dict(), [p.grad for p in model.parameters()], torch.get_rng_state()]
     torch.testing.assert_close(now, state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("engine", ["torch", "both"])
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_timing_an_optimizers_graph_moves_no_weight_and_no_state(engine, backend):
+    """Dynamo does not pass these to the graph. It builds them in."""
+    model = nn.Linear(4, 4, bias=False)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model.weight.grad = torch.ones(4, 4)
+    report = lab.explain(lambda: optimizer.step(), engine=engine, backend=backend)()
+    theirs, pending = report.other or report, (model.weight * model.weight).sum()
+    before, address = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"]]), model.weight.data_ptr()
+    gc.collect()
+    report.measure(60)
+    assert theirs.errors == [] and {"compiled", "eager"} <= {timing.name for timing in theirs.timings}
+    torch.testing.assert_close([model.state_dict(), optimizer.state_dict()["state"]], before, rtol=0, atol=0)
+    assert model.weight.data_ptr() == address and optimizer.state[model.weight]["step"] == 1
+    pending.backward()
 
 
 def test_inductors_triton_is_read_too(monkeypatch):
@@ -185,6 +207,17 @@ def test_a_real_model(name, device):
     assert all(any(name.rstrip("50") in file for file, _ in kernel.lines) for kernel in report.kernels)
     assert {kernel.name for kernel in report.kernels} <= {timing.name for timing in report.measure(300)}
     assert any("." in origin.module for origin in report._document.origins) and report.errors == []
+
+
+def test_the_kernels_of_a_nested_graph_link_to_their_own_lines():
+    def positive(x):
+        return x.sin()
+
+    def choose(x):
+        return torch.cond(x.sum() > 0, positive, torch.cos, (x,))
+
+    report = read(choose, torch.ones(8))
+    assert [(__file__, line_of(positive, "sin")) in k.lines for k in report.kernels if "sin" in k.name] == [True]
 
 
 def test_a_break_in_a_callee_or_a_loop_is_listed_once():
