@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import dis
+import linecache
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -105,7 +106,7 @@ class _Compiled:
             with session.calling(self._history, ours=False):
                 return self._target(*args, **kwargs)
         # Not before a session has begun, since it may give the target's function another code object.
-        self._fast = self._fast or torch.compile(_with_own_frame(self._target), **self._engine.arguments)
+        self._fast = self._fast or _compile(_with_own_frame(self._target), self._engine.arguments)
         with session.calling(self._history, ours=True), ExitStack() as settings:
             if self._counters:  # A loop's counter is a global only because it is in a cell, and Dynamo would fix it.
                 config: Any = torch.compiler.config
@@ -147,6 +148,18 @@ def _assigned_before_use(code: CodeType) -> list[str]:
 def is_torch_compiled(value: Any) -> bool:
     in_place = isinstance(value, torch.nn.Module) and vars(value).get("_compiled_call_impl")
     return any(unwrap_torch_compile(each) is not each for each in (value, in_place))
+
+
+def _compile(target: Any, arguments: dict[str, Any]) -> Any:
+    """Some versions give no frame of its own to a function with no source file, as under `%%time`."""
+    filename = getattr(getattr(target, "__code__", None), "co_filename", "")
+    if not filename or filename in linecache.cache:
+        return torch.compile(target, **arguments)
+    linecache.cache[filename] = (0, None, [], filename)
+    try:
+        return torch.compile(target, **arguments)
+    finally:
+        linecache.cache.pop(filename, None)
 
 
 def _through(*args: Any, **kwargs: Any) -> Any:

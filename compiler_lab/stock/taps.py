@@ -110,7 +110,7 @@ def _settings(session: Session) -> Iterator[None]:
 
 
 def _quieten(undo: ExitStack) -> None:
-    """PyTorch logs warnings of breaks and failures. The report has those, and a cell prints what it would without us."""
+    """PyTorch warns of breaks and failures. The report has those, and a cell prints what it would without us."""
     for name, logger in list(logging.root.manager.loggerDict.items()):
         for handler in getattr(logger, "handlers", ()) if name.partition(".")[0] == "torch" else ():
             handler.addFilter(quiet := lambda record: record.levelno < logging.WARNING)

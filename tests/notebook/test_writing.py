@@ -55,6 +55,7 @@ def outcome(notebook, cell):
 
 @pytest.mark.parametrize("engine", ["lab", "torch"])
 @pytest.mark.parametrize("name", CELLS)
+@pytest.mark.filterwarnings("ignore:`make_tokens_by_line`")  # IPython's own, on a form feed.
 def test_a_cell_does_what_it_does_without_the_magic(notebook, name, engine):
     cell = CELLS[name] if "@MAGIC" in CELLS[name] else f"@MAGIC\n{CELLS[name]}"
     expected, _ = outcome(notebook, re.sub(r"\ufeff| *@MAGIC.*\n", "", cell))

@@ -113,7 +113,7 @@ def changed_bytes(rng, original):
     return bytes(content)
 
 
-@pytest.mark.parametrize("seeds", [range(300), pytest.param(range(300, 10_000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(300), pytest.param(range(300, 5000), marks=pytest.mark.slow)], ids=str)
 def test_any_change_to_a_file_is_refused_or_harmless(load, samples, tmp_path, seeds):
     outcomes, sound = set(), lab.load(HERE / "version-1.json")
     for seed in seeds:

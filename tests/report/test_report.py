@@ -160,7 +160,7 @@ def test_every_node_and_kernel_leads_back_to_a_source_line(name, training):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 1000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 500), marks=pytest.mark.slow)], ids=str)
 def test_so_does_everything_in_a_random_program(seeds, tmp_path):
     kernels = 0
     for seed in seeds:

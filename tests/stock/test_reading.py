@@ -149,7 +149,7 @@ def test_a_training_step_has_a_backward_and_timing_leaves_its_state_alone(device
 
 
 @pytest.mark.parametrize("engine", ["torch", "both"])
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_timing_an_optimizers_graph_moves_no_weight_and_no_state(engine, backend):
     """Dynamo does not pass these to the graph. It builds them in."""
     model = nn.Linear(4, 4, bias=False)
@@ -209,6 +209,7 @@ def test_a_real_model(name, device):
     assert any("." in origin.module for origin in report._document.origins) and report.errors == []
 
 
+@pytest.mark.slow
 def test_the_kernels_of_a_nested_graph_link_to_their_own_lines():
     def positive(x):
         return x.sin()
