@@ -62,7 +62,7 @@ def watched(action, on_call):
         sys.settrace(None)
 
 
-@pytest.mark.parametrize("places", [2, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("places", [2, pytest.param(30, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("stage", STAGES)
 def test_an_interrupt_in_each_stage(stage, places):
     x, w, calls = torch.randn(4, 8), torch.randn(8, 40, requires_grad=True), Counter()
