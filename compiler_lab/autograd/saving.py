@@ -49,6 +49,7 @@ def choose_saved(
     needed = {operand for node in backward for operand in node.inputs}.intersection(free)
     in_forward, in_backward = _in_memory(forward) | _held_across_calls(forward), _in_memory(backward)
     prices = {node: _price(node, by_reference, in_forward, in_backward, target_of) for node in free}
+    prices |= dict.fromkeys(_counters(free), _Prices(UNCUTTABLE, 0, 0))
 
     def cut(dearness: float) -> set[Node]:
         network = Network()
@@ -113,6 +114,16 @@ def _price(
         recompute = int(work / target_of(node.type.device).operations_per_byte / _HIDDEN)
         recompute += 2 * size if node in in_backward or (node in in_forward and isinstance(node.op, Prim)) else 0
     return _Prices(save, recompute, 0 if node in by_reference else size)
+
+
+def _counters(nodes: list[Node]) -> set[Node]:
+    """Integers and truths made from positions alone. In a kernel they become part of its addresses and masks."""
+    found: set[Node] = set()
+    for node in nodes:
+        is_plain = isinstance(node.op, Elementwise) or node.op in (*s.VIEWS, s.iota, s.full, s.cast)
+        if is_plain and not node.type.dtype.is_floating_point and found.issuperset(node.inputs):
+            found.add(node)
+    return found
 
 
 def _can_repeat(node: Node) -> bool:

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from compiler_lab.fuse.inline import identity
-from compiler_lab.ir.boundary import GETITEM
 from compiler_lab.ir.sizes import Size, ceil_divide, hint
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim, Value
-from compiler_lab.prims.lowerings.helpers import count, mean, padded, with_kept
+from compiler_lab.prims.lowerings.helpers import count, innermost, mean, padded, with_kept
 
 _WHOLE_ROW = 512  # A row this long is a chunk by itself, so that the reduction fuses with others along it.
+_SHORT = 64  # Fewer elements side by side than this waste much of a vector, or of a cache line.
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,22 @@ class _Chunks:
         return s.reshape_to(
             x, (*x.shape[: self.dim], x.shape[self.dim] // self.piece, self.piece, *x.shape[self.dim + 1 :])
         )
+
+
+@dataclass(frozen=True)
+class _Channels(_Chunks):
+    """One chunk for each place along `dim`, a short dimension that runs along memory, as a group's channels do."""
+
+    @property
+    def inner(self) -> tuple[int, ...]:
+        return tuple(d for d in self.dims if d != self.dim)
+
+    @property
+    def outer(self) -> tuple[int, ...]:
+        return (self.dim - sum(d < self.dim for d in self.dims),)
+
+    def of(self, x: Value, padding: Any = 0) -> Value:
+        return x
 
 
 def two_pass(op: Prim, target: Target, x: Value, dims: Sequence[int]) -> Value:
@@ -95,7 +110,11 @@ def _one_pass(x: Value, dims: Sequence[int]) -> Value:
 def _choose_chunks(target: Target, x: Value, dims: Sequence[int]) -> _Chunks | None:
     length = hint(count(x, dims))
     rows = hint(x.type.numel) // max(length, 1)
-    along_columns = _innermost(x) not in dims and rows > 1
+    along_memory = innermost(x)
+    along_columns = along_memory not in dims and rows > 1
+    side_by_side = hint(x.shape[along_memory])
+    if along_memory in dims[:-1] and rows > 1 and side_by_side < _SHORT < length // side_by_side:
+        return _Channels(dims, along_memory, 1)
     wanted = (_column_chunk if along_columns else _row_chunk)(target, rows, length)
     if wanted is None or 2 * wanted > length:
         return None
@@ -129,22 +148,3 @@ def _row_chunk(target: Target, rows: int, length: int) -> int | None:
         if length > 1 << 14
         else None
     )
-
-
-def _innermost(x: Value) -> int:
-    """A guess at the dimension that runs along memory, from the nearest operand that has a layout."""
-    long = [dim for dim, size in enumerate(x.shape) if size != 1] or [0]
-    pending, seen = deque([x]), {x}
-    while pending and len(seen) < 64:
-        node = pending.popleft()
-        call = node.args[0] if node.op is GETITEM else node
-        if getattr(call.op, "family", "") == "convolution" and node.ndim == 4:
-            return 1
-        if node.type.strides is not None:
-            return min(long, key=lambda dim: hint(node.type.strides[dim]) or 1 << 62)
-        if node.op is s.permute and node.args[0].type.strides is not None:
-            return min(long, key=lambda dim: hint(node.args[0].type.strides[node.args[1][dim]]) or 1 << 62)
-        if isinstance(node.op, e.Elementwise) or node.op in (s.cast, s.narrow):
-            pending += [operand for operand in node.inputs if operand not in seen]  # type: ignore[misc]
-            seen.update(pending)
-    return long[-1]

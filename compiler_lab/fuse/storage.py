@@ -43,6 +43,7 @@ class _Cost:
     operations: int = 0
     prims: int = 0
     sources: dict[Node, None] = field(default_factory=dict)
+    is_counting: bool = False  # It is made from positions alone, and with no floats on the way.
 
 
 def choose_stored(graph: Graph, target_of: Callable[[Any], Target], fusion: bool, log: list[Decision]) -> set[Node]:
@@ -61,9 +62,20 @@ def choose_stored(graph: Graph, target_of: Callable[[Any], Target], fusion: bool
                 and (node.op in s.VIEWS or not _pays_to_store(node, demands[node], cost, target_of, log))
             ):
                 continue
+            if fusion and _widens_a_computed_value(node) and not demands[node].from_memory:
+                stored.add(node.args[0])  # That is fewer bytes, and eager stores it too.
+                costs[node.args[0]] = _Cost(sources={node.args[0]: None})
+                costs[node] = _cost(node, costs)
+                continue
             stored.add(node)
         costs[node] = _Cost(sources={node: None})
     return stored
+
+
+def _widens_a_computed_value(node: Node) -> bool:
+    if node.op is not s.cast or not (node.args[0].op is s.narrow or isinstance(node.args[0].op, Elementwise)):
+        return False
+    return bool(node.args[0].type.dtype.itemsize < node.type.dtype.itemsize)
 
 
 def _demands(graph: Graph) -> dict[Node, _Demand]:
@@ -93,9 +105,13 @@ def _cost(node: Node, costs: dict[Node, _Cost]) -> _Cost:
         if node.op in (*s.VIEWS, s.full, s.iota, s.narrow)
         else 1
     )
+    is_counting = not node.type.dtype.is_floating_point and all(cost.is_counting for cost in operands)
+    if is_counting:  # Most of it folds away, so only its depth is counted.
+        deepest = max((cost.prims for cost in operands), default=0)
+        return _Cost(own, times * (deepest + 1), is_counting=True)
     return _Cost(
         times * (own + sum(cost.operations for cost in operands)),
-        times * (1 + sum(cost.prims for cost in operands)),
+        times * (1 + sum(1 if cost.is_counting else cost.prims for cost in operands)),
         {source: None for cost in operands for source in cost.sources},
     )
 
@@ -120,7 +136,7 @@ def _pays_to_store(
     numel = hint(node.type.numel)
     if demand.elements <= numel or not cost.operations:
         return False
-    if not cost.sources and not node.type.dtype.is_floating_point:  # Arithmetic on counters folds into addresses.
+    if cost.is_counting:  # Arithmetic on counters folds into addresses.
         return False
     target = target_of(node.type.device)
     passes = min(demand.elements / numel, demand.consumers)  # A broadcast is served by the cache.

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn, randn
 
 import compiler_lab as lab
+from compiler_lab.api import history_of
 from tests.compiler.engine import listing
 
 
@@ -144,3 +145,35 @@ def test_a_variance_of_narrow_floats_survives_an_outlier(engine):
     x = (randn(8192, 136) + 50).bfloat16()
     x[0] = 30_000
     engine.check(lambda x: x.float().var(0), x, tolerance=2e-4)
+
+
+def test_one_transposed_operand_does_not_turn_a_residual_stream(engine):
+    def fn(image, weight):
+        x = image.flatten(2).transpose(1, 2) + 1
+        for _ in range(3):
+            x = x + torch.nn.functional.layer_norm(x, (32,)) @ weight
+        return x.mean(1)
+
+    schedule = engine.check(
+        fn, torch.randn(2, 32, 5, 5), torch.randn(32, 32) / 6, tolerance=1e-3
+    ).executable.plan.schedule
+    stream = [buffer for step in schedule.steps for buffer in getattr(step, "stored", ()) if buffer.type.numel == 1600]
+    assert stream and all(buffer.strides[-1] == 1 for buffer in stream)
+
+
+@pytest.mark.parametrize("affine", [False, True])
+def test_group_norm_of_a_channels_last_image_walks_along_channels(engine, affine):
+    def fn(x, weight):
+        return torch.nn.functional.group_norm(x, 4, weight, weight).contiguous(memory_format=torch.channels_last)
+
+    x = (torch.randn(2, 16, 9, 9) + 3).contiguous(memory_format=torch.channels_last)
+    compiled = engine.check(fn, x, torch.randn(16) if affine else None, tolerance=1e-4)
+    assert any(decision.rule == "split-reduction" for decision in compiled.decisions) or engine.device == "cuda"
+
+
+def test_pooling_saves_narrow_positions_and_stores_no_masks():
+    x = torch.randn(2, 8, 12, 12).contiguous(memory_format=torch.channels_last).requires_grad_()
+    fast = lab.compile(lambda x: torch.nn.functional.max_pool2d(x, 3, 2, 1))
+    torch.testing.assert_close(*(torch.autograd.grad(f(x).square().sum(), x) for f in (fast, fast.__wrapped__)))
+    compiled = history_of(fast).segments[0].compiled
+    assert len(compiled.kernels) == 2 and torch.int32 in compiled.kernels[1].pointers

@@ -217,6 +217,8 @@ def max_pool(
     reach = [(size - 1) * gap + 1 for size, gap in zip(_pair(kernel), _pair(gaps), strict=True)]
     coordinates, covers, shape = _covering_windows(x, grad, reach, stride or kernel, padding)
     own = positions(shape, x.ndim - 2, x.device) * x.shape[-1] + positions(shape, x.ndim - 1, x.device)
+    if chosen.op is s.cast:  # The forward found them in fewer bits.
+        chosen, own = chosen.args[0], to(own, chosen.args[0].dtype)
     taken = e.where(covers & e.eq(s.gather(chosen, coordinates), own), s.gather(wide(grad), coordinates), 0)
     return s.reshape_to(reduced(taken, "sum", (x.ndim, x.ndim + 1)), x.shape)
 

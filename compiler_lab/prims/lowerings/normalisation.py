@@ -13,7 +13,7 @@ from compiler_lab.ir.sizes import Size
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
-from compiler_lab.prims.lowerings.helpers import along, aten, dims_of, lowers, mean, reduced, to, wide
+from compiler_lab.prims.lowerings.helpers import along, aten, dims_of, innermost, lowers, mean, reduced, to, wide
 from compiler_lab.prims.lowerings.reductions import variance
 
 
@@ -73,6 +73,12 @@ def group_norm(
 ) -> tuple[Value, ...]:
     grouped = s.reshape_to(wide(x), (batch, groups, channels // groups, pixels))
     y, centre, scale = _standardised(grouped, (2, 3), eps)
+    if x.ndim > 2 and innermost(x) == 1:  # A scale and a shift for each channel keep the groups out of the inner loop.
+        shape, kept = (*grouped.shape[:3], 1), (batch, channels, *[1] * (x.ndim - 2))
+        moments = (centre, variance(grouped, (2, 3)))
+        centres, spreads = (s.reshape_to(s.broadcast_to(moment, shape), kept) for moment in moments)
+        scales = _affine(e.rsqrt(spreads + eps), _per_channel(weight, y := wide(x)), None)
+        return y * scales + _affine(-centres * scales, None, _per_channel(bias, y)), centre, scale
     y = s.reshape_to(y, x.shape)
     return _affine(y, _per_channel(weight, y), _per_channel(bias, y)), centre, scale
 

@@ -89,10 +89,16 @@ def _largest(x: Value, rank: int, unfold: Callable[[Value, Any], Value]) -> tupl
     values = unfold(x, -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min)
     best = to(reduced(values, "max", inside), x.dtype)
     at = unfold(s.reshape_to(s.iota(area, x.device), (*[1] * (x.ndim - rank), *x.shape[-rank:])), area)
+    at = to(at, _position_dtype(area))
     first = reduced(e.where(e.eq(values, best), at, area), "min", inside)
     if x.dtype.is_floating_point:
         first = e.where(is_nan(best), reduced(e.where(is_nan(values), at, 0), "max", inside), first)
-    return best, first
+    return best, to(s.reshape_to(first, first.shape[: x.ndim]), torch.int64)
+
+
+def _position_dtype(area: Size) -> torch.dtype:
+    """For positions in an image. Narrower ones are quicker to compare, and the backward saves them as they are."""
+    return torch.int32 if isinstance(area, int) and area < 1 << 31 else torch.int64
 
 
 lowers(aten.max_pool2d_with_indices)(lambda out, *args: _max_pool(out, 2, *args))
