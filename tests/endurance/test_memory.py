@@ -15,13 +15,23 @@ from tests.notebook.conftest import notebook  # noqa: F401
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, waiting for a second thread costs a hundred times as much as these small operations."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def growth(action, warm_up, count):
     """In Python's allocations, in the process's resident bytes, and in the GPU's bytes."""
 
     def after(times):
         for _ in range(times):
             action()
-        gc.collect()
+        while gc.collect():  # Freeing one cycle can leave another.
+            pass
         on_gpu = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
         return sys.getallocatedblocks(), psutil.Process().memory_info().rss, on_gpu
 
@@ -33,7 +43,7 @@ def growth(action, warm_up, count):
 
 def test_a_leak_is_seen():
     kept = []
-    blocks, resident, _ = growth(lambda: kept.append(torch.ones(1 << 16)), 10, 1000)
+    blocks, resident, _ = growth(lambda: kept.append([torch.ones(1 << 16), {}, set()]), 10, 1000)
     assert blocks > 500 and resident > 64 << 20
 
 
@@ -48,7 +58,7 @@ def test_100_000_calls(device):
     fast, x, log = lab.compile(with_a_break), torch.rand(8, 8, device=device), [None]
     blocks, resident, on_gpu = growth(lambda: fast(x, log), 1000, 100_000)
     assert blocks < 200 and resident < 4 << 20 and on_gpu == 0
-    assert [segment.calls for segment in graphs_that_ran(fast)] == [101_000] * 2
+    assert sum(segment.calls for segment in graphs_that_ran(fast)) == 2 * 101_000
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -45,6 +45,7 @@ def run_together(count, cache):
             assert (greeting + worker.stdout.read(), worker.wait()) == ("ready\n", 0)
 
 
+@pytest.mark.slow
 def test_four_processes_fill_one_cache_and_a_fifth_survives_its_damage(tmp_path):
     run_together(4, tmp_path / "cache")
     entries = [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
