@@ -78,7 +78,7 @@ def test_the_first_screen_gives_a_verdict_and_links_to_its_evidence(layers):
     for heading in ("Compile time by stage", "Before fusion", "fast = compiler_lab.compile(model)"):
         expect(pane(layers, "details")).to_contain_text(heading)
     press(layers, "Check")
-    expect(pane(layers, "details").get_by_role("status")).to_contain_text("matches eager")
+    expect(pane(layers, "details").get_by_role("status").first).to_contain_text("matches eager")
     screenshot(layers, "details")
 
 

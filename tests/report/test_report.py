@@ -165,6 +165,8 @@ def test_so_does_everything_in_a_random_program(seeds, tmp_path):
     kernels = 0
     for seed in seeds:
         program, path = fuzz.generate(seed), tmp_path / f"program_{seed}.py"
+        if isinstance(fuzz.attempt(fuzz.observe, program, program.function(), program.sizes[0]), Exception):
+            continue  # Eager has no gradient for it.
         path.write_text(program.source())
         namespace = dict(program.function().__globals__)
         exec(compile(program.source(), path, "exec"), namespace)
