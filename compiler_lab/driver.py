@@ -135,7 +135,7 @@ class _Driver:
         return training
 
     def _backward(self, parts: Partition, shown: list[int], present: tuple[bool, ...]) -> CompiledBackward:
-        compiled, graph = self.compiled, specialise(parts.backward, present)
+        compiled, graph = self.compiled, specialise(parts, present)
         # The report shows one backward: this one takes the place of any before it.
         lists: Any = (compiled.stages, compiled.kernels, compiled.library_calls, compiled.fallbacks)
         for items, forward_count in zip(lists, shown, strict=True):

@@ -10,7 +10,8 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 from typing import Any, Literal
 
 import torch
@@ -42,6 +43,8 @@ class Joint:
     updates: dict[int, int] = field(default_factory=dict)  # An input -> the output to copy to it, under autograd.
     tracked: list[int] = field(default_factory=list)  # The outputs that have a tangent.
     gradients: list[int] = field(default_factory=list)  # The inputs that get one.
+    # For each gradient, a bit for each tangent that it comes from. Lowering loses that where a tensor is empty.
+    sources: list[int] = field(default_factory=list)
     # What eager would keep for the backward, and so complain of if it were overwritten.
     saved_inputs: list[int] = field(default_factory=list)
     saved_outputs: list[int] = field(default_factory=list)
@@ -146,6 +149,10 @@ class Differentiator:
                 joint.gradients.append(position)
                 label = f"grad_{tracer.graph.inputs[position].label}"
                 tracer.hand_back_gradient(gradient, _dense(type_of(self.inputs[position])), label)
+        sources = {node: 1 << n for n, node in enumerate(tracer.graph.inputs[joint.inputs :])}
+        for node in tracer.graph.nodes:
+            sources[node] = reduce(or_, map(sources.__getitem__, node.inputs), sources.get(node, 0))
+        joint.sources = [sources[node] for node in tracer.graph.outputs[joint.outputs :]]
 
     def _locate(self) -> tuple[Origin, tuple[str, ...]] | None:
         """The origin of the forward operation whose derivative autograd is running."""

@@ -151,17 +151,21 @@ def _copied(
     )
 
 
-def specialise(backward: Graph, present: Sequence[bool]) -> Graph:
+def specialise(parts: Partition, present: Sequence[bool]) -> Graph:
     """The backward for when only some outputs have a gradient. It takes no tangent for the others.
 
     A backward is linear in its tangents, so whatever depends on absent ones alone is absent too. Leaving
     it out, rather than computing with zeros, keeps a gradient None and keeps 0 * inf out of the others.
     """
+    backward, given = parts.backward, sum(is_present << n for n, is_present in enumerate(present))
     tangents = dict(zip(backward.inputs[len(backward.inputs) - len(present) :], present, strict=True))
     flows = dict(tangents)  # For each node that depends on a tangent: whether on one that is present.
     for node in backward.nodes:
         if known := [flows[operand] for operand in node.inputs if operand in flows]:
             flows[node] = any(known)
+    flows |= {
+        x: False for x, bits in zip(backward.outputs, parts.joint.sources, strict=True) if bits and not bits & given
+    }
     zeros = {
         node: _zeros(node) for node, is_present in flows.items() if not is_present and isinstance(node.type, TensorType)
     }

@@ -63,7 +63,7 @@ class Call:
             if isinstance(artifact, Graph):
                 stages.append(Stage(name, artifact.nodes, partial(self._run_graph, artifact)))
         if self.parts and self.joint:
-            backward = specialise(self.parts.backward, self.present)
+            backward = specialise(self.parts, self.present)
             nodes = [*self.parts.forward.nodes, *backward.nodes]
             stages.append(Stage("partition", nodes, partial(self._run_parts, self.parts, backward)))
         if self.compiled.run != self.module.forward:
