@@ -80,6 +80,7 @@ class _Printer(Writer):
         self.checks = any(store.buffer is None for store in loop.stores)
         self.ordered = _ordered_axes(loop)
         self.blocks: dict[Atom, tuple[str, int]] = {}  # An axis cut into blocks -> where the block starts, its size.
+        self.along_lanes = varying_along(loop, loop.outer[-1:])
         self.per_lane: set[Scalar] = set()
         self.staged: dict[Scalar, str] = {}
 
@@ -111,7 +112,7 @@ class _Printer(Writer):
         with self._shared_loops([axis for axis in outer if axis not in within]):
             if tiled:
                 self._stage(tiled, outer[-1])
-            varying = varying_along(self.loop, outer[-1:])
+            varying = self.along_lanes
             with self._loops(within[:-1], vectorised=False):
                 self.define([x for x in self.loop.scalars if x not in varying])
                 with self._loops(within[-1:], vectorised=self.ordered.isdisjoint(within)):
@@ -184,9 +185,14 @@ class _Printer(Writer):
         return f"for (int64 {axis.name} = {start}; {axis.name} < {end}; {axis.name}++) {{"
 
     @contextmanager
-    def _loops(self, axes: Sequence[Atom], vectorised: bool = True, clauses: Sequence[str] = ()) -> Iterator[None]:
+    def _loops(
+        self, axes: Sequence[Atom], vectorised: bool = True, clauses: Sequence[str] = (), before: Sequence[Scalar] = ()
+    ) -> Iterator[None]:
+        """`before` are defined just outside the innermost loop."""
         with ExitStack() as stack:
             for axis in axes:
+                if axis is axes[-1]:
+                    self.define(before)
                 if vectorised and axis is axes[-1]:
                     self.line(" ".join(["#pragma omp simd", *clauses, *["reduction(| : failed)"] * self.checks]))
                 stack.enter_context(self.block(self._head(axis), "}"))
@@ -199,16 +205,16 @@ class _Printer(Writer):
             self.define(scalars)
             self._stores(stores)
             return
+        self.define([x for x in scalars if x not in self.along_lanes])
+        scalars = [x for x in scalars if x in self.along_lanes]
         later = {x for item in self.loop.indexed() if item not in (*scalars, *stores) for x in item.uses}
         for scalar in scalars:
-            if scalar in later and scalar.kind != "constant":
+            if scalar in later:
                 self._declare_lanes(scalar, TYPES[scalar.dtype])
-        if stores or any(scalar.kind != "constant" for scalar in scalars):
+        if stores or scalars:
             with self._loops(self.loop.outer[-1:]):
                 self.define(scalars)
                 self._stores(stores)
-        else:
-            self.define(scalars)
 
     def _declare_lanes(self, scalar: Scalar, type_: str) -> None:
         self.per_lane.add(scalar)
@@ -229,8 +235,9 @@ class _Printer(Writer):
         row = self.loop.reduced
         place = self.index(dot([x.expr for x in row], row_major([extent(x) for x in row])))
         axes = [*self.loop.reduced, *self.loop.outer[-1:] * self.columns]
-        with self._loops(axes, self.columns or running == phase.reductions, [] if self.columns else clauses):
-            self.define(body)
+        alike = [x for x in body if self.columns and x not in self.along_lanes]
+        with self._loops(axes, self.columns or running == phase.reductions, [] if self.columns else clauses, alike):
+            self.define([x for x in body if x not in alike])
             for scalar in phase.reductions:
                 self._accumulate(scalar, flags.get(scalar))
             for scalar, array in arrays.items():

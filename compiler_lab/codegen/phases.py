@@ -28,10 +28,11 @@ def used_by(items: Iterable[Scalar | Store]) -> list[Scalar]:
 
 
 def varying_along(loop: Loop, axes: Collection[Atom]) -> set[Scalar]:
-    """The scalars of a loop with no reduction that change along `axes`."""
+    """The scalars that change along `axes`, which are outer ones. A reduction is taken to."""
     varying: set[Scalar] = set()
     for scalar in loop.scalars:
-        if not varying.isdisjoint(scalar.uses) or not symbols_of(scalar.index).isdisjoint(axes):
+        is_own = scalar.kind in ("reduce", "scan") or not symbols_of(scalar.index).isdisjoint(axes)
+        if is_own or not varying.isdisjoint(scalar.uses):
             varying.add(scalar)
     return varying
 

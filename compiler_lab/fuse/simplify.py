@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from compiler_lab.fuse import products, reductions
+from compiler_lab.fuse import convolutions, layout, products, reductions
 from compiler_lab.fuse.decisions import Decision
 from compiler_lab.ir import boundary
 from compiler_lab.ir.graph import Graph, Node, map_arguments
@@ -47,6 +47,7 @@ def _cast_before_broadcast(op: Prim, target: Target, x: Value, dtype: Any) -> Va
 
 
 _HOISTED = "Its operands only repeat smaller ones, so it is computed on those and its result is repeated."
+_AS_PRODUCT = "As a matrix product it reads the weights where they lie, which the library's convolution cannot."
 
 RULES = (
     Rule(
@@ -59,6 +60,8 @@ RULES = (
         products.pad,
         "Its operands are padded with zeros to a multiple of 8, which the fast tensor-core kernels need.",
     ),
+    Rule(convolutions.RULE, (torch.ops.aten.convolution.default,), convolutions.forward, _AS_PRODUCT),
+    Rule(convolutions.RULE, (torch.ops.aten.convolution_backward.default,), convolutions.backward, _AS_PRODUCT),
     Rule(
         "split-reduction",
         (s.reduce, s.deviation),
@@ -78,6 +81,8 @@ RULES = (
 def simplify(prims: Graph, target_of: TargetOf, off: Collection[str], decisions: list[Decision]) -> Graph:
     values: dict[Node, Value] = {}
     rules: dict[Any, list[Rule]] = {}
+    if "channels-last" in off or not layout.convolutions_to_turn(prims):
+        off = {*off, convolutions.RULE}
     for rule in RULES:
         for op in rule.ops if rule.name not in off else ():
             rules.setdefault(op, []).append(rule)
@@ -89,8 +94,11 @@ def simplify(prims: Graph, target_of: TargetOf, off: Collection[str], decisions:
         for node in prims.nodes:
             builder.at(node)
             args, kwargs = rewritten(node.args), rewritten(node.kwargs)
+            if node.op is boundary.GETITEM and isinstance(args[0], tuple):  # A rule has replaced each result.
+                builder.adopt(values.setdefault(node, args[0][args[1]]), node.label)
+                continue
             for rule in rules.get(getattr(node.op, "target", node.op), ()) if not kwargs else ():
-                if (value := rule.rewrite(node.op, target_of(node.type.device), *args)) is not None:
+                if (value := rule.rewrite(node.op, target_of(node.inputs[0].type.device), *args)) is not None:
                     decisions.append(Decision("rewritten", rule.name, (node.id,), rule.reason))
                     break
             else:

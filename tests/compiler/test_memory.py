@@ -157,7 +157,9 @@ def test_one_transposed_operand_does_not_turn_a_residual_stream(engine):
     schedule = engine.check(
         fn, torch.randn(2, 32, 5, 5), torch.randn(32, 32) / 6, tolerance=1e-3
     ).executable.plan.schedule
-    stream = [buffer for step in schedule.steps for buffer in getattr(step, "stored", ()) if buffer.type.numel == 1600]
+    stream = [
+        buffer for step in schedule.steps for buffer in getattr(step, "stored", ()) if buffer.type.shape == (2, 25, 32)
+    ]
     assert stream and all(buffer.strides[-1] == 1 for buffer in stream)
 
 

@@ -97,3 +97,17 @@ def test_batch_norm_trains_at_any_batch_size():
         torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
     report = lab.report_of(fast)
     assert len(report.graphs) == 1 and report.kernels and not report.errors
+
+
+def test_a_model_loaded_with_a_device_map_generates_compiled(tmp_path):
+    config = transformers.GPTNeoXConfig(
+        hidden_size=32, intermediate_size=64, num_attention_heads=2, num_hidden_layers=2, vocab_size=100
+    )
+    transformers.GPTNeoXForCausalLM(config).save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="auto", dtype=torch.bfloat16)
+    fast, ids = lab.compile(model), torch.randint(3, 100, (1, 7), device=model.device)
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    got = fast.generate(ids, **options)
+    want = model(got.sequences[:, :-1]).logits[0, -6:]  # Rounding may choose other tokens, so eager is given ours.
+    torch.testing.assert_close(torch.cat(got.logits), want.float(), rtol=0.02, atol=0.02)
+    assert compiles(fast) == 2 and sum(segment.calls for segment in history_of(fast).segments) == 6

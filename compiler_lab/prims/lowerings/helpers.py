@@ -186,8 +186,8 @@ def innermost(x: Value) -> int:
             return 1
         if node.type.strides is not None:
             return min(long, key=lambda dim: hint(node.type.strides[dim]) or 1 << 62)
-        if node.op is s.permute and node.args[0].type.strides is not None:
-            return min(long, key=lambda dim: hint(node.args[0].type.strides[node.args[1][dim]]) or 1 << 62)
+        if node.op is s.permute:
+            return node.args[1].index(innermost(node.args[0]))  # type: ignore[no-any-return]
         if node.op is s.reshape and node.shape[0] == node.args[0].shape[0] and node.args[0].ndim > 2:
             # What ran along memory before still does, if the reshape only splits it.
             after = count(node.args[0], range(innermost(node.args[0]) + 1, node.args[0].ndim))

@@ -1,0 +1,87 @@
+"""Convolutions on the CPU as matrix products, where that saves the library laying the weights out on every call.
+
+    conv2d(x, w), 1 x 1   ->   pixels [n * h * w, in] @ w.T [in, out]
+
+The result is channels-last, as that of the convolutions around it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from compiler_lab.ir.graph import TensorType
+from compiler_lab.ir.loops import row_major
+from compiler_lab.ir.sizes import hint, product
+from compiler_lab.ir.target import Target
+from compiler_lab.prims import structure as s
+from compiler_lab.prims.builder import Value, current
+from compiler_lab.prims.calls import Extern, extern
+from compiler_lab.prims.lowerings.helpers import padded
+
+aten = torch.ops.aten
+
+RULE = "convolution-as-product"
+
+_FEWEST_CHANNELS = 16
+
+
+def _applies(target: Target, x: Value, weight: Value, transposed: bool, groups: int) -> bool:
+    is_plain = x.ndim == 4 and not transposed and groups == 1 and x.dtype == torch.float32
+    is_exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # Products have a setting of their own.
+    is_wide = min(map(hint, weight.shape[:2])) >= _FEWEST_CHANNELS and hint(x.type.numel) > 0
+    return target.language == "cpp" and is_plain and is_exact and is_wide
+
+
+def _product(a: Value, b: Value) -> Value:
+    shape = (a.shape[0], b.shape[1])
+    op = extern(aten.mm.default, (row_major(a.shape), row_major(b.shape)))
+    return current().emit(op, (a, b), {}, TensorType(shape, a.dtype, a.device, row_major(shape)))
+
+
+def _pixels(image: Value) -> Value:
+    """A row for each pixel. If `image` has two more dimensions, a window, they join its channels."""
+    rows = s.permute_to(image, (0, 2, 3, 1, *range(4, image.ndim)))
+    return s.reshape_to(rows, (product(rows.shape[:3]), product(rows.shape[3:])))
+
+
+def _image(pixels: Value, like: Sequence[Any]) -> Value:
+    return s.permute_to(s.reshape_to(pixels, (like[0], *like[2:4], pixels.shape[1])), (0, 3, 1, 2))
+
+
+def _pair(numbers: Sequence[Any]) -> list[Any]:
+    return [*numbers, *numbers][:2]
+
+
+def forward(op: Extern, target: Target, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value | None:
+    stride, padding, dilation, transposed, _, groups = settings
+    if not _applies(target, x, weight, transposed, groups):
+        return None
+    windows = list(zip((2, 3), weight.shape[2:], *map(_pair, (stride, padding, dilation)), strict=True))
+    counts = [
+        (x.shape[dim] + 2 * border - gap * (size - 1) - 1) // step + 1 for dim, size, step, border, gap in windows
+    ]
+    if weight.shape[2:] != (1, 1) and hint(x.shape[0] * product(counts)) > hint(weight.shape[0]):
+        return None  # The windows, written out, would be larger than the weights.
+    for (dim, size, step, border, gap), count in zip(windows, counts, strict=True):
+        x = s.windows(padded(x, dim, border, border, 0), dim, count, step, size, gap)
+    filters = s.reshape_to(weight, (weight.shape[0], product(weight.shape[1:])))
+    result = _product(_pixels(x), s.permute_to(filters, (1, 0)))
+    return _image(result if bias is None else result + bias, x.shape)
+
+
+def backward(op: Extern, target: Target, gradient: Value, x: Value, weight: Value, *settings: Any) -> Any:
+    _, stride, padding, _, transposed, _, groups, wanted = settings
+    if not _applies(target, x, weight, transposed, groups):
+        return None
+    if (*weight.shape[2:], *_pair(stride), *_pair(padding)) != (1, 1, 1, 1, 0, 0):
+        return None
+    rows = _pixels(gradient)
+    gradients = (
+        _image(_product(rows, s.reshape_to(weight, weight.shape[:2])), x.shape),
+        s.reshape_to(_product(s.permute_to(rows, (1, 0)), _pixels(x)), weight.shape),
+        s.reduce(rows, "sum", (0,)),
+    )
+    return tuple(each if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True))

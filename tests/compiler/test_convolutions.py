@@ -1,0 +1,33 @@
+"""Convolutions that run as matrix products on the CPU."""
+
+import pytest
+import torch
+from torch import nn
+
+import compiler_lab as lab
+from tests.compiler.engine import assert_same
+
+LAYERS = {
+    "pointwise": (lambda: nn.Conv2d(16, 24, 1), 0),
+    "strided": (lambda: nn.Conv2d(16, 24, 1, stride=2, bias=False), 1),
+    "padded": (lambda: nn.Conv2d(16, 24, 1, padding=1), 1),
+    "few pixels": (lambda: nn.Conv2d(16, 80, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 2)), 1),
+    "many pixels": (lambda: nn.Conv2d(16, 24, 3, padding=1), 2),
+    "grouped": (lambda: nn.Conv2d(16, 32, 1, groups=2), 2),
+    "transposed": (lambda: nn.ConvTranspose2d(16, 24, 1), 2),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", LAYERS)
+def test_values_and_gradients_are_eagers(name, dynamic):
+    build, library_calls = LAYERS[name]
+    model = nn.Sequential(nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16), nn.Tanh(), build())
+    fast, x = lab.compile(model, dynamic=dynamic), torch.randn(2, 16, 5, 7, requires_grad=True)
+    got, want = fast(x), model(x)
+    assert_same(got, want, 1e-4)
+    gradients = (torch.autograd.grad(y.sin().sum(), [x, *model.parameters()]) for y in (got, want))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+    report = lab.report_of(fast)
+    assert report.kernels and not report.errors and not report.fallbacks
+    assert sum("convolution" in call for call in report.library_calls) == library_calls
