@@ -137,6 +137,9 @@ class Tracer(ProxyMode):
         return result
 
     def find(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Atom:
+        if self.locate:  # The backward of writing through a mask selects by it, as the forward may have done.
+            mask = self.value_of(args[0])
+            self.to_find = [u for u, node in self._finders.items() if node.op is op and _same(node.args[0], mask)][:1]
         return self.to_find[0] if self.to_find else super().find(op, args, kwargs)
 
     def _record_finding(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
@@ -321,6 +324,12 @@ class Tracer(ProxyMode):
 
 def place_of(tensor: torch.Tensor) -> Place:
     return tensor.place  # type: ignore[attr-defined, no-any-return]
+
+
+def _same(a: Node, b: Node) -> bool:
+    """Whether they are one value, or one pointwise operation on the same values."""
+    is_pointwise = isinstance(a.op, OpOverload) and torch.Tag.pointwise in a.op.tags
+    return a is b or (is_pointwise and (a.op, a.args, a.kwargs) == (b.op, b.args, b.kwargs))
 
 
 def is_surely_pure(op: Any) -> bool:

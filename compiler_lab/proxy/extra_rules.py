@@ -96,6 +96,15 @@ def _softmax_backward(grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype
     return replace(_view_backward(grad, grad.shape), dtype=dtype)
 
 
+def _loss_backward(grad: Tensor, x: Tensor, target: Tensor, *how: Any) -> Any:
+    return _view_backward(x, x.shape) if (x.shape, x.dtype) == (target.shape, target.dtype) else NotImplemented
+
+
+def _random_like(x: Tensor, **options: Any) -> Any:
+    is_plain = x.is_floating_point() and not any(options.values()) and _is_dense(x)
+    return Meta(tuple(x.shape), x.stride(), x.dtype, x.device) if is_plain else NotImplemented
+
+
 def _backwards(*names: str) -> list[Any]:
     return [getattr(aten, f"{name}_backward").default for name in names]
 
@@ -117,6 +126,8 @@ RULES: dict[Any, Any] = {
     aten.native_batch_norm_backward.default: _batch_norm_backward,
     aten.native_layer_norm_backward.default: _layer_norm_backward,
     **dict.fromkeys((aten._softmax_backward_data.default, aten._log_softmax_backward_data.default), _softmax_backward),
+    **dict.fromkeys(_backwards("mse_loss", "smooth_l1_loss", "huber_loss"), _loss_backward),
+    **dict.fromkeys((aten.rand_like.default, aten.randn_like.default), _random_like),
     aten.nll_loss_backward.default: lambda grad, x, *how: _view_backward(x, x.shape),
     aten.embedding_dense_backward.default: lambda grad, ids, rows, *how: _view_backward(grad, (rows, grad.shape[-1])),
     **dict.fromkeys((aten.arange.default, aten.arange.start, aten.arange.start_step), _arange),

@@ -47,6 +47,8 @@ SIZES = {
     "two masks that agree": lambda x: x[x > 0] + x.sin()[x > 0],
     "two masks that differ": lambda x: torch.cat([x[x > 0], x[x > 0.5]]) * 2,
     "a mask of a selection": lambda x: (y := x[x > -1])[y < 0.5].abs(),
+    "written back": lambda x: x.clone().index_put_((x > 0,), x[x > 0].sqrt()),
+    "loss": lambda x: F.mse_loss(x[x[:, 0] > 0], x.cos()[x[:, 0] > 0]),
     "masked_select": lambda x: x.masked_select(x > 0).log(),
     "nonzero": lambda x: (x > 0).nonzero() + 1,
     "tuple": lambda x: x[(x > 0).nonzero(as_tuple=True)].view(-1, 1).neg(),
@@ -108,7 +110,9 @@ def test_earlier_stages_find_sizes_too(backend):
         only_graph(fast)
 
 
-@pytest.mark.parametrize("name", ["mask", "mean", "rows", "tuple", "two masks that agree", "int", "routed"])
+@pytest.mark.parametrize(
+    "name", ["mask", "mean", "rows", "tuple", "two masks that agree", "int", "routed", "written back", "loss"]
+)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_gradients_pass_through(name, dynamic):
     fn = SIZES[name]

@@ -88,6 +88,18 @@ def test_pretrained_gpt2_says_what_eager_says(cache):
     assert sum(segment.calls for segment in history_of(fast).segments) == calls + 50
 
 
+@pytest.mark.parametrize("name", ["mse_loss", "smooth_l1_loss", "huber_loss"])
+def test_a_loss_trains_at_any_batch_size(name):
+    def fn(x, y):
+        return getattr(torch.nn.functional, name)(x + 0 * torch.randn_like(x), y)
+
+    fast = lab.compile(fn, dynamic=True)
+    for rows in (13, 14, 25):
+        leaves = [torch.randn(rows, 6, requires_grad=True) for _ in range(2)]
+        torch.testing.assert_close(*(torch.autograd.grad(each(*leaves), leaves) for each in (fast, fn)))
+    assert compiles(fast) == 1
+
+
 def test_batch_norm_trains_at_any_batch_size():
     model = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.BatchNorm1d(8), torch.nn.LayerNorm(8))
     fast = lab.compile(model, dynamic=True)

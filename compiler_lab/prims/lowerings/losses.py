@@ -54,6 +54,32 @@ def huber_loss(out: TensorType, x: Value, target: Value, reduction: int = MEAN, 
     return _reduce(e.where(distance < delta, 0.5 * distance * distance, delta * (distance - 0.5 * delta)), reduction)
 
 
+def _spread(out: TensorType, grad: Value, slope: Value, reduction: int) -> Value:
+    """The gradient of a loss whose terms have this slope."""
+    return slope * (wide(grad, out.dtype) / out.numel if reduction == MEAN else wide(grad, out.dtype))
+
+
+def _clamped(x: Value, limit: float) -> Value:
+    return e.minimum(e.maximum(x, -limit), limit)
+
+
+@lowers(aten.mse_loss_backward)
+def mse_loss_backward(out: TensorType, grad: Value, x: Value, target: Value, reduction: int) -> Value:
+    return _spread(out, grad, 2 * _difference(out, x, target), reduction)
+
+
+@lowers(aten.smooth_l1_loss_backward)
+def smooth_l1_loss_backward(out: TensorType, grad: Value, x: Value, y: Value, reduction: int, beta: float) -> Value:
+    if beta == 0:
+        raise NoLowering
+    return _spread(out, grad, _clamped(_difference(out, x, y) / beta, 1), reduction)
+
+
+@lowers(aten.huber_loss_backward)
+def huber_loss_backward(out: TensorType, grad: Value, x: Value, y: Value, reduction: int, delta: float) -> Value:
+    return _spread(out, grad, _clamped(_difference(out, x, y), delta), reduction)
+
+
 @lowers(aten.binary_cross_entropy)
 def binary_cross_entropy(out: TensorType, p: Value, target: Value, weight: Any = None, reduction: int = MEAN) -> Value:
     p, target = wide(p), wide(s.reshape_to(target, p.shape))
