@@ -6,6 +6,7 @@ its variables renumbered. A change in time that the measurements' spread could e
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from difflib import SequenceMatcher
@@ -81,6 +82,7 @@ def _figures(a: Digest, b: Digest) -> Iterator[Figure]:
     yield _figure("Compile time", "seconds", first, second, _COMPILE_NOISE * max(first, second))
     (time_a, spread_a), (time_b, spread_b) = _replayed(a, "compiled"), _replayed(b, "compiled")
     noise = max(NOISE * max(time_a or 0, time_b or 0), (spread_a + spread_b) / 2, _drift(a, b, time_a, time_b))
+    noise = math.inf if a.document.timing.busy or b.document.timing.busy else noise
     yield _figure("Run time", "seconds", time_a, time_b, noise)
 
 
@@ -242,6 +244,8 @@ def _caveats(a: Digest, b: Digest, result: Comparison) -> Iterator[str]:
         yield f"Only one of the two has a backward ({result.labels[backward[1]]}), and its figures include that."
     if result.kind == "engines" and any(k.name.startswith("cpp_") for d in (a, b) for k in d.document.kernels):
         yield "On a CPU, torch.compile puts neighbouring loops in one kernel whether or not it has fused them."
+    if a.document.timing.busy or b.document.timing.busy:
+        yield "The machine was busy, and threads were kept waiting, so no change in run time is claimed."
     devices = [digest.document.timing.device for digest in (a, b)]
     if all(devices) and devices[0] != devices[1]:
         yield f"They were timed on different devices: {devices[0]}, and {devices[1]}."

@@ -179,6 +179,7 @@ class Timing:
     peak_bandwidth: float = 0.0  # Bytes a second, measured.
     peak_arithmetic: float = 0.0  # Operations a second of a large matrix product, measured.
     arithmetic_type: str = ""  # That product's dtype.
+    busy: bool = False  # The CPU's threads were kept waiting, so no speed is claimed.
     expected: int = 0  # How many measurements there will be when all are in.
     measurements: list[Measurement] = field(default_factory=list)
 

@@ -90,6 +90,8 @@ class Stopwatch:
                 if found:
                     figures = (found.median_us, found.spread_us, int(found.bytes), int(found.flops))
                     results.measurements.append(Measurement(index, found.id, found.name, found.kind, *figures))
+                    if found.kind == "graph" and device_of(inputs).type == "cpu":
+                        results.busy = results.busy or timing.threads_are_late()
                 yield
         for compiled, inputs in list(self.replayable.values())[:1]:
             results.peak_bandwidth = timing.peak_bandwidth(device_of(inputs))

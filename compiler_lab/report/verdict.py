@@ -59,6 +59,8 @@ def _speed(document: Document) -> tuple[str, str, bool]:
     (compiled, compiled_spread), (eager, eager_spread) = _replayed(document, "compiled"), _replayed(document, "eager")
     if not (compiled > 0 and eager > 0):
         return "", "", False
+    if document.timing.busy:
+        return "too noisy to compare with", "The machine is busy, and threads were kept waiting.", False
     noise = max(NOISE * compiled, (compiled_spread + eager_spread) / 2)
     ratio = f"{eager / compiled:.1f}\N{MULTIPLICATION SIGN} as fast as"
     if eager > compiled + noise:

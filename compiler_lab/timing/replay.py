@@ -86,6 +86,12 @@ def forward_and_backward(run: Callable[..., Sequence[Any]], inputs: Sequence[Any
         torch.autograd.grad(outputs, wanted, [torch.ones_like(y) for y in outputs], allow_unused=True)
 
 
+def threads_are_late() -> bool:
+    """On a busy machine every parallel operation waits milliseconds for a thread, so steadily that it has no spread."""
+    small = torch.zeros(1 << 17, dtype=torch.float32, device="cpu")  # Just enough to be shared among threads.
+    return torch.get_num_threads() > 1 and sample(small.neg_, small.device)[0] > 1000
+
+
 def device_name(device: CompiledGraph | torch.device) -> str:
     if isinstance(device, CompiledGraph):
         device = _device(device.executable) if device.executable else torch.device("cpu")

@@ -124,3 +124,12 @@ def test_a_reason_that_quotes_the_environment_is_censored_wherever_it_is_repeate
     lab.diff(before, explained(WHERE)).save(tmp_path / "changes.json")
     for saved in (before.to_json(), (tmp_path / "changes.json").read_text()):
         assert "It was <hidden>" in saved and "hunter2" not in saved
+
+
+def test_no_speed_is_claimed_where_threads_are_kept_waiting(explained, monkeypatch):
+    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
+    monkeypatch.setattr("compiler_lab.timing.replay.sample", lambda *args, **kwargs: (8000.0, 0.0))
+    late = explained(WHERE)
+    late.measure(60)
+    assert "too noisy to compare" in repr(late) and "kept waiting" in repr(late)
+    assert lab.diff(with_time(explained(WHERE, 8), 10, 0), late).figures["Run time"].change == "noise"
