@@ -59,6 +59,7 @@ def prepare(name: str, arguments: argparse.Namespace, result: Result) -> tuple[W
     workload.autocast &= not arguments.float32
     contenders = {"eager": workload.fn, "lab": lab.compile(workload.fn)}
     contenders |= {f"torch {mode}": torch.compile(workload.fn, mode=mode) for mode in arguments.modes}
+    contenders |= {f"lab {mode}": lab.compile(workload.fn, mode=mode) for mode in arguments.our_modes}
     if arguments.device == "cuda":
         contenders["lab unrecorded"] = lab.compile(workload.fn, options={"off": ["cuda-graphs"]})
     workload.step(workload.fn)
@@ -194,6 +195,7 @@ def main() -> int:
     parser.add_argument("patterns", nargs="+", help="names of workloads, with * for any text")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--modes", nargs="+", default=["default"], help="the modes of torch.compile to run against")
+    parser.add_argument("--our-modes", nargs="+", default=[], help="modes of ours to time beside the default")
     parser.add_argument("--skip", nargs="+", default=[], help="patterns of workloads to leave out")
     parser.add_argument("--float32", action="store_true", help="train without autocast")
     parser.add_argument("--jobs", type=int, default=1, help="how many workloads compile at once")

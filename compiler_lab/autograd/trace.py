@@ -21,7 +21,7 @@ from compiler_lab.ir.boundary import INPUT
 from compiler_lab.ir.found import expect
 from compiler_lab.ir.graph import Graph, Unsupported
 from compiler_lab.ir.symbolic import SizeEnv
-from compiler_lab.proxy import DataDependent, NoMetadata, Proxy
+from compiler_lab.proxy import DataDependent, NoMetadata, Proxy, composites
 from compiler_lab.proxy.tensor import tensors_in
 
 Fired = dict[tuple[fx.Node, str], str]  # By a node and a rule: the reason.
@@ -114,7 +114,7 @@ def _add_input(tracer: Tracer, node: fx.Node) -> Any:
 def _run(tracer: Tracer, node: fx.Node, args: Any, kwargs: Any) -> Any:
     first_new = len(tracer.graph.nodes)
     try:
-        with tracer:
+        with tracer, composites.keeping_sizes(node.target, args):
             if node.op == "call_method":
                 result = getattr(args[0], node.target)(*args[1:], **kwargs)  # type: ignore[arg-type]
             else:

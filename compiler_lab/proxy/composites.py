@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from compiler_lab.proxy.tensor import tensors_in
+
 aten = torch.ops.aten
 
+_MATMUL_FIXES_SIZES = torch.__version__ < "2.14"
+_REACHES_MATMUL: dict[str, Callable[[Tensor], bool]] = {  # By the first operand: whether it may multiply in batches.
+    **dict.fromkeys(("matmul", "__matmul__", "multi_head_attention_forward"), lambda x: True),
+    "linear": lambda x: not x.is_contiguous(),
+    "scaled_dot_product_attention": lambda x: x.ndim != 4 or x.is_cpu,
+}
 _KERNELS = {
     **{("nearest", rank): getattr(aten, f"upsample_nearest{rank}d") for rank in (1, 2, 3)},
     **{("nearest-exact", rank): getattr(aten, f"_upsample_nearest_exact{rank}d") for rank in (1, 2, 3)},
@@ -52,3 +61,12 @@ def max_pool1d(
     """`torch.max_pool1d`. Where no gradient is needed, the CPU has a kernel of its own, with a contiguous result."""
     pooled = torch.max_pool1d(input, kernel_size, stride, padding, dilation, ceil_mode)
     return pooled.contiguous() if pooled.device.type == "cpu" and not pooled.requires_grad else pooled
+
+
+def keeping_sizes(target: Any, operands: Any) -> AbstractContextManager[Any]:
+    """Where to call `target` on proxies. In older versions only the Python form of `matmul` keeps symbols."""
+    if _MATMUL_FIXES_SIZES and (reaches := _REACHES_MATMUL.get(getattr(target, "__name__", target))):
+        tensors = tensors_in(operands)
+        if any(isinstance(size, torch.SymInt) for x in tensors for size in x.shape) and reaches(tensors[0]):
+            return torch._C._EnablePythonDispatcher()  # type: ignore[no-any-return]
+    return nullcontext()

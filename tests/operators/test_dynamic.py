@@ -88,6 +88,17 @@ def test_pretrained_gpt2_says_what_eager_says(cache):
     assert sum(segment.calls for segment in history_of(fast).segments) == calls + 50
 
 
+@pytest.mark.parametrize("batches", [((2, 3), (2, 3)), ((3,), ()), ((), (3,)), ((2, 1), (3,))])
+def test_a_batch_of_products_takes_any_size(batches):
+    fast = lab.compile(lambda a, b: (a @ b).sin(), dynamic=True)
+    for size in (13, 14, 25):
+        leaves = [torch.randn(*batch, size, size, requires_grad=True) for batch in batches]
+        results = [each(*leaves) for each in (fast, fast.__wrapped__)]
+        ours, theirs = ((y, y.stride(), torch.autograd.grad(y.sum(), leaves)) for y in results)
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    assert compiles(fast) == 1
+
+
 @pytest.mark.parametrize("name", ["mse_loss", "smooth_l1_loss", "huber_loss"])
 def test_a_loss_trains_at_any_batch_size(name):
     def fn(x, y):

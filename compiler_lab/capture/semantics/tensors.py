@@ -22,7 +22,7 @@ from compiler_lab.capture.semantics.registry import calls
 from compiler_lab.capture.sizes import settled
 from compiler_lab.capture.values import NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Later, Varying, is_literal, words
 from compiler_lab.ir.graph import map_arguments
-from compiler_lab.proxy import DataDependent, NoMetadata, Proxy
+from compiler_lab.proxy import DataDependent, NoMetadata, Proxy, composites
 from compiler_lab.proxy.tensor import Meta, tensors_in
 
 if TYPE_CHECKING:
@@ -234,7 +234,8 @@ def call_operator(vm: Interpreter, target: Any, args: Args, kwargs: Kwargs) -> A
 def _run(vm: Interpreter, function: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
     try:
         try:
-            return vm.graph.mode.call(function, args, kwargs)
+            with composites.keeping_sizes(function, args):
+                return vm.graph.mode.call(function, args, kwargs)
         except (RuntimeError, TypeError, NotImplementedError):
             if not vm.sizes.env.names or vm.graph.finds:
                 raise
