@@ -30,7 +30,7 @@ _FEWEST_CHANNELS = 16
 
 def _applies(target: Target, x: Value, weight: Value, transposed: bool, groups: int) -> bool:
     is_plain = x.ndim == 4 and not transposed and groups == 1 and x.dtype == torch.float32
-    is_exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # Products have a setting of their own.
+    is_exact = torch._C._get_fp32_precision_getter("mkldnn", "matmul") in ("none", "ieee")  # Products have their own.
     is_wide = min(map(hint, weight.shape[:2])) >= _FEWEST_CHANNELS and hint(x.type.numel) > 0
     return target.language == "cpp" and is_plain and is_exact and is_wide
 
