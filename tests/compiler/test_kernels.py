@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
+import compiler_lab as lab
 from compiler_lab.runtime import cpp_build
 from tests.compiler.engine import launches
 
@@ -198,8 +199,6 @@ def test_long_sums_are_within_a_millionth_of_eagers_accuracy(cpp):
 
 @pytest.mark.gpu
 def test_more_elements_than_32_bits_count():
-    import compiler_lab as lab
-
     x = torch.zeros(2**31 + 4096, dtype=torch.int8, device="cuda")
     x[-1] = 5
     fast = lab.compile(lambda x: x.flip(0) + 1)
@@ -207,8 +206,11 @@ def test_more_elements_than_32_bits_count():
     assert lab.report_of(fast).kernels and y[0] == 6 and y[1:].eq(1).all()
 
 
-def test_a_cpu_kernel_counts_past_32_bits(cpp):
-    cpp.check(lambda x: x.expand(2**16 + 1, 2**15).sum(), torch.ones(2**15, dtype=torch.int8))
+def test_a_cpu_kernel_counts_past_32_bits():
+    """It is not compared with eager, which widens all the elements first and so needs 17 GB."""
+    fast = lab.compile(lambda x: x.expand(2**16 + 1, 2**15).sum())
+    assert fast(torch.ones(2**15, dtype=torch.int8)) == 2**31 + 2**15
+    assert lab.report_of(fast).kernels and not lab.report_of(fast).errors
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
