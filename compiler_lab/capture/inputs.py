@@ -48,6 +48,7 @@ class Inputs:
     def __init__(self, vm: Interpreter) -> None:
         self.vm = vm
         self._proxies: dict[int, Proxy] = {}
+        self._scalars: dict[Source, Proxy] = {}
         self._marked: list[Any] = []  # The symbols for sizes that the user has marked as dynamic.
 
     def proxy_for(self, value: Any) -> Any:
@@ -143,15 +144,15 @@ class Inputs:
         with torch.inference_mode(False), torch.enable_grad():
             return _Interior.apply(torch.empty(0, requires_grad=True), Meta.of(proxy), proxy.mode, proxy.memory)  # type: ignore[no-any-return]
 
-    def scalar(self, number: Varying, dtype: torch.dtype, device: torch.device) -> Proxy:
+    def scalar(self, number: Varying, device: torch.device) -> Proxy:
         """A float that keeps changing, as an input of the graph."""
-        source = number.source.part(
-            "{1}({0}, dtype={2}, device={3})", number.source.label, torch.scalar_tensor, dtype, device
-        )
-        tensor = torch.scalar_tensor(number.value, dtype=dtype, device=device)
-        proxy = self.vm.graph.mode.from_real(tensor, source.label)
-        self.vm.graph.declare_tensor(proxy, tensor, source)
-        return proxy
+        code, label = "{1}({0}, dtype={2}, device={3})", number.source.label
+        source = number.source.part(code, label, torch.scalar_tensor, torch.float64, device)
+        if source not in self._scalars:
+            tensor = torch.scalar_tensor(number.value, dtype=torch.float64, device=device)
+            self._scalars[source] = self.vm.graph.mode.from_real(tensor, label)
+            self.vm.graph.declare_tensor(self._scalars[source], tensor, source)
+        return self._scalars[source]
 
 
 class _Interior(torch.autograd.Function):

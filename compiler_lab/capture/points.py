@@ -121,4 +121,5 @@ class Point:
         ]
         frame.slots[len(frame.slots) - len(cells) :] = cells
         if vm.options.dynamic:
-            self.seen.update((s.label, VARIES) for value, s in zip(state, sources, strict=True) if type(value) is int)
+            given = zip(state, sources, strict=True)
+            self.seen.update((source.label, VARIES) for value, source in given if type(value) in (int, float))

@@ -15,6 +15,7 @@ import torch
 from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.decode import OPERATORS
 from compiler_lab.capture.guards import EQUALS, HOLDS, IS, TYPE
+from compiler_lab.capture.outside import VARIES
 from compiler_lab.capture.sources import Source
 from compiler_lab.capture.values import UNHANDLED, Later, Varying
 from compiler_lab.ir.sizes import Atom, Size, hint, operand_text
@@ -116,6 +117,8 @@ class Sizes:
             return bool(result) if type(result) is torch.SymBool else settled(result)
         if any(map(self.is_unknown, args)):
             return UNHANDLED
+        seen = self.vm.point.seen
+        changes = any(type(arg) is Varying and seen.get(arg.source.label) is VARIES for arg in args)
         args = [Varying(hint(size_of(a)), self.source_of(size_of(a))) if type(a) is torch.SymInt else a for a in args]
         source = _source_of_call(function, [arg.source if type(arg) is Varying else arg for arg in args])
         try:
@@ -128,6 +131,8 @@ class Sizes:
         if type(result) not in (int, float, str) or len(source.label) > _LONGEST_LABEL:
             return UNHANDLED
         self.vm.guards.add(TYPE, source, type(result))
+        if changes:  # What is made from sizes alone, such as a scale, is fixed until it is seen to change.
+            seen[source.label] = VARIES
         return Varying(result, source)
 
 

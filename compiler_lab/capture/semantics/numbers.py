@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler_lab.capture import assertions
-from compiler_lab.capture.values import SYMBOLIC, Later, Varying, words
+from compiler_lab.capture.values import Later, Varying, words
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
 
 _DEEPEST = 64  # Operations in one number. Each is a nested call when the code is written.
-_IN_PLACE = {getattr(operator, f"i{name}"): getattr(operator, name) for name in words("add sub mul truediv pow mod")}
-_IN_PLACE[operator.ifloordiv] = operator.floordiv
+IN_PLACE = {getattr(operator, f"i{name}"): getattr(operator, name) for name in words("add sub mul truediv pow mod")}
+IN_PLACE[operator.ifloordiv] = operator.floordiv
 _KEEP_THE_TYPE = (operator.add, operator.sub, operator.mul, operator.neg, operator.abs, abs, min, max)
 _GIVE_FLOATS = (operator.truediv, float, math.sqrt, math.log, math.exp, operator.pow, pow)
 _ROUND = {int: torch.trunc, math.floor: torch.floor, math.ceil: torch.ceil, round: torch.round}
@@ -31,9 +31,6 @@ _ON_TENSORS: dict[Any, Any] = {
     min: lambda a, b: torch.where(b < a, b, a),  # As Python's, which keeps the first when either is NaN.
     max: lambda a, b: torch.where(b > a, b, a),
 }
-_ARITHMETIC = words("add sub mul div truediv true_divide")
-_COMPARISONS = words("lt le gt ge eq ne")
-_BOUNDS = words("clamp clamp_min clamp_max clip masked_fill fill")
 
 
 def is_number(value: Any) -> bool:
@@ -42,7 +39,7 @@ def is_number(value: Any) -> bool:
 
 def compute(vm: Interpreter, function: Any, args: tuple[Any, ...]) -> Later | None:
     """None if `function` is not one that can wait. One that could raise has the graph check that it does not."""
-    function = _IN_PLACE.get(function, function)
+    function = IN_PLACE.get(function, function)
     kinds = [type(arg.sample) if type(arg) is Later else vm.type_of(arg) for arg in args]
     if not set(kinds) <= {bool, int, float} or (kind := _type_of_result(function, args, kinds)) is None:
         return None
@@ -52,7 +49,7 @@ def compute(vm: Interpreter, function: Any, args: tuple[Any, ...]) -> Later | No
         raise why
     result = Later(function, args, kind(1), why, depth)
     if _may_raise(function, args, kinds):
-        assertions.check(vm, vm.call(operator.lt, vm.call(abs, _as_tensor(vm, result)), _limit(kind)), True)
+        assertions.check(vm, vm.call(operator.lt, vm.call(abs, as_tensor(vm, result)), _limit(kind)), True)
     return result
 
 
@@ -88,7 +85,7 @@ def as_size(vm: Interpreter, value: Any) -> Any:
         return vm.sizes.as_size(int(value) if type(value) is bool else value)
     if value.size is None:
         if value.function is torch.Tensor.item or (value.function in _ROUND and _is_float(vm, value.args[0])):
-            tensor = value.args[0] if value.function is torch.Tensor.item else _as_tensor(vm, value)
+            tensor = value.args[0] if value.function is torch.Tensor.item else as_tensor(vm, value)
             value.size = vm.graph.item(vm.call(torch.Tensor.long, tensor), value.otherwise)
         elif value.function in _ROUND:
             value.size = as_size(vm, value.args[0])
@@ -102,7 +99,7 @@ def _is_float(vm: Interpreter, value: Any) -> bool:
     return (type(value.sample) if type(value) is Later else vm.type_of(value)) is float
 
 
-def _as_tensor(vm: Interpreter, value: Later) -> Proxy:
+def as_tensor(vm: Interpreter, value: Later) -> Proxy:
     """A number as the graph knows it, in float64."""
     if value.tensor is not None:
         return value.tensor
@@ -114,46 +111,17 @@ def _as_tensor(vm: Interpreter, value: Later) -> Proxy:
     elif value.function not in (*_KEEP_THE_TYPE, *_GIVE_FLOATS, *_ROUND, operator.floordiv, operator.mod):
         raise value.otherwise
     elif value.function in (operator.floordiv, operator.mod):
-        value.tensor = _constant(vm, as_size(vm, value), torch.device("cpu"))
+        value.tensor = constant(vm, as_size(vm, value), torch.device("cpu"))
     else:
-        known = [_as_tensor(vm, arg) for arg in value.args if type(arg) is Later]
+        known = [as_tensor(vm, arg) for arg in value.args if type(arg) is Later]
         device = next((x.device for x in known if x.is_cuda), torch.device("cpu"))
-        operands = [_as_tensor(vm, arg) if type(arg) is Later else _constant(vm, arg, device) for arg in value.args]
+        operands = [as_tensor(vm, arg) if type(arg) is Later else constant(vm, arg, device) for arg in value.args]
         value.tensor = vm.call(_ON_TENSORS.get(value.function, value.function), *operands)
     return value.tensor  # type: ignore[return-value]
 
 
-def _constant(vm: Interpreter, number: Any, device: torch.device) -> Proxy:
+def constant(vm: Interpreter, number: Any, device: torch.device) -> Proxy:
     """A tensor even for a literal, since dividing by a plain number may multiply by its reciprocal instead."""
     if type(number) is Varying and type(number.value) is float:
-        return vm.inputs.scalar(number, torch.float64, device)
+        return vm.inputs.scalar(number, device)
     return vm.call(torch.full, (), number, dtype=torch.float64, device=device)  # type: ignore[no-any-return]
-
-
-def with_floats(vm: Interpreter, target: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A tensor operation with a float that comes out of a tensor, where a tensor in its place means the same."""
-    given = [*args, *kwargs.values()]
-    floats = [value for value in given if is_number(value) and type(value.sample) is float]
-    tensor = next((value for value in args if type(value) is Proxy), None)
-    plain = name.strip("_").removeprefix("i")
-    if tensor is None or tensor.is_complex() or not set(kwargs) <= {"min", "max", "value"}:
-        raise floats[0].otherwise
-    dtype = tensor.dtype if tensor.is_floating_point() else torch.get_default_dtype()
-    if plain in _BOUNDS:  # These refuse a number that the dtype cannot hold, and take no mix of numbers and tensors.
-        fits = all(x.function is torch.Tensor.item and x.args[0].dtype is tensor.dtype for x in floats)
-        if not fits or any(type(value) in (int, float, *SYMBOLIC) for value in given):
-            raise floats[0].otherwise
-    elif plain not in _ARITHMETIC | _COMPARISONS or len(given) != 2:
-        raise floats[0].otherwise
-    widens = plain in _ARITHMETIC and dtype.itemsize < 4  # A number keeps float32's precision, and a tensor would not.
-    if widens and plain != name.removeprefix("__").removesuffix("__"):
-        raise floats[0].otherwise
-
-    def operand(value: Any) -> Any:
-        if any(value is each for each in floats):
-            return vm.call(torch.Tensor.to, _as_tensor(vm, value), tensor.device, torch.float32 if widens else dtype)
-        return vm.call(torch.Tensor.float, value) if widens else value
-
-    function = getattr(torch.Tensor, target) if isinstance(target, str) else target
-    result = vm.call(function, *map(operand, args), **{key: operand(value) for key, value in kwargs.items()})
-    return vm.call(torch.Tensor.to, result, dtype) if widens else result

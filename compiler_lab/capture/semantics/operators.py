@@ -33,7 +33,7 @@ def binary(vm: Interpreter, function: Any, left: Any, right: Any) -> Any:
         return data.compute(vm, function, left, right)
     if tensors.is_arithmetic(vm, left, right):
         pure = function if type(left) is Proxy else _IN_PLACE.get(function, function)
-        return tensors.call_arithmetic(vm, pure, left, right)
+        return tensors.call_operator(vm, pure, (left, right), {})
     for owner, name, other in _candidates(vm, function, left, right):
         method = attributes.special(vm, owner, name)
         if method is not MISSING and (result := vm.call(method, other)) is not NotImplemented:

@@ -4,7 +4,6 @@ since the guards fix that. One that needs values is a break.
 
 from __future__ import annotations
 
-import operator
 import sys
 from enum import Enum
 from types import FunctionType
@@ -17,10 +16,10 @@ from compiler_lab.capture import ambient, assertions
 from compiler_lab.capture.breaks import KEEP_A_TENSOR, MOVE_IT, USE_A_MASK, USE_WHERE, Unsupported
 from compiler_lab.capture.guards import MATCHES
 from compiler_lab.capture.inputs import why_opaque
-from compiler_lab.capture.semantics import numbers
+from compiler_lab.capture.semantics import floats, numbers
 from compiler_lab.capture.semantics.registry import calls
 from compiler_lab.capture.sizes import settled
-from compiler_lab.capture.values import NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Later, Varying, is_literal, words
+from compiler_lab.capture.values import NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Later, is_literal, words
 from compiler_lab.ir.graph import map_arguments
 from compiler_lab.proxy import DataDependent, NoMetadata, Proxy, composites
 from compiler_lab.proxy.tensor import Meta, tensors_in
@@ -62,9 +61,6 @@ _PYTHON_METHODS = {
     id(method): name
     for name, method in vars(torch.Tensor).items()
     if type(method) is FunctionType and method.__globals__["__name__"] == "torch._tensor"
-}
-_TAKES_A_SCALAR_TENSOR = {
-    getattr(operator, name) for name in words("add sub mul truediv iadd isub imul itruediv lt le gt ge")
 }
 
 
@@ -112,17 +108,6 @@ def is_arithmetic(vm: Interpreter, left: Any, right: Any) -> bool:
     """Whether one is a tensor, and the other is a tensor or a number."""
     other = right if type(left) is Proxy else left if type(right) is Proxy else None
     return type(other) is Proxy or numbers.is_number(other) or (vm.type_of(other) in (int, float, bool, complex))
-
-
-def call_arithmetic(vm: Interpreter, function: Any, left: Any, right: Any) -> Any:
-    """A float that keeps changing becomes an input of the graph, where a tensor in its place means the same."""
-    tensor, number = (left, right) if type(left) is Proxy else (right, left)
-    if type(number) is Varying and type(number.value) is float and function in _TAKES_A_SCALAR_TENSOR:
-        exact = tensor.dtype in (torch.float32, torch.float64)
-        if exact and vm.options.dynamic is not False and vm.outside.varies(number.value, number.source):
-            scalar = vm.inputs.scalar(number, tensor.dtype, tensor.device)
-            left, right = (tensor, scalar) if tensor is left else (scalar, tensor)
-    return call_operator(vm, function, (left, right), {})
 
 
 def call_method(vm: Interpreter, method: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
@@ -200,8 +185,9 @@ def read_field(vm: Interpreter, tensor: Proxy, field: Any) -> Any:
 def call_operator(vm: Interpreter, target: Any, args: Args, kwargs: Kwargs) -> Any:
     """`target` is a function, or the name of a method."""
     name = target if isinstance(target, str) else target.__name__
-    if any(numbers.is_number(value) and type(value.sample) is float for value in (*args, *kwargs.values())):
-        return numbers.with_floats(vm, target, name, args, kwargs)
+    has_floats = any(floats.is_unfixed(vm, value) for value in (*args, *kwargs.values()))
+    if has_floats and (result := floats.call(vm, target, name, args, kwargs)) is not UNHANDLED:
+        return result
     try:
         args, kwargs = operand(vm, args), {key: operand(vm, value) for key, value in kwargs.items()}
     except _NotAnOperand as error:

@@ -1,0 +1,150 @@
+"""Tensor operations on a float that is not a constant: one that keeps changing, or one that comes out of a tensor.
+
+    weight.add_(step, alpha=-rate)   ->   weight.add_(step * rate_as_a_tensor)
+
+The operation is recorded in a form that takes a tensor of no dimensions in the float's place. Where it has none,
+a float that changes is fixed by a guard, and one that comes out of a tensor is a graph break.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from compiler_lab.capture.semantics import numbers
+from compiler_lab.capture.values import UNHANDLED, Later, Varying, words
+from compiler_lab.proxy import Proxy
+
+if TYPE_CHECKING:
+    from compiler_lab.capture.interpreter import Interpreter
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_HOMES = ("torch", "torch.nn.functional", "_operator")
+_ARITHMETIC = words("add sub mul div truediv true_divide subtract multiply divide")
+_COMPARISONS = words("lt le gt ge eq ne")
+_PLACING = words("clamp clamp_min clamp_max clip masked_fill fill where")  # The number itself ends up in the result.
+_FITS_EVERY_FLOAT = 6e4  # Given a number, PyTorch refuses to place one that the dtype cannot hold.
+
+
+def is_unfixed(vm: Interpreter, value: Any) -> bool:
+    if type(value) is Varying and type(value.value) is float:
+        return vm.options.dynamic is not False and vm.outside.varies(value.value, value.source)
+    return type(value) is Later and type(value.sample) is float
+
+
+def call(vm: Interpreter, target: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
+    """`target` is a function, or the name of a method. UNHANDLED if no tensor can stand for its floats."""
+    function = getattr(Tensor, target) if isinstance(target, str) else target
+    if not isinstance(target, str) and target.__module__ not in _HOMES:  # A custom operator may have any name.
+        return UNHANDLED
+    floats = [value for value in (*args, *kwargs.values()) if is_unfixed(vm, value)]
+    is_augmented = function in numbers.IN_PLACE
+    plain = name[1:] if is_augmented else name.strip("_")
+    in_place = is_augmented or name == f"{plain}_" or kwargs.get("inplace") is True
+    if plain in _FILLED:
+        return _filled(vm, plain, floats[0], args, kwargs)
+    tensors = [value for value in args[plain == "where" :] if type(value) is Proxy]
+    if not tensors or tensors[0].device.type not in ("cpu", "cuda") or "out" in kwargs:
+        return UNHANDLED
+    like = tensors[0]
+    if plain in _COMPARISONS | _ARITHMETIC and len(args) == 2 and not kwargs:
+        if like.is_complex() or (in_place and not like.is_floating_point()):
+            return UNHANDLED
+    elif plain in _PLACING and set(kwargs) <= {"min", "max", "value", "other"}:
+        given = [*args, *kwargs.values()]
+        if not like.is_floating_point() or not all(_may_place(vm, value, like.dtype) for value in given):
+            return UNHANDLED
+    elif rewritten := _rewritten(vm, plain, args, kwargs, tensors):
+        if in_place and plain == "pow":  # Its gradient needs the old value.
+            return UNHANDLED
+        result = _with_tensors(vm, *rewritten, {}, like, widens=like.element_size() < 4)
+        return vm.call(Tensor.copy_, like, result) if in_place else result
+    else:
+        return UNHANDLED
+    if plain in _ARITHMETIC and like.is_floating_point() and like.element_size() < 4:
+        result = _with_tensors(vm, getattr(torch, plain.replace("truediv", "div")), args, {}, like, widens=True)
+        return vm.call(Tensor.copy_, like, result) if in_place else result
+    return _with_tensors(vm, function, args, kwargs, like, widens=False)
+
+
+def _with_tensors(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs, like: Proxy, widens: bool) -> Any:
+    """A number keeps float32's precision beside 16-bit floats, and a tensor would not, so those are widened."""
+    dtype = like.dtype if like.is_floating_point() else torch.get_default_dtype()
+
+    def operand(value: Any) -> Any:
+        if type(value) is Proxy or value is None:
+            return vm.call(Tensor.float, value) if widens and value is not None else value
+        number = numbers.as_tensor(vm, value) if type(value) is Later else numbers.constant(vm, value, like.device)
+        return vm.call(Tensor.to, number, like.device, torch.float32 if widens else dtype)
+
+    result = vm.call(function, *map(operand, args), **{key: operand(value) for key, value in kwargs.items()})
+    return vm.call(Tensor.to, result, dtype) if widens else result
+
+
+def _may_place(vm: Interpreter, value: Any, dtype: torch.dtype) -> bool:
+    if type(value) is Later:
+        return value.function is Tensor.item and value.args[0].dtype is dtype
+    if type(value) is Proxy:
+        return value.dtype in (dtype, torch.bool)
+    if vm.type_of(value) in (int, float):
+        return vm.truth(vm.call(operator.lt, vm.call(abs, value), _FITS_EVERY_FLOAT))
+    return value is None
+
+
+# Operations that take no tensor there, written with ones that do.
+
+
+def _leaky_relu(x: Tensor, slope: Tensor) -> Tensor:
+    return torch.where(x > 0, x, x * slope)
+
+
+# By name: how many tensors come first, the name of the float, and the same operation on tensors alone.
+_FORMS: dict[str, tuple[int, str, Any]] = {
+    "add": (2, "alpha", lambda x, y, alpha: x + y * alpha),
+    "sub": (2, "alpha", lambda x, y, alpha: x - y * alpha),
+    "addcmul": (3, "value", lambda x, a, b, value: x + value * a * b),
+    "addcdiv": (3, "value", lambda x, a, b, value: x + value * a / b),
+    "lerp": (2, "weight", torch.lerp),
+    "pow": (1, "exponent", torch.pow),
+    "leaky_relu": (1, "negative_slope", _leaky_relu),
+}
+
+
+def _rewritten(vm: Interpreter, name: str, args: Args, kwargs: Kwargs, tensors: list[Proxy]) -> tuple[Any, Args] | None:
+    count, keyword, function = _FORMS.get(name, (-1, "", None))
+    dtype = tensors[0].dtype
+    if len(tensors) != count or not dtype.is_floating_point or any(x.dtype is not dtype for x in tensors):
+        return None
+    rest = [*args[count:], *(value for key, value in kwargs.items() if key == keyword)]
+    if name == "leaky_relu" and rest[1:] == [False]:  # As its module passes `inplace`.
+        del rest[1]
+    if len(rest) != 1 or not set(kwargs) <= {keyword, "inplace"} or not is_unfixed(vm, number := rest[0]):
+        return None
+    if dtype.itemsize < 4 and name in ("pow", "addcmul", "addcdiv") and vm.call(torch._C._is_any_autocast_enabled):
+        return None  # Autocast may choose another dtype for these.
+    if type(number) is Varying and not _may_place(vm, number, dtype):
+        return None
+    if name == "pow" and (type(number) is Later or vm.truth(vm.call(operator.eq, vm.call(abs, number), 0.5))):
+        return None  # Given the number, PyTorch takes a square root, which differs for -0.0 and -inf.
+    return function, (*tensors, number)
+
+
+# Operations that make a tensor of the number: how many arguments come before it, and the same without it.
+_FILLED: dict[str, tuple[int, Any]] = {
+    "tensor": (0, lambda **options: torch.empty((), **options)),
+    "full": (1, torch.empty),
+    "full_like": (1, torch.empty_like),
+    "new_full": (2, Tensor.new_empty),
+}
+
+
+def _filled(vm: Interpreter, name: str, number: Any, args: Args, kwargs: Kwargs) -> Any:
+    count, make = _FILLED[name]
+    if len(args) != count + 1 or args[count] is not number or not set(kwargs) <= {"dtype", "device"}:
+        return UNHANDLED
+    return vm.call(Tensor.fill_, vm.call(make, *args[:count], **kwargs), number)
