@@ -70,9 +70,8 @@ def prepare(name: str, arguments: argparse.Namespace, result: Result) -> tuple[W
         result.first_call_seconds[contender] = time.perf_counter() - started
     with checks.without_dropout(workload) as had_dropout:
         checked = {"eager": workload.fn, "lab": lab.compile(workload.fn)} if had_dropout else contenders
-        for _ in range(
-            WARM_STEPS if arguments.device == "cuda" else 1
-        ):  # So that what is checked is what is timed, CUDA graphs and all.
+        # So that what is checked is what is timed, CUDA graphs and all.
+        for _ in range(WARM_STEPS if arguments.device == "cuda" else 1):
             workload.step(checked["lab"])
     for fn in (checked["lab"], contenders["lab"]):
         report = lab.report_of(fn)

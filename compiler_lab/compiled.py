@@ -62,3 +62,8 @@ class CompiledGraph:
     errors: list[str] = field(default_factory=list)  # Faults of ours, after which it runs eagerly.
     executable: Executable | None = None  # Present when generated code is what runs.
     backward: Backward | None = None  # Likewise, for the backward that was compiled last.
+
+    @property
+    def executables(self) -> list[Executable]:
+        """The forward's, then the backward's, as far as they were built."""
+        return [found for found in (self.executable, self.backward and self.backward.executable) if found]

@@ -25,6 +25,9 @@ from compiler_lab.capture.rewrite import Rewriter
 from compiler_lab.capture.sources import Source, spell
 from compiler_lab.capture.transaction import Transaction
 from compiler_lab.capture.values import NULL, Later, Unread, Varying
+from compiler_lab.ir.printer import dtype_text
+from compiler_lab.ir.sizes import hint
+from compiler_lab.ir.symbolic import sizes_of
 
 if TYPE_CHECKING:
     from compiler_lab.capture.program import Program
@@ -188,10 +191,7 @@ def describe(value: Any) -> str:
         except ValueError:
             return "unbound"
     if issubclass(type(value), torch.Tensor) and not value.is_nested:
-        dtype = (
-            str(value.dtype).removeprefix("torch.").replace("float", "f").replace("int", "i").replace("complex", "c")
-        )
-        return f"{dtype}[{', '.join(str(getattr(getattr(size, 'node', size), 'hint', size)) for size in value.shape)}]"
+        return f"{dtype_text(value.dtype)}[{', '.join(str(hint(size)) for size in sizes_of(value.shape))}]"
     if type(value) in (list, tuple, dict, str):
         return f"{type(value).__name__} of {len(value)}"
     return "int" if type(value) is torch.SymInt else "float" if type(value) is float else spell(value).strip("<>")

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from compiler_lab.checking.rounding import Noise
-from compiler_lab.checking.stages import memory_of, snapshot
+from compiler_lab.checking.stages import snapshot
 from compiler_lab.compiled import CompiledGraph
 from compiler_lab.ir import sizes
-from compiler_lab.ir.boundary import INPUT
+from compiler_lab.ir.boundary import INPUT, memory_of
 from compiler_lab.ir.evaluate import symbol_sources
 from compiler_lab.ir.found import FINDS, measure
 from compiler_lab.ir.graph import Node, map_arguments
@@ -32,21 +32,17 @@ def first_wrong(
     for atom, (position, kind, dim) in symbol_sources(inputs).items():
         value = values[inputs[position].id]
         symbols[atom] = value if kind == "value" else getattr(value, kind)(dim)
-    found = (wrong for executable in _executables(compiled) for wrong in _wrong(executable, values, symbols, noise))
+    found = (wrong for executable in compiled.executables for wrong in _wrong(executable, values, symbols, noise))
     return next(found, None)
 
 
 def computing(compiled: CompiledGraph, ids: Container[str], in_backward: bool) -> str | None:
     """The first kernel that computes any of these prims."""
-    for executable in _executables(compiled)[in_backward:]:
+    for executable in compiled.executables[in_backward:]:
         for step in executable.plan.instructions:
             if isinstance(step, Launch) and any(node.id in ids for node in step.group.nodes):
                 return step.kernel.name
     return None
-
-
-def _executables(compiled: CompiledGraph) -> list[Executable]:
-    return [found for found in (compiled.executable, compiled.backward and compiled.backward.executable) if found]
 
 
 def _wrong(executable: Executable, values: Mapping[str, Any], symbols: Any, noise: Noise) -> Iterator[Wrong]:

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from compiler_lab.checking.stages import memory_of
-from compiler_lab.ir.boundary import ALIAS, INPUT, RESULT, SAVE
+from compiler_lab.ir.boundary import ALIAS, INPUT, RESULT, SAVE, memory_of
 from compiler_lab.ir.graph import Node
 
 # Relative to the largest value in the tensor, since a reordered sum errs by its terms and not by its result.

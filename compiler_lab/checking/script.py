@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, fx
 
 from compiler_lab.autograd.modes import Modes
-from compiler_lab.checking.stages import memory_of
+from compiler_lab.ir.boundary import memory_of
 from compiler_lab.ir.names import Names
 from compiler_lab.options import Options
 

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from compiler_lab.autograd.modes import Modes, without_saved_tensor_hooks
 from compiler_lab.autograd.partition import Partition, specialise
 from compiler_lab.compiled import CompiledGraph
-from compiler_lab.ir.boundary import ALIAS, INPUT, WRITE_BACK, copy_with_strides, view_of
+from compiler_lab.ir.boundary import ALIAS, INPUT, WRITE_BACK, copy_with_strides, memory_of, view_of
 from compiler_lab.ir.evaluate import evaluate
 from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.runtime.higher_order import SameDraws
@@ -212,12 +212,6 @@ def snapshot(x: Tensor, strides: Sequence[int] | None = None) -> Tensor:
     if tuple(strides) != x.stride():
         return copy_with_strides(x, strides)
     return memory_of(x).clone().as_strided(x.shape, strides).detach()
-
-
-def memory_of(x: Tensor) -> Tensor:
-    """From its first element to its last. Between them there may be gaps, and elements may share memory."""
-    reach = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.as_strided((reach if x.numel() else 0,), (1,))
 
 
 def _evaluate(graph: Graph, inputs: list[Any], visit: Visit) -> Sequence[Any]:

@@ -39,6 +39,10 @@ def _axes_over(shape: Sequence[Size], reduced: Sequence[int] = ()) -> tuple[Inde
     return tuple(index), outer, inner
 
 
+def _is_pointwise(node: Node) -> bool:
+    return isinstance(node.op, Elementwise) or node.op in (s.cast, s.narrow)
+
+
 class _Nests:
     def __init__(self, graph: Graph, stored: set[Node], turned: set[Node]) -> None:
         self.schedule = Schedule(graph, {}, [], [], [])
@@ -83,9 +87,7 @@ class _Nests:
                     wishes[node.args[0]] = Want(row_major(node.args[0].shape))
             elif node.op is s.permute and (strides := wishes.get(node, Want()).strides):
                 wishes[node.args[0]] = Want(tuple(strides[node.args[1].index(dim)] for dim in range(len(strides))))
-            elif (isinstance(node.op, Elementwise) or node.op in (s.cast, s.narrow)) and wishes.get(
-                node, Want()
-            ).strides:
+            elif _is_pointwise(node) and wishes.get(node, Want()).strides:
                 # Otherwise one transposed operand would decide the layout of a whole residual stream.
                 for operand in node.inputs:
                     wishes.setdefault(operand, wishes[node])

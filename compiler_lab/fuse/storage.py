@@ -98,13 +98,8 @@ def _demands(graph: Graph) -> dict[Node, _Demand]:
 def _cost(node: Node, costs: dict[Node, _Cost]) -> _Cost:
     operands = [costs[operand] for operand in dict.fromkeys(node.inputs)]
     times = max(hint(node.args[0].type.numel) // max(hint(node.type.numel), 1), 1) if node.op is s.reduce else 1
-    own = (
-        node.op.cost
-        if isinstance(node.op, Elementwise)
-        else 0
-        if node.op in (*s.VIEWS, s.full, s.iota, s.narrow)
-        else 1
-    )
+    is_free = node.op in (*s.VIEWS, s.full, s.iota, s.narrow)
+    own = node.op.cost if isinstance(node.op, Elementwise) else 0 if is_free else 1
     is_counting = not node.type.dtype.is_floating_point and all(cost.is_counting for cost in operands)
     if is_counting:  # Most of it folds away, so only its depth is counted.
         deepest = max((cost.prims for cost in operands), default=0)

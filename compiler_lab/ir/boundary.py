@@ -33,6 +33,16 @@ def view_of(base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: 
     return base.as_strided(shape, strides, base.storage_offset() + offset)
 
 
+def reach_of(x: Tensor) -> int:
+    """The number of elements of memory from its first element to its last. There may be gaps, and overlaps."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
+
+
+def memory_of(x: Tensor) -> Tensor:
+    """Those elements, as a vector."""
+    return view_of(x, (reach_of(x),), (1,), 0)
+
+
 def alias_of(base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
     """A view for the caller. Had it been made with the grad mode off, autograd would refuse later writes to it."""
     with torch.enable_grad():

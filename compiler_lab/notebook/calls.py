@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from compiler_lab.capture.breaks import is_library
+from compiler_lab.capture.values import words
 from compiler_lab.notebook.guesses import Guess, Kind, attribute, known
 
 
@@ -30,35 +31,31 @@ class Purpose(Enum):
     NEUTRAL = auto()
 
 
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_FACTORIES = _words(
+_FACTORIES = words(
     "arange as_tensor asarray empty empty_strided eye from_numpy frombuffer full linspace logspace normal ones rand "
     "randint randn randperm scalar_tensor tensor tril_indices triu_indices zeros hann_window hamming_window"
 )
 _TENSOR_METHODS = {
-    **dict.fromkeys(_words("to cuda cpu pin_memory requires_grad_ detach share_memory_"), Purpose.MOVE),
-    **dict.fromkeys(_words("item tolist numpy"), Purpose.READ),
-    **dict.fromkeys(_words("size dim numel stride element_size data_ptr allclose equal append"), Purpose.NEUTRAL),
-    **dict.fromkeys(_words("items keys values get pop"), Purpose.CONTAINER),
-    **dict.fromkeys(_words("register_hook retain_grad"), Purpose.SET_UP),
+    **dict.fromkeys(words("to cuda cpu pin_memory requires_grad_ detach share_memory_"), Purpose.MOVE),
+    **dict.fromkeys(words("item tolist numpy"), Purpose.READ),
+    **dict.fromkeys(words("size dim numel stride element_size data_ptr allclose equal append"), Purpose.NEUTRAL),
+    **dict.fromkeys(words("items keys values get pop"), Purpose.CONTAINER),
+    **dict.fromkeys(words("register_hook retain_grad"), Purpose.SET_UP),
     "backward": Purpose.TRAINING,
 }
 # On an input that is being built, these are still part of building it.
-_SHAPING = _words(
+_SHAPING = words(
     "view reshape unsqueeze squeeze flatten t transpose permute expand repeat contiguous clone "
     "float double half bfloat16 long int bool type uniform_ normal_ random_ fill_ zero_"
 )
 _BUILTINS = {
-    **dict.fromkeys(_words("next iter open input eval exec locals globals vars dir help breakpoint"), Purpose.SET_UP),
-    **dict.fromkeys(_words("list tuple dict zip enumerate reversed sorted map getattr"), Purpose.CONTAINER),
+    **dict.fromkeys(words("next iter open input eval exec locals globals vars dir help breakpoint"), Purpose.SET_UP),
+    **dict.fromkeys(words("list tuple dict zip enumerate reversed sorted map getattr"), Purpose.CONTAINER),
     "print": Purpose.OUTPUT,
 }
 _SET_UP_PACKAGES = (
-    *_words("IPython PIL compiler_lab copy datasets logging matplotlib pandas pickle plotly safetensors seaborn tqdm"),
-    *_words("timm.data tokenizers torchvision.io torchvision.transforms torchvision.utils wandb"),
+    *words("IPython PIL compiler_lab copy datasets logging matplotlib pandas pickle plotly safetensors seaborn tqdm"),
+    *words("timm.data tokenizers torchvision.io torchvision.transforms torchvision.utils wandb"),
     *(f"transformers.{part}" for part in ("tokenization", "processing", "image_processing", "feature", "pipelines")),
     *(f"torch.{part}" for part in ("backends", "cuda", "distributed", "hub", "jit", "nn.init", "nn.utils", "optim")),
     *(f"torch.{part}" for part in ("profiler", "random", "serialization", "testing", "utils")),

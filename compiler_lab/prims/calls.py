@@ -39,11 +39,8 @@ _FAMILIES = {
 }
 LIBRARY = {f"aten::{name}": family for family, names in _FAMILIES.items() for name in names.split()}
 USERS_KERNEL = LIBRARY["compiler_lab::user_kernel"] = "user's kernel"
-_OUR_OWN: dict[Any, str] = {
-    SEED: "seed",
-    SEND: "send",
-    torch.ops.aten._local_scalar_dense.default: "item",
-}  # These prepare a kernel's operands. They are neither of the two.
+# These prepare a kernel's operands. They are neither library calls nor fallbacks.
+_OUR_OWN: dict[Any, str] = {SEED: "seed", SEND: "send", finding.ITEM: "item"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)

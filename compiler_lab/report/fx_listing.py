@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from compiler_lab.ir.listing import Line, Listing
+from compiler_lab.ir.printer import dtype_text
 
 _BINARY = {
     operator.add: "+",
@@ -33,7 +34,6 @@ _BINARY = {
     operator.ge: ">=",
 }
 _MODULE_NAMES = {"torch._C._nn": "F", "torch.nn.functional": "F", "_operator": "operator", "builtins": ""}
-_DTYPE_PREFIXES = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
 
 
 def fx_listing(module: fx.GraphModule) -> Listing:
@@ -97,10 +97,7 @@ def _value(value: Any) -> str:
 
 def type_text(value: Any) -> str:
     if isinstance(value, torch.Tensor):
-        dtype = str(value.dtype).removeprefix("torch.")
-        for long, short in _DTYPE_PREFIXES:
-            dtype = short + dtype.removeprefix(long) if dtype.startswith(long) else dtype
-        return f"{dtype}[{', '.join(map(str, value.shape))}]"
+        return f"{dtype_text(value.dtype)}[{', '.join(map(str, value.shape))}]"
     if isinstance(value, tuple | list):
         return f"({', '.join(type_text(item) or '_' for item in value)})"
     return "int" if isinstance(value, torch.SymInt) else ""

@@ -5,13 +5,12 @@ from __future__ import annotations
 from compiler_lab.compiled import CompiledGraph
 from compiler_lab.fuse.steps import Call
 from compiler_lab.report.document import MemoryStep
-from compiler_lab.report.replay import executables
 from compiler_lab.runtime.plan import Allocate, Launch, Release, writes_to_our_memory
 
 
 def memory_steps(compiled: CompiledGraph) -> list[MemoryStep]:
     held, steps = 0, []
-    for instruction in (step for executable in executables(compiled) for step in executable.plan.instructions):
+    for instruction in (step for executable in compiled.executables for step in executable.plan.instructions):
         match instruction:
             case Allocate(buffer, None):
                 held += buffer.type.bytes

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from compiler_lab.compiled import CompiledGraph
-from compiler_lab.ir.boundary import copy_with_strides
 from compiler_lab.report.agreement import difference
 from compiler_lab.runtime.executor import Executable
 from compiler_lab.timing import Timing
@@ -41,19 +40,11 @@ def device_of(inputs: Sequence[Any]) -> torch.device:
     return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
 
 
-def executables(compiled: CompiledGraph) -> list[Executable]:
-    """The forward's, then the backward's, as far as they were built."""
-    return [found for found in (compiled.executable, compiled.backward and compiled.backward.executable) if found]
-
-
 @contextmanager
 def replaying(executable: Executable, inputs: Sequence[Any]) -> Iterator[list[Any]]:
-    """The inputs, with a copy in place of each that the graph writes to."""
-    copies = list(inputs)
-    for position in executable.written:
-        copies[position] = copy_with_strides(inputs[position].detach(), inputs[position].stride())
+    """Inputs to run it on, in the modes that it was compiled for. The generators are put back afterwards."""
     with torch.random.fork_rng(list(executable.gpus)), executable.modes.restored():
-        yield copies
+        yield executable.safe_to_replay(inputs)
 
 
 def disagreement(compiled: CompiledGraph, inputs: Sequence[Any]) -> str | None:

@@ -13,7 +13,7 @@ from compiler_lab.autograd.modes import Modes
 from compiler_lab.capture.history import Segment
 from compiler_lab.compiled import CompiledGraph
 from compiler_lab.report.document import Document, Measurement
-from compiler_lab.report.replay import ForeignGraph, device_of, executables
+from compiler_lab.report.replay import ForeignGraph, device_of
 from compiler_lab.report.verdict import judge
 
 INPUT_CAP = 2 * 2**30  # Bytes of inputs that one report may keep alive. Parameters live on in their modules anyway.
@@ -112,7 +112,7 @@ def _share_done(document: Document) -> float:
 
 def _steps(compiled: CompiledGraph) -> int:
     steps = compiled.steps if isinstance(compiled, ForeignGraph) else 0
-    return steps + sum(len(x.program.work) for x in executables(compiled)) + len(("compiled", "eager"))
+    return steps + sum(len(x.program.work) for x in compiled.executables) + len(("compiled", "eager"))
 
 
 def _arithmetic_type(inputs: Sequence[Any], modes: Modes) -> torch.dtype:

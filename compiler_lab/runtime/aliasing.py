@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from compiler_lab.compiled import Run
+from compiler_lab.ir.boundary import reach_of
 
 NOTE = "A call ran eagerly, because the graph writes to an input that shares memory with another input."
 
@@ -41,5 +42,4 @@ def _overlap(inputs: Sequence[Any], written: Sequence[int]) -> bool:
 
 
 def _span(x: torch.Tensor) -> tuple[int, int]:
-    reach = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr(), x.data_ptr() + reach * x.element_size()
+    return x.data_ptr(), x.data_ptr() + reach_of(x) * x.element_size()

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from compiler_lab.compiled import Run
-from compiler_lab.ir.boundary import view_of
+from compiler_lab.ir.boundary import memory_of, view_of
 from compiler_lab.ir.graph import Graph, TensorType
 from compiler_lab.runtime.cuda_graphs import device_of, room_on
 
@@ -145,7 +145,7 @@ class _Recording:
         self.lease: Callable[[], Lease | None] = lambda: None
         self.backwards: dict[Any, Recorder] = {}
         with torch.inference_mode(False):
-            self.fixed = [_memory_of(inputs[n]).clone() for n in moving]
+            self.fixed = [memory_of(inputs[n]).clone() for n in moving]
         given = list(inputs)
         for position, memory in zip(moving, self.fixed, strict=True):
             given[position] = view_of(memory, inputs[position].shape, inputs[position].stride(), 0)
@@ -165,7 +165,7 @@ class _Recording:
 
     def replay(self, inputs: Sequence[Any]) -> list[Any]:
         for position, memory in zip(self.moving, self.fixed, strict=True):
-            memory.copy_(_memory_of(inputs[position]))
+            memory.copy_(memory_of(inputs[position]))
         self.graph.replay()
         if self.written:
             torch.autograd.graph.increment_version([inputs[position] for position in self.written])
@@ -213,12 +213,6 @@ class _Outputs:
         for position, base, geometry in self.derived:
             known[len(inputs) + position] = view_of(known[base], *geometry) if geometry else known[base]
         return known[len(inputs) :]
-
-
-def _memory_of(x: Tensor) -> Tensor:
-    """From its first element to its last, as a vector."""
-    reach = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
-    return view_of(x, (reach,), (1,), 0)
 
 
 def _has_symbols(type_: Any) -> bool:

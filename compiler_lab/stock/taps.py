@@ -182,9 +182,8 @@ def _break(session: Session, original: Any, translator: Any, *args: Any, **kwarg
             known = next((known for known in breaks if dynamo.is_same_break(known, stop)), None)
             if known is None:
                 breaks.append(stop)
-            elif (
-                len(stop.stack) == len(frame.lineage.callers) + 1
-            ):  # Only now is Dynamo in the frame that breaks, and not at a call of it.
+            elif len(stop.stack) == len(frame.lineage.callers) + 1:
+                # Only now is Dynamo in the frame that breaks, and not at a call of it.
                 known.instruction, known.live = stop.instruction, stop.live
                 known.reason = max(known.reason, stop.reason, key=len)
             frame.segment.ends_in = known or stop

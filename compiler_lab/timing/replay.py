@@ -14,7 +14,6 @@ import torch
 from compiler_lab.compiled import CompiledGraph
 from compiler_lab.fuse.steps import Call
 from compiler_lab.fuse.work import flops, traffic
-from compiler_lab.ir.boundary import copy_with_strides
 from compiler_lab.runtime.clock import sample
 from compiler_lab.runtime.executor import Executable
 from compiler_lab.runtime.plan import Launch
@@ -36,11 +35,9 @@ def measure(compiled: CompiledGraph, inputs: Sequence[Any]) -> Iterator[Timing]:
     executable = compiled.executable
     if executable is None:
         return
-    device, copies = _device(executable), list(inputs)
     # A kernel that writes over its operand is timed on its own results. Only floats are overwritten, so
     # no index goes out of range.
-    for position in executable.written:
-        copies[position] = copy_with_strides(inputs[position].detach(), inputs[position].stride())
+    device, copies = _device(executable), executable.safe_to_replay(inputs)
 
     yield from _steps(executable, copies, device)
     if backward := compiled.backward:
@@ -50,9 +47,7 @@ def measure(compiled: CompiledGraph, inputs: Sequence[Any]) -> Iterator[Timing]:
         yield from _steps(backward.executable, [*results[backward.passed], *tangents], device)
         del results, tangents
 
-    moved = sum(
-        traffic(step) for x in (executable, backward and backward.executable) if x for step in x.plan.schedule.steps
-    )
+    moved = sum(traffic(step) for each in compiled.executables for step in each.plan.schedule.steps)
     for name, run in (("compiled", executable.whole), ("eager", executable.eager)):
         action = partial(forward_and_backward, run, copies, executable.written) if backward else partial(run, *copies)
         with generators_kept(device), executable.modes.restored():

@@ -1,5 +1,6 @@
 """Memory stays flat over many calls, many compiles and many runs of a cell."""
 
+import ctypes
 import gc
 import sys
 
@@ -32,6 +33,8 @@ def growth(action, warm_up, count):
             action()
         while gc.collect():  # Freeing one cycle can leave another.
             pass
+        # Memory that earlier tests have freed would hold a leak unseen. Only glibc has this function.
+        getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: None)(0)
         on_gpu = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
         return sys.getallocatedblocks(), psutil.Process().memory_info().rss, on_gpu
 

@@ -158,9 +158,8 @@ _SPECIAL_METHODS: dict[str, Any] = {
     "__bool__": truth,
     "__hash__": lambda vm, tensor: vm.dispatch(id, tensor),
     "requires_grad_": _require_grad,
-    "mode": lambda vm, /, *args, **kwargs: call_operator(
-        vm, torch.mode, args, kwargs
-    ),  # `Proxy.mode` hides the method.
+    # `Proxy.mode` hides this method.
+    "mode": lambda vm, /, *args, **kwargs: call_operator(vm, torch.mode, args, kwargs),
 }
 
 

@@ -24,7 +24,7 @@ import torch
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.compiled import CompiledGraph
 from compiler_lab.notebook.workbench.trial import Edit, build, edited
-from compiler_lab.report.replay import executables, replaying
+from compiler_lab.report.replay import replaying
 from compiler_lab.runtime.plan import Launch, Plan
 
 TIME_LIMIT = 60.0  # Seconds for a trial, from starting Python to the last measurement.
@@ -61,7 +61,7 @@ def try_edit(compiled: CompiledGraph, inputs: Sequence[Any], kernel: Kernel, edi
 
 def keep_edit(compiled: CompiledGraph, kernel: Kernel, edit: Edit | None) -> str:
     """With no edit, go back to the generated kernel."""
-    executable = executables(compiled)[kernel.phase == "backward"]
+    executable = compiled.executables[kernel.phase == "backward"]
     bench = _benches.setdefault(kernel, _Bench(copy.copy(kernel)))
     if edit is not None and edit not in bench.passed:
         raise ValueError("Run this edit first. Only one that gave the right result can be kept.")
