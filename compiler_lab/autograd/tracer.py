@@ -20,7 +20,7 @@ from compiler_lab.ir.boundary import ALIAS, CONSTANT, GETITEM, INPUT, RESULT, SE
 from compiler_lab.ir.found import FINDS
 from compiler_lab.ir.graph import Graph, Node, Op, TensorType, Unsupported, map_arguments
 from compiler_lab.ir.origin import Origin
-from compiler_lab.ir.sizes import Atom, hint
+from compiler_lab.ir.sizes import Atom, Size, hint
 from compiler_lab.ir.symbolic import SizeEnv, size_of, sizes_of
 from compiler_lab.proxy import Proxy, ProxyMode, finding
 from compiler_lab.proxy.mode import is_view
@@ -108,6 +108,8 @@ class Tracer(ProxyMode):
         if op is aten.cudnn_batch_norm_backward.default:
             x, gradient, *statistics, eps, _ = args
             op, args = aten.native_batch_norm_backward.default, (gradient, x, *statistics, True, eps, [True] * 3)
+        if op in (aten.mul.Tensor, aten.mul.Scalar) and _is_quotient(args[1]) and args[0].is_floating_point():
+            return self._scale_by_sizes(args[0], *args[1].node.number)
         if op in _BATCH_NORMS and args[5] and args[3] is not None:
             return self._batch_norm_with_update(op, args)
         before = type_of(args[0]) if op._schema.is_mutable else None
@@ -242,6 +244,12 @@ class Tracer(ProxyMode):
         views.write(place_of(target), value, self.emit)
         self.writes.append(place_of(target).memory)
 
+    def _scale_by_sizes(self, x: torch.Tensor, above: Size, below: Size) -> torch.Tensor:
+        """As the backward of a variance does. A graph holds sizes, but no float that is made of them."""
+        with self:
+            wide = x.to(torch.promote_types(x.dtype, torch.float32))
+            return (wide * self.env.wrap(above) / self.env.wrap(below)).to(x.dtype)  # type: ignore[no-any-return]
+
     def _batch_norm_with_update(self, op: OpOverload, args: tuple[Any, ...]) -> Any:
         results = super().dispatch(op, args, {})
         everything = (*results[:3], args[3], args[4])
@@ -324,6 +332,10 @@ class Tracer(ProxyMode):
 
 def place_of(tensor: torch.Tensor) -> Place:
     return tensor.place  # type: ignore[attr-defined, no-any-return]
+
+
+def _is_quotient(value: Any) -> bool:
+    return isinstance(value, torch.SymFloat) and isinstance(getattr(value.node, "number", None), tuple)
 
 
 def _same(a: Node, b: Node) -> bool:

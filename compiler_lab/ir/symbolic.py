@@ -353,6 +353,19 @@ class IntNode(_Node):
         return self.wrap_bool(_is_dense(shape, strides, sorted(range(len(shape)), key=lambda d: strides[d].hint)))
 
 
+def _on_whole_numbers(symbolic: Callable[[IntNode, IntNode], Any], compute: Any) -> Callable[..., Any]:
+    """A method of floats that stays symbolic where both are whole numbers, since it is then as exact as on integers."""
+
+    def method(a: FloatNode, b: FloatNode) -> Any:
+        left, right = a.whole(), b.whole()
+        if left is None or right is None or (left.is_constant() and right.is_constant()):
+            return _on_values(compute)(a, b)
+        result = symbolic(left, right)
+        return result.sym_float() if isinstance(result, IntNode) else result
+
+    return method
+
+
 class FloatNode(_Node):
     """A constant, or a quotient of two sizes, so that `math.ceil(n / 2)` stays symbolic."""
 
@@ -387,6 +400,11 @@ class FloatNode(_Node):
     def sym_float(self) -> FloatNode:
         return self
 
+    def whole(self) -> IntNode | None:
+        if isinstance(self.number, tuple):
+            return IntNode(self.env, self.number[0]) if self.number[1] == 1 else None
+        return self.wrap_int(int(self.number)) if abs(self.number) < 1 << 32 and self.number % 1 == 0 else None
+
     def floor(self) -> IntNode:
         if isinstance(self.number, tuple):
             return IntNode(self.env, self.number[0] // self.number[1])
@@ -414,11 +432,12 @@ class FloatNode(_Node):
         return self.wrap_float(self.value() * other.value())
 
     pos = sym_float
-    add, sub, mod = map(_on_values, (operator.add, operator.sub, operator.mod))
-    truediv = float_truediv = _on_values(operator.truediv)
+    add, sub = map(_on_whole_numbers, (IntNode.add, IntNode.sub), (operator.add, operator.sub))
+    le, gt = map(_on_whole_numbers, (IntNode.le, IntNode.gt), (operator.le, operator.gt))
+    truediv = float_truediv = _on_whole_numbers(IntNode.truediv, operator.truediv)
     pow = float_pow = _on_values(operator.pow)
     eq, ne, ge, lt = map(_on_values, (operator.eq, operator.ne, operator.ge, operator.lt))
-    le, gt, sym_min, sym_max = map(_on_values, (operator.le, operator.gt, min, max))
+    mod, sym_min, sym_max = map(_on_values, (operator.mod, min, max))
     abs, round, is_integer, sym_sqrt = map(_on_values, (abs, round, float.is_integer, math.sqrt))
 
 

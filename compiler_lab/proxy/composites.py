@@ -59,7 +59,12 @@ def max_pool1d(
     input: Tensor, kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
 ) -> Tensor:
     """`torch.max_pool1d`. Where no gradient is needed, the CPU has a kernel of its own, with a contiguous result."""
-    pooled = torch.max_pool1d(input, kernel_size, stride, padding, dilation, ceil_mode)
+    if isinstance(input.shape[-1], torch.SymInt) and input.ndim in (2, 3):  # Its C++ would fix the length.
+        settings = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
+        pairs = [[down, *(across if isinstance(across, Sequence) else [across])] for down, across in settings]
+        pooled = torch.max_pool2d(input.unsqueeze(-2), *pairs, ceil_mode).squeeze(-2)  # type: ignore[call-arg]
+    else:
+        pooled = torch.max_pool1d(input, kernel_size, stride, padding, dilation, ceil_mode)
     return pooled.contiguous() if pooled.device.type == "cpu" and not pooled.requires_grad else pooled
 
 

@@ -56,10 +56,13 @@ def _broadcasts(op: OpOverload) -> bool:
 
 def infer(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> Any:
     tensors = tensors_in((args, kwargs))
-    _equate_sizes(op, args, tensors)
+    equal = _equate_sizes(op, tensors)
     sizes: dict[Size, Any] = {size_of(size): size for tensor in tensors for size in tensor.shape if size > 1}
     small = {size: position + 2 for position, size in enumerate(sizes)}
     large = {small[size]: original for size, original in sizes.items()}
+    for pair in equal:
+        kept, merged = (small[size_of(size)] for size in pair)
+        small = {size: kept if number == merged else number for size, number in small.items()}
     fill = 0 if op.overloadpacket is aten.embedding else 1  # A valid index, or a valid divisor.
 
     def run(where: torch.device) -> Any:
@@ -88,8 +91,9 @@ def infer(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], device:
     return map_arguments(lambda value: _enlarge(value, large, device) if value is not None else None, result)
 
 
-def _equate_sizes(op: OpOverload, args: tuple[Any, ...], tensors: list[torch.Tensor]) -> None:
-    """Compare the sizes that must agree, so that two symbols with the same value become one."""
+def _equate_sizes(op: OpOverload, tensors: list[torch.Tensor]) -> list[tuple[Any, Any]]:
+    """The pairs of sizes that must agree. Comparing makes two symbols one, but leaves `n // 2` and `n - n // 2` two."""
+    pairs = []
     aligned = _broadcasts(op) or op.overloadpacket is aten.native_layer_norm
     if aligned or op.overloadpacket in (aten.native_batch_norm, aten.cudnn_batch_norm):
         seen = {} if aligned else {-1: tensors[0].shape[1]}
@@ -97,6 +101,8 @@ def _equate_sizes(op: OpOverload, args: tuple[Any, ...], tensors: list[torch.Ten
             for dim in range(-tensor.ndim, 0):
                 if tensor.shape[dim] != 1 and seen.setdefault(dim, tensor.shape[dim]) != tensor.shape[dim]:
                     raise RuntimeError(f"{op} got sizes {seen[dim]} and {tensor.shape[dim]}, which do not match")
+                pairs += [(seen[dim], tensor.shape[dim])] if tensor.shape[dim] > 1 else []
+    return pairs
 
 
 def _shrink(tensor: torch.Tensor, small: dict[Size, int], fill: int, device: torch.device) -> torch.Tensor:

@@ -34,6 +34,11 @@ PROGRAMS = {
     "resizing": lambda x: F.interpolate(F.interpolate(x[:, None], scale_factor=2), x.shape[1:], mode="bilinear"),
     "pooling": lambda x: F.adaptive_avg_pool2d(F.max_pool2d(x[:, None], 2), (2, 3)),
     "statistics": lambda x: (x.cumsum(1) - x.mean(1, keepdim=True)) / x.std(2, keepdim=True),
+    "statistics over time": lambda x: x.std(1) + x.var((0, 1), correction=0) + x.var(),
+    "two spellings of one size": lambda x: x[:, 1:][:, ::2] * x[:, 1:].chunk(2, 1)[1],
+    "shapes that Python compares": lambda x: x * 2 if (x + 1).shape == tuple(x.sin().shape) else x,
+    "pooling over time": lambda x: F.max_pool1d(x.mT, 3, 2, 1) * 2,
+    "weight norm": lambda x: torch._weight_norm(x, x[:, :1, :1] + 3, 0),
 }
 
 

@@ -12,7 +12,7 @@ from compiler_lab.capture.guards import IS
 from compiler_lab.capture.semantics import attributes, data, tensors
 from compiler_lab.capture.semantics.registry import handles
 from compiler_lab.capture.sources import Source
-from compiler_lab.capture.values import MISSING, SYMBOLIC, Later, Raised
+from compiler_lab.capture.values import MISSING, SYMBOLIC, UNHANDLED, Later, Raised
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
@@ -106,6 +106,14 @@ def identical(vm: Interpreter, left: Any, right: Any) -> bool:
 @handles(operator.is_not)
 def _different(vm: Interpreter, left: Any, right: Any) -> bool:
     return not identical(vm, left, right)
+
+
+@handles(polyfills.equal)
+def _equal_items(vm: Interpreter, left: Any, right: Any) -> Any:
+    """A container asks first whether two items are one object, which would fix a size."""
+    if vm.type_of(left) is vm.type_of(right) in (int, str):
+        return truth(vm, binary(vm, operator.eq, left, right))
+    return UNHANDLED
 
 
 @handles(object.__eq__)

@@ -169,6 +169,14 @@ def batch_norm(
     return _wanted(mask, grad * along(gain, 1, x.ndim), moment * scale, total)
 
 
+@lowers(aten._weight_norm_interface_backward)
+def weight_norm(out: Any, grad: Value, direction: Value, gain: Value, norm: Value, dim: int) -> tuple[Value, Value]:
+    grad, norm = wide(grad), wide(norm)
+    unit = wide(direction) / norm
+    into_gain = reduced(grad * unit, "sum", [d for d in range(grad.ndim) if d != dim])
+    return (grad - unit * into_gain) * (wide(gain) / norm), into_gain
+
+
 @lowers(aten.embedding_dense_backward)
 def embedding(out: TensorType, grad: Value, ids: Value, rows: Size, padding: Size, by_frequency: bool) -> Value:
     if by_frequency:
