@@ -9,6 +9,9 @@ NODE_MODULES := extension/node_modules/.package-lock.json
 BUNDLE := compiler_lab/labextension/package.json
 LINK := .venv/share/jupyter/labextensions/compiler-lab
 
+# Two workers. OpenMP threads that spin while they wait would take the other worker's core.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
 .PHONY: lab test test-all lint setup extension chromium clang fuzz dist clean
 .DEFAULT_GOAL := lab
 
@@ -16,10 +19,10 @@ lab: setup
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) notebooks/tour.ipynb
 
 test: lint chromium clang
-	$(BIN)/python -m pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: lint chromium clang
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 lint: setup
 	$(BIN)/ruff check
