@@ -49,11 +49,6 @@ def weighted_accesses(loop: Loop) -> list[tuple[Size, int]]:
     return weighted
 
 
-def contiguous_bytes(loop: Loop, along: Atom) -> int:
-    """The traffic that walks memory in order when this axis is the innermost."""
-    return sum(weight for address, weight in weighted_accesses(loop) if 0 < average_step(address, along) <= 2)
-
-
 def transposed_axis(loop: Loop) -> Atom | None:
     """Another outer axis that a good share of the traffic would like innermost. The loop is then tiled."""
     if loop.reduced or len(loop.outer) < 2:
@@ -66,10 +61,18 @@ def transposed_axis(loop: Loop) -> Atom | None:
 
 
 def reduces_columns(loop: Loop) -> bool:
-    """Whether memory runs along an outer axis rather than along what is reduced."""
-    return bool(loop.outer and loop.reduced) and contiguous_bytes(loop, loop.outer[-1]) > contiguous_bytes(
-        loop, loop.reduced[-1]
+    """Whether memory runs along an outer axis rather than along what is reduced.
+
+    What is touched once for each row does not count, however large, as the result of all pairwise distances is.
+    """
+    if not (loop.outer and loop.reduced):
+        return False
+    swept = [(a, weight) for a, weight in weighted_accesses(loop) if not sizes.symbols_of(a).isdisjoint(loop.reduced)]
+    across, along = (
+        sum(weight for address, weight in swept if 0 < average_step(address, innermost) <= 2)
+        for innermost in (loop.outer[-1], loop.reduced[-1])
     )
+    return across > along
 
 
 def _by_stride(loop: Loop, axes: list[Atom]) -> list[Atom]:
