@@ -53,7 +53,7 @@ _KEYWORDS = (
     "new noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast requires "
     "return short signed sizeof static static_assert static_cast struct switch template this thread_local throw true "
     "try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor xor_eq "
-    "char8_t char16_t char32_t linux unix i386 HAVE_LIBMVEC threads failed lane"
+    "char8_t char16_t char32_t linux unix i386 HAVE_LIBMVEC threads failed lane zero"
 )
 
 _WORTH_THREADS = 100_000  # Operations. Below this, waking the threads takes longer than the work.
@@ -96,6 +96,8 @@ class _Printer(Writer):
         with self.block(") {", "}"):
             if self.checks:
                 self.line("int failed = 0;")
+            if any(scalar.kind == "position" for scalar in loop.scalars):
+                self.line("const int64 zero = hidden_zero();")
             self._reduction() if loop.reduced else self._pointwise()
             self.line(f"return {'failed' if self.checks else 0};")
 
@@ -345,7 +347,7 @@ class _Printer(Writer):
             case "position":
                 (symbol,) = scalar.index.symbols  # type: ignore[union-attr]
                 last = self.index(extent(symbol) - 1)
-                return Text(self.extreme("min", self.extreme("max", operands[0].code, "0"), last), ATOM, nodes)
+                return Text(self.extreme("min", self.extreme("max", operands[0].code, "zero"), last), ATOM, nodes)
             case "load":
                 return self._load(scalar)
             case "cast" if scalar.dtype == torch.int64 and scalar.operands[0].detail in (floor, ceil, round_):

@@ -47,6 +47,9 @@ template <class To, class From> inline To bit_cast(From x) {
 }""",
     "maximum": "template <class T> inline T maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }  // NaN wins.",
     "minimum": "template <class T> inline T minimum(T a, T b) { return (a < b) | (a != a) ? a : b; }  // NaN wins.",
+    "hidden_zero": """\
+// GCC 12 reads element -1 for `true` if it can tell that an index is a bool. A bound that it cannot see stops that.
+inline int64 hidden_zero() { int64 x = 0; asm("" : "+r"(x)); return x; }""",
     "magnitude": """\
 template <class T> inline T magnitude(T x) { return x < 0 ? -x : x; }
 inline float magnitude(float x) { return __builtin_fabsf(x); }

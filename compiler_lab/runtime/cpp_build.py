@@ -34,6 +34,7 @@ _EXTRAS = (
     ["-DHAVE_LIBMVEC", "-lmvec"],
     ["-ftree-vectorize", "-fvect-cost-model=dynamic", "-fsplit-loops", "-funswitch-loops"],
     ["-fno-tree-pre"],  # It copies a choice into the addresses that depend on it, which then do not vectorise.
+    ["-fno-tree-slp-vectorize"],  # Outside loops, GCC 12 takes the greater of two bools to be the false one.
     ["-fveclib=libmvec", "-lmvec"],  # How clang finds the vector forms of sin, log and the like.
 )
 _PROBE = """\

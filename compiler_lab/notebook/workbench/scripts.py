@@ -26,6 +26,7 @@ _BUILD_CPP = """\
 with tempfile.TemporaryDirectory() as folder:
     library = os.path.join(folder, "kernel.so")
     flags = "-std=c++17 -O2 -march=native -fopenmp -fwrapv -fno-math-errno -shared -fPIC".split()
+    flags.append("-fno-tree-slp-vectorize")  # With it, GCC 12 gets the maximum of bools wrong.
     compiler = os.environ.get("CXX") or "g++"
     subprocess.run([compiler, "-x", "c++", "-", "-o", library, *flags], input=SOURCE.encode(), check=True)
     kernel = ctypes.CDLL(library).{name}
