@@ -163,9 +163,7 @@ def specialise(parts: Partition, present: Sequence[bool]) -> Graph:
     for node in backward.nodes:
         if known := [flows[operand] for operand in node.inputs if operand in flows]:
             flows[node] = any(known)
-    flows |= {
-        x: False for x, bits in zip(backward.outputs, parts.joint.sources, strict=True) if bits and not bits & given
-    }
+    flows |= {x: bool(bits & given) for x, bits in zip(backward.outputs, parts.joint.sources, strict=True) if bits}
     zeros = {
         node: _zeros(node) for node, is_present in flows.items() if not is_present and isinstance(node.type, TensorType)
     }

@@ -53,6 +53,7 @@ def assert_matches(actual, expected, precise):
         if not isinstance(want, torch.Tensor):
             assert type(got) is type(want) and (got == want or got != got), f"{got} is not {want}"
             continue
+        assert isinstance(got, torch.Tensor), f"{got} is not a tensor"
         try:
             torch.testing.assert_close(got, want, equal_nan=True)
         except AssertionError:

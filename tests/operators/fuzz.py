@@ -68,6 +68,8 @@ class Program:
         ours, precise = (attempt(self.variables, sizes, precise) for precise in (False, True))
         if isinstance(ours, Exception) or isinstance(precise, Exception):
             return False
+        if any(x.requires_grad and not x.is_floating_point() for x in ours.values()):  # By a fault of eager's setitem.
+            return False
 
         def is_exact(x, y):
             x, y = (value.detach().double().nan_to_num(1000, 1001, 1002) for value in (x, y))

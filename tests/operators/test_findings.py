@@ -30,3 +30,47 @@ def test_an_unused_empty_output_gives_no_gradient():
         gradients = torch.autograd.grad(fast(x, empty)[used].sum(), (x, empty), allow_unused=True)
         assert [gradient is not None for gradient in gradients] == [used == 0, used == 1]
     assert outcome_of(fast)[0] == "generated"
+
+
+def test_a_gradient_from_an_empty_output_alone_is_zero():
+    def program(x, empty):
+        doubled = x * 2
+        return doubled, doubled * empty
+
+    x, fast = torch.tensor(1.0, requires_grad=True), lab.compile(program)
+    assert torch.autograd.grad(fast(x, torch.ones(0))[1].sum(), x) == (0,)
+    assert outcome_of(fast)[0] == "generated"
+
+
+# GCC 12 holds a vector of bools as -1 and 0, and in places forgets that true is 1.
+
+
+@pytest.mark.parametrize("length", [3, 19, 70])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.float32, torch.float64], ids=str)
+def test_short_reductions_of_bools(dtype, length):
+    def program(x):
+        mask = x != 0
+        return x.any(-1), x.all(-1), mask.amax(-1), mask.amin(-1), mask.sum(-1), mask.prod(-1), mask.int().argmax(-1)
+
+    x = (torch.arange(length)[:, None] * 5 % 16 >> torch.arange(4) & 1).to(dtype)
+    for position, want in enumerate(program(x)):
+        fast = lab.compile(lambda x, position=position: program(x)[position])
+        torch.testing.assert_close(fast(x), want)
+        assert outcome_of(fast)[0] == "generated"
+
+
+@pytest.mark.parametrize("source", [torch.bool, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda table, x: table[(x > 0).long()],
+        lambda table, x: table[torch.where(x > 0, 1, 0)],
+        lambda table, x: table.expand(len(x), 2).scatter(1, (x > 0).long()[:, None], 7),
+    ],
+)
+def test_a_bool_as_an_index(program, dtype, source):
+    table, x = torch.tensor([9, 2, 5], dtype=dtype)[1:], (torch.arange(100) % 3).to(source)
+    fast = lab.compile(program)
+    torch.testing.assert_close(fast(table, x), program(table, x))
+    assert outcome_of(fast)[0] == "generated"
