@@ -26,9 +26,14 @@ FALLBACKS = {
         for name in ("Mixtral", "Qwen2Moe", "DeepseekV3", "GptOss")
     },
     **{
-        f"other/{name}_fpn": {"torchvision.roi_align"}
+        f"other/{name}_fpn": {"aten.nonzero", "torchvision.roi_align"}
         for name in ("fasterrcnn_mobilenet_v3_large", "keypointrcnn_resnet50", "maskrcnn_resnet50")
     },
+    **{
+        f"other/{name}": {"aten.nonzero"}
+        for name in ("retinanet_resnet50_fpn", "ssd300_vgg16", "ssdlite320_mobilenet_v3_large")
+    },
+    "hf/SwitchTransformersForConditionalGeneration": {"aten.nonzero"},
     "other/fourier_operator": {"a whole graph"},  # It computes on complex numbers.
 }
 
