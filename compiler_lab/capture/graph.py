@@ -77,7 +77,8 @@ class Watcher(ProxyMode):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder.vm.sizes.env)
-        self.inputs = recorder.tensors
+        self.inputs, self.guards = recorder.tensors, recorder.vm.guards
+        self.by_memory: dict[object, Input] = {}
         self.dispatched = 0
         self.writes: Counter[object] = Counter()  # By `Proxy.memory`.
         self.written_before_risk: set[object] = set()
@@ -120,8 +121,15 @@ class Watcher(ProxyMode):
                 raise Unsupported(f"{op.overloadpacket.__name__} changes the shape of an input in place.", hint)
             if tensor.memory in self.frozen:
                 raise self.frozen[tensor.memory]
+            if not torch.is_inference_mode_enabled() and (given := self.by_memory.get(tensor.memory)):
+                self._check_writable(given)
             self.writes[tensor.memory] += 1
         return result
+
+    def _check_writable(self, given: Input) -> None:
+        self.guards.add(IS, given.source.attribute("is_inference()"), given.value.is_inference())
+        if given.value.is_inference():
+            raise Unsupported("This writes to a tensor that was made in inference mode.", "", "fails")
 
 
 class Recorder:
@@ -143,7 +151,7 @@ class Recorder:
     # Inputs. One becomes a placeholder when it is first used.
 
     def declare_tensor(self, proxy: Proxy, tensor: torch.Tensor, source: Source) -> None:
-        self.tensors[id(proxy)] = Input(proxy, tensor, source)
+        self.tensors[id(proxy)] = self.mode.by_memory[proxy.memory] = Input(proxy, tensor, source)
 
     def declare_integer(self, atom: Atom, symbol: torch.SymInt, number: Varying) -> None:
         self._holders[atom] = Input(symbol, number.value, number.source)

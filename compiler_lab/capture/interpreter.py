@@ -176,6 +176,7 @@ class Interpreter:
     def release(self) -> None:
         """Let go of the program's values now. The graph's proxies outlive us, and they lead back here."""
         self.graph.mode.inputs.clear()
+        self.graph.mode.by_memory.clear()
         self.graph.mode.finder = None
         for part in (self.outside, self.graph, self.inputs, self):
             vars(part).clear()

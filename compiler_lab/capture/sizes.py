@@ -74,6 +74,8 @@ class Sizes:
         if type(value.value) is not int or self.vm.options.dynamic is False:
             return self.fix(value)
         if value.source not in self._symbols:
+            if not self.compute(operator.lt, (self.compute(abs, (value,)), 1 << 63)):  # Kernels take an int64.
+                return self.fix(value)
             symbol = self._symbols[value.source] = self.env.symbol(
                 value.source.label, value.value, 0 if value.value >= 0 else None
             )

@@ -103,6 +103,8 @@ class Transaction:
         graph, compiled = self.segment.fx, self.compiled
         if graph is None or compiled.run == graph.forward:
             return
+        if any(inputs[i].requires_grad and inputs[i]._is_view() for i in self.written):
+            return  # Autograd forbids writing to some views, and would let us write to their copies.
         with contextlib.suppress(Exception), torch.random.fork_rng([d for d in self.random_on if d.type == "cuda"]):
             graph.forward(*(value.clone() if i in self.written else value for i, value in enumerate(inputs)))
             compiled.errors.append(f"The compiled graph raised {message}. It now runs without the back end.")

@@ -21,6 +21,7 @@ USES = {
     "bounds": lambda x, y, s: x.clamp(0, s) + torch.clamp(x, min=-s) + F.relu(x).clamp_max(s) + y.clamp_(-s, s),
     "masks": lambda x, y, s: x.masked_fill(y > 1, s) + torch.where(y > 1, x, s),
     "slope": lambda x, y, s: F.leaky_relu(x, s) + torch.nn.LeakyReLU(s)(x),
+    "lists": lambda x, y, s: (torch._foreach_lerp_([x], [y], s), torch._foreach_mul([x, y], s)),
     "filled": lambda x, y, s: x * torch.tensor(s) + torch.full((6,), s) + torch.full_like(x, s) + x.new_full((6,), s),
 }
 VALUES = (0.3, 0.7, 1.25, 0.11, 2.0, 1.0, 0.9)
@@ -42,7 +43,7 @@ def test_a_changing_float_costs_one_recompile(use, dtype):
     assert len(graphs(fast)) == 2 and not reasons(fast)
 
 
-@pytest.mark.parametrize("use", sorted(set(USES) - {"value"}))
+@pytest.mark.parametrize("use", sorted(set(USES) - {"value", "lists"}))
 def test_kernels_and_gradients_with_a_changing_float(use):
     def step(fn, value):
         leaves = operands(torch.float32, grad=True)

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations, prune
 from torch.overrides import TorchFunctionMode
 
+import compiler_lab as lab
 from compiler_lab.api import history_of
 from tests.capture.support import agrees, compiled, graphs, ramp, reasons
 from tests.programs.cases import same
@@ -329,3 +330,21 @@ def test_users_triton_kernels(device):
     command = [sys.executable, "-m", "tests.capture.triton_programs", device]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_tensor_from_inference_mode_cannot_be_written_outside_it():
+    fast = lab.compile(lambda x: x.add_(1))
+    assert fast(torch.ones(3)).tolist() == [2, 2, 2]
+    with torch.inference_mode():
+        frozen = torch.ones(3)
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        fast(frozen)
+    assert graphs(fast)
+
+
+def test_a_write_to_a_view_of_a_leaf_raises_and_blames_no_back_end():
+    fast = lab.compile(lambda x: x.add_(1))
+    assert fast(torch.ones(3, requires_grad=True) * 1).tolist() == [2, 2, 2]
+    with pytest.raises(RuntimeError, match="view of a leaf"):
+        fast(torch.ones(3, requires_grad=True)[:])
+    assert graphs(fast)

@@ -42,6 +42,8 @@ def call(vm: Interpreter, target: Any, name: str, args: Args, kwargs: Kwargs) ->
     function = getattr(Tensor, target) if isinstance(target, str) else target
     if not isinstance(target, str) and target.__module__ not in _HOMES:  # A custom operator may have any name.
         return UNHANDLED
+    if name.startswith("_foreach_"):
+        return _for_each(vm, name.removeprefix("_foreach_"), args, kwargs)
     floats = [value for value in (*args, *kwargs.values()) if is_unfixed(vm, value)]
     is_augmented = function in numbers.IN_PLACE
     plain = name[1:] if is_augmented else name.strip("_")
@@ -70,6 +72,20 @@ def call(vm: Interpreter, target: Any, name: str, args: Args, kwargs: Kwargs) ->
         result = _with_tensors(vm, getattr(torch, plain.replace("truediv", "div")), args, {}, like, widens=True)
         return vm.call(Tensor.copy_, like, result) if in_place else result
     return _with_tensors(vm, function, args, kwargs, like, widens=False)
+
+
+def _for_each(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -> Any:
+    """An operation on lists of tensors, as the method of that name on each."""
+    lists = [vm.outside.contents(arg) for arg in args if type(arg) in (list, tuple)]
+    if name.removesuffix("_") not in {*_ARITHMETIC, *_FORMS} or len(set(map(len, lists))) != 1 or not lists[0]:
+        return UNHANDLED
+    if any(type(x) is not Proxy or (x.requires_grad and vm.call(torch.is_grad_enabled)) for x in lists[0]):
+        return UNHANDLED
+    rest = args[len(lists) :]
+    if name.startswith("addc") and len(rest) == 1:  # The methods take it only by name.
+        rest, kwargs = (), {"value": rest[0], **kwargs}
+    results = tuple(vm.call(getattr(Tensor, name), *tensors, *rest, **kwargs) for tensors in zip(*lists, strict=True))
+    return args[0] if name.endswith("_") else results
 
 
 def _with_tensors(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs, like: Proxy, widens: bool) -> Any:
@@ -136,7 +152,6 @@ def _rewritten(vm: Interpreter, name: str, args: Args, kwargs: Kwargs, tensors: 
 
 # Operations that make a tensor of the number: how many arguments come before it, and the same without it.
 _FILLED: dict[str, tuple[int, Any]] = {
-    "tensor": (0, lambda **options: torch.empty((), **options)),
     "full": (1, torch.empty),
     "full_like": (1, torch.empty_like),
     "new_full": (2, Tensor.new_empty),

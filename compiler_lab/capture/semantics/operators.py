@@ -5,6 +5,8 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from compiler_lab.capture import polyfills
 from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.decode import OPERATORS
@@ -154,12 +156,36 @@ def _len(vm: Interpreter, value: Any) -> Any:
     return data.compute(vm, len, value) if data.is_scalar(value) else call_special(vm, value, "__len__")
 
 
+def _select_by_sizes(vm: Interpreter, tensor: Proxy, key: Any) -> tuple[Proxy, Any]:
+    """A view, and the rest of the key. PyTorch's own subscript would fix an int that is not a constant."""
+    parts = list(key) if type(key) is tuple else [key]
+    widths = [_dimensions_taken(vm, part) for part in parts]
+    ellipses = [position for position, part in enumerate(parts) if part is ...]
+    if min(widths, default=0) < 0 or len(ellipses) > 1 or sum(widths) > tensor.ndim:
+        return tensor, key
+    for position in ellipses:
+        widths[position] = tensor.ndim - sum(widths)
+    view = tensor
+    for position in reversed(range(len(parts))):
+        if type(parts[position]) in (*SYMBOLIC, Later):
+            view = tensors.call_operator(vm, "select", (view, sum(widths[:position]), parts.pop(position)), {})
+    return view, key if view is tensor else tuple(parts)
+
+
+def _dimensions_taken(vm: Interpreter, part: Any) -> int:
+    """By one part of a subscript. Negative for a part that is unusual."""
+    if type(part) is Proxy:
+        return part.ndim if part.dtype in (torch.bool, torch.uint8) else 1
+    kind = type(part.sample) if type(part) is Later else vm.type_of(part)
+    return 0 if part is None or part is ... else 1 if kind in (int, slice) else -1
+
+
 @handles(operator.getitem)
 def _get_item(vm: Interpreter, container: Any, key: Any) -> Any:
     if type(container) is Proxy:
-        if container.ndim and vm.sizes.is_unknown(key):  # PyTorch's own subscript would want it as a constant.
-            return tensors.call_operator(vm, "select", (container, 0, key), {})
-        return tensors.call_operator(vm, operator.getitem, (container, key), {})
+        view, rest = _select_by_sizes(vm, container, key)
+        is_done = view is not container and not rest
+        return view if is_done else tensors.call_operator(vm, operator.getitem, (view, rest), {})
     if issubclass(type(container), type) and attributes.lookup(vm, type(container), "__getitem__") is MISSING:
         return vm.dispatch(vm.call(getattr, container, "__class_getitem__"), key)
     return call_special(vm, container, "__getitem__", key)
@@ -168,7 +194,7 @@ def _get_item(vm: Interpreter, container: Any, key: Any) -> Any:
 @handles(operator.setitem)
 def _set_item(vm: Interpreter, container: Any, key: Any, value: Any) -> Any:
     if type(container) is Proxy:
-        return tensors.call_operator(vm, operator.setitem, (container, key, value), {})
+        return tensors.call_operator(vm, operator.setitem, (*_select_by_sizes(vm, container, key), value), {})
     vm.finish(call_special(vm, container, "__setitem__", key, value))
     return None
 

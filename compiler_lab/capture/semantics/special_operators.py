@@ -9,13 +9,16 @@ import torch
 
 from compiler_lab.capture import assertions
 from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.semantics import floats
 from compiler_lab.capture.semantics.registry import calls, handles
 from compiler_lab.capture.semantics.tensors import Args, Kwargs, call_operator
-from compiler_lab.capture.values import UNHANDLED
+from compiler_lab.capture.values import UNHANDLED, Later, Varying
 from compiler_lab.proxy import Proxy, composites
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
+
+_MOST_NUMBERS, _DEEPEST = 256, 3  # In a list that is made into a tensor, a node for each number.
 
 
 def _are_classes(tensor: torch.Tensor, count: int) -> torch.Tensor:
@@ -54,13 +57,43 @@ def _from_numpy(vm: Interpreter, array: Any) -> Any:
     return vm.outside.query(torch.from_numpy, array) if vm.outside.record(array) else UNHANDLED
 
 
+@handles(torch.tensor, torch.as_tensor)
+def _tensor(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own would fix each number that is not a constant."""
+    numbers, dtype = _numbers_in(vm, args[0]) if len(args) == 1 else [], kwargs.get("dtype")
+    kinds = {type(number.sample) if type(number) is Later else vm.type_of(number) for number in numbers}
+    is_unfixed = any(type(n) in (torch.SymInt, Later) or floats.is_unfixed(vm, n) or _is_free(vm, n) for n in numbers)
+    if not is_unfixed or not kinds <= {int, float} or len(numbers) > _MOST_NUMBERS:
+        return UNHANDLED
+    if not set(kwargs) <= {"dtype", "device"} or dtype not in (None, torch.int64, torch.float32, torch.float64):
+        return UNHANDLED
+    dtype = dtype or (vm.outside.query(torch.get_default_dtype) if float in kinds else torch.int64)
+    return vm.dispatch(_stacked, args[0], dtype, kwargs.get("device"))
+
+
+def _is_free(vm: Interpreter, number: Any) -> bool:
+    return type(number) is Varying and type(number.value) is int and vm.options.dynamic is not False
+
+
+def _numbers_in(vm: Interpreter, data: Any, depth: int = 0) -> list[Any]:
+    if type(data) not in (list, tuple, torch.Size) or depth > _DEEPEST or not (items := vm.outside.contents(data)):
+        return [data]
+    return [number for item in items for number in _numbers_in(vm, item, depth + 1)]
+
+
+def _stacked(data: Any, dtype: torch.dtype, device: Any) -> torch.Tensor:
+    if isinstance(data, list | tuple):
+        return torch.stack([_stacked(item, dtype, device) for item in data])
+    return torch.full((), data, dtype=dtype, device=device)
+
+
 @calls(type(torch.FloatTensor))
 def _call_legacy_type(vm: Interpreter, cls: Any, args: Args, kwargs: Kwargs) -> Any:
     """`torch.LongTensor([1, 2])` or `torch.FloatTensor(2, 3)`."""
     dtype = vm.outside.query(torch.get_default_dtype) if cls is torch.Tensor else cls.dtype
     if not kwargs and (cls is torch.Tensor or not (cls.is_cuda or cls.is_sparse)):
         if len(args) == 1 and type(args[0]) in (list, tuple, range):
-            return call_operator(vm, torch.tensor, args, {"dtype": dtype, "device": "cpu"})
+            return vm.dispatch(torch.tensor, *args, dtype=dtype, device="cpu")
         if all(vm.type_of(arg) is int for arg in args):
             return call_operator(vm, torch.empty, (args or (0,),), {"dtype": dtype, "device": "cpu"})
     raise Unsupported(f"This form of torch.{cls.__name__}(...) is not captured.", "Use torch.tensor.")
