@@ -83,7 +83,7 @@ def _for_each(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -> Any:
         return UNHANDLED
     rest = args[len(lists) :]
     if name.startswith("addc") and len(rest) == 1:  # The methods take it only by name.
-        rest, kwargs = (), {"value": rest[0], **kwargs}
+        kwargs, rest = {"value": args[-1], **kwargs}, ()
     results = tuple(vm.call(getattr(Tensor, name), *tensors, *rest, **kwargs) for tensors in zip(*lists, strict=True))
     return args[0] if name.endswith("_") else results
 
