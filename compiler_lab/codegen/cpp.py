@@ -20,6 +20,7 @@ from compiler_lab.fuse.inline import COMBINE, identity
 from compiler_lab.ir.graph import Node
 from compiler_lab.ir.listing import Line
 from compiler_lab.ir.loops import (
+    COLUMNS,
     Buffer,
     Loop,
     Scalar,
@@ -325,6 +326,10 @@ class _Printer(Writer):
             place = f"{self.pointers[store.buffer]}[{self.index(store.index)}]"
             if store.combine in ("max", "min"):
                 code = f"{COMBINE[store.combine].name}({place}, {code})"
+            elif store.combine == COLUMNS:
+                code = (
+                    f"({' + '.join(axis.name for axis in self.loop.chunk_axes())} ? {place} : 0) + {value.within(ATOM)}"
+                )
             self.line(f"{place} {'+=' if store.combine == 'sum' else '='} {code};", store.node, *value.nodes)
 
     def assign(self, scalar: Scalar, text: Text, nodes: tuple[Node, ...]) -> str:

@@ -35,6 +35,7 @@ def build_loop(group: Group, homes: Mapping[Node, Buffer]) -> Loop:
     loop = Loop(group.outer, group.reduced, [scalar for scalar in body.scalars if scalar in live], stores)
     if all(not store.positions for store in stores):  # Of two writes to one place, the later must win.
         loop.outer = _by_stride(loop, loop.outer)
+    loop.outer = sorted(loop.outer, key=loop.chunk_axes().__contains__)
     loop.reduced = _by_stride(loop, loop.reduced)
     _join_axes(loop)
     return loop
@@ -65,7 +66,7 @@ def reduces_columns(loop: Loop) -> bool:
 
     What is touched once for each row does not count, however large, as the result of all pairwise distances is.
     """
-    if not (loop.outer and loop.reduced):
+    if not (loop.outer and loop.reduced) or loop.chunk_axes():
         return False
     swept = [(a, weight) for a, weight in weighted_accesses(loop) if not sizes.symbols_of(a).isdisjoint(loop.reduced)]
     across, along = (

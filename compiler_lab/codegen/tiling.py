@@ -22,6 +22,7 @@ class Side:
     name: str
     axes: tuple[Atom, ...]
     block: int
+    chunk: int = 0  # If not zero, a program takes this many rows, a block at a time.
 
     @property
     def size(self) -> Size:
@@ -29,11 +30,11 @@ class Side:
 
     @property
     def tiles(self) -> Size:
-        return ceil_divide(self.size, self.block)
+        return ceil_divide(self.size, self.chunk or self.block)
 
     @property
     def ragged(self) -> bool:
-        return self.size % self.block != 0
+        return (self.chunk or self.size) % self.block != 0
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,20 @@ class Tiling:
         return [tiling for tiling in found if tiling._is_sensible()]
 
     def _is_sensible(self) -> bool:
-        fits = all(1 <= side.block <= _power_of_two(hint(side.size)) for side in self.sides)
+        fits = all(1 <= side.block <= _power_of_two(side.chunk or hint(side.size)) for side in self.sides)
+        if self.outer[0].chunk and self.sides[-1].tiles != 1:
+            return False
         return fits and 1 <= self.warps <= 32 and 32 * self.warps <= self.elements <= min(4096 * self.warps, 1 << 15)
 
 
 def choose_tiling(loop: Loop, target: Target) -> Tiling:
     outer, rows = tuple(loop.outer), hint(volume(loop.outer))
+    if within := loop.chunk_axes():
+        chunk, width = hint(volume(within)), _power_of_two(hint(volume(loop.reduced)))
+        block = min(max(2048 // width, 1), _power_of_two(chunk))
+        return Tiling(
+            (Side("x", outer, block, chunk),), Side("r", tuple(loop.reduced), width), _warps(block * width, 8)
+        )
     if loop.reduced:
         block, length, warps = (_column_tile if reduces_columns(loop) else _row_tile)(loop, target)
         return Tiling((Side("x", outer, block),), Side("r", tuple(loop.reduced), length), warps)

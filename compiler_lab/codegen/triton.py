@@ -1,7 +1,7 @@
 """The loop IR as Triton. One program works on one tile, and each scalar becomes a block of values.
 
 A row that fits in one tile stays in registers, so it is read once however many reductions follow.
-A longer one is swept by a loop for each phase.
+A longer one is swept by a loop for each phase. A kernel that also sums columns loops over a chunk of rows.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from compiler_lab.fuse.inline import COMBINE, identity
 from compiler_lab.ir import sizes
 from compiler_lab.ir.graph import Node
 from compiler_lab.ir.listing import Line
-from compiler_lab.ir.loops import Buffer, Loop, Scalar, Store, axis, extent, unflatten
+from compiler_lab.ir.loops import COLUMNS, Buffer, Loop, Scalar, Store, axis, extent, unflatten
 from compiler_lab.ir.sizes import Atom, Expr, Size
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import random
@@ -80,6 +80,8 @@ class _Printer(Writer):
             self._counters()
             if tiling.reduced and tiling.reduced.tiles != 1:
                 self._sweeps(tiling.reduced)
+            elif tiling.outer[0].chunk:
+                self._chunk(*tiling.sides)
             else:
                 self.define(loop.scalars)
                 self._stores(loop.stores)
@@ -93,7 +95,9 @@ class _Printer(Writer):
         for size in self.size_names if not self.wide else ():
             self.line(f"{size} = {size}.to(tl.int32)")
         program = "tl.program_id(0)" + (".to(tl.int64)" if self.wide else "")
-        if len(tiling.outer) == 1:
+        if tiling.outer[0].chunk:
+            self.line(f"program = {program}")
+        elif len(tiling.outer) == 1:
             self._counter(tiling.outer[0], f"{program} * X_BLOCK + ")
         else:
             across = tiling.outer[1]
@@ -111,10 +115,10 @@ class _Printer(Writer):
         shape = "" if len(sides) == 1 else "[:, None]" if side is sides[0] else "[None, :]"
         self.line(f"{name} = {start}tl.arange(0, {_block(side)}){shape}{'.to(tl.int64)' if self.wide else ''}")
         if side.ragged:
-            self.line(f"{self.masks[side]} = {name} < {self.index(side.size)}")
-        used = {
-            atom for item in self.loop.indexed() for atom in sizes.atoms_in(sizes.substitute(item.index, self.axes))
-        }
+            end = f"(program + 1) * {side.chunk}" if side.chunk else self.index(side.size)
+            self.line(f"{self.masks[side]} = {name} < {end}")
+        indexed = (item for item in self.loop.indexed() if not (isinstance(item, Store) and item.combine == COLUMNS))
+        used = {atom for item in indexed for atom in sizes.atoms_in(self._flat(item.index))}
         for old in side.axes if len(side.axes) > 1 else ():
             value = self.axes[old]
             if isinstance(value, Expr) and value.atom in used:
@@ -198,6 +202,30 @@ class _Printer(Writer):
             self._stores(phase.stores)
         for scalar, name in partials.items():
             self.texts[scalar] = Text(self.assign(scalar, Text(self._collapse(scalar.detail, name)), (scalar.node,)))
+
+    def _chunk(self, rows: Side, row: Side) -> None:
+        summed = [store for store in self.loop.stores if store.combine == COLUMNS]
+        sums = {store: self.names.fresh("column_sums") for store in summed}
+        self.define([x for x in self.loop.scalars if rows not in self.spans[x]])
+        for store, name in sums.items():
+            self.line(f"{name} = tl.zeros([X_BLOCK, R_BLOCK], {type_name(store.value.dtype)})", store.node)
+        with self.block(f"for start in range(0, {rows.chunk}, X_BLOCK):"):
+            self._counter(rows, f"program * {rows.chunk} + start + ")
+            # Few programs run at once, so all loads are under way before a reduction makes the warps wait.
+            body = [x for x in self.loop.scalars if rows in self.spans[x]]
+            self.define(sorted(body, key=lambda x: x.kind != "load" or bool(x.uses)))
+            for store, name in sums.items():
+                term = self._typed(store.value)
+                code = f"tl.where({self.masks[rows]}, {term.code}, 0)" if rows.ragged else term.code
+                self.line(f"{name} += {code}", store.node, *term.nodes)
+            self._stores([store for store in self.loop.stores if store not in sums])
+        program = axis("_program", rows.tiles)
+        self.atoms[program] = "program"
+        for store, name in sums.items():
+            address = sizes.substitute(self._flat(store.index), {self.counters[rows]: program.expr * rows.chunk})
+            assert store.buffer is not None
+            pointer, mask = self.pointers[store.buffer], f", {self.masks[row]}" if row.ragged else ""
+            self.line(f"tl.store({pointer} + {self.index_sum(address)}, tl.sum({name}, 0)[None, :]{mask})", store.node)
 
     # Statements and expressions.
 

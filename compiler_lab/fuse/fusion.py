@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from compiler_lab.fuse import axes
+from compiler_lab.fuse import axes, crosswise
 from compiler_lab.fuse.decisions import Decision
 from compiler_lab.fuse.order import Dependences
 from compiler_lab.fuse.steps import Group, Step
@@ -28,7 +28,8 @@ _FURTHEST_SIBLING = 32  # In steps. Pulling a large nest further forward keeps i
 _MOST_SIBLINGS_TRIED = 8
 
 
-def fuse_nests(steps: list[Step], target_of: Callable[[Any], Target], log: list[Decision]) -> list[Step]:
+def fuse_nests(steps: list[Step], target_of: Callable[[Any], Target], turns: bool, log: list[Decision]) -> list[Step]:
+    """With `turns`, a sum down columns may join a reduction along rows."""
     order = Dependences(steps)
     refusals: dict[frozenset[Step], Decision] = {}
 
@@ -38,7 +39,7 @@ def fuse_nests(steps: list[Step], target_of: Callable[[Any], Target], log: list[
             first, second = sorted(map(order.owner, offer))
             pair = frozenset((order.steps[first], order.steps[second]))
             if first != second and pair not in refusals:
-                merged, decision = _try(order, first, second)
+                merged, decision = _try(order, first, second, target_of if turns else None)
                 if merged:
                     order.merge(first, second, merged)
                     log.append(decision)
@@ -83,16 +84,28 @@ def _tiny_and_alike(order: Dependences, target_of: Callable[[Any], Target]) -> l
     return [pair for positions in alike.values() for pair in pairwise(positions)]
 
 
-def _try(order: Dependences, first: int, second: int) -> tuple[Group | None, Decision]:
+def _try(
+    order: Dependences, first: int, second: int, target_of: Callable[[Any], Target] | None
+) -> tuple[Group | None, Decision]:
     a, b = order.steps[first], order.steps[second]
     assert isinstance(a, Group) and isinstance(b, Group)
     nodes = (a.members[-1].node.id, b.members[-1].node.id)
     between = order.between(first, second) or order.between(second, first)
     outcome = f"{name_of(between)} has to run between them" if between else merge(a, b)
+    rule = "fusion"
+    if isinstance(outcome, str) and not between and target_of and (other := _crosswise(a, b, target_of(a.device))):
+        outcome, rule = other, crosswise.RULE
     if isinstance(outcome, str):
         return None, Decision("not fused", "fusion", nodes, f"{name_of(a)} and {name_of(b)} stay apart: {outcome}.")
     merged, reason, saved = outcome
-    return merged, Decision("fused", "fusion", nodes, f"{name_of(b)} joins {name_of(a)}: {reason}.", saved)
+    return merged, Decision("fused", rule, nodes, f"{name_of(b)} joins {name_of(a)}: {reason}.", saved)
+
+
+def _crosswise(a: Group, b: Group, target: Target) -> tuple[Group, str, int] | None:
+    for rows, columns in ((a, b), (b, a)):
+        if (turned := crosswise.turned(columns, rows, target)) and not isinstance(outcome := merge(rows, turned), str):
+            return outcome
+    return None
 
 
 def name_of(step: Step) -> str:
@@ -125,6 +138,8 @@ def merge(a: Group, b: Group) -> tuple[Group, str, int] | str:
         buffer: a.elements.get(buffer, set()) | b.elements.get(buffer, set()) for buffer in a.elements | b.elements
     }
     merged = replace(a, members=a.members + b.members, elements=elements, nodes=a.nodes | b.nodes)
+    if len(crosswise.chunk_axes(merged)) > 1:
+        return "they sum their columns over different chunks of rows"
     saved = sum(buffer.type.bytes for buffer in passed + shared)
     if passed:
         return merged, f"{_names(passed)} is used where it is made, which saves reading {bytes_text(saved)}", saved
@@ -142,6 +157,8 @@ def _forbidden(a: Group, b: Group) -> str | None:
         return "a scatter writes to places that depend on data, so it runs alone"
     if any(member.role == "part" and member.buffer in b.elements for member in a.members):
         return "a concat of many parts is written by several kernels"
+    if any(member.role == "columns" and member.buffer in b.elements for member in a.members):
+        return "a sum down columns is not complete until the last row of its chunk"
     if len(a.members) + len(b.members) > _MOST_MEMBERS or len({*a.elements, *b.elements}) > _MOST_BUFFERS:
         return f"a kernel computes at most {_MOST_MEMBERS} stored values, from at most {_MOST_BUFFERS} buffers"
     return None

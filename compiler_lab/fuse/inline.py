@@ -17,7 +17,7 @@ import torch
 
 from compiler_lab.ir import sizes
 from compiler_lab.ir.graph import Node, Unsupported
-from compiler_lab.ir.loops import Buffer, Kind, Scalar, Store, axis, dot, row_major, unflatten
+from compiler_lab.ir.loops import COLUMNS, Buffer, Kind, Scalar, Store, axis, dot, row_major, unflatten
 from compiler_lab.ir.sizes import Atom, Expr, Size, surely_nonnegative
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
@@ -33,11 +33,11 @@ class Member:
     """One thing that a kernel does at each point of its loops.
 
     "compute" and "copy" fill a buffer with a node's value; the first computes the node itself, and the
-    second reads it like any operand. "part" fills a stretch of a `concat`. `index` is where the node is
-    taken, or its operand for a reduction, and `at` is where the result goes.
+    second reads it like any operand. "part" fills a stretch of a `concat`, and "columns" is a sum over outer
+    axes. `index` is where the node is taken, or its operand for a reduction, and `at` is where the result goes.
     """
 
-    role: Literal["compute", "copy", "part", "scatter", "check"]
+    role: Literal["compute", "copy", "part", "columns", "scatter", "check"]
     node: Any
     index: Index
     buffer: Buffer | None
@@ -113,6 +113,9 @@ class Inliner:
             address = buffer.address(self._coordinates(node, coordinates, buffer.type.shape, member.index, None))
             value = self.value(values, member.index)
             store = Store(buffer, address, value, node, self._positions_in(address), combine)
+        elif member.role == "columns":
+            assert buffer is not None
+            store = Store(buffer, buffer.address(member.at), self.value(node.args[0], member.index), node, (), COLUMNS)
         else:
             assert buffer is not None
             value = (self._compute if member.role == "compute" else self.value)(node, member.index, None)

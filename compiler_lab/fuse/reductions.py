@@ -107,6 +107,10 @@ def _one_pass(x: Value, dims: Sequence[int]) -> Value:
     return e.maximum(squares - total * total / count(x, dims), 0)
 
 
+def is_split(target: Target, x: Value, dims: Sequence[int]) -> bool:
+    return _choose_chunks(target, x, dims) is not None
+
+
 def _choose_chunks(target: Target, x: Value, dims: Sequence[int]) -> _Chunks | None:
     length = hint(count(x, dims))
     rows = hint(x.type.numel) // max(length, 1)

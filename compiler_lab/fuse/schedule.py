@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Any
 
-from compiler_lab.fuse import layout
+from compiler_lab.fuse import crosswise, layout
 from compiler_lab.fuse.decisions import Decision
 from compiler_lab.fuse.fusion import fuse_nests
 from compiler_lab.fuse.nests import make_nests
@@ -15,7 +15,7 @@ from compiler_lab.ir.graph import Graph
 from compiler_lab.ir.target import Target
 from compiler_lab.ir.verify import VerifierError
 
-RULES = ("fusion", "channels-last")
+RULES = ("fusion", "channels-last", crosswise.RULE)
 
 
 def fuse(graph: Graph, target_of: Callable[[Any], Target], off: Collection[str], log: list[Decision]) -> Schedule:
@@ -26,7 +26,7 @@ def fuse(graph: Graph, target_of: Callable[[Any], Target], off: Collection[str],
         log.append(Decision("rewritten", "channels-last", ids, reason))
     schedule = make_nests(graph, choose_stored(graph, target_of, "fusion" not in off, log), turned)
     if "fusion" not in off:
-        schedule.steps = fuse_nests(schedule.steps, target_of, log)
+        schedule.steps = fuse_nests(schedule.steps, target_of, crosswise.RULE not in off, log)
 
     needed = schedule.kept_to_the_end() | {buffer for step in schedule.steps for buffer in step.reads}
     for step in schedule.steps:

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from compiler_lab.fuse import convolutions, layout, products, reductions
+from compiler_lab.fuse import convolutions, crosswise, layout, products, reductions
 from compiler_lab.fuse.decisions import Decision
 from compiler_lab.ir import boundary
 from compiler_lab.ir.graph import Graph, Node, map_arguments
@@ -83,7 +84,8 @@ def simplify(prims: Graph, target_of: TargetOf, off: Collection[str], decisions:
     rules: dict[Any, list[Rule]] = {}
     if "channels-last" in off or not layout.convolutions_to_turn(prims):
         off = {*off, convolutions.RULE}
-    for rule in RULES:
+    in_chunks = partial(crosswise.in_chunks, crosswise.reduced_rows(prims))
+    for rule in (Rule(crosswise.RULE, (s.reduce,), in_chunks, crosswise.CHUNKED), *RULES):
         for op in rule.ops if rule.name not in off else ():
             rules.setdefault(op, []).append(rule)
 

@@ -32,6 +32,8 @@ from compiler_lab.ir.sizes import Atom, Size, hint
 Role = Literal["input", "constant", "scratch", "escaping", "saved", "library"]
 Kind = Literal["constant", "index", "test", "position", "load", "apply", "cast", "round", "reduce", "scan"]
 
+COLUMNS = "columns"  # A store of the sum over the outer axes that its address lacks. They run through a chunk of rows.
+
 
 @dataclass(eq=False, repr=False)
 class Buffer:
@@ -78,7 +80,7 @@ class Store:
     value: Scalar
     node: Node
     positions: tuple[Scalar, ...] = ()  # Those that `index` uses. With any, two points may hit one address.
-    combine: str = ""  # "sum", "max" or "min" with what is there. Empty to overwrite it.
+    combine: str = ""  # "sum", "max" or "min" with what is there, or `COLUMNS`. Empty to overwrite it.
 
     @property
     def uses(self) -> tuple[Scalar, ...]:
@@ -100,6 +102,11 @@ class Loop:
 
     def buffers(self) -> list[Buffer]:
         return list(dict.fromkeys(buffer for buffer, _ in self.accesses()))
+
+    def chunk_axes(self) -> list[Atom]:
+        """Those that its `COLUMNS` stores sum over. They come last among the outer ones."""
+        address = next((store.index for store in self.stores if store.combine == COLUMNS), None)
+        return [] if address is None else [x for x in self.outer if x not in sizes.symbols_of(address)]
 
     def indexed(self) -> list[Scalar | Store]:
         return [*self.scalars, *self.stores]

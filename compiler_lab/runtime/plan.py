@@ -258,6 +258,6 @@ def _can_overwrite(loop: Loop, old: Buffer, new: Buffer) -> bool:
         return False
     stores = [store for store in loop.stores if store.buffer is new]
     loads = {scalar.index for scalar in loop.scalars if scalar.kind == "load" and scalar.detail is old}
-    if len(stores) != 1 or not loads <= {stores[0].index} or new.type.reach != new.type.numel:
+    if len(stores) != 1 or stores[0].combine or not loads <= {stores[0].index} or new.type.reach != new.type.numel:
         return False
     return not loop.reduced or not loads or stores[0] in Phases(loop).phases[-1].stores
