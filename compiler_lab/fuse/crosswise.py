@@ -46,8 +46,8 @@ def in_chunks(
     if not reductions.is_split(target, x, dims):
         return None
     height = hint(x.type.numel) // hint(x.shape[across])
-    wanted = min(max(height // (4 * target.processors), 2 * _FEWEST_ROWS), _MOST_ROWS, height // target.processors)
-    for piece in range(wanted, _FEWEST_ROWS - 1, -1):
+    share = height // target.processors  # Four chunks for each processor are best, and one is the least.
+    for piece in sorted(range(_FEWEST_ROWS, min(share, _MOST_ROWS) + 1), key=lambda piece: abs(piece - share / 4)):
         for dim in reversed(dims):
             if isinstance(size := x.shape[dim], int) and size % piece == 0:
                 pieces = s.reshape_to(x, (*x.shape[:dim], size // piece, piece, *x.shape[dim + 1 :]))
