@@ -90,6 +90,7 @@ def _run_meta_kernel(
         if offset == 0:
             return torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")
         extent = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        extent = torch.sym_max(extent, 0)  # The sum may be anything for a tensor with no elements.
         return torch.empty(extent, dtype=value.dtype, device="meta").as_strided(shape, strides, offset)
 
     def from_meta(value: Any) -> Any:

@@ -57,7 +57,8 @@ class Program:
             x, dtype = x / 4, torch.float64 if precise else dtype
         x = (x > 0 if dtype == torch.bool else x).to(self.device, dtype)[1::gap]
         x = x.view([shape[dim] for dim in order]).permute([order.index(dim) for dim in range(len(shape))])
-        return x.requires_grad_(self.differentiated and dtype.is_floating_point)
+        # Eager loses the gradient of a leaf that is a view, once that is written to.
+        return x.detach().requires_grad_(self.differentiated and dtype.is_floating_point)
 
     def variables(self, sizes, precise=False):
         names = ["a", "b", "c", *(line.split()[0] for line in self.lines if line.split()[0].isalnum())]

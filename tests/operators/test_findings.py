@@ -16,9 +16,15 @@ def length_alone(x):
     return x * x.long().unique().numel(), x + x.nonzero().shape[0]
 
 
-@pytest.mark.parametrize("program", [scan_of_one_element, length_alone])
-def test_it_matches_eager(program):
-    fast, x = lab.compile(program), torch.arange(40.0)
+def empty_view_with_an_offset(x):
+    empty = x.view(2, 20)[2::3, 1]
+    return empty.scatter_reduce(0, empty.long(), empty, "amax"), x + 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("program", [scan_of_one_element, length_alone, empty_view_with_an_offset])
+def test_it_matches_eager(program, dynamic):
+    fast, x = lab.compile(program, dynamic=dynamic), torch.arange(40.0)
     torch.testing.assert_close(fast(x), program(x))
     assert outcome_of(fast)[0] in ("generated", "library", "fallback")
 
