@@ -59,8 +59,8 @@ def _reshape(x: Tensor, shape: Sequence[Any]) -> Any:
         while new >= 0 and (taken != in_run or shape[new] == 1):
             strides[new] = taken * step
             taken, new = taken * shape[new], new - 1
-        if taken != in_run:
-            return NotImplemented
+        if taken != in_run:  # With symbolic sizes, the meta kernel would let this pass.
+            raise RuntimeError("view size is not compatible with input tensor's size and stride")
         if old:
             step, in_run, taken = x.stride(old - 1), 1, 1
     return _view(x, shape, strides)

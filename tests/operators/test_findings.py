@@ -17,7 +17,7 @@ def length_alone(x):
 
 
 def empty_view_with_an_offset(x):
-    empty = x.view(2, 20)[2::3, 1]
+    empty = x.view(2, -1)[2:4:3, 1]
     return empty.scatter_reduce(0, empty.long(), empty, "amax"), x + 1
 
 
@@ -27,6 +27,14 @@ def test_it_matches_eager(program, dynamic):
     fast, x = lab.compile(program, dynamic=dynamic), torch.arange(40.0)
     torch.testing.assert_close(fast(x), program(x))
     assert outcome_of(fast)[0] in ("generated", "library", "fallback")
+
+
+def test_a_view_that_strides_cannot_describe_raises_at_symbolic_sizes():
+    fast = lab.compile(lambda x: x.mT.unsqueeze(-2).view(-1) + 1, dynamic=True)
+    assert fast(torch.ones(2, 12).mT).tolist() == [2] * 24
+    assert outcome_of(fast)[0] == "generated"
+    with pytest.raises(RuntimeError, match="view size is not compatible"):
+        fast(torch.ones(12, 2))
 
 
 def test_an_unused_empty_output_gives_no_gradient():
