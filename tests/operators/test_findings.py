@@ -37,6 +37,14 @@ def test_a_view_that_strides_cannot_describe_raises_at_symbolic_sizes():
         fast(torch.ones(12, 2))
 
 
+def test_padding_that_trims_more_than_there_is_raises_at_symbolic_sizes():
+    fast = lab.compile(lambda x: torch.nn.functional.pad(x, (4, -5), value=2), dynamic=True)
+    assert fast(torch.ones(6)).tolist() == [2, 2, 2, 2, 1]
+    assert outcome_of(fast)[0] == "generated"
+    with pytest.raises(RuntimeError):
+        fast(torch.ones(4))
+
+
 def test_an_unused_empty_output_gives_no_gradient():
     x, empty = torch.ones(3, requires_grad=True), torch.ones(0, requires_grad=True)
     fast = lab.compile(lambda x, empty: (x * 2, empty * 2))

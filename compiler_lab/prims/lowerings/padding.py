@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from compiler_lab.ir.graph import TensorType
-from compiler_lab.ir.sizes import Size, hint
+from compiler_lab.ir.sizes import Size
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value, current
@@ -27,7 +27,7 @@ def constant_pad(out: TensorType, x: Value, pad: Sequence[Size], value: Any = 0)
     env = current().graph.env
     for dim, before, after in _amounts(x, pad):
         trimmed = sum(-amount for amount in (before, after) if env.wrap(amount) < 0)  # Guards each one's sign.
-        if hint(trimmed) > hint(x.shape[dim]):
+        if trimmed and env.wrap(trimmed - x.shape[dim]) > 0:
             raise NoLowering
         x = padded(x, dim, before, after, value)
     return x
