@@ -151,7 +151,9 @@ class _Nests:
 
     def _copy(self, node: Any, want: Want) -> Buffer:
         buffer = self._scratch(node, want)
-        distinct = [1 if stride == 0 else size for size, stride in zip(node.shape, buffer.strides, strict=True)]
+        distinct = [
+            size if step != 0 else sizes.minimum(size, 1) for size, step in zip(node.shape, buffer.strides, strict=True)
+        ]
         index, outer, _ = _axes_over(distinct)
         self._nest(Member("copy", node, index, buffer, index), outer, [], want)
         return buffer

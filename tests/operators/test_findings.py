@@ -45,6 +45,13 @@ def test_padding_that_trims_more_than_there_is_raises_at_symbolic_sizes():
         fast(torch.ones(4))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_nothing_is_written_to_an_empty_result_with_a_stride_of_zero(dynamic):
+    fast = lab.compile(lambda x: (torch.empty_strided((len(x) - 3,), (0,)).fill_(2), x + 1), dynamic=dynamic)
+    assert fast(torch.ones(3))[0].tolist() == []
+    assert outcome_of(fast)[0] == "generated"
+
+
 def test_an_unused_empty_output_gives_no_gradient():
     x, empty = torch.ones(3, requires_grad=True), torch.ones(0, requires_grad=True)
     fast = lab.compile(lambda x, empty: (x * 2, empty * 2))
