@@ -15,6 +15,7 @@ from compiler_lab import progress
 from compiler_lab.autograd.partition import Partition, specialise
 from compiler_lab.compiled import Backward, CompiledGraph
 from compiler_lab.fuse.decisions import Decision
+from compiler_lab.fuse.steps import Schedule
 from compiler_lab.ir.boundary import WRITE_BACK
 from compiler_lab.ir.evaluate import evaluate
 from compiler_lab.ir.graph import Graph, TensorType, Unsupported
@@ -52,6 +53,7 @@ class _Driver:
         inputs = (node for node in module.graph.nodes if node.op == "placeholder")
         self.job.weights = {n: node.meta["frozen"] for n, node in enumerate(inputs) if "frozen" in node.meta}
         self.compiled = CompiledGraph(module.forward, decisions=self.job.decisions, notes=self.job.notes)
+        self.records = False
 
     def report(self, error: Exception, outcome: str) -> None:
         """Put on record, once, that something ran more slowly than it might have."""
@@ -67,32 +69,46 @@ class _Driver:
         compiled = self.compiled
         result = run_passes(self.passes - _FOR_EACH_GRAPH, self.module, self.job, compiled.stages)
         graph = result.forward if isinstance(result, Partition) else result
+        self.job.is_recorded = partial(self._is_recorded, result)
         compiled.executable = self._build(graph)
         run = compiled.executable.run if compiled.executable else partial(evaluate, graph)
         written = [graph.inputs.index(node.args[0]) for node in graph.nodes if node.op is WRITE_BACK]
-        if self._should_record(result):
+        if self.records if compiled.executable else self._should_record(result, None):
             lent = result.joint.outputs if isinstance(result, Partition) else None
-            run = Recorder(run, graph, written, compiled.notes, lent)
+            run = Recorder(
+                run,
+                graph,
+                written,
+                compiled.notes,
+                lent,
+                halves=compiled.executable.halves if compiled.executable else None,
+            )
         if isinstance(result, Partition):
             run, written = self._training(result, run), [*written, *result.joint.updates]
         if compiled.executable:
             compiled.executable.whole, compiled.executable.written = run, written
         return unless_overlapping(run, self.module.forward, written, compiled.notes)
 
-    def _should_record(self, result: Graph | Partition) -> bool:
+    def _is_recorded(self, result: Graph | Partition, schedule: Schedule) -> bool:
+        """A backward is recorded if its forward is, unless it runs in stages."""
+        if schedule.graph.phase == "forward":
+            self.records = self._should_record(result, schedule)
+        return self.records and len(self.job.stages) <= 1
+
+    def _should_record(self, result: Graph | Partition, schedule: Schedule | None) -> bool:
         """Whether to run it as a CUDA graph. Either way, the reason goes on record."""
-        options, executable = self.job.options, self.compiled.executable
+        options = self.job.options
         graphs = [result.forward, result.backward] if isinstance(result, Partition) else [result]
         asked = options.mode in ("reduce-overhead", "max-autotune") or options.backend == "cudagraphs"
         allowed = cuda_graphs.RULE not in options.off and options.mode != "max-autotune-no-cudagraphs"
         on_gpu = any(isinstance(x.type, TensorType) and x.type.device.type == "cuda" for x in graphs[0].nodes)
-        if not (allowed and on_gpu and (asked or executable)):
+        if not (allowed and on_gpu and (asked or schedule)):
             return False
         pays, reason = False, next(filter(None, map(cuda_graphs.obstacle, graphs)), None)
-        if reason is None and (asked or not executable):
+        if reason is None and asked:
             pays, reason = True, "that was asked for"
-        elif reason is None and executable:
-            pays, reason = cuda_graphs.weigh(executable.plan.schedule)
+        elif reason is None and schedule:
+            pays, reason = cuda_graphs.weigh(schedule)
         verdict = f"It runs as a CUDA graph: {reason}." if pays else f"It is not a CUDA graph: {reason}."
         self.compiled.decisions.append(Decision("rewritten" if pays else "not fused", cuda_graphs.RULE, (), verdict))
         return pays
@@ -154,7 +170,7 @@ class _Driver:
             return CompiledBackward(partial(_evaluate_in_stages, graph, self.job.stages), graph, used)
         tangents = [position for position, is_present in zip(parts.joint.tracked, present, strict=True) if is_present]
         compiled.backward = Backward(executable, slice(parts.joint.outputs, None), tangents)
-        return CompiledBackward(executable.run, graph, used)
+        return CompiledBackward(executable.run, graph, used, executable.halves)
 
 
 def _evaluate_in_stages(graph: Graph, stages: list[list[int]], inputs: list[Any]) -> Iterator[list[Any]]:

@@ -40,6 +40,7 @@ class Job:
     joint: Joint | None = None  # Set by the first pass, if anything needs a gradient.
     stages: list[list[int]] = field(default_factory=list)  # In which a backward hands over its gradients.
     may_guard: bool = True  # No longer, once capture has collected the guards.
+    is_recorded: Callable[[Schedule], bool] = lambda schedule: False  # As a CUDA graph.
 
     def target_of(self, device: torch.device) -> Target:
         return Target.of(device)
@@ -140,7 +141,7 @@ PASSES = (
     Pass(
         "fuse",
         "Fusion groups",
-        lambda graph, job: schedule.fuse(graph, job.target_of, job.options.off, job.decisions),
+        lambda graph, job: schedule.fuse(graph, job.target_of, job.options.off, job.decisions, job.is_recorded),
         schedule.verify_schedule,
         "Prims that can share a loop form a group, which becomes one kernel. Only what is stored touches memory.",
     ),
@@ -155,7 +156,7 @@ PASSES = (
 
 RULES = (
     *schedule.RULES,
-    *dict.fromkeys(rule.name for rule in simplify.RULES if rule.optional),
+    *dict.fromkeys(rule.name for rule in (*simplify.FIRST_RULES, *simplify.RULES) if rule.optional),
     *plan.RULES,
     *trace.RULES,
     tuning.RULE,

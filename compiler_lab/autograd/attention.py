@@ -25,16 +25,20 @@ _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _MOST_ELEMENTS = 1 << 27
 
 
+def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `scaled_dot_product_attention`. Those after these six can only be given by name."""
+    return dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+
+
 class MaskSimplifier:
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
         self._kind = cache(self._classify)
 
-    def simplified(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], str] | None:
+    def simplified(self, named: dict[str, Any]) -> tuple[dict[str, Any], str] | None:
         """The arguments of `scaled_dot_product_attention` without their mask, and why that is the same."""
-        named = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
         mask = named.get("attn_mask")
-        if not isinstance(mask, Tensor) or mask.ndim < 2 or named.get("is_causal") or len(args) > len(_PARAMETERS):
+        if not isinstance(mask, Tensor) or mask.ndim < 2 or named.get("is_causal"):
             return None
         kind = self._kind(self.tracer.value_of(mask))
         if kind == "open":

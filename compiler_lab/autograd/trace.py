@@ -5,13 +5,13 @@ y = torch.nn.functional.linear(x, w).relu_()   ->   t = aten.t(w); mm = aten.mm(
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import fx
 
-from compiler_lab.autograd import attention, written_attention
+from compiler_lab.autograd import attention, grouped_attention, written_attention
 from compiler_lab.autograd.attention import MaskSimplifier
 from compiler_lab.autograd.joint import Differentiator, Joint
 from compiler_lab.autograd.modes import Modes, without_saved_tensor_hooks
@@ -26,7 +26,7 @@ from compiler_lab.proxy.tensor import tensors_in
 
 Fired = dict[tuple[fx.Node, str], str]  # By a node and a rule: the reason.
 
-RULES = (attention.RULE, written_attention.RULE)
+RULES = (attention.RULE, grouped_attention.RULE, written_attention.RULE)
 
 
 def trace(
@@ -74,10 +74,12 @@ def _trace_once(
                 continue
             tracer.to_find = list(node.meta.get("finds", ()))
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-            is_attention = node.target is torch.nn.functional.scaled_dot_product_attention
-            if attention.RULE in rules and is_attention and (found := simplifier.simplified(args, kwargs)):
-                args, kwargs = (), found[0]
-                fired[node, attention.RULE] = found[1]
+            if node.target is torch.nn.functional.scaled_dot_product_attention:
+                args, kwargs = (), attention.by_name(args, kwargs)
+                if attention.RULE in rules and (found := simplifier.simplified(kwargs)):
+                    kwargs, fired[node, attention.RULE] = found
+                if grouped_attention.RULE in rules and (named := _ungroup(tracer, node, kwargs, values, writes_before)):
+                    kwargs, fired[node, grouped_attention.RULE] = named, grouped_attention.REASON
             writes_before[node] = len(tracer.writes)
             values[node] = _run(tracer, node, args, kwargs)
             written = written_attention.find(node) if written_attention.RULE in rules else None
@@ -94,11 +96,31 @@ def _trace_once(
 
 def _attend(tracer: Tracer, written: Written, values: dict[fx.Node, Any], last: fx.Node, writes_before: int) -> Any:
     """The steps that were written out have been traced already. Nothing will use them, so they are dropped later."""
-    memories = [place_of(x).memory for x in map(values.get, written.read_early) if isinstance(x, Proxy)]
-    if any(memory in memories for memory in tracer.writes[writes_before:]):
+    if _any_written(tracer, map(values.get, written.read_early), writes_before):
         return None
     with tracer:
         return written_attention.attend(written, lambda arg: values.get(arg, arg), values[last])
+
+
+def _ungroup(
+    tracer: Tracer, node: fx.Node, named: dict[str, Any], values: dict[fx.Node, Any], writes_before: dict[fx.Node, int]
+) -> dict[str, Any] | None:
+    copies = [attention.by_name(node.args, node.kwargs)[name] for name in ("key", "value")]
+    sources = list(map(grouped_attention.repeated, copies))
+    pairs = zip(sources, copies, strict=True)
+    if None in sources:
+        return None
+    if _any_written(tracer, map(values.get, (*sources, *copies)), min(writes_before[x] for x in copies)):
+        return None
+    if any(values[source].requires_grad != values[copy].requires_grad for source, copy in pairs):
+        return None  # The grad mode has changed on the way.
+    with tracer:
+        return grouped_attention.ungrouped(named, sources, values.__getitem__)
+
+
+def _any_written(tracer: Tracer, tensors: Iterable[Any], since: int) -> bool:
+    memories = [place_of(x).memory for x in tensors if isinstance(x, Proxy)]
+    return any(memory in memories for memory in tracer.writes[since:])
 
 
 def _add_input(tracer: Tracer, node: fx.Node) -> Any:

@@ -152,7 +152,10 @@ class Tracer(ProxyMode):
             self._place(tensor, value)
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], type_: Any) -> Node:
-        is_on_gpu = isinstance(type_, TensorType) and type_.device.type == "cuda" and op is not aten._to_copy.default
+        is_on_gpu = isinstance(type_, TensorType) and type_.device.type == "cuda"
+        if op is aten._to_copy.default and is_on_gpu and args[0].is_cpu and args[0].ndim == 0:
+            sent = self._on_device(self.value_of(args[0]), type_.device)
+            return self.emit(op, (sent,), {"dtype": type_.dtype}, type_)
 
         def operand(value: Any) -> Any:
             node = self.value_of(value)

@@ -96,7 +96,7 @@ def _name(loop: Loop) -> str:
         elif scalar.kind == "position":
             words.append((True, scalar.node.op.name))
         elif scalar.kind == "apply":
-            words.append((scalar.detail.cost >= HEAVY, scalar.detail.name))
+            words.append((scalar.detail.cost >= HEAVY, scalar.detail.name.removeprefix("quick_")))
     words += [(True, "check") for store in loop.stores if store.buffer is None]
     distinct = list(dict.fromkeys(word for _, word in words))
     telling = {word for tells, word in words if tells}

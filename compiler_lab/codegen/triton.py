@@ -21,7 +21,7 @@ from compiler_lab.ir.listing import Line
 from compiler_lab.ir.loops import COLUMNS, Buffer, Loop, Scalar, Store, axis, extent, unflatten
 from compiler_lab.ir.sizes import Atom, Expr, Size
 from compiler_lab.prims import elementwise as e
-from compiler_lab.prims import random
+from compiler_lab.prims import quick, random
 from compiler_lab.prims.spelling import Infix, choose
 
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
@@ -30,6 +30,7 @@ HELPERS = {
     "minimum": "@triton.jit\ndef minimum(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "multiply": "@triton.jit\ndef multiply(a, b):\n    return a * b",
     "philox": random.TRITON,
+    **quick.TRITON,
     "floor_mod": "@triton.jit\ndef floor_mod(a, b):\n    return (a % b + b) % b",
     "floor_div": "@triton.jit\ndef floor_div(a, b):\n    return (a - floor_mod(a, b)) // b",
 }
@@ -177,14 +178,14 @@ class _Printer(Writer):
         return spelled(choose(COMBINE[scalar.detail].triton, scalar.dtype), [Text(a), Text(b)]).code
 
     def _sweeps(self, side: Side) -> None:
-        phases = Phases(self.loop)
+        phases = Phases(self.loop, online=True)
         for phase in phases.phases:
             self.define(phase.before)
             if phase.reductions or phase.stores:
-                self._sweep(side, phase, phases.sweep(phase))
+                self._sweep(side, phase, phases.sweep(phase), phases.online)
         self._stores(phases.row_stores)
 
-    def _sweep(self, side: Side, phase: Phase, body: list[Scalar]) -> None:
+    def _sweep(self, side: Side, phase: Phase, body: list[Scalar], online: Mapping[Scalar, Scalar]) -> None:
         self.carries = {x: self.names.fresh("carry") for x in body if x.kind == "scan"}
         partials = {x: self.names.fresh(f"{self.variable(x)}_so_far") for x in phase.reductions}
         for scalar, name in (partials | self.carries).items():
@@ -194,14 +195,31 @@ class _Printer(Writer):
         with self.block(f"for start in range(0, {self.index(side.size)}, R_BLOCK):"):
             self._counter(side, "start + ")
             self.define(body)
+            for scalar in (x for x in partials if x in online):
+                self._add_online(scalar, partials[scalar], online[scalar], partials[online[scalar]])
             for scalar, name in partials.items():
-                self.line(f"{name} = {self._combine(scalar, name, self._tile_of(scalar))}", scalar.node)
+                if scalar not in online:
+                    self.line(f"{name} = {self._combine(scalar, name, self._tile_of(scalar))}", scalar.node)
             for scalar, name in self.carries.items():
                 whole = self._collapse(scalar.detail, self._tile_of(scalar))
                 self.line(f"{name} = {self._combine(scalar, name, whole)}", scalar.node)
             self._stores(phase.stores)
         for scalar, name in partials.items():
+            if largest := online.get(scalar):
+                name += f" * {self._exp_like(scalar, f'{partials[largest]} - {self.texts[largest].code}')}"
             self.texts[scalar] = Text(self.assign(scalar, Text(self._collapse(scalar.detail, name)), (scalar.node,)))
+
+    def _add_online(self, total: Scalar, total_so_far: str, largest: Scalar, largest_so_far: str) -> None:
+        """Of the sum so far and the new term, the one with the smaller maximum is rescaled."""
+        value, ratio, nodes = self.names.fresh("value"), self.names.fresh("ratio"), (total.node, total.operands[0].node)
+        self.line(f"{value} = {self._tile_of(largest)}", largest.node)
+        apart = self._exp_like(total, f"-tl.abs({value} - {largest_so_far})")
+        self.line(f'{ratio} = tl.where({value} == float("-inf"), 0.0, {apart})', *nodes)
+        rescaled, added = f"tl.fma({total_so_far}, {ratio}, 1.0)", f"{total_so_far} + {ratio}"
+        self.line(f"{total_so_far} = tl.where({value} > {largest_so_far}, {rescaled}, {added})", *nodes)
+
+    def _exp_like(self, total: Scalar, operand: str) -> str:
+        return spelled(choose(total.operands[0].detail.triton, total.dtype), [Text(operand)]).code
 
     def _chunk(self, rows: Side, row: Side) -> None:
         summed = [store for store in self.loop.stores if store.combine == COLUMNS]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from compiler_lab.ir.graph import TensorType
@@ -15,15 +17,42 @@ from compiler_lab.prims.lowerings.helpers import padded
 
 _ALIGNMENT = 8  # 16-bit elements. Tensor cores' fast kernels need rows that start on 16 bytes.
 _LEAST_SIDE = 384  # Below this, copying the operands costs more than the faster kernel saves.
+_FEWEST_ROWS, _FEWEST_WEIGHTS = 16, 1 << 22  # For a second call to pay.
+
+
+def product_of(op: Extern, *operands: Value) -> Value:
+    a, b = operands[-2:]
+    shape = (a.shape[0], b.shape[1])
+    return current().emit(op, operands, {}, TensorType(shape, a.dtype, a.device, row_major(shape)))
+
+
+def _uses_tensor_cores(target: Target, added: Sequence[Value], b: Value) -> bool:
+    is_narrow = b.dtype in (torch.float16, torch.bfloat16)
+    return target.language == "triton" and is_narrow and all(x.shape == b.shape[1:] for x in added)
+
+
+def split_off(op: Extern, target: Target, *operands: Value) -> Value | None:
+    """A linear layer's last few columns as a product of their own, so that the others are aligned with no copy."""
+    *added, a, b = operands
+    inner, columns = b.shape
+    if not (_uses_tensor_cores(target, added, b) and isinstance(inner, int) and isinstance(columns, int)):
+        return None
+    is_a_weight = b.op is s.permute and b.args[0].type.strides == (inner, 1) and op.operand_strides[-2][1] == 1
+    is_large = hint(a.shape[0]) >= _FEWEST_ROWS and inner * columns >= _FEWEST_WEIGHTS and columns > _ALIGNMENT
+    if not (is_a_weight and is_large and (spare := columns % _ALIGNMENT)) or inner % _ALIGNMENT:
+        return None
+    parts = [
+        product_of(op, *(s.slice_of(x, 0, start, count) for x in added), a, s.slice_of(b, 1, start, count))
+        for start, count in ((0, columns - spare), (columns - spare, spare))
+    ]
+    return s.concat(parts, 1)
 
 
 def pad(op: Extern, target: Target, *operands: Value) -> Value | None:
     """`mm` or `addmm` on operands padded with zeros, where a dimension that runs along memory is misaligned."""
     *added, a, b = operands
     (rows, inner), columns = a.shape, b.shape[1]
-    if target.language != "triton" or a.dtype not in (torch.float16, torch.bfloat16):
-        return None
-    if min(map(hint, (rows, inner, columns))) < _LEAST_SIDE or any(x.shape != (columns,) for x in added):
+    if not _uses_tensor_cores(target, added, b) or min(map(hint, (rows, inner, columns))) < _LEAST_SIDE:
         return None
     a_by_rows, b_by_rows = (strides[1] == 1 for strides in op.operand_strides[-2:])
     runs_along_memory = (not a_by_rows, a_by_rows or not b_by_rows, True)
@@ -33,9 +62,7 @@ def pad(op: Extern, target: Target, *operands: Value) -> Value | None:
     )
     if not (down or deep or across):
         return None
-    shape = (rows + down, columns + across)
-    arguments = (*(_grown(x, across) for x in added), _grown(a, down, deep), _grown(b, deep, across))
-    product = current().emit(op, arguments, {}, TensorType(shape, a.dtype, a.device, row_major(shape)))
+    product = product_of(op, *(_grown(x, across) for x in added), _grown(a, down, deep), _grown(b, deep, across))
     return s.slice_of(s.slice_of(product, 0, 0, rows), 1, 0, columns)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Any
 
-from compiler_lab.fuse import crosswise, layout
+from compiler_lab.fuse import crosswise, deferring, layout
 from compiler_lab.fuse.decisions import Decision
 from compiler_lab.fuse.fusion import fuse_nests
 from compiler_lab.fuse.nests import make_nests
@@ -15,10 +15,16 @@ from compiler_lab.ir.graph import Graph
 from compiler_lab.ir.target import Target
 from compiler_lab.ir.verify import VerifierError
 
-RULES = ("fusion", "channels-last", crosswise.RULE)
+RULES = ("fusion", "channels-last", crosswise.RULE, deferring.RULE)
 
 
-def fuse(graph: Graph, target_of: Callable[[Any], Target], off: Collection[str], log: list[Decision]) -> Schedule:
+def fuse(
+    graph: Graph,
+    target_of: Callable[[Any], Target],
+    off: Collection[str],
+    log: list[Decision],
+    is_recorded: Callable[[Schedule], bool],
+) -> Schedule:
     turned = set() if "channels-last" in off else layout.convolutions_to_turn(graph)
     if turned:
         ids = tuple(node.id for node in graph.nodes if node in turned)
@@ -33,6 +39,8 @@ def fuse(graph: Graph, target_of: Callable[[Any], Target], off: Collection[str],
         if isinstance(step, Group):
             step.stored = [buffer for buffer in step.writes if buffer in needed]
     schedule.steps = [step for step in schedule.steps if not isinstance(step, Group) or _has_effect(step)]
+    if is_recorded(schedule) and deferring.RULE not in off:
+        deferring.defer(schedule, log)
     for number, step in enumerate(schedule.steps):
         step.id = f"{graph.stage_name('fuse')}:{'group' if isinstance(step, Group) else 'call'}{number}"
     return schedule

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from compiler_lab.fuse import convolutions, crosswise, layout, products, reductions
+from compiler_lab.fuse import convolutions, crosswise, layout, products, reductions, rounding
 from compiler_lab.fuse.decisions import Decision
 from compiler_lab.ir import boundary
 from compiler_lab.ir.graph import Graph, Node, map_arguments
@@ -20,6 +20,7 @@ from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import PRIMS, Builder, Prim, Value
 from compiler_lab.prims.elementwise import Elementwise
+from compiler_lab.prims.quick import QUICK
 
 TargetOf = Callable[[Any], Target]
 
@@ -31,6 +32,7 @@ class Rule:
     rewrite: Callable[..., Value | None]
     reason: str
     optional: bool = True
+    only_in: Callable[[Graph], Collection[Node]] | None = None  # The nodes that it may rewrite, if not all.
 
 
 def _before_broadcast(op: Elementwise, target: Target, *operands: Any) -> Value | None:
@@ -47,22 +49,45 @@ def _cast_before_broadcast(op: Prim, target: Target, x: Value, dtype: Any) -> Va
     return s.broadcast_to(op(x.args[0], dtype), x.shape) if x.op is s.broadcast else None
 
 
+def _quickly(op: Elementwise, target: Target, *operands: Any) -> Value | None:
+    return QUICK[op](*operands) if target.language == "triton" else None
+
+
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+_PATCHES = "Its windows cut the image into patches, so it is a matrix product with a row for each patch."
 _HOISTED = "Its operands only repeat smaller ones, so it is computed on those and its result is repeated."
 _AS_PRODUCT = "As a matrix product it reads the weights where they lie, which the library's convolution cannot."
 
+FIRST_RULES = (  # A reduction that need not be done should not be split.
+    Rule(
+        "one-hot-sum",
+        (s.reduce,),
+        reductions.one_hot,
+        "All but one of the terms of this sum are zero, so that one is looked up.",
+    ),
+)
 RULES = (
     Rule(
         "hoist-from-broadcast", [p for p in PRIMS.values() if isinstance(p, Elementwise)], _before_broadcast, _HOISTED
     ),
     Rule("hoist-from-broadcast", (s.cast, s.narrow), _cast_before_broadcast, _HOISTED),
+    Rule(rounding.RULE, tuple(QUICK), _quickly, rounding.REASON, only_in=rounding.soon_rounded),
     Rule(
         "pad-products",
-        (torch.ops.aten.mm.default, torch.ops.aten.addmm.default),
+        _PRODUCTS,
+        products.split_off,
+        "Its last columns are a product of their own, since the fast tensor-core kernels need a multiple of 8.",
+    ),
+    Rule(
+        "pad-products",
+        _PRODUCTS,
         products.pad,
         "Its operands are padded with zeros to a multiple of 8, which the fast tensor-core kernels need.",
     ),
     Rule(convolutions.RULE, (torch.ops.aten.convolution.default,), convolutions.forward, _AS_PRODUCT),
     Rule(convolutions.RULE, (torch.ops.aten.convolution_backward.default,), convolutions.backward, _AS_PRODUCT),
+    Rule(convolutions.PATCHES, (torch.ops.aten.convolution.default,), convolutions.patches_forward, _PATCHES),
+    Rule(convolutions.PATCHES, (torch.ops.aten.convolution_backward.default,), convolutions.patches_backward, _PATCHES),
     Rule(
         "split-reduction",
         (s.reduce, s.deviation),
@@ -85,7 +110,8 @@ def simplify(prims: Graph, target_of: TargetOf, off: Collection[str], decisions:
     if "channels-last" in off or not layout.convolutions_to_turn(prims):
         off = {*off, convolutions.RULE}
     in_chunks = partial(crosswise.in_chunks, crosswise.reduced_rows(prims))
-    for rule in (Rule(crosswise.RULE, (s.reduce,), in_chunks, crosswise.CHUNKED), *RULES):
+    scope = cache(lambda find: find(prims))
+    for rule in (*FIRST_RULES, Rule(crosswise.RULE, (s.reduce,), in_chunks, crosswise.CHUNKED), *RULES):
         for op in rule.ops if rule.name not in off else ():
             rules.setdefault(op, []).append(rule)
 
@@ -100,6 +126,8 @@ def simplify(prims: Graph, target_of: TargetOf, off: Collection[str], decisions:
                 builder.adopt(values.setdefault(node, args[0][args[1]]), node.label)
                 continue
             for rule in rules.get(getattr(node.op, "target", node.op), ()) if not kwargs else ():
+                if rule.only_in and node not in scope(rule.only_in):
+                    continue
                 if (value := rule.rewrite(node.op, target_of(node.inputs[0].type.device), *args)) is not None:
                     decisions.append(Decision("rewritten", rule.name, (node.id,), rule.reason))
                     break

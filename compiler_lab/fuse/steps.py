@@ -99,6 +99,7 @@ class Schedule:
     steps: list[Step]
     write_backs: list[tuple[Buffer, View, Node]]  # An input, and its new value.
     outputs: list[Any]  # Views, whole buffers, sizes and constants.
+    deferred: int = 0  # This many steps at the end are left out of a CUDA graph.
 
     def kept_to_the_end(self) -> set[Buffer]:
         returned = {output for output in self.outputs if isinstance(output, Buffer)}

@@ -53,6 +53,11 @@ def overwrite(target: Tensor, value: Tensor) -> None:
     (target.detach() if target.requires_grad else target).copy_(value)
 
 
+def overwrite_all(targets: Sequence[Tensor], values: list[Tensor]) -> None:
+    """On a GPU, in one launch where it can."""
+    torch._foreach_copy_([target.detach() if target.requires_grad else target for target in targets], values)
+
+
 INPUT = Op("input", lambda: None)
 CONSTANT = Op("constant", lambda tensor: tensor)
 GETITEM = Op("getitem", operator.getitem)

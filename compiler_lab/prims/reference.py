@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 
-from compiler_lab.prims import lowerings  # noqa: F401 (it imports every module that defines a prim)
+from compiler_lab.prims import lowerings, quick  # noqa: F401 (with these, every prim is defined)
 from compiler_lab.prims.builder import PRIMS, Prim
 from compiler_lab.prims.calls import LIBRARY
 from compiler_lab.prims.elementwise import Elementwise

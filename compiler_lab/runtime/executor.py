@@ -16,7 +16,8 @@ from compiler_lab.ir.boundary import copy_with_strides
 from compiler_lab.ir.graph import Unsupported
 from compiler_lab.runtime import cpp_build, cuda, triton_build
 from compiler_lab.runtime.plan import Launch, Plan, WriteBack
-from compiler_lab.runtime.program import print_plan
+from compiler_lab.runtime.program import Seam, print_plan
+from compiler_lab.runtime.recorder import Halves
 
 
 class Executable:
@@ -35,6 +36,15 @@ class Executable:
         if graph.phase == "forward":  # Autograd sets the device and the grad mode for a backward.
             self.run = self._in_context(self.run)
         self.whole = self.run  # Takes and returns what `eager` does. In training that is more than `run`.
+        self.halves = self._halves(self.program.seam) if self.program.seam else None
+
+    def _halves(self, seam: Seam) -> Halves:
+        lines, variables = [line.text for line in self.program.lines], ", ".join(seam.variables)
+        first = self._define([*lines[: seam.line], f"    return [{variables}]"])
+        rest = self._define([f"def run({variables}):", *lines[seam.line :]])
+        if self.plan.schedule.graph.phase == "forward":
+            return Halves(self._in_context(first), self._in_context(rest), seam.results)
+        return Halves(lambda *inputs: first(list(inputs)), lambda *values: next(rest(*values)), seam.results)
 
     def steps(self, *inputs: Any) -> Iterator[tuple[Launch | Call, Callable[[], Any]]]:
         """Run the plan, pausing before each launch and call with a function that does just that."""

@@ -71,7 +71,12 @@ class HandOver:
     positions: list[int]
 
 
-Instruction: TypeAlias = Allocate | Launch | Call | Release | WriteBack | HandOver
+@dataclass
+class EndRecording:
+    """What follows is launched after each replay of a CUDA graph."""
+
+
+Instruction: TypeAlias = Allocate | Launch | Call | Release | WriteBack | HandOver | EndRecording
 
 
 @dataclass
@@ -117,6 +122,7 @@ def make_plan(
         return [Launch(group, kernel, [buffer for buffer in loop.buffers() if buffer not in shared])]
 
     for position, step in enumerate(schedule.steps):
+        plan.instructions += [EndRecording()] * (position == memory.recorded)
         plan.instructions += [Allocate(buffer, memory.donors.get(buffer)) for buffer in memory.born[position]]
         plan.instructions += launches(step) if isinstance(step, Group) else [step]
         if dead := [buffer for buffer in memory.dying[position] if buffer not in memory.donated]:
@@ -143,6 +149,7 @@ class _Memory:
 
     def __init__(self, schedule: Schedule, loops: dict[Group, Loop], reuse: bool) -> None:
         self.schedule, self.loops = schedule, loops
+        self.recorded = len(schedule.steps) - schedule.deferred  # Later steps must write to new memory.
         self.born: dict[int, list[Buffer]] = defaultdict(list)
         self.dying: dict[int, list[Buffer]] = defaultdict(list)
         self.donors: dict[Buffer, Buffer] = {}
@@ -202,7 +209,7 @@ class _Memory:
 
     def _overwrite_operands(self) -> None:
         """Only floats, since timing runs a kernel on its own results, and an index must stay in range."""
-        for position, step in enumerate(self.schedule.steps):
+        for position, step in enumerate(self.schedule.steps[: self.recorded]):
             if not isinstance(step, Group):
                 continue
             spent = [x for x in self.dying[position] if x not in self.pinned and self.first[x] < position]
@@ -224,7 +231,7 @@ class _Memory:
                 live[position] += buffer.type.bytes
         peak = max(live, default=0)
         dead: dict[Any, list[tuple[int, Buffer]]] = defaultdict(list)
-        for position in range(len(live)):
+        for position in range(self.recorded):
             for buffer in self.born[position]:
                 # What the caller keeps must not be a view of something else.
                 candidates = dead[_footprint(buffer)] if buffer not in self.donors else []
@@ -260,4 +267,4 @@ def _can_overwrite(loop: Loop, old: Buffer, new: Buffer) -> bool:
     loads = {scalar.index for scalar in loop.scalars if scalar.kind == "load" and scalar.detail is old}
     if len(stores) != 1 or stores[0].combine or not loads <= {stores[0].index} or new.type.reach != new.type.numel:
         return False
-    return not loop.reduced or not loads or stores[0] in Phases(loop).phases[-1].stores
+    return not (loop.reduced and loads) or all(stores[0] in Phases(loop, on).phases[-1].stores for on in (False, True))

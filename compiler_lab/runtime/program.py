@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
@@ -22,6 +23,7 @@ from compiler_lab.runtime import memory
 from compiler_lab.runtime.plan import (
     TAKE_OUT,
     Allocate,
+    EndRecording,
     HandOver,
     Launch,
     Plan,
@@ -38,6 +40,7 @@ def conform(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ..
     return tensor if tensor.stride() == strides else boundary.with_strides(tensor, strides)
 
 
+_MOST_COPIED_SINGLY = 4
 _NAMESPACE = {
     "torch": torch,
     "aten": torch.ops.aten,
@@ -47,6 +50,7 @@ _NAMESPACE = {
     "view_of": boundary.view_of,
     "alias_of": boundary.alias_of,
     "overwrite": boundary.overwrite,
+    "overwrite_all": boundary.overwrite_all,
     "mark_written": torch.autograd.graph.increment_version,
     "expect": expect,
     "min": min,
@@ -54,11 +58,20 @@ _NAMESPACE = {
 }
 
 
+class Seam(NamedTuple):
+    """Where a CUDA graph ends, and the variables that the rest needs. The first `results` are the caller's to keep."""
+
+    line: int
+    variables: list[str]
+    results: int
+
+
 @dataclass
 class Program:
     lines: list[Line] = field(default_factory=list)
     namespace: dict[str, Any] = field(default_factory=lambda: dict(_NAMESPACE))  # The kernels are added once built.
     work: dict[int, tuple[Launch | Call, str]] = field(default_factory=dict)  # By line: a step, and its expression.
+    seam: Seam | None = None
 
     @property
     def listing(self) -> Listing:
@@ -105,11 +118,13 @@ class _Printer:
             Launch: self._launch,
             Call: self._call,
             Release: self._release,
-            WriteBack: self._write_back,
             HandOver: self._hand_over,
+            EndRecording: partial(self._end_recording, [atom.name for atom in symbols]),
         }
         for instruction in plan.instructions:
-            handlers[type(instruction)](instruction)
+            if not isinstance(instruction, WriteBack):
+                handlers[type(instruction)](instruction)
+        self._write_back([instruction for instruction in plan.instructions if isinstance(instruction, WriteBack)])
         if not self.is_backward:
             self._return()
 
@@ -135,6 +150,18 @@ class _Printer:
         self._line(f"results = {self._value(outputs)}")
         self._release(Release([x.buffer if isinstance(x, View) else x for x in outputs if x is not None]))
         self._line("yield results")
+
+    def _end_recording(self, symbols: list[str], instruction: EndRecording) -> None:
+        schedule = self.plan.schedule
+        later = schedule.steps[-schedule.deferred :]
+        needed = schedule.kept_to_the_end() | {buffer for step in later for buffer in step.reads}
+        needed -= {buffer for step in later for buffer in step.writes}
+        results, others = (
+            sorted(self._name(x) for x in needed if x.role in roles)
+            for roles in (("escaping",), ("input", "scratch", "saved", "library"))
+        )
+        self.program.seam = Seam(len(self.program.lines), [*results, *others, *symbols], len(results))
+        self._line("# A CUDA graph ends here. What follows writes its results to new memory.")
 
     def _line(self, code: str, *nodes: Node, step: str = "") -> None:
         origins = tuple(dict.fromkeys(node.origin for node in nodes))
@@ -257,7 +284,13 @@ class _Printer:
         if names := [self._name(buffer) for buffer in release.buffers]:
             self._line(f"del {', '.join(names)}")
 
-    def _write_back(self, write: WriteBack) -> None:
-        target = self._name(write.target)
-        code = f"overwrite({target}, {self._operand(write.value)})" if write.value else f"mark_written({target})"
-        self._line(code, write.node)
+    def _write_back(self, writes: list[WriteBack]) -> None:
+        copied = {write.node: (write.target, write.value) for write in writes if write.value}
+        if len(copied) > _MOST_COPIED_SINGLY:
+            targets, values = map(list, zip(*copied.values(), strict=True))
+            self._line(f"overwrite_all({self._value(targets)}, {self._value(values)})", *copied)
+        for write in writes:
+            if not write.value:
+                self._line(f"mark_written({self._name(write.target)})", write.node)
+            elif len(copied) <= _MOST_COPIED_SINGLY:
+                self._line(f"overwrite({self._name(write.target)}, {self._operand(write.value)})", write.node)

@@ -2,7 +2,8 @@
 
 A recording holds addresses. An input that stays where it is, as a weight does, is read in place, and its
 address is checked on every call. One that moves is copied to a fixed place. Results are copied out, so
-nothing that the user holds is ever overwritten by a later call.
+nothing that the user holds is ever overwritten by a later call. Large ones are instead made by steps that are launched
+after the replay.
 
 What a forward saves for its backward is not copied but leased. Until the lease ends, calls run unrecorded.
 """
@@ -14,7 +15,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,11 +23,21 @@ from torch import Tensor
 from compiler_lab.compiled import Run
 from compiler_lab.ir.boundary import memory_of, view_of
 from compiler_lab.ir.graph import Graph, TensorType
+from compiler_lab.runtime.company import others_at_work
 from compiler_lab.runtime.cuda_graphs import device_of, room_on
 
 _WARM_CALLS = 2  # Before recording. They let the libraries set themselves up, and show which inputs move.
 _MOST_RECORDINGS = 8  # For one graph, over all its sizes, streams and moved weights,
 _MOST_SHARING = 64  # or this many where they can share their scratch memory.
+IN_COMPANY = "A CUDA graph was not recorded while other threads were using PyTorch, since that could make them fail."
+
+
+class Halves(NamedTuple):
+    """A run in two parts. `rest` takes what `recorded` returns, of which the first `results` are for the caller."""
+
+    recorded: Run
+    rest: Run
+    results: int
 
 
 @dataclass
@@ -45,7 +56,9 @@ class Lease:
     def __init__(self, recording: _Recording) -> None:
         self.recording = recording
 
-    def backward(self, key: Any, run: Callable[[list[Any]], Iterable[list[Any]]], graph: Graph) -> Recorder:
+    def backward(
+        self, key: Any, run: Callable[[list[Any]], Iterable[list[Any]]], graph: Graph, halves: Halves | None
+    ) -> Recorder:
         """The recorder of a backward that runs in one stage and reads this lease's values."""
         recording = self.recording
         if key not in recording.backwards:
@@ -53,7 +66,8 @@ class Lease:
             def whole(*inputs: Any) -> list[Any]:
                 return next(iter(run(list(inputs))))
 
-            recording.backwards[key] = Recorder(whole, graph, [], recording.notes, pool=recording.graph.pool())
+            pool = recording.graph.pool()
+            recording.backwards[key] = Recorder(whole, graph, [], recording.notes, pool=pool, halves=halves)
         return recording.backwards[key]
 
 
@@ -68,7 +82,9 @@ class Recorder:
         notes: list[str],
         lent: int | None = None,
         pool: Any = None,
+        halves: Halves | None = None,
     ) -> None:
+        self.halves = halves
         self.run, self.written, self.notes, self.lent, self.pool = run, list(written), notes, lent, pool
         self.tensors = [n for n, node in enumerate(graph.inputs) if isinstance(node.type, TensorType)]
         # Guards fix the layout of the other inputs, but autograd may pass a tangent in any.
@@ -126,6 +142,9 @@ class Recorder:
         return next((recording.graph.pool() for recording in recordings if recording), self.pool)
 
     def _record(self, inputs: Sequence[Any], moving: list[int], pool: Any) -> _Recording | None:
+        if others_at_work():
+            self.notes += [IN_COMPANY] * (IN_COMPANY not in self.notes)
+            return None
         self.recordings += 1
         before = torch.cuda.memory_reserved(self.device)
         try:
@@ -144,6 +163,8 @@ class _Recording:
         self.moving, self.written, self.notes = moving, recorder.written, recorder.notes
         self.lease: Callable[[], Lease | None] = lambda: None
         self.backwards: dict[Any, Recorder] = {}
+        run, lent = (halves.recorded, halves.results) if (halves := recorder.halves) else (recorder.run, recorder.lent)
+        self.rest = halves.rest if halves else None
         with torch.inference_mode(False):
             self.fixed = [memory_of(inputs[n]).clone() for n in moving]
         given = list(inputs)
@@ -156,20 +177,21 @@ class _Recording:
         with torch.cuda.stream(side):
             self.graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
-                outputs = recorder.run(*given)
+                outputs = run(*given)
             finally:
                 self.graph.capture_end()
         current.wait_stream(side)
 
-        self.outputs = _Outputs(given, outputs, len(outputs) if recorder.lent is None else recorder.lent)
+        self.outputs = _Outputs(given, outputs, len(outputs) if lent is None else lent)
 
-    def replay(self, inputs: Sequence[Any]) -> list[Any]:
+    def replay(self, inputs: Sequence[Any]) -> Sequence[Any]:
         for position, memory in zip(self.moving, self.fixed, strict=True):
             memory.copy_(memory_of(inputs[position]))
         self.graph.replay()
         if self.written:
             torch.autograd.graph.increment_version([inputs[position] for position in self.written])
-        return self.outputs.made_from(inputs)
+        outputs = self.outputs.made_from(inputs)
+        return self.rest(*outputs) if self.rest else outputs
 
 
 class _Outputs:

@@ -21,7 +21,7 @@ from compiler_lab.compiled import Run, mark_as_the_programs
 from compiler_lab.ir.boundary import ALIAS
 from compiler_lab.ir.graph import Graph, Unsupported
 from compiler_lab.runtime.higher_order import Replay, Replayer
-from compiler_lab.runtime.recorder import Lease, Recorder
+from compiler_lab.runtime.recorder import Halves, Lease, Recorder
 
 Tangents = Sequence[Tensor | None]
 # Empties the list of its inputs, so that it can free each. It yields the gradients of one stage at a time.
@@ -34,6 +34,7 @@ class CompiledBackward(NamedTuple):
     run: BackwardRun
     graph: Graph
     used: list[int]  # The saved values that it reads.
+    halves: Halves | None = None
 
 
 class Training:
@@ -122,7 +123,7 @@ class _Call:
                 raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
             self.running = self._eagerly(self.replay, tangents, first_stage=0)
             return
-        (run, graph, used), replay = training.backward_for(present), self.replay
+        (run, graph, used, halves), replay = training.backward_for(present), self.replay
         wanted = 0
         for bits, is_present in zip(training.joint.holders, present, strict=True):
             wanted |= bits * is_present
@@ -139,7 +140,7 @@ class _Call:
             context.maybe_clear_saved_tensors()
         inputs = [*self.symbols, *saved, *[tangent for tangent in tangents if tangent is not None]]
         if self.lease and len(training.stages) == 1:
-            run = partial(_replayed, self.lease.backward(present, run, graph))
+            run = partial(_replayed, self.lease.backward(present, run, graph, halves))
         self.running = self._or_eagerly(run(inputs), replay, tangents)
 
     def _eagerly(self, replay: Replay, tangents: Tangents, first_stage: int) -> Iterator[list[Tensor | None]]:

@@ -70,5 +70,9 @@ def launches(compiled):
     return sum(len(kernel.groups) for kernel in compiled.kernels if kernel.runs)
 
 
+def rules_fired(compiled):
+    return {decision.rule for decision in compiled.decisions if decision.outcome == "rewritten"}
+
+
 def listing(compiled, stage):
     return str(next(found for found in compiled.stages if found.name == stage).artifact.listing())

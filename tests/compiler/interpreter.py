@@ -110,6 +110,12 @@ def _binary(self, a, b, op):
     return interpreter.TensorHandle(data, tl.int1) if data.dtype == bool else _original_binary(self, a, b, op)
 
 
+def _assembly(self, text, constraints, values, dtypes, is_pure, pack):
+    function = {"ex2": np.exp2, "rcp": np.reciprocal}[text.partition(".")[0]]
+    result = interpreter.TensorHandle(function(values[0].data), tl.float32)
+    return types.SimpleNamespace(get_result=lambda n: result)
+
+
 def _assert(self, condition, message):
     if not np.all(condition.data):
         raise RuntimeError(message)
@@ -124,6 +130,7 @@ def _interpreting():
         (interpreter, "_patch_lang_tensor", _patch_tensor),
         (interpreter.ReduceOps, "generic_reduce", _reduce),
         (interpreter.InterpreterBuilder, "create_assert", _assert),
+        (interpreter.InterpreterBuilder, "create_inline_asm", _assembly),
         (interpreter.interpreter_builder, "options", types.SimpleNamespace(**_options())),
     ]
     with ExitStack() as stack:

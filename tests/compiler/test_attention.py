@@ -1,4 +1,4 @@
-"""Attention that is written out becomes one call, where that means the same."""
+"""Attention that is written out becomes one call, and repeated heads are not copied, where that means the same."""
 
 import math
 
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import compiler_lab as lab
 from compiler_lab.api import history_of
-from tests.compiler.engine import assert_same
+from tests.compiler.engine import assert_same, rules_fired
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -94,3 +94,44 @@ def test_the_rule_can_be_switched_off_and_takes_symbolic_sizes():
         inputs = [x[:, :, :length].clone() for x in (q, k, v)] + [bias[:, :length, :length].clone()]
         assert_same(dynamic(*inputs), fn(*inputs), 1e-4)
     assert (fired(plain), fired(dynamic)) == (False, True)
+
+
+def each_twice(x):
+    batch, heads, length, width = x.shape
+    return x[:, :, None].expand(batch, heads, 2, length, width).reshape(batch, 2 * heads, length, width)
+
+
+def all_twice(x):
+    return x[:, None].expand(-1, 2, -1, -1, -1).flatten(1, 2)
+
+
+def then_overwritten(x):
+    copy = each_twice(x := x * 1)
+    x.mul_(2)
+    return copy
+
+
+def with_no_gradient(x):
+    with torch.no_grad():
+        return each_twice(x)
+
+
+def interleaved(x):
+    return x.repeat_interleave(2, dim=1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("repeat", [each_twice, interleaved, all_twice, then_overwritten, with_no_gradient])
+def test_repeated_heads(repeat, dynamic, device):
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(q, repeat(k), repeat(v), is_causal=True, scale=0.3) + k.sum() * v.mean()
+
+    q, k, v, _ = operands(device)
+    leaves = [x.clone().requires_grad_() for x in (q, k[:, :2], v[:, :2])]
+    fast, tolerance = lab.compile(fn, dynamic=dynamic), 0.1 if device == "cuda" else 1e-4
+    results = [(y, torch.autograd.grad(y.square().sum(), leaves)) for y in (fast(*leaves), fn(*leaves))]
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+    (segment,) = history_of(fast).segments
+    assert segment.compiled.executable and not segment.compiled.errors and not segment.compiled.fallbacks
+    assert ("grouped-attention" in rules_fired(segment.compiled)) == (repeat in (each_twice, interleaved))

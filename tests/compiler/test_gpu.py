@@ -2,6 +2,8 @@
 
 import copy
 import threading
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -10,13 +12,11 @@ from torch import nn, randn
 
 import compiler_lab as lab
 from compiler_lab.api import history_of
-from tests.compiler.engine import assert_same, listing
+from compiler_lab.driver import _Driver
+from compiler_lab.runtime.company import others_at_work
+from tests.compiler.engine import assert_same, listing, rules_fired
 
 gpu = pytest.mark.gpu
-
-
-def rules_fired(compiled):
-    return {decision.rule for decision in compiled.decisions if decision.outcome == "rewritten"}
 
 
 @pytest.mark.parametrize("hides", ["nothing", "the future", "the past"])
@@ -33,6 +33,88 @@ def test_a_misaligned_product_is_padded(engine):
     inputs = [(randn(shape) / 20).bfloat16() for shape in ((384, 387), (389, 387), (389,))]
     compiled = engine.check(lambda x, w, b: F.linear(x, w, b) + 1, *inputs, tolerance=0.02)
     assert ("bf16[384, 392] = aten.addmm" in listing(compiled, "simplify")) == (engine.language == "triton")
+
+
+def test_the_last_columns_of_a_wide_layer_are_split_off(engine):
+    inputs = [(randn(shape) / 20).bfloat16() for shape in ((16, 8192), (515, 8192), (515,))]
+    text = listing(engine.check(lambda *x: F.linear(*x) + 1, *inputs, tolerance=0.02), "simplify")
+    assert all(f"bf16[16, {n}] = aten.addmm" in text for n in (512, 3)) == (engine.language == "triton")
+
+
+@pytest.mark.parametrize("size", [(16, 24), (17, 24)])
+def test_a_convolution_that_cuts_patches_is_a_product(engine, size):
+    layer = nn.Conv2d(3, 16, (4, 8), (4, 8)).to(engine.device, torch.bfloat16)
+    model = nn.Sequential(layer, nn.Tanh())
+    fast, x = lab.compile(model), randn(2, 3, *size).to(layer.weight)
+    with torch.enable_grad():
+        results = [(y, torch.autograd.grad(y.sin().sum(), [*layer.parameters()])) for y in (fast(x), model(x))]
+    assert_same(*results, 0.1)
+    (compiled,) = engine.graphs(fast)
+    assert (compiled.library_calls == ["aten.mm"] * 2) == (engine.language == "triton" and size == (16, 24))
+
+
+def large_results(x, w):
+    hidden = (x @ w).tanh()
+    wide = hidden.repeat(1, 32).cumsum(1)
+    return hidden.sum(), wide, wide[1:], x, hidden @ w.repeat(1, 32), x.shape[0] + 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_two_halves_of_a_plan_make_the_whole(cpp, dynamic):
+    x, w = randn(512, 64), randn(64, 64)
+    with mock.patch.object(_Driver, "_is_recorded", return_value=True):
+        compiled = cpp.check(large_results, x, w, dynamic=dynamic, tolerance=1e-3)
+    recorded, rest, results = compiled.executable.halves
+    inputs = [{"x": x, "w": w}.get(node.name, 512) for node in compiled.executable.plan.schedule.graph.inputs]
+    passed = recorded(*inputs)
+    first, second = rest(*passed), rest(*passed)
+    assert_same((first, second), (compiled.executable.run(*inputs),) * 2)
+    assert "results-last" in rules_fired(compiled) and [y.numel() for y in passed[:results]] == [1]
+    large = [y.data_ptr() for y in (*first, *second) if isinstance(y, torch.Tensor) and y.shape == (512, 2048)]
+    assert len(set(large)) == 4
+
+
+@gpu
+@pytest.mark.parametrize("dynamic", [False, True])
+@torch.no_grad()
+def test_large_results_of_a_cuda_graph_are_written_to_new_memory(dynamic):
+    fast, w = lab.compile(large_results, mode="reduce-overhead", dynamic=dynamic), randn(64, 64, device="cuda")
+    inputs = [randn(512, 64, device="cuda") for _ in range(6)]
+    assert_same([fast(x, w) for x in inputs], [large_results(x, w) for x in inputs], 1e-2)
+    assert recorder(fast).replays == 4 and recorder(fast).halves
+
+
+@gpu
+def test_large_gradients_of_a_cuda_graph_are_written_to_new_memory():
+    model = nn.Sequential(nn.Linear(1024, 1024), nn.GELU(), nn.Linear(1024, 1024)).cuda()
+    fast, inputs = lab.compile(model, mode="reduce-overhead"), [randn(1024, 1024, device="cuda") for _ in range(8)]
+
+    def step(net, x):
+        with torch.autocast("cuda", torch.bfloat16):
+            y = net(x)
+        return y.detach(), torch.autograd.grad(y.float().square().mean() * 1e3, [*model.parameters()])
+
+    assert_same([step(fast, x) for x in inputs], [step(model, x) for x in inputs], 0.05)
+    (shape,) = recorder(fast).forward.shapes.values()
+    (backward,) = shape.recording.backwards.values()
+    assert recorder(fast).forward.halves and backward.halves and backward.replays == 4
+
+
+def test_a_thread_is_company_while_it_works_and_not_while_it_waits():
+    busy, stop, seen = threading.Event(), threading.Event(), []
+
+    def work():
+        busy.wait()
+        while not stop.is_set():
+            torch.ones(1)
+
+    (thread := threading.Thread(target=work)).start()
+    for change in (busy.set, stop.set):
+        time.sleep(0.1)
+        seen.append(any(time.sleep(0.001) or others_at_work() for _ in range(50)))
+        change()
+    thread.join()
+    assert seen == [False, True]
 
 
 def small_network():

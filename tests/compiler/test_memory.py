@@ -179,3 +179,15 @@ def test_pooling_saves_narrow_positions_and_stores_no_masks():
     torch.testing.assert_close(*(torch.autograd.grad(f(x).square().sum(), x) for f in (fast, fast.__wrapped__)))
     compiled = history_of(fast).segments[0].compiled
     assert len(compiled.kernels) == 2 and torch.int32 in compiled.kernels[1].pointers
+
+
+def test_many_inputs_are_written_back_at_once(engine):
+    def fn(totals, x):
+        for n, total in enumerate(totals):
+            total.add_((x * n).sum(1))
+
+    totals = [torch.randn(5) for _ in range(6)]
+    assert "overwrite_all(" in listing(engine.check(fn, totals, torch.randn(5, 40), tolerance=1e-4), "plan")
+    totals, x = engine.place((totals, torch.randn(5, 40)))
+    lab.compile(fn)(totals, x)
+    assert all(total._version > 0 for total in totals)

@@ -2,6 +2,7 @@ import torch
 from torch import nn
 
 from compiler_lab.api import history_of
+from compiler_lab.runtime.recorder import IN_COMPANY
 
 
 class Net(nn.Module):
@@ -20,7 +21,8 @@ def graphs_that_ran(fast):
     assert not history.errors and not history.notes
     for segment in segments:
         compiled = segment.compiled
-        assert not compiled.errors and not compiled.notes and any(kernel.runs for kernel in compiled.kernels)
+        assert not compiled.errors and set(compiled.notes) <= {IN_COMPANY}
+        assert any(kernel.runs for kernel in compiled.kernels)
     assert any(segment.calls for segment in segments)
     return segments
 

@@ -99,7 +99,7 @@ def _record_launch(
         launch, action = next((w, act) for w, act in steps if isinstance(w, Launch) and w.kernel is kernel)
         tensors, integers = _arguments(action, kernel)
         only_written = [buffer not in launch.group.reads for buffer in launch.buffers]
-        portable = replace(generated, origins=[], sizes=(0,) * len(generated.sizes), programs=0)
+        portable = replace(generated, origins=[], sizes=(0,) * len(generated.sizes), programs=0, tiling=None)
         torch.save((portable, edit, tensors, integers, only_written), path)
 
 

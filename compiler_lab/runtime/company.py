@@ -1,0 +1,34 @@
+"""Whether other threads are at work with PyTorch.
+
+While one thread records a CUDA graph, another that draws random numbers on the GPU, or waits for all of it, gets an
+error. So nothing is recorded in such company.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import traceback
+from types import FrameType
+
+# A thread whose innermost frame is in one of these is waiting for something else.
+_WAITING = ("threading", "queue", "selectors", "socket", "subprocess", "multiprocessing", "concurrent", "asyncio")
+_WAITING_FOR_A_BACKWARD = "_engine_run_backward"
+
+
+def others_at_work() -> bool:
+    frames = sys._current_frames()
+    return any(_is_at_work(frame) for thread, frame in frames.items() if thread != threading.get_ident())
+
+
+def _is_at_work(innermost: FrameType) -> bool:
+    if _package(innermost) in _WAITING or innermost.f_code.co_name == _WAITING_FOR_A_BACKWARD:
+        return False
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
+    if any(frame.f_code.co_name == "_pin_memory_loop" for frame in frames):  # A DataLoader's. It does no harm.
+        return False
+    return any("torch" in frame.f_globals for frame in frames)
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
