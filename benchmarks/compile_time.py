@@ -9,7 +9,6 @@ that putting work off gains nothing. Inductor keeps its precompiled header, whic
 from __future__ import annotations
 
 import argparse
-import fnmatch
 import json
 import os
 import shutil
@@ -23,7 +22,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.run import synchronise
+from benchmarks.run import chosen, synchronise
 from benchmarks.workloads import WORKLOADS
 
 CONTENDERS = ("torch", "lab")
@@ -86,9 +85,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.measure:
         return print(seconds_to_compile(arguments.patterns[0], arguments.measure, arguments.device))
-    names = list(dict.fromkeys(name for pattern in arguments.patterns for name in fnmatch.filter(WORKLOADS, pattern)))
-    if not names:
-        parser.error(f"no workload matches. They are: {', '.join(WORKLOADS)}")
+    names = chosen(parser, arguments.patterns)
     if arguments.device == "cpu":
         with tempfile.TemporaryDirectory() as folder:
             in_a_new_process("kernel/trig", "torch", "cpu", Path(folder))

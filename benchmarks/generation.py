@@ -3,15 +3,19 @@
     python -m benchmarks.generation --device cuda
 
 The weights are random, in bfloat16 on a GPU. With such weights many tokens nearly tie, so the check is not on
-the text: given eager's tokens, the compiled model must score each step as eager does.
+the text: given eager's tokens, the compiled model must score each step as eager does. With the static cache,
+`torch.compile` runs too, as transformers itself sets it up: on the decoding step, in its `reduce-overhead` mode.
 """
 
 from __future__ import annotations
 
 import argparse
+import copy
 import statistics
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,9 +27,10 @@ from benchmarks.run import synchronise
 
 # In bfloat16 most of the distance is eager's own rounding, over 32 layers.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1e-1}
+WARM_RUNS = 3
 
 
-def generate(model: Any, prompt: Tensor, tokens: int, cache: str, **options: Any) -> Any:
+def generate(model: Any, prompt: Tensor, tokens: int, cache: str, by_torch: bool = False, **options: Any) -> Any:
     return model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
@@ -34,16 +39,16 @@ def generate(model: Any, prompt: Tensor, tokens: int, cache: str, **options: Any
         do_sample=False,
         pad_token_id=0,
         cache_implementation=None if cache == "growing" else cache,
-        disable_compile=True,  # Or else transformers calls torch.compile for a static cache.
+        disable_compile=not by_torch,
         **options,
     )
 
 
-def seconds_for(model: Any, prompt: Tensor, tokens: int, cache: str) -> float:
-    synchronise(prompt.device.type)
+def seconds_for(run: Callable[[], Any], device: str) -> float:
+    synchronise(device)
     started = time.perf_counter()
-    generate(model, prompt, tokens, cache)
-    synchronise(prompt.device.type)
+    run()
+    synchronise(device)
     return time.perf_counter() - started
 
 
@@ -58,6 +63,34 @@ def distance(fast: Any, model: Any, prompt: Tensor, tokens: int, cache: str) -> 
     return float((ours - theirs).norm() / theirs.norm())
 
 
+def prepare(model: Any, prompt: Tensor, cache: str, arguments: argparse.Namespace) -> dict[str, Callable[[], Any]]:
+    """Each contender, compiled, checked and run until its CUDA graphs are recorded."""
+    ours = {"lab": lab.compile(model, mode=arguments.mode)}
+    if arguments.device == "cuda" and cache == "growing":
+        ours["lab unrecorded"] = lab.compile(model, options={"off": "cuda-graphs"})
+    models = {"eager": model, **ours}
+    runs = {name: partial(generate, each, prompt, arguments.tokens, cache) for name, each in models.items()}
+    if arguments.device == "cuda" and cache == "static" and not arguments.without_torch:
+        runs["torch"] = partial(generate, copy.copy(model), prompt, arguments.tokens, cache, by_torch=True)
+    for name, run in runs.items():
+        first, *_ = [seconds_for(run, arguments.device) for _ in range(1 if name == "eager" else WARM_RUNS)]
+        print(f"{cache} cache, {name}: the first call took {first:.1f} s", flush=True)
+    for fast in ours.values():
+        if not (apart := distance(fast, model, prompt, arguments.tokens, cache)) < TOLERANCE[model.dtype]:
+            raise RuntimeError(f"the logits are {apart:.2g} away from eager's")
+        if (report := lab.report_of(fast)).errors or not report.kernels:
+            raise RuntimeError(f"Compiler Lab ran it eagerly: {report.errors}")
+    print(f"{cache} cache: we made {len(report.graphs)} graphs", flush=True)
+    return dict(runs)
+
+
+def race(runs: dict[str, Callable[[], Any]], arguments: argparse.Namespace) -> dict[str, float]:
+    """Tokens per second."""
+    turns = [[seconds_for(run, arguments.device) for run in runs.values()] for _ in range(arguments.rounds)]
+    samples = zip(runs, zip(*turns, strict=True), strict=True)
+    return {name: arguments.tokens / statistics.median(seconds) for name, seconds in samples}
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
@@ -67,6 +100,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, default=64, help="how many to generate")
     parser.add_argument("--caches", nargs="+", choices=["growing", "static"], default=["growing", "static"])
     parser.add_argument("--mode", default="default", help="of Compiler Lab")
+    parser.add_argument("--without-torch", action="store_true", help="leave out torch.compile")
     parser.add_argument("--rounds", type=int, default=3)
     return parser.parse_args()
 
@@ -89,18 +123,11 @@ def main() -> int:
 
     machine = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"GPT-NeoX, {model.num_parameters() / 1e9:.2f} billion weights, {dtype}, {tokens} tokens, on {machine}")
-    print(f"{'cache':9}{'eager, tokens/s':>16}{'lab, tokens/s':>15}{'speed':>7}{'first call, s':>15}{'graphs':>8}")
-    for cache in arguments.caches:
-        fast = lab.compile(model, mode=arguments.mode)
-        first = seconds_for(fast, prompt, tokens, cache)
-        if not (apart := distance(fast, model, prompt, tokens, cache)) < TOLERANCE[dtype]:
-            raise RuntimeError(f"the logits are {apart:.2g} away from eager's")
-        turns = [[seconds_for(x, prompt, tokens, cache) for x in (model, fast)] for _ in range(arguments.rounds)]
-        eager, ours = (tokens / statistics.median(samples) for samples in zip(*turns, strict=True))
-        report = lab.report_of(fast)
-        if report.errors or not report.kernels:
-            raise RuntimeError(f"Compiler Lab ran it eagerly: {report.errors}")
-        print(f"{cache:9}{eager:16.1f}{ours:15.1f}{ours / eager:7.2f}{first:15.1f}{len(report.graphs):8}", flush=True)
+    prepared = {cache: prepare(model, prompt, cache, arguments) for cache in arguments.caches}
+    for cache, runs in prepared.items():
+        speeds = race(runs, arguments)
+        for name, speed in speeds.items():
+            print(f"{cache:9}{name:16}{speed:7.1f} tokens/s {speed / speeds['eager']:6.2f} times eager", flush=True)
     return 0
 
 

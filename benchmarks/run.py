@@ -16,7 +16,7 @@ import statistics
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -155,9 +155,24 @@ def work(name: str, arguments: argparse.Namespace, pipe: Connection) -> None:
     pipe.send(result)
 
 
+def new_processes() -> Any:
+    """They start with the libraries imported, and with nothing else done."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "timm", "transformers.modeling_utils"])
+    return context
+
+
+def chosen(parser: argparse.ArgumentParser, patterns: list[str], skip: Sequence[str] = ()) -> list[str]:
+    """The names of the workloads that match."""
+    for pattern in patterns:
+        if not fnmatch.filter(WORKLOADS, pattern):
+            parser.error(f"no workload matches {pattern!r}. They are: {', '.join(WORKLOADS)}")
+    names = dict.fromkeys(name for pattern in patterns for name in fnmatch.filter(WORKLOADS, pattern))
+    return [name for name in names if not any(fnmatch.fnmatch(name, pattern) for pattern in skip)]
+
+
 def run_batch(names: list[str], arguments: argparse.Namespace, done: Callable[[Result], None]) -> None:
-    context = multiprocessing.get_context("spawn")
-    workers = []
+    context, workers = new_processes(), []
     for name in names:
         ours, theirs = context.Pipe()
         process = context.Process(target=work, args=(name, arguments, theirs))
@@ -200,11 +215,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1, help="how many workloads compile at once")
     parser.add_argument("--json", type=Path, help="a file for the full results, rewritten after each workload")
     arguments = parser.parse_args()
-    for pattern in arguments.patterns:
-        if not fnmatch.filter(WORKLOADS, pattern):
-            parser.error(f"no workload matches {pattern!r}. They are: {', '.join(WORKLOADS)}")
-    names = list(dict.fromkeys(name for pattern in arguments.patterns for name in fnmatch.filter(WORKLOADS, pattern)))
-    names = [name for name in names if not any(fnmatch.fnmatch(name, pattern) for pattern in arguments.skip)]
+    names = chosen(parser, arguments.patterns, arguments.skip)
 
     results: list[Result] = []
 

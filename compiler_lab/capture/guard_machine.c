@@ -5,7 +5,10 @@
 #include <stdint.h>
 
 enum {
-    ITEM, ATTRIBUTE, METHOD, CALL, HOLDS, IS, TYPE, LACKS, LENGTH, SKIP_IF_SAME, SIZES, STRIDES, DTYPE, DEVICE, RETURN
+    ITEM, ATTRIBUTE, METHOD, CALL,
+    HOLDS, IS, TYPE, LACKS, LENGTH, EMPTY, SKIP_IF_SAME,
+    SIZES, STRIDES, DTYPE, DEVICE,
+    RETURN
 };
 
 /* From PyTorch's stable C interface. A handle is the address of a pointer to the tensor's implementation. */
@@ -73,6 +76,9 @@ static PyObject *run(const int64_t *at, PyObject *constants, PyObject **values, 
             continue;
         case LENGTH:
             if (PyObject_Length(OPERAND(2)) != at[3]) return NULL;
+            continue;
+        case EMPTY:
+            if (PyObject_IsTrue(OPERAND(2))) return NULL;
             continue;
         case SKIP_IF_SAME:
             if (OPERAND(2) == OPERAND(3)) at += 2 + at[1];

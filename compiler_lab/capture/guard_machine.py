@@ -35,9 +35,9 @@ class Op(IntEnum):
     """In the order of the machine's own list."""
 
     ITEM, ATTRIBUTE, METHOD, CALL = range(4)
-    HOLDS, IS, TYPE, LACKS, LENGTH, SKIP_IF_SAME = range(4, 10)
-    SIZES, STRIDES, DTYPE, DEVICE = range(10, 14)
-    RETURN = 14
+    HOLDS, IS, TYPE, LACKS, LENGTH, EMPTY, SKIP_IF_SAME = range(4, 11)
+    SIZES, STRIDES, DTYPE, DEVICE = range(11, 15)
+    RETURN = 15
 
 
 _TESTS = {guards.IS: Op.IS, guards.TYPE: Op.TYPE, guards.LACKS: Op.LACKS}
@@ -128,6 +128,8 @@ class _Writer:
             self.emit(_TESTS[check], self.operand(source), self.operand(expected))
         elif check is guards.LENGTH:
             self.emit(Op.LENGTH, self.operand(source), expected)
+        elif check is guards.EMPTY:
+            self.emit(Op.EMPTY, self.operand(source))
         elif check is guards.EQUALS:
             pair = self.operand(source), self.operand(expected)
             self.emit(Op.SKIP_IF_SAME, *pair)

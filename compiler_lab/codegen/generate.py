@@ -68,7 +68,7 @@ class KernelTable:
         if tiling is None:
             (helpers, lines), gap = print_cpp(name, loop, shared), "\n"
         else:
-            (helpers, lines), gap = print_triton(name, loop, shared, tiling, wide), "\n\n\n"
+            (helpers, lines), gap = print_triton(name, loop, shared, tiling, wide, target), "\n\n\n"
         preamble = [Line(text) for text in (gap.join(helpers) + "\n" * (1 + (gap != "\n"))).split("\n")]
         return Kernel(
             name,

@@ -20,6 +20,7 @@ from compiler_lab.ir.graph import Node
 from compiler_lab.ir.listing import Line
 from compiler_lab.ir.loops import COLUMNS, Buffer, Loop, Scalar, Store, axis, extent, unflatten
 from compiler_lab.ir.sizes import Atom, Expr, Size
+from compiler_lab.ir.target import Target
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import quick, random
 from compiler_lab.prims.spelling import Infix, choose
@@ -29,6 +30,9 @@ HELPERS = {
     "maximum": "@triton.jit\ndef maximum(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "minimum": "@triton.jit\ndef minimum(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "multiply": "@triton.jit\ndef multiply(a, b):\n    return a * b",
+    # It converts a pair, of which the zero becomes the low half. Converting one number alone is four times as slow.
+    "as_bfloat16": "@triton.jit\ndef as_bfloat16(x):\n"
+    '    return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0.0;", "=r,f", [x], tl.float32, True, 1)',
     "philox": random.TRITON,
     **quick.TRITON,
     "floor_mod": "@triton.jit\ndef floor_mod(a, b):\n    return (a % b + b) % b",
@@ -39,10 +43,10 @@ _SMALLEST_NORMAL = 1.2e-38  # Triton takes a smaller literal for a float64.
 
 
 def print_triton(
-    name: str, loop: Loop, shared: Mapping[Buffer, Buffer], tiling: Tiling, wide: bool
+    name: str, loop: Loop, shared: Mapping[Buffer, Buffer], tiling: Tiling, wide: bool, target: Target
 ) -> tuple[list[str], list[Line]]:
     """The helpers that the kernel needs, and its own lines. Indices are 64-bit if `wide`."""
-    printer = _Printer(name, loop, shared, tiling, wide)
+    printer = _Printer(name, loop, shared, tiling, wide, target)
     return [IMPORTS, *printer.used_helpers(HELPERS)], printer.lines
 
 
@@ -53,11 +57,13 @@ def type_name(dtype: torch.dtype) -> str:
 class _Printer(Writer):
     comment = "#"
 
-    def __init__(self, name: str, loop: Loop, shared: Mapping[Buffer, Buffer], tiling: Tiling, wide: bool) -> None:
+    def __init__(
+        self, name: str, loop: Loop, shared: Mapping[Buffer, Buffer], tiling: Tiling, wide: bool, target: Target
+    ) -> None:
         parameters = [buffer for buffer in loop.buffers() if buffer not in shared]
         super().__init__(loop, parameters, [*_RESERVED, *HELPERS, name, "i", "j", "r"])
         self.pointers |= {buffer: self.pointers[owner] for buffer, owner in shared.items()}
-        self.tiling, self.wide = tiling, wide
+        self.tiling, self.wide, self.target = tiling, wide, target
         self.counter_names = dict(zip(tiling.outer[::-1], "ij", strict=False))
         if tiling.reduced:
             self.counter_names[tiling.reduced] = "r"
@@ -128,6 +134,11 @@ class _Printer(Writer):
                 self.line(f"{old.name} = {text[1:-1] if text.startswith('(') else text}")
                 self.atoms[value.atom] = old.name  # type: ignore[index]
 
+    def _for(self, end: str, step: str) -> str:
+        hints = {"num_stages": self.tiling.stages, "loop_unroll_factor": self.tiling.unrolled}
+        given = "".join(f", {name}={value}" for name, value in hints.items() if value > 1)
+        return f"for start in {'tl.' * bool(given)}range(0, {end}, {step}{given}):"
+
     def _span(self, index: Size, scalars: Sequence[Scalar]) -> frozenset[Side]:
         """The sides of the tile along which a value varies."""
         symbols = sizes.symbols_of(index)
@@ -192,7 +203,7 @@ class _Printer(Writer):
             start = self._number(identity(scalar.detail, scalar.dtype))
             width = "R_BLOCK" if scalar in partials else "1"
             self.line(f"{name} = tl.full([X_BLOCK, {width}], {start}, {type_name(scalar.dtype)})", scalar.node)
-        with self.block(f"for start in range(0, {self.index(side.size)}, R_BLOCK):"):
+        with self.block(self._for(self.index(side.size), "R_BLOCK")):
             self._counter(side, "start + ")
             self.define(body)
             for scalar in (x for x in partials if x in online):
@@ -227,7 +238,7 @@ class _Printer(Writer):
         self.define([x for x in self.loop.scalars if rows not in self.spans[x]])
         for store, name in sums.items():
             self.line(f"{name} = tl.zeros([X_BLOCK, R_BLOCK], {type_name(store.value.dtype)})", store.node)
-        with self.block(f"for start in range(0, {rows.chunk}, X_BLOCK):"):
+        with self.block(self._for(str(rows.chunk), "X_BLOCK")):
             self._counter(rows, f"program * {rows.chunk} + start + ")
             # Few programs run at once, so all loads are under way before a reduction makes the warps wait.
             body = [x for x in self.loop.scalars if rows in self.spans[x]]
@@ -287,6 +298,8 @@ class _Printer(Writer):
                 return Text(f"{x.within(SUM)} != 0", LOOSE, x.nodes)
             case "cast":
                 return Text(f"{x.within(ATOM)}.to({type_name(scalar.dtype)})", ATOM, x.nodes)
+            case "round" if scalar.detail == torch.bfloat16 and self.target.has_bfloat16:
+                return Text(f"as_bfloat16({x.code})", ATOM, x.nodes)
             case "round":
                 return Text(f"{x.within(ATOM)}.to({type_name(scalar.detail)}).to(tl.float32)", ATOM, x.nodes)
             case "reduce":

@@ -46,8 +46,9 @@ def in_chunks(
     if not reductions.is_split(target, x, dims):
         return None
     height = hint(x.type.numel) // hint(x.shape[across])
-    share = height // target.processors  # Four chunks for each processor are best, and one is the least.
-    for piece in sorted(range(_FEWEST_ROWS, min(share, _MOST_ROWS) + 1), key=lambda piece: abs(piece - share / 4)):
+    share = height // target.processors  # Four chunks for each processor are best.
+    most = min(height // _fewest_chunks(target), _MOST_ROWS)
+    for piece in sorted(range(_FEWEST_ROWS, most + 1), key=lambda piece: abs(piece - share / 4)):
         for dim in reversed(dims):
             if isinstance(size := x.shape[dim], int) and size % piece == 0:
                 pieces = s.reshape_to(x, (*x.shape[:dim], size // piece, piece, *x.shape[dim + 1 :]))
@@ -58,10 +59,10 @@ def in_chunks(
 def turned(columns: Group, rows: Group, target: Target) -> Group | None:
     """`columns` as loops over rows like those of `rows`, if it sums chunks that can be taken in passing."""
     width, height = volume(rows.reduced), volume(columns.reduced)
-    across = [x for x in columns.outer if extent(x) == width and _runs_along_memory(columns, x)]
+    across = [x for x in columns.outer if extent(x) == width and _along_memory(columns) == x.expr]
     if not (_fits(width) and len(across) == 1 and isinstance(height, int) and _FEWEST_ROWS <= height <= _MOST_ROWS):
         return None
-    if hint(volume(columns.outer)) < hint(width) * target.processors or chunk_axes(columns):
+    if hint(volume(columns.outer)) < hint(width) * _fewest_chunks(target) or chunk_axes(columns):
         return None
     members = []
     for member in columns.members:
@@ -82,6 +83,15 @@ def chunk_axes(group: Group) -> set[frozenset[Atom]]:
     return {frozenset(group.outer) - _axes(member) for member in group.members if member.role == "columns"}
 
 
+def _fewest_chunks(target: Target) -> int:
+    return target.processors - target.processors // 4
+
+
+def is_column_sum(group: Group) -> bool:
+    along = symbols_of(_along_memory(group))
+    return bool(along) and along.isdisjoint(group.reduced)
+
+
 def _fits(width: Size) -> bool:
     return isinstance(width, int) and MOST_UNROLLED < width <= _WIDEST
 
@@ -97,6 +107,7 @@ def _is_float_sum(member: Member) -> bool:
     return node.args[1] == "sum" and node.dtype in (torch.float32, torch.float64)
 
 
-def _runs_along_memory(group: Group, along: Atom) -> bool:
+def _along_memory(group: Group) -> Size:
+    """The coordinate of its first sum's operand that runs along memory."""
     operand, index = next(((m.node.args[0], m.index) for m in group.members if _is_float_sum(m)), (None, ()))
-    return operand is not None and index[innermost(operand)] == along.expr
+    return 0 if operand is None else index[innermost(operand)]

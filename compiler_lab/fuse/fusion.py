@@ -26,6 +26,7 @@ _MOST_MEMBERS = 48
 _MOST_BUFFERS = 64
 _FURTHEST_SIBLING = 32  # In steps. Pulling a large nest further forward keeps its result in memory too long.
 _MOST_SIBLINGS_TRIED = 8
+_MOST_LOADS_INTO_COLUMNS = 8
 
 
 def fuse_nests(steps: list[Step], target_of: Callable[[Any], Target], turns: bool, log: list[Decision]) -> list[Step]:
@@ -39,7 +40,7 @@ def fuse_nests(steps: list[Step], target_of: Callable[[Any], Target], turns: boo
             first, second = sorted(map(order.owner, offer))
             pair = frozenset((order.steps[first], order.steps[second]))
             if first != second and pair not in refusals:
-                merged, decision = _try(order, first, second, target_of if turns else None)
+                merged, decision = _try(order, first, second, target_of, turns)
                 if merged:
                     order.merge(first, second, merged)
                     log.append(decision)
@@ -85,15 +86,15 @@ def _tiny_and_alike(order: Dependences, target_of: Callable[[Any], Target]) -> l
 
 
 def _try(
-    order: Dependences, first: int, second: int, target_of: Callable[[Any], Target] | None
+    order: Dependences, first: int, second: int, target_of: Callable[[Any], Target], turns: bool
 ) -> tuple[Group | None, Decision]:
     a, b = order.steps[first], order.steps[second]
     assert isinstance(a, Group) and isinstance(b, Group)
     nodes = (a.members[-1].node.id, b.members[-1].node.id)
     between = order.between(first, second) or order.between(second, first)
-    outcome = f"{name_of(between)} has to run between them" if between else merge(a, b)
+    outcome = f"{name_of(between)} has to run between them" if between else _too_heavy(a, b, target_of) or merge(a, b)
     rule = "fusion"
-    if isinstance(outcome, str) and not between and target_of and (other := _crosswise(a, b, target_of(a.device))):
+    if isinstance(outcome, str) and not between and turns and (other := _crosswise(a, b, target_of(a.device))):
         outcome, rule = other, crosswise.RULE
     if isinstance(outcome, str):
         return None, Decision("not fused", "fusion", nodes, f"{name_of(a)} and {name_of(b)} stay apart: {outcome}.")
@@ -105,6 +106,14 @@ def _crosswise(a: Group, b: Group, target: Target) -> tuple[Group, str, int] | N
     for rows, columns in ((a, b), (b, a)):
         if (turned := crosswise.turned(columns, rows, target)) and not isinstance(outcome := merge(rows, turned), str):
             return outcome
+    return None
+
+
+def _too_heavy(a: Group, b: Group, target_of: Callable[[Any], Target]) -> str | None:
+    for other, columns in ((a, b), (b, a)) if target_of(a.device).language == "triton" else ():
+        loads = sum(map(len, other.elements.values()))
+        if not other.reduced and loads > _MOST_LOADS_INTO_COLUMNS and crosswise.is_column_sum(columns):
+            return f"a sum down columns runs too few threads to hide {loads} loads for each element"
     return None
 
 

@@ -16,6 +16,10 @@ class Target:
     operations_per_byte: float  # The arithmetic that takes as long as moving one byte.
     launch_bytes: int  # The traffic that takes as long as one more launch.
 
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.language == "triton" and int(self.architecture.removeprefix("sm_")) >= 80
+
     @classmethod
     def gpu(cls, architecture: str, processors: int = 132) -> Target:
         return cls("triton", architecture, processors, operations_per_byte=8, launch_bytes=6_000_000)

@@ -18,7 +18,8 @@ _WAITING_FOR_A_BACKWARD = "_engine_run_backward"
 
 def others_at_work() -> bool:
     frames = sys._current_frames()
-    return any(_is_at_work(frame) for thread, frame in frames.items() if thread != threading.get_ident())
+    del frames[threading.get_ident()]  # That would be a cycle, and keep our callers' tensors alive.
+    return any(map(_is_at_work, frames.values()))
 
 
 def _is_at_work(innermost: FrameType) -> bool:

@@ -160,16 +160,17 @@ class Recorder:
 
 class _Recording:
     def __init__(self, recorder: Recorder, inputs: Sequence[Any], moving: list[int], pool: Any) -> None:
-        self.moving, self.written, self.notes = moving, recorder.written, recorder.notes
+        self.written, self.notes = recorder.written, recorder.notes
         self.lease: Callable[[], Lease | None] = lambda: None
         self.backwards: dict[Any, Recorder] = {}
         run, lent = (halves.recorded, halves.results) if (halves := recorder.halves) else (recorder.run, recorder.lent)
         self.rest = halves.rest if halves else None
-        with torch.inference_mode(False):
-            self.fixed = [memory_of(inputs[n]).clone() for n in moving]
         given = list(inputs)
-        for position, memory in zip(moving, self.fixed, strict=True):
-            given[position] = view_of(memory, inputs[position].shape, inputs[position].stride(), 0)
+        with torch.inference_mode(False):
+            for n in moving:
+                given[n] = view_of(memory_of(inputs[n]).clone(), inputs[n].shape, inputs[n].stride(), 0)
+        self.contiguous = {n: given[n] for n in moving if given[n].is_contiguous()}
+        self.strided = {n: memory_of(given[n]) for n in moving if n not in self.contiguous}
 
         self.graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         side = _side_stream(current.device_index, threading.get_ident())
@@ -185,7 +186,11 @@ class _Recording:
         self.outputs = _Outputs(given, outputs, len(outputs) if lent is None else lent)
 
     def replay(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        for position, memory in zip(self.moving, self.fixed, strict=True):
+        if self.contiguous:
+            torch._foreach_copy_(
+                list(self.contiguous.values()), [inputs[position].detach() for position in self.contiguous]
+            )
+        for position, memory in self.strided.items():
             memory.copy_(memory_of(inputs[position]))
         self.graph.replay()
         if self.written:

@@ -12,7 +12,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from compiler_lab.ir.target import Target
-from compiler_lab.runtime import executor, triton_build
+from compiler_lab.runtime import executor, triton_build, triton_compiler
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def _build(kernels, devices):
 
 def _launcher(kernel):
     namespace = {}
-    function = interpreter.InterpretedFunction(triton_build.load(kernel.name, kernel.source, namespace).fn)
+    function = interpreter.InterpretedFunction(triton_compiler.load(kernel.name, kernel.source, namespace).fn)
     namespace["libdevice"] = _Libdevice()
 
     def launch(*arguments):
@@ -111,7 +111,10 @@ def _binary(self, a, b, op):
 
 
 def _assembly(self, text, constraints, values, dtypes, is_pure, pack):
-    function = {"ex2": np.exp2, "rcp": np.reciprocal}[text.partition(".")[0]]
+    def rounded(x):
+        return torch.from_numpy(np.array(x)).bfloat16().float().numpy()
+
+    function = {"ex2": np.exp2, "rcp": np.reciprocal, "cvt": rounded}[text.partition(".")[0]]
     result = interpreter.TensorHandle(function(values[0].data), tl.float32)
     return types.SimpleNamespace(get_result=lambda n: result)
 

@@ -2,15 +2,17 @@
 
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
 
 import compiler_lab as lab
 from compiler_lab import progress
+from compiler_lab.api import history_of
 from compiler_lab.cli import main
 from compiler_lab.runtime import cache as disk
-from compiler_lab.runtime import cpp_build
+from compiler_lab.runtime import cpp_build, triton_build, triton_compiler
 
 
 @pytest.fixture
@@ -113,3 +115,20 @@ def test_only_a_long_compile_shows_its_stages(monkeypatch):
     finally:
         progress.listener.reset(token)
     assert any("fusion groups" in line for line in lines) and lines[-1] == ""
+
+
+def test_workers_build_what_this_process_would_and_their_errors_are_raised_here():
+    pytest.importorskip("triton")
+    from tests.compiler.interpreter import interpreted_triton
+
+    fast = lab.compile(lambda x: [x[:n].sin().sum() for n in range(10, 50, 10)])
+    with interpreted_triton():
+        fast(torch.randn(64))
+    (segment,) = history_of(fast).segments
+    orders = [triton_build._order(kernel, True) for kernel in segment.compiled.kernels]
+    here = [triton_compiler.build(**order)[1] for order in orders]
+    with mock.patch.multiple(triton_compiler, _cores=lambda: 4, _has_built=lambda: False):
+        with mock.patch.object(triton_compiler, "build", side_effect=AssertionError):
+            assert len(orders) == 4 and [facts for _, facts in triton_compiler.build_all(orders)] == here
+        with pytest.raises(SyntaxError):
+            triton_compiler.build_all([*orders, orders[0] | {"source": "def"}])

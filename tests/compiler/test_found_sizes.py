@@ -98,7 +98,8 @@ def test_one_graph_serves_any_values(engine, fn):
     for x in samples():
         engine.agree(fast, fn, x, tolerance=2e-2 if fn is NUMBERS["half"] else 2e-5)
     compiled = only_graph(fast)
-    assert compiled.executable and compiled.kernels and set(compiled.fallbacks) <= FINDERS
+    to_the_host = {"aten._to_copy"} if engine.name == "gpu" else set()  # To check an assumption about a number.
+    assert compiled.executable and compiled.kernels and set(compiled.fallbacks) <= FINDERS | to_the_host
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "prims"])

@@ -1,0 +1,109 @@
+"""From a kernel's source to its machine code. All use of Triton's own API is here.
+
+Triton holds Python's lock for nearly half of a compile, so threads gain little. Many kernels are instead shared among
+processes that run this file. It imports neither PyTorch nor the rest of Compiler Lab, so that they start quickly.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import linecache
+import os
+import pickle
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
+
+Order: TypeAlias = dict[str, Any]  # The arguments of `build`.
+Built: TypeAlias = tuple[bytes, dict[str, Any]]  # The machine code, and what else there is to know of it.
+
+_STAGES = ("ttir", "ttgir", "ptx")
+_MOST_WORKERS = 12
+
+
+def build(
+    name: str, source: str, signature: tuple[str, ...], options: dict[str, Any], target: str, aligned: bool
+) -> Built:
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    function = load(name, source, {})
+    hints = {(n,): [["tt.divisibility", 16]] for n, type_ in enumerate(signature) if aligned and type_.startswith("*")}
+    parsed = triton.compiler.ASTSource(function, dict(zip(function.arg_names, signature, strict=True)), attrs=hints)
+    compiled = triton.compile(parsed, target=GPUTarget("cuda", int(target.removeprefix("sm_")), 32), options=options)
+    declaration = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.DOTALL)
+    assert declaration is not None
+    return compiled.asm["cubin"], {
+        "shared_bytes": compiled.metadata.shared,
+        "parameters": declaration[1].count(".param"),
+        "assembly": {stage: _without_locations(compiled.asm[stage]) for stage in _STAGES},
+    }
+
+
+def build_all(orders: list[Order]) -> list[Built]:
+    """What a worker fails to build is built here, so that any error is raised whole."""
+    cores = min(_cores(), _MOST_WORKERS)
+    # Starting a worker takes as long as three kernels, and so does Triton's first use in this process.
+    workers = min(cores, len(orders) // 2) if cores > 2 and len(orders) >= (10 if _has_built() else 4) else 0
+    done: dict[int, Built] = {}
+    with ThreadPoolExecutor(cores) as pool:
+        shares = [range(first, len(orders), workers) for first in range(workers)]
+        for share, built in zip(shares, pool.map(lambda x: _by_a_worker([orders[n] for n in x]), shares), strict=True):
+            done.update(zip(share, built, strict=False))
+        left = [n for n in range(len(orders)) if n not in done]
+        for batch in (left[:1], left[1:]):  # The first sets Triton up.
+            done.update(zip(batch, pool.map(lambda n: build(**orders[n]), batch), strict=True))
+    return [done[n] for n in range(len(orders))]
+
+
+def _cores() -> int:
+    """Those that are idle. On a busy machine, starting workers only adds to the work."""
+    total = os.cpu_count() or 1
+    try:
+        with open("/proc/loadavg", encoding="ascii") as load:
+            others = int(load.read().split()[3].partition("/")[0]) - 1
+        return max(min(len(os.sched_getaffinity(0)), total - others), min(total, 2))
+    except (OSError, ValueError, IndexError, AttributeError):
+        return total
+
+
+def _has_built() -> bool:
+    return any(name.startswith("<triton ") for name in list(linecache.cache))
+
+
+def _by_a_worker(orders: list[Order]) -> list[Built]:
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    try:
+        command = [sys.executable, "-P", __file__]
+        done = subprocess.run(command, input=pickle.dumps(orders), env=environment, capture_output=True, check=True)
+        return pickle.loads(done.stdout)  # type: ignore[no-any-return]
+    except (OSError, subprocess.CalledProcessError, pickle.UnpicklingError, EOFError):
+        return []
+
+
+def load(name: str, source: str, namespace: dict[str, Any]) -> Any:
+    """Execute a kernel's source. Triton reads the text back through `linecache`."""
+    filename = f"<triton {hashlib.sha256(source.encode(errors='replace')).hexdigest()[:32]}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    namespace["__name__"] = "generated"
+    exec(compile(source, filename, "exec", dont_inherit=True), namespace)
+    return namespace[name]
+
+
+def _without_locations(text: str) -> str:
+    """Drop the debugging records. They are half the text, and name folders of this machine."""
+    text = re.sub(
+        r"^(#loc.*|\s*\.(loc|file)\s.*|\$L__(tmp|func)\w*:)\n", "", text.partition("\t.section\t.debug")[0], flags=re.M
+    )
+    return re.sub(r" loc\((?:[^()]|\([^()]*\))*\)", "", text)
+
+
+if __name__ == "__main__":
+    with contextlib.redirect_stdout(sys.stderr):
+        results = [build(**order) for order in pickle.load(sys.stdin.buffer)]
+    sys.stdout.buffer.write(pickle.dumps(results))
+    sys.stdout.flush()
+    os._exit(0)  # Tidying up would take a tenth of a second.
