@@ -6,15 +6,16 @@
 
 enum {
     ITEM, ATTRIBUTE, METHOD, CALL,
-    HOLDS, IS, TYPE, LACKS, LENGTH, EMPTY, SKIP_IF_SAME,
-    SIZES, STRIDES, DTYPE, DEVICE,
-    RETURN
+    HOLDS, IS, TYPE, LACKS, LENGTH, EMPTY, EQUALS,
+    SIZES, STRIDES, DTYPE, DEVICE, REQUIRES_GRAD, IS_NEG,
+    RECALL, REMEMBER, RETURN
 };
 
 /* From PyTorch's stable C interface. A handle is the address of a pointer to the tensor's implementation. */
 static int32_t (*get_dim)(void *, int64_t *), (*get_sizes)(void *, int64_t **), (*get_strides)(void *, int64_t **);
 static int32_t (*get_layout)(void *, int32_t *), (*get_device_type)(void *, int32_t *);
 static int32_t (*get_device_index)(void *, int32_t *), (*get_dtype)(void *, int32_t *);
+static _Bool (*requires_grad)(void *implementation), (*is_neg)(void *handle); /* From its C++, or else NULL. */
 static Py_ssize_t handle_offset; /* Where that pointer lies in a tensor's Python object. */
 
 #define HANDLE(tensor) ((char *)(tensor) + handle_offset)
@@ -36,11 +37,49 @@ static int is_on(void *tensor, int64_t type, int64_t index) {
     return its_type == type && its_index == index;
 }
 
+/* Takes over the reference, which may be NULL. */
+static int is_true(PyObject *answer) {
+    int holds = answer != NULL && PyObject_IsTrue(answer) == 1;
+    Py_XDECREF(answer);
+    return holds;
+}
+
+/* A dictionary's version is never zero, and is never the same again once the dictionary has changed or gone. */
+#if PY_VERSION_HEX < 0x030C0000
+static void start_watching(void) {}
+static int watch(PyObject *dict) { return 1; }
+static int64_t version_of(PyObject *dict) { return ((PyDictObject *)dict)->ma_version_tag; }
+#else
+#define COUNTERS 16381 /* Dictionaries that share one only seem to change more often. */
+static int64_t changes[COUNTERS];
+static int watcher = -1;
+
+static int count_change(PyDict_WatchEvent event, PyObject *dict, PyObject *key, PyObject *value) {
+    changes[(uintptr_t)dict % COUNTERS]++;
+    return 0;
+}
+
+static void start_watching(void) {
+    if (watcher < 0 && (watcher = PyDict_AddWatcher(count_change)) < 0) PyErr_Clear(); /* Python has only eight. */
+}
+
+static int watch(PyObject *dict) { return watcher >= 0 && PyDict_Watch(watcher, dict) == 0; }
+static int64_t version_of(PyObject *dict) { return 1 + changes[(uintptr_t)dict % COUNTERS]; }
+#endif
+
+/* The operands of RECALL. The values are borrowed from the dictionary, and NULL where nothing later reads them. */
+typedef struct {
+    int64_t operand, words_to_skip, count, dict, version, values[];
+} Memory;
+
 /* An operand counts the values from zero upwards, and the constants from -1 downwards. */
-#define OPERAND(n) (at[n] < 0 ? PyTuple_GET_ITEM(constants, ~at[n]) : values[at[n]])
+#define VALUE(operand) ((operand) < 0 ? PyTuple_GET_ITEM(constants, ~(operand)) : values[operand])
+#define OPERAND(n) VALUE(at[n])
 
 /* Returns the result, or NULL if a guard fails or raises. `*count` says how many values there are to release. */
-static PyObject *run(const int64_t *at, PyObject *constants, PyObject **values, Py_ssize_t *count) {
+static PyObject *run(int64_t *at, PyObject *constants, PyObject **values, Py_ssize_t *count) {
+    Memory *memory = NULL;
+    int64_t version = 0;
     for (;; at += 2 + at[1]) {
         PyObject *made;
         switch (at[0]) {
@@ -59,10 +98,8 @@ static PyObject *run(const int64_t *at, PyObject *constants, PyObject **values, 
             PyObject **arguments = values + *count; /* There is room for them past the last value. */
             for (int64_t n = 1; n < at[1]; n++) arguments[n - 1] = OPERAND(2 + n);
             made = PyObject_Vectorcall(OPERAND(2), arguments, at[1] - 1, NULL);
-            if (at[0] == CALL || made == NULL) break;
-            int holds = PyObject_IsTrue(made);
-            Py_DECREF(made);
-            if (holds != 1) return NULL;
+            if (at[0] == CALL) break;
+            if (!is_true(made)) return NULL;
             continue;
         }
         case IS:
@@ -80,8 +117,9 @@ static PyObject *run(const int64_t *at, PyObject *constants, PyObject **values, 
         case EMPTY:
             if (PyObject_IsTrue(OPERAND(2))) return NULL;
             continue;
-        case SKIP_IF_SAME:
-            if (OPERAND(2) == OPERAND(3)) at += 2 + at[1];
+        case EQUALS:
+            if (OPERAND(2) == OPERAND(3)) continue;
+            if (!is_true(PyObject_CallFunctionObjArgs(OPERAND(4), OPERAND(2), OPERAND(3), NULL))) return NULL;
             continue;
         case SIZES:
         case STRIDES:
@@ -94,6 +132,28 @@ static PyObject *run(const int64_t *at, PyObject *constants, PyObject **values, 
         }
         case DEVICE:
             if (!is_on(HANDLE(OPERAND(2)), at[3], at[4])) return NULL;
+            continue;
+        case REQUIRES_GRAD:
+            if (requires_grad(*(void **)HANDLE(OPERAND(2))) != at[3]) return NULL;
+            continue;
+        case IS_NEG:
+            if (is_neg(HANDLE(OPERAND(2))) != at[3]) return NULL;
+            continue;
+        case RECALL: {
+            PyObject *dict = OPERAND(2);
+            memory = (Memory *)(at + 2);
+            if (memory->dict != (intptr_t)dict || !PyDict_CheckExact(dict) || memory->version != version_of(dict)) {
+                version = PyDict_CheckExact(dict) && watch(dict) ? version_of(dict) : 0;
+                continue;
+            }
+            for (int64_t n = 0; n < memory->count; n++) values[(*count)++] = Py_XNewRef((PyObject *)memory->values[n]);
+            at += 2 + at[1] + memory->words_to_skip; /* To its REMEMBER, which the loop steps over. */
+            continue;
+        }
+        case REMEMBER: /* For each value, whether it is read later. */
+            memory->dict = (intptr_t)VALUE(memory->operand);
+            memory->version = version;
+            for (int64_t n = 0; n < at[1]; n++) memory->values[n] = at[2 + n] * (intptr_t)values[*count - at[1] + n];
             continue;
         default:
             made = PyTuple_New(at[1]);
@@ -111,8 +171,8 @@ static PyObject *check(PyObject *module, PyObject *const *arguments, Py_ssize_t 
     if (values == NULL) return PyErr_NoMemory();
     Py_ssize_t count = 0;
     for (; count < given - 3; count++) values[count] = Py_NewRef(arguments[3 + count]);
-    PyObject *result = run((const int64_t *)PyBytes_AS_STRING(arguments[0]), arguments[1], values, &count);
-    while (count) Py_DECREF(values[--count]);
+    PyObject *result = run((int64_t *)PyByteArray_AS_STRING(arguments[0]), arguments[1], values, &count);
+    while (count) Py_XDECREF(values[--count]);
     PyMem_Free(values);
     if (result != NULL || (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))) return result;
     PyErr_Clear();
@@ -120,9 +180,11 @@ static PyObject *check(PyObject *module, PyObject *const *arguments, Py_ssize_t 
 }
 
 static PyObject *connect_to_torch(PyObject *module, PyObject *addresses) {
-    void *functions[] = {&get_dim, &get_sizes, &get_strides, &get_layout, &get_device_type, &get_device_index, &get_dtype};
-    for (int n = 0; n < 7; n++) *(void **)functions[n] = PyLong_AsVoidPtr(PyTuple_GET_ITEM(addresses, n));
-    handle_offset = PyLong_AsSsize_t(PyTuple_GET_ITEM(addresses, 7));
+    void *functions[] = {&get_dim,          &get_sizes, &get_strides,   &get_layout, &get_device_type,
+                         &get_device_index, &get_dtype, &requires_grad, &is_neg};
+    for (int n = 0; n < 9; n++) *(void **)functions[n] = PyLong_AsVoidPtr(PyTuple_GET_ITEM(addresses, n));
+    handle_offset = PyLong_AsSsize_t(PyTuple_GET_ITEM(addresses, 9));
+    start_watching();
     Py_RETURN_NONE;
 }
 

@@ -1,9 +1,9 @@
-"""Guards as a program for a small machine in C, which checks them in half the time that Python takes.
+"""Guards as a program for a small machine in C, which checks them several times as fast as Python does.
 
     self.training == False   ->   ATTRIBUTE(v0, "__dict__"); ITEM(v1, "training"); IS(v2, False)
 
-An instruction is its operation, the number of its operands, and those. One that fetches adds a value, and one that
-tests ends the run if it fails. What the machine has no instruction for is a call to a Python function.
+An instruction that fetches adds a value, and one that tests ends the run if it fails. What the machine has no
+instruction for is a call to a Python function. `guard_program` turns the instructions into numbers.
 """
 
 from __future__ import annotations
@@ -11,9 +11,7 @@ from __future__ import annotations
 import ctypes
 import re
 import sys
-from array import array
 from collections.abc import Callable, Iterable, Sequence
-from enum import IntEnum
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ from typing import Any
 import torch
 
 from compiler_lab.capture import guards
+from compiler_lab.capture.guard_program import Instruction, Op, assemble
 from compiler_lab.capture.guards import Guard, Guards
 from compiler_lab.capture.sources import Source, as_function
 from compiler_lab.capture.values import same
@@ -29,15 +28,12 @@ from compiler_lab.runtime import extensions
 _ATTRIBUTE = re.compile(r"\{0\}\.(\w+)(\(\))?")
 _CPU, _CUDA = 0, 1  # PyTorch's numbering.
 _QUESTIONS = ("dim", "sizes", "strides", "layout", "device_type", "device_index", "dtype")
-
-
-class Op(IntEnum):
-    """In the order of the machine's own list."""
-
-    ITEM, ATTRIBUTE, METHOD, CALL = range(4)
-    HOLDS, IS, TYPE, LACKS, LENGTH, EMPTY, SKIP_IF_SAME = range(4, 11)
-    SIZES, STRIDES, DTYPE, DEVICE = range(11, 15)
-    RETURN = 15
+# These have no C interface, and go by the names that C++ compilers on Linux and macOS give them.
+_FLAGS = {
+    "{0}.requires_grad": (Op.REQUIRES_GRAD, "_ZNK3c1010TensorImpl13requires_gradEv"),
+    "{0}.is_neg()": (Op.IS_NEG, "_ZN2at6native6is_negERKNS_6TensorE"),
+}
+_ANY_ITEM = re.compile(r"\{0\}\['(\w+)'\]")
 
 
 _TESTS = {guards.IS: Op.IS, guards.TYPE: Op.TYPE, guards.LACKS: Op.LACKS}
@@ -51,8 +47,10 @@ def executor(checks: Guards, inputs: Sequence[Source], wanted: Iterable[Source])
     for guard in checks:
         writer.test(guard)
     writer.emit(Op.RETURN, *map(writer.operand, wanted))
-    room = len(writer.values) + writer.longest
-    return partial(machine.check, writer.program.tobytes(), tuple(writer.constants), room)
+    room = len(writer.values) + max(len(instruction.operands) for instruction in writer.program)
+    return partial(
+        machine.check, assemble(writer.program, len(inputs), writer.constants), tuple(writer.constants), room
+    )
 
 
 @cache
@@ -67,7 +65,8 @@ def load() -> Any:
         return None
     try:
         functions = [ctypes.cast(getattr(_torch(), f"aoti_torch_get_{name}"), ctypes.c_void_p) for name in _QUESTIONS]
-        machine.connect_to_torch((*(function.value for function in functions), _handle_offset()))
+        flags = [ctypes.cast(getattr(_torch(), name, 0), ctypes.c_void_p) for _, name in _FLAGS.values()]
+        machine.connect_to_torch((*(function.value or 0 for function in functions + flags), _handle_offset()))
     except (OSError, AttributeError, ValueError):
         return None
     return machine
@@ -93,15 +92,14 @@ def _number_of(dtype: torch.dtype) -> int | None:
 
 class _Writer:
     def __init__(self, inputs: Sequence[Source]) -> None:
-        self.program, self.longest = array("q"), 0
+        self.program: list[Instruction] = []
         self.values = {source: position for position, source in enumerate(inputs)}
         self.constants: list[Any] = []
         self._constants: dict[int, int] = {}
         self._tensors: set[Source] = set()  # Those that a guard has shown to be tensors.
 
-    def emit(self, op: int, *operands: int) -> None:
-        self.program.extend((op, len(operands), *operands))
-        self.longest = max(self.longest, len(operands))
+    def emit(self, op: Op, *operands: int, numbers: Sequence[int] = (), makes: int | None = None) -> None:
+        self.program.append(Instruction(op, operands, tuple(numbers), makes))
 
     def operand(self, value: Any) -> int:
         if type(value) is not Source:
@@ -114,8 +112,8 @@ class _Writer:
         if value not in self.values:
             op, extra = _fetch(value.code, len(value.operands))
             operands = (extra, *value.operands) if op is Op.CALL else (*value.operands, extra)[:2]
-            self.emit(op, *map(self.operand, operands))
-            self.values[value] = len(self.values)
+            numbered = list(map(self.operand, operands))
+            self.emit(op, *numbered, makes=self.values.setdefault(value, len(self.values)))
         return self.values[value]
 
     def test(self, guard: Guard) -> None:
@@ -123,21 +121,21 @@ class _Writer:
         if check is guards.TYPE and issubclass(expected, torch.Tensor):
             self._tensors.add(source)
         if layout := self._of_a_tensor(guard):
-            self.emit(layout[0], self.operand(source.operands[0]), *layout[1:])
+            self.emit(layout[0], self.operand(source.operands[0]), numbers=layout[1:])
         elif check in _TESTS:
             self.emit(_TESTS[check], self.operand(source), self.operand(expected))
         elif check is guards.LENGTH:
-            self.emit(Op.LENGTH, self.operand(source), expected)
+            self.emit(Op.LENGTH, self.operand(source), numbers=[expected])
         elif check is guards.EMPTY:
-            self.emit(Op.EMPTY, self.operand(source))
+            names = _ANY_ITEM.findall(source.code)  # It is `a or b or c`, of a namespace's tables of hooks.
+            for table in [source.operands[0].item(name) for name in names] or [source]:
+                self.emit(Op.EMPTY, self.operand(table))
         elif check is guards.EQUALS:
-            pair = self.operand(source), self.operand(expected)
-            self.emit(Op.SKIP_IF_SAME, *pair)
-            self.emit(Op.HOLDS, self.operand(same), *pair)
+            self.emit(Op.EQUALS, self.operand(source), self.operand(expected), self.operand(same))
         else:
             self.emit(Op.HOLDS, *map(self.operand, (as_function(check.test, 2), source, expected)))
 
-    def _of_a_tensor(self, guard: Guard) -> tuple[int, ...] | None:
+    def _of_a_tensor(self, guard: Guard) -> tuple[Any, ...] | None:
         """The instruction for a guard on a tensor's layout. It asks PyTorch's C++, and so makes no Python object."""
         check, source, expected = guard
         if not source.operands or type(source.operands[0]) is not Source or source.operands[0] not in self._tensors:
@@ -153,6 +151,8 @@ class _Writer:
                 return Op.DEVICE, _CPU, -1
             case "{0}.device" if check is guards.MATCHES and expected.type == "cuda":
                 return Op.DEVICE, _CUDA, expected.index
+            case code if check is guards.IS and code in _FLAGS and hasattr(_torch(), _FLAGS[code][1]):
+                return _FLAGS[code][0], expected
         return None
 
 

@@ -14,7 +14,8 @@ from compiler_lab.ir.printer import bytes_text
 
 RULE = "results-last"
 
-_LEAST_BYTES = 2 << 20  # Copying fewer takes less time than a launch of its own.
+# Copying fewer bytes takes less time than launching a kernel, or calling a library, on its own.
+_LEAST_FOR_A_KERNEL, _LEAST_FOR_A_CALL = 2 << 20, 32 << 20
 
 
 def defer(schedule: Schedule, log: list[Decision]) -> None:
@@ -28,7 +29,7 @@ def defer(schedule: Schedule, log: list[Decision]) -> None:
         written = sum(buffer.type.bytes for buffer in results)
         is_result = all(x.role == "escaping" and writers[x] == 1 and x not in needed for x in results)
         is_last = not recorded
-        if is_result and written >= _LEAST_BYTES and _can_wait(step) and (is_last or _held(schedule, step) <= written):
+        if is_result and _is_worth_it(step, written) and (is_last or _held(schedule, step) <= written):
             deferred.append(step)
         else:
             recorded.append(step)
@@ -41,8 +42,10 @@ def defer(schedule: Schedule, log: list[Decision]) -> None:
         log.append(Decision("rewritten", RULE, nodes, reason, 2 * saved))
 
 
-def _can_wait(step: Step) -> bool:
-    return isinstance(step, Group) or bool(step.node.op.pure)
+def _is_worth_it(step: Step, written: int) -> bool:
+    if isinstance(step, Group):
+        return written >= _LEAST_FOR_A_KERNEL
+    return bool(step.node.op.pure) and written >= _LEAST_FOR_A_CALL
 
 
 def _held(schedule: Schedule, step: Step) -> int:

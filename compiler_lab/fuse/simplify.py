@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from compiler_lab.fuse import convolutions, crosswise, layout, products, reductions, rounding
+from compiler_lab.fuse import convolutions, crosswise, layout, products, reductions, rounding, stems
 from compiler_lab.fuse.decisions import Decision
 from compiler_lab.ir import boundary
 from compiler_lab.ir.graph import Graph, Node, map_arguments
@@ -54,7 +54,10 @@ def _quickly(op: Elementwise, target: Target, *operands: Any) -> Value | None:
 
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
-_PATCHES = "Its windows cut the image into patches, so it is a matrix product with a row for each patch."
+_CONVOLUTION, _CONVOLUTION_BACKWARD = (
+    (torch.ops.aten.convolution.default,),
+    (torch.ops.aten.convolution_backward.default,),
+)
 _HOISTED = "Its operands only repeat smaller ones, so it is computed on those and its result is repeated."
 _AS_PRODUCT = "As a matrix product it reads the weights where they lie, which the library's convolution cannot."
 
@@ -84,10 +87,12 @@ RULES = (
         products.pad,
         "Its operands are padded with zeros to a multiple of 8, which the fast tensor-core kernels need.",
     ),
-    Rule(convolutions.RULE, (torch.ops.aten.convolution.default,), convolutions.forward, _AS_PRODUCT),
-    Rule(convolutions.RULE, (torch.ops.aten.convolution_backward.default,), convolutions.backward, _AS_PRODUCT),
-    Rule(convolutions.PATCHES, (torch.ops.aten.convolution.default,), convolutions.patches_forward, _PATCHES),
-    Rule(convolutions.PATCHES, (torch.ops.aten.convolution_backward.default,), convolutions.patches_backward, _PATCHES),
+    Rule(convolutions.RULE, _CONVOLUTION, convolutions.forward, _AS_PRODUCT),
+    Rule(convolutions.RULE, _CONVOLUTION_BACKWARD, convolutions.backward, _AS_PRODUCT),
+    Rule(stems.RULE, _CONVOLUTION, stems.patches_forward, stems.PATCHES),
+    Rule(stems.RULE, _CONVOLUTION_BACKWARD, stems.patches_backward, stems.PATCHES),
+    Rule(stems.RULE, _CONVOLUTION, stems.folded_forward, stems.FOLDED),
+    Rule(stems.RULE, _CONVOLUTION_BACKWARD, stems.folded_backward, stems.FOLDED),
     Rule(
         "split-reduction",
         (s.reduce, s.deviation),

@@ -44,8 +44,9 @@ class Halves(NamedTuple):
 class _Shape:
     """The calls that have the same sizes, stream and TF32 settings, and so can share a recording."""
 
+    staying: list[int]  # The positions of the tensors that are read in place,
+    addresses: list[int] = field(default_factory=list)  # and where they are.
     calls: int = 0
-    addresses: list[int] = field(default_factory=list)
     moving: set[int] = field(default_factory=set)
     recording: _Recording | None = None
 
@@ -121,15 +122,15 @@ class Recorder:
         if (shape := self.shapes.get(key)) is None:
             if not may_record or len(self.shapes) > 1024:
                 return None
-            shape = self.shapes[key] = _Shape()
-        addresses = [0 if n in shape.moving or inputs[n] is None else inputs[n].data_ptr() for n in self.tensors]
-        if addresses != shape.addresses:
-            moved = {n for n, old, new in zip(self.tensors, shape.addresses, addresses, strict=False) if old != new}
+            shape = self.shapes[key] = _Shape([n for n in self.tensors if inputs[n] is not None])
+        if (addresses := _addresses(inputs, shape.staying)) != shape.addresses:
+            moved = {n for n, old, new in zip(shape.staying, shape.addresses, addresses, strict=False) if old != new}
             # A weight that has moved is recorded again where it now is.
             shape.moving |= {
                 n for n in moved if not isinstance(inputs[n], torch.nn.Parameter) and n not in self.written
             }
-            shape.addresses = [0 if n in shape.moving else at for n, at in zip(self.tensors, addresses, strict=True)]
+            shape.staying = [n for n in shape.staying if n not in shape.moving]
+            shape.addresses = _addresses(inputs, shape.staying)
             shape.recording, shape.calls = None, shape.calls * (moved <= shape.moving)
         shape.calls += 1
         if shape.recording is None and shape.calls > _WARM_CALLS and may_record:
@@ -240,6 +241,10 @@ class _Outputs:
         for position, base, geometry in self.derived:
             known[len(inputs) + position] = view_of(known[base], *geometry) if geometry else known[base]
         return known[len(inputs) :]
+
+
+def _addresses(inputs: Sequence[Any], positions: list[int]) -> list[int]:
+    return list(map(Tensor.data_ptr, map(inputs.__getitem__, positions)))
 
 
 def _has_symbols(type_: Any) -> bool:

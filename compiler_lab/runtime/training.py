@@ -76,7 +76,7 @@ class Training:
             # With no gradient to give, it still needs an input that makes its outputs need one.
             given = [inputs[position] for position in self.stages[0]] or [torch.empty(0, requires_grad=True)]
             try:
-                tracked = _FirstStage.apply(call, token, *given)
+                tracked = _apply_first_stage(call, token, *given)
             except Exception as error:
                 if call.outputs:
                     mark_as_the_programs(error)
@@ -212,6 +212,10 @@ class _FirstStage(torch.autograd.Function):
     def backward(context: Any, *tangents: Tensor | None) -> Any:
         context.call.start_backward(context, tangents)
         return _next_stage(context)
+
+
+# `Function.apply` would first look through every input for torch.func's wrappers, which capture has ruled out.
+_apply_first_stage = super(torch.autograd.Function, _FirstStage).apply  # type: ignore[misc]
 
 
 class _LaterStage(torch.autograd.Function):

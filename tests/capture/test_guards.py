@@ -72,6 +72,9 @@ def f(x):
         "layers[0].bias = None",
         "layers[0].weight.data.mul_(2)",
         "layers[0].weight.requires_grad_(False); layers[0].bias.requires_grad_(False)",
+        "layers[0].__dict__ = vars(torch.nn.Linear(3, 3))",
+        "layers[0]._parameters.update(weight=torch.nn.Parameter(torch.ones(3, 3)))",
+        "vars(layers[1]).update(training=True)",
         "layers[0].forward = lambda x: x * 3",
         "layers[0].register_forward_pre_hook(lambda module, args: args[0] + 1)",
     ],
@@ -80,12 +83,37 @@ def test_a_change_is_noticed(change):
     world = {}
     exec(WORLD, world)
     fast = compiled(world["f"], fullgraph=True)
-    before = fast(ramp(3))
+    before = [fast(ramp(3)) for _ in range(3)][-1]  # By then the machine skips what it has seen.
     exec(change, world)
     want = world["f"](ramp(3))
     assert same(before, want) is not None
     assert same(fast(ramp(3)), want) is None
     assert graphs(fast)
+
+
+def test_changes_are_noticed_however_often_and_however_python_has_specialised_them():
+    class Settings:
+        def __init__(self):
+            self.negate, self.double, self.spare = False, False, None
+
+    def set_both(settings, n):
+        settings.negate, settings.double = n % 2 == 0, n % 3 == 0
+
+    def f(x, settings):
+        return (-x if settings.negate else x) * (2 if settings.double else 1)
+
+    fast, settings = compiled(f, fullgraph=True), Settings()
+    for n in range(300):
+        settings = Settings() if n % 50 == 49 else settings  # Its dictionary may lie where an earlier one did.
+        set_both(settings, n // 2)
+        assert fast(ramp(2), settings).tolist() == f(ramp(2), settings).tolist()
+    assert len(graphs(fast)) == 4
+
+
+def test_a_lazy_negation_is_noticed():
+    fast = compiled(lambda x: x + 1)
+    assert fast(ramp(2)).tolist() == [2, 3] and graphs(fast)
+    assert fast(ramp(2)._neg_view()).tolist() == [0, -1] and graphs(fast)[0].calls == 1
 
 
 def test_global_hooks_and_default_dtype_are_noticed():

@@ -13,6 +13,7 @@ from torch import nn, randn
 import compiler_lab as lab
 from compiler_lab.api import history_of
 from compiler_lab.driver import _Driver
+from compiler_lab.fuse import stems
 from compiler_lab.runtime.company import others_at_work
 from tests.compiler.engine import assert_same, listing, rules_fired
 
@@ -53,10 +54,24 @@ def test_a_convolution_that_cuts_patches_is_a_product(engine, size):
     assert (compiled.library_calls == ["aten.mm"] * 2) == (engine.language == "triton" and size == (16, 24))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("settings", [{"stride": 2, "padding": 3, "bias": False}, {"stride": (1, 3), "dilation": 2}])
+def test_the_rows_of_a_wide_window_become_channels(engine, settings, dynamic):
+    model = nn.Sequential(nn.Conv2d(3, 8, (5, 7), **settings), nn.Tanh()).to(engine.device, torch.bfloat16)
+    fast, x = lab.compile(model, dynamic=dynamic), randn(2, 3, 15, 22).to(model[0].weight)
+    with torch.enable_grad(), mock.patch.object(stems, "_FEWEST_PIXELS", 1):
+        results = [(y, torch.autograd.grad(y.sin().sum(), [*model.parameters()])) for y in (fast(x), model(x))]
+    assert_same(results[0][0], results[1][0], 0.02)
+    for got, want in zip(results[0][1], results[1][1], strict=True):
+        assert (got - want).norm() < 0.02 * want.norm()
+    (compiled,) = engine.graphs(fast)
+    assert sum(decision.rule == stems.RULE for decision in compiled.decisions) == 2 * (engine.language == "triton")
+
+
 def large_results(x, w):
     hidden = (x @ w).tanh()
     wide = hidden.repeat(1, 32).cumsum(1)
-    return hidden.sum(), wide, wide[1:], x, hidden @ w.repeat(1, 32), x.shape[0] + 1
+    return hidden.sum(), wide, wide[1:], x, hidden @ w.repeat(1, 256), x.shape[0] + 1
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -70,7 +85,9 @@ def test_the_two_halves_of_a_plan_make_the_whole(cpp, dynamic):
     first, second = rest(*passed), rest(*passed)
     assert_same((first, second), (compiled.executable.run(*inputs),) * 2)
     assert "results-last" in rules_fired(compiled) and [y.numel() for y in passed[:results]] == [1]
-    large = [y.data_ptr() for y in (*first, *second) if isinstance(y, torch.Tensor) and y.shape == (512, 2048)]
+    large = [
+        y.data_ptr() for y in (*first, *second) if isinstance(y, torch.Tensor) and y.shape[:1] == (512,) and y is not x
+    ]
     assert len(set(large)) == 4
 
 
@@ -86,7 +103,7 @@ def test_large_results_of_a_cuda_graph_are_written_to_new_memory(dynamic):
 
 @gpu
 def test_large_gradients_of_a_cuda_graph_are_written_to_new_memory():
-    model = nn.Sequential(nn.Linear(1024, 1024), nn.GELU(), nn.Linear(1024, 1024)).cuda()
+    model = nn.Sequential(nn.Linear(1024, 1024), nn.GELU(), nn.Linear(1024, 1024), nn.Tanh()).cuda()
     fast, inputs = lab.compile(model, mode="reduce-overhead"), [randn(1024, 1024, device="cuda") for _ in range(8)]
 
     def step(net, x):

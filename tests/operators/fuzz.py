@@ -86,21 +86,24 @@ def generate(seed, device="cpu"):
     while len(sizes) < (3 if dynamic else 1):
         candidate = tuple(rng.choice(SIZES) for _ in range(3))
         sizes += [candidate] * (math.prod(candidate) * candidate[0] <= MOST_ELEMENTS)
-    program = Program(seed, device, tuple(sizes), dynamic, differentiated=rng.random() < 0.2)
+    program = Program(seed, "cpu", tuple(sizes), dynamic, differentiated=rng.random() < 0.2)
     variables, length = program.variables(sizes[0]), rng.randint(2, 12)
     for number in range(length * 8):
         if len(program.lines) == length:
             break
         usable = {name: x for name, x in variables.items() if name not in program.rounded}
         longer = replace(program, lines=(*program.lines, random_line(rng, usable, f"v{number}")))
-        found = attempt(replace(longer, device="cpu").variables, sizes[0])  # A bad index would end a GPU's process.
+        found = attempt(longer.variables, sizes[0])
         if not isinstance(found, Exception) and all(x.numel() <= MOST_ELEMENTS for x in found.values()):
             for candidate in (longer, replace(longer, rounded=longer.rounded | {f"v{number}"})):
                 if candidate.is_fair(sizes[0]):
                     program, variables = candidate, found
                     break
     made = list(variables)[3:]
-    return replace(program, returned=tuple(name for name in made if name == made[-1] or rng.random() < 0.35))
+    returned = tuple(name for name in made if name == made[-1] or rng.random() < 0.35)
+    return replace(
+        program, returned=returned, device=device
+    )  # Until now, a bad index would have ended a GPU's process.
 
 
 def observe(program, fn, sizes, precise=False):
