@@ -30,18 +30,22 @@ class KernelTable:
         self.graph, self.may_guard = graph, may_guard
         self.kernels: dict[Any, Kernel] = {}
         self._recipes: dict[Kernel, Callable[[Tiling], Kernel]] = {}
-        self._names: dict[str, Names] = {"triton": Names(), "cpp": Names()}
+        # Those that run share one namespace. One for an absent GPU may have the name of its twin.
+        self._names = {True: Names(), False: Names()}
 
-    def kernel_for(self, group: Group, loop: Loop, shared: Mapping[Buffer, Buffer], target: Target) -> Kernel:
+    def kernel_for(
+        self, group: Group, loop: Loop, shared: Mapping[Buffer, Buffer], target: Target, runs: bool = True
+    ) -> Kernel:
         """`shared` maps a buffer that the loop writes to one that it reads, whose memory it takes."""
         wide = target.language == "triton" and self._needs_wide_indices(loop)
         key = (target, group.device, wide, _structure(loop, shared))
         if key not in self.kernels:
-            name = self._names[target.language].fresh(self.graph.stage_name(_name(loop)))
+            name = self._names[runs].fresh(self.graph.stage_name(_name(loop)))
             recipe = partial(self._generate, name, loop, shared, target, wide)
             self.kernels[key] = recipe(choose_tiling(loop, target) if target.language == "triton" else None)
             self._recipes[self.kernels[key]] = recipe
         kernel = self.kernels[key]
+        kernel.runs = runs
         kernel.groups.append(group.id)
         kernel.origins += dict.fromkeys(node.origin for node in (*group.nodes, *(m.node for m in group.members)))
         return kernel

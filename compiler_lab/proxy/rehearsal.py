@@ -76,8 +76,19 @@ def infer(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], by_meta
             raise NoMetadata(str(op))
         return Meta.of(value, tensors_in((args, kwargs))[0].device)
 
-    real = map_arguments(described, op(*map_arguments(stand_in, args), **map_arguments(stand_in, kwargs)))
+    given = map_arguments(stand_in, args)
+    if op is torch.ops.aten.index.Tensor and args[0].is_cuda:
+        given = (given[0], _as_cuda_lays_them_out(given[1]))
+    real = map_arguments(described, op(*given, **map_arguments(stand_in, kwargs)))
     return _laid_out_as(by_meta_kernel(), real) if symbolic else real
+
+
+def _as_cuda_lays_them_out(indices: list[Any]) -> list[Any]:
+    """It makes indices contiguous unless they all have the same strides, and its result follows them."""
+    whole = torch.broadcast_tensors(*tensors_in(indices))
+    if len({index.stride() for index in whole}) == 1:
+        return indices
+    return [None if index is None else index.expand(whole[0].shape).contiguous() for index in indices]
 
 
 def _now(number: Any) -> int:

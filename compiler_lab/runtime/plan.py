@@ -118,7 +118,7 @@ def make_plan(
             return []  # It would copy memory onto itself, as before a scatter that works in place.
         kernel = table.kernel_for(group, loop, shared, target)
         if shown and shown.architecture != target.architecture:
-            table.kernel_for(group, loop, shared, shown).runs = False
+            table.kernel_for(group, loop, shared, shown, runs=False)
         return [Launch(group, kernel, [buffer for buffer in loop.buffers() if buffer not in shared])]
 
     for position, step in enumerate(schedule.steps):

@@ -8,12 +8,14 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import torch
 
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.ir.graph import Unsupported
 from compiler_lab.runtime import cache as disk
+from compiler_lab.runtime import triton_compiler
 from compiler_lab.runtime.triton_compiler import Order, build_all
 
 _POINTERS = {
@@ -64,6 +66,12 @@ def version() -> str:
         return str(importlib.import_module("triton").__version__)
 
 
+@cache
+def _recipe() -> str:
+    """A change to how we drive Triton may change the code that it makes."""
+    return disk.key_of(Path(triton_compiler.__file__).read_bytes())
+
+
 def _order(kernel: Kernel, aligned: bool) -> Order:
     # Contraction is off, since two kernels that both recompute a * b + c must agree to the last bit.
     options = {"num_warps": kernel.warps, "num_stages": 1, "debug": bool(kernel.problems), "sanitize_overflow": False}
@@ -78,7 +86,7 @@ def _order(kernel: Kernel, aligned: bool) -> Order:
 
 
 def _binaries(orders: list[Order]) -> list[Binary]:
-    entries = [disk.directory("triton") / disk.key_of(version(), order) for order in orders]
+    entries = [disk.directory("triton") / disk.key_of(version(), _recipe(), order) for order in orders]
     stored = {entry: found for entry in entries if (found := disk.read(entry)) is not None}
     missing = {entry: order for entry, order in zip(entries, orders, strict=True) if entry not in stored}
     for entry, (cubin, facts) in zip(missing, build_all(list(missing.values())), strict=True):

@@ -22,6 +22,13 @@ Built: TypeAlias = tuple[bytes, dict[str, Any]]  # The machine code, and what el
 
 _STAGES = ("ttir", "ttgir", "ptx")
 _MOST_WORKERS = 12
+# LLVM narrows some index arithmetic to pairs of 16-bit integers, and ptxas 12.8 and 12.9 may then drop a constant
+# operand. So each such instruction is written as two.
+_PACKED = re.compile(r"\b(add|min|max)\.([su]16)x2\s+(%\w+), ([-%\w]+), ([-%\w]+);")
+_BY_HALVES = (
+    r"{ .reg .b16 a<2>, b<2>; .reg .b32 whole; mov.b32 whole, \4; mov.b32 {a0, a1}, whole; mov.b32 whole, \5; "
+    r"mov.b32 {b0, b1}, whole; \1.\2 a0, a0, b0; \1.\2 a1, a1, b1; mov.b32 \3, {a0, a1}; }"
+)
 
 
 def build(
@@ -33,13 +40,18 @@ def build(
     function = load(name, source, {})
     hints = {(n,): [["tt.divisibility", 16]] for n, type_ in enumerate(signature) if aligned and type_.startswith("*")}
     parsed = triton.compiler.ASTSource(function, dict(zip(function.arg_names, signature, strict=True)), attrs=hints)
-    compiled = triton.compile(parsed, target=GPUTarget("cuda", int(target.removeprefix("sm_")), 32), options=options)
-    declaration = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.DOTALL)
+    gpu = GPUTarget("cuda", int(target.removeprefix("sm_")), 32)
+    compiled = triton.compile(parsed, target=gpu, options=options)
+    code = {stage: compiled.asm[stage] for stage in (*_STAGES, "cubin")}
+    if (ptx := _PACKED.sub(_BY_HALVES, code["ptx"])) != code["ptx"]:
+        backend = triton.compiler.make_backend(gpu)
+        code |= {"ptx": ptx, "cubin": backend.make_cubin(ptx, {}, backend.parse_options(options), gpu.arch)}
+    declaration = re.search(r"\.entry \w+\((.*?)\)", ptx, re.DOTALL)
     assert declaration is not None
-    return compiled.asm["cubin"], {
+    return code["cubin"], {
         "shared_bytes": compiled.metadata.shared,
         "parameters": declaration[1].count(".param"),
-        "assembly": {stage: _without_locations(compiled.asm[stage]) for stage in _STAGES},
+        "assembly": {stage: _without_locations(code[stage]) for stage in _STAGES},
     }
 
 

@@ -223,6 +223,17 @@ def test_a_cpu_scalar_joins_a_gpu_kernel():
 
 
 @gpu
+def test_kernels_for_the_cpu_and_the_gpu_in_one_graph_have_their_own_names():
+    def fn(x, y):
+        return x.sin(), y.sin()
+
+    fast, inputs = lab.compile(fn), (randn(5), randn(7, device="cuda"))
+    assert_same(fast(*inputs), fn(*inputs))
+    report = lab.report_of(fast)
+    assert len({kernel.name for kernel in report.kernels}) == 2 and not report.errors
+
+
+@gpu
 def test_training_as_cuda_graphs_overwrites_no_gradient_and_no_saved_value():
     model = small_network().append(nn.BatchNorm1d(32).cuda())
     twin, inputs = copy.deepcopy(model), [randn(16, 32, device="cuda") for _ in range(10)]

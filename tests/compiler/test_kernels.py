@@ -280,3 +280,15 @@ def test_other_compilers_and_older_processors(cpp, compiler, monkeypatch):
         return F.gelu(x + y.t()).softmax(1), x.tanh().sum(0), x.sin().half(), x.bfloat16().t().contiguous()
 
     cpp.check(functions, randn(70, 300), randn(300, 70))
+
+
+def test_index_arithmetic_that_the_assembler_gets_wrong_in_pairs(engine):
+    x = torch.randint(-2, 3, (1 + 5 * 70 * 7,), dtype=torch.int8)[1:].view(5, 70, 7)
+    compiled = engine.check(lambda x: x.unfold(-2, 2, 1).count_nonzero(), x)
+    assert not any("16x2" in kernel.assembly.get("ptx", "") for kernel in compiled.kernels)
+
+
+def test_indices_with_different_strides_give_eagers_layout(engine):
+    rows, columns = torch.randint(6, (2, 4)).T, torch.randint(4, (1, 1))
+    engine.check(lambda x, rows, columns: x[rows, columns], torch.randn(6, 4), rows, columns)
+    engine.check(lambda x, rows: x[rows, rows], torch.randn(6, 6), rows)
