@@ -112,7 +112,8 @@ def main(wanted: list[str]) -> None:
     if "edit" in wanted:
         print("an edited cell: ours {:.2f} s, their recompile {:.2f} s".format(*measured(edit_time)))
     for program, count in (("layers", "1"), ("layers", "100")) if "explain" in wanted else ():
-        explained, compiled = (measured(first_call, how, program, count)[0] for how in ("explain", "compile"))
+        turns = [[measured(first_call, how, program, count)[0] for how in ("explain", "compile")] for _ in range(5)]
+        explained, compiled = map(statistics.median, zip(*turns, strict=True))
         print(f"explain over compile, {count} {program}: {explained:.2f} s / {compiled:.2f} s")
     for program, count, *more in (("chain", 1000), ("layers", 30), ("layers", 30, "training")) * ("scaling" in wanted):
         small, large = (measured(first_call, "compile", program, str(n), *more) for n in (count, 10 * count))

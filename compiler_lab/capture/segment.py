@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +24,7 @@ from compiler_lab.capture.rewrite import Rewriter
 from compiler_lab.capture.sources import Source, spell
 from compiler_lab.capture.transaction import Transaction
 from compiler_lab.capture.values import NULL, Later, Unread, Varying
+from compiler_lab.garbage import without_collections
 from compiler_lab.ir.printer import dtype_text
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.symbolic import sizes_of
@@ -37,22 +37,10 @@ class Passed(BaseException):
     """Carries an exception that is meant for the user past the handler for faults of our own."""
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Compiling makes many objects and little garbage. Python would spend a fifth of the time looking for some."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def compile_segment(program: Program, point: Point, state: Sequence[Any]) -> Entry:
     """Raises `Unsupported` if not even a part can be captured."""
     guard_machine.start_loading()
-    with _without_collections(), progress.compiling(point.places[0].decoded.code.co_qualname):
+    with without_collections(), progress.compiling(point.places[0].decoded.code.co_qualname):
         return _compile(program, point, state)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -46,12 +47,15 @@ def type_text(type_: Any) -> str:
     return f"({', '.join(map(type_text, type_))})" if isinstance(type_, tuple | list) else "None"
 
 
+@cache
 def dtype_text(dtype: torch.dtype) -> str:
     name = str(dtype).removeprefix("torch.")
     return next((name.replace(long, short) for long, short in _SHORT_DTYPES.items() if name.startswith(long)), name)
 
 
 def argument_text(value: Any) -> str:
+    if isinstance(value, Node | int):
+        return repr(value)
     if isinstance(value, list):
         return f"[{', '.join(map(argument_text, value))}]"
     if isinstance(value, tuple):

@@ -16,13 +16,13 @@ from compiler_lab.capture.semantics.triton_kernels import launched_by
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.compiled import CompiledGraph
 from compiler_lab.fuse.steps import Call
+from compiler_lab.garbage import without_collections
 from compiler_lab.ir.listing import Listing
 from compiler_lab.ir.sizes import hint
 from compiler_lab.options import Options
 from compiler_lab.prims.calls import USERS_KERNEL
 from compiler_lab.report import bytecode_diff
 from compiler_lab.report import document as doc
-from compiler_lab.report.colours import colour_line
 from compiler_lab.report.fixes import suggest_fix
 from compiler_lab.report.fx_listing import fx_listing
 from compiler_lab.report.memory import memory_steps
@@ -37,6 +37,7 @@ _FX_SUMMARY = (
 )
 
 
+@without_collections()
 def collect(
     histories: Sequence[captured.History], settings: Mapping[str, object], program: Program | None, engine: str = "lab"
 ) -> doc.Document:
@@ -152,7 +153,6 @@ class _Collector:
                 tuple(line.inputs),
                 tuple(line.parents),
                 self.sources.origin_indices(line.origins),
-                colours=colour_line(line.text, listing.language),
             )
             for line in listing.lines
         ]

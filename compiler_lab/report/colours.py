@@ -17,6 +17,8 @@ from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Token
 
+from compiler_lab.report.document import Document
+
 _LEXERS = {"python": "python", "triton": "python", "text": "python", "cpp": "cpp"}
 _CLASSES = (  # The first match wins. Anything else is "x".
     (Token.Comment.Preproc, "p"),
@@ -31,6 +33,16 @@ _CLASSES = (  # The first match wins. Anything else is "x".
     (Token.Name.Function, "f"),
     (Token.Name.Class, "f"),
 )
+
+
+def paint(document: Document) -> None:
+    """Colour the stages and kernels. That is slow, so it waits until a report is shown or saved."""
+    for graph in (graph for each in (document, document.other) if each for graph in each.graphs):
+        listings = [(stage.lines, stage.language) for stage in graph.stages]
+        listings += [(kernel.text, kernel.language) for kernel in (*graph.kernels, *graph.user_kernels)]
+        for lines, language in listings:
+            for line in lines:
+                line.colours = line.colours or colour_line(line.text, language)
 
 
 def colour_line(text: str, language: str) -> str:

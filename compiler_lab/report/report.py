@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from compiler_lab.report import codec, packing, pages, text
+from compiler_lab.report import codec, colours, packing, pages, text
 from compiler_lab.report.comparison import compare
 from compiler_lab.report.digest import Digest
 from compiler_lab.report.document import VERSION, Break, Document, Measurement, Recompile
@@ -144,6 +144,7 @@ class Report:
         return why_not_fused(self._document, self._segments, a, b)
 
     def to_json(self) -> str:
+        colours.paint(self._document)
         return codec.dumps(self._document, censor_for(self._document))
 
     def save(self, path: str | os.PathLike[str]) -> None:
