@@ -21,20 +21,33 @@ DATA_DEPENDENT = {
     "other/ssdlite320_mobilenet_v3_large",
     "other/topk_experts",
 }
+END_A_CUDA_PROCESS = ("effects_survive_exception", "index_out_of_range_raises")  # As a bad index does in eager.
 QUICK = {*list(zoo.ZOO)[::12], "hf/T5ForConditionalGeneration", "hf/MambaForCausalLM", "other/topk_experts"}
+
+
+def run_case(name, **options):
+    made = []
+
+    def compile(target, *, dynamic=None):
+        made.append(compiled(target, dynamic=dynamic, **options))
+        return made[-1]
+
+    assert cases.run(cases.CASES[name], compile) is None
+    assert all(graphs(fast) for fast in made)
 
 
 @pytest.mark.parametrize("backend", ["eager", "lab"])
 @pytest.mark.parametrize("name", cases.CASES)
 def test_case(name, backend):
-    made = []
+    run_case(name, backend=backend)
 
-    def compile(target, *, dynamic=None):
-        made.append(compiled(target, dynamic=dynamic, backend=backend))
-        return made[-1]
 
-    assert cases.run(cases.CASES[name], compile) is None
-    assert all(graphs(fast) for fast in made)
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@pytest.mark.parametrize("name", [name for name in cases.CASES if name not in END_A_CUDA_PROCESS])
+def test_case_on_a_gpu(name, mode):
+    with torch.device("cuda"):
+        run_case(name, backend="lab", mode=mode)
 
 
 @pytest.mark.parametrize(

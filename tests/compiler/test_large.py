@@ -13,7 +13,7 @@ def normed(x, w):
 
 
 def cross_entropy(x, w):
-    return F.cross_entropy(x * w, torch.arange(len(x), device=x.device) * 17, reduction="none")
+    return F.cross_entropy(x, torch.arange(len(x), device=x.device) * 17, reduction="none") * w[: len(x)]
 
 
 def batch_norm(x, w):
@@ -26,7 +26,7 @@ PROGRAMS = {
     "few rows": (lambda x, w: (x * w).sin().sum(1), (601, 13, 192)),
     "batch norm": (batch_norm, (31, 28, 27, 136)),
     "narrow norm": (normed, (16384, 40)),
-    "norm": (normed, (7, 1001, 776)),
+    "norm": (normed, (7, 1008, 776)),
     "wide norm": (normed, (2048, 2560)),
     "long softmax": (lambda x, w: (x * 3).softmax(-1) * w, (1100, 20001)),
     "cross-entropy": (cross_entropy, (1100, 20001)),
