@@ -42,6 +42,8 @@ if TYPE_CHECKING:
 
 GRAPH = "compiled_graph"
 _RESULT = Expression("result")
+# C code that imports a module uses its caller's `__import__`, and PyTorch's crashes if there is none.
+_BUILTINS = {"BaseException": BaseException, "__import__": __import__}
 
 
 class Rewriter:
@@ -186,7 +188,7 @@ class Rewriter:
                 vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
         code = next(c for c in compile(tree, first.co_filename, "exec").co_consts if hasattr(c, "co_code"))
         code = code.replace(co_name=first.co_name, co_qualname=first.co_qualname, co_consts=(*code.co_consts, STAND_IN))
-        return FunctionType(code, build.scope | {GRAPH: graph, "__builtins__": {"BaseException": BaseException}})
+        return FunctionType(code, build.scope | {GRAPH: graph, "__builtins__": _BUILTINS})
 
 
 def _calls_no_python(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -21,7 +21,7 @@ DATA_DEPENDENT = {
     "other/ssdlite320_mobilenet_v3_large",
     "other/topk_experts",
 }
-END_A_CUDA_PROCESS = ("effects_survive_exception", "index_out_of_range_raises")  # As a bad index does in eager.
+ENDS_A_CUDA_PROCESS = "index_out_of_range_raises"  # As it does in eager.
 QUICK = {*list(zoo.ZOO)[::12], "hf/T5ForConditionalGeneration", "hf/MambaForCausalLM", "other/topk_experts"}
 
 
@@ -42,9 +42,15 @@ def test_case(name, backend):
     run_case(name, backend=backend)
 
 
+@pytest.mark.parametrize("name", cases.CASES)
+def test_case_under_a_default_device(name):
+    with torch.device("cpu"):
+        run_case(name, backend="lab")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-@pytest.mark.parametrize("name", [name for name in cases.CASES if name not in END_A_CUDA_PROCESS])
+@pytest.mark.parametrize("name", [name for name in cases.CASES if name != ENDS_A_CUDA_PROCESS])
 def test_case_on_a_gpu(name, mode):
     with torch.device("cuda"):
         run_case(name, backend="lab", mode=mode)
