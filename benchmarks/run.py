@@ -146,6 +146,8 @@ def work(name: str, arguments: argparse.Namespace, pipe: Connection) -> None:
             pipe.recv()
         check(workload, checked, result)
         result.milliseconds = race(workload, contenders, arguments.device)
+        if notes := lab.report_of(contenders["lab"]).notes:
+            print(name, *notes, file=sys.stderr)
         if arguments.device == "cuda":
             profile(workload, contenders, result)
     except Exception as error:

@@ -25,10 +25,9 @@ def others_at_work() -> bool:
 def _is_at_work(innermost: FrameType) -> bool:
     if _package(innermost) in _WAITING or innermost.f_code.co_name == _WAITING_FOR_A_BACKWARD:
         return False
-    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
-    if any(frame.f_code.co_name == "_pin_memory_loop" for frame in frames):  # A DataLoader's. It does no harm.
-        return False
-    return any("torch" in frame.f_globals for frame in frames)
+    # PyTorch's own threads, which pin memory or wait for its compiler's workers, do no harm.
+    frames = (frame for frame, _ in traceback.walk_stack(innermost))
+    return any("torch" in frame.f_globals and _package(frame) != "torch" for frame in frames)
 
 
 def _package(frame: FrameType) -> str:

@@ -29,6 +29,7 @@ from compiler_lab.runtime.cuda_graphs import device_of, room_on
 _WARM_CALLS = 2  # Before recording. They let the libraries set themselves up, and show which inputs move.
 _MOST_RECORDINGS = 8  # For one graph, over all its sizes, streams and moved weights,
 _MOST_SHARING = 64  # or this many where they can share their scratch memory.
+_REPAYING_REPLAYS = 16  # A recording that was replayed this often no longer counts once it is replaced.
 IN_COMPANY = "A CUDA graph was not recorded while other threads were using PyTorch, since that could make them fail."
 
 
@@ -95,6 +96,7 @@ class Recorder:
         self.recordings = self.replays = 0
         self._room = room_on(self.device)
         self._shares = lent is None and pool is None  # Nothing of a replay is needed once its results are copied.
+        self._latest: dict[Any, torch.cuda.CUDAGraph] = {}  # By stream, since replays on one never overlap.
         self._lock = threading.Lock()
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
@@ -108,6 +110,7 @@ class Recorder:
             if recording is None or recording.lease() is not None:
                 return self.run(*inputs), None
             self.replays += 1
+            recording.replays += 1
             lease = Lease(recording) if self.lent is not None else None
             recording.lease = weakref.ref(lease) if lease else recording.lease
             return recording.replay(inputs), lease
@@ -131,22 +134,19 @@ class Recorder:
             }
             shape.staying = [n for n in shape.staying if n not in shape.moving]
             shape.addresses = _addresses(inputs, shape.staying)
+            self.recordings -= shape.recording is not None and shape.recording.replays >= _REPAYING_REPLAYS
             shape.recording, shape.calls = None, shape.calls * (moved <= shape.moving)
         shape.calls += 1
         if shape.recording is None and shape.calls > _WARM_CALLS and may_record:
-            shape.recording = self._record(inputs, sorted(shape.moving), self._pool_for(key[0]))
+            shape.recording = self._record(inputs, sorted(shape.moving), key[0])
         return shape.recording
 
-    def _pool_for(self, stream: Any) -> Any:
-        """Replays on one stream never overlap."""
-        recordings = (shape.recording for key, shape in self.shapes.items() if key[0] == stream and self._shares)
-        return next((recording.graph.pool() for recording in recordings if recording), self.pool)
-
-    def _record(self, inputs: Sequence[Any], moving: list[int], pool: Any) -> _Recording | None:
+    def _record(self, inputs: Sequence[Any], moving: list[int], stream: Any) -> _Recording | None:
         if others_at_work():
             self.notes += [IN_COMPANY] * (IN_COMPANY not in self.notes)
             return None
         self.recordings += 1
+        pool = self._latest[stream].pool() if stream in self._latest else self.pool
         before = torch.cuda.memory_reserved(self.device)
         try:
             with torch.cuda.device(self.device):
@@ -156,12 +156,14 @@ class Recorder:
             self.notes.append(f"Recording a CUDA graph failed, so kernels are launched one by one: {str(error)[:200]}")
             return None
         self._room -= torch.cuda.memory_reserved(self.device) - before
+        if self._shares:
+            self._latest[stream] = recording.graph
         return recording
 
 
 class _Recording:
     def __init__(self, recorder: Recorder, inputs: Sequence[Any], moving: list[int], pool: Any) -> None:
-        self.written, self.notes = recorder.written, recorder.notes
+        self.written, self.notes, self.replays = recorder.written, recorder.notes, 0
         self.lease: Callable[[], Lease | None] = lambda: None
         self.backwards: dict[Any, Recorder] = {}
         run, lent = (halves.recorded, halves.results) if (halves := recorder.halves) else (recorder.run, recorder.lent)

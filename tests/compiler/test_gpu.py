@@ -134,6 +134,16 @@ def test_a_thread_is_company_while_it_works_and_not_while_it_waits():
     assert seen == [False, True]
 
 
+def test_the_threads_that_torch_compile_leaves_behind_are_no_company():
+    from torch._inductor.compile_worker.subproc_pool import SubprocPool
+
+    pool = SubprocPool(1)
+    try:
+        assert pool.read_thread.is_alive() and not others_at_work()
+    finally:
+        pool.shutdown()
+
+
 def small_network():
     torch.manual_seed(0)
     return nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(32, 32), nn.GELU()))).cuda()
@@ -191,6 +201,16 @@ def test_recordings_for_many_sizes_share_memory_and_overwrite_nothing():
         assert_same([fast(x) for x in order], [model(x) for x in order])
     pools = {shape.recording.graph.pool() for shape in recorder(fast).shapes.values()}
     assert (recorder(fast).recordings, len(pools)) == (20, 1)
+
+
+@gpu
+@torch.no_grad()
+def test_a_graph_is_recorded_again_for_each_new_state_for_as_long_as_that_pays():
+    fast, x = lab.compile(lambda state, x: state.add_(x).sin(), mode="reduce-overhead"), torch.ones(8, device="cuda")
+    states = [torch.zeros(8, device="cuda") for _ in range(70)]
+    for state in states:
+        assert_same([fast(state, x) for _ in range(20)][-1], (x * 20).sin())
+    assert recorder(fast).replays == 70 * 18
 
 
 @gpu

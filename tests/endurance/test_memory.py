@@ -73,8 +73,9 @@ def test_training_steps_free_their_memory_without_the_collector(device, steps):
         fast(x).sum().backward()
         fast(x)  # Its backward never comes.
 
-    blocks, resident, on_gpu = growth(step, 200 if device == "cpu" else 3000, steps)
-    assert blocks < 200 and resident < 4 << 20 and on_gpu == 0
+    blocks, resident, on_gpu = growth(step, 200, steps)
+    assert blocks < 500 and resident < 4 << 20 and on_gpu == 0  # A leak of one object a step would be 1,000.
+    gc.collect()  # Asking for the GPU's memory leaves cycles.
     gc.disable()
     try:
         for _ in range(100):

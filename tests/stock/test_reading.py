@@ -190,7 +190,8 @@ def test_inductors_triton_is_read_too(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["resnet50", "bert"])
-def test_a_real_model(name, device):
+def test_a_real_model(name, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # With it, another layout gives other digits.
     if name == "bert":
         from transformers import BertConfig, BertModel
 
