@@ -14,7 +14,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -24,12 +23,14 @@ from compiler_lab.compiled import Run
 from compiler_lab.ir.boundary import memory_of, view_of
 from compiler_lab.ir.graph import Graph, TensorType
 from compiler_lab.runtime.company import others_at_work
+from compiler_lab.runtime.cuda_capture import capture
 from compiler_lab.runtime.cuda_graphs import device_of, room_on
 
 _WARM_CALLS = 2  # Before recording. They let the libraries set themselves up, and show which inputs move.
 _MOST_RECORDINGS = 8  # For one graph, over all its sizes, streams and moved weights,
 _MOST_SHARING = 64  # or this many where they can share their scratch memory.
 _REPAYING_REPLAYS = 16  # A recording that was replayed this often no longer counts once it is replaced.
+_MOST_IDLE_BYTES = 64 << 20
 IN_COMPANY = "A CUDA graph was not recorded while other threads were using PyTorch, since that could make them fail."
 
 
@@ -147,6 +148,9 @@ class Recorder:
             return None
         self.recordings += 1
         pool = self._latest[stream].pool() if stream in self._latest else self.pool
+        idle = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        if stream not in self._latest and idle > _MOST_IDLE_BYTES:
+            torch.cuda.empty_cache()  # A pool cannot use what the earlier calls have left in the allocator's cache.
         before = torch.cuda.memory_reserved(self.device)
         try:
             with torch.cuda.device(self.device):
@@ -175,17 +179,7 @@ class _Recording:
         self.contiguous = {n: given[n] for n in moving if given[n].is_contiguous()}
         self.strided = {n: memory_of(given[n]) for n in moving if n not in self.contiguous}
 
-        self.graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        side = _side_stream(current.device_index, threading.get_ident())
-        side.wait_stream(current)
-        with torch.cuda.stream(side):
-            self.graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                outputs = run(*given)
-            finally:
-                self.graph.capture_end()
-        current.wait_stream(side)
-
+        self.graph, outputs = capture(lambda: run(*given), pool)
         self.outputs = _Outputs(given, outputs, len(outputs) if lent is None else lent)
 
     def replay(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -253,13 +247,3 @@ def _has_symbols(type_: Any) -> bool:
     return not isinstance(type_, TensorType) or not all(
         isinstance(n, int) for n in (*type_.shape, *(type_.strides or ()))
     )
-
-
-@cache
-def _side_stream(device: int, thread: int) -> torch.cuda.Stream:
-    """Recording needs a stream other than the default. We make few, as the libraries keep a workspace for each."""
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):  # That workspace must not come out of a recording's memory.
-        sample = torch.zeros(8, 8, device=device)
-        torch.addmm(sample[0], sample, sample) @ sample
-    return stream

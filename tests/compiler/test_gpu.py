@@ -1,6 +1,7 @@
 """What only a GPU has: CUDA graphs, streams, host scalars, and the rewrites for its libraries."""
 
 import copy
+import gc
 import threading
 import time
 from unittest import mock
@@ -211,6 +212,26 @@ def test_a_graph_is_recorded_again_for_each_new_state_for_as_long_as_that_pays()
     for state in states:
         assert_same([fast(state, x) for _ in range(20)][-1], (x * 20).sin())
     assert recorder(fast).replays == 70 * 18
+
+
+@gpu
+@pytest.mark.parametrize("other", ["torch.compile", "ours, destroyed"])
+@torch.no_grad()
+def test_a_recording_survives_another_that_frees_the_libraries_workspaces(other):
+    def fn(x, w):
+        return F.linear(F.linear(x, w, w[:, 0].contiguous()).tanh(), w.T).tanh()
+
+    x, w = (randn(shape, device="cuda", dtype=torch.bfloat16) / 20 for shape in ((6304, 768), (3072, 768)))
+    fast = lab.compile(fn, mode="reduce-overhead")
+    second = (torch.compile if other == "torch.compile" else lab.compile)(fn, mode="reduce-overhead")
+    for each in [fast] * 4 + [second] * 4:
+        each(x, w)
+    del second, each
+    gc.collect()
+    torch.cuda.empty_cache()
+    bystanders = [torch.ones(1 << size, dtype=torch.uint8, device="cuda") for size in (20, 25) * 8]
+    assert_same(fast(x, w), fn(x, w), 0.02)
+    assert all(bystander.all() for bystander in bystanders) and recorder(fast).replays == 3
 
 
 @gpu

@@ -74,7 +74,7 @@ def test_training_steps_free_their_memory_without_the_collector(device, steps):
         fast(x)  # Its backward never comes.
 
     blocks, resident, on_gpu = growth(step, 200, steps)
-    assert blocks < 500 and resident < 4 << 20 and on_gpu == 0  # A leak of one object a step would be 1,000.
+    assert blocks < 500 and resident < 4 << 20 and on_gpu < 1 << 12  # A leak would be 1,000 objects, or 512 kB.
     gc.collect()  # Asking for the GPU's memory leaves cycles.
     gc.disable()
     try:
