@@ -9,6 +9,7 @@ and then the gradients. `Joint` says how those relate to what the user passed an
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, reduce
 from operator import or_
@@ -134,7 +135,7 @@ class Differentiator:
         tracer.locate = self._locate
         try:
             with tracer, torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast():
-                gradients = torch.autograd.grad(tracked, list(self._leaves.values()), tangents, allow_unused=True)
+                gradients = _gradients(tracked, self._leaves.values(), tangents)
         except (RuntimeError, DataDependent, NoMetadata) as error:
             raise Unsupported(f"its backward cannot be traced: {str(error).splitlines()[0][:200]}") from error
         tracer.locate = None
@@ -187,6 +188,13 @@ def _dense(type_: TensorType) -> TensorType:
     order = sorted(range(len(strides)), key=lambda dim: -hint(strides[dim]))
     same = all(n == 1 or a == b for n, a, b in zip(type_.shape, strides, row_major(type_.shape, order), strict=True))
     return type_ if same else replace(type_, strides=row_major(type_.shape))
+
+
+def _gradients(outputs: Iterable[Any], leaves: Iterable[Any], tangents: Iterable[Any]) -> tuple[Any, ...]:
+    """`torch.autograd.grad` with `allow_unused`, less its check of the tangents, which imports SymPy."""
+    retain_graph = create_graph = False
+    arguments = (tuple(outputs), tuple(tangents), retain_graph, create_graph, tuple(leaves), True)
+    return torch.autograd.graph._engine_run_backward(*arguments, accumulate_grad=False)
 
 
 def _survey(tracked: list[Tensor]) -> tuple[list[int], list[int]]:

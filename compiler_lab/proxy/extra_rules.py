@@ -100,6 +100,20 @@ def _loss_backward(grad: Tensor, x: Tensor, target: Tensor, *how: Any) -> Any:
     return _view_backward(x, x.shape) if (x.shape, x.dtype) == (target.shape, target.dtype) else NotImplemented
 
 
+def _reduced_loss(x: Tensor, target: Tensor, reduction: int = 1) -> Any:
+    is_plain = (x.shape, x.dtype) == (target.shape, target.dtype) and x.is_floating_point() and reduction in (1, 2)
+    return Meta((), (), x.dtype, x.device) if is_plain else NotImplemented
+
+
+def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
+    if x.ndim != 2 or not x.is_floating_point() or (target.shape, target.dtype) != (x.shape[:1], torch.int64):
+        return NotImplemented
+    if weight is not None and (weight.shape, weight.dtype) != (x.shape[1:], x.dtype):
+        return NotImplemented
+    number = Meta((), (), x.dtype, x.device)
+    return number if reduction else replace(number, shape=(x.shape[0],), strides=(1,)), number
+
+
 def _random_like(x: Tensor, **options: Any) -> Any:
     is_plain = x.is_floating_point() and not any(options.values()) and _is_dense(x)
     return Meta(tuple(x.shape), x.stride(), x.dtype, x.device) if is_plain else NotImplemented
@@ -128,6 +142,8 @@ RULES: dict[Any, Any] = {
     **dict.fromkeys((aten._softmax_backward_data.default, aten._log_softmax_backward_data.default), _softmax_backward),
     **dict.fromkeys(_backwards("mse_loss", "smooth_l1_loss", "huber_loss"), _loss_backward),
     **dict.fromkeys((aten.rand_like.default, aten.randn_like.default), _random_like),
+    aten.mse_loss.default: _reduced_loss,
+    aten.nll_loss_forward.default: _nll_loss,
     aten.nll_loss_backward.default: lambda grad, x, *how: _view_backward(x, x.shape),
     aten.embedding_dense_backward.default: lambda grad, ids, rows, *how: _view_backward(grad, (rows, grad.shape[-1])),
     **dict.fromkeys((aten.arange.default, aten.arange.start, aten.arange.start_step), _arange),

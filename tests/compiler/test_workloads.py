@@ -64,6 +64,11 @@ from compiler_lab.api import history_of
 fast = lab.compile(lambda x: (x @ x).cos().softmax(-1))
 fast(torch.randn(16, 16))
 assert history_of(fast).segments[0].compiled.executable
+
+x, F = torch.randn(4096, 8192, requires_grad=True), torch.nn.functional  # Too large to be rehearsed on zeros.
+fast = lab.compile(lambda x, y: F.cross_entropy(x, y) + F.mse_loss(x, x.detach() * 2))
+fast(x, torch.arange(4096)).backward()
+assert history_of(fast).segments[0].compiled.executable
 assert not {"torch._dynamo", "sympy", "IPython", "ipywidgets", "triton"} & set(sys.modules)
 """
 
