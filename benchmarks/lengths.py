@@ -73,7 +73,7 @@ def draw(times: dict[str, list[float]], title: str, path: Path) -> None:
         axes.plot(LENGTHS, row, marker=".", label=f"{name}: {sum(row):.0f} ms in all")
     axes.set(title=title, xlabel="Sequence length", ylabel="Milliseconds per batch", ylim=(0, None))
     axes.grid(alpha=0.3)
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=2)
     figure.savefig(path, dpi=120)
 
 
