@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from compiler_lab.fuse import convolutions, crosswise, layout, products, reductions, rounding, stems
+from compiler_lab.fuse import convolutions, crosswise, layout, one_hot, products, reductions, rounding, stems
 from compiler_lab.fuse.decisions import Decision
 from compiler_lab.ir import boundary
 from compiler_lab.ir.graph import Graph, Node, map_arguments
@@ -54,21 +54,13 @@ def _quickly(op: Elementwise, target: Target, *operands: Any) -> Value | None:
 
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
-_CONVOLUTION, _CONVOLUTION_BACKWARD = (
-    (torch.ops.aten.convolution.default,),
-    (torch.ops.aten.convolution_backward.default,),
-)
+_CONVOLUTION = (torch.ops.aten.convolution.default,)
+_CONVOLUTION_BACKWARD = (torch.ops.aten.convolution_backward.default,)
 _HOISTED = "Its operands only repeat smaller ones, so it is computed on those and its result is repeated."
 _AS_PRODUCT = "As a matrix product it reads the weights where they lie, which the library's convolution cannot."
 
-FIRST_RULES = (  # A reduction that need not be done should not be split.
-    Rule(
-        "one-hot-sum",
-        (s.reduce,),
-        reductions.one_hot,
-        "All but one of the terms of this sum are zero, so that one is looked up.",
-    ),
-)
+# A reduction that need not be done should not be split.
+FIRST_RULES = (Rule(one_hot.RULE, (s.reduce,), one_hot.look_up, one_hot.REASON),)
 RULES = (
     Rule(
         "hoist-from-broadcast", [p for p in PRIMS.values() if isinstance(p, Elementwise)], _before_broadcast, _HOISTED

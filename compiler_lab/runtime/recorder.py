@@ -1,9 +1,8 @@
 """Recording a graph's launches once, and replaying them with one call to the driver.
 
 A recording holds addresses. An input that stays where it is, as a weight does, is read in place, and its
-address is checked on every call. One that moves is copied to a fixed place. Results are copied out, so
-nothing that the user holds is ever overwritten by a later call. Large ones are instead made by steps that are launched
-after the replay.
+address is checked on every call. One that moves is copied to a fixed place. Results are copied out, or if
+large are made by steps that run after the replay, so nothing that the user holds is overwritten by a later call.
 
 What a forward saves for its backward is not copied but leased. Until the lease ends, calls run unrecorded.
 """
@@ -87,8 +86,8 @@ class Recorder:
         pool: Any = None,
         halves: Halves | None = None,
     ) -> None:
-        self.halves = halves
-        self.run, self.written, self.notes, self.lent, self.pool = run, list(written), notes, lent, pool
+        self.run, self.halves, self.written = run, halves, list(written)
+        self.notes, self.lent, self.pool = notes, lent, pool
         self.tensors = [n for n, node in enumerate(graph.inputs) if isinstance(node.type, TensorType)]
         # Guards fix the layout of the other inputs, but autograd may pass a tangent in any.
         self.varying = [n for n, node in enumerate(graph.inputs) if _has_symbols(node.type) or node.origin.backward]
