@@ -63,7 +63,12 @@ static void start_watching(void) {
     if (watcher < 0 && (watcher = PyDict_AddWatcher(count_change)) < 0) PyErr_Clear(); /* Python has only eight. */
 }
 
-static int watch(PyObject *dict) { return watcher >= 0 && PyDict_Watch(watcher, dict) == 0; }
+/* Python 3.13 may set an attribute whose value lies inside its object without telling the watchers. */
+static int watch(PyObject *dict) {
+    if (PY_MINOR_VERSION == 13 && ((PyDictObject *)dict)->ma_values != NULL) return 0;
+    return watcher >= 0 && PyDict_Watch(watcher, dict) == 0;
+}
+
 static int64_t version_of(PyObject *dict) { return 1 + changes[(uintptr_t)dict % COUNTERS]; }
 #endif
 

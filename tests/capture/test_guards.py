@@ -110,6 +110,39 @@ def test_changes_are_noticed_however_often_and_however_python_has_specialised_th
     assert len(graphs(fast)) == 4
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "holder.value = n",
+        "del holder.value; holder.value = n",
+        "setattr(holder, 'value', n)",
+        "vars(holder)['value'] = n",
+        "vars(holder).update(value=n)",
+        "vars(holder).clear(); vars(holder).update({'value': n, 'other': 1})",
+        "vars(holder).pop('value'); vars(holder).setdefault('value', n)",
+        "holder.__dict__ |= {'value': n}",
+        "holder.__dict__ = {'value': n, 'other': 1}",
+        "global offset; offset = n",
+    ],
+)
+@pytest.mark.parametrize("attributes", [0, 40])  # Python stores a few inside their object, and many apart from it.
+def test_every_way_to_change_a_dictionary_is_noticed(change, attributes):
+    world = {"offset": 0, "gain": 2}
+    exec(
+        "class Holder: pass\n"
+        "def f(x, holder): return x * holder.value * holder.other * gain + offset\n"
+        f"def change(holder, n): {change}",
+        world,
+    )
+    fast, holder = compiled(world["f"], fullgraph=True, dynamic=False), world["Holder"]()
+    for name in ("value", "other", *(f"spare{n}" for n in range(attributes))):
+        setattr(holder, name, 1)
+    for n in range(120):
+        world["change"](holder, n % 3)
+        assert [fast(ramp(2), holder).tolist() for _ in range(2)] == [world["f"](ramp(2), holder).tolist()] * 2
+    assert sum(segment.calls for segment in graphs(fast)) == 240
+
+
 def test_a_lazy_negation_is_noticed():
     fast = compiled(lambda x: x + 1)
     assert fast(ramp(2)).tolist() == [2, 3] and graphs(fast)
