@@ -110,6 +110,9 @@ class Tracer(ProxyMode):
             op, args = aten.native_batch_norm_backward.default, (gradient, x, *statistics, True, eps, [True] * 3)
         if op in (aten.mul.Tensor, aten.mul.Scalar) and _is_quotient(args[1]) and args[0].is_floating_point():
             return self._scale_by_sizes(args[0], *args[1].node.number)
+        if op is aten.as_strided_copy.default:  # It reads memory, which only a view here knows about.
+            view = self.dispatch(aten.as_strided.default, args, kwargs)
+            return self.dispatch(aten.clone.default, (view,), {"memory_format": torch.contiguous_format})
         if op in _BATCH_NORMS and args[5] and args[3] is not None:
             return self._batch_norm_with_update(op, args)
         before = type_of(args[0]) if op._schema.is_mutable else None
@@ -229,6 +232,9 @@ class Tracer(ProxyMode):
             required = [a.name for a in variant._schema.arguments if not a.kwarg_only and not a.has_default_value()]
             args += tuple(named[name] for name in required[len(args) :])  # The variant may lack a default.
             computed = tensors_in(self.__torch_dispatch__(variant, (), args, inputs))
+            converts = any(a.dtype != b.dtype for a, b in zip(computed, targets, strict=False))
+            if outs and converts and torch.Tag.pointwise not in variant.tags:  # It may compute in it, or refuse it.
+                raise Unsupported(f"{op} is given an out= of another dtype than its result")
             values = [self.value_of(tensor) for tensor in computed]
         else:
             everything = (*targets, *(result if isinstance(result, list | tuple) else [result]))

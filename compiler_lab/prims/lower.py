@@ -84,7 +84,7 @@ class _Lowerer:
         if isinstance(node.op, OpOverload) and node.op._schema.name in calls.LIBRARY:
             return self._call(node, values)
         _require_plain(_tensor_types(type_) + [operand.type for operand in node.inputs])
-        if isinstance(type_, TensorType) and type_.numel == 0 and _is_aten(node.op) and not _has_indices(node):
+        if isinstance(type_, TensorType) and type_.numel == 0 and _is_aten(node.op) and not _may_refuse(node):
             return full(0, type_.shape, type_.dtype, type_.device)
         if lowering := lowerings.find(node.op):
             return settle(lowering(type_, *args, **kwargs), type_)
@@ -146,6 +146,8 @@ def _is_aten(op: Any) -> bool:
     return isinstance(op, OpOverload) and op.namespace == "aten"
 
 
-def _has_indices(node: Node) -> bool:
+def _may_refuse(node: Node) -> bool:
     """Whether it may have something to check even though its result is empty."""
-    return any(operand.type.dtype == torch.int64 and hint(operand.type.numel) != 0 for operand in node.inputs)
+    operands = [operand.type for operand in node.inputs if hint(operand.type.numel) != 0]
+    draws = torch.Tag.nondeterministic_seeded in node.op.tags
+    return any(draws or operand.dtype == torch.int64 for operand in operands)

@@ -53,7 +53,10 @@ def samples_of(info, arguments):
     samples = list(make(arguments.device, arguments.dtype, requires_grad=arguments.gradients))
     if arguments.inputs == "channels-last":
         return [sample.transform(channels_last) for sample in samples]
-    return [sample.noncontiguous() for sample in samples] if arguments.inputs == "strided" else samples
+    if arguments.inputs == "strided":
+        dense = [x for x in samples if all(y.layout == torch.strided for y in tensors_in((x.input, x.args, x.kwargs)))]
+        return [sample.noncontiguous() for sample in dense]
+    return samples
 
 
 def channels_last(x):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import compiler_lab as lab
-from tests.operators.compare import outcome_of
+from tests.operators.compare import attempt, outcome_of
 
 
 def scan_of_one_element(x):
@@ -103,3 +103,34 @@ def test_a_bool_as_an_index(program, dtype, source):
     fast = lab.compile(program)
     torch.testing.assert_close(fast(table, x), program(table, x))
     assert outcome_of(fast)[0] == "generated"
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, out: torch.multinomial(x, 1, out=out),
+        lambda x, out: torch.sum(x[None] + torch.tensor([2.0**24, 0]), 1, out=out),
+        lambda x, out: torch.add(x[:1], 2.0**24, out=out),
+    ],
+)
+def test_an_out_of_another_dtype(program):
+    """It may be refused, or be what the operator computes in."""
+    x = torch.tensor([2.0, 1.0])
+    got, want = (attempt(fn, x, torch.zeros(1).double()) for fn in (lab.compile(program), program))
+    assert type(got) is type(want) and (isinstance(want, RuntimeError) or torch.equal(got, want))
+
+
+@pytest.mark.parametrize("offset", [None, 0, 2])
+def test_a_strided_copy_reads_memory_as_it_lies(offset):
+    def program(x):
+        return torch.as_strided_copy(x, (3,), (2,), offset) + 1
+
+    fast, memory = lab.compile(program), torch.arange(24.0)
+    for x in (memory[:12], memory[4:16], memory[1::2], memory[:12].view(3, 4).T):
+        torch.testing.assert_close(fast(x), program(x))
+    assert lab.report_of(fast).kernels and not lab.report_of(fast).errors
+
+
+def test_drawing_no_samples_is_refused():
+    with pytest.raises(RuntimeError, match="cannot sample"):
+        lab.compile(lambda x: torch.multinomial(x, 0))(torch.ones(4))

@@ -285,7 +285,7 @@ def _guard_attention_kernels(vm: Interpreter, name: str, args: Args, kwargs: Kwa
 
 _PRECAUTIONS = {
     **dict.fromkeys(words("tensor as_tensor asarray new_tensor new"), _refuse_nested_tensors),
-    **dict.fromkeys(words("as_strided as_strided_"), _guard_offset),
+    **dict.fromkeys(words("as_strided as_strided_ as_strided_copy"), _guard_offset),
     **dict.fromkeys(words("scaled_dot_product_attention multi_head_attention_forward"), _guard_attention_kernels),
 }
 
