@@ -107,12 +107,11 @@ def _ungroup(
 ) -> dict[str, Any] | None:
     copies = [attention.by_name(node.args, node.kwargs)[name] for name in ("key", "value")]
     sources = list(map(grouped_attention.repeated, copies))
-    pairs = zip(sources, copies, strict=True)
     if None in sources:
         return None
     if _any_written(tracer, map(values.get, (*sources, *copies)), min(writes_before[x] for x in copies)):
         return None
-    if any(values[source].requires_grad != values[copy].requires_grad for source, copy in pairs):
+    if any(values[a].requires_grad != values[b].requires_grad for a, b in zip(sources, copies, strict=True)):
         return None  # The grad mode has changed on the way.
     with tracer:
         return grouped_attention.ungrouped(named, sources, values.__getitem__)

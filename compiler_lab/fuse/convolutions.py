@@ -14,7 +14,7 @@ import torch
 
 from compiler_lab.fuse import products
 from compiler_lab.ir.loops import row_major
-from compiler_lab.ir.sizes import hint, product
+from compiler_lab.ir.sizes import Size, hint, product
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
@@ -53,14 +53,16 @@ def pair_of(numbers: Sequence[Any]) -> list[Any]:
     return [*numbers, *numbers][:2]
 
 
+def window_count(length: Size, size: Size, step: Size, border: Size, gap: Size) -> Size:
+    return (length + 2 * border - gap * (size - 1) - 1) // step + 1
+
+
 def forward(op: Extern, target: Target, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value | None:
     stride, padding, dilation, transposed, _, groups = settings
     if not _applies(target, x, weight, transposed, groups):
         return None
     windows = list(zip((2, 3), weight.shape[2:], *map(pair_of, (stride, padding, dilation)), strict=True))
-    counts = [
-        (x.shape[dim] + 2 * border - gap * (size - 1) - 1) // step + 1 for dim, size, step, border, gap in windows
-    ]
+    counts = [window_count(x.shape[dim], *window) for dim, *window in windows]
     if weight.shape[2:] != (1, 1) and hint(x.shape[0] * product(counts)) > hint(weight.shape[0]):
         return None  # The windows, written out, would be larger than the weights.
     for (dim, size, step, border, gap), count in zip(windows, counts, strict=True):

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from compiler_lab.fuse.convolutions import image_of, matrix_product, pair_of, pixels_of
+from compiler_lab.fuse.convolutions import image_of, matrix_product, pair_of, pixels_of, window_count
 from compiler_lab.fuse.layout import channels_last
 from compiler_lab.ir.boundary import GETITEM
 from compiler_lab.ir.graph import TensorType
@@ -76,7 +76,7 @@ def _folded(target: Target, x: Value, weight: Value, *settings: Any) -> tuple[Va
     if not _applies(target, x, weight, *settings):
         return None
     channels, size = hint(weight.shape[1]), hint(weight.shape[3])
-    count = (x.shape[3] + 2 * padding[1] - dilation[1] * (size - 1) - 1) // stride[1] + 1
+    count = window_count(x.shape[3], size, stride[1], padding[1], dilation[1])
     if not _FOLDED // 2 < channels * size <= _FOLDED or hint(x.shape[0] * x.shape[2] * count) < _FEWEST_PIXELS:
         return None
 
@@ -104,8 +104,7 @@ def folded_forward(op: Extern, target: Target, x: Value, weight: Value, bias: An
     if (folded := _folded(target, x, weight, *settings)) is None:
         return None
     image, filters, others = folded
-    step, border, gap = (pair[0] for pair in others[:3])
-    height = (x.shape[2] + 2 * border - gap * (weight.shape[2] - 1) - 1) // step + 1
+    height = window_count(x.shape[2], weight.shape[2], *(pair[0] for pair in others[:3]))
     type_ = _channels_last((x.shape[0], weight.shape[0], height, image.shape[3]), x)
     return _call(op, (image, filters, bias, *others), type_)
 

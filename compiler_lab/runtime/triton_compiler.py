@@ -14,6 +14,7 @@ import pickle
 import re
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
@@ -22,6 +23,7 @@ Built: TypeAlias = tuple[bytes, dict[str, Any]]  # The machine code, and what el
 
 _STAGES = ("ttir", "ttgir", "ptx")
 _MOST_WORKERS = 12
+_has_built = threading.Event()  # In this process.
 # LLVM narrows some index arithmetic to pairs of 16-bit integers, and ptxas 12.8 and 12.9 may then drop a constant
 # operand. So each such instruction is written as two.
 _PACKED = re.compile(r"\b(add|min|max)\.([su]16)x2\s+(%\w+), ([-%\w]+), ([-%\w]+);")
@@ -42,6 +44,7 @@ def build(
     parsed = triton.compiler.ASTSource(function, dict(zip(function.arg_names, signature, strict=True)), attrs=hints)
     gpu = GPUTarget("cuda", int(target.removeprefix("sm_")), 32)
     compiled = triton.compile(parsed, target=gpu, options=options)
+    _has_built.set()
     code = {stage: compiled.asm[stage] for stage in (*_STAGES, "cubin")}
     if (ptx := _PACKED.sub(_BY_HALVES, code["ptx"])) != code["ptx"]:
         backend = triton.compiler.make_backend(gpu)
@@ -59,7 +62,7 @@ def build_all(orders: list[Order]) -> list[Built]:
     """What a worker fails to build is built here, so that any error is raised whole."""
     cores = min(_cores(), _MOST_WORKERS)
     # Starting a worker takes as long as three kernels, and so does Triton's first use in this process.
-    workers = min(cores, len(orders) // 2) if cores > 2 and len(orders) >= (10 if _has_built() else 4) else 0
+    workers = min(cores, len(orders) // 2) if cores > 2 and len(orders) >= (10 if _has_built.is_set() else 4) else 0
     done: dict[int, Built] = {}
     with ThreadPoolExecutor(cores) as pool:
         shares = [range(first, len(orders), workers) for first in range(workers)]
@@ -80,10 +83,6 @@ def _cores() -> int:
         return max(min(len(os.sched_getaffinity(0)), total - others), min(total, 2))
     except (OSError, ValueError, IndexError, AttributeError):
         return total
-
-
-def _has_built() -> bool:
-    return any(name.startswith("<triton ") for name in list(linecache.cache))
 
 
 def _by_a_worker(orders: list[Order]) -> list[Built]:

@@ -115,9 +115,11 @@ def test_a_bool_as_an_index(program, dtype, source):
 )
 def test_an_out_of_another_dtype(program):
     """It may be refused, or be what the operator computes in."""
-    x = torch.tensor([2.0, 1.0])
-    got, want = (attempt(fn, x, torch.zeros(1).double()) for fn in (lab.compile(program), program))
+    x, fast = torch.tensor([2.0, 1.0]), lab.compile(program)
+    got, want = (attempt(fn, x, torch.zeros(1).double()) for fn in (fast, program))
     assert type(got) is type(want) and (isinstance(want, RuntimeError) or torch.equal(got, want))
+    report = lab.report_of(fast)
+    assert not report.errors and (report.kernels or any("out= of another dtype" in note for note in report.notes))
 
 
 @pytest.mark.parametrize("offset", [None, 0, 2])
@@ -132,5 +134,8 @@ def test_a_strided_copy_reads_memory_as_it_lies(offset):
 
 
 def test_drawing_no_samples_is_refused():
+    fast = lab.compile(lambda x, n: torch.multinomial(x * 2, n))
+    assert fast(torch.ones(4), 1).shape == (1,)
     with pytest.raises(RuntimeError, match="cannot sample"):
-        lab.compile(lambda x: torch.multinomial(x, 0))(torch.ones(4))
+        fast(torch.ones(4), 0)
+    assert lab.report_of(fast).kernels and not lab.report_of(fast).errors
