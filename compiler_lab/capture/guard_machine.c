@@ -6,7 +6,7 @@
 
 enum {
     ITEM, ATTRIBUTE, METHOD, CALL,
-    HOLDS, IS, TYPE, LACKS, LENGTH, EMPTY, EQUALS,
+    HOLDS, IS, TYPE, LACKS, LENGTH, EMPTY, EQUALS, DISTINCT,
     SIZES, STRIDES, DTYPE, DEVICE, REQUIRES_GRAD, IS_NEG,
     RECALL, REMEMBER, RETURN
 };
@@ -42,6 +42,29 @@ static int is_true(PyObject *answer) {
     int holds = answer != NULL && PyObject_IsTrue(answer) == 1;
     Py_XDECREF(answer);
     return holds;
+}
+
+static int is_surely_same(PyObject *a, PyObject *b) {
+    if (a == b) return 1;
+    if (!PyTuple_CheckExact(a) || !PyTuple_CheckExact(b) || PyTuple_GET_SIZE(a) != PyTuple_GET_SIZE(b)) return 0;
+    for (Py_ssize_t n = 0; n < PyTuple_GET_SIZE(a); n++) {
+        if (!is_surely_same(PyTuple_GET_ITEM(a, n), PyTuple_GET_ITEM(b, n))) return 0;
+    }
+    return 1;
+}
+
+static int are_distinct(PyObject **objects, size_t count) {
+    size_t slots = 16, placed = 0;
+    while (slots < 4 * count) slots *= 2;
+    PyObject **table = PyMem_Calloc(slots, sizeof(PyObject *));
+    for (; table != NULL && placed < count; placed++) {
+        size_t slot = ((uintptr_t)objects[placed] * UINT64_C(0x9E3779B97F4A7C15) >> 32) & (slots - 1);
+        while (table[slot] != NULL && table[slot] != objects[placed]) slot = (slot + 1) & (slots - 1);
+        if (table[slot] != NULL) break;
+        table[slot] = objects[placed];
+    }
+    PyMem_Free(table);
+    return placed == count;
 }
 
 /* A dictionary's version is never zero, and is never the same again once the dictionary has changed or gone. */
@@ -123,8 +146,12 @@ static PyObject *run(int64_t *at, PyObject *constants, PyObject **values, Py_ssi
             if (PyObject_IsTrue(OPERAND(2))) return NULL;
             continue;
         case EQUALS:
-            if (OPERAND(2) == OPERAND(3)) continue;
+            if (is_surely_same(OPERAND(2), OPERAND(3))) continue;
             if (!is_true(PyObject_CallFunctionObjArgs(OPERAND(4), OPERAND(2), OPERAND(3), NULL))) return NULL;
+            continue;
+        case DISTINCT:
+            for (int64_t n = 0; n < at[1]; n++) values[*count + n] = OPERAND(2 + n);
+            if (!are_distinct(values + *count, at[1])) return NULL;
             continue;
         case SIZES:
         case STRIDES:

@@ -8,7 +8,6 @@ instruction for is a call to a Python function. `guard_program` turns the instru
 
 from __future__ import annotations
 
-import ctypes
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -23,7 +22,7 @@ from compiler_lab.capture.guard_program import Instruction, Op, assemble
 from compiler_lab.capture.guards import Guard, Guards
 from compiler_lab.capture.sources import Source, as_function
 from compiler_lab.capture.values import same
-from compiler_lab.runtime import extensions
+from compiler_lab.runtime import extensions, libtorch
 
 _ATTRIBUTE = re.compile(r"\{0\}\.(\w+)(\(\))?")
 _CPU, _CUDA = 0, 1  # PyTorch's numbering.
@@ -33,9 +32,6 @@ _FLAGS = {
     "{0}.requires_grad": (Op.REQUIRES_GRAD, "_ZNK3c1010TensorImpl13requires_gradEv"),
     "{0}.is_neg()": (Op.IS_NEG, "_ZN2at6native6is_negERKNS_6TensorE"),
 }
-_ANY_ITEM = re.compile(r"\{0\}\['(\w+)'\]")
-
-
 _TESTS = {guards.IS: Op.IS, guards.TYPE: Op.TYPE, guards.LACKS: Op.LACKS}
 
 
@@ -64,29 +60,17 @@ def load() -> Any:
     if isinstance(machine := start_loading()(), str):
         return None
     try:
-        functions = [ctypes.cast(getattr(_torch(), f"aoti_torch_get_{name}"), ctypes.c_void_p) for name in _QUESTIONS]
-        flags = [ctypes.cast(getattr(_torch(), name, 0), ctypes.c_void_p) for _, name in _FLAGS.values()]
-        machine.connect_to_torch((*(function.value or 0 for function in functions + flags), _handle_offset()))
+        functions = [libtorch.address_of(f"aoti_torch_get_{name}") for name in _QUESTIONS]
+        flags = [libtorch.address_of(name) if hasattr(libtorch.library(), name) else 0 for _, name in _FLAGS.values()]
+        machine.connect_to_torch((*functions, *flags, libtorch.handle_offset()))
     except (OSError, AttributeError, ValueError):
         return None
     return machine
 
 
 @cache
-def _torch() -> ctypes.CDLL:
-    return ctypes.CDLL(torch._C.__file__)  # A symbol is also looked for in the libraries that this one needs.
-
-
-def _handle_offset() -> int:
-    """It differs between versions of PyTorch, so we look at a tensor."""
-    sample, word = torch.empty(0, device="cpu"), ctypes.sizeof(ctypes.c_void_p)
-    words = (ctypes.c_void_p * (torch._C.TensorBase.__basicsize__ // word)).from_address(id(sample))
-    return list(words).index(sample._cdata) * word
-
-
-@cache
 def _number_of(dtype: torch.dtype) -> int | None:
-    function = getattr(_torch(), f"aoti_torch_dtype_{str(dtype).removeprefix('torch.')}", None)
+    function = getattr(libtorch.library(), f"aoti_torch_dtype_{str(dtype).removeprefix('torch.')}", None)
     return function and function()
 
 
@@ -127,9 +111,10 @@ class _Writer:
         elif check is guards.LENGTH:
             self.emit(Op.LENGTH, self.operand(source), numbers=[expected])
         elif check is guards.EMPTY:
-            names = _ANY_ITEM.findall(source.code)  # It is `a or b or c`, of a namespace's tables of hooks.
-            for table in [source.operands[0].item(name) for name in names] or [source]:
-                self.emit(Op.EMPTY, self.operand(table))
+            for name in expected:
+                self.emit(Op.EMPTY, self.operand(source.operands[0].item(name)))
+        elif check is guards.DISTINCT:
+            self.emit(Op.DISTINCT, *map(self.operand, source.operands))
         elif check is guards.EQUALS:
             self.emit(Op.EQUALS, self.operand(source), self.operand(expected), self.operand(same))
         else:
@@ -151,7 +136,7 @@ class _Writer:
                 return Op.DEVICE, _CPU, -1
             case "{0}.device" if check is guards.MATCHES and expected.type == "cuda":
                 return Op.DEVICE, _CUDA, expected.index
-            case code if check is guards.IS and code in _FLAGS and hasattr(_torch(), _FLAGS[code][1]):
+            case code if check is guards.IS and code in _FLAGS and hasattr(libtorch.library(), _FLAGS[code][1]):
                 return _FLAGS[code][0], expected
         return None
 

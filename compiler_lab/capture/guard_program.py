@@ -23,9 +23,9 @@ class Op(IntEnum):
     """In the order of the machine's own list."""
 
     ITEM, ATTRIBUTE, METHOD, CALL = range(4)
-    HOLDS, IS, TYPE, LACKS, LENGTH, EMPTY, EQUALS = range(4, 11)
-    SIZES, STRIDES, DTYPE, DEVICE, REQUIRES_GRAD, IS_NEG = range(11, 17)
-    RECALL, REMEMBER, RETURN = range(17, 20)
+    HOLDS, IS, TYPE, LACKS, LENGTH, EMPTY, EQUALS, DISTINCT = range(4, 12)
+    SIZES, STRIDES, DTYPE, DEVICE, REQUIRES_GRAD, IS_NEG = range(12, 18)
+    RECALL, REMEMBER, RETURN = range(18, 21)
 
 
 class Instruction(NamedTuple):

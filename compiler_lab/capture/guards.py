@@ -30,7 +30,7 @@ EQUALS = Check("{0} is {1} or {same}({0}, {1})", "{0} == {1}", lambda value: val
 MATCHES = Check("{0} == {1}", "{0} == {1}", lambda value: value)  # For values whose type is beyond doubt.
 SHAPE = Check("{1} == {0}", "{0} == {1}", tuple)
 LENGTH = Check("len({0}) == {1}", "len({0}) == {1}", len)
-EMPTY = Check("not {0}", "{0} are empty")
+EMPTY = Check("not {0}", "{0} are empty")  # Of some items of a dictionary. What is expected is their keys.
 HAS = Check("{1} in {0}", "{1} in {0}")
 LACKS = Check("{1} not in {0}", "{1} not in {0}")
 HOLDS = Check("{0}", "{0}")  # A condition on sizes. What is expected is the sizes as they were, for messages.
