@@ -22,11 +22,12 @@ from compiler_lab.ir.graph import Graph, TensorType, Unsupported
 from compiler_lab.options import Options
 from compiler_lab.pipeline import Job, run_passes
 from compiler_lab.prims.calls import Extern
-from compiler_lab.runtime import cuda_graphs, triton_build
+from compiler_lab.runtime import addresses, cuda_graphs, triton_build
 from compiler_lab.runtime.aliasing import unless_overlapping
 from compiler_lab.runtime.executor import Executable
 from compiler_lab.runtime.higher_order import Replayer
-from compiler_lab.runtime.recorder import Recorder
+from compiler_lab.runtime.recorder import ForwardRecorder, Recorder
+from compiler_lab.runtime.recording import Halves
 from compiler_lab.runtime.training import CompiledBackward, Training, choose_stages
 
 _FOR_EACH_GRAPH = {"fuse", "plan"}  # In training these run twice, for the forward and for the backward.
@@ -53,7 +54,7 @@ class _Driver:
         inputs = (node for node in module.graph.nodes if node.op == "placeholder")
         self.job.weights = {n: node.meta["frozen"] for n, node in enumerate(inputs) if "frozen" in node.meta}
         self.compiled = CompiledGraph(module.forward, decisions=self.job.decisions, notes=self.job.notes)
-        self.records = False
+        self._decision: bool | None = None
 
     def report(self, error: Exception, outcome: str) -> None:
         """Put on record, once, that something ran more slowly than it might have."""
@@ -69,20 +70,17 @@ class _Driver:
         compiled = self.compiled
         result = run_passes(self.passes - _FOR_EACH_GRAPH, self.module, self.job, compiled.stages)
         graph = result.forward if isinstance(result, Partition) else result
-        self.job.is_recorded = partial(self._is_recorded, result)
-        compiled.executable = self._build(graph)
-        run = compiled.executable.run if compiled.executable else partial(evaluate, graph)
         written = [graph.inputs.index(node.args[0]) for node in graph.nodes if node.op is WRITE_BACK]
-        if self.records if compiled.executable else self._should_record(result, None):
-            lent = result.joint.outputs if isinstance(result, Partition) else None
-            run = Recorder(
-                run,
-                graph,
-                written,
-                compiled.notes,
-                lent,
-                halves=compiled.executable.halves if compiled.executable else None,
-            )
+        if written:
+            addresses.expect(len(graph.inputs))
+        self.job.is_recorded = partial(self._is_recorded, result)
+        compiled.executable = executable = self._build(graph)
+        run, halves = (executable.run, executable.halves) if executable else (partial(evaluate, graph), None)
+        if self._records(result) and isinstance(result, Partition):
+            halves = halves or Halves(run, None, result.joint.outputs)
+            run = ForwardRecorder(run, graph, written, compiled.notes, halves)
+        elif self._records(result):
+            run = Recorder(run, graph, written, compiled.notes, halves)
         if isinstance(result, Partition):
             run, written = self._training(result, run), [*written, *result.joint.updates]
         if compiled.executable:
@@ -91,9 +89,13 @@ class _Driver:
 
     def _is_recorded(self, result: Graph | Partition, schedule: Schedule) -> bool:
         """A backward is recorded if its forward is, unless it runs in stages."""
-        if schedule.graph.phase == "forward":
-            self.records = self._should_record(result, schedule)
-        return self.records and len(self.job.stages) <= 1
+        return self._records(result, schedule) and len(self.job.stages) <= 1
+
+    def _records(self, result: Graph | Partition, schedule: Schedule | None = None) -> bool:
+        """It is decided once, by the forward's schedule if the back end makes one."""
+        if self._decision is None:
+            self._decision = self._should_record(result, schedule)
+        return self._decision
 
     def _should_record(self, result: Graph | Partition, schedule: Schedule | None) -> bool:
         """Whether to run it as a CUDA graph. Either way, the reason goes on record."""

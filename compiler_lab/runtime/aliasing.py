@@ -9,14 +9,14 @@ import torch
 
 from compiler_lab.compiled import Run
 from compiler_lab.ir.boundary import reach_of
+from compiler_lab.runtime import addresses
 
 NOTE = "A call ran eagerly, because the graph writes to an input that shares memory with another input."
 
 
 def unless_overlapping(run: Run, eager: Run, written: Sequence[int], notes: list[str]) -> Run:
     def checked(*inputs: Any) -> Sequence[Any]:
-        storages = [x.untyped_storage().data_ptr() for x in inputs if isinstance(x, torch.Tensor)]
-        if len(set(storages)) == len(storages) or not _overlap(inputs, written):
+        if not addresses.may_share_memory(inputs) or not _overlap(inputs, written):
             return run(*inputs)
         if NOTE not in notes:
             notes.append(NOTE)

@@ -17,7 +17,7 @@ from compiler_lab.ir.graph import Unsupported
 from compiler_lab.runtime import cpp_build, cuda, triton_build
 from compiler_lab.runtime.plan import Launch, Plan, WriteBack
 from compiler_lab.runtime.program import Seam, print_plan
-from compiler_lab.runtime.recorder import Halves
+from compiler_lab.runtime.recording import Halves
 
 
 class Executable:
@@ -44,7 +44,7 @@ class Executable:
         rest = self._define([f"def run({variables}):", *lines[seam.line :]])
         if self.plan.schedule.graph.phase == "forward":
             return Halves(self._in_context(first), self._in_context(rest), seam.results)
-        return Halves(lambda *inputs: first(list(inputs)), lambda *values: next(rest(*values)), seam.results)
+        return Halves(first, lambda *values: next(rest(*values)), seam.results)
 
     def steps(self, *inputs: Any) -> Iterator[tuple[Launch | Call, Callable[[], Any]]]:
         """Run the plan, pausing before each launch and call with a function that does just that."""

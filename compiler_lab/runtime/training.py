@@ -21,11 +21,10 @@ from compiler_lab.compiled import Run, mark_as_the_programs
 from compiler_lab.ir.boundary import ALIAS
 from compiler_lab.ir.graph import Graph, Unsupported
 from compiler_lab.runtime.higher_order import Replay, Replayer
-from compiler_lab.runtime.recorder import Halves, Lease, Recorder
+from compiler_lab.runtime.recorder import Lease, Recorder
+from compiler_lab.runtime.recording import BackwardRun, Halves
 
 Tangents = Sequence[Tensor | None]
-# Empties the list of its inputs, so that it can free each. It yields the gradients of one stage at a time.
-BackwardRun = Callable[[list[Any]], Iterator[list[Tensor | None]]]
 
 _MOST_STAGES = 8
 
@@ -56,6 +55,7 @@ class Training:
         self.views = [n for n, x in enumerate(outputs[: self.joint.outputs]) if getattr(x, "op", None) is ALIAS]
         self._compile_backward, self._lock = compile_backward, threading.Lock()
         self._backwards: dict[tuple[bool, ...], CompiledBackward] = {}
+        self.have_run: set[BackwardRun] = set()  # Their libraries have set themselves up, so they can be recorded.
 
     def backward_for(self, present: tuple[bool, ...]) -> CompiledBackward:
         """The backward for when just these outputs have gradients."""
@@ -101,7 +101,7 @@ def _returned(how: Return, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any
 class _Call:
     """What the nodes of one call share."""
 
-    def __init__(self, training: Training, inputs: Sequence[Any]) -> None:
+    def __init__(self, training: Training, inputs: tuple[Any, ...]) -> None:
         self.training, self.inputs = training, inputs
         self.replay: Replay | None = training.replayer.remember(inputs)
         self.outputs: list[Any] = []
@@ -139,8 +139,10 @@ class _Call:
                 self.is_last_backward = True
             context.maybe_clear_saved_tensors()
         inputs = [*self.symbols, *saved, *[tangent for tangent in tangents if tangent is not None]]
-        if self.lease and len(training.stages) == 1:
-            run = partial(_replayed, self.lease.backward(present, run, graph, halves))
+        if run not in training.have_run:
+            training.have_run.add(run)
+        elif self.lease and len(training.stages) == 1:
+            run = partial(_replayed, self.lease.backward(run, graph, halves, self.is_last_backward))
         self.running = self._or_eagerly(run(inputs), replay, tangents)
 
     def _eagerly(self, replay: Replay, tangents: Tangents, first_stage: int) -> Iterator[list[Tensor | None]]:

@@ -50,7 +50,7 @@ def test_large_results_of_a_cuda_graph_are_written_to_new_memory(dynamic):
     fast, w = lab.compile(large_results, mode="reduce-overhead", dynamic=dynamic), randn(64, 64, device="cuda")
     inputs = [randn(512, 64, device="cuda") for _ in range(6)]
     assert_same([fast(x, w) for x in inputs], [large_results(x, w) for x in inputs], 1e-2)
-    assert recorder(fast).replays == 4 and recorder(fast).halves
+    assert recorder(fast).replays == 4 and recorder(fast).halves.rest
 
 
 @gpu
@@ -66,7 +66,7 @@ def test_large_gradients_of_a_cuda_graph_are_written_to_new_memory():
     assert_same([step(fast, x) for x in inputs], [step(model, x) for x in inputs], 0.05)
     (shape,) = recorder(fast).forward.shapes.values()
     (backward,) = shape.recording.backwards.values()
-    assert recorder(fast).forward.halves and backward.halves and backward.replays == 4
+    assert recorder(fast).forward.halves.rest and backward.halves.rest and backward.replays == 6
 
 
 def test_a_thread_is_company_while_it_works_and_not_while_it_waits():
@@ -162,7 +162,7 @@ def test_a_graph_is_recorded_again_for_each_new_state_for_as_long_as_that_pays()
     states = [torch.zeros(8, device="cuda") for _ in range(70)]
     for state in states:
         assert_same([fast(state, x) for _ in range(20)][-1], (x * 20).sin())
-    assert recorder(fast).replays == 70 * 18
+    assert recorder(fast).replays == 70 * 20 - 2
 
 
 @gpu
@@ -241,6 +241,25 @@ def test_training_as_cuda_graphs_overwrites_no_gradient_and_no_saved_value():
     forward = recorder(fast).forward
     (shape,) = forward.shapes.values()
     assert forward.replays == 9 and sum(backward.replays for backward in shape.recording.backwards.values()) >= 6
+
+
+@gpu
+def test_a_recorded_backward_takes_the_memory_of_saved_values_only_after_their_last_use():
+    model = nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(256, 256), nn.Tanh()))).cuda()
+    fast, weights = lab.compile(model, mode="reduce-overhead"), [*model.parameters()]
+    x, tangent = randn(2, 16384, 256, device="cuda")
+
+    def step(net, tangent, times=1):
+        y = net(x)
+        return [torch.autograd.grad(y, weights, tangent, retain_graph=n < times - 1) for n in range(times)]
+
+    for tangent_, times in [(tangent, 1)] * 4 + [(tangent.T.contiguous().T, 1), (tangent, 2), (tangent * 2, 1)] * 2:
+        assert_same(step(fast, tangent_, times), step(model, tangent_, times), 2e-3)
+    (shape,) = recorder(fast).forward.shapes.values()
+    assert [backward.replays for backward in shape.recording.backwards.values()] == [8, 2]
+    pool = [part for part in torch.cuda.memory_snapshot() if part["segment_pool_id"] == shape.recording.graph.pool()]
+    saved = 12 * x.nbytes
+    assert sum(part["allocated_size"] for part in pool) < saved / 2 < sum(part["total_size"] for part in pool)
 
 
 @gpu
