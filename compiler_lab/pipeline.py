@@ -15,6 +15,7 @@ from compiler_lab import progress
 from compiler_lab.autograd import trace
 from compiler_lab.autograd.joint import Joint
 from compiler_lab.autograd.partition import Partition, partition
+from compiler_lab.codegen import odd_rows
 from compiler_lab.compiled import Stage
 from compiler_lab.fuse import freezing, schedule, simplify
 from compiler_lab.fuse.decisions import Decision
@@ -91,6 +92,10 @@ def _partition(graph: Graph, job: Job) -> Partition:
 def _plan(steps: Schedule, job: Job) -> plan.Plan:
     stages = job.stages if steps.graph.phase == "backward" else []
     made = plan.make_plan(steps, job.target_of, job.shown_target, job.options.off, stages, job.may_guard)
+    for launch in (x for x in made.instructions if isinstance(x, plan.Launch)):
+        if launch.kernel.tiling and launch.kernel.tiling.sides[-1].slack:
+            nodes = (launch.group.members[-1].node.id,)
+            job.decisions.append(Decision("rewritten", odd_rows.RULE, nodes, odd_rows.REASON))
     tuning.fit(made, job.decisions)
     if job.options.mode.startswith("max-autotune") and tuning.RULE not in job.options.off:
         tuning.tune(made, job.decisions, job.notes)
@@ -156,7 +161,7 @@ PASSES = (
 
 RULES = (
     *schedule.RULES,
-    *dict.fromkeys(rule.name for rule in (*simplify.FIRST_RULES, *simplify.RULES) if rule.optional),
+    *dict.fromkeys(rule.name for rule in simplify.RULES if rule.optional),
     *plan.RULES,
     *trace.RULES,
     tuning.RULE,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from compiler_lab.codegen import odd_rows
 from compiler_lab.codegen.cpp import print_cpp
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.codegen.tiling import Tiling, choose_tiling
@@ -25,9 +26,9 @@ _MOST_NARROW = (1 << 31) - (1 << 16)  # Leaves room for the tail of the last til
 
 
 class KernelTable:
-    def __init__(self, graph: Graph, may_guard: bool) -> None:
+    def __init__(self, graph: Graph, may_guard: bool, skews: bool) -> None:
         """A graph that is compiled after capture has collected its guards may not add any."""
-        self.graph, self.may_guard = graph, may_guard
+        self.graph, self.may_guard, self.skews = graph, may_guard, skews
         self.kernels: dict[Any, Kernel] = {}
         self._recipes: dict[Kernel, Callable[[Tiling], Kernel]] = {}
         # Those that run share one namespace. One for an absent GPU may have the name of its twin.
@@ -42,7 +43,7 @@ class KernelTable:
         if key not in self.kernels:
             name = self._names[runs].fresh(self.graph.stage_name(_name(loop)))
             recipe = partial(self._generate, name, loop, shared, target, wide)
-            self.kernels[key] = recipe(choose_tiling(loop, target) if target.language == "triton" else None)
+            self.kernels[key] = recipe(self._tiling(loop, target) if target.language == "triton" else None)
             self._recipes[self.kernels[key]] = recipe
         kernel = self.kernels[key]
         kernel.runs = runs
@@ -52,6 +53,10 @@ class KernelTable:
 
     def retiled(self, kernel: Kernel, tiling: Tiling) -> Kernel:
         return self._recipes[kernel](tiling)
+
+    def _tiling(self, loop: Loop, target: Target) -> Tiling:
+        tiling = choose_tiling(loop, target)
+        return odd_rows.skewed(loop, tiling) if self.skews else tiling
 
     def _needs_wide_indices(self, loop: Loop) -> bool:
         """Whether any integer that the kernel works out could pass 32 bits. With symbolic sizes this is a guard."""

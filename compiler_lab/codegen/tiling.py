@@ -25,6 +25,7 @@ class Side:
     axes: tuple[Atom, ...]
     block: int
     chunk: int = 0  # If not zero, a program takes this many rows, a block at a time.
+    slack: int = 0  # If not zero, its first tile starts up to this many elements early. See `odd_rows`.
 
     @property
     def size(self) -> Size:
@@ -32,7 +33,7 @@ class Side:
 
     @property
     def tiles(self) -> Size:
-        return ceil_divide(self.size, self.chunk or self.block)
+        return ceil_divide(self.size + self.slack, self.chunk or self.block)
 
     @property
     def ragged(self) -> bool:
@@ -86,6 +87,8 @@ class Tiling:
     def _is_sensible(self) -> bool:
         fits = all(1 <= side.block <= _power_of_two(side.chunk or hint(side.size)) for side in self.sides)
         if self.outer[0].chunk and self.sides[-1].tiles != 1:
+            return False
+        if self.sides[-1].slack and (self.blocks[0] != 1 or self.sides[-1].tiles == 1):
             return False
         return fits and 1 <= self.warps <= 32 and 32 * self.warps <= self.elements <= min(4096 * self.warps, 1 << 15)
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from compiler_lab.codegen.odd_rows import GROUP, is_a_stream
 from compiler_lab.codegen.phases import Phase, Phases
 from compiler_lab.codegen.tiling import Side, Tiling
 from compiler_lab.codegen.writer import ATOM, LOOSE, SUM, Text, Writer, spelled
@@ -30,7 +31,7 @@ HELPERS = {
     "maximum": "@triton.jit\ndef maximum(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "minimum": "@triton.jit\ndef minimum(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "multiply": "@triton.jit\ndef multiply(a, b):\n    return a * b",
-    # It converts a pair, of which the zero becomes the low half. Converting one number alone is four times as slow.
+    # It converts a pair, of which the zero becomes the low half. So the result is a float32 with no more work.
     "as_bfloat16": "@triton.jit\ndef as_bfloat16(x):\n"
     '    return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0.0;", "=r,f", [x], tl.float32, True, 1)',
     "philox": random.TRITON,
@@ -81,6 +82,9 @@ class _Printer(Writer):
                 spanned = frozenset(tiling.sides if scalar.kind == "scan" else tiling.outer)
             self.spans[scalar] = spanned
         self.carries: dict[Scalar, str] = {}
+        self.skewed = tiling.sides[-1] if tiling.sides[-1].slack else None
+        wanted = ("row", "skew", "aligned", "near", "is_inside") if self.skewed else ()
+        self.skew_names = {name: self.names.fresh(name) for name in wanted}
 
         self.line("@triton.jit")
         with self.block(f"def {name}({', '.join([*(self.pointers[b] for b in parameters), *self.size_names])}):"):
@@ -104,6 +108,8 @@ class _Printer(Writer):
         program = "tl.program_id(0)" + (".to(tl.int64)" if self.wide else "")
         if tiling.outer[0].chunk:
             self.line(f"program = {program}")
+        elif self.skewed:
+            self._skewed_row(self.skewed, program)
         elif len(tiling.outer) == 1:
             self._counter(tiling.outer[0], f"{program} * X_BLOCK + ")
         else:
@@ -117,13 +123,38 @@ class _Printer(Writer):
         if tiling.reduced and tiling.reduced.tiles == 1:
             self._counter(tiling.reduced, "")
 
+    def _skewed_row(self, side: Side, program: str) -> None:
+        rows, row, skew = self.tiling.outer[0], self.skew_names["row"], self.skew_names["skew"]
+        self.line(f"{row} = {program}" + ("" if self.tiling.reduced else f" // {side.tiles}"))
+        self.line(f"{skew} = {side.size} * {row} % {GROUP}")
+        if self.tiling.reduced:
+            self._counter(rows, f"{row} + ")
+            return
+        # As a number, and not a block, it makes each thread load what belongs to the row only once.
+        self.line(f"{self.counter_names[rows]} = {row}")
+        self._name_axes(rows)
+        self.line(f"start = {program} % {side.tiles} * X_BLOCK")
+        self._counter(side, "start + ")
+
     def _counter(self, side: Side, start: str) -> None:
         sides, name = self.tiling.sides, self.counter_names[side]
         shape = "" if len(sides) == 1 else "[:, None]" if side is sides[0] else "[None, :]"
-        self.line(f"{name} = {start}tl.arange(0, {_block(side)}){shape}{'.to(tl.int64)' if self.wide else ''}")
-        if side.ragged:
-            end = f"(program + 1) * {side.chunk}" if side.chunk else self.index(side.size)
-            self.line(f"{self.masks[side]} = {name} < {end}")
+        places = f"{start}tl.arange(0, {_block(side)}){shape}{'.to(tl.int64)' if self.wide else ''}"
+        if side is self.skewed:
+            row, skew, aligned, near, is_inside = self.skew_names.values()
+            self.line(f"{name} = {places} - {skew}")
+            self.line(f"{self.masks[side]} = ({name} >= 0) & ({name} < {side.size})")
+            self.line(f"{aligned} = {side.size} * {row} // {GROUP} * {GROUP} + {places}")
+            self.line(f"{near} = {aligned} < tl.cdiv({side.size} * ({row} + 1), {GROUP}) * {GROUP}")
+            self.line(f"{is_inside} = (start > 0) & (start + {_block(side)} <= {side.size})")
+        else:
+            self.line(f"{name} = {places}")
+            if side.ragged:
+                end = f"(program + 1) * {side.chunk}" if side.chunk else self.index(side.size)
+                self.line(f"{self.masks[side]} = {name} < {end}")
+        self._name_axes(side)
+
+    def _name_axes(self, side: Side) -> None:
         indexed = (item for item in self.loop.indexed() if not (isinstance(item, Store) and item.combine == COLUMNS))
         used = {atom for item in indexed for atom in sizes.atoms_in(self._flat(item.index))}
         for old in side.axes if len(side.axes) > 1 else ():
@@ -203,7 +234,7 @@ class _Printer(Writer):
             start = self._number(identity(scalar.detail, scalar.dtype))
             width = "R_BLOCK" if scalar in partials else "1"
             self.line(f"{name} = tl.full([X_BLOCK, {width}], {start}, {type_name(scalar.dtype)})", scalar.node)
-        with self.block(self._for(self.index(side.size), "R_BLOCK")):
+        with self.block(self._for(self.index(side.size + side.slack), "R_BLOCK")):
             self._counter(side, "start + ")
             self.define(body)
             for scalar in (x for x in partials if x in online):
@@ -268,10 +299,23 @@ class _Printer(Writer):
                 self.line(f"tl.device_assert({condition}, {store.node.args[1]!r})", store.node, *value.nodes)
                 continue
             code = f"{value.within(ATOM)}.to(tl.uint8)" if store.value.dtype == torch.bool else value.code
+            if self.skewed and is_a_stream(store, self.loop):
+                self._store_aligned(
+                    store, f"{self.pointers[store.buffer]} + {self.skew_names['aligned']}, {code}", mask
+                )
+                continue
             arguments = ", ".join([self._pointer(store.buffer, store.index, has, span), code] + [mask] * bool(mask))
             atomic = f'tl.atomic_{store.combine.replace("sum", "add")}({arguments}, sem="relaxed")'
             statement = atomic if store.combine else f"tl.store({arguments})"
             self.line(statement, store.node, *value.nodes)
+
+    def _store_aligned(self, store: Store, arguments: str, mask: str) -> None:
+        """A mask that may change within a group makes a store narrow, so only a row's end tiles have one."""
+        nodes = (store.node, *self.texts[store.value].nodes)
+        with self.block(f"if {self.skew_names['is_inside']}:"):
+            self.line(f"tl.store({arguments})", *nodes)
+        with self.block("else:"):
+            self.line(f"tl.store({arguments}, {mask})", *nodes)
 
     def assign(self, scalar: Scalar, text: Text, nodes: tuple[Node, ...]) -> str:
         self.line(f"{self.variable(scalar)} = {text.code}", *nodes)
@@ -315,6 +359,8 @@ class _Printer(Writer):
         span, dtype = self.spans[scalar], scalar.detail.type.dtype
         pointer = self._pointer(scalar.detail, scalar.index, self._span(scalar.index, scalar.operands), span)
         mask = self._mask(span, scalar.mask)
+        if self.skewed and is_a_stream(scalar, self.loop):
+            pointer, mask = f"{self.pointers[scalar.detail]} + {self.skew_names['aligned']}", self.skew_names["near"]
         code = f"tl.load({pointer}, {mask})" if mask else f"tl.load({pointer})"
         return Text(code + (" != 0" if dtype == torch.bool else "" if dtype == scalar.dtype else ".to(tl.float32)"))
 

@@ -15,7 +15,7 @@ from compiler_lab.ir.graph import Graph
 from compiler_lab.ir.target import Target
 from compiler_lab.ir.verify import VerifierError
 
-RULES = ("fusion", "channels-last", crosswise.RULE, deferring.RULE)
+RULES = ("fusion", "channels-last", deferring.RULE)
 
 
 def fuse(

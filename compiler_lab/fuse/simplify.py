@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ class Rule:
     reason: str
     optional: bool = True
     only_in: Callable[[Graph], Collection[Node]] | None = None  # The nodes that it may rewrite, if not all.
+    given: Callable[[Graph], Any] | None = None  # What it must know of the whole graph, as its first argument.
+    language: str | None = None  # That of the kernels which it is for, if not both.
 
 
 def _before_broadcast(op: Elementwise, target: Target, *operands: Any) -> Value | None:
@@ -50,7 +52,7 @@ def _cast_before_broadcast(op: Prim, target: Target, x: Value, dtype: Any) -> Va
 
 
 def _quickly(op: Elementwise, target: Target, *operands: Any) -> Value | None:
-    return QUICK[op](*operands) if target.language == "triton" else None
+    return QUICK[op](*operands)
 
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
@@ -59,14 +61,15 @@ _CONVOLUTION_BACKWARD = (torch.ops.aten.convolution_backward.default,)
 _HOISTED = "Its operands only repeat smaller ones, so it is computed on those and its result is repeated."
 _AS_PRODUCT = "As a matrix product it reads the weights where they lie, which the library's convolution cannot."
 
-# A reduction that need not be done should not be split.
-FIRST_RULES = (Rule(one_hot.RULE, (s.reduce,), one_hot.look_up, one_hot.REASON),)
+# The first that applies to a node is used. So a reduction that need not be done is not split.
 RULES = (
+    Rule(one_hot.RULE, (s.reduce,), one_hot.look_up, one_hot.REASON),
+    Rule(crosswise.RULE, (s.reduce,), crosswise.in_chunks, crosswise.CHUNKED, given=crosswise.reduced_rows),
     Rule(
         "hoist-from-broadcast", [p for p in PRIMS.values() if isinstance(p, Elementwise)], _before_broadcast, _HOISTED
     ),
     Rule("hoist-from-broadcast", (s.cast, s.narrow), _cast_before_broadcast, _HOISTED),
-    Rule(rounding.RULE, tuple(QUICK), _quickly, rounding.REASON, only_in=rounding.soon_rounded),
+    Rule(rounding.RULE, tuple(QUICK), _quickly, rounding.REASON, only_in=rounding.soon_rounded, language="triton"),
     Rule(
         "pad-products",
         _PRODUCTS,
@@ -106,9 +109,8 @@ def simplify(prims: Graph, target_of: TargetOf, off: Collection[str], decisions:
     rules: dict[Any, list[Rule]] = {}
     if "channels-last" in off or not layout.convolutions_to_turn(prims):
         off = {*off, convolutions.RULE}
-    in_chunks = partial(crosswise.in_chunks, crosswise.reduced_rows(prims))
-    scope = cache(lambda find: find(prims))
-    for rule in (*FIRST_RULES, Rule(crosswise.RULE, (s.reduce,), in_chunks, crosswise.CHUNKED), *RULES):
+    survey = cache(lambda find: find(prims))
+    for rule in RULES:
         for op in rule.ops if rule.name not in off else ():
             rules.setdefault(op, []).append(rule)
 
@@ -123,9 +125,11 @@ def simplify(prims: Graph, target_of: TargetOf, off: Collection[str], decisions:
                 builder.adopt(values.setdefault(node, args[0][args[1]]), node.label)
                 continue
             for rule in rules.get(getattr(node.op, "target", node.op), ()) if not kwargs else ():
-                if rule.only_in and node not in scope(rule.only_in):
+                target = target_of(node.inputs[0].type.device)
+                if rule.language not in (None, target.language) or (rule.only_in and node not in survey(rule.only_in)):
                     continue
-                if (value := rule.rewrite(node.op, target_of(node.inputs[0].type.device), *args)) is not None:
+                known = [survey(rule.given)] if rule.given else []
+                if (value := rule.rewrite(*known, node.op, target, *args)) is not None:
                     decisions.append(Decision("rewritten", rule.name, (node.id,), rule.reason))
                     break
             else:

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from compiler_lab.codegen import odd_rows
 from compiler_lab.codegen.generate import KernelTable
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.codegen.loops import build_loop
@@ -29,7 +30,7 @@ from compiler_lab.ir.target import Target
 
 aten = torch.ops.aten
 
-RULES = ("reuse-buffers",)
+RULES = ("reuse-buffers", odd_rows.RULE)
 # These write into memory that we give them.
 TAKE_OUT = {
     aten.mm.default: "mm",
@@ -106,7 +107,7 @@ def make_plan(
     """`shown` is a GPU to generate Triton for as well. A backward hands over its outputs in `stages`."""
     loops = {step: build_loop(step, schedule.homes) for step in schedule.steps if isinstance(step, Group)}
     memory = _Memory(schedule, loops, reuse="reuse-buffers" not in off)
-    table = KernelTable(schedule.graph, may_guard)
+    table = KernelTable(schedule.graph, may_guard, skews=odd_rows.RULE not in off)
     plan = Plan(schedule, table)
     waiting = list(stages)
 
