@@ -33,7 +33,11 @@ def skewed(loop: Loop, tiling: Tiling) -> Tiling:
     if not any(is_a_stream(item, loop) for item in loop.indexed()):
         return tiling
     row = replace(row, slack=GROUP - 1)
-    return replace(tiling, reduced=row, unrolled=1) if tiling.reduced else replace(tiling, outer=(rows, row))
+    if not tiling.reduced:
+        return replace(tiling, outer=(rows, row))
+    # A thread keeps a running result for each of its elements, so with more than one group it needs many registers.
+    stages = 3 if tiling.unrolled > 1 else tiling.stages  # Wide loads can be fetched ahead.
+    return Tiling((rows,), row, row.block // (32 * GROUP), stages)
 
 
 def is_a_stream(item: Scalar | Store, loop: Loop) -> bool:

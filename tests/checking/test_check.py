@@ -70,7 +70,8 @@ def wrong_hoist():
     def rewrite(op, target, *operands):
         return simplify._before_broadcast(PRIMS["tanh"] if op is PRIMS["exp"] else op, target, *operands)
 
-    return mock.patch.object(simplify, "RULES", (replace(simplify.RULES[0], rewrite=rewrite), *simplify.RULES[1:]))
+    rules = [replace(x, rewrite=rewrite) if x.rewrite is simplify._before_broadcast else x for x in simplify.RULES]
+    return mock.patch.object(simplify, "RULES", rules)
 
 
 def wrong_spelling(old, new):

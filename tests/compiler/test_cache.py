@@ -1,6 +1,7 @@
 """The disk cache costs only time when anything goes wrong with it, and stays within its size."""
 
 import os
+import threading
 import time
 from unittest import mock
 
@@ -127,7 +128,7 @@ def test_workers_build_what_this_process_would_and_their_errors_are_raised_here(
     (segment,) = history_of(fast).segments
     orders = [triton_build._order(kernel, True) for kernel in segment.compiled.kernels]
     here = [triton_compiler.build(**order)[1] for order in orders]
-    with mock.patch.multiple(triton_compiler, _cores=lambda: 4, _has_built=lambda: False):
+    with mock.patch.multiple(triton_compiler, _cores=lambda: 4, _has_built=threading.Event()):
         with mock.patch.object(triton_compiler, "build", side_effect=AssertionError):
             assert len(orders) == 4 and [facts for _, facts in triton_compiler.build_all(orders)] == here
         with pytest.raises(SyntaxError):
