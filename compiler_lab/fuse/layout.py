@@ -83,5 +83,9 @@ def wants_of(call: Any, turned: bool) -> list[Want]:
     if turned:
         return [Want(channels_last(x.shape) if x.ndim == 4 else row_major(x.shape)) for x in call.inputs]
     if call.op.target in (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default):
-        return [Want()] * (len(call.inputs) - 2) + [Want(matrix=True)] * 2
+        # On the CPU a product with a few columns is several times as quick if each of them lies along memory.
+        last, strides = call.inputs[-1], call.op.operand_strides[-1]
+        is_thin = last.type.device.type == "cpu" and last.ndim == 2 and 1 < hint(last.shape[1]) < 16
+        by_columns = is_thin and strides == (1, last.shape[0])
+        return [*[Want()] * (len(call.inputs) - 2), Want(matrix=True), Want(strides if by_columns else None, True)]
     return [Want(strides) for strides in call.op.operand_strides]

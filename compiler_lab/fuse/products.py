@@ -12,12 +12,13 @@ from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value, current
-from compiler_lab.prims.calls import Extern
+from compiler_lab.prims.calls import Extern, extern
 from compiler_lab.prims.lowerings.helpers import padded
 
 _ALIGNMENT = 8  # 16-bit elements. Tensor cores' fast kernels need rows that start on 16 bytes.
 _LEAST_SIDE = 384  # Below this, copying the operands costs more than the faster kernel saves.
 _FEWEST_ROWS, _FEWEST_WEIGHTS = 16, 1 << 22  # For a second call to pay.
+_FEWEST_TO_TURN = 1 << 19  # Weights.
 
 
 def product_of(op: Extern, *operands: Value) -> Value:
@@ -64,6 +65,21 @@ def pad(op: Extern, target: Target, *operands: Value) -> Value | None:
         return None
     product = product_of(op, *(_grown(x, across) for x in added), _grown(a, down, deep), _grown(b, deep, across))
     return s.slice_of(s.slice_of(product, 0, 0, rows), 1, 0, columns)
+
+
+def weights_first(op: Extern, target: Target, *operands: Value) -> Value | None:
+    """`x @ w.T` as `(w @ x.T).T`, for few rows. The CPU's library is quickest when the larger operand comes first."""
+    *added, a, b = operands
+    (rows, inner), columns = map(hint, a.shape), hint(b.shape[1])
+    a_by_rows, b_by_rows = (strides[1] == 1 for strides in op.operand_strides[-2:])
+    is_large = inner * columns >= _FEWEST_TO_TURN and columns >= 2 * rows
+    # The rows then run along the vectors, and a last vector that is partly filled takes back much of the gain.
+    suits = rows % 16 == 0 or (not b_by_rows and (rows % 8 == 0 or rows < 128))
+    if not (b.dtype == torch.float32 and a_by_rows and is_large and rows > 1 and suits):
+        return None
+    turned_op = extern(torch.ops.aten.mm.default, (op.operand_strides[-1][::-1], row_major(a.shape)[::-1]))
+    turned = s.permute_to(product_of(turned_op, s.permute_to(b, (1, 0)), s.permute_to(a, (1, 0))), (1, 0))
+    return turned + added[0] if added else turned
 
 
 def _grown(x: Value, *amounts: int) -> Value:

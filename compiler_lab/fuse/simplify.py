@@ -82,6 +82,13 @@ RULES = (
         products.pad,
         "Its operands are padded with zeros to a multiple of 8, which the fast tensor-core kernels need.",
     ),
+    Rule(
+        "weights-first",
+        _PRODUCTS,
+        products.weights_first,
+        "It has few rows, so its transpose is computed: the library is quicker with the larger operand first.",
+        language="cpp",
+    ),
     Rule(convolutions.RULE, _CONVOLUTION, convolutions.forward, _AS_PRODUCT),
     Rule(convolutions.RULE, _CONVOLUTION_BACKWARD, convolutions.backward, _AS_PRODUCT),
     Rule(stems.RULE, _CONVOLUTION, stems.patches_forward, stems.PATCHES),
