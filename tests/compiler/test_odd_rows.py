@@ -48,5 +48,5 @@ def test_its_loads_and_stores_are_wide():
     report = lab.explain(lambda x: x.softmax(-1), target="sm_90")(randn(2048, 16387).bfloat16())
     (kernel,) = [kernel for kernel in report.kernels if kernel.language == "triton"]
     assert not report.errors and "st.global.v4" in kernel.assembly["ptx"]
-    loads = re.findall(r"ld\.global.*|cp\.async\.c.*", kernel.assembly["ptx"])
+    loads = re.findall(r"ld\.global.*|cp\.async\.c[ag]\..*", kernel.assembly["ptx"])
     assert loads and all(".v4.b32" in load or "], 0x10" in load for load in loads)
