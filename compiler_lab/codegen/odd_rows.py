@@ -19,6 +19,7 @@ REASON = "Its rows have an odd length, so its tiles start on the boundary before
 GROUP = 8
 
 _SHORTEST = 8192
+_BLOCK, _WARPS = 1024, 4  # One group for each thread. A reduction's running results for more take too many registers.
 
 
 def skewed(loop: Loop, tiling: Tiling) -> Tiling:
@@ -34,10 +35,10 @@ def skewed(loop: Loop, tiling: Tiling) -> Tiling:
         return tiling
     row = replace(row, slack=GROUP - 1)
     if not tiling.reduced:
-        return replace(tiling, outer=(rows, row))
-    # A thread keeps a running result for each of its elements, so with more than one group it needs many registers.
-    stages = 3 if tiling.unrolled > 1 else tiling.stages  # Wide loads can be fetched ahead.
-    return Tiling((rows,), row, row.block // (32 * GROUP), stages)
+        return Tiling((rows, replace(row, block=_BLOCK)), None, _WARPS)
+    if tiling.unrolled > 1:  # There are rows enough for small tiles, and wide loads can be fetched ahead.
+        return Tiling((rows,), replace(row, block=_BLOCK), _WARPS, stages=3)
+    return replace(tiling, reduced=row)
 
 
 def is_a_stream(item: Scalar | Store, loop: Loop) -> bool:

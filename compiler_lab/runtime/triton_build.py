@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 import importlib.util
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -18,6 +19,8 @@ from compiler_lab.runtime import cache as disk
 from compiler_lab.runtime import triton_compiler
 from compiler_lab.runtime.triton_compiler import Order, build_all
 
+# A comment quotes the user's line. An edit that leaves the code as it was must not build and load it again.
+_COMMENT = re.compile(r"^ *#.*", re.MULTILINE)
 _POINTERS = {
     torch.bool: "*u8",
     torch.uint8: "*u8",
@@ -77,7 +80,7 @@ def _order(kernel: Kernel, aligned: bool) -> Order:
     options = {"num_warps": kernel.warps, "num_stages": 1, "debug": bool(kernel.problems), "sanitize_overflow": False}
     return {
         "name": kernel.name,
-        "source": kernel.source,
+        "source": _COMMENT.sub("", kernel.source),
         "signature": (*(_POINTERS[dtype] for dtype in kernel.pointers), *["i64"] * len(kernel.sizes)),
         "options": options | {"enable_fp_fusion": False, "enable_reflect_ftz": False},
         "target": kernel.target,

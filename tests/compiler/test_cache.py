@@ -133,3 +133,13 @@ def test_workers_build_what_this_process_would_and_their_errors_are_raised_here(
             assert len(orders) == 4 and [facts for _, facts in triton_compiler.build_all(orders)] == here
         with pytest.raises(SyntaxError):
             triton_compiler.build_all([*orders, orders[0] | {"source": "def"}])
+
+
+def test_an_edit_that_leaves_a_triton_kernel_as_it_was_does_not_build_it_again():
+    pytest.importorskip("triton")
+    x = torch.randn(77)
+    first = lab.explain(lambda x: x.sin() * 5, target="sm_90")(x)
+    with mock.patch.object(triton_compiler, "build", side_effect=AssertionError):
+        second = lab.explain(lambda x: x.sin() * 5, target="sm_90")(x)
+    old, new = (next(k for k in report.kernels if k.language == "triton") for report in (first, second))
+    assert old.source != new.source and old.assembly["ptx"] == new.assembly["ptx"] and not second.errors

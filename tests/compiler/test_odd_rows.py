@@ -1,6 +1,9 @@
 """Long rows that do not start on the boundaries of wide accesses."""
 
 import re
+from contextlib import nullcontext
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ import torch.nn.functional as F
 from torch import randn
 
 import compiler_lab as lab
+from compiler_lab.ir.target import Target
 from tests.compiler.engine import assert_same, rules_fired
 
 PROGRAMS = {
@@ -42,6 +46,17 @@ def test_a_cross_entropy_and_its_gradient(engine, rows, off):
         assert_same(*[(y, torch.autograd.grad(y * 1e4, x)) for y in (fast(x), fn(x))], 0.02)
     (compiled,) = engine.graphs(fast)
     assert ("odd-rows" in rules_fired(compiled)) == (engine.language == "triton" and rows == 8 and not off)
+
+
+@pytest.mark.parametrize("stores", [False, True])
+def test_many_rows_are_fetched_ahead(engine, stores):
+    def fn(x):
+        return x.softmax(-1) * 1e4 if stores else x.logsumexp(-1)
+
+    rows = 1200 if engine.device == "cuda" else 8
+    with mock.patch.object(Target, "gpu", partial(Target.gpu, processors=1)) if rows == 8 else nullcontext():
+        (kernel,) = engine.check(fn, randn(rows, 16387), tolerance=1e-3).kernels
+    assert ("num_stages=3" in kernel.source) == (engine.language == "triton")
 
 
 def test_its_loads_and_stores_are_wide():
