@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from compiler_lab.autograd.joint import Joint
 from compiler_lab.autograd.partition import Partition, partition
 from compiler_lab.codegen import odd_rows
 from compiler_lab.compiled import Stage
-from compiler_lab.fuse import freezing, schedule, simplify
+from compiler_lab.fuse import freezing, products, schedule, simplify
 from compiler_lab.fuse.decisions import Decision
 from compiler_lab.fuse.steps import Schedule
 from compiler_lab.ir.graph import Graph, Node
@@ -44,7 +44,8 @@ class Job:
     is_recorded: Callable[[Schedule], bool] = lambda schedule: False  # As a CUDA graph.
 
     def target_of(self, device: torch.device) -> Target:
-        return Target.of(device)
+        target = Target.of(device)
+        return replace(target, has_slow_blas=False) if products.ONEDNN in self.options.off else target
 
     @property
     def shown_target(self) -> Target | None:

@@ -35,8 +35,10 @@ def _applies(target: Target, x: Value, weight: Value, transposed: bool, groups: 
     return target.language == "cpp" and is_plain and is_exact and is_wide
 
 
-def matrix_product(a: Value, b: Value) -> Value:
-    return products.product_of(extern(aten.mm.default, (row_major(a.shape), row_major(b.shape))), a, b)
+def matrix_product(target: Target, a: Value, b: Value) -> Value:
+    op = extern(aten.mm.default, tuple(row_major(x.shape, (1, 0) if x.op is s.permute else (0, 1)) for x in (a, b)))
+    quicker = products.by_onednn(op, target, a, b)
+    return products.product_of(op, a, b) if quicker is None else quicker
 
 
 def pixels_of(image: Value) -> Value:
@@ -68,7 +70,7 @@ def forward(op: Extern, target: Target, x: Value, weight: Value, bias: Value | N
     for (dim, size, step, border, gap), count in zip(windows, counts, strict=True):
         x = s.windows(padded(x, dim, border, border, 0), dim, count, step, size, gap)
     filters = s.reshape_to(weight, (weight.shape[0], product(weight.shape[1:])))
-    result = matrix_product(pixels_of(x), s.permute_to(filters, (1, 0)))
+    result = matrix_product(target, pixels_of(x), s.permute_to(filters, (1, 0)))
     return image_of(result if bias is None else result + bias, x.shape)
 
 
@@ -80,8 +82,8 @@ def backward(op: Extern, target: Target, gradient: Value, x: Value, weight: Valu
         return None
     rows = pixels_of(gradient)
     gradients = (
-        image_of(matrix_product(rows, s.reshape_to(weight, weight.shape[:2])), x.shape),
-        s.reshape_to(matrix_product(s.permute_to(rows, (1, 0)), pixels_of(x)), weight.shape),
+        image_of(matrix_product(target, rows, s.reshape_to(weight, weight.shape[:2])), x.shape),
+        s.reshape_to(matrix_product(target, s.permute_to(rows, (1, 0)), pixels_of(x)), weight.shape),
         s.reduce(rows, "sum", (0,)),
     )
     return tuple(each if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True))

@@ -15,10 +15,14 @@ from compiler_lab.prims.builder import Value, current
 from compiler_lab.prims.calls import Extern, extern
 from compiler_lab.prims.lowerings.helpers import padded
 
+ONEDNN = "onednn-products"
+
 _ALIGNMENT = 8  # 16-bit elements. Tensor cores' fast kernels need rows that start on 16 bytes.
 _LEAST_SIDE = 384  # Below this, copying the operands costs more than the faster kernel saves.
 _FEWEST_ROWS, _FEWEST_WEIGHTS = 16, 1 << 22  # For a second call to pay.
 _FEWEST_TO_TURN = 1 << 19  # Weights.
+_LEAST_FOR_ONEDNN = 1 << 25  # Multiplications. It lays the weights out on each call.
+_FEWEST_TO_COPY = 512  # Columns, for oneDNN to repay a transposed copy of the first operand.
 
 
 def product_of(op: Extern, *operands: Value) -> Value:
@@ -65,6 +69,25 @@ def pad(op: Extern, target: Target, *operands: Value) -> Value | None:
         return None
     product = product_of(op, *(_grown(x, across) for x in added), _grown(a, down, deep), _grown(b, deep, across))
     return s.slice_of(s.slice_of(product, 0, 0, rows), 1, 0, columns)
+
+
+def by_onednn(op: Extern, target: Target, *operands: Value) -> Value | None:
+    """A large float32 product as oneDNN's linear layer, which uses all of the processor where MKL does not."""
+    *added, a, b = operands
+    (rows, inner), columns = a.shape, b.shape[1]
+    a_by_rows, b_by_rows = (strides[1] == 1 for strides in op.operand_strides[-2:])
+    is_quicker = target.has_slow_blas and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    is_large = hint(rows) > 1 and hint(rows * inner * columns) >= _LEAST_FOR_ONEDNN
+    has_terms = isinstance(inner, int)  # A size that varies may come to zero, which oneDNN refuses.
+    repays = a_by_rows or hint(columns) >= _FEWEST_TO_COPY
+    if not (is_quicker and b.dtype == torch.float32 and is_large and has_terms and repays):
+        return None
+    bias = added.pop() if added and added[0].shape == (columns,) else None
+    strides = (row_major(a.shape), (1, columns) if b_by_rows else (inner, 1), *[(1,)] * (bias is not None))
+    linear = extern(torch.ops.mkldnn._linear_pointwise.default, strides)
+    type_ = TensorType((rows, columns), a.dtype, a.device, row_major((rows, columns)))
+    product = current().emit(linear, (a, s.permute_to(b, (1, 0)), bias, "none", [], ""), {}, type_)
+    return product + added[0] if added else product
 
 
 def weights_first(op: Extern, target: Target, *operands: Value) -> Value | None:

@@ -83,6 +83,12 @@ RULES = (
         "Its operands are padded with zeros to a multiple of 8, which the fast tensor-core kernels need.",
     ),
     Rule(
+        products.ONEDNN,
+        _PRODUCTS,
+        products.by_onednn,
+        "oneDNN computes it, since PyTorch's usual library leaves this processor's widest vectors unused.",
+    ),
+    Rule(
         "weights-first",
         _PRODUCTS,
         products.weights_first,

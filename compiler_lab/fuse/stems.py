@@ -56,7 +56,7 @@ def patches_forward(op: Extern, target: Target, x: Value, weight: Value, bias: A
     if (patches := _patches(target, x, weight, *settings)) is None:
         return None
     filters = s.reshape_to(weight, (weight.shape[0], patches.shape[1]))
-    result = matrix_product(patches, s.permute_to(filters, (1, 0)))
+    result = matrix_product(target, patches, s.permute_to(filters, (1, 0)))
     like = (*x.shape[:2], x.shape[2] // weight.shape[2], x.shape[3] // weight.shape[3])
     return image_of(result if bias is None else result + bias, like)
 
@@ -66,7 +66,7 @@ def patches_backward(op: Extern, target: Target, gradient: Value, x: Value, weig
     if wanted[0] or (patches := _patches(target, x, weight, *settings[1:-1])) is None:
         return None
     rows = pixels_of(gradient)
-    of_weight = s.reshape_to(matrix_product(s.permute_to(rows, (1, 0)), patches), weight.shape)
+    of_weight = s.reshape_to(matrix_product(target, s.permute_to(rows, (1, 0)), patches), weight.shape)
     return None, of_weight if wanted[1] else None, _of_bias(gradient) if wanted[2] else None
 
 

@@ -26,6 +26,8 @@ def flops(step: Step) -> int:
     node = step.node
     if node.op.target is torch.ops.aten.convolution.default and not node.args[6]:
         return 2 * hint(node.type.numel * product(node.args[1].shape[1:]))
+    if node.op.name == "mkldnn._linear_pointwise":
+        return 2 * hint(node.type.numel * node.args[0].shape[1])
     if node.op.name in ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm"):
         return 2 * hint(node.type.numel * node.inputs[-1].type.shape[-2])
     return 0

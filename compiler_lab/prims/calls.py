@@ -38,6 +38,7 @@ _FAMILIES = {
     "_thnn_fused_gru_cell _thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell_backward",
 }
 LIBRARY = {f"aten::{name}": family for family, names in _FAMILIES.items() for name in names.split()}
+LIBRARY["mkldnn::_linear_pointwise"] = "product"
 USERS_KERNEL = LIBRARY["compiler_lab::user_kernel"] = "user's kernel"
 # These prepare a kernel's operands. They are neither library calls nor fallbacks.
 _OUR_OWN: dict[Any, str] = {SEED: "seed", SEND: "send", finding.ITEM: "item"}

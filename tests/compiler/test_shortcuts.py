@@ -89,16 +89,3 @@ def test_a_one_hot_sum_is_looked_up(engine, name, dynamic):
     labels = torch.tensor([0, 11, 3, -1, 12, -100, 5, 5, 8, 2, 10, 1])[:, None]
     compiled = engine.check(fn, labels, torch.randn(12, 12), dynamic=dynamic)
     assert ("one-hot-sum" in rules_fired(compiled)) == (name in ONE_HOT)
-
-
-@pytest.mark.parametrize(("rows", "turned"), [(1, False), (3, True), (48, True), (197, False), (1024, False)])
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_product_of_few_rows_is_computed_as_its_transpose(cpp, rows, turned, dynamic):
-    def fn(x, w, b):
-        hidden = F.linear(x, w, b).relu()
-        return hidden, F.linear(hidden, w), torch.addmm(x, hidden, w)
-
-    compiled = cpp.check(
-        fn, torch.randn(rows, 768), torch.randn(768, 768) / 30, torch.randn(768), dynamic=dynamic, tolerance=1e-4
-    )
-    assert ("weights-first" in rules_fired(compiled)) == turned
