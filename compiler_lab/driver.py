@@ -101,7 +101,7 @@ class _Driver:
         """Whether to run it as a CUDA graph. Either way, the reason goes on record."""
         options = self.job.options
         graphs = [result.forward, result.backward] if isinstance(result, Partition) else [result]
-        asked = options.mode in ("reduce-overhead", "max-autotune") or options.backend == "cudagraphs"
+        asked = options.mode == "reduce-overhead" or options.backend == "cudagraphs"
         allowed = cuda_graphs.RULE not in options.off and options.mode != "max-autotune-no-cudagraphs"
         on_gpu = any(isinstance(x.type, TensorType) and x.type.device.type == "cuda" for x in graphs[0].nodes)
         if not (allowed and on_gpu and (asked or schedule)):

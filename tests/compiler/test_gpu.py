@@ -44,6 +44,16 @@ def test_the_two_halves_of_a_plan_make_the_whole(cpp, dynamic):
 
 
 @gpu
+@pytest.mark.parametrize("mode", ["default", "max-autotune", "reduce-overhead"])
+def test_one_long_kernel_is_recorded_only_on_request(mode):
+    fast, x = lab.compile(lambda x: x.cos().sin(), mode=mode), randn(1 << 24, device="cuda")
+    assert_same(fast(x), x.cos().sin())
+    (segment,) = history_of(fast).segments
+    assert segment.compiled.kernels and not lab.report_of(fast).errors
+    assert ("cuda-graphs" in rules_fired(segment.compiled)) == (mode == "reduce-overhead")
+
+
+@gpu
 @pytest.mark.parametrize("dynamic", [False, True])
 @torch.no_grad()
 def test_large_results_of_a_cuda_graph_are_written_to_new_memory(dynamic):
