@@ -178,13 +178,16 @@ export class Listing {
     this.draw();
   }
 
-  /** An element forgets its scroll position when it is hidden or moved. */
+  /** An element forgets its scroll position when it is hidden or moved. A cursor that was in view stays there. */
   private onResize(): void {
     const { clientHeight, clientWidth } = this.element;
     if (!clientHeight) return;
+    const [first, last] = this.visibleRange();
+    const mayHideCursor = clientHeight < this.height && this.cursor >= first && this.cursor < last;
     this.height = clientHeight;
     this.element.style.setProperty("--cl-viewport", `${clientWidth}px`);
     this.scrollTo(this.scrollTop / ROW_HEIGHT);
+    if (mayHideCursor) this.reveal(this.cursor);
   }
 
   private onClick(event: MouseEvent): void {

@@ -125,6 +125,20 @@ def test_the_keyboard_selects_and_resizes(layers):
     assert pane(layers, "source").bounding_box()["width"] > width + 10
 
 
+def test_the_selected_row_stays_in_view_when_its_pane_shrinks(layers):
+    side_by_side(layers)
+    rows = pane(layers, "prims").get_by_role("listbox")
+    rows.press("End")
+    selected = rows.get_by_role("option", selected=True)
+    expect(selected).to_be_in_viewport()
+    rows.evaluate("""(rows) => new Promise((done) => {
+        rows.style.maxHeight = "100px";
+        requestAnimationFrame(() => requestAnimationFrame(done));
+    })""")
+    expect(selected).to_be_in_viewport()
+    rows.evaluate("(rows) => rows.style.removeProperty('max-height')")
+
+
 def test_panes_hide_show_and_maximise(layers):
     side_by_side(layers)
     assert open_panes(layers) == ["source", "bytecode", "fx", "prims", "fuse", "cpp", "triton"]
