@@ -91,6 +91,9 @@ inline void load_turned(T (*tile)[WIDTH], const T* from, int64 stride, int64 hei
     done_down = height & -8, done_across = width & -8;
     for (int64 j = 0; j < done_across; j += 8) {
         for (int64 i = 0; i < done_down; i += 8) {
+            // The processor does not foresee such long steps. A prefetch past the end is harmless.
+            #pragma GCC unroll 8
+            for (int k = 0; k < 8; k++) __builtin_prefetch(&from[(j + k + 32) * stride + i], 0, 2);
             Row rows[4][8];
             #pragma GCC unroll 8
             for (int k = 0; k < 8; k++) __builtin_memcpy(&rows[0][k], &from[(j + k) * stride + i], sizeof(Row));
