@@ -61,6 +61,7 @@ _WORTH_THREADS = 100_000  # Operations. Below this, waking the threads takes lon
 _TILE, _LANES, _STRETCH, _MOST_STAGED = (32, 256), 256, 4096, 4
 _PADDING = 16  # After each row of a tile, so that rows do not evict each other from the cache.
 _LONGEST_FLOAT_SUM = {False: 8192, True: 256}  # Along rows, and along columns. Longer ones add up in double.
+_LONGEST_PART = 1024  # Of a sum over several axes, whose innermost loop adds up in float and the rest in double.
 _MOST_KEPT = 32768  # Elements of a row that are remembered from one sweep to the next.
 
 
@@ -232,17 +233,20 @@ class _Printer(Writer):
         for scalar, array in arrays.items():
             self.line(f"{TYPES[scalar.dtype]} {array}[{volume(self.loop.reduced)}];")
         flags = self._start(running)
+        parts = {x: self.names.fresh(f"{self.variable(x)}_part") for x in phase.reductions if self._has_parts(x)}
 
-        clauses = [f"reduction({_OPERATORS[x.detail]} : {self.variable(x)})" for x in phase.reductions]
+        clauses = [f"reduction({_OPERATORS[x.detail]} : {parts.get(x, self.variable(x))})" for x in phase.reductions]
         clauses += [f"reduction(| : {flag})" for flag in flags.values()]
+        clauses = [] if self.columns else clauses
         row = self.loop.reduced
         place = self.index(dot([x.expr for x in row], row_major([extent(x) for x in row])))
         axes = [*self.loop.reduced, *self.loop.outer[-1:] * self.columns]
         alike = [x for x in body if self.columns and x not in self.along_lanes]
-        with self._loops(axes, self.columns or running == phase.reductions, [] if self.columns else clauses, alike):
+        vectorised = self.columns or running == phase.reductions
+        with self._in_parts(axes, parts) as inner, self._loops(inner, vectorised, clauses, alike):
             self.define([x for x in body if x not in alike])
             for scalar in phase.reductions:
-                self._accumulate(scalar, flags.get(scalar))
+                self._accumulate(scalar, flags.get(scalar), parts.get(scalar))
             for scalar, array in arrays.items():
                 self.line(f"{array}[{place}] = {self.texts[scalar].code};", scalar.node)
             self._stores(phase.stores)
@@ -268,8 +272,30 @@ class _Printer(Writer):
 
     def _accumulator_dtype(self, scalar: Scalar) -> torch.dtype:
         length = volume(self.loop.reduced)
-        is_long = not isinstance(length, int) or length > _LONGEST_FLOAT_SUM[self.columns] or scalar.kind == "scan"
-        return torch.float64 if scalar.dtype == torch.float32 and scalar.detail == "sum" and is_long else scalar.dtype
+        is_long = not isinstance(length, int) or length > _LONGEST_FLOAT_SUM[self.columns]
+        is_serial = scalar.kind == "scan" or self._has_many_rows()
+        return torch.float64 if _is_float_sum(scalar) and (is_long or is_serial) else scalar.dtype
+
+    def _has_many_rows(self) -> bool:
+        """After each row its lanes join the total one by one, which in float would round as a serial sum does."""
+        return not self.columns and len(self.loop.reduced) > 1
+
+    def _has_parts(self, scalar: Scalar) -> bool:
+        length = extent(self.loop.reduced[-1])
+        return _is_float_sum(scalar) and self._has_many_rows() and isinstance(length, int) and length <= _LONGEST_PART
+
+    @contextmanager
+    def _in_parts(self, axes: Sequence[Atom], parts: Mapping[Scalar, str]) -> Iterator[Sequence[Atom]]:
+        """The loops that add up `parts`, if there are any. Yields the axes that are left to loop over."""
+        if not parts:
+            yield axes
+            return
+        with self._loops(axes[:-1], vectorised=False):
+            for scalar, part in parts.items():
+                self.line(f"float {part} = 0.0f;", scalar.node)
+            yield axes[-1:]
+            for scalar, part in parts.items():
+                self.line(f"{self.variable(scalar)} += {part};", scalar.node)
 
     def _start(self, running: list[Scalar]) -> dict[Scalar, str]:
         """Declare the accumulators. OpenMP's maximum ignores NaN, so each of those gets a flag beside it."""
@@ -301,8 +327,8 @@ class _Printer(Writer):
             self._place(scalar) if self._accumulator_dtype(scalar) == scalar.dtype else f"float({self._place(scalar)})"
         )
 
-    def _accumulate(self, scalar: Scalar, flag: str | None = None) -> None:
-        target, term = self._place(scalar), self.texts[scalar.operands[0]]
+    def _accumulate(self, scalar: Scalar, flag: str | None = None, part: str | None = None) -> None:
+        target, term = part or self._place(scalar), self.texts[scalar.operands[0]]
         if scalar.detail in ("sum", "prod"):
             self.line(f"{target} {_OPERATORS[scalar.detail]}= {term.code};", scalar.node, *term.nodes)
         elif self.columns or scalar.kind == "scan":
@@ -400,6 +426,10 @@ def _ordered_axes(loop: Loop) -> set[Atom]:
 
     scatters = [store.index for store in loop.stores if store.positions or store.combine]
     return {axis for axis in loop.outer if not all(keeps_apart(address, axis) for address in scatters)}
+
+
+def _is_float_sum(scalar: Scalar) -> bool:
+    return scalar.dtype == torch.float32 and scalar.detail == "sum"
 
 
 def _stored_type(buffer: Buffer) -> str:

@@ -197,6 +197,18 @@ def test_long_sums_are_within_a_millionth_of_eagers_accuracy(cpp):
         assert (ours - exact).abs().max() <= 2 * (eager - exact).abs().max() + 1e-6 * exact.abs().max()
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("runs", "length"), [(10, 20), (8, 8), (1000, 7), (8, 196), (8, 784), (2, 4096)])
+def test_a_sum_over_several_axes_is_within_twice_eagers_error(cpp, runs, length, dynamic):
+    def fn(x):
+        return x.sum((0, 2))
+
+    x = randn(runs, 256, length)
+    fast, exact = lab.compile(fn, dynamic=dynamic), fn(x.double())
+    assert (fast(x) - exact).norm() <= 2 * (fn(x) - exact).norm()
+    assert lab.report_of(fast).kernels and not lab.report_of(fast).errors
+
+
 @pytest.mark.gpu
 def test_more_elements_than_32_bits_count():
     x = torch.zeros(2**31 + 4096, dtype=torch.int8, device="cuda")
