@@ -31,6 +31,7 @@ def growth(action, warm_up, count):
     def after(times):
         for _ in range(times):
             action()
+        sys._clear_type_cache()  # It holds up to 4,096 attribute names, which look like a leak while it fills.
         while gc.collect():  # Freeing one cycle can leave another.
             pass
         # Memory that earlier tests have freed would hold a leak unseen. Only glibc has this function.
@@ -104,7 +105,7 @@ def test_compiled_models_that_are_dropped():
         graphs_that_ran(fast)
 
     blocks, _, _ = growth(use_once, 10, 30)
-    assert blocks < 30 * 20
+    assert blocks < 30 * 10  # FX keeps the source of each graph, in seven allocations.
 
 
 @pytest.mark.parametrize("device", DEVICES)
