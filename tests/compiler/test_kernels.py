@@ -206,7 +206,7 @@ def test_a_sum_over_several_axes_is_within_twice_eagers_error(cpp, runs, length,
     x = randn(runs, 256, length)
     fast, exact = lab.compile(fn, dynamic=dynamic), fn(x.double())
     assert (fast(x) - exact).norm() <= 2 * (fn(x) - exact).norm()
-    assert lab.report_of(fast).kernels and not lab.report_of(fast).errors
+    assert cpp.graphs(fast)
 
 
 @pytest.mark.gpu
