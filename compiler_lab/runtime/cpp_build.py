@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -51,8 +52,9 @@ extern "C" void probe(int* x) {
 }
 """
 _INSTALL = "Install g++ or clang++ (Debian and Ubuntu: apt install g++; macOS: xcode-select --install), or set CXX."
+_COMMENT = re.compile(r"^ *//(?!.*(\*/|\\)).*", re.MULTILINE)  # But not one that may affect another line.
 
-_loaded: dict[str, Callable[..., int]] = {}
+_loaded: dict[str, Callable[..., int]] = {}  # For good: an OpenMP runtime may keep pointers into a library.
 
 
 class BuildError(Exception):
@@ -76,11 +78,18 @@ def build(kernels: Sequence[Kernel]) -> list[Callable[..., None]]:
     """A function for each kernel, which takes its addresses and sizes."""
     if kernels and (reason := unavailable_reason()):
         raise Unsupported(reason)
-    missing = list({kernel.source: kernel for kernel in kernels if kernel.source not in _loaded}.values())
+    codes = [_code([kernel]) for kernel in kernels]
+    missing = list({code: kernel for code, kernel in zip(codes, kernels, strict=True) if code not in _loaded}.values())
     count = min(os.cpu_count() or 1, (len(missing) + 2) // 3)  # Starting the compiler costs about three kernels.
     with ThreadPoolExecutor(count or 1) as pool:
         list(pool.map(_build_together, [missing[start::count] for start in range(count)]))
-    return [_launcher(kernel, _loaded[kernel.source]) for kernel in kernels]
+    return [_launcher(kernel, _loaded[code]) for code, kernel in zip(codes, kernels, strict=True)]
+
+
+def _code(kernels: list[Kernel]) -> str:
+    """Without the comments that quote the user's lines, so that editing those builds nothing."""
+    helpers = dict.fromkeys(helper for kernel in kernels for helper in kernel.helpers)
+    return "\n".join([*helpers, *(_COMMENT.sub("", kernel.body) for kernel in kernels)])
 
 
 def _launcher(kernel: Kernel, function: Callable[..., int]) -> Callable[..., None]:
@@ -96,12 +105,11 @@ def _launcher(kernel: Kernel, function: Callable[..., int]) -> Callable[..., Non
 def _build_together(kernels: list[Kernel]) -> None:
     compiler = _compiler()
     assert compiler is not None
-    helpers = dict.fromkeys(helper for kernel in kernels for helper in kernel.helpers)
-    library = _library(compiler, _flags(compiler) or (), "\n".join([*helpers, *(kernel.body for kernel in kernels)]))
+    library = _library(compiler, _flags(compiler) or (), _code(kernels))
     for kernel in kernels:
         function = getattr(library, kernel.name)
         function.argtypes = [ctypes.c_void_p] * len(kernel.pointers) + [ctypes.c_int64] * (len(kernel.sizes) + 1)
-        _loaded[kernel.source] = function
+        _loaded[_code([kernel])] = function
 
 
 def _library(compiler: tuple[str, ...], flags: Sequence[str], source: str) -> ctypes.CDLL:

@@ -27,7 +27,7 @@ def builds(monkeypatch):
     """Compiles a kernel as a new process would, and says how many times the C++ compiler ran."""
     assert cpp_build.unavailable_reason() is None
     runs, run = [], cpp_build.subprocess.run
-    monkeypatch.setattr(cpp_build.subprocess, "run", lambda *args, **kwargs: runs.append(1) or run(*args, **kwargs))
+    monkeypatch.setattr(cpp_build.subprocess, "run", lambda words, **kwargs: runs.append(words) or run(words, **kwargs))
 
     def build(scale=3):
         monkeypatch.setattr(cpp_build, "_loaded", {})
@@ -35,7 +35,7 @@ def builds(monkeypatch):
         report = lab.explain(lambda x: x.sin() * scale)(x := torch.arange(5.0))
         torch.testing.assert_close(report.result, x.sin() * scale)
         assert not report.errors and report.kernels[0].runs and "sin" in report.kernels[0].source
-        return len(runs)
+        return sum("c++" in words for words in runs)  # The frame hook, which is C, may be built too.
 
     return build
 
@@ -47,6 +47,16 @@ def kernel_entries(home):
 def test_a_kernel_is_built_once(home, builds):
     assert [builds(), builds(), builds(scale=4)] == [1, 0, 1]
     assert all(not path.stat().st_mode & 0o077 for path in (home, home / "cpp", *kernel_entries(home)))
+
+
+def test_an_edit_that_leaves_a_cpp_kernel_as_it_was_neither_builds_nor_loads_it_again():
+    x = torch.randn(77)
+    first = lab.explain(lambda x: x.sin() * 5)(x)
+    with mock.patch.object(cpp_build, "_library", side_effect=AssertionError):
+        second = lab.explain(lambda x: x.sin() * 5)(x)
+    old, new = (next(k for k in report.kernels if k.language == "cpp") for report in (first, second))
+    assert old.source != new.source and new.runs and not second.errors
+    assert torch.equal(first.result, second.result)
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: b"", lambda data: b"x" + data])
