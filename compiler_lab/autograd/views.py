@@ -17,7 +17,8 @@ from torch import Tensor
 
 from compiler_lab.ir.boundary import copy_with_strides, view_of
 from compiler_lab.ir.graph import Node, Op, TensorType, Unsupported
-from compiler_lab.ir.sizes import hint
+from compiler_lab.ir.sizes import Size, hint
+from compiler_lab.ir.symbolic import Condition
 
 aten = torch.ops.aten
 
@@ -96,7 +97,7 @@ def _invert(step: Step, parent: Node, value: Node, emit: Emit) -> Node:
     op, kind = step.op, getattr(step.op, "overloadpacket", None)
     if op in _SCATTERS:
         return emit(_SCATTERS[op], (parent, value, *step.args), step.kwargs, parent.type)
-    if op is STRIDED and not may_overlap(step.type):
+    if op is STRIDED:
         return emit(STRIDED_SCATTER, (parent, value, *step.args[1:3]), {}, parent.type)
     if kind in (aten.t, aten.transpose):
         return emit(op, (value, *step.args), step.kwargs, parent.type)
@@ -109,11 +110,12 @@ def _invert(step: Step, parent: Node, value: Node, emit: Emit) -> Node:
     raise Unsupported(f"it writes to a tensor through the view {op}")
 
 
-def may_overlap(type_: TensorType) -> bool:
-    """Whether two elements might share an address."""
-    reach = 0
-    for stride, size in sorted(zip(map(hint, type_.strides or ()), map(hint, type_.shape), strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += stride * max(size - 1, 0)
+def may_overlap(type_: TensorType, holds: Callable[[Condition], bool] = Condition.holds_now) -> bool:
+    """Whether two elements might share an address. `holds` settles each question about symbolic sizes."""
+    reach: Size = 0
+    for stride, size in sorted(zip(type_.strides or (), type_.shape, strict=True), key=lambda axis: hint(axis[0])):
+        if hint(size) > 1 or holds(Condition(1 - size, "<")):
+            if not holds(Condition(reach - stride, "<")):
+                return True
+            reach += stride * (size - 1)
     return False

@@ -139,3 +139,62 @@ def test_drawing_no_samples_is_refused():
     with pytest.raises(RuntimeError, match="cannot sample"):
         fast(torch.ones(4), 0)
     assert lab.report_of(fast).kernels and not lab.report_of(fast).errors
+
+
+def add_to_a_row(x):
+    x[1].add_(10)
+    return x * 2
+
+
+def add_to_a_row_of_its_own(x):
+    y = torch.empty_strided((3, 4), (1, 1))
+    y[0].copy_(x[0])
+    y[2].copy_(x[2])
+    return add_to_a_row(y)
+
+
+def add_to_the_first_row(x):
+    x.unbind()[0].add_(10)
+    return x * 2
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("program", [add_to_a_row, add_to_the_first_row, add_to_a_row_of_its_own])
+@pytest.mark.parametrize("strides", [(0, 1), (1, 1), (2, 1), (3, 2)])
+def test_a_write_to_one_row_reaches_the_rows_that_share_its_memory(program, strides, dynamic):
+    fast, ours, eagers = lab.compile(program, dynamic=dynamic), torch.arange(16.0), torch.arange(16.0)
+    assert torch.equal(fast(ours.as_strided((3, 4), strides)), program(eagers.as_strided((3, 4), strides)))
+    assert torch.equal(ours, eagers)
+    outcome, why = outcome_of(fast)
+    assert outcome == "eager" and "share memory" in why
+
+
+def test_a_write_compiled_for_rows_that_lie_apart_is_not_used_for_rows_that_overlap():
+    fast = lab.compile(add_to_a_row, dynamic=True)
+    for stride, outcome, graphs in [(9, "generated", 1), (7, "generated", 1), (2, "eager", 2)]:
+        ours, eagers = torch.arange(40.0), torch.arange(40.0)
+        rows = ((3, 5), (stride, 1))
+        assert torch.equal(fast(ours.as_strided(*rows)), add_to_a_row(eagers.as_strided(*rows)))
+        assert torch.equal(ours, eagers)
+        assert (outcome_of(fast)[0], len(lab.report_of(fast).graphs)) == (outcome, graphs)
+
+
+def add_to_a_window(x, row):
+    x.as_strided((3, len(row)), (5, 1))[1].add_(10)
+    return x * 2
+
+
+def fill_windows(x, row):
+    y = torch.empty_strided((3, len(row)), (5, 1))
+    for n in range(3):
+        y[n].copy_(row + n)
+    return y * 2
+
+
+@pytest.mark.parametrize("program", [add_to_a_window, fill_windows])
+def test_rows_of_a_fixed_stride_that_grow_until_they_overlap(program):
+    fast = lab.compile(program, dynamic=True)
+    for length, outcome, graphs in [(3, "generated", 1), (4, "generated", 1), (8, "eager", 2)]:
+        ours, eagers, row = torch.arange(40.0), torch.arange(40.0), torch.ones(length)
+        assert torch.equal(fast(ours, row), program(eagers, row)) and torch.equal(ours, eagers)
+        assert (outcome_of(fast)[0], len(lab.report_of(fast).graphs)) == (outcome, graphs)
