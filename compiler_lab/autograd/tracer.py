@@ -21,7 +21,7 @@ from compiler_lab.ir.found import FINDS
 from compiler_lab.ir.graph import Graph, Node, Op, TensorType, Unsupported, map_arguments
 from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.sizes import Atom, Size, hint
-from compiler_lab.ir.symbolic import Condition, SizeEnv, size_of, sizes_of
+from compiler_lab.ir.symbolic import SizeEnv, size_of, sizes_of
 from compiler_lab.proxy import Proxy, ProxyMode, finding
 from compiler_lab.proxy.mode import is_view
 from compiler_lab.proxy.tensor import Meta, dense_strides, tensors_in
@@ -249,12 +249,8 @@ class Tracer(ProxyMode):
 
     def _refuse_shared_elements(self, place: Place) -> None:
         """A write to one row would have to show in the others. Later calls may have other sizes, so this guards."""
-
-        def holds(condition: Condition) -> bool:
-            return condition.holds_now() if self.env.last_found(condition.difference) else self.env.decide(condition)
-
         layouts = (place.memory.type, *(step.type for step in place.path if step.op is views.STRIDED))
-        if any(views.may_overlap(layout, holds) for layout in layouts):
+        if any(views.may_overlap(layout, self.env.decide) for layout in layouts):
             raise Unsupported("it writes to part of a tensor whose elements share memory")
 
     def _write(self, target: torch.Tensor, value: Node) -> None:

@@ -198,3 +198,16 @@ def test_rows_of_a_fixed_stride_that_grow_until_they_overlap(program):
         ours, eagers, row = torch.arange(40.0), torch.arange(40.0), torch.ones(length)
         assert torch.equal(fast(ours, row), program(eagers, row)) and torch.equal(ours, eagers)
         assert (outcome_of(fast)[0], len(lab.report_of(fast).graphs)) == (outcome, graphs)
+
+
+@pytest.mark.parametrize("program", [add_to_a_window, fill_windows])
+def test_rows_whose_length_depends_on_data_may_come_to_overlap(program):
+    def selecting(x, mask):
+        return program(x, x[:10][mask])
+
+    fast = lab.compile(selecting)
+    for length in (3, 8, 4):
+        ours, eagers, mask = torch.arange(40.0), torch.arange(40.0), torch.arange(10) < length
+        assert torch.equal(fast(ours, mask), selecting(eagers, mask)) and torch.equal(ours, eagers)
+    report = lab.report_of(fast)
+    assert report.kernels and not report.errors
