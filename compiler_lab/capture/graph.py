@@ -21,6 +21,7 @@ from torch import fx
 from torch._ops import OpOverload
 
 from compiler_lab import progress
+from compiler_lab.capture import limits
 from compiler_lab.capture.breaks import Unsupported, is_library
 from compiler_lab.capture.finding import Finder
 from compiler_lab.capture.guards import IS
@@ -29,7 +30,7 @@ from compiler_lab.capture.sources import Source
 from compiler_lab.capture.values import Varying
 from compiler_lab.ir.found import assumptions, expect
 from compiler_lab.ir.origin import Origin
-from compiler_lab.ir.sizes import Atom, Size, terms_of
+from compiler_lab.ir.sizes import Atom, Size, hint, terms_of
 from compiler_lab.ir.symbolic import TESTS, size_of, sizes_of
 from compiler_lab.proxy import Proxy, ProxyMode
 from compiler_lab.proxy.tensor import Meta, tensors_in
@@ -37,6 +38,8 @@ from compiler_lab.proxy.tensor import Meta, tensors_in
 if TYPE_CHECKING:
     from compiler_lab.capture.frames import Frame
     from compiler_lab.capture.interpreter import Interpreter
+
+aten = torch.ops.aten
 
 _SIZE_OPERATORS = {"//": operator.floordiv, "%": operator.mod, "min": torch.sym_min, "max": torch.sym_max}
 _CAN_FAIL_ON_DATA = re.compile(
@@ -72,6 +75,19 @@ def _traits(op: OpOverload) -> Traits:
     return Traits(tuple(writes), torch.Tag.inplace_view in op.tags, random, can_fail, bool(_DIVIDES.search(name)))
 
 
+def _pieces(op: OpOverload, args: tuple[Any, ...]) -> int:
+    """How many tensors `op` cuts its argument into, told before any is made. Other operators count as one."""
+    if op in (aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default):
+        return len(args[1])
+    if op in (aten.split.Tensor, aten.unsafe_split.Tensor):
+        x, length, dim, *_ = *args, 0
+    elif op is aten.unbind.int:
+        length, x, dim, *_ = 1, *args, 0
+    else:
+        return 1
+    return hint(size_of(x.shape[dim])) // max(hint(size_of(length)), 1) if -x.ndim <= dim < x.ndim else 1
+
+
 class Watcher(ProxyMode):
     """Notes what the ATen operators beneath each node do: what a transaction must be able to undo."""
 
@@ -80,6 +96,7 @@ class Watcher(ProxyMode):
         self.inputs, self.guards = recorder.tensors, recorder.vm.guards
         self.by_memory: dict[object, Input] = {}
         self.dispatched = 0
+        self.made = 0  # Tensors, beneath the node that is being recorded.
         self.writes: Counter[object] = Counter()  # By `Proxy.memory`.
         self.written_before_risk: set[object] = set()
         self.frozen: dict[object, Unsupported] = {}  # Memory that an effect has yet to read, and the break to take.
@@ -89,6 +106,7 @@ class Watcher(ProxyMode):
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As `with self: function(...)`, which costs ten times as much to enter."""
+        self.made = 0
         torch._C._push_on_torch_dispatch_stack(self)
         try:
             return function(*args, **kwargs)
@@ -102,6 +120,10 @@ class Watcher(ProxyMode):
     def dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         traits = _traits(op)
         self.dispatched += 1
+        self.made += _pieces(op, args)
+        if limit := limits.passed(0, self.made, 0):
+            advice = "Cut it into larger pieces, or reshape it and work on all of them at once."
+            raise Unsupported(f"The pieces of this tensor pass {limit}.", advice)
         written = [args[position] if position < len(args) else kwargs.get(name) for position, name in traits.writes]
         if "batch_norm" in op.__name__ and len(args) > 5 and True in [arg for arg in args[5:6] if type(arg) is bool]:
             written = list(args[3:5])  # In training it updates the running statistics, and its schema does not say so.
@@ -117,8 +139,8 @@ class Watcher(ProxyMode):
             self.random_on.update(tensor.device for tensor in tensors_in(result))
         for tensor, geometry in zip(targets, before, strict=True):
             if id(tensor) in self.inputs and (traits.reshapes or geometry != (tensor.shape, tensor.stride())):
-                hint = "Use the form of the operation that returns a new tensor."
-                raise Unsupported(f"{op.overloadpacket.__name__} changes the shape of an input in place.", hint)
+                advice = "Use the form of the operation that returns a new tensor."
+                raise Unsupported(f"{op.overloadpacket.__name__} changes the shape of an input in place.", advice)
             if tensor.memory in self.frozen:
                 raise self.frozen[tensor.memory]
             if not torch.is_inference_mode_enabled() and (given := self.by_memory.get(tensor.memory)):

@@ -2,7 +2,8 @@
 
 MOST_FRAMES = 400  # Inlined at once. Eager itself runs out of stack at about 240 nested modules.
 MOST_TURNS = 20_000  # Of the loops in one frame.
-MOST_NODES = 40_000  # Tensor operations in one graph.
+MOST_NODES = 40_000  # Tensor operations in one graph. One that gives several tensors counts once for each.
+MOST_ITEMS = 10_000  # Of a tuple from outside that is not constant. All are read and guarded at once.
 MOST_INSTRUCTIONS = 5_000_000  # Interpreted for one graph.
 RECOMPILE_LIMIT = 8  # Segments from a function's start.
 RESUME_LIMIT = 32  # From a break. A loop over different layers passes through one such point for them all.

@@ -25,6 +25,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from compiler_lab.capture import limits
 from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.guards import DISTINCT, EQUALS, HAS, IS, LACKS, LENGTH, MATCHES, TYPE
 from compiler_lab.capture.sources import Source, spell
@@ -150,6 +151,9 @@ class Outside:
         if is_constant(value) and not self.varies(value, source):
             self.guards.add(EQUALS, source, value)
             return value
+        if length > limits.MOST_ITEMS:
+            reason = f"{source.label} is longer than the limit of {limits.MOST_ITEMS:,} items in a tuple."
+            raise Unsupported(reason, "Keep the items in one tensor, or in a list.", "abandon")
         self.guards.add(TYPE, source, kind)
         self.guards.add(LENGTH, source, length)
         getter = None if kind.__getitem__ is tuple.__getitem__ else tuple.__getitem__

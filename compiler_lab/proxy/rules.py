@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import accumulate, pairwise
 from math import prod
 from typing import Any
 
@@ -161,7 +162,7 @@ def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: An
 def _split_with_sizes(x: Tensor, lengths: Sequence[Any], dim: int = 0) -> Any:
     if not -x.ndim <= dim < x.ndim or any(length < 0 for length in lengths) or sum(lengths) != x.shape[dim]:
         return NotImplemented
-    return [_slice(x, dim, sum(lengths[:i]), sum(lengths[: i + 1])) for i in range(len(lengths))]
+    return [_slice(x, dim, start, end) for start, end in pairwise(accumulate(lengths, initial=0))]
 
 
 @rule(aten.split.Tensor, aten.unsafe_split.Tensor)

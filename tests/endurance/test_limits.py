@@ -79,3 +79,69 @@ def test_past_a_limit_capture_stops_at_once_and_names_it(monkeypatch, limit, pro
     assert len(history_of(fast).segments) <= 1  # The second call did not try again.
     with pytest.raises(lab.GraphBreakError, match=words):
         lab.compile(program, fullgraph=True)(x, size)
+
+
+CUTS = {
+    "split": lambda x: x.split(2, -1),
+    "split with sizes": lambda x: x.split([2] * (x.shape[1] // 2), 1),
+    "chunk": lambda x: x.chunk(x.shape[1], 1),
+    "tensor_split": lambda x: x.tensor_split(x.shape[1], 1),
+    "unbind": lambda x: x.unbind(dim=1),
+    "iteration": lambda x: list(x.T),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
+def test_each_piece_of_a_tensor_counts_towards_the_limit(monkeypatch, cut, dynamic):
+    def program(x):
+        return cut(x.sin())[1].cos()
+
+    monkeypatch.setattr(limits, "MOST_NODES", 100)
+    for width, breaks in ((20, 0), (300, 1)):
+        fast, x = lab.compile(program, dynamic=dynamic), torch.randn(3, width)
+        torch.testing.assert_close(fast(x), program(x))
+        report = lab.report_of(fast)
+        assert report.kernels and not report.errors
+        assert ["limit of 100 tensor operations" in found.reason for found in history_of(fast).breaks] == [
+            True
+        ] * breaks
+
+
+def test_the_work_of_a_split_grows_with_its_pieces_and_no_faster(monkeypatch):
+    def program(x):
+        return x.sin().split(x.shape[1])[1].cos()
+
+    sums, add = [], torch.SymInt.__add__
+    monkeypatch.setattr(torch.SymInt, "__add__", lambda a, b: sums.append(b) or add(a, b))
+    fast, x = lab.compile(program, dynamic=True, fullgraph=True), torch.randn(600, 3)
+    torch.testing.assert_close(fast(x), program(x))
+    assert len(graphs_that_ran(fast)) == 1 and 200 <= len(sums) < 200 * 40
+
+
+def second_piece(pieces):
+    return pieces[1].cos()
+
+
+def test_a_long_tuple_is_not_read():
+    fast, x = lab.compile(second_piece), torch.randn(limits.MOST_ITEMS + 1)
+    torch.testing.assert_close(fast(x[:9].unbind()), x[1].cos())
+    torch.testing.assert_close(fast(x.unbind()), x[1].cos())
+    (found,) = history_of(fast).breaks
+    assert "limit of 10,000 items" in found.reason and len(graphs_that_ran(fast)) == 1
+    with pytest.raises(lab.GraphBreakError, match="limit of 10,000 items"):
+        lab.compile(second_piece, fullgraph=True)(x.unbind())
+
+
+def test_a_long_tuple_is_not_read_after_a_break(monkeypatch):
+    def program(x):
+        return second_piece(x[x.sin() > 0].split(1))
+
+    monkeypatch.setattr(limits, "MOST_NODES", 100)
+    monkeypatch.setattr(limits, "MOST_ITEMS", 100)
+    fast = lab.compile(program, dynamic=True)
+    for x in (torch.rand(9) + 1, torch.rand(300) + 1, torch.rand(9) + 1):
+        torch.testing.assert_close(fast(x), program(x))
+    report = lab.report_of(fast)
+    assert report.kernels and not report.errors
+    assert "limit of 100 items" in history_of(fast).breaks[-1].reason

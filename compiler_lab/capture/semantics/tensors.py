@@ -211,7 +211,7 @@ def call_operator(vm: Interpreter, target: Any, args: Args, kwargs: Kwargs) -> A
     did_work = found or (result is None and (vm.graph.mode.dispatched > dispatched or name == "setitem"))
     if not did_work or any(type(tensor) is not Proxy for tensor in found):
         raise Unsupported(f"{name} gives a result that a graph cannot hold.")
-    vm.graph.count += 1
+    vm.graph.count += len(found) or 1
     vm.graph.add(target, args, kwargs, result)
     return list(result) if type(result) is list else result
 
