@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import ast
+import gc
 import keyword
 import re
 import shlex
@@ -29,6 +30,7 @@ from compiler_lab.report import Report
 _FIRST_LINE = re.compile(r"%%compile(\s|$)")
 _RUNS_ITS_BODY = re.compile(r"%%(time|timeit|capture|prun)\s")
 _MOST_CELLS = 32  # Whose compiled code is kept for their next run.
+_RUNS_PER_COLLECTION = 16
 
 
 class _Parser(argparse.ArgumentParser):
@@ -57,6 +59,7 @@ class CompileMagic(Magics, ast.NodeTransformer):
         super().__init__(shell)
         self._outputs = Outputs(shell)
         self._memories: dict[tuple[str, Settings], Memory] = {}
+        self._runs = 0
         self._running: list[_Running] = []
         self._cell_ids: list[str | None] = []  # Of the cells that are executing: one may run another.
         self._lines: list[str] = []
@@ -134,6 +137,14 @@ class CompileMagic(Magics, ast.NodeTransformer):
     def _is_magic_line(self, text: str, number: int) -> bool:
         return bool(_FIRST_LINE.match(text)) and [line.rstrip() for line in self._lines[number - 1 : number]] == [text]
 
+    def _forget_old_cells(self) -> None:
+        """Dropped graphs and reports hold cycles. With models loaded, Python may leave those for hundreds of runs."""
+        for key in list(self._memories)[:-_MOST_CELLS]:
+            del self._memories[key]
+        self._runs += 1
+        if self._runs % _RUNS_PER_COLLECTION == 0 and gc.isenabled():
+            gc.collect()
+
     def _start(self, line: str, statements: list[ast.stmt]) -> list[ast.stmt]:
         flags = _Parser().parse_args(shlex.split(self.shell.var_expand(line), comments=True)[1:])
         if flags.name is not None and (not flags.name.isidentifier() or keyword.iskeyword(flags.name)):
@@ -141,8 +152,7 @@ class CompileMagic(Magics, ast.NodeTransformer):
         settings = settings_from(flags)
         source = "\n".join(self._lines)
         memory = self._memories[source, settings] = self._memories.pop((source, settings), Memory())
-        for forgotten in list(self._memories)[:-_MOST_CELLS]:
-            del self._memories[forgotten]
+        self._forget_old_cells()
         run = CellRun(statements, self._lines, "Cell", settings, memory)
         output = self._outputs.new(next(filter(None, self._cell_ids), source), settings.timing)
         run.on_iteration = lambda: output.show_progress(run.report_so_far)

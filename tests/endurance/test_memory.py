@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import sys
+import weakref
 
 import psutil
 import pytest
@@ -10,6 +11,7 @@ import torch
 from IPython.utils.capture import capture_output
 
 import compiler_lab as lab
+from compiler_lab.notebook import magic as magics
 from tests.endurance.support import Net, activation, graphs_that_ran
 from tests.notebook.conftest import notebook  # noqa: F401
 
@@ -23,6 +25,15 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def no_full_collections():
+    """As in a process with millions of objects, where Python waits for a quarter as many again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1 << 30)
+    yield
+    gc.set_threshold(*thresholds)
 
 
 def growth(action, warm_up, count):
@@ -108,10 +119,31 @@ def test_compiled_models_that_are_dropped():
     assert blocks < 30 * 10  # FX keeps the source of each graph, in seven allocations.
 
 
+def test_the_graphs_of_forgotten_cells_are_freed(notebook, no_full_collections, monkeypatch):  # noqa: F811
+    def graphs():
+        return [x for x in gc.get_objects() if type(x) is torch.fx.Graph]
+
+    def run(number):
+        with capture_output():
+            source = f"%%compile -o report --no-timing --target none\ny = x.cos()  # {number}"
+            notebook.shell.run_cell(source, store_history=True, cell_id="the only cell").raise_error()
+
+    monkeypatch.setattr(magics, "_MOST_CELLS", 2)
+    notebook.run("x = torch.randn(256)")
+    earlier = weakref.WeakSet(graphs())
+    run(0)
+    first = weakref.WeakSet(graph for graph in graphs() if graph not in earlier)
+    gc.collect()  # What survives this is old.
+    assert first and notebook.names["report"].kernels and not notebook.names["report"].errors
+    for number in range(1, 20):
+        run(number)
+    assert not first
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("runs", [12, pytest.param(500, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("change", ["nothing", "a definition", "the cell"])
-def test_runs_of_a_cell(notebook, change, runs, device):  # noqa: F811
+def test_runs_of_a_cell(notebook, no_full_collections, change, runs, device):  # noqa: F811
     """IPython itself keeps each cell's text, so its own growth over the same cells is taken off."""
     notebook.run(f"x = torch.randn(256, device={device!r})")
     definition, numbers = "def f(x):\n    y = x.sin()\n    print(y.tolist()[0])\n    return y * 2\n", iter(range(10**6))
