@@ -15,6 +15,7 @@ from compiler_lab.report.report import MIME_TYPE
 
 VERSION_1 = Path(__file__).parent / "version-1.json"
 MARKUP = "</script><img src=x onerror=alert(1)>"
+VALUE = -0.123412  # Negative, so that no measured time can spell it.
 
 
 def branch(x):
@@ -26,7 +27,7 @@ def branch(x):
 
 @pytest.fixture(scope="module")
 def report():
-    return lab.explain(branch)(torch.full((4, 4), 0.123456))
+    return lab.explain(branch)(torch.full((4, 4), VALUE))
 
 
 @pytest.mark.parametrize("name", ["report.json", "report.html"])
@@ -63,7 +64,7 @@ def test_markup_stays_text_in_html(report, tmp_path):
 
 
 def test_tensor_values_home_paths_and_the_environment_stay_out(report, tmp_path, monkeypatch):
-    assert "0.1234" not in report.to_json()
+    assert f"{VALUE:.4f}" not in report.to_json()
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("API_TOKEN", "hunter2-hunter2")
     script = tmp_path / "models" / "net.py"
