@@ -1,8 +1,11 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import argparse
 import ast
+import importlib
 import json
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -81,3 +84,28 @@ def test_the_readme_lists_every_page_and_the_api_page_every_name():
     readme, api = (ROOT / "README.md").read_text(), (ROOT / "docs" / "api.md").read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
     assert [name for name in lab.__all__ if not re.search(rf"`(with )?(lab\.)?{name}\b", api)] == []
+
+
+def benchmark_commands():
+    """Those that have flags. A flag that takes a list swallows the workloads that follow it."""
+    text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+    found = re.findall(r"python -m (benchmarks\.\w+ [^`\n]*--[^`\n]*)", text)
+    assert found
+    return found
+
+
+@pytest.mark.parametrize("command", benchmark_commands())
+def test_benchmarks_accept_their_documented_commands(command, monkeypatch):
+    class Accepted(Exception):
+        pass
+
+    def parse_and_stop(parser):
+        if not parser.parse_known_args(words)[1]:
+            raise Accepted
+        parser.error("unknown arguments")
+
+    module, *words = shlex.split(command)
+    main = importlib.import_module(module).main
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
+    with pytest.raises(Accepted):
+        main()
