@@ -161,6 +161,21 @@ def test_overwriting_what_eager_saved_is_an_error(overwritten):
         y.sum().backward()
 
 
+def test_overwriting_what_only_an_unused_output_saved_is_an_error_unlike_in_eager():
+    def scenario(fn):
+        x, bound = leaf(5), randn(5)
+        used, _ = fn(x, bound)
+        bound.zero_()
+        used.sum().backward()
+
+    def fn(x, bound):
+        return x * 2, x.clamp(min=bound)
+
+    scenario(fn)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        scenario(lab.compile(fn))
+
+
 def test_what_eager_did_not_save_may_be_overwritten():
     def scenario(fn):
         w, x = leaf(5), randn(5)
