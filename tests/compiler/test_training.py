@@ -172,8 +172,10 @@ def test_overwriting_what_only_an_unused_output_saved_is_an_error_unlike_in_eage
         return x * 2, x.clamp(min=bound)
 
     scenario(fn)
+    fast = lab.compile(fn)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        scenario(lab.compile(fn))
+        scenario(fast)
+    trained(fast)
 
 
 def test_what_eager_did_not_save_may_be_overwritten():
