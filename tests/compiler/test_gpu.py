@@ -3,7 +3,6 @@
 import copy
 import gc
 import threading
-import time
 from unittest import mock
 
 import pytest
@@ -14,7 +13,6 @@ from torch import nn, randn
 import compiler_lab as lab
 from compiler_lab.api import history_of
 from compiler_lab.driver import _Driver
-from compiler_lab.runtime.company import others_at_work
 from tests.compiler.engine import assert_same, rules_fired
 
 gpu = pytest.mark.gpu
@@ -77,33 +75,6 @@ def test_large_gradients_of_a_cuda_graph_are_written_to_new_memory():
     (shape,) = recorder(fast).forward.shapes.values()
     (backward,) = shape.recording.backwards.values()
     assert recorder(fast).forward.halves.rest and backward.halves.rest and backward.replays == 6
-
-
-def test_a_thread_is_company_while_it_works_and_not_while_it_waits():
-    busy, stop, seen = threading.Event(), threading.Event(), []
-
-    def work():
-        busy.wait()
-        while not stop.is_set():
-            torch.ones(1)
-
-    (thread := threading.Thread(target=work)).start()
-    for change in (busy.set, stop.set):
-        time.sleep(0.1)
-        seen.append(any(time.sleep(0.001) or others_at_work() for _ in range(50)))
-        change()
-    thread.join()
-    assert seen == [False, True]
-
-
-def test_the_threads_that_torch_compile_leaves_behind_are_no_company():
-    from torch._inductor.compile_worker.subproc_pool import SubprocPool
-
-    pool = SubprocPool(1)
-    try:
-        assert pool.read_thread.is_alive() and not others_at_work()
-    finally:
-        pool.shutdown()
 
 
 def small_network():

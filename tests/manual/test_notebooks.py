@@ -87,3 +87,15 @@ def test_a_notebook(name, device, tmp_path):
         nbformat.write(notebook, tmp_path / f"{name}.ipynb")
     printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
     assert "Compiler Lab failed" not in printed
+
+
+def test_jupyters_own_threads_do_not_stop_a_cuda_graph_from_being_recorded(tmp_path):
+    cells = [
+        "%load_ext compiler_lab\nimport torch\nx = torch.randn(64)",
+        "%%compile\nx.cos().sin()",
+        "import threading\nfrom compiler_lab.runtime.company import others_at_work",
+        "assert threading.active_count() > 1 and not others_at_work()",
+        EVERY_NOTEBOOK,
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    NotebookClient(notebook, timeout=300, store_widget_state=False).execute(cwd=tmp_path)
