@@ -17,6 +17,7 @@ class Target:
     operations_per_byte: float  # The arithmetic that takes as long as moving one byte.
     launch_bytes: int  # The traffic that takes as long as one more launch.
     has_slow_blas: bool = False  # MKL, which multiplies PyTorch's matrices, leaves AVX-512 unused on AMD's processors.
+    has_intel_blas: bool = False  # On Intel's it has other kernels, which suit other shapes.
 
     @property
     def has_bfloat16(self) -> bool:
@@ -31,11 +32,17 @@ class Target:
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(device)
             return cls.gpu(f"sm_{card.major}{card.minor}", card.multi_processor_count)
-        threads = torch.get_num_threads()
-        return cls("cpp", "cpu", threads, operations_per_byte=1, launch_bytes=20_000, has_slow_blas=_is_mkl_slow())
+        return cls(
+            "cpp",
+            "cpu",
+            torch.get_num_threads(),
+            operations_per_byte=1,
+            launch_bytes=20_000,
+            has_slow_blas=_is_mkl_on("AMD") and torch.backends.cpu.get_cpu_capability() == "AVX512",
+            has_intel_blas=_is_mkl_on("Intel"),
+        )
 
 
 @cache
-def _is_mkl_slow() -> bool:
-    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-    return is_amd and torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+def _is_mkl_on(maker: str) -> bool:
+    return maker in torch.cpu.get_capabilities().get("cpu_name", "") and torch.backends.mkl.is_available()

@@ -25,7 +25,7 @@ def processor(monkeypatch):
 @pytest.mark.parametrize(("rows", "turned"), [(1, False), (3, True), (48, True), (197, False), (1024, False)])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_product_of_few_rows_is_computed_as_its_transpose(cpp, processor, rows, turned, dynamic):
-    processor(has_slow_blas=False)
+    processor(has_slow_blas=False, has_intel_blas=False)
 
     def fn(x, w, b):
         hidden = F.linear(x, w, b).relu()
@@ -35,6 +35,16 @@ def test_a_product_of_few_rows_is_computed_as_its_transpose(cpp, processor, rows
         fn, torch.randn(rows, 768), torch.randn(768, 768) / 30, torch.randn(768), dynamic=dynamic, tolerance=1e-4
     )
     assert ("weights-first" in rules_fired(compiled)) == turned
+
+
+@pytest.mark.parametrize("rows", [2, 7, 8, 48, 63, 256])
+@pytest.mark.parametrize("is_a_linear_layer", [False, True])
+def test_on_intel_only_a_linear_layer_of_8_to_48_rows_is_transposed(cpp, processor, rows, is_a_linear_layer):
+    processor(has_slow_blas=False, has_intel_blas=True)
+    fn = F.linear if is_a_linear_layer else lambda x, w, b: torch.addmm(b, x, w)
+    operands = torch.randn(rows, 768), torch.randn(768, 768) / 30, torch.randn(768)
+    compiled = cpp.check(lambda *args: fn(*args).relu(), *operands, tolerance=1e-4)
+    assert ("weights-first" in rules_fired(compiled)) == (is_a_linear_layer and rows in (8, 48))
 
 
 # Each takes x [130, 512], w [520, 512] and b [520].
