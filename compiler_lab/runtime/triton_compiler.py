@@ -59,19 +59,19 @@ def build(
 
 
 def build_all(orders: list[Order]) -> list[Built]:
-    """What a worker fails to build is built here, so that any error is raised whole."""
+    """What a worker or a thread fails to build is built here, so that any error is raised whole."""
     cores = min(_cores(), _MOST_WORKERS)
     # Starting a worker takes as long as three kernels, and so does Triton's first use in this process.
     workers = min(cores, len(orders) // 2) if cores > 2 and len(orders) >= (10 if _has_built.is_set() else 4) else 0
-    done: dict[int, Built] = {}
+    done: dict[int, Built | None] = {}
     with ThreadPoolExecutor(cores) as pool:
         shares = [range(first, len(orders), workers) for first in range(workers)]
         for share, built in zip(shares, pool.map(lambda x: _by_a_worker([orders[n] for n in x]), shares), strict=True):
             done.update(zip(share, built, strict=False))
         left = [n for n in range(len(orders)) if n not in done]
         for batch in (left[:1], left[1:]):  # The first sets Triton up.
-            done.update(zip(batch, pool.map(lambda n: build(**orders[n]), batch), strict=True))
-    return [done[n] for n in range(len(orders))]
+            done.update(zip(batch, pool.map(lambda n: _by_a_thread(orders[n]), batch), strict=True))
+    return [done[n] or build(**order) for n, order in enumerate(orders)]
 
 
 def _cores() -> int:
@@ -83,6 +83,13 @@ def _cores() -> int:
         return max(min(len(os.sched_getaffinity(0)), total - others), min(total, 2))
     except (OSError, ValueError, IndexError, AttributeError):
         return total
+
+
+def _by_a_thread(order: Order) -> Built | None:
+    try:
+        return build(**order)
+    except SystemError:  # Before Python 3.11.8, two threads in `ast.parse` share one count of its depth.
+        return None
 
 
 def _by_a_worker(orders: list[Order]) -> list[Built]:

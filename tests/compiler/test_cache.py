@@ -145,6 +145,28 @@ def test_workers_build_what_this_process_would_and_their_errors_are_raised_here(
             triton_compiler.build_all([*orders, orders[0] | {"source": "def"}])
 
 
+def test_a_build_that_another_thread_upset_is_made_again_alone(home):
+    pytest.importorskip("triton")
+    from tests.compiler.interpreter import interpreted_triton
+
+    build, caller, upset = triton_compiler.build, threading.current_thread(), []
+
+    def racing(**order):
+        if threading.current_thread() is caller:
+            return build(**order)
+        upset.append(order["name"])
+        raise SystemError("AST constructor recursion depth mismatch (before=39, after=34)")
+
+    x = torch.randn(64, requires_grad=True)
+    fast = lab.compile(lambda x: x.sin().sum())
+    with interpreted_triton(), mock.patch.object(triton_compiler, "build", racing):
+        fast(x).backward()
+    report = lab.report_of(fast)
+    assert not report.errors and {kernel.phase for kernel in report.kernels} == {"forward", "backward"}
+    assert upset == [kernel.name for kernel in report.kernels]
+    torch.testing.assert_close(x.grad, x.detach().cos())
+
+
 def test_an_edit_that_leaves_a_triton_kernel_as_it_was_does_not_build_it_again():
     pytest.importorskip("triton")
     x = torch.randn(77)
