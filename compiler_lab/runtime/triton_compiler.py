@@ -86,9 +86,10 @@ def _cores() -> int:
 
 
 def _by_a_thread(order: Order) -> Built | None:
+    """Before Python 3.11.8, threads in `ast.parse` can fail each other, and Triton may wrap that error in its own."""
     try:
         return build(**order)
-    except SystemError:  # Before Python 3.11.8, two threads in `ast.parse` share one count of its depth.
+    except Exception:
         return None
 
 

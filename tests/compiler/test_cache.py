@@ -145,8 +145,9 @@ def test_workers_build_what_this_process_would_and_their_errors_are_raised_here(
             triton_compiler.build_all([*orders, orders[0] | {"source": "def"}])
 
 
-def test_a_build_that_another_thread_upset_is_made_again_alone(home):
-    pytest.importorskip("triton")
+@pytest.mark.parametrize("in_a_callee", [False, True])
+def test_a_build_that_another_thread_upset_is_made_again_alone(home, in_a_callee):
+    triton = pytest.importorskip("triton")
     from tests.compiler.interpreter import interpreted_triton
 
     build, caller, upset = triton_compiler.build, threading.current_thread(), []
@@ -155,7 +156,10 @@ def test_a_build_that_another_thread_upset_is_made_again_alone(home):
         if threading.current_thread() is caller:
             return build(**order)
         upset.append(order["name"])
-        raise SystemError("AST constructor recursion depth mismatch (before=39, after=34)")
+        error = SystemError("AST constructor recursion depth mismatch (before=39, after=34)")
+        if in_a_callee:
+            raise triton.CompilationError(None, None) from error
+        raise error
 
     x = torch.randn(64, requires_grad=True)
     fast = lab.compile(lambda x: x.sin().sum())
