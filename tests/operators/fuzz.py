@@ -160,8 +160,15 @@ def shrink(program, backend="lab"):
     return program
 
 
-def describe(program, backend="lab"):
+def describe(program, first_reason, backend="lab"):
+    """The program once shrunk. A failure may not come back, so its first reason is given too."""
+    program = shrink(program, backend)
     inputs = [f"{x.dtype} {list(x.shape)} {x.stride()}" for x in program.inputs(program.sizes[0])]
     settings = f"dynamic={program.dynamic}, gradients={program.differentiated}, sizes={program.sizes}"
-    why = " ".join(run(program, backend)[1].split())
-    return "\n".join([f"# Seed {program.seed}, {settings}", f"# {'; '.join(inputs)}", f"# {why}", program.source()])
+    notes = [
+        f"Seed {program.seed}, {settings}",
+        "; ".join(inputs),
+        run(program, backend)[1],
+        f"At first: {first_reason}",
+    ]
+    return "\n".join([*(f"# {' '.join(note.split())}" for note in notes), program.source()])

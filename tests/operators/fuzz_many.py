@@ -59,9 +59,8 @@ def work(flags):
             program = fuzz.generate(seed, flags.device)
             tell(seed, None, f"# Seed {seed}\n{program.source()}")
             outcome, why = fuzz.run(program, flags.backend)
-            if outcome == "failed":  # Shrinking runs it again, and a failure may not come back.
-                shrunk = fuzz.describe(fuzz.shrink(program, flags.backend), flags.backend)
-                why = f"{shrunk}\n# At first: {' '.join(why.split())}"
+            if outcome == "failed":
+                why = fuzz.describe(program, why, flags.backend)
             tell(seed, outcome, why)
 
 

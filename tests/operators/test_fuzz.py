@@ -42,8 +42,8 @@ def test_random_programs_match_eager(engine, seeds):
     with context():
         for seed in seeds:
             program = fuzz.generate(seed, "cuda" if engine == "gpu" else "cpu")
-            outcome, why = fuzz.run(program)  # Shrinking runs it again, and a failure may not come back.
-            assert outcome != "failed", f"{why}\n{fuzz.describe(fuzz.shrink(program))}"
+            outcome, why = fuzz.run(program)
+            assert outcome != "failed", fuzz.describe(program, why)
             outcomes[outcome] += 1
     # "eager" means that some part was, as at a break. `nonzero` is a fallback.
     assert outcomes["generated"] > 0.5 * len(seeds) and outcomes["eager"] < 0.35 * len(seeds), outcomes
