@@ -66,6 +66,12 @@ COMPANY = {
 }
 
 
+def wait_to_be_joined(caller):
+    """Until then the thread that started this one is company."""
+    while sys._current_frames()[caller].f_code.co_name != JOINING:
+        time.sleep(0.001)
+
+
 @pytest.mark.parametrize("work", COMPANY)
 def test_a_thread_is_company_whether_it_works_or_waits(work):
     with beside(work, COMPANY[work]):
@@ -96,8 +102,7 @@ def test_a_thread_that_cannot_go_on_until_ours_ends_is_no_company(timeout, is_co
     caller, seen = threading.get_ident(), []
 
     def work():
-        while sys._current_frames()[caller].f_code.co_name != JOINING:
-            time.sleep(0.001)
+        wait_to_be_joined(caller)
         seen.append(others_at_work())
 
     (thread := threading.Thread(target=work, daemon=True)).start()

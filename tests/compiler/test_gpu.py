@@ -14,6 +14,7 @@ import compiler_lab as lab
 from compiler_lab.api import history_of
 from compiler_lab.driver import _Driver
 from tests.compiler.engine import assert_same, rules_fired
+from tests.compiler.test_company import wait_to_be_joined
 
 gpu = pytest.mark.gpu
 
@@ -168,11 +169,12 @@ def test_a_recording_survives_another_that_frees_the_libraries_workspaces(other)
 
 @gpu
 def test_other_streams_and_threads():
-    model, results = small_network(), []
+    model, results, caller = small_network(), [], threading.get_ident()
     fast, x = lab.compile(model), randn(4, 32, device="cuda")
 
     @torch.no_grad()
     def work():
+        wait_to_be_joined(caller)
         with torch.cuda.stream(stream := torch.cuda.Stream()):
             outputs = [fast(x) for _ in range(8)]
         stream.synchronize()
