@@ -26,6 +26,7 @@ from benchmarks.run import chosen, synchronise
 from benchmarks.workloads import WORKLOADS
 
 CONTENDERS = ("torch", "lab")
+STATES = ("cold", "warm")
 STEPS = {"cpu": 2, "cuda": 8}  # The last is at the steady speed. On a GPU, CUDA graphs are recorded on the way.
 
 
@@ -61,18 +62,34 @@ def race(name: str, device: str) -> dict[str, float]:
     try:
         times = {
             f"{state} {contender}": in_a_new_process(name, contender, device, caches)
-            for state in ("cold", "warm")
+            for state in STATES
             for contender in CONTENDERS
         }
     finally:
         shutil.rmtree(caches, ignore_errors=True)
     figures = "  ".join(f"{label} {seconds:6.2f}" for label, seconds in times.items())
-    print(f"{name:28} {figures}  speed {speed(times, 'cold'):5.1f} {speed(times, 'warm'):5.1f}", flush=True)
+    speeds = " ".join(f"{speed(times, state):5.1f}" if is_measured(times, state) else "    -" for state in STATES)
+    print(f"{name:28} {figures}  speed {speeds}", flush=True)
     return times
 
 
 def speed(times: dict[str, float], state: str) -> float:
     return times[f"{state} torch"] / times[f"{state} lab"]
+
+
+def is_measured(times: dict[str, float], state: str) -> bool:
+    """A time is a difference, which is negative when steps vary by more than the compile takes."""
+    return all(times[f"{state} {contender}"] > 0 for contender in CONTENDERS)
+
+
+def summary(results: dict[str, dict[str, float]], state: str) -> str:
+    speeds = [speed(times, state) for times in results.values() if is_measured(times, state)]
+    line = f"{state}:"
+    if speeds:
+        line += f" our speed is {statistics.geometric_mean(speeds):.1f}, and {min(speeds):.1f} at worst."
+    if lost := [name for name, times in results.items() if not is_measured(times, state)]:
+        line += f" Left out, because steps varied by more than the compile took: {', '.join(lost)}."
+    return line
 
 
 def main() -> None:
@@ -94,9 +111,8 @@ def main() -> None:
         results = dict(zip(names, pool.map(race, names, [arguments.device] * len(names)), strict=True))
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1))
-    for state in ("cold", "warm"):
-        speeds = [speed(times, state) for times in results.values()]
-        print(f"{state}: our speed is {statistics.geometric_mean(speeds):.1f}, and {min(speeds):.1f} at worst")
+    for state in STATES:
+        print(summary(results, state))
 
 
 if __name__ == "__main__":
