@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from compiler_lab.compiled import CompiledGraph
 from compiler_lab.ir.origin import Span
@@ -13,6 +13,14 @@ if TYPE_CHECKING:
     from torch.fx import GraphModule
 
     from compiler_lab.codegen.kernel import Kernel
+
+
+class Aside(str):
+    """A note that is listed, though there is nothing to do about it."""
+
+
+class SecondRun(Aside):
+    """A note on how the second engine was run, which bears on the comparison of the two."""
 
 
 @dataclass
@@ -27,6 +35,38 @@ class Break:
     instruction: str = ""
     live: dict[str, str] = field(default_factory=dict)  # Variable name -> a description such as "f32[8, 4]".
     count: int = 0
+    kind: str = ""  # Another engine's own name for its cause.
+
+
+ChangeKind = Literal[
+    "size",  # Of a tensor's dimension.
+    "rank",
+    "dtype",  # Or the device.
+    "layout",
+    "gradient",  # Whether a tensor needs one.
+    "setting",  # One of PyTorch's, such as the grad mode or autocast.
+    "training",  # A module's mode.
+    "weights",  # That were frozen.
+    "number",
+    "value",  # Any other Python constant.
+    "container",
+    "type",
+    "code",  # A function or a class.
+    "identity",  # Which object it is, or which others are the same object.
+    "hooks",
+    "unknown",
+]
+
+
+@dataclass
+class Change:
+    """A guard that failed."""
+
+    kind: ChangeKind
+    reason: str  # The guard, with the old and the new value.
+    # What the new code does with a size or a number: it takes "any", or it is fixed by the "option" `dynamic=False`,
+    # by being a "weight's" size, by being "small" (0 or 1), or by the "program" itself. Empty where that is not known.
+    outlook: Literal["", "any", "option", "weight's", "small", "program"] = ""
 
 
 @dataclass
@@ -34,7 +74,9 @@ class Recompile:
     function: str
     filename: str
     line: int
-    reason: str  # The guard that failed, with the old and the new value.
+    reason: str  # The guards that failed, with the old and the new values.
+    changes: list[Change] = field(default_factory=list)
+    dynamic: bool | None = None  # The option that it was compiled under.
 
 
 @dataclass
@@ -54,6 +96,8 @@ class Segment:
     calls: int = 0
     user_kernels: list[Kernel] = field(default_factory=list)  # The user's own Triton kernels that the graph launches.
     inputs: tuple[Any, ...] | None = None  # The graph's latest inputs, held only under `History.keep_inputs`.
+    guard_stacks: list[tuple[Span, ...]] = field(default_factory=list)  # Where capture was as it made each guard.
+    strings: dict[str, bool] = field(default_factory=dict)  # Those in its guards, and whether each was used as a name.
 
 
 @dataclass

@@ -25,6 +25,7 @@ class Origin:
     module: str = ""  # A path such as "model.layer1.0.conv1", or "" outside any module.
     variable: str = ""  # The name that the program gave the result, if it gave one.
     backward: bool = False  # The node belongs to the derivative of what the program does there.
+    operation: str = ""  # What the program calls the operation, such as "batch_norm" or "add".
 
     @property
     def lines(self) -> frozenset[tuple[str, int]]:

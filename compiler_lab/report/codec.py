@@ -111,6 +111,7 @@ def _schema(cls: type) -> dict[str, tuple[Any, Any]]:
     return {
         field.name: (hints[field.name], field.default_factory() if callable(field.default_factory) else field.default)
         for field in dataclasses.fields(cls)
+        if field.metadata.get("saved", True)
     }
 
 
@@ -155,6 +156,7 @@ def _check_references(document: Document) -> None:
     check(document.order, "segments")
     for segment in document.segments:
         check((segment.resumes, segment.ends_in), "breaks")
+        check((index for origins in segment.guard_origins for index in origins), "origins")
     kernels = [kernel for graph in document.graphs for kernel in (*graph.kernels, *graph.user_kernels)]
     listings = [segment.bytecode for segment in document.segments] + [kernel.text for kernel in kernels]
     listings += [stage.lines for graph in document.graphs for stage in graph.stages]

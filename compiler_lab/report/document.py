@@ -82,6 +82,7 @@ class Kernel:
     target: str = "cpu"
     assembly: dict[str, str] = field(default_factory=dict)
     launch: dict[str, int] = field(default_factory=dict)  # On a GPU: its "warps" and its number of "programs".
+    structure: str = ""  # Equal for two kernels that were generated from the same loops, whatever their names.
 
 
 @dataclass
@@ -125,6 +126,9 @@ class Segment:
     resumes: int | None = None  # With `ends_in`: an index into `Document.breaks`.
     ends_in: int | None = None
     graph: Graph | None = None
+    guard_origins: list[tuple[int, ...]] = field(default_factory=list)  # For each guard, or else empty.
+    backward_calls: int = 0  # How often autograd ran the graph's backward.
+    shapes: str = ""  # Of the latest call's inputs, without the parameters. That is the call that is timed.
 
 
 @dataclass
@@ -152,13 +156,26 @@ class Break:
 
 
 @dataclass
+class Change:
+    """One of the things that had changed when a function was compiled again."""
+
+    kind: str  # One of `capture.history.ChangeKind`.
+    reason: str
+    cause: str
+    remedy: str
+
+
+@dataclass
 class Recompile:
+    """`reason`, `cause` and `remedy` sum up its `changes`."""
+
     function: str
     filename: str
     line: int
     reason: str
-    cause: str = ""  # Recompiles with the same cause have the same remedy.
+    cause: str = ""
     remedy: str = ""
+    changes: list[Change] = field(default_factory=list)
 
 
 @dataclass
@@ -171,6 +188,8 @@ class Measurement:
     spread_us: float = 0.0
     bytes: int = 0
     flops: int = 0  # Arithmetic operations, where they are known.
+    calls: int | None = None  # How often the real run did this. None stands for its segment's `calls`.
+    unfused_bytes: int = 0  # For "compiled": what the kernels of one call would move with fusion switched off.
 
 
 @dataclass
@@ -182,6 +201,7 @@ class Timing:
     busy: bool = False  # The CPU's threads were kept waiting, so no speed is claimed.
     expected: int = 0  # How many measurements there will be when all are in.
     measurements: list[Measurement] = field(default_factory=list)
+    total_us: float = 0.0  # Of all the real run's calls of the graphs. Every share is a share of this.
 
 
 @dataclass
@@ -257,6 +277,16 @@ class Comparison:
 
 
 @dataclass
+class Strings:
+    """What `strings.py` needs in order to tell the program's text from its data. This is never saved."""
+
+    values: set[str] = field(default_factory=set)  # Every string that capture read or worked out.
+    names: set[str] = field(default_factory=set)  # Those that were looked up as attributes, globals or submodules.
+    code: set[str] = field(default_factory=set)  # The identifiers in the captured code.
+    files: list[str] = field(default_factory=list)  # The whole text of the files that it is in.
+
+
+@dataclass
 class Document:
     engine: str = "lab"  # Or "torch".
     title: str = ""
@@ -278,6 +308,8 @@ class Document:
     order: list[int] = field(default_factory=list)  # Indices into `segments`, as they ran, where that is known.
     other: Document | None = None  # The second engine's report on the same code. It has no `other` of its own.
     comparison: Comparison | None = None  # With `other`, or with the run before.
+    has_previous: bool = False  # The comparison with the run before is not here, but a live kernel has it.
+    strings: Strings | None = field(default=None, repr=False, metadata={"saved": False})  # None once it is loaded.
 
     @property
     def graphs(self) -> list[Graph]:
@@ -287,11 +319,14 @@ class Document:
     def kernels(self) -> list[Kernel]:
         return [kernel for graph in self.graphs for kernel in graph.kernels]
 
+    def calls_of(self, measurement: Measurement) -> int:
+        return self.segments[measurement.segment].calls if measurement.calls is None else measurement.calls
+
     def outline(self) -> Document:
         """The same without the stages and the source, which are nearly all of its size."""
         segments = [
-            replace(segment, guards=[], bytecode=[], graph=segment.graph and replace(segment.graph, stages=[]))
-            for segment in self.segments
+            replace(s, guards=[], guard_origins=[], bytecode=[], graph=s.graph and replace(s.graph, stages=[]))
+            for s in self.segments
         ]
         files = [replace(file, lines=[]) for file in self.files]
         return replace(self, segments=segments, files=files, origins=[], other=None)

@@ -57,6 +57,9 @@ const segment = object({
   resumes: optional(number),
   ends_in: optional(number),
   graph: optional(graph),
+  guard_origins: list(indices),
+  backward_calls: number,
+  shapes: string,
 });
 const graphBreak = object({
   filename: string,
@@ -79,6 +82,8 @@ const measurement = object({
   spread_us: number,
   bytes: number,
   flops: number,
+  calls: optional(number),
+  unfused_bytes: number,
 });
 const timing = object({
   device: string,
@@ -87,6 +92,7 @@ const timing = object({
   arithmetic_type: string,
   expected: number,
   measurements: list(measurement),
+  total_us: number,
 });
 const verdict = object({
   headline: string,
@@ -122,6 +128,22 @@ const comparison = object({
   ),
   notes: strings,
 });
+const change = { reason: string, cause: string, remedy: string };
+const recompile = object({
+  function: string,
+  filename: string,
+  line: number,
+  ...change,
+  changes: list(object(change)),
+});
+const run = object({
+  seconds: number,
+  compiling: number,
+  compiled: number,
+  waiting: number,
+  iterations: number,
+  outcome: text("finished"),
+});
 const ofOneEngine = {
   engine: text("lab"),
   title: string,
@@ -132,17 +154,16 @@ const ofOneEngine = {
   origins: list(object({ stack: indices, module: string, variable: string })),
   segments: list(segment),
   breaks: list(graphBreak),
-  recompiles: list(
-    object({ function: string, filename: string, line: number, reason: string, cause: string, remedy: string }),
-  ),
+  recompiles: list(recompile),
   notes: strings,
   errors: strings,
-  run: optional(object({ seconds: number, compiling: number, compiled: number, waiting: number, iterations: number })),
+  run: optional(run),
   timing,
   show: strings,
   keep_with: string,
   order: indices,
   comparison: optional(comparison),
+  has_previous: flag(),
 };
 const report = object({ ...ofOneEngine, other: optional(object(ofOneEngine)) });
 
@@ -154,6 +175,8 @@ export const readProgress = object({
   other: optional(object({ timing, verdict })),
   state: string,
 });
+
+export const readComparison = optional(comparison);
 
 /** What a cell's output holds: the report compressed, its latest times, and the name of its live channel if it had one. */
 export const readOutput = object({ version: number, packed: string, progress: string, channel: string });
