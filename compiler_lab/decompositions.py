@@ -46,7 +46,7 @@ def decompose(op: Callable[..., Any], /, *example_args: Any, **example_kwargs: A
     """
     if not callable(op):
         raise TypeError(f"decompose takes an operator or a function, such as torch.softmax, not {op!r}.")
-    tracer = Tracer(SizeEnv(), Origin((Span("<decompose>", 1),)), ("decompose",), own_draws=True)
+    tracer = Tracer(SizeEnv(), Origin((Span("<decompose>", 1),)), ("decompose",))
 
     def proxy(value: Any) -> Any:
         return tracer.add_input("x", type_of(value)) if isinstance(value, torch.Tensor) else value

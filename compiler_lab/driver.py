@@ -143,7 +143,7 @@ class _Driver:
                     node.type = replace(node.type, strides=value.strides)
         self.job.stages = choose_stages(parts)
         shown = [len(x) for x in (compiled.stages, compiled.kernels, compiled.library_calls, compiled.fallbacks)]
-        replayer = Replayer(parts, self.module.forward, self.job.lowers)
+        replayer = Replayer(parts, self.module.forward)
         compile_backward = partial(self._backward, parts, shown)
         training = Training(parts, forward, compile_backward, self.job.stages, replayer, self.report)
         # Ahead of time, for the likeliest use: where there is a loss, the other outputs are only looked at.

@@ -37,7 +37,7 @@ class Job:
     decisions: list[Decision] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     weights: dict[int, torch.Tensor] = field(default_factory=dict)  # The inputs that are frozen, by position.
-    lowers: bool = True  # If not, tracing keeps to eager's own operators and random numbers.
+    lowers: bool = True  # If not, tracing keeps to eager's own operators.
     joint: Joint | None = None  # Set by the first pass, if anything needs a gradient.
     stages: list[list[int]] = field(default_factory=list)  # In which a backward hands over its gradients.
     may_guard: bool = True  # No longer, once capture has collected the guards.
@@ -65,7 +65,7 @@ class Pass:
 def _trace(module: fx.GraphModule, job: Job) -> Graph:
     fired: trace.Fired = {}
     rules = set(trace.RULES) - job.options.off if job.lowers else set()
-    graph, job.joint = trace.trace(module, job.lowers, rules, fired)
+    graph, job.joint = trace.trace(module, rules, fired)
     job.decisions += [Decision("rewritten", rule, (f"fx:{node.name}",), why) for (node, rule), why in fired.items()]
     return graph
 

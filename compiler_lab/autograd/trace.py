@@ -30,16 +30,16 @@ RULES = (attention.RULE, grouped_attention.RULE, written_attention.RULE)
 
 
 def trace(
-    module: fx.GraphModule, own_draws: bool, rules: Collection[str] = (), fired: Fired | None = None
+    module: fx.GraphModule, rules: Collection[str] = (), fired: Fired | None = None
 ) -> tuple[Graph, Joint | None]:
-    """A joint graph if anything needs a gradient. With `own_draws`, random operators become our own.
+    """A joint graph if anything needs a gradient.
 
     Those of the `RULES` that are in `rules` may rewrite attention, and `fired` is told where they do.
     """
     env = size_env_of(module)
     while True:
         known = len(env.replacements)
-        traced = _trace_once(module, env, own_draws, rules, {} if fired is None else fired)
+        traced = _trace_once(module, env, rules, {} if fired is None else fired)
         if len(env.replacements) == known:  # Otherwise early nodes name a symbol that later ones have replaced.
             return traced
 
@@ -55,10 +55,10 @@ def size_env_of(module: fx.GraphModule) -> SizeEnv:
 
 
 def _trace_once(
-    module: fx.GraphModule, env: SizeEnv, own_draws: bool, rules: Collection[str], fired: Fired
+    module: fx.GraphModule, env: SizeEnv, rules: Collection[str], fired: Fired
 ) -> tuple[Graph, Joint | None]:
     *nodes, output = module.graph.nodes
-    tracer = Tracer(env, nodes[0].meta["origin"], (), own_draws)
+    tracer = Tracer(env, nodes[0].meta["origin"], ())
     differentiator, simplifier = Differentiator(tracer), MaskSimplifier(tracer)
     values: dict[fx.Node, Any] = {}
     writes_before: dict[fx.Node, int] = {}

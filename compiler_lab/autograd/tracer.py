@@ -8,13 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
-from compiler_lab.autograd import draws, mutation, views
+from compiler_lab.autograd import mutation, random, views
 from compiler_lab.autograd.views import Memory, Place, Step
 from compiler_lab.ir.boundary import ALIAS, CONSTANT, GETITEM, INPUT, RESULT, SEND, WRITE_BACK
 from compiler_lab.ir.found import FINDS
@@ -24,7 +23,7 @@ from compiler_lab.ir.sizes import Atom, Size, hint
 from compiler_lab.ir.symbolic import SizeEnv, size_of, sizes_of
 from compiler_lab.proxy import Proxy, ProxyMode, finding
 from compiler_lab.proxy.mode import is_view
-from compiler_lab.proxy.tensor import Meta, dense_strides, tensors_in
+from compiler_lab.proxy.tensor import Meta, tensors_in
 
 aten = torch.ops.aten
 
@@ -57,7 +56,7 @@ def plain(value: Any) -> Any:
 
 
 class Tracer(ProxyMode):
-    def __init__(self, env: SizeEnv, origin: Origin, parents: tuple[str, ...], own_draws: bool = False) -> None:
+    def __init__(self, env: SizeEnv, origin: Origin, parents: tuple[str, ...]) -> None:
         super().__init__(env)
         self.graph = Graph("aten", env)
         self.origin, self.parents = origin, parents  # Given to every node that is recorded.
@@ -65,9 +64,7 @@ class Tracer(ProxyMode):
         self.memories_read: set[Memory] = set()
         self.writes: list[Memory] = []
         self._inputs: list[Proxy] = []
-        self._own_draws, self._streams = own_draws, count()
         self._sent: dict[tuple[Node, torch.device], Node] = {}
-        self._seeds: dict[torch.device, Node] = {}
         self.to_find: list[Atom] = []  # The sizes that capture saw the running FX node find, in order.
         self._finders: dict[Atom, Node] = {}
 
@@ -103,8 +100,6 @@ class Tracer(ProxyMode):
     def dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.locate:
             self.origin, self.parents = self.locate() or (self.origin, self.parents)
-            if op in draws.RECIPES:
-                raise Unsupported("its backward draws random numbers")
         if op is aten.cudnn_batch_norm_backward.default:
             x, gradient, *statistics, eps, _ = args
             op, args = aten.native_batch_norm_backward.default, (gradient, x, *statistics, True, eps, [True] * 3)
@@ -132,8 +127,8 @@ class Tracer(ProxyMode):
             self._record_view(op, args, kwargs, result)
         elif op is aten.lift_fresh.default:
             self._place(result, self.value_of(args[0]))
-        elif self._own_draws and op in draws.RECIPES and self._record_random(op, args, kwargs, result):
-            pass
+        elif fill := random.as_fill(op, args, kwargs):
+            self._place(result, self._record_fill(fill, result, args[1:]))
         elif tensors_in(result) or result is None:
             needs_workspace = op is aten.mkldnn_rnn_layer.default and any(x.requires_grad for x in tensors_in(args))
             node = self._record(_RNN_FOR_TRAINING if needs_workspace else op, args, kwargs, type_of(result))
@@ -226,7 +221,9 @@ class Tracer(ProxyMode):
             if not isinstance(target, Proxy) or views.may_overlap(type_of(target)):
                 raise Unsupported(f"{op} writes to a tensor whose elements share memory")
         _refuse_partial_overlap(op, targets, tensors_in((args, kwargs)))
-        if variant := mutation.functional_variant(op):
+        if fill := random.as_fill(op, args, kwargs):
+            values = [self._record_fill(fill, args[0], args[1:])]
+        elif variant := mutation.functional_variant(op):
             outs = [argument.name for argument in op._schema.arguments if argument.is_out]
             inputs = {name: value for name, value in kwargs.items() if name not in outs}
             required = [a.name for a in variant._schema.arguments if not a.kwarg_only and not a.has_default_value()]
@@ -279,31 +276,11 @@ class Tracer(ProxyMode):
             return (*results[:3], self.dispatch(aten.new_empty.default, (args[0], [0]), {"dtype": torch.uint8}))
         return results
 
-    def _record_random(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
-        """Record `op` as arithmetic on our own draws, if there is a recipe for it."""
-        like = tensors_in(result)[0]
-        shape = sizes_of(like.shape)
-
-        def draw() -> Proxy:
-            if like.device not in self._seeds:
-                self._seeds[like.device] = self.emit(
-                    draws.SEED, (like.device,), {}, TensorType((), torch.int64, like.device, ())
-                )
-            proxy = Proxy(Meta(tuple(like.shape), dense_strides(like.shape), torch.float32, like.device), self)
-            arguments = (self._seeds[like.device], next(self._streams), shape)
-            self._place(proxy, self.emit(draws.UNIFORM, arguments, {}, type_of(proxy)))
-            return proxy
-
-        with self:
-            values = draws.drawn(op, mutation.named_arguments(op, args, kwargs), like, draw)
-        if values is None:
-            return False
-        for tensor, source in zip(tensors_in(result), tensors_in(values), strict=True):
-            value = self.value_of(source)
-            if value.type != type_of(tensor):
-                value = self.emit(aten._to_copy.default, (value,), {"dtype": tensor.dtype}, type_of(tensor))
-            self._place(tensor, value)
-        return True
+    def _record_fill(self, fill: random.Fill, like: torch.Tensor, parameters: tuple[Any, ...]) -> Node:
+        type_ = type_of(like)
+        drawn = replace(type_, dtype=random.dtype_drawn(fill, type_.dtype, type_.device))
+        value = self._record(fill, (drawn.shape, drawn.strides, drawn.dtype, drawn.device, *parameters), {}, drawn)
+        return value if drawn == type_ else self.emit(aten._to_copy.default, (value,), {"dtype": type_.dtype}, type_)
 
     def has_written(self, tensor: torch.Tensor) -> bool:
         memory = place_of(tensor).memory

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from compiler_lab.autograd.random import generator_of
 from compiler_lab.capture import ambient
 from compiler_lab.capture.history import History, Segment
 from compiler_lab.compiled import is_the_programs
@@ -83,13 +84,7 @@ class Transaction:
         saved: list[Any] = [
             (inputs[i].data.copy_, inputs[i].detach().clone()) for i in self.at_risk if not self.compiled.atomic
         ]
-        for device in self.random_on:
-            generator = (
-                torch.default_generator
-                if device.type == "cpu"
-                else getattr(torch, device.type).default_generators[device.index]
-            )
-            saved.append((generator.set_state, generator.get_state()))
+        saved += [(generator.set_state, generator.get_state()) for generator in map(generator_of, self.random_on)]
         return saved
 
     def _undo(self, saved: Sequence[tuple[Callable[[Any], Any], Any]]) -> None:

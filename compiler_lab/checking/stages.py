@@ -6,7 +6,7 @@ Every stage gives the same `Outcome`, so any two can be compared: {"output 0": .
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,7 +20,6 @@ from compiler_lab.compiled import CompiledGraph
 from compiler_lab.ir.boundary import ALIAS, INPUT, WRITE_BACK, copy_with_strides, memory_of, view_of
 from compiler_lab.ir.evaluate import evaluate
 from compiler_lab.ir.graph import Graph, Node
-from compiler_lab.runtime.higher_order import SameDraws
 
 Outcome = dict[str, Any]
 Visit = Callable[[Node, Any], Any]  # Is shown a node's value, and returns the one to go on with.
@@ -91,14 +90,13 @@ class Call:
     def _run_captured(self, visit: Visit) -> Outcome:
         def run(*inputs: Any) -> Sequence[Any]:
             values: dict[fx.Node, Any] = dict(zip(self.captured, inputs, strict=False))
-            with SameDraws() if "prims" in self.artifacts else nullcontext():
-                for node, shown in self.captured.items():
-                    if node not in values:
-                        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-                        is_method = node.op == "call_method"
-                        function: Any = getattr(args[0], str(node.target)) if is_method else node.target
-                        values[node] = function(*args[is_method:], **kwargs)
-                    visit(shown, values[node])
+            for node, shown in self.captured.items():
+                if node not in values:
+                    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                    is_method = node.op == "call_method"
+                    function: Any = getattr(args[0], str(node.target)) if is_method else node.target
+                    values[node] = function(*args[is_method:], **kwargs)
+                visit(shown, values[node])
             returned: Any = self.module.graph.output_node().args[0]
             return list(fx.node.map_arg(returned, values.__getitem__))
 

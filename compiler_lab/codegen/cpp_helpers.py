@@ -5,8 +5,6 @@ A helper may use only those above it.
 
 from __future__ import annotations
 
-from compiler_lab.prims import random
-
 _UNARY = ["sqrt", "floor", "ceil", "trunc", "rint", "lgamma"]
 _BINARY = ["copysign", "nextafter", "fmod"]
 # glibc's libmvec has vector forms of these, accurate to four units in the last place.
@@ -112,7 +110,6 @@ inline void load_turned(T (*tile)[WIDTH], const T* from, int64 stride, int64 hei
         for (int64 i = j < done_across ? done_down : 0; i < height; i++) tile[i][j] = from[j * stride + i];
     }
 }""",
-    "philox": random.CPP,
     "multiply_add": """\
 inline float multiply_add(float a, float b, float c) {
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA)

@@ -23,7 +23,7 @@ from compiler_lab.ir.loops import COLUMNS, Buffer, Loop, Scalar, Store, axis, ex
 from compiler_lab.ir.sizes import Atom, Expr, Size
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import elementwise as e
-from compiler_lab.prims import quick, random
+from compiler_lab.prims import quick
 from compiler_lab.prims.spelling import Infix, choose
 
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
@@ -34,7 +34,6 @@ HELPERS = {
     # It converts a pair, of which the zero becomes the low half. So the result is a float32 with no more work.
     "as_bfloat16": "@triton.jit\ndef as_bfloat16(x):\n"
     '    return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0.0;", "=r,f", [x], tl.float32, True, 1)',
-    "philox": random.TRITON,
     **quick.TRITON,
     "floor_mod": "@triton.jit\ndef floor_mod(a, b):\n    return (a % b + b) % b",
     "floor_div": "@triton.jit\ndef floor_div(a, b):\n    return (a - floor_mod(a, b)) // b",

@@ -21,7 +21,6 @@ from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim
 from compiler_lab.prims.elementwise import Elementwise
-from compiler_lab.prims.random import random
 
 _MOST_INLINED = 100  # Prims in one expression. This also bounds the inliner's recursion.
 _MOST_SOURCES = 12  # Buffers that one expression reads.
@@ -50,16 +49,11 @@ def choose_stored(graph: Graph, target_of: Callable[[Any], Target], fusion: bool
     demands = _demands(graph)
     costs: dict[Node, _Cost] = {}
     stored: set[Node] = set()
-    # Each draw has its own key. Inlined, it would make every layer's kernel differ from the last by one constant.
-    keys = {node.args[0].args[0] for node in graph.nodes if node.op is random and node.args[0].op is s.broadcast}
-    keys = keys if len(keys) > 2 else set()
     for node in graph.nodes:
         if isinstance(node.op, Prim) and node.op is not s.check:
             cost = costs[node] = _cost(node, costs)
-            if (
-                node not in keys
-                and not _must_store(node, demands[node], cost, fusion)
-                and (node.op in s.VIEWS or not _pays_to_store(node, demands[node], cost, target_of, log))
+            if not _must_store(node, demands[node], cost, fusion) and (
+                node.op in s.VIEWS or not _pays_to_store(node, demands[node], cost, target_of, log)
             ):
                 continue
             if fusion and _widens_a_computed_value(node) and not demands[node].from_memory:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from compiler_lab.autograd.draws import SEED
+from compiler_lab.autograd.random import Fill, draws
 from compiler_lab.ir.boundary import SEND, with_strides
 from compiler_lab.ir.graph import Op, map_arguments
 from compiler_lab.ir.printer import op_name
@@ -34,6 +34,7 @@ _FAMILIES = {
     "linalg_inv_ex linalg_ldl_factor_ex linalg_ldl_solve linalg_lu linalg_lu_factor_ex linalg_lu_solve "
     "linalg_matrix_exp linalg_matrix_sqrth linalg_polar "
     "linalg_pinv linalg_qr linalg_solve_triangular lu_unpack ormqr triangular_solve",
+    "random": "bernoulli native_dropout rand randint randn",  # None of these waits for the device.
     "rnn": "mkldnn_rnn_layer mkldnn_rnn_layer_backward _cudnn_rnn _cudnn_rnn_backward _thnn_fused_lstm_cell "
     "_thnn_fused_gru_cell _thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell_backward",
 }
@@ -41,7 +42,7 @@ LIBRARY = {f"aten::{name}": family for family, names in _FAMILIES.items() for na
 LIBRARY["mkldnn::_linear_pointwise"] = "product"
 USERS_KERNEL = LIBRARY["compiler_lab::user_kernel"] = "user's kernel"
 # These prepare a kernel's operands. They are neither library calls nor fallbacks.
-_OUR_OWN: dict[Any, str] = {SEED: "seed", SEND: "send", finding.ITEM: "item"}
+_OUR_OWN: dict[Any, str] = {SEND: "send", finding.ITEM: "item"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,6 +57,10 @@ class Extern(Op):
         return first is not None and result >= first and not self.name.endswith(("backward", "backward_impl"))
 
     @property
+    def draws(self) -> bool:
+        return self.family == "random" or draws(self.target)
+
+    @property
     def is_listed(self) -> bool:
         return self.family not in _OUR_OWN.values()
 
@@ -64,7 +69,7 @@ class Extern(Op):
 def extern(op: OpOverload | Op, operand_strides: tuple[tuple[Size, ...], ...]) -> Extern:
     target = op if isinstance(op, OpOverload) else op.reference
     name = op._schema.name if isinstance(op, OpOverload) else op.name.replace(".", "::")
-    family = _OUR_OWN.get(op) or LIBRARY.get(name, "")
+    family = "random" if isinstance(op, Fill) else _OUR_OWN.get(op) or LIBRARY.get(name, "")
 
     def reference(*args: Any, **kwargs: Any) -> Any:
         position = count()

@@ -24,7 +24,7 @@ def obstacle(graph: Graph) -> str | None:
     for node in graph.nodes:
         if isinstance(node.type, TensorType) and node.type.device.type != "cuda":
             return f"{node.name} is not on the GPU"
-        if isinstance(node.op, Extern) and node.op.family not in ("product", "convolution", "attention", "seed"):
+        if isinstance(node.op, Extern) and node.op.family not in ("product", "convolution", "attention", "random"):
             return f"{node.op.name} may wait for the GPU"
         if isinstance(node.op, Extern) and node.op.target is _EFFICIENT_ATTENTION and any(node.args[5:6]):
             return "this attention kernel keeps its dropout's seed on the host"

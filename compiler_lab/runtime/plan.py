@@ -253,7 +253,7 @@ def _footprint(buffer: Buffer) -> Any:
 
 def _may_fail(step: Group | Call) -> bool:
     if isinstance(step, Call):
-        return not step.node.op.pure and step.node.op.family not in ("attention", "seed")
+        return not step.node.op.pure and step.node.op.family != "attention"
     return step.device.type == "cpu" and any(member.role == "check" for member in step.members)
 
 

@@ -238,42 +238,6 @@ def test_a_second_derivative_after_an_input_was_overwritten_is_an_error():
         torch.autograd.grad(y, w, create_graph=True)
 
 
-@pytest.mark.parametrize("create_graph", [False, True])
-def test_dropout_fuses_and_its_backward_uses_the_same_mask(engine, create_graph):
-    fast = lab.compile(lambda x: F.dropout(x * 2, 0.25) * 3)
-    x = torch.ones(20_000, device=engine.device, requires_grad=True)
-    torch.manual_seed(5)
-    first, second = fast(x), fast(x)
-    for y in (first, second):
-        assert_same(torch.autograd.grad(y.sum(), x, create_graph=create_graph)[0].detach(), y.detach())
-    assert first.unique().tolist() == [0, 8] and abs(first.eq(0).float().mean() - 0.25) < 0.02
-    assert abs(torch.corrcoef(torch.stack([first, second]))[0, 1]) < 0.04
-    torch.manual_seed(5)
-    assert torch.equal(fast(x), first)
-    assert [kernel.phase for kernel in trained(fast)[0].kernels] == ["forward", "backward"]
-
-
-def test_draws_have_the_right_distributions(engine):
-    def draws(x):
-        return (
-            torch.rand_like(x),
-            torch.rand_like(x),
-            torch.randn_like(x),
-            torch.randint_like(x, 3, 9, dtype=torch.int64),
-        )
-
-    fast = lab.compile(draws)
-    u, v, normal, dice = fast(torch.empty(40_000, device=engine.device))
-    ranks = torch.arange(40_000, device=engine.device) / 40_000
-    assert u.min() >= 0 and u.max() < 1 and (u.sort().values - ranks).abs().max() < 0.012
-    assert (torch.special.ndtr(normal.sort().values) - ranks).abs().max() < 0.012
-    assert (
-        torch.corrcoef(torch.stack([u, v, u.roll(1), normal])) - torch.eye(4, device=engine.device)
-    ).abs().max() < 0.025
-    assert dice.unique().tolist() == [3, 4, 5, 6, 7, 8] and (dice.bincount()[3:] / 40_000 - 1 / 6).abs().max() < 0.01
-    engine.graphs(fast)
-
-
 def test_a_checkpoint_around_compiled_code():
     like_eager(
         lambda fn: [

@@ -16,7 +16,6 @@ from compiler_lab.prims.lowerings import (  # noqa: F401 (importing them fills t
     normalisation,
     padding,
     pooling,
-    random,
     reductions,
     resizing,
     scattering,

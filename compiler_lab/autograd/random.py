@@ -1,0 +1,75 @@
+"""Random operators. They stay calls of PyTorch's own kernels, in the program's order, so they draw eager's numbers.
+
+    noise = torch.empty_like(x).bernoulli_(0.9)   ->   noise = aten.bernoulli_(shape, strides, dtype, device, 0.9)
+
+Many take a tensor only for its layout. Those become fills of new memory, so that nothing need compute it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from compiler_lab.ir.graph import Op
+
+aten = torch.ops.aten
+
+_IN_PLACE = {
+    aten.bernoulli_.float,
+    aten.cauchy_.default,
+    aten.exponential_.default,
+    aten.geometric_.default,
+    aten.log_normal_.default,
+    aten.normal_.default,
+    aten.random_.default,
+    aten.random_.to,
+    getattr(aten.random_, "from"),
+    aten.uniform_.default,
+}
+# What each of these does to its new tensor.
+_LIKE = {
+    aten.bernoulli.p: aten.bernoulli_.float,
+    aten.rand_like.default: aten.uniform_.default,
+    aten.randn_like.default: aten.normal_.default,
+    aten.randint_like.default: aten.random_.to,
+    aten.randint_like.low_dtype: getattr(aten.random_, "from"),
+}
+
+
+class Fill(Op):
+    """fill(shape, strides, dtype, device, *parameters): a new tensor of random numbers."""
+
+
+def as_fill(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fill | None:
+    """What stands for `op` if it ignores the values of its first argument. The others are the fill's parameters."""
+    in_place = _LIKE.get(op, op)
+    if in_place not in _IN_PLACE or kwargs.get("generator") is not None or kwargs.get("pin_memory"):
+        return None
+    return _fill(in_place)
+
+
+def dtype_drawn(fill: Fill, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The CPU tosses the same coins for any dtype, so a dropout's mask need take only a byte for each element."""
+    return torch.bool if fill is _fill(aten.bernoulli_.float) and device.type == "cpu" else dtype
+
+
+def draws(op: Any) -> bool:
+    return isinstance(op, Fill) or torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    return getattr(torch, device.type).default_generators[device.index]  # type: ignore[no-any-return]
+
+
+@cache
+def _fill(op: Callable[..., torch.Tensor]) -> Fill:
+    def fill(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: Any, *parameters: Any) -> Any:
+        return op(torch.empty_strided(shape, strides, dtype=dtype, device=device), *parameters)
+
+    return Fill(str(op).rpartition(".")[0], fill, pure=False)
