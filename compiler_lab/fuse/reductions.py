@@ -95,16 +95,21 @@ def split(op: Prim, target: Target, x: Value, *how: Any) -> Value | None:
 
 
 def _one_pass(x: Value, dims: Sequence[int]) -> Value:
-    """A chunk's deviation from sums taken about its first element.
+    """A chunk's deviation from sums taken about the median of three of its elements.
 
-    If that is an outlier, the subtraction loses as many bits as count the chunk.
-    Values that were 16-bit have those to spare.
+    About an outlier, the subtraction would lose as many bits as count the chunk.
     """
-    first = x
-    for dim in dims:
-        first = s.slice_of(first, dim, 0, 1)
-    total, squares = (s.reduce(term, "sum", dims) for term in (x - first, (x - first) * (x - first)))
-    return e.maximum(squares - total * total / count(x, dims), 0)
+
+    def element(halves: int) -> Value:
+        picked = x
+        for dim in dims:
+            picked = s.slice_of(picked, dim, (x.shape[dim] - 1) * halves // 2, 1)
+        return picked
+
+    a, b, c = map(element, range(3))
+    apart = x - e.maximum(e.minimum(a, b), e.minimum(e.maximum(a, b), c))
+    total, squares = (s.reduce(term, "sum", dims) for term in (apart, apart * apart))
+    return e.maximum(squares - total * (total / count(x, dims)), 0)
 
 
 def is_split(target: Target, x: Value, dims: Sequence[int]) -> bool:

@@ -7,6 +7,7 @@ from torch.utils import _pytree as pytree
 
 import compiler_lab as lab
 from compiler_lab.api import history_of
+from tests.operators.compare import assert_agrees, assert_matches
 
 
 @dataclass
@@ -26,15 +27,21 @@ class Engine:
         return pytree.tree_map_only(torch.Tensor, lambda x: copy_to(x, self.device), value)
 
     def check(self, fn, *args, fallbacks=(), tolerance=None, **options):
-        """Returns the compiled graph, once its results and its writes to `args` have matched eager's."""
+        """Returns the compiled graph, once its results and its writes to `args` have matched eager's.
+
+        `tolerance` takes the place of the usual floor. A test that gives one says why.
+        """
         fast = lab.compile(fn, fullgraph=True, **options)
         self.agree(fast, fn, *args, tolerance=tolerance)
         (compiled,) = self.graphs(fast, fallbacks)
         return compiled
 
     def agree(self, fast, fn, *args, tolerance=None):
-        ours, theirs = self.place(args), self.place(args)
-        assert_same((fast(*ours), ours), (fn(*theirs), theirs), tolerance)
+        def observe(each):
+            return each(*(given := next(copies))), given
+
+        copies = iter([self.place(args) for _ in range(3)])
+        assert_agrees(observe, fast, fn, floor=tolerance)
 
     def graphs(self, fast, fallbacks=()):
         history = history_of(fast)
@@ -54,16 +61,8 @@ def copy_to(x, device):
 
 
 def assert_same(actual, expected, tolerance=None):
-    actual, expected = pytree.tree_leaves(actual), pytree.tree_leaves(expected)
-    limits = {} if tolerance is None else {"rtol": tolerance, "atol": tolerance}
-    for got, want in zip(actual, expected, strict=True):
-        torch.testing.assert_close(got, want, equal_nan=True, **limits)
-        if isinstance(want, torch.Tensor) and want.numel():
-            assert steps(got) == steps(want)
-
-
-def steps(x):
-    return [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
+    """For results with no float64 run behind them, so that `expected` counts as exact."""
+    assert_matches(actual, expected, floor=tolerance)
 
 
 def launches(compiled):

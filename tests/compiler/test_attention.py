@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 import compiler_lab as lab
 from compiler_lab.api import history_of
-from tests.compiler.engine import assert_same, rules_fired
+from tests.compiler.engine import rules_fired
+from tests.operators.compare import assert_agrees, with_gradients
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -61,6 +62,7 @@ def fired(fast):
     assert compiled.executable and not compiled.errors and not compiled.notes
     was_fused = any(decision.rule == "written-attention" for decision in compiled.decisions)
     assert was_fused != any("mm" in name for name in compiled.library_calls)
+    assert was_fused == any("attention" in name for name in compiled.library_calls)
     return was_fused
 
 
@@ -69,30 +71,17 @@ def fired(fast):
 def test_values_and_gradients_are_eagers(name, device):
     fn, (*leaves, bias) = (FUSED | KEPT)[name], operands(device)
     fast, leaves = lab.compile(fn), [x.requires_grad_() for x in leaves]
-    tolerance = 0.05 if device == "cuda" else 1e-4
-    got, want = fast(*leaves, bias), fn(*leaves, bias)
-    assert_same(got, want, tolerance)
-    gradients = (torch.autograd.grad(y.square().sum(), leaves) for y in (got, want))
-    torch.testing.assert_close(*gradients, rtol=tolerance, atol=tolerance)
+    assert_agrees(with_gradients(leaves, *leaves, bias), fast, fn)
     assert fired(fast) == (name in FUSED)
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_row_that_is_hidden_altogether_is_still_nan(device):
-    fn, (q, k, v, bias) = FUSED["bias"], operands(device)
-    bias[1, 5], bias[0, :, 64:], bias[2, 7, 3] = -math.inf, -math.inf, math.nan
-    fast, want = lab.compile(fn), fn(q, k, v, bias)
-    assert_same(fast(q, k, v, bias), want, 0.05 if device == "cuda" else 1e-4)
-    assert fired(fast) and want.isnan().sum() == 2 * 2 * 16
 
 
 def test_the_rule_can_be_switched_off_and_takes_symbolic_sizes():
     fn, (q, k, v, bias) = FUSED["bias"], operands("cpu")
     plain, dynamic = lab.compile(fn, options={"off": "written-attention"}), lab.compile(fn, dynamic=True)
-    assert_same(plain(q, k, v, bias), fn(q, k, v, bias), 1e-4)
+    assert_agrees(lambda each: each(q, k, v, bias), plain, fn)
     for length in (120, 110):
-        inputs = [x[:, :, :length].clone() for x in (q, k, v)] + [bias[:, :length, :length].clone()]
-        assert_same(dynamic(*inputs), fn(*inputs), 1e-4)
+        leaves = [x[:, :, :length].clone().requires_grad_() for x in (q, k, v)]
+        assert_agrees(with_gradients(leaves, *leaves, bias[:, :length, :length].clone()), dynamic, fn)
     assert (fired(plain), fired(dynamic)) == (False, True)
 
 
@@ -129,9 +118,8 @@ def test_repeated_heads(repeat, dynamic, device):
 
     q, k, v, _ = operands(device)
     leaves = [x.clone().requires_grad_() for x in (q, k[:, :2], v[:, :2])]
-    fast, tolerance = lab.compile(fn, dynamic=dynamic), 0.1 if device == "cuda" else 1e-4
-    results = [(y, torch.autograd.grad(y.square().sum(), leaves)) for y in (fast(*leaves), fn(*leaves))]
-    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+    fast = lab.compile(fn, dynamic=dynamic)
+    assert_agrees(with_gradients(leaves, *leaves), fast, fn)
     (segment,) = history_of(fast).segments
     assert segment.compiled.executable and not segment.compiled.errors and not segment.compiled.fallbacks
     assert ("grouped-attention" in rules_fired(segment.compiled)) == (repeat in (each_twice, interleaved))

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import compiler_lab as lab
-from tests.compiler.engine import assert_same
+from tests.operators.compare import assert_agrees, with_gradients
 
 LAYERS = {
     "pointwise": (lambda: nn.Conv2d(16, 24, 1), 0),
@@ -24,10 +24,7 @@ def test_values_and_gradients_are_eagers(name, dynamic):
     build, library_calls = LAYERS[name]
     model = nn.Sequential(nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16), nn.Tanh(), build())
     fast, x = lab.compile(model, dynamic=dynamic), torch.randn(2, 16, 5, 7, requires_grad=True)
-    got, want = fast(x), model(x)
-    assert_same(got, want, 1e-4)
-    gradients = (torch.autograd.grad(y.sin().sum(), [x, *model.parameters()]) for y in (got, want))
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+    assert_agrees(with_gradients([x, *model.parameters()], x), fast, model)
     report = lab.report_of(fast)
     assert report.kernels and not report.errors and not report.fallbacks
     assert sum("convolution" in call for call in report.library_calls) == library_calls

@@ -10,6 +10,7 @@ from torch import nn
 import compiler_lab as lab
 from compiler_lab.ir.target import Target
 from tests.compiler.engine import rules_fired
+from tests.operators.compare import assert_agrees, with_gradients
 
 ONEDNN = "mkldnn._linear_pointwise"
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
@@ -31,9 +32,7 @@ def test_a_product_of_few_rows_is_computed_as_its_transpose(cpp, processor, rows
         hidden = F.linear(x, w, b).relu()
         return hidden, F.linear(hidden, w), torch.addmm(x, hidden, w)
 
-    compiled = cpp.check(
-        fn, torch.randn(rows, 768), torch.randn(768, 768) / 30, torch.randn(768), dynamic=dynamic, tolerance=1e-4
-    )
+    compiled = cpp.check(fn, torch.randn(rows, 768), torch.randn(768, 768) / 30, torch.randn(768), dynamic=dynamic)
     assert ("weights-first" in rules_fired(compiled)) == turned
 
 
@@ -43,7 +42,7 @@ def test_on_intel_only_a_linear_layer_of_8_to_48_rows_is_transposed(cpp, process
     processor(has_slow_blas=False, has_intel_blas=True)
     fn = F.linear if is_a_linear_layer else lambda x, w, b: torch.addmm(b, x, w)
     operands = torch.randn(rows, 768), torch.randn(768, 768) / 30, torch.randn(768)
-    compiled = cpp.check(lambda *args: fn(*args).relu(), *operands, tolerance=1e-4)
+    compiled = cpp.check(lambda *args: fn(*args).relu(), *operands)
     assert ("weights-first" in rules_fired(compiled)) == (is_a_linear_layer and rows in (8, 48))
 
 
@@ -71,7 +70,7 @@ def operands(dtype=torch.float32):
 @pytest.mark.parametrize("name", LARGE)
 def test_onednn_takes_large_products_where_mkl_is_slow(cpp, processor, name):
     processor(has_slow_blas=True)
-    compiled = cpp.check(lambda *args: LARGE[name](*args) * 2, *operands(), tolerance=1e-4)
+    compiled = cpp.check(lambda *args: LARGE[name](*args) * 2, *operands())
     assert compiled.library_calls == [ONEDNN] and "onednn-products" in rules_fired(compiled)
 
 
@@ -84,7 +83,7 @@ def test_other_products_stay_with_mkl(cpp, processor, monkeypatch, why):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", why != "oneDNN off")
     x, w, b = operands(torch.float64 if why == "float64" else torch.float32)
     options = {"off": ["onednn-products"] * (why == "rule off")}
-    compiled = cpp.check(fn, x[:20] if why == "small" else x, w, b, tolerance=1e-4, options=options)
+    compiled = cpp.check(fn, x[:20] if why == "small" else x, w, b, options=options)
     assert compiled.library_calls == ["aten.addmm"]
 
 
@@ -99,7 +98,7 @@ def test_sizes_found_in_the_data_may_come_to_zero(cpp, processor):
 
     fast, x = lab.compile(fn, fullgraph=True), torch.rand(130, 2048) / 10
     for rows in (130, 1, 0):
-        cpp.agree(fast, fn, torch.cat([x[:rows], -x[rows:]]), tolerance=1e-4)
+        cpp.agree(fast, fn, torch.cat([x[:rows], -x[rows:]]))
     (compiled,) = cpp.graphs(fast, ["aten.nonzero"])
     assert compiled.library_calls == [ONEDNN, "aten.mm"]
 
@@ -120,8 +119,7 @@ def test_gradients_through_onednn_are_eagers(processor, name, how):
     fast = lab.compile(model, dynamic=how == "dynamic", options={"off": ["onednn-products"] * (how == "rule off")})
     for size in (batch, 3) if how == "dynamic" else (batch,):
         x = torch.randn(size, *shape, requires_grad=True)
-        got, want = ((y, *torch.autograd.grad(y.sin().sum(), [x, *model.parameters()])) for y in (fast(x), model(x)))
-        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+        assert_agrees(with_gradients([x, *model.parameters()], x), fast, model)
     report = lab.report_of(fast)
     assert report.kernels and len(report.graphs) == 1 and not report.errors
     # The gradients of the weights sum over the batch, so they stay with MKL if that varies.

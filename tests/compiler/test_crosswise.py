@@ -11,7 +11,8 @@ from torch import randn
 import compiler_lab as lab
 from compiler_lab.fuse import reductions
 from compiler_lab.ir.target import Target
-from tests.compiler.engine import assert_same, launches
+from tests.compiler.engine import launches
+from tests.operators.compare import assert_agrees, with_gradients
 
 
 @pytest.fixture(autouse=True)
@@ -50,25 +51,22 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_it_matches_eager(engine, name):
     program, arguments = PROGRAMS[name]
-    assert joins(engine.check(program, *arguments(), tolerance=1e-4))
+    assert joins(engine.check(program, *arguments()))
 
 
 def test_it_saves_a_kernel_and_can_be_switched_off(engine):
-    on, off = (
-        engine.check(both_sums, randn(128, 64), tolerance=1e-4, options={"off": off})
-        for off in ([], ["rows-and-columns"])
-    )
+    on, off = (engine.check(both_sums, randn(128, 64), options={"off": off}) for off in ([], ["rows-and-columns"]))
     assert (launches(on), launches(off), joins(off)) == (2, 3, [])
 
 
 def test_a_kernel_that_needs_the_sums_stays_apart(engine):
-    engine.check(lambda x: (x - x.sum(0)).sum(1) + x.amax(1), randn(128, 64), tolerance=1e-3)
+    engine.check(lambda x: (x - x.sum(0)).sum(1) + x.amax(1), randn(128, 64))
 
 
 def test_a_length_that_varies(engine):
     fast, x = lab.compile(both_sums), randn(32, 5, 40)
     for length in (5, 7, 3, 12):
-        engine.agree(fast, both_sums, x[:, :1].repeat(1, length, 1) + randn(32, length, 40), tolerance=1e-4)
+        engine.agree(fast, both_sums, x[:, :1].repeat(1, length, 1) + randn(32, length, 40))
     assert [bool(joins(compiled)) for compiled in engine.graphs(fast)] == [True, True]
 
 
@@ -78,12 +76,8 @@ def test_a_norms_backward_takes_one_pass(engine, norm, dtype):
     def program(x, weight, bias):
         return norm(x + bias, (72,), weight).tanh()
 
-    def gradients(fn, dtype):
-        leaves = [x.to(dtype).requires_grad_() for x in engine.place(given)]
-        with torch.enable_grad():
-            return [x.float() for x in torch.autograd.grad(fn(*leaves), leaves, leaves[0].detach())]
-
-    given, fast = [x.bfloat16() for x in (randn(4, 48, 72), randn(72), randn(72))], lab.compile(program)
-    assert_same(gradients(fast, dtype), gradients(program, torch.float64), 1e-4 if dtype == torch.float32 else 0.2)
+    leaves = [x.to(dtype).requires_grad_() for x in engine.place((randn(4, 48, 72), randn(72), randn(72)))]
+    fast = lab.compile(program)
+    assert_agrees(with_gradients(leaves, *leaves), fast, program)
     (compiled,) = engine.graphs(fast)
     assert sum(len(kernel.groups) for kernel in compiled.kernels if kernel.phase == "backward") == 2

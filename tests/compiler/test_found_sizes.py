@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import compiler_lab as lab
 from compiler_lab.api import history_of
 from tests.compiler.engine import assert_same
+from tests.operators.compare import assert_agrees, with_gradients
 
 
 def written_through_a_mask(x):
@@ -96,7 +97,7 @@ def only_graph(fast):
 def test_one_graph_serves_any_values(engine, fn):
     fast = lab.compile(fn, fullgraph=True)
     for x in samples():
-        engine.agree(fast, fn, x, tolerance=2e-2 if fn is NUMBERS["half"] else 2e-5)
+        engine.agree(fast, fn, x)
     compiled = only_graph(fast)
     to_the_host = {"aten._to_copy"} if engine.name == "gpu" else set()  # To check an assumption about a number.
     assert compiled.executable and compiled.kernels and set(compiled.fallbacks) <= FINDERS | to_the_host
@@ -120,7 +121,7 @@ def test_gradients_pass_through(name, dynamic):
     fast = lab.compile(fn, fullgraph=True, dynamic=dynamic)
     for rows, x in enumerate(samples()):
         x = x[: 24 - rows * dynamic].clone().requires_grad_()
-        assert_same(*(torch.autograd.grad(each(x).square().sum(), x) for each in (fast, fn)), 1e-4)
+        assert_agrees(with_gradients([x], x), fast, fn)
     assert only_graph(fast).backward
 
 

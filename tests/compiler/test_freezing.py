@@ -6,7 +6,7 @@ from torch import nn
 
 import compiler_lab as lab
 from compiler_lab.api import history_of
-from tests.compiler.engine import assert_same
+from tests.operators.compare import assert_agrees
 
 FREEZE = {"options": {"freeze": True}}
 
@@ -20,7 +20,8 @@ def network(device="cpu"):
 def test_what_depends_on_weights_alone_leaves_the_kernels(engine):
     model, x = network(engine.device)
     plain, frozen = lab.compile(model), lab.compile(model, **FREEZE)
-    assert_same([plain(x), frozen(x)], [model(x)] * 2, 1e-2 if engine.device == "cuda" else 1e-4)
+    for fast in (plain, frozen):
+        assert_agrees(lambda fn: fn(x), fast, model)
     (before,), (after,) = engine.graphs(plain), engine.graphs(frozen)
     assert [any("sqrt" in kernel.source for kernel in each.kernels) for each in (before, after)] == [True, False]
     assert len(after.kernels) == 3 < len(before.kernels)  # The input's layout, and each normalisation.
@@ -39,7 +40,7 @@ def test_a_weight_that_changes_is_folded_again(cpp, change):
     model, x = network()
     fast = lab.compile(model, **FREEZE)
     fast(x), change(model)
-    assert_same(fast(x), model(x), 1e-4)
+    assert_agrees(lambda fn: fn(x), fast, model)
     assert len(cpp.graphs(fast)) == 2
 
 
@@ -47,7 +48,7 @@ def test_without_the_option_a_write_through_data_is_seen(cpp):
     model, x = network()
     fast = lab.compile(model)
     fast(x), model[1].weight.data.mul_(2)
-    assert_same(fast(x), model(x), 1e-4)
+    assert_agrees(lambda fn: fn(x), fast, model)
     assert len(cpp.graphs(fast)) == 1
 
 

@@ -9,7 +9,8 @@ from torch import nn, randn
 
 import compiler_lab as lab
 from compiler_lab.fuse import stems
-from tests.compiler.engine import assert_same, listing, rules_fired
+from tests.compiler.engine import listing, rules_fired
+from tests.operators.compare import assert_agrees, with_gradients
 
 
 @pytest.mark.parametrize("hides", ["nothing", "the future", "the past"])
@@ -24,13 +25,13 @@ def test_a_mask_made_from_sizes_is_dropped_where_it_can_be(engine, hides):
 
 def test_a_misaligned_product_is_padded(engine):
     inputs = [(randn(shape) / 20).bfloat16() for shape in ((384, 387), (389, 387), (389,))]
-    compiled = engine.check(lambda x, w, b: F.linear(x, w, b) + 1, *inputs, tolerance=0.02)
+    compiled = engine.check(lambda x, w, b: F.linear(x, w, b) * 2, *inputs)
     assert ("bf16[384, 392] = aten.addmm" in listing(compiled, "simplify")) == (engine.language == "triton")
 
 
 def test_the_last_columns_of_a_wide_layer_are_split_off(engine):
     inputs = [(randn(shape) / 20).bfloat16() for shape in ((16, 8192), (515, 8192), (515,))]
-    text = listing(engine.check(lambda *x: F.linear(*x) + 1, *inputs, tolerance=0.02), "simplify")
+    text = listing(engine.check(lambda *x: F.linear(*x) * 2, *inputs), "simplify")
     assert all(f"bf16[16, {n}] = aten.addmm" in text for n in (512, 3)) == (engine.language == "triton")
 
 
@@ -39,9 +40,7 @@ def test_a_convolution_that_cuts_patches_is_a_product(engine, size):
     layer = nn.Conv2d(3, 16, (4, 8), (4, 8)).to(engine.device, torch.bfloat16)
     model = nn.Sequential(layer, nn.Tanh())
     fast, x = lab.compile(model), randn(2, 3, *size).to(layer.weight)
-    with torch.enable_grad():
-        results = [(y, torch.autograd.grad(y.sin().sum(), [*layer.parameters()])) for y in (fast(x), model(x))]
-    assert_same(*results, 0.1)
+    assert_agrees(with_gradients([*layer.parameters()], x), fast, model)
     (compiled,) = engine.graphs(fast)
     assert (compiled.library_calls == ["aten.mm"] * 2) == (engine.language == "triton" and size == (16, 24))
 
@@ -51,10 +50,7 @@ def test_a_convolution_that_cuts_patches_is_a_product(engine, size):
 def test_the_rows_of_a_wide_window_become_channels(engine, settings, dynamic):
     model = nn.Sequential(nn.Conv2d(3, 8, (5, 7), **settings), nn.Tanh()).to(engine.device, torch.bfloat16)
     fast, x = lab.compile(model, dynamic=dynamic), randn(2, 3, 15, 22).to(model[0].weight)
-    with torch.enable_grad(), mock.patch.object(stems, "_FEWEST_PIXELS", 1):
-        results = [(y, torch.autograd.grad(y.sin().sum(), [*model.parameters()])) for y in (fast(x), model(x))]
-    assert_same(results[0][0], results[1][0], 0.02)
-    for got, want in zip(results[0][1], results[1][1], strict=True):
-        assert (got - want).norm() < 0.02 * want.norm()
+    with mock.patch.object(stems, "_FEWEST_PIXELS", 1):
+        assert_agrees(with_gradients([*model.parameters()], x), fast, model)
     (compiled,) = engine.graphs(fast)
     assert sum(decision.rule == stems.RULE for decision in compiled.decisions) == 2 * (engine.language == "triton")

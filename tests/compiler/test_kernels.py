@@ -193,7 +193,7 @@ def test_long_sums_are_within_a_millionth_of_eagers_accuracy(cpp):
     x = torch.rand(3_000_000) + 100
     for fn in (lambda x: x.sum(), lambda x: x.view(-1, 30).sum(0), lambda x: x.view(-1, 30).var(0)):
         exact = fn(x.double())
-        ours, eager = cpp.check(fn, x, tolerance=1e-3).run(x)[0], fn(x)
+        ours, eager = cpp.check(fn, x).run(x)[0], fn(x)
         assert (ours - exact).abs().max() <= 2 * (eager - exact).abs().max() + 1e-6 * exact.abs().max()
 
 
@@ -234,8 +234,7 @@ def test_special_functions_over_their_whole_range(engine, dtype):
 
     x = torch.cat([torch.linspace(-30.1, 30.1, 200), 10.0 ** torch.linspace(-20, 20, 30), SPECIAL])
     p = torch.cat([torch.rand(200), 10.0 ** -torch.linspace(0, 30, 30), SPECIAL])
-    # In float32, eager's own erfcx is 3e-6 from the truth.
-    engine.check(functions, x.to(dtype), p.to(dtype), tolerance=1e-5 if dtype == torch.float32 else None)
+    engine.check(functions, x.to(dtype), p.to(dtype))
 
 
 @pytest.mark.parametrize("reduce", ["amax", "amin", "sum", "mean"])
@@ -254,7 +253,7 @@ def test_resizing_a_large_image(engine, mode):
     def resize(x):
         return [F.interpolate(x, mode=mode, **how) for how in ({"size": (5, 1777)}, {"scale_factor": 0.7})]
 
-    engine.check(resize, randn(1, 2, 6, 1000), tolerance=1e-4)
+    engine.check(resize, randn(1, 2, 6, 1000))
 
 
 def test_lists_of_tensors_as_an_optimizer_updates_them(engine):

@@ -8,6 +8,7 @@ from torch import nn, randn
 import compiler_lab as lab
 from compiler_lab.api import history_of
 from tests.compiler.engine import listing
+from tests.operators.compare import assert_agrees, with_gradients
 
 
 def write_through_views(x):
@@ -144,7 +145,7 @@ def test_a_cache_is_written_where_it_lies(engine):
 def test_a_variance_of_narrow_floats_survives_an_outlier(engine):
     x = (randn(8192, 136) + 50).bfloat16()
     x[0] = 30_000
-    engine.check(lambda x: x.float().var(0), x, tolerance=2e-4)
+    engine.check(lambda x: x.float().var(0), x)
 
 
 def test_one_transposed_operand_does_not_turn_a_residual_stream(engine):
@@ -154,9 +155,7 @@ def test_one_transposed_operand_does_not_turn_a_residual_stream(engine):
             x = x + torch.nn.functional.layer_norm(x, (32,)) @ weight
         return x.mean(1)
 
-    schedule = engine.check(
-        fn, torch.randn(2, 32, 5, 5), torch.randn(32, 32) / 6, tolerance=1e-3
-    ).executable.plan.schedule
+    schedule = engine.check(fn, torch.randn(2, 32, 5, 5), torch.randn(32, 32) / 6).executable.plan.schedule
     stream = [
         buffer for step in schedule.steps for buffer in getattr(step, "stored", ()) if buffer.type.shape == (2, 25, 32)
     ]
@@ -169,14 +168,14 @@ def test_group_norm_of_a_channels_last_image_walks_along_channels(engine, affine
         return torch.nn.functional.group_norm(x, 4, weight, weight).contiguous(memory_format=torch.channels_last)
 
     x = (torch.randn(2, 16, 9, 9) + 3).contiguous(memory_format=torch.channels_last)
-    compiled = engine.check(fn, x, torch.randn(16) if affine else None, tolerance=1e-4)
+    compiled = engine.check(fn, x, torch.randn(16) if affine else None)
     assert any(decision.rule == "split-reduction" for decision in compiled.decisions) or engine.device == "cuda"
 
 
 def test_pooling_saves_narrow_positions_and_stores_no_masks():
     x = torch.randn(2, 8, 12, 12).contiguous(memory_format=torch.channels_last).requires_grad_()
     fast = lab.compile(lambda x: torch.nn.functional.max_pool2d(x, 3, 2, 1))
-    torch.testing.assert_close(*(torch.autograd.grad(f(x).square().sum(), x) for f in (fast, fast.__wrapped__)))
+    assert_agrees(with_gradients([x], x), fast, fast.__wrapped__)
     compiled = history_of(fast).segments[0].compiled
     assert len(compiled.kernels) == 2 and torch.int32 in compiled.kernels[1].pointers
 
@@ -187,7 +186,7 @@ def test_many_inputs_are_written_back_at_once(engine):
             total.add_((x * n).sum(1))
 
     totals = [torch.randn(5) for _ in range(6)]
-    assert "overwrite_all(" in listing(engine.check(fn, totals, torch.randn(5, 40), tolerance=1e-4), "plan")
+    assert "overwrite_all(" in listing(engine.check(fn, totals, torch.randn(5, 40)), "plan")
     totals, x = engine.place((totals, torch.randn(5, 40)))
     lab.compile(fn)(totals, x)
     assert all(total._version > 0 for total in totals)

@@ -12,7 +12,8 @@ from torch import randn
 
 import compiler_lab as lab
 from compiler_lab.ir.target import Target
-from tests.compiler.engine import assert_same, rules_fired
+from tests.compiler.engine import rules_fired
+from tests.operators.compare import assert_agrees, with_gradients
 
 PROGRAMS = {
     "softmax": lambda x, b: (x + b).softmax(-1) * 1e4,
@@ -28,8 +29,8 @@ PROGRAMS = {
 def test_no_row_takes_or_changes_a_neighbours_elements(engine, name, shape):
     x = randn(shape)
     x[..., 0], x[..., -1] = torch.arange(2 * x[..., 0].numel()).view(2, *shape[:-1]) + 5
-    compiled = engine.check(PROGRAMS[name], x, randn(shape[-1]), tolerance=1e-2)
-    assert engine.language == "triton" or "odd-rows" not in rules_fired(compiled)
+    compiled = engine.check(PROGRAMS[name], x, randn(shape[-1]), options={"off": "split-reduction"})
+    assert ("odd-rows" in rules_fired(compiled)) == (engine.language == "triton")
 
 
 @pytest.mark.parametrize(("rows", "off"), [(8, []), (8, ["odd-rows"]), (7, [])])
@@ -41,9 +42,7 @@ def test_a_cross_entropy_and_its_gradient(engine, rows, off):
         return F.cross_entropy(x.float(), labels)
 
     fast = lab.compile(fn, options={"off": off})
-    with torch.enable_grad():
-        x.requires_grad_()
-        assert_same(*[(y, torch.autograd.grad(y * 1e4, x)) for y in (fast(x), fn(x))], 0.02)
+    assert_agrees(with_gradients([x.requires_grad_()], x), fast, fn)
     (compiled,) = engine.graphs(fast)
     assert ("odd-rows" in rules_fired(compiled)) == (engine.language == "triton" and rows == 8 and not off)
 
@@ -55,7 +54,7 @@ def test_many_rows_are_fetched_ahead(engine, stores):
 
     rows = 1200 if engine.device == "cuda" else 8
     with mock.patch.object(Target, "gpu", partial(Target.gpu, processors=1)) if rows == 8 else nullcontext():
-        (kernel,) = engine.check(fn, randn(rows, 16387), tolerance=1e-3).kernels
+        (kernel,) = engine.check(fn, randn(rows, 16387)).kernels
     assert ("num_stages=3" in kernel.source) == (engine.language == "triton")
 
 

@@ -73,7 +73,7 @@ def test_one_compile_serves_three_sizes(engine):
 
     fast = lab.compile(fn, dynamic=True)
     for shape in [(2, 3, 10, 12), (5, 3, 17, 9), (3, 3, 32, 32)]:
-        engine.agree(fast, fn, randn(shape), tolerance=1e-3 if engine.name == "gpu" else None)
+        engine.agree(fast, fn, randn(shape))
     assert len(engine.graphs(fast)) == 1
 
 

@@ -62,7 +62,7 @@ def with_a_second_sum(x):
 
 
 def test_a_long_softmax_finds_its_maximum_and_its_sum_in_one_sweep(engine):
-    whole = {"options": {"off": "split-reduction"}, "tolerance": 2e-5}
+    whole = {"options": {"off": "split-reduction"}}
     (kernel,) = engine.check(lambda x: x.log_softmax(-1), long_rows(), **whole).kernels
     assert engine.language == "cpp" or kernel.source.count("for start") == 2
     engine.check(with_a_second_sum, torch.randn(3, 1), **whole)

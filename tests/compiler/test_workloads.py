@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import compiler_lab as lab
 from benchmarks.workloads import WORKLOADS
+from tests.operators.compare import assert_agrees
 
 FORWARD = [name for name in WORKLOADS if name.startswith("kernel/") and not name.endswith("_train")]
 
@@ -18,13 +18,10 @@ FORWARD = [name for name in WORKLOADS if name.startswith("kernel/") and not name
 def test_workload(name, device):
     workload = WORKLOADS[name](device)
     fast = lab.compile(workload.fn)
-    actual, expected = workload.step(fast), workload.step(workload.fn)
+    assert_agrees(workload.step, fast, workload.fn)
     report = lab.report_of(fast)
     assert len(report.graphs) == 1 and report.kernels
     assert not (report.breaks or report.fallbacks or report.errors)
-    assert (actual.dtype, actual.shape, actual.stride()) == (expected.dtype, expected.shape, expected.stride())
-    distance = (actual.float() - expected.float()).norm() / expected.float().norm()
-    assert distance < (3e-2 if expected.dtype == torch.bfloat16 else 1e-5)
 
 
 OURS_ALONE = """

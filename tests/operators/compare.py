@@ -1,9 +1,13 @@
 """What it means to match eager, and what became of a compiled function."""
 
+import functools
+
 import torch
 from torch.utils import _pytree as pytree
 
 from compiler_lab.api import history_of
+from tests.operators.accuracy import inaccuracy
+from tests.operators.float64 import in_float64
 
 OUTCOMES = ("generated", "library", "fallback", "eager", "failed")  # From best to worst.
 
@@ -41,38 +45,41 @@ def copies(tree, precise=False):
     return pytree.tree_map(copy, tree)
 
 
-def assert_matches(actual, expected, precise):
-    """As close to eager as `assert_close` asks, or else no further from float64's answer than twice eager's error.
+def assert_matches(actual, expected, precise=None, *, floor=None, scale=1.0):
+    """Types, shapes, dtypes and strides are eager's, and values are as accurate, by the rule in `accuracy.py`.
 
-    `precise()` gives that answer. Shapes, dtypes and strides must be eager's, and so must an exception's type.
+    `precise()` gives float64's answer, and is called only if it is needed. Without it, eager's counts as exact.
+    Either result may be an exception, whose type must then be the other's.
     """
     if isinstance(expected, Exception) or isinstance(actual, Exception):
         assert type(actual) is type(expected), f"it gives {brief(actual)}, and eager {brief(expected)}"
         return
-    for position, (got, want) in enumerate(zip(*map(pytree.tree_leaves, (actual, expected)), strict=True)):
-        if not isinstance(want, torch.Tensor):
-            assert type(got) is type(want) and (got == want or got != got), f"{got} is not {want}"
-            continue
-        assert isinstance(got, torch.Tensor), f"{got} is not a tensor"
-        try:
-            torch.testing.assert_close(got, want, equal_nan=True)
-        except AssertionError:
-            comparable = want.is_floating_point() and (got.shape, got.dtype) == (want.shape, want.dtype)
-            if not comparable or not _is_as_accurate(got, want, pytree.tree_leaves(precise())[position]):
-                raise
-        if want.layout == torch.strided and want.numel():
-            assert _steps(got) == _steps(want), f"strides are {got.stride()}, not {want.stride()}"
+    ours, eagers = pytree.tree_leaves(actual), pytree.tree_leaves(expected)
+    assert len(ours) == len(eagers), f"it gives {len(ours)} values, and eager {len(eagers)}"
+    truths = functools.cache(lambda: pytree.tree_leaves(precise()))
+    for position, (got, want) in enumerate(zip(ours, eagers, strict=True)):
+        truth = (lambda n=position: truths()[n]) if precise else (lambda want=want: want)
+        fault = _difference(got, want, truth, floor, scale)
+        assert fault is None, f"value {position} {fault}"
 
 
-def _is_as_accurate(got, want, truth):
-    def same(a, b):
-        return (a == b) | (a.isnan() & b.isnan())
+def assert_agrees(observe, fast, fn, **limits):
+    """`observe(fast)` matches `observe(fn)`. It may take gradients, and is also run in float64."""
+    assert_matches(observe(fast), observe(fn), lambda: in_float64(observe, fn), **limits)
 
-    finite = truth.isfinite() & want.isfinite() & got.isfinite()
-    ours, eagers = ((x.double() - truth)[finite].norm() for x in (got, want))
-    rounded = truth.to(want.dtype)
-    agrees = same(got, want) | same(got, rounded) | torch.isclose(got, rounded)
-    return ours <= 2 * eagers and agrees[~finite].all()
+
+def _difference(got, want, truth, floor, scale):
+    if not isinstance(want, torch.Tensor):
+        is_same = type(got) is type(want) and (got == want or (got != got and want != want))
+        return None if is_same else f"is {got!r}, not {want!r}"
+    if not isinstance(got, torch.Tensor):
+        return f"is {got!r}, not a tensor"
+    for name in ("shape", "dtype", "device", "layout"):
+        if getattr(got, name) != getattr(want, name):
+            return f"has the {name} {getattr(got, name)}, not {getattr(want, name)}"
+    if want.layout == torch.strided and want.numel() and _steps(got) != _steps(want):
+        return f"has the strides {got.stride()}, not {want.stride()}"
+    return inaccuracy(got, want, truth, floor, scale)
 
 
 def _steps(x):
@@ -100,3 +107,14 @@ def gradients(returned, given):
     seeds = [torch.randint(-8, 9, x.shape, generator=generator).to(x) / 4 for x in outputs]
     found = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True) if outputs else ()
     return [x if x is None or x.layout != torch.strided else x.contiguous() for x in found]
+
+
+def with_gradients(leaves, *args):
+    """An observer for `assert_agrees`: what a function returns for `args`, and the gradients of `leaves`."""
+
+    def observe(fn):
+        with torch.enable_grad():
+            returned = fn(*args)
+            return returned, gradients(returned, leaves)
+
+    return observe

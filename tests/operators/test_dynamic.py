@@ -1,5 +1,7 @@
 """One compile serves every size, through the whole back end."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,8 @@ from torch import randn
 
 import compiler_lab as lab
 from compiler_lab.api import history_of
+from tests.operators.compare import assert_agrees, assert_matches, with_gradients
+from tests.operators.float64 import in_float64
 
 transformers = pytest.importorskip("transformers")
 
@@ -50,10 +54,7 @@ def test_forward_and_backward_compile_once(name):
     for batch, length in ((3, 11), (5, 23), (4, 39), (7, 9)):  # All odd, since pooling in torch 2.11 guards that.
         x = randn(batch, length, 8, requires_grad=True)
         lab.mark_dynamic(x, [0, 1])
-        got, want = fast(x), fn(x)
-        seed = torch.randn_like(want)
-        gradients = [torch.autograd.grad(y, x, seed) for y in (got, want)]
-        torch.testing.assert_close((got, gradients[0]), (want, gradients[1]), rtol=1e-4, atol=1e-4)
+        assert_agrees(with_gradients([x], x), fast, fn)
     assert compiles(fast) == 1
 
 
@@ -67,7 +68,7 @@ def test_bert_over_fifty_lengths(dynamic, expected):
     for length in torch.linspace(8, 512, 50).round().int().tolist():
         ids = torch.randint(1000, (2, length))
         mask = (torch.arange(length) < torch.tensor([[length], [length // 2]])).long()
-        torch.testing.assert_close(fast(ids, mask).last_hidden_state, model(ids, mask).last_hidden_state)
+        assert_matches(fast(ids, mask), model(ids, mask), partial(in_float64, model, ids, mask))
     assert compiles(fast) == expected
 
 
@@ -98,9 +99,7 @@ def test_a_batch_of_products_takes_any_size(batches):
     fast = lab.compile(lambda a, b: (a @ b).sin(), dynamic=True)
     for size in (13, 14, 25):
         leaves = [torch.randn(*batch, size, size, requires_grad=True) for batch in batches]
-        results = [each(*leaves) for each in (fast, fast.__wrapped__)]
-        ours, theirs = ((y, y.stride(), torch.autograd.grad(y.sum(), leaves)) for y in results)
-        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+        assert_agrees(with_gradients(leaves, *leaves), fast, fast.__wrapped__)
     assert compiles(fast) == 1
 
 
@@ -112,7 +111,7 @@ def test_a_loss_trains_at_any_batch_size(name):
     fast = lab.compile(fn, dynamic=True)
     for rows in (13, 14, 25):
         leaves = [torch.randn(rows, 6, requires_grad=True) for _ in range(2)]
-        torch.testing.assert_close(*(torch.autograd.grad(each(*leaves), leaves) for each in (fast, fn)))
+        assert_agrees(with_gradients(leaves, *leaves), fast, fn)
     assert compiles(fast) == 1
 
 
@@ -120,9 +119,7 @@ def test_batch_norm_trains_at_any_batch_size():
     model = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.BatchNorm1d(8), torch.nn.LayerNorm(8))
     fast = lab.compile(model, dynamic=True)
     for rows in (13, 14, 25):
-        x = torch.randn(rows, 6)
-        gradients = (torch.autograd.grad(each(x).sin().sum(), model[0].weight) for each in (fast, model))
-        torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+        assert_agrees(with_gradients([model[0].weight], torch.randn(rows, 6)), fast, model)
     report = lab.report_of(fast)
     assert len(report.graphs) == 1 and report.kernels and not report.errors
 
