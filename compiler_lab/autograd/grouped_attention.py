@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from compiler_lab.autograd.attention import draws_alike
+
 RULE = "grouped-attention"
 REASON = "Its keys and values only repeat their heads, so the kernel is given each head once."
 
@@ -43,8 +45,8 @@ def ungrouped(named: dict[str, Any], sources: list[Any], value_of: Callable[[Any
         return None
     if query.shape[1] != named["key"].shape[1] or query.shape[1] != named["value"].shape[1]:
         return None
-    named = named | {"key": key, "value": value, "enable_gqa": True}
-    return named if _has_fast_kernel(named) else None
+    simpler = named | {"key": key, "value": value, "enable_gqa": True}
+    return simpler if _has_fast_kernel(simpler) and draws_alike(named, simpler) else None
 
 
 def _has_fast_kernel(named: dict[str, Any]) -> bool:

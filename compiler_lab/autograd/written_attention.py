@@ -17,8 +17,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from compiler_lab.autograd import cpu_attention, gpu_attention
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.symbolic import size_of
 
@@ -129,23 +129,13 @@ def attend(written: Written, value_of: Callable[[Any], Any], result: Tensor) -> 
         bias = bias[(None,) * (4 - bias.ndim)]
     operands = [x.to(result.dtype)[(None,) * (4 - x.ndim)] for x in (q, keys.transpose(-2, -1), v)]
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in operands)
-    if (backend := _fast_backend(q, k, v, bias)) is None:
-        return None
-    with sdpa_kernel(backend):
-        out = F.scaled_dot_product_attention(q, k, v, bias, scale=written.scale)
-    if bias is not None:  # A row that is hidden altogether is NaN when written out, and zero from the kernel.
-        out = out * torch.where(bias.amax(-1, keepdim=True) == -math.inf, math.nan, 1.0).to(out.dtype)
-    return out.reshape(result.shape).contiguous()
+    out = None
+    if _is_on_a_gpu(q):
+        out = gpu_attention.attend(q, k, v, bias, written.scale)
+    elif q.device.type == "cpu":
+        out = cpu_attention.attend(q, k, v, bias, written.scale)
+    return None if out is None else out.reshape(result.shape).contiguous()
 
 
-def _fast_backend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> SDPBackend | None:
-    """On a GPU the memory-efficient kernel is left out, since it is slower than the products."""
-    if q.device.type == "cpu":
-        return SDPBackend.FLASH_ATTENTION if q.dtype in (torch.float32, torch.float64) else None
-    if q.device.type != "cuda" or (q.requires_grad and torch.are_deterministic_algorithms_enabled()):
-        return None
-    cuda = torch.backends.cuda
-    operands = cuda.SDPAParams(q, k, v, bias, 0.0, False, False)
-    if cuda.cudnn_sdp_enabled() and cuda.can_use_cudnn_attention(operands):
-        return SDPBackend.CUDNN_ATTENTION
-    return SDPBackend.FLASH_ATTENTION if cuda.flash_sdp_enabled() and cuda.can_use_flash_attention(operands) else None
+def _is_on_a_gpu(x: Tensor) -> bool:
+    return x.device.type == "cuda"

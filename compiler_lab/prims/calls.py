@@ -40,6 +40,7 @@ _FAMILIES = {
 }
 LIBRARY = {f"aten::{name}": family for family, names in _FAMILIES.items() for name in names.split()}
 LIBRARY["mkldnn::_linear_pointwise"] = "product"
+LIBRARY["compiler_lab::attention"] = LIBRARY["compiler_lab::attention_backward"] = "attention"
 USERS_KERNEL = LIBRARY["compiler_lab::user_kernel"] = "user's kernel"
 # These prepare a kernel's operands. They are neither library calls nor fallbacks.
 _OUR_OWN: dict[Any, str] = {SEND: "send", finding.ITEM: "item"}
