@@ -29,6 +29,12 @@ class _Compile:
 
 
 _current: ContextVar[_Compile | None] = ContextVar("compile", default=None)
+_spent: ContextVar[float] = ContextVar("seconds compiling", default=0.0)
+
+
+def seconds_compiling() -> float:
+    """That this thread has spent so far. Whoever times a run takes them out."""
+    return _spent.get()
 
 
 @contextmanager
@@ -39,6 +45,8 @@ def compiling(name: str) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+        if _current.get() is None:
+            _spent.set(_spent.get() + time.perf_counter() - current.started)
         if current.is_shown:
             listener.get()("")
 

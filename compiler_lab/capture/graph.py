@@ -26,9 +26,10 @@ from compiler_lab.capture.breaks import Unsupported, is_library
 from compiler_lab.capture.finding import Finder
 from compiler_lab.capture.guards import IS
 from compiler_lab.capture.sampling import Ran
-from compiler_lab.capture.sources import Source
+from compiler_lab.capture.sources import Source, without_data
 from compiler_lab.capture.values import Varying
 from compiler_lab.ir.found import assumptions, expect
+from compiler_lab.ir.names import operation_name
 from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.sizes import Atom, Size, hint, terms_of
 from compiler_lab.ir.symbolic import TESTS, size_of, sizes_of
@@ -188,12 +189,16 @@ class Recorder:
         if given.node is None:
             last = self.placeholders[-1].node if self.placeholders else None
             with self.fx.inserting_after(last) if last else self.fx.inserting_before():
-                given.node = self.fx.placeholder(identifier(given.source.label))
+                given.node = self.fx.placeholder(self.identifier(given.source.label))
             given.node.target = given.node.name
             origin = replace(self.origin(), variable=given.source.label)
             given.node.meta.update(origin=origin, example_value=given.example)
             self.placeholders.append(given)
         return given.node
+
+    def identifier(self, label: str) -> str:
+        codes = [*(place.decoded.code for place in self.vm.point.places), *self.vm.inlined.values()]
+        return identifier(without_data(label, codes))
 
     # Nodes.
 
@@ -207,7 +212,7 @@ class Recorder:
             return None
         kind = "call_method" if isinstance(target, str) else "call_function"
         node = self.fx.create_node(kind, target, self._argument(args), self._argument(kwargs))
-        node.meta.update(origin=self.origin(), example_value=result)
+        node.meta.update(origin=replace(self.origin(), operation=operation_name(target)), example_value=result)
         if len(self.fx.nodes) % 256 == 0:
             progress.reached(f"{len(self.fx.nodes)} operations captured")
         finds, self.finds = self.finds, []

@@ -9,11 +9,13 @@ compiler, `guard_machine` does the same more quickly.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from compiler_lab.capture.sources import Source, evaluate, spell
+from compiler_lab.capture.history import Segment
+from compiler_lab.capture.sources import Source, beneath, evaluate, spell, strings_in
 from compiler_lab.capture.values import is_static, same
+from compiler_lab.ir.origin import Span
 
 
 class Check(NamedTuple):
@@ -50,8 +52,20 @@ class Guard(NamedTuple):
 
     @property
     def is_private(self) -> bool:
-        """Reports get shared, so they do not show what an environment variable holds."""
-        return self.check is EQUALS and "environ" in self.source.label
+        """Whether it is on what an environment variable holds, which not even a live report shows."""
+        is_text = self.check is EQUALS and type(self.expected) in (str, bytes)
+        return is_text and any("environ" in strings_in(part.operands) for part in beneath([self.source]))
+
+    def failure(self, known: dict[Source, Any]) -> Failure | None:
+        """The slow way to check it. `known` is as for `evaluate`."""
+        test = Source(self.check.test.replace("{same}", "{2}"), (self.source, self.expected, same), "")
+        try:
+            if evaluate(test, known):
+                return None
+            parts = self.source.operands if self.check is HOLDS else ()
+            return Failure(self, known[self.source], tuple(evaluate(part, known) for part in parts))
+        except Exception:
+            return Failure(Guard(HOLDS, Source.input(self.texts()[0])), None)
 
     def texts(self) -> list[str]:
         """In the user's names. A shape is spelled out size by size."""
@@ -63,7 +77,6 @@ class Guard(NamedTuple):
 
 
 class Failure(NamedTuple):
-    passed: int  # How many guards held before this one.
     guard: Guard
     value: Any  # What the guard's source holds now,
     operands: tuple[Any, ...] = ()  # and the values that it is computed from.
@@ -91,6 +104,8 @@ class Guards:
 
     def __init__(self) -> None:
         self._all: dict[Any, Guard] = {}
+        self._stacks: list[tuple[Span, ...]] = []
+        self.locate: Callable[[], tuple[Span, ...]] = tuple  # Says where capture is.
 
     def __iter__(self) -> Any:
         return iter(self._all.values())
@@ -99,22 +114,35 @@ class Guards:
         key = (check.test, source, expected) if check is HAS or check is LACKS else (check.test, source)
         if key not in self._all:
             self._all[key] = Guard(check, source, expected)
+            self._stacks.append(self.locate())
 
-    def texts(self) -> list[str]:
-        return list(dict.fromkeys(text for guard in self for text in guard.texts()))
+    def record(self, segment: Segment) -> None:
+        """Write down what a report shows of them, once they are complete."""
+        stacks: dict[str, tuple[Span, ...]] = {}
+        for guard, stack in zip(self, self._stacks, strict=True):
+            for text in guard.texts():
+                stacks.setdefault(text, stack)
+            if guard.check is HAS or guard.check is LACKS:
+                segment.strings |= dict.fromkeys(strings_in(guard.expected), guard.source.prefix is not None)
+            else:
+                segment.strings |= {text: False for text in strings_in(guard.expected) if text not in segment.strings}
+        for source in beneath(part for guard in self for part in guard[1:]):
+            is_name = any(type(owner) is Source and owner.prefix is not None for owner in source.operands[:1])
+            for text in strings_in(source.operands):
+                segment.strings[text] = is_name or segment.strings.get(text, False)
+        segment.guards, segment.guard_stacks, self.locate = list(stacks), list(stacks.values()), tuple
+
+    def failures(self, known: dict[Source, Any]) -> Iterator[Failure]:
+        """Every guard that fails, but for those on a part of something that has changed, which may not be there."""
+        changed: set[Source] = set()
+        for guard in self:
+            if (not changed or changed.isdisjoint(beneath(guard[1:]))) and (failure := guard.failure(known)):
+                if failure.guard is guard or not changed:  # Otherwise it could not be fetched, as a key has gone.
+                    yield failure
+                changed.add(guard.source)
 
     def first_failure(self, inputs: Sequence[Source], values: Sequence[Any]) -> Failure | None:
-        """The slow way through, one guard at a time, to say why a segment did not fit."""
-        known = dict(zip(inputs, values, strict=True))
-        for passed, guard in enumerate(self):
-            test = Source(guard.check.test.replace("{same}", "{2}"), (guard.source, guard.expected, same), "")
-            try:
-                if not evaluate(test, known):
-                    parts = guard.source.operands if guard.check is HOLDS else ()
-                    return Failure(passed, guard, known[guard.source], tuple(evaluate(part, known) for part in parts))
-            except Exception:
-                return Failure(passed, Guard(HOLDS, Source.input(guard.texts()[0])), None)
-        return None
+        return next(self.failures(dict(zip(inputs, values, strict=True))), None)
 
     def executor(self, inputs: Sequence[Source], wanted: Iterable[Source]) -> Callable[..., tuple[Any, ...] | None]:
         """A function of the inputs that returns the values of `wanted`, or None if a guard fails."""

@@ -44,12 +44,14 @@ ChangeKind = Literal[
     "dtype",  # Or the device.
     "layout",
     "gradient",  # Whether a tensor needs one.
-    "setting",  # One of PyTorch's, such as the grad mode or autocast.
+    "mode",  # The grad mode, inference mode or autocast.
+    "setting",  # Any other of PyTorch's.
     "training",  # A module's mode.
     "weights",  # That were frozen.
     "number",
     "value",  # Any other Python constant.
     "container",
+    "attribute",  # One came or went.
     "type",
     "code",  # A function or a class.
     "identity",  # Which object it is, or which others are the same object.

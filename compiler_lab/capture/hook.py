@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from compiler_lab import progress
 from compiler_lab.capture import decode
 from compiler_lab.capture.breaks import is_plumbing
 from compiler_lab.capture.frames import is_stand_in
@@ -79,7 +80,9 @@ def load() -> Any:
     """The C half, or the reason why there is none."""
     if decode.VERSION not in decode.SUPPORTED:
         return "the frame hook does not support this version of Python."
-    if isinstance(extension := extensions.load("frame_hook", _SOURCE), str):
+    with progress.compiling("the frame hook"):
+        extension = extensions.load("frame_hook", _SOURCE)
+    if isinstance(extension, str):
         return f"the frame hook {extension}"
     extension.set_verdicts(AS_IS, AS_IS_UNHOOKED)
     return extension

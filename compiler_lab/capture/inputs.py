@@ -41,7 +41,7 @@ def why_opaque(tensor: torch.Tensor) -> str | None:
 
 
 def _is_buffer(source: Source) -> bool:
-    return any(type(table) is Source and table.label.endswith("._buffers") for table in source.operands)
+    return any(type(table) is Source and table.operands[1:2] == ("_buffers",) for table in source.operands)
 
 
 class Inputs:

@@ -57,6 +57,7 @@ class Made:
 class Interpreter:
     def __init__(self, point: Point, options: Options, guards: Guards, stop: Unsupported | None) -> None:
         self.point, self.options, self.guards, self.stop = point, options, guards, stop
+        guards.locate = self.spans
         self.outside = Outside(self)
         self.sizes = Sizes(self)
         self.graph = Recorder(self)

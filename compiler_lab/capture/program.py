@@ -20,12 +20,13 @@ from compiler_lab.capture import ambient, breaks, decode, eager, hook, polyfills
 from compiler_lab.capture.breaks import GraphBreakError, Unsupported
 from compiler_lab.capture.frames import Site, binder, parameter_count
 from compiler_lab.capture.guards import IS, Failure
-from compiler_lab.capture.history import Break, History, Recompile
+from compiler_lab.capture.history import Break, History
 from compiler_lab.capture.hook import AS_IS, AS_IS_UNHOOKED
 from compiler_lab.capture.interpreter import Fault
 from compiler_lab.capture.limits import RECOMPILE_LIMIT, RESUME_LIMIT
 from compiler_lab.capture.outside import VARIES
 from compiler_lab.capture.points import Entry, Place, Point
+from compiler_lab.capture.recompiles import Misfit
 from compiler_lab.capture.segment import Passed, compile_segment
 from compiler_lab.capture.semantics import pytorch, registry, tensors, wrappers
 from compiler_lab.capture.transaction import RolledBack
@@ -161,10 +162,15 @@ class Program:
                 if (found := ambient.obstacle()) is not None:
                     reason = f"This runs under {found}, which must see each operator."
                     self._abandon(point, Unsupported(reason, "Call the compiled function outside it."))
-                elif self._may_compile(point, state):
+                    return False
+                span = breaks.users_span(point.spans())
+                misfit = Misfit(point.entries, state, span, self.options.dynamic) if point.entries else None
+                if misfit is None or self._may_recompile(point, state, misfit):
                     point.is_driven |= point.is_start and self._is_called_by_its_module()
                     # A new list, since other threads may be going through the old one.
                     point.entries = [compile_segment(self, point, state), *point.entries]
+                    if misfit:
+                        misfit.settle(point.entries[0])
                     return True
         except Passed as passed:
             raise passed.args[0] from None
@@ -185,17 +191,13 @@ class Program:
             return False
         return frame.f_locals.get(frame.f_code.co_varnames[0]) is self.module()
 
-    def _may_compile(self, point: Point, state: Sequence[Any]) -> bool:
+    def _may_recompile(self, point: Point, state: Sequence[Any], misfit: Misfit) -> bool:
         """Record why the segments so far do not fit, and count that against the limit."""
-        if not (entries := point.entries):
-            return True
+        entries, recompile = point.entries, misfit.recompile
         failures = [entry.guards.first_failure(entry.inputs, state) for entry in entries]
-        span = breaks.users_span(point.spans())
-        nearest = max(filter(None, failures), key=lambda failure: failure.passed, default="its guards changed")
         if stale := [entry for entry, failure in zip(entries, failures, strict=True) if _is_redefinition(failure)]:
             self._forget(point, stale)
         if len(point.entries) < (limit := RECOMPILE_LIMIT if point.is_start else RESUME_LIMIT):
-            recompile = Recompile(span.function, span.filename, span.line, str(nearest))
             if stale:  # Like the segments that they made, earlier redefinitions are past history.
                 earlier, point.redefinition = point.redefinition, recompile
                 self.history.recompiles[:] = [known for known in self.history.recompiles if known is not earlier]
@@ -203,9 +205,9 @@ class Program:
             return True
         point.closed = True
         self._warn(
-            f"{span.function} ({span.filename}:{span.line}) has reached the limit of {limit} compiles, "
-            f"most recently because {nearest}. Calls that fit none of them run eagerly. "
-            "Pass what keeps changing as a tensor, or keep it fixed."
+            f"{recompile.function} ({recompile.filename}:{recompile.line}) has reached the limit of {limit} compiles, "
+            f"most recently because {misfit}. Calls that fit none of them run eagerly. "
+            "Keep what changes to a few values, or move its use out of the compiled code."
         )
         return False
 

@@ -24,7 +24,6 @@ import torch
 from compiler_lab.capture import eager
 from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.generators import Generator
-from compiler_lab.capture.graph import identifier
 from compiler_lab.capture.outside import container_base, peek
 from compiler_lab.capture.points import Place
 from compiler_lab.capture.semantics import classes, containers
@@ -58,7 +57,7 @@ class Builder:
         self._open: set[int] = set()  # Lists and dictionaries whose items are being built.
 
     def fresh_name(self, wish: str) -> str:
-        base = identifier(wish)
+        base = self.vm.graph.identifier(wish)
         name = next(
             name
             for name in itertools.chain([base], (f"{base}_{n}" for n in itertools.count(1)))

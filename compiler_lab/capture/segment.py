@@ -121,7 +121,8 @@ def _finish(
     elif vm.stop is not None and vm.stop.kind in ("break", "fails", "eager"):
         segment.ends_in = program.record_break(vm.stop, _next_instruction(vm), _live_values(vm))
     rewriter.link(segment.ends_in)
-    segment.rewritten, segment.guards = function.__code__, vm.guards.texts()
+    segment.rewritten = function.__code__
+    vm.guards.record(segment)
     segment.seconds = time.perf_counter() - started
     history.segments.append(segment)
     program.note(*vm.notes)

@@ -8,18 +8,26 @@ Guards test sources, the graph's inputs are sources, and rewritten code refers t
 
 from __future__ import annotations
 
+import re
 import reprlib
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cache, lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
+import torch
+
 from compiler_lab.capture.values import is_constant
+
+# A string as `repr` spells it. One that has lost its closing quotation mark runs to the end of the line.
+QUOTED = re.compile(r"""(?<!\w)b?(['"])((?:\\.|(?!\1)[^\\\n])*)\1?""")
 
 # nn.Module keeps these in dictionaries of its own, but its users know them as attributes.
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 60
+_MOST_ITEMS_SPELLED = 12
+_KEY = re.compile(rf"{QUOTED.pattern}|(?<=\.)\w+")
 
 
 class Source:
@@ -68,7 +76,7 @@ class Source:
 
     def item(self, key: Any, getter: Any = None) -> Source:
         """`getter` is the built-in `__getitem__` to use on an instance of a subclass."""
-        named = self.prefix is not None and type(key) is str
+        named = self.prefix is not None and type(key) is str and f"_{key}".isidentifier()
         label = f"{self.prefix}{key}" if named else f"{self.label}[{spell(key)}]"
         prefix = self.prefix if named and key in _MODULE_TABLES else None
         if getter is None:
@@ -100,8 +108,58 @@ def spell(value: Any) -> str:
         return str(value.__name__)
     if type(value) is FunctionType or type(value) is CodeType:
         return (value.co_qualname if type(value) is CodeType else value.__qualname__).rpartition("<locals>.")[2]
-    if type(value) is int or type(value) is str:
+    if type(value) in (int, str, bytes):
         return _SHORT.repr(value)
     if not is_constant(value):
         return f"<{type(value).__name__}>"
-    return str(getattr(value, "__name__", None) or repr(value)).replace("torch.Size", "")[:120]
+    if type(value) in (tuple, torch.Size, frozenset):
+        items = [*map(spell, list(value)[:_MOST_ITEMS_SPELLED]), *["..."] * (len(value) > _MOST_ITEMS_SPELLED)]
+        text = ", ".join(items)
+        return f"{{{text}}}" if type(value) is frozenset else f"({text}{',' * (len(value) == 1)})"
+    return str(getattr(value, "__name__", None) or repr(value))
+
+
+def beneath(roots: Iterable[Any]) -> Iterator[Source]:
+    """The sources among `roots`, and all that those are fetched from, each once and the nearest first."""
+    found = list({root: None for root in roots if type(root) is Source})
+    known = set(found)
+    for source in found:
+        yield source
+        for operand in source.operands:
+            if type(operand) is Source and operand not in known:
+                known.add(operand)
+                found.append(operand)
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    if issubclass(type(value), tuple | list | frozenset):
+        for item in value:
+            yield from strings_in(item)
+    elif issubclass(type(value), str):
+        yield str.__str__(value)
+
+
+def quoting(message: str, arguments: Any) -> str:
+    """The first line of what a call raised, with its string arguments in quotation marks, where reports find them."""
+    for text in filter(None, strings_in(arguments)):
+        message = re.sub(rf"(?<![\w'\"]){re.escape(text)}(?!\w)", spell(text).replace("\\", "\\\\"), message)
+    return message.strip().partition("\n")[0]
+
+
+@lru_cache(maxsize=1024)
+def identifiers_of(code: CodeType) -> frozenset[str]:
+    return frozenset((*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars))
+
+
+def without_data(label: str, codes: Collection[CodeType]) -> str:
+    """`label` without the keys that `codes` do not spell out. Generated names are made from it, and get shared."""
+
+    def kept(found: re.Match[str]) -> str:
+        if found[1]:
+            return found[0] if any(found[2] in strings_in(code.co_consts) for code in codes) else ""
+        name = found[0]
+        is_ours = (name.isdigit() and len(name) <= 3) or name == "cell" or hasattr(torch.Tensor, name)
+        is_written = is_ours or any(name in identifiers_of(c) or name in strings_in(c.co_consts) for c in codes)
+        return name if is_written else ""
+
+    return _KEY.sub(kept, label)

@@ -64,12 +64,12 @@ class Transaction:
                 self._undo(saved)
                 if self.written and not (compiled.atomic or self.can_fail):
                     raise
-                message = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+                kind, message = type(error).__name__, str(error).strip().partition("\n")[0]
             except BaseException:
                 ambient.apply(self.state)
                 raise
-            self._blame_back_end(inputs, message)
-            raise RolledBack(f"raised {message.partition(':')[0]}")
+            self._blame_back_end(inputs, f"{kind}: {message}")
+            raise RolledBack(f"raised {kind}")
 
         return history.trail.around_graph(run) if history.trail else run
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import keyword
+import operator
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -22,6 +23,14 @@ class Names:
             name = f"{base}_{self._counts[base]}"
         self._taken.add(name)
         return name
+
+
+def operation_name(target: object) -> str:
+    """What a program calls a function or a method: `x += y`, `x.add_(y)` and `aten.add.Tensor` are all "add"."""
+    name = (target if isinstance(target, str) else getattr(target, "__name__", "")).partition(".")[0].strip("_")
+    if name.startswith(("i", "r")) and hasattr(operator, f"__{name[1:]}__"):
+        name = name[1:]
+    return {"truediv": "div", "getitem": "index", "setitem": "index_put"}.get(name, name)
 
 
 def identifier(text: str) -> str:

@@ -125,6 +125,8 @@ REQUESTS: dict[str, Callable[..., Any]] = {
     "measure": lambda output: output.time_more(),
     "stop": lambda output: output.stop_timing(),
     "why": lambda output, a, b: _report(output).why_not_fused(a, b),
+    "comparison": lambda output: _report(output)._live_comparison(),
+    "strings": lambda output: _report(output)._concealer.hidden,
     "verify": _verify,
     "agreement": _agreement,
     "first fault": _first_fault,

@@ -15,13 +15,14 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from types import CodeType
 
+from compiler_lab.capture.sources import spell
 from compiler_lab.ir.origin import Origin, Span
-from compiler_lab.report.colours import runs
+from compiler_lab.report.colours import colour_instruction
 from compiler_lab.report.document import Line
 from compiler_lab.report.sources import Sources
 
 _NAME_WIDTH = 18
-_LONGEST_CONSTANT = 60
+_MOST_ITEMS = 8
 _SHORTEST_MATCH = 4  # Any two calls share an instruction or three, which would only shuffle the two sides together.
 
 
@@ -58,7 +59,7 @@ def _disassemble(code: CodeType, sources: Sources) -> list[Line]:
         text = f"{name:<{_NAME_WIDTH - 1}} {argument}".rstrip()
         number = instruction.positions.lineno if instruction.positions else None
         origins = [Origin((Span(code.co_filename, number, code.co_name),))] if number else []
-        colours = runs("f" * len(name) + "x" * (len(text) - len(name)) + "c" * len(label))
+        colours = colour_instruction(text + label)
         lines.append(Line(text + label, origins=sources.origin_indices(origins), colours=colours))
     return lines
 
@@ -66,18 +67,19 @@ def _disassemble(code: CodeType, sources: Sources) -> list[Line]:
 def _argument(instruction: dis.Instruction) -> str:
     if instruction.opcode in dis.hasconst and instruction.opname != "KW_NAMES":
         return _constant(instruction.argval)
+    if instruction.opname.endswith("_ATTR") and not instruction.argval.isidentifier():  # As `getattr` allows.
+        return spell(instruction.argval)
     return instruction.argrepr or ("" if instruction.arg is None else str(instruction.arg))
 
 
 def _constant(value: object) -> str:
     """Rewritten code holds live objects as constants. They are named, since a `repr` could show a tensor's values."""
     if isinstance(value, tuple):
-        text = f"({', '.join(map(_constant, value))}{',' * (len(value) == 1)})"
-    elif value is None or value is ... or isinstance(value, int | float | complex | str | bytes):
-        text = repr(value)
-    elif isinstance(value, CodeType):
-        text = f"<code {value.co_name}>"
-    else:
-        name = getattr(value, "__name__", None) if callable(value) else None
-        text = f"<{re.sub('[<>]', '', name) if isinstance(name, str) else type(value).__name__}>"
-    return text if len(text) <= _LONGEST_CONSTANT else text[: _LONGEST_CONSTANT - 1] + "…"
+        items = [*map(_constant, value[:_MOST_ITEMS]), *["..."] * (len(value) > _MOST_ITEMS)]
+        return f"({', '.join(items)}{',' * (len(value) == 1)})"
+    if value is None or value is ... or type(value) in (bool, int, float, complex, str, bytes):
+        return spell(value)
+    if isinstance(value, CodeType):
+        return f"<code {value.co_name}>"
+    name = getattr(value, "__name__", None) if callable(value) else None
+    return f"<{re.sub('[<>]', '', name) if isinstance(name, str) else type(value).__name__}>"

@@ -20,6 +20,7 @@ class Diff:
         before, after = Digest(a._document), Digest(b._document)
         self._comparison = compare(before, after)
         self._report = Report(replace(b._document, comparison=self._comparison, other=None, show=("compare",)))
+        self._report._compared = (before, after)
         self.breaks_removed: list[Break] = changed_breaks(before, after)
         self.breaks_added: list[Break] = changed_breaks(after, before)
         self.kernels_removed: list[Kernel] = _kernels(a, before, after)
@@ -34,7 +35,7 @@ class Diff:
         self._report.save(path)
 
     def __repr__(self) -> str:
-        return text.printable(text.comparison(self._comparison))
+        return text.printable(text.comparison(self._report._concealer.comparison(self._comparison)))
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         return self._report._repr_mimebundle_() | {"text/plain": repr(self)}

@@ -43,7 +43,7 @@ def censored(document: Document, censor: Censor) -> Document:
 
 def encode(value: Any, censor: Censor, key: str = "") -> Any:
     if isinstance(value, str):
-        return censor(key, value)
+        return censor(key, str(value))
     if isinstance(value, list | tuple):
         return [encode(item, censor, key) for item in value]
     if isinstance(value, dict):

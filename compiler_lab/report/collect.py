@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import platform
 import re
 from collections.abc import Mapping, Sequence
@@ -13,11 +14,13 @@ import torch
 from compiler_lab import __version__
 from compiler_lab.capture import history as captured
 from compiler_lab.capture.semantics.triton_kernels import launched_by
+from compiler_lab.capture.sources import QUOTED, identifiers_of, strings_in
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.compiled import CompiledGraph
 from compiler_lab.fuse.steps import Call
 from compiler_lab.garbage import without_collections
 from compiler_lab.ir.listing import Listing
+from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.sizes import hint
 from compiler_lab.options import Options
 from compiler_lab.prims.calls import USERS_KERNEL
@@ -26,7 +29,7 @@ from compiler_lab.report import document as doc
 from compiler_lab.report.fixes import suggest_fix
 from compiler_lab.report.fx_listing import fx_listing
 from compiler_lab.report.memory import memory_steps
-from compiler_lab.report.remedies import diagnose_recompile
+from compiler_lab.report.remedies import in_words
 from compiler_lab.report.replay import ForeignGraph
 from compiler_lab.report.sources import Program, Sources
 from compiler_lab.report.trail import order_of
@@ -48,6 +51,7 @@ def collect(
         collector.add(history)
     document.engine, document.settings, document.order = engine, _settings(settings), order_of(histories)
     document.files = collector.sources.files()
+    document.strings = _strings(histories, document)
     document.notes = list(dict.fromkeys(_with_labels(note, document) for note in document.notes))
     document.places, document.origins = list(collector.sources.places), list(collector.sources.origins)
     return document
@@ -72,10 +76,7 @@ class _Collector:
             listed.count += stop.count
             listed.seconds += history.trail.seconds.get(id(stop), 0.0) if history.trail else 0.0
         for recompile in history.recompiles:
-            where = (recompile.function, self.sources.keep(recompile.filename, recompile.line), recompile.line)
-            self.document.recompiles.append(
-                doc.Recompile(*where, recompile.reason, *diagnose_recompile(recompile.reason))
-            )
+            self.document.recompiles.append(in_words(recompile, self.sources.keep(recompile.filename, recompile.line)))
         self.document.segments += map(self._segment, history.segments)
 
     def _break(self, stop: captured.Break) -> int:
@@ -107,6 +108,7 @@ class _Collector:
             resumes=self._break(segment.resumes) if segment.resumes else None,
             ends_in=self._break(segment.ends_in) if segment.ends_in else None,
             graph=self._graph(segment.fx, segment.compiled, segment.user_kernels) if segment.fx else None,
+            guard_origins=[self.sources.origin_indices([Origin(s)] * bool(s)) for s in segment.guard_stacks],
         )
 
     def _graph(self, fx: torch.fx.GraphModule, compiled: CompiledGraph | None, users: list[Kernel]) -> doc.Graph:
@@ -161,7 +163,25 @@ class _Collector:
 def _with_labels(note: str, document: doc.Document) -> str:
     """A cell's filename means nothing to its author, who knows it as "line 7"."""
     names = "|".join(re.escape(file.name) for file in document.files)
-    return re.sub(rf"({names}):(\d+)", lambda found: document.label(found[1], int(found[2])), note) if names else note
+    text = re.sub(rf"({names}):(\d+)", lambda found: document.label(found[1], int(found[2])), note) if names else note
+    return type(note)(text)
+
+
+def _strings(histories: Sequence[captured.History], document: doc.Document) -> doc.Strings:
+    strings = doc.Strings(files=["".join(linecache.getlines(file.name)) for file in document.files])
+    for segment in (segment for history in histories for segment in history.segments):
+        strings.names.update(text for text, is_name in segment.strings.items() if is_name)
+        strings.values.update(segment.strings, strings_in(segment.rewritten.co_consts))
+        if not segment.strings:  # Another engine's guards are known only as text.
+            strings.values.update(found[2] for guard in segment.guards for found in QUOTED.finditer(guard))
+            paths = (path for guard in segment.guards for path in re.findall(r"\]((?:\.\w+)+)", guard))
+            strings.names.update(name for path in paths for name in path.split(".")[1:])
+        strings.code.update(name for code in (segment.original, *segment.inlined) for name in identifiers_of(code))
+        for node in segment.fx.graph.nodes if segment.fx else ():
+            strings.values.update(strings_in((node.args, tuple(node.kwargs.values()))))
+            if node.op in ("placeholder", "get_attr"):
+                strings.inputs.add(node.name)
+    return strings
 
 
 def settings_of(options: Options) -> dict[str, object]:

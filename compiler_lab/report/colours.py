@@ -61,6 +61,13 @@ def colour_python(lines: list[str]) -> list[str]:
     return colours
 
 
+def colour_instruction(text: str) -> str:
+    """Its name, and the offset that follows it if it is the target of a jump."""
+    name, offset = len(text.partition(" ")[0]), re.search(r"(  \(at \d+\))?$", text)
+    rest = len(offset[0]) if offset else 0
+    return runs("f" * name + "x" * (len(text) - name - rest) + "c" * rest)
+
+
 def runs(letters: Iterable[str]) -> str:
     return re.sub(r"x\d+$", "", "".join(f"{letter}{len(list(run))}" for letter, run in groupby(letters)))
 

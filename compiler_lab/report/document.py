@@ -284,6 +284,7 @@ class Strings:
     names: set[str] = field(default_factory=set)  # Those that were looked up as attributes, globals or submodules.
     code: set[str] = field(default_factory=set)  # The identifiers in the captured code.
     files: list[str] = field(default_factory=list)  # The whole text of the files that it is in.
+    inputs: set[str] = field(default_factory=set)  # The names of the graphs' inputs.
 
 
 @dataclass

@@ -6,7 +6,7 @@ import json
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 from compiler_lab.report import codec, colours, packing, pages, text
 from compiler_lab.report.comparison import compare
 from compiler_lab.report.digest import Digest
-from compiler_lab.report.document import VERSION, Break, Document, Measurement, Recompile
+from compiler_lab.report.document import VERSION, Break, Comparison, Document, Measurement, Recompile
 from compiler_lab.report.privacy import censor_for
+from compiler_lab.report.strings import Concealer
 from compiler_lab.report.verdict import judge
 
 if TYPE_CHECKING:
@@ -144,8 +145,7 @@ class Report:
         return why_not_fused(self._document, self._segments, a, b)
 
     def to_json(self) -> str:
-        colours.paint(self._document)
-        return codec.dumps(self._document, censor_for(self._document))
+        return self._json(replace(self._document, comparison=self._shared_comparison))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `.json`, or one `.html` page that needs no network."""
@@ -159,11 +159,12 @@ class Report:
         path.write_text(content, encoding="utf-8", errors="backslashreplace")
 
     def __repr__(self) -> str:
-        return text.summary(self._document)
+        return text.summary(self._outline())
 
     def _compare_with(self, document: Document) -> None:
         """With the other engine, or else with an earlier run. It is kept up to date as times come in."""
         ours, theirs = Digest(self._document), Digest(document)
+        vars(self).pop("_concealer", None)
         self._compared = (ours, theirs) if document is self._document.other else (theirs, ours)
         self._compare()
 
@@ -172,25 +173,51 @@ class Report:
             self._document.comparison = compare(*self._compared)
             self._document.verdict = judge(self._document)
 
+    # What leaves the process.
+
+    @cached_property
+    def _concealer(self) -> Concealer:
+        shown = [document for document in (self._document, self._document.other) if document]
+        return Concealer(shown, (digest.document for digest in self._compared or ()))
+
+    @property
+    def _shared_comparison(self) -> Comparison | None:
+        """That with the run before holds lines that have since been deleted, so it is shared only when asked for."""
+        comparison = self._document.comparison
+        return comparison if comparison and (comparison.kind != "runs" or "compare" in self._document.show) else None
+
+    def _live_comparison(self) -> Any:
+        return self._document.comparison and codec.encode(self._document.comparison, censor_for(self._document))
+
+    def _json(self, document: Document) -> str:
+        document = self._concealer.document(document)
+        colours.paint(document)
+        return codec.dumps(document, censor_for(document))
+
+    def _outline(self) -> Document:
+        return self._concealer.document(replace(self._document.outline(), comparison=self._shared_comparison))
+
     @cached_property
     def _packed(self) -> str:
         """Packing a large model takes a second, so it is done once. What changes afterwards is in `_progress`."""
-        return packing.pack(self.to_json())
+        shared = self._shared_comparison
+        has_previous = self._document.comparison is not shared
+        return packing.pack(self._json(replace(self._document, comparison=shared, has_previous=has_previous)))
 
     def _progress(self, state: str = "finished") -> str:
-        document, other = self._document, self._document.other
+        document, other, concealer = self._document, self._document.other, self._concealer
         parts = {
             "timing": document.timing,
-            "verdict": document.verdict,
-            "comparison": document.comparison,
-            "other": other and {"timing": other.timing, "verdict": other.verdict},
+            "verdict": concealer.verdict(document.verdict),
+            "comparison": self._shared_comparison and concealer.comparison(self._shared_comparison),
+            "other": other and {"timing": other.timing, "verdict": concealer.verdict(other.verdict)},
             "state": state,
         }
         return json.dumps(codec.encode(parts, censor_for(document)), separators=(",", ":"))
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         """Each front end shows the richest of these that it knows."""
-        outline = codec.censored(self._document.outline(), censor_for(self._document))
+        outline = codec.censored(self._outline(), censor_for(self._document))
         return {
             MIME_TYPE: {"version": VERSION, "packed": self._packed, "progress": self._progress()},
             "text/html": pages.summary(outline),

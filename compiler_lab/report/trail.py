@@ -7,6 +7,7 @@ from itertools import count
 from time import perf_counter
 from typing import Any
 
+from compiler_lab import progress
 from compiler_lab.capture.history import History, Segment
 
 _MOST_STEPS = 2000
@@ -31,7 +32,7 @@ class Trail:
             self._charge(*self._stopped)
         if len(self.steps) < _MOST_STEPS:
             self.steps.append((next(_ticks), segment))
-        self._stopped, self._since, existing = None, perf_counter(), len(self._history.segments)
+        self._stopped, self._since, existing = None, _clock(), len(self._history.segments)
         result = run(*arguments)
         if segment.ends_in is not None:
             self._charge(segment, existing)
@@ -41,17 +42,22 @@ class Trail:
     def around_graph(self, run: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*inputs: Any) -> Any:
             results = run(*inputs)
-            self._since = perf_counter()
+            self._since = _clock()
             return results
 
         return timed
 
     def _charge(self, segment: Segment, existing: int) -> None:
         """A stretch in which something was compiled says nothing of what the break costs from now on."""
-        now, key = perf_counter(), id(segment.ends_in)
+        now, key = _clock(), id(segment.ends_in)
         if len(self._history.segments) == existing:
             self.seconds[key] = self.seconds.get(key, 0.0) + now - self._since
         self._since = now
+
+
+def _clock() -> float:
+    """It stands still while anything is compiled or built, which happens only once."""
+    return perf_counter() - progress.seconds_compiling()
 
 
 def order_of(histories: Iterable[History]) -> list[int]:

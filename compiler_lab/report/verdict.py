@@ -11,10 +11,13 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
+from compiler_lab.capture.history import Aside, SecondRun
 from compiler_lab.report.document import Advice, Document, Verdict
 
 NOISE = 0.05  # A smaller change in speed is not claimed, nor is one within the measurements' spread.
-ON_COPIES = "torch.compile ran the code a second time, on deep copies, with output muted and generators restored."
+ON_COPIES = SecondRun(
+    "torch.compile ran the code a second time, on deep copies, with output muted and generators restored."
+)
 _TOO_NOISY = 0.25  # A spread this large could hide a real gain.
 _OUTCOMES = {"running": "Still running", "interrupted": "Interrupted", "raised": "Stopped by an exception"}
 
@@ -112,8 +115,7 @@ def _advice(document: Document) -> Iterator[Advice]:
     if document.recompiles:
         cause, count = Counter(recompile.cause for recompile in document.recompiles).most_common(1)[0]
         yield Advice(f"{cause}, which cost {plural(count, 'recompile')}.", "recompiles")
-    # Every large library asks whether it is being compiled. That is listed, but there is nothing to do about it.
-    for note in [note for note in document.notes if "is_compiling" not in note and note != ON_COPIES][:1]:
+    for note in [note for note in document.notes if not isinstance(note, Aside)][:1]:
         yield Advice(_first_line(note), "details")
     if fallbacks := sorted({name for graph in document.graphs for name in graph.fallbacks}):
         yield Advice(f"These ran eagerly for want of a lowering: {', '.join(fallbacks)}.", "details")

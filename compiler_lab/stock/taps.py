@@ -31,6 +31,7 @@ from compiler_lab.stock import dynamo, inductor
 from compiler_lab.stock.frames import Frame
 from compiler_lab.stock.graphs import Lineage, callers_of, resumed_at
 from compiler_lab.stock.isolation import root_of
+from compiler_lab.stock.recompiles import current_dynamic, read_change
 from compiler_lab.stock.replay import Generated, Inputs, StockGraph
 from compiler_lab.stock.session import Session
 
@@ -194,8 +195,9 @@ def _recompile(session: Session, original: Any, *args: Any, **kwargs: Any) -> An
     reasons = original(*args, **kwargs)
     if (frame := _frame(session)) and frame.recompile is None:
         with _writing(frame, "a recompile"):
-            code, reason = frame.segment.original, dynamo.read_recompile(reasons)
-            frame.recompile = Recompile(frame.root.co_name, code.co_filename, code.co_firstlineno, reason)
+            code, change = frame.segment.original, read_change(dynamo.read_recompile(reasons))
+            where = (frame.root.co_name, code.co_filename, code.co_firstlineno)
+            frame.recompile = Recompile(*where, change.reason, [change], current_dynamic())
             frame.history.recompiles.append(frame.recompile)
     return reasons
 

@@ -123,7 +123,7 @@ def test_a_reason_that_quotes_the_environment_is_censored_wherever_it_is_repeate
     assert "hunter2" in before._document.verdict.advice[0].text
     lab.diff(before, explained(WHERE)).save(tmp_path / "changes.json")
     for saved in (before.to_json(), (tmp_path / "changes.json").read_text()):
-        assert "It was <hidden>" in saved and "hunter2" not in saved
+        assert "It was <string 1>" in saved and "hunter2" not in saved
 
 
 def test_no_speed_is_claimed_where_threads_are_kept_waiting(explained, monkeypatch):

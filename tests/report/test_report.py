@@ -5,6 +5,8 @@ import json
 import re
 import subprocess
 import sys
+from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +14,9 @@ from torch import nn
 
 import compiler_lab as lab
 from compiler_lab import engines
+from compiler_lab.capture import hook
 from compiler_lab.report.collect import collect
+from compiler_lab.runtime import extensions
 from tests.operators import fuzz
 
 
@@ -238,3 +242,18 @@ def test_the_roofline_has_both_roofs():
     report.measure(60)
     timing = report._document.timing
     assert timing.peak_bandwidth > 0 and timing.peak_arithmetic > 0 and timing.arithmetic_type == "float32"
+
+
+def test_a_build_that_happens_once_is_no_part_of_a_breaks_cost(monkeypatch):
+    now, load = [0.0], extensions.load
+    monkeypatch.setattr("compiler_lab.report.trail.perf_counter", lambda: now[0])
+    monkeypatch.setattr("compiler_lab.progress.time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(hook, "load", cache(hook.load.__wrapped__))
+
+    def build(name, source):
+        now[0] += 100.0 * (name == "frame_hook")
+        return load(name, source)
+
+    monkeypatch.setattr(extensions, "load", build)
+    report = lab.explain(lambda x: sorted(x.sin().unbind(), key=float)[0].cos(), backend="eager")(torch.ones(2))
+    assert now == [100.0] and report.breaks and sum(stop.seconds for stop in report.breaks) < 1

@@ -15,6 +15,7 @@ from compiler_lab.capture.ambient import Setting
 from compiler_lab.capture.breaks import Unsupported, users_span
 from compiler_lab.capture.frames import Frame
 from compiler_lab.capture.guards import EMPTY
+from compiler_lab.capture.history import Aside
 from compiler_lab.capture.outside import Effect
 from compiler_lab.capture.semantics import attributes, data, iteration
 from compiler_lab.capture.semantics.registry import always, handles
@@ -182,7 +183,7 @@ handles(torch._C._InferenceMode)(lambda vm, mode: vm.dispatch(InferenceMode, mod
 def _is_compiling(vm: Interpreter) -> bool:
     span = users_span(vm.spans() or vm.point.spans())
     vm.notes.append(
-        f"{span.filename}:{span.line}: torch.compiler.is_compiling() was true here, and eager code sees false."
+        Aside(f"{span.filename}:{span.line}: torch.compiler.is_compiling() was true here, and eager code sees false.")
     )
     return True
 

@@ -19,6 +19,7 @@ from compiler_lab.capture.inputs import why_opaque
 from compiler_lab.capture.semantics import floats, numbers
 from compiler_lab.capture.semantics.registry import calls
 from compiler_lab.capture.sizes import settled
+from compiler_lab.capture.sources import quoting
 from compiler_lab.capture.values import NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Later, is_literal, words
 from compiler_lab.ir.graph import map_arguments
 from compiler_lab.proxy import DataDependent, NoMetadata, Proxy, composites
@@ -235,7 +236,7 @@ def _run(vm: Interpreter, function: Any, name: str, args: Args, kwargs: Kwargs) 
     except Exception as error:
         if "data is not allocated" in str(error):  # PyTorch's C++ went straight for a proxy's memory.
             raise _needs_values(name) from None
-        reason = f"{name} fails on these shapes and types: {str(error).strip().partition(chr(10))[0][:200]}"
+        reason = f"{name} fails on these shapes and types: {quoting(str(error), (args, [*kwargs.values()]))}"
         raise Unsupported(reason, "If it works when run eagerly, it stays outside the graph.", "fails") from None
 
 

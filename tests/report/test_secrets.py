@@ -1,0 +1,151 @@
+"""A string that the source shown does not spell out enters no saved report and no notebook's output."""
+
+import json
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+import compiler_lab as lab
+from compiler_lab.report import packing
+from compiler_lab.report.report import MIME_TYPE
+from tests.notebook.conftest import notebook  # noqa: F401
+
+SECRETS = {
+    "word": "zqxjkvwy",
+    "key": "sk-Zqxj_kvwy.77",
+    "prompt": 'Tell zqxj\'s "friend" kvwy\nabout ' + "the zqxj plan " * 30 + "kvwy",
+}
+
+
+def shared(report):
+    """All that leaves the process, unpacked."""
+    bundle = report._repr_mimebundle_()
+    return f"{report.to_json()} {report!r} {unpacked(bundle)}"
+
+
+def unpacked(bundle):
+    output = dict(bundle.get(MIME_TYPE, {}))
+    packed = packing.unpack(output.pop("packed").encode()).decode() if output else ""
+    return f"{packed} {output} {[value for kind, value in bundle.items() if kind != MIME_TYPE]}"
+
+
+def assert_hidden(text):
+    for piece in ("zqxj", "kvwy"):
+        at = text.lower().find(piece)
+        assert at < 0, text[max(at - 150, 0) : at + 80]
+
+
+@torch.library.custom_op("secrets::tagged", mutates_args=())
+def tagged(x: torch.Tensor, tag: str) -> torch.Tensor:
+    return x + len(tag)
+
+
+@tagged.register_fake
+def _(x, tag):
+    return torch.empty_like(x)
+
+
+USES = {  # The body of `f(x, s, d, o, m)`: a string, and a dictionary, an object and a module that have it as a key.
+    "folded": "return x + 1, 'Bearer ' + s",
+    "environment": "return x + 1, 'Bearer ' + os.environ['TOKEN']",
+    "truth": "return x + 1 if s else x",
+    "passed through": "return x + 1, s",
+    "transformed": "return x + 1, s.upper(), s[3:], s.encode(), f'<{s}>', s.split('x')",
+    "in a tuple": "return x + 1, (s, s) * 9",
+    "key": "return x * d[s]",
+    "keys": "return sum(x * v for k, v in d.items()), {k: x + 1 for k in d}",
+    "absent key": "return x + (s + '!' in d)",
+    "attribute": "return x * getattr(o, s)",
+    "new attribute": "setattr(o, s + '2', x + 1)",
+    "keywords": "return (lambda **given: x * sum(given.values()))(**d)",
+    "submodule": "return m[s.replace('.', '')](x)",
+    "submodules": "return sum(layer(x) for layer in m.values())",
+    "operator's argument": "return torch.ops.secrets.tagged(x, s).sin()",
+    "assertion": "torch._assert(x.sum() > -99, s); return x + 1",
+    "assert": "y = x + 1; assert y.sum() > -99, s; return y * 2",
+    "across a break": "y = x + 1; t = s + '!'; y.tolist(); return y * len(t), t",
+    "caught": "try:\n        return F.pad(x + 1, (1, 1), mode=s.upper())\n    except Exception:\n        return x",
+    "label": "with torch.profiler.record_function(s):\n        return x + 1",
+}
+
+
+def explained(define, monkeypatch, use, secret, **options):
+    monkeypatch.setenv("TOKEN", secret)
+    f = define(f"def f(x, s, d, o, m):\n    {USES[use]}\n")["f"]
+    keyed = {secret: torch.ones(4)}, SimpleNamespace(**{secret: torch.ones(4)})
+    module = nn.ModuleDict({secret.replace(".", ""): nn.Linear(4, 4)})
+    report = lab.explain(f, **options)(torch.ones(4, 4), secret, *keyed, module)
+    assert report.errors == [] and (report.graphs or (use, options.get("engine")) == ("caught", "torch"))
+    return report
+
+
+@pytest.mark.parametrize("use", USES)
+def test_ours(define, monkeypatch, use):
+    for secret in SECRETS.values():
+        report = explained(define, monkeypatch, use, secret, dynamic=True, backend="prims")
+        assert_hidden(shared(report))
+
+
+@pytest.mark.parametrize("use", ["key", "submodules", "operator's argument", "assertion", "assert"])
+def test_kernels_and_the_calling_code(define, monkeypatch, use):
+    report = explained(define, monkeypatch, use, SECRETS["word"], target="sm_90")
+    assert report.kernels
+    assert_hidden(shared(report))
+    assert ", ".join(map(str, b"zqxj")) not in report.to_json()  # As PTX spells a string.
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("use", USES)
+def test_torch_compile(define, monkeypatch, use):
+    for name in ("word", "prompt"):
+        assert_hidden(shared(explained(define, monkeypatch, use, SECRETS[name], engine="torch", backend="aot_eager")))
+
+
+@pytest.mark.parametrize("engine", ["lab", "torch"])
+def test_recompiles_and_their_warning(define, engine):
+    f = define("def f(x, s, d):\n    return x * d[s] + len(s.split('-'))")["f"]
+    with warnings.catch_warnings(record=True, action="always") as warned, lab.watch() as watched:
+        fast = (lab if engine == "lab" else torch).compile(f, backend="eager")
+        for n in range(20 if engine == "lab" else 4):
+            key = f"zqxj{n // 2}"
+            fast(torch.ones(1), key, {key: torch.ones(n + 2)})
+    report = lab.report_of(fast) if engine == "lab" else watched
+    assert any("zqxj" in recompile.reason for recompile in report.recompiles)
+    assert bool(warned) or engine == "torch"
+    assert_hidden(shared(report) + str([str(warning.message) for warning in warned]))
+
+
+def test_what_the_source_spells_out_is_shown(define):
+    f = define("def f(d, mode, act):\n    return act(d['pixels']) * (mode == 'bright light')")["f"]
+    report = lab.explain(f, backend="eager")({"pixels": torch.ones(2)}, "bright light", nn.GELU("tanh"))
+    saved = report.to_json()
+    assert "mode == 'bright light'" in saved and "d_pixels" in saved and "approximate='tanh'" in saved
+    assert "<string" not in saved
+
+
+@pytest.mark.parametrize("engine", ["lab", "both"])
+def test_a_cell_shows_none_and_a_live_explorer_can_fetch_them(notebook, engine):  # noqa: F811
+    notebook.run("key = 'sk-zqxj'\nx = torch.ones(4)\nf = lambda x: (x.sin(), 'Bearer ' + key)")
+    report = notebook.compile("y, header = f(x)", f"--no-timing --target none --engine {engine} --backend eager")
+    assert report.graphs
+    assert_hidden(shared(report) + " ".join(map(unpacked, notebook.last.bundles)))
+    number = notebook.ask("strings").index("sk-zqxj") + 1
+    assert f"key == <string {number}>" in report.to_json()
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_the_previous_run_is_saved_only_when_asked_for(notebook, asked):  # noqa: F811
+    def run(body):
+        source = f"%%compile -o report --no-timing --target none {'--show compare' * asked}\n{body}"
+        assert notebook.shell.run_cell(source, cell_id="one").success
+        return notebook.names["report"]
+
+    notebook.run("x = torch.ones(4)")
+    run("y = x.sin() * len('zqxj')\nz = y.cos()")
+    report = run("z = x.cos()")
+    assert report.kernels and ("zqxj" in shared(report)) == asked == ("comparison" in json.loads(report.to_json()))
+    assert "zqxj" in json.dumps(notebook.ask("comparison"))
+    assert ('"has_previous":true' in unpacked(report._repr_mimebundle_())) != asked
