@@ -13,13 +13,15 @@ from typing import Any, Literal
 
 import torch
 
-from compiler_lab.capture.history import Break
+from compiler_lab.capture.history import Break, Cause
 from compiler_lab.ir.origin import Span
 
 Kind = Literal[
     "break",  # CPython runs one instruction.
     "quiet",  # The same, but no break to the user: a loop that a break interrupted goes on, or autograd runs.
     "noted",  # As "quiet", with a note in the report.
+    "once",  # As "quiet", for work that a later call will find done. The guards say when.
+    "pause",  # CPython runs nothing, but lets go of what the program has dropped.
     "fails",  # As "break", and the instruction is expected to raise.
     "eager",  # CPython runs the rest of the call.
     "raises",  # The same, because the program raises an exception that nothing catches.
@@ -39,9 +41,13 @@ class Unsupported(BaseException):
     Starting again is what undoes the half-finished work: capture changes nothing outside itself.
     """
 
-    def __init__(self, reason: str, hint: str = MOVE_IT, kind: Kind = "break", step: int | None = None) -> None:
+    def __init__(
+        self, reason: str, hint: str = MOVE_IT, kind: Kind = "break", step: int | None = None, cause: Cause = "other"
+    ) -> None:
         super().__init__(reason)
         self.reason, self.hint, self.kind, self.step = reason, hint or _IT_RAISES, kind, step
+        self.cause = cause
+        self.sees_frames = False  # Whether what CPython runs looks at the variables of the frames that call it.
         self.stack: tuple[Span, ...] = ()
 
 

@@ -60,6 +60,13 @@ def advanced(iterator: Iterator[Any], count: int) -> Iterator[Any]:
     return iterator
 
 
+def release_frame(error: BaseException, rewritten: CodeType) -> None:
+    """This code has caught `error` and returned. Its frame must not keep alive what the program's would drop."""
+    if (top := error.__traceback__) and top.tb_frame.f_code is rewritten:
+        error.__traceback__ = top.tb_next
+        top.tb_frame.clear()
+
+
 def _without_our_frames(error: BaseException) -> BaseException:
     while (top := error.__traceback__) and (is_stand_in(top.tb_frame.f_code) or top.tb_frame.f_globals is globals()):
         error.__traceback__ = top.tb_next

@@ -62,11 +62,12 @@ class Finder:
         if op is not ITEM and guess < _LEAST and not args[0].numel() >= _LEAST:
             raise DataDependent(str(op))
         reason = "Python needs a size here that depends on tensor values, which are unknown during capture."
-        why = self._item or vm.break_here(reason, USE_A_MASK)
+        why = self._item or vm.break_here(reason, USE_A_MASK, "value")
         name = f"{'item' if op is ITEM else 'size'}_on_line_{users_span(why.stack).line}"
         name += f"_{len(vm.sizes.breaks)}" * (name in vm.sizes.env.names.values())
         symbol = (
             vm.sizes.env.find(name, guess, None) if op is ITEM else vm.sizes.env.find(name, max(guess, _LEAST), _LEAST)
         )
         vm.sizes.breaks[symbol] = why
+        vm.sizes.numbers.update([symbol] * (op is ITEM))
         return symbol

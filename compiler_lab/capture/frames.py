@@ -26,6 +26,7 @@ class Frame:
     index: int = 0  # Of the next instruction.
     born: int | None = None  # The step that called it. None if it was there when the segment began.
     call: tuple[Any, tuple[Any, ...], dict[str, Any]] | None = None  # What that step called.
+    operands: Any = None  # Of the call that its instruction is making.
     turns: int = 0  # Backward jumps so far,
     first_turn: int = 0  # and the step that made the first.
     hidden: bool = field(init=False)
@@ -55,15 +56,24 @@ class Site(NamedTuple):
     span: Span
     globals: dict[str, Any]
 
-    def caller(self) -> Callable[..., Any]:
-        """`caller(function, *args)` calls `function` from a frame that warnings and logging take for this line."""
-        span = self.span
-        code = _CALLER.replace(co_filename=span.filename, co_firstlineno=span.line, co_name=span.function)
-        return FunctionType(code.replace(co_consts=(*code.co_consts, STAND_IN)), self.globals)
+    def caller(self, variables: tuple[str, ...] = ()) -> Callable[..., Any]:
+        """`caller(function, *args)` calls `function` from a frame that warnings and logging take for this line.
+
+        The values of `variables` come before `function`, for a library that looks them up in its caller's frame.
+        """
+        span, code = self.span, _calling_code(len(variables))
+        code = code.replace(co_filename=span.filename, co_firstlineno=span.line, co_name=span.function)
+        names = (*variables, ".function", ".args", ".kwargs")
+        return FunctionType(code.replace(co_varnames=names, co_consts=(*code.co_consts, STAND_IN)), self.globals)
 
 
 STAND_IN = "<compiler_lab>"  # The last constant of code that we made, and that the frame hook must leave alone.
-_CALLER = (lambda function, /, *args, **kwargs: function(*args, **kwargs)).__code__
+
+
+@lru_cache
+def _calling_code(count: int) -> CodeType:
+    names = "".join(f"v{position}," for position in range(count))
+    return eval(f"lambda {names} function, /, *args, **kwargs: function(*args, **kwargs)").__code__  # type: ignore[no-any-return]
 
 
 def is_stand_in(code: CodeType) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.values import Raised, words
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ class Generator:
     def __init__(self, vm: Interpreter, frame: Frame) -> None:
         self.vm, self.frame = vm, frame
         self.started = self.running = self.finished = False
+        self.is_dropped = False  # Capture has closed it, having found no way to reach it.
         self.handling: Any = None  # A generator has its own current exception.
         self.made_at = vm.spans()[:-1] or vm.spans()
         vm.generators.append(self)
@@ -35,6 +37,8 @@ class Generator:
             raise
 
     def resume(self, sent: Any, thrown: Any = None) -> Any:
+        if self.is_dropped:
+            raise self.left_to_python()
         if self.running:
             raise Raised(ValueError("generator already executing"))
         if self.finished:
@@ -58,7 +62,15 @@ class Generator:
         if not left.yields:
             raise Raised(StopIteration() if left.value is None else StopIteration(left.value))
         self.finished = False
+        if self.needs_closing:
+            vm.dropping.follow(self)
         return left.value
+
+    def left_to_python(self) -> Unsupported:
+        reason = "This generator is left unfinished, and its clean-up must run when Python drops it."
+        why = Unsupported(reason, "Run it to its end, or close it.", step=self.frame.born)
+        why.stack = self.made_at
+        return why
 
     @property
     def delegates(self) -> bool:

@@ -21,7 +21,7 @@ from torch import fx
 from torch._ops import OpOverload
 
 from compiler_lab import progress
-from compiler_lab.capture import limits
+from compiler_lab.capture import limits, overflow
 from compiler_lab.capture.breaks import Unsupported, is_library
 from compiler_lab.capture.finding import Finder
 from compiler_lab.capture.guards import IS
@@ -94,7 +94,7 @@ class Watcher(ProxyMode):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder.vm.sizes.env)
-        self.inputs, self.guards = recorder.tensors, recorder.vm.guards
+        self.inputs, self.guards, self.sizes = recorder.tensors, recorder.vm.guards, recorder.vm.sizes
         self.by_memory: dict[object, Input] = {}
         self.dispatched = 0
         self.made = 0  # Tensors, beneath the node that is being recorded.
@@ -135,6 +135,7 @@ class Watcher(ProxyMode):
         before = [(tensor.shape, tensor.stride()) for tensor in targets]
         result = super().dispatch(op, args, kwargs)
         if self.finder:
+            overflow.guard_numbers(self.sizes, op, args, kwargs, result)
             self.finder.sampler.log.append(Ran(op, args, kwargs, tensors_in(result), targets))
         if traits.random:
             self.random_on.update(tensor.device for tensor in tensors_in(result))

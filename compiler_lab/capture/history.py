@@ -23,6 +23,10 @@ class SecondRun(Aside):
     """A note on how the second engine was run, which bears on the comparison of the two."""
 
 
+# What CPython does at a break: branch on a tensor, read its values, show something, or nothing, as was asked.
+Cause = Literal["branch", "value", "print", "asked", "other"]
+
+
 @dataclass
 class Break:
     """A place where capture stopped and CPython ran an instruction. Repeats are counted, not listed."""
@@ -35,6 +39,7 @@ class Break:
     instruction: str = ""
     live: dict[str, str] = field(default_factory=dict)  # Variable name -> a description such as "f32[8, 4]".
     count: int = 0
+    cause: Cause = "other"
     kind: str = ""  # Another engine's own name for its cause.
 
 

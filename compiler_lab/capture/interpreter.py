@@ -9,19 +9,23 @@ break at the instruction that made the call.
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compiler_lab.capture import calls, limits
+from compiler_lab.capture import calls, limits, tracebacks
 from compiler_lab.capture.ambient import Ambient
 from compiler_lab.capture.breaks import Unsupported, is_plumbing
+from compiler_lab.capture.dropping import KEEP_EVERYTHING, Dropping
 from compiler_lab.capture.frames import Frame, Site
 from compiler_lab.capture.generators import Generator
 from compiler_lab.capture.graph import Recorder
 from compiler_lab.capture.guards import Guards
+from compiler_lab.capture.history import Cause
 from compiler_lab.capture.inputs import Inputs
 from compiler_lab.capture.operations import OPERATIONS
 from compiler_lab.capture.outside import Outside
@@ -63,6 +67,9 @@ class Interpreter:
         self.graph = Recorder(self)
         self.inputs = Inputs(self)
         self.ambient = Ambient(self)
+        self.dropping = Dropping(self)
+        self.steps = STEPS
+        self.is_aside = False
         self.frames: list[Frame] = []
         self.handling: Any = None  # The exception that an `except` block is dealing with.
         self.thrown: Any = None  # The exception that the segment begins with.
@@ -93,7 +100,9 @@ class Interpreter:
             raise why from None
         except Unsupported as why:
             why.stack = why.stack or self.spans() or self.point.spans()
-            why.step = self._step_to_break_at() if why.step is None else why.step
+            if why.step is None:
+                why.step = self._step_to_break_at()
+                self._widened(why)
             raise
 
     def run_frame(self, frame: Frame, thrown: Any = None) -> Leave:
@@ -116,8 +125,9 @@ class Interpreter:
 
     def _loop(self, base: int, thrown: Any) -> Leave | None:
         frames, stop = self.frames, self.stop.step if self.stop else -1
+        steps, dropping = self.steps, self.dropping
         if thrown is not None:
-            self._unwind(Raised(thrown), base)
+            self._unwind(Raised(thrown), base, is_noted=not base)
         while True:
             frame = frames[-1]
             instruction = frame.decoded.instructions[frame.index]
@@ -125,12 +135,15 @@ class Interpreter:
                 self.step += 1
                 if self.step == stop:
                     return None
+                if dropping.must_pause:
+                    raise Unsupported("Python drops an object that has clean-up.", "", "pause", self.step)
             frame.index += 1
             self.executed += 1
             try:
-                left = STEPS[instruction.op](self, frame, instruction)
+                left = steps[instruction.op](self, frame, instruction)
             except Raised as raised:
-                self._unwind(raised, base)
+                raises_again = instruction.op == "reraise" or (instruction.op == "raise" and not instruction.arg)
+                self._unwind(raised, base, is_noted=raises_again)
                 continue
             if left is not None:
                 frames.pop()
@@ -138,6 +151,8 @@ class Interpreter:
                     return left  # type: ignore[no-any-return]
                 waiting = frames[-1].current
                 OPERATIONS[waiting.op].finish(frames[-1], waiting, left.value)
+            if dropping.followed and instruction.op not in KEEP_EVERYTHING:
+                dropping.check()
 
     def enter(self, frame: Frame) -> None:
         if len(self.frames) >= limits.MOST_FRAMES:
@@ -147,23 +162,30 @@ class Interpreter:
             raise self._too_long(limit)
         self.frames.append(frame)
 
-    def _unwind(self, raised: Raised, base: int) -> None:
-        """Go to the nearest handler. If this loop's frames have none, raise `raised` again."""
+    def _unwind(self, raised: Raised, base: int, is_noted: bool) -> None:
+        """Go to the nearest handler. If this loop's frames have none, raise `raised` again.
+
+        `is_noted` says that the traceback already has the innermost frame.
+        """
         exception = raised.exception
         if id(exception) not in self._first_raised:
             self._first_raised[id(exception)] = exception, self.step, self.spans()
             if not self.outside.record(exception):
-                exception.__traceback__ = None
+                tracebacks.forget_ours(exception)
                 if (context := self.current_exception()) is not exception:
                     exception.__context__ = context
         while len(self.frames) > base:
             frame = self.frames[-1]
-            if handler := frame.current.handler:
-                del frame.stack[handler.depth :]
+            if not is_noted:
+                tracebacks.extend(self, exception, frame)
+            handler, frame.operands, is_noted = frame.current.handler, None, False
+            del frame.stack[handler.depth if handler else 0 :]
+            if handler:
                 frame.stack += [SAVED_OFFSET, exception] if handler.pushes_offset else [exception]
                 frame.index = frame.decoded.index_at[handler.offset]
+                self.dropping.check()
                 return
-            self.frames.pop()
+            self.dropping.keep_with(exception, self.frames.pop())
         raise raised
 
     def current_exception(self) -> Any:
@@ -174,20 +196,38 @@ class Interpreter:
         """The program is done with `exception`. If it raises it again later, that is a new event."""
         self._first_raised.pop(id(exception), None)
 
+    @contextmanager
+    def aside(self) -> Iterator[Interpreter]:
+        """Another interpreter, in which to try a call. It sees the world as it is before this one's effects."""
+        side = Interpreter(replace(self.point, seen={}, varied_sizes=set()), self.options, Guards(), None)
+        caller = self.frames[-1]
+        side.frames, side.is_aside = [Frame(caller.decoded, caller.globals, [], index=caller.index)], True
+        try:
+            yield side
+        finally:
+            side.ambient.restore()
+            side.release()
+
     def release(self) -> None:
         """Let go of the program's values now. The graph's proxies outlive us, and they lead back here."""
         self.graph.mode.inputs.clear()
         self.graph.mode.by_memory.clear()
         self.graph.mode.finder = None
-        for part in (self.outside, self.graph, self.inputs, self):
+        for part in (self.outside, self.graph, self.inputs, self.dropping, self):
             vars(part).clear()
 
     # Stopping.
 
-    def break_here(self, reason: str, hint: str) -> Unsupported:
+    def break_here(self, reason: str, hint: str, cause: Cause = "other") -> Unsupported:
         """A break at the current step, to be raised later if it turns out to be needed."""
-        why = Unsupported(reason, hint, step=self._step_to_break_at())
+        why = Unsupported(reason, hint, step=self._step_to_break_at(), cause=cause)
         why.stack = self.spans() or self.point.spans()
+        return self._widened(why)
+
+    def _widened(self, why: Unsupported) -> Unsupported:
+        """If CPython is to run a whole call in which the cause lies, that call may do anything."""
+        if why.step != self.step or self._saveable:
+            why.cause = "other"
         return why
 
     def _step_to_break_at(self) -> int:

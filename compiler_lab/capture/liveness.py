@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from functools import lru_cache
 from itertools import takewhile
 
+from compiler_lab.capture.breaks import is_library
 from compiler_lab.capture.decode import Decoded
 
 _READS = ("load", "take", "delete", "make_cell", "load_cell", "store_cell", "delete_cell")
@@ -15,6 +17,12 @@ _SEE_ALL_VARIABLES = frozenset(["locals", "vars", "dir", "eval", "exec", "breakp
 def is_live(decoded: Decoded, index: int, slot: int) -> bool:
     """Whether `slot` may be read from instruction `index` on, before it is written."""
     return bool(_live_sets(decoded)[index] >> slot & 1)
+
+
+def named_in(decoded: Decoded, text: str) -> int:
+    """The slots whose names are words of `text`. A library may look those up, as `DataFrame.query("a > @low")` does."""
+    found = set(re.findall(r"\w+", text))
+    return sum(1 << slot for slot, name in enumerate(decoded.names) if name in found)
 
 
 def loop_variables(decoded: Decoded, index: int) -> set[int]:
@@ -35,6 +43,10 @@ def _live_sets(decoded: Decoded) -> list[int]:
         return [-1] * len(instructions)
     always = sum(1 << slot for slot, name in enumerate(decoded.names) if name in code.co_freevars)
     always |= "__class__" in code.co_freevars  # `super()` reads the first argument.
+    strings = (
+        [] if is_library(code.co_filename) else [i for i in instructions if i.op == "const" and type(i.arg) is str]
+    )
+    named = {instruction: named_in(decoded, instruction.arg) for instruction in strings}
     live, changed = [always] * (len(instructions) + 1), True
     while changed:
         changed = False
@@ -47,6 +59,7 @@ def _live_sets(decoded: Decoded) -> list[int]:
                 bits &= ~(1 << instruction.arg)
             elif instruction.op in _READS:
                 bits |= 1 << instruction.arg
+            bits |= named.get(instruction, 0)
             if instruction.handler:
                 bits |= live[decoded.index_at[instruction.handler.offset]]
             if bits | always != live[index]:

@@ -34,7 +34,7 @@ class Operation(NamedTuple):
     finish: Finish
 
     def __call__(self, vm: Interpreter, frame: Frame, i: Instruction) -> None:
-        function, args, kwargs = self.operands(vm, frame, i)
+        function, args, kwargs = frame.operands = self.operands(vm, frame, i)
         result = vm.dispatch(function, *args, **kwargs)
         if vm.sizes.env.replacements:
             vm.inputs.note_forced_sizes()
@@ -42,6 +42,7 @@ class Operation(NamedTuple):
             vm.enter(result)
         else:
             self.finish(frame, i, vm.finish(result))
+        frame.operands = None
 
 
 OPERATIONS: dict[str, Operation] = {}

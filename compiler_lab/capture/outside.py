@@ -10,9 +10,11 @@ effects, which the rewritten code replays in order.
 
 from __future__ import annotations
 
+import gc
 import operator
 import threading
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import (
     CellType,
@@ -26,7 +28,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from compiler_lab.capture import limits
-from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.breaks import Unsupported, is_library
 from compiler_lab.capture.guards import DISTINCT, EQUALS, HAS, IS, LACKS, LENGTH, MATCHES, TYPE
 from compiler_lab.capture.sources import Source, spell
 from compiler_lab.capture.values import (
@@ -69,6 +71,7 @@ class Record:
     pending: list[Effect] = field(default_factory=list)  # The writes made before that.
     order: tuple[Any, ...] = ()  # Of a set's items.
     written: bool = False
+    is_followed: bool = False  # Its items that have clean-up are, since a write may drop them.
 
     def appended(self) -> list[Any]:
         """What has been added to a list that has no shadow yet. No other write to a list is left pending."""
@@ -96,8 +99,10 @@ class Outside:
         self.vm, self.guards = vm, vm.guards
         self.records: dict[int, Record] = {}
         self.effects: list[Effect] = []
+        self.cache_hits: list[tuple[Any, ...]] = []  # Calls of cached functions, which nothing has to wait for.
         self.compared: set[type] = set()  # Types whose instances were told apart by identity.
         self.wrote_entries = False  # To any outside dictionary.
+        self.user_wrote = False  # The user's own code has, and not only a library's.
         self.overlay_reads = 0  # Of objects that have been written to.
         self._values: dict[Source, Any] = {}
         self._class_dicts: dict[type, Any] = {}
@@ -206,12 +211,13 @@ class Outside:
         if (record := self.records.get(id(value))) and record.source.code != "{0}":
             self.guards.add(IS, record.source, value)
 
-    def query(self, function: Any, *args: Any) -> Any:
+    def query(self, function: Any, *args: Any, label: str | None = None) -> Any:
         """The result of a call that changes nothing. The guards call it again."""
         operands = [record.source if (record := self.records.get(id(arg))) else arg for arg in args]
         source = self.record(self.adopt(function)).source  # type: ignore[union-attr]
         holes = ", ".join(f"{{{position}}}" for position in range(1, len(args) + 1))
-        source = source.part(f"{{0}}({holes})", f"{source.label}({', '.join(map(spell, operands))})", *operands)
+        label = label or f"{source.label}({', '.join(map(spell, operands))})"
+        source = source.part(f"{{0}}({holes})", label, *operands)
         if source not in self._values:
             real = [record.value if (record := self.records.get(id(arg))) else arg for arg in args]
             self.read(self.vm.native(function, *real), source)
@@ -268,7 +274,9 @@ class Outside:
         if (record := self.record(owner)) is None:
             self.vm.native(write, *args)
             return
-        record.fields[descriptor.__name__], record.written = value, True
+        self.vm.dropping.follow_if_needed([peek(descriptor, record.value)])
+        record.fields[descriptor.__name__] = value
+        self._note_write(record)
         self.effects.append(Effect(write, args))
 
     # Containers.
@@ -317,7 +325,10 @@ class Outside:
         else:
             write(self.contents(mapping), *args)
         if record is not None:
-            record.written = self.wrote_entries = True
+            if isinstance(record.value, dict) and is_constant(key):
+                self.vm.dropping.follow_if_needed([dict.get(record.value, key)])
+            self.wrote_entries = True
+            self._note_write(record)
             self.effects.append(effect or Effect(write, (mapping, *args)))
 
     def length(self, container: Any) -> int:
@@ -382,12 +393,29 @@ class Outside:
     def log_write(self, container: Any, method: Any, *args: Any) -> None:
         """Note that `method` was, or is to be, applied to an outside container's shadow."""
         if (record := self.records.get(id(container))) is not None:
-            record.written = True
+            if record.shadow is not None and not record.is_followed:
+                self.vm.dropping.follow_if_needed(gc.get_referents(record.value))
+                record.is_followed = True
+            self._note_write(record)
             self.effects.append(Effect(method, (container, *args)))
             if record.shadow is None:
                 record.pending.append(Effect(method, args))
 
+    def _note_write(self, record: Record) -> None:
+        record.written = True
+        self.user_wrote = self.user_wrote or not is_library(self.vm.site().span.filename)
+
     # Aliasing.
+
+    def is_seen_by(self, other: Outside) -> bool:
+        """Whether another interpreter has read what this one has written, and so has read it too soon."""
+        written = {id(record.value): record for record in self.records.values() if record.written}
+        for reader in other.records.values():
+            if writer := written.get(id(reader.value)):
+                keys = [write.args[0] for write in writer.pending] if isinstance(writer.value, dict) else []
+                if _may_see(reader, writer, keys):
+                    return True
+        return False
 
     def guard_distinct(self) -> None:
         """Objects that were different ones must stay so, wherever it would matter if they were the same."""
@@ -398,7 +426,9 @@ class Outside:
         for kind, records in groups.items():
             if kind is not torch.Tensor and kind not in self.compared:
                 written = [record for record in records if record.written]
-                records = [record for record in records if any(_may_see(record, other) for other in written)]
+                records = [
+                    record for record in records if any(_may_see(record, other, other.entries) for other in written)
+                ]
             if len(records) > 1 and any(record.source.code != "{0}" for record in records):
                 labels = [record.source.label for record in records]
                 label = ", ".join(labels if len(labels) < 5 else [*labels[:3], f"and {len(labels) - 3} more"])
@@ -406,8 +436,8 @@ class Outside:
                 self.guards.add(DISTINCT, Source(code, tuple(r.source for r in records), label), len(records))
 
 
-def _may_see(reader: Record, writer: Record) -> bool:
+def _may_see(reader: Record, writer: Record, keys: Iterable[Any]) -> bool:
     """Whether `reader` would have noticed the writes to `writer`, had they been one object."""
     if reader is writer or not isinstance(reader.value, dict) or writer.shadow is not None or writer.fields:
         return True
-    return MISSING in reader.entries or not reader.entries.keys().isdisjoint(writer.entries)
+    return MISSING in reader.entries or not reader.entries.keys().isdisjoint(keys)

@@ -105,6 +105,7 @@ class Point:
         """Put the machine at this point. Returns the exception to throw, if there is one."""
         unread = [Unread(value, source) for value, source in zip(state, sources, strict=True)]
         vm.frames = self.frames(unread)
+        vm.dropping.follow_if_needed(() if self.is_start else state)  # A call's own arguments outlive it.
         if self.is_start:
             self._load_start(vm, state, sources)
         for frame in vm.frames:

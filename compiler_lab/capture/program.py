@@ -28,7 +28,7 @@ from compiler_lab.capture.outside import VARIES
 from compiler_lab.capture.points import Entry, Place, Point
 from compiler_lab.capture.recompiles import Misfit
 from compiler_lab.capture.segment import Passed, compile_segment
-from compiler_lab.capture.semantics import pytorch, registry, tensors, wrappers
+from compiler_lab.capture.semantics import pytorch, registry, tensors, training, wrappers
 from compiler_lab.capture.transaction import RolledBack
 from compiler_lab.options import Options
 
@@ -93,7 +93,8 @@ class Program:
                     break
             else:
                 if point.eager or point.closed or not self._compile(point, state):
-                    return self._run_eagerly(point, state, hooked=point.eager)
+                    hooked = point.eager and not point.throwing
+                    break
                 continue
             segment = entry.segment
             segment.calls += 1
@@ -102,25 +103,27 @@ class Program:
                 following, state = trail.run(segment, entry.run, arguments) if trail else entry.run(*arguments)
             except RolledBack as failure:
                 self.note(f"A graph of {segment.name} {failure}, so that call ran eagerly.")
+                hooked = False
                 break
             if following is None:
                 return state
             point, arguments = following, None
+            if point.throwing:
+                eager.release_frame(state[-1], segment.rewritten)
             if segment.ends_in is not None:
                 segment.ends_in.count += 1
                 if self.options.fullgraph and not point.throwing:  # It was expected to raise, and did not.
                     raise GraphBreakError(breaks.explain(segment.ends_in))
-        return self._run_eagerly(point, state, hooked=False)
-
-    def _run_eagerly(self, point: Point, state: Sequence[Any], hooked: bool) -> Any:
         if point.is_start:
             return AS_IS_UNHOOKED
         rest = eager.continuation(point, state)
-        return self.catcher.call(rest) if hooked and not point.throwing else rest()
+        del state  # What the rest of the call drops must be freed at once.
+        arguments = None
+        return self.catcher.call(rest) if hooked else rest()
 
-    def caller(self, site: Site, hooked: bool) -> Callable[..., Any]:
+    def caller(self, site: Site, hooked: bool, variables: tuple[str, ...]) -> Callable[..., Any]:
         """How rewritten code makes the call at a break."""
-        return partial(self.catcher.call, site.caller()) if hooked else site.caller()
+        return partial(self.catcher.call, site.caller(variables)) if hooked else site.caller(variables)
 
     # Points.
 
@@ -235,7 +238,7 @@ class Program:
             if same_place and known.reason == why.reason:
                 return known
         self.history.breaks.append(
-            Break(span.filename, span.line, why.reason, why.hint, why.stack, instruction, live or {})
+            Break(span.filename, span.line, why.reason, why.hint, why.stack, instruction, live or {}, cause=why.cause)
         )
         return self.history.breaks[-1]
 
@@ -278,7 +281,7 @@ def _has_a_meaning(function: FunctionType) -> bool:
     """Whether capture would treat a call to `function` in some other way than by inlining it."""
     by_name = (function.__globals__.get("__name__"), function.__code__.co_qualname) in registry.BY_NAME
     special = id(function) in registry.BY_FUNCTION or by_name or tensors.is_python_operator(function)
-    return special or wrappers.is_wrapper(function)
+    return special or wrappers.is_wrapper(function) or training.is_step(function)
 
 
 def _is_redefinition(failure: Failure | None) -> bool:

@@ -16,7 +16,7 @@ import re
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import CellType, FunctionType, MemberDescriptorType, MethodType
+from types import CellType, FrameType, FunctionType, MemberDescriptorType, MethodType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -209,6 +209,8 @@ _ANNOTATIONS = "__annotate__" if hasattr(_function, "__annotate__") else "__anno
 
 def _generator(build: Builder, generator: Generator) -> str:
     frame = generator.frame
+    if generator.is_dropped:
+        raise generator.left_to_python()
     if generator.finished:
         return build.assign(generator, build.call(eager.finished_generator, ()))
     if not generator.started and frame.call:
@@ -291,7 +293,7 @@ def _fillings(value: Any, base: Any) -> list[tuple[Any, ...]]:
         calls += [(base.__init__, *value.args)]
         calls += [
             (BaseException.__setattr__, name, getattr(value, name))
-            for name in ("__cause__", "__context__", "__suppress_context__")
+            for name in ("__cause__", "__context__", "__suppress_context__", "__traceback__")
         ]
     for cls in type(value).__mro__:
         for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
@@ -300,7 +302,7 @@ def _fillings(value: Any, base: Any) -> list[tuple[Any, ...]]:
     return calls
 
 
-_UNCHANGING = (operator.attrgetter, operator.itemgetter, re.Match)
+_UNCHANGING = (operator.attrgetter, operator.itemgetter, re.Match, FrameType)
 _SAMPLES: tuple[Any, ...] = ([], (), "", "é", b"", range(0), range(1 << 64), set())
 _BUILDERS: dict[type, Callable[[Builder, Any], str]] = {
     Proxy: Builder.output,
@@ -315,6 +317,7 @@ _BUILDERS: dict[type, Callable[[Builder, Any], str]] = {
     torch.Size: lambda build, value: build.call(torch.Size, [tuple(value)]),
     slice: lambda build, value: build.call(slice, (value.start, value.stop, value.step)),
     super: lambda build, value: build.call(super, (value.__thisclass__, value.__self__)),
+    TracebackType: lambda build, tb: build.call(TracebackType, (tb.tb_next, tb.tb_frame, tb.tb_lasti, tb.tb_lineno)),
     MethodType: _method,
     CellType: _cell,
     FunctionType: _function,

@@ -25,15 +25,28 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler_lab.capture import eager, operations
-from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.breaks import Unsupported, is_library
 from compiler_lab.capture.frames import STAND_IN, Frame, parameter_count
 from compiler_lab.capture.generators import Generator
 from compiler_lab.capture.history import Break
-from compiler_lab.capture.liveness import is_live, loop_variables
-from compiler_lab.capture.outside import VARIES
+from compiler_lab.capture.liveness import is_live, loop_variables, named_in
+from compiler_lab.capture.outside import VARIES, Effect, peek
 from compiler_lab.capture.points import Place, Point
 from compiler_lab.capture.rebuild import Builder, Expression
-from compiler_lab.capture.values import C_METHODS, DONE, NULL, SYMBOLIC, Later, Raised, Unread, is_constant, is_static
+from compiler_lab.capture.semantics import once
+from compiler_lab.capture.values import (
+    BUILTINS,
+    C_METHODS,
+    DONE,
+    NULL,
+    SYMBOLIC,
+    Later,
+    Raised,
+    Unread,
+    Varying,
+    is_constant,
+    is_static,
+)
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
@@ -42,6 +55,7 @@ if TYPE_CHECKING:
 
 GRAPH = "compiled_graph"
 _RESULT = Expression("result")
+_CONTENTS = CellType.__dict__["cell_contents"]
 # C code that imports a module uses its caller's `__import__`, and PyTorch's crashes if there is none.
 _BUILTINS = {"BaseException": BaseException, "__import__": __import__}
 
@@ -60,11 +74,11 @@ class Rewriter:
 
     def end_at_break(self, why: Unsupported) -> None:
         vm = self.vm
-        call = None if why.kind in ("eager", "raises") else self._operands()
+        call = None if why.kind in ("eager", "raises", "pause") else self._operands()
         self._replay_effects()
         if call is None:
             throwing = [vm.thrown] if not why.step and vm.point.throwing else []
-            self._ending = [self._exit(vm.frames, throwing, eager=True)]
+            self._ending = [self._exit(vm.frames, throwing, eager=why.kind != "pause")]
         else:
             self._ending = self._make_call(*call)
         self._check_loose_ends()
@@ -82,6 +96,8 @@ class Rewriter:
 
     def _replay_effects(self) -> None:
         build = self.build
+        if self.vm.outside.cache_hits:
+            self.vm.outside.effects.append(Effect(once.consult_caches, tuple(self.vm.outside.cache_hits)))
         self.vm.ambient.finish()
         for function, args, kwargs, site in self.vm.outside.effects:
             if site is not None:
@@ -94,9 +110,12 @@ class Rewriter:
     def _make_call(self, frame: Frame, call: operations.Call) -> list[str]:
         vm, build, outer = self.vm, self.build, self.vm.frames[:-1]
         function, args, kwargs = call
-        runner = self.program.caller(vm.site([*outer, frame]), hooked=not _calls_no_python(function, args, kwargs))
+        variables = self._variables_for(frame, call)
+        hooked = not _calls_no_python(function, args, kwargs)
+        runner = self.program.caller(vm.site([*outer, frame]), hooked, tuple(variables))
         prefix = [eager.while_handling, vm.handling] if vm.handling is not None else []
-        statement = build.call(Expression(build.constant(runner, "eagerly")), (*prefix, function, *args), kwargs)
+        eagerly = Expression(build.constant(runner, "eagerly"))
+        statement = build.call(eagerly, (*variables.values(), *prefix, function, *args), kwargs)
         is_caught = any(each.current.handler for each in (*outer, frame))
         failure = self._exit([*outer, frame], [Expression("error")], eager=not is_caught)
         lines = ["try:", f" result = {statement}", "except BaseException as error:", f" {failure}"]
@@ -106,6 +125,24 @@ class Rewriter:
             finish(after, frame.current, result)
             lines.append(f"{condition}{self._exit([*outer, after], [])}")
         return lines
+
+    def _variables_for(self, frame: Frame, call: operations.Call) -> dict[str, Any]:
+        """Those that the callee may look up in its caller's frame: any that a string names, or all if it is seen to."""
+        function, args, kwargs = call
+        if frame.hidden or is_library(frame.decoded.code.co_filename) or type(function) in (*BUILTINS, *C_METHODS):
+            return {}
+        given = [each.value if type(each) is Varying else each for each in (*args, *kwargs.values())]
+        wanted = -1 if self._is_seen_whole() else named_in(frame.decoded, " ".join(x for x in given if type(x) is str))
+        variables = {}
+        for slot, (name, value) in enumerate(zip(frame.decoded.names, frame.slots, strict=True)):
+            real = value.value if type(value) is Unread else value
+            if wanted >> slot & 1 and real is not NULL:
+                is_cell = type(real) is CellType
+                variables[name] = Expression(self.build.call(peek, (_CONTENTS, value))) if is_cell else value
+        return variables
+
+    def _is_seen_whole(self) -> bool:
+        return self.vm.stop is not None and self.vm.stop.sees_frames
 
     def _outcomes(self, frame: Frame, finish: operations.Finish) -> list[tuple[str, Any]]:
         """The results that send the frame different ways, each with the test that picks it."""
@@ -135,6 +172,8 @@ class Rewriter:
 
     def _slots(self, frame: Frame, is_waiting: bool) -> list[Any]:
         """Its variables, less those that it will never read and that would cost something to keep."""
+        if self._is_seen_whole() and self.vm.stop and self.vm.stop.kind == "eager":
+            return frame.slots
         index, parameters = frame.index - is_waiting, parameter_count(frame.decoded.code)
         return [
             value if is_live(frame.decoded, index, slot) else self._when_dead(value, slot < parameters)
@@ -154,10 +193,7 @@ class Rewriter:
             raise still_held[0]
         for generator in self.vm.generators:
             if generator.needs_closing and not self.build.has(generator):
-                reason = "This generator is left unfinished, and its clean-up must run when Python drops it."
-                why = Unsupported(reason, "Run it to its end, or close it.", step=generator.frame.born)
-                why.stack = generator.made_at
-                raise why
+                raise generator.left_to_python()
 
     def link(self, ends_in: Break | None) -> None:
         """Tell the points that come next which break they resume, and which of their values keep changing."""

@@ -61,7 +61,7 @@ def _compile(program: Program, point: Point, state: Sequence[Any]) -> Entry:
             why.__traceback__ = why.__context__ = None
             _check_stop(why, stop, program)
             guards, stop = Guards(), why
-            if why.kind in ("fails", "raises"):  # Keep the reason for the failure, so that a better call compiles anew.
+            if why.kind in ("fails", "raises", "once"):  # Keep the reason, so that a better call compiles anew.
                 vm.sizes.guard_all()
                 guards = vm.guards
         finally:

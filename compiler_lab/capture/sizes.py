@@ -48,11 +48,18 @@ class Sizes:
         self.env = SizeEnv()
         self.sources: dict[Atom, Source] = {}  # Where each symbol's value is found in a later call.
         self.breaks: dict[Atom, Unsupported] = {}  # For each size that depends on data: the break where it is found.
+        self.numbers: set[Atom] = set()  # The symbols that may be any int64, and not only a tensor's size.
         self._symbols: dict[Source, torch.SymInt] = {}
 
     def is_unknown(self, value: Any) -> bool:
         """Whether it depends on the values in a tensor."""
         return type(value) is Later or (type(value) is torch.SymInt and bool(self.env.last_found(size_of(value))))
+
+    def is_of_sizes(self, source: Source) -> bool:
+        """Whether a `Varying` with this source is made from the sizes of tensors alone."""
+        sizes = {place for atom, place in self.sources.items() if atom not in self.numbers}
+        parts = [operand for operand in source.operands if type(operand) is Source]
+        return source in sizes or (bool(parts) and all(map(self.is_of_sizes, parts)))
 
     def break_for(self, unknown: Any) -> Unsupported:
         """The break to take if Python needs to know it."""
@@ -81,6 +88,7 @@ class Sizes:
             )
             atom = next(reversed(self.env.names))
             self.sources[atom] = value.source
+            self.numbers.add(atom)
             self.vm.graph.declare_integer(atom, symbol, value)
         return self.env.wrap(size_of(self._symbols[value.source]))
 

@@ -212,6 +212,9 @@ def branch_on_none(vm: Interpreter, frame: Frame, i: Instruction) -> None:
 
 @step
 def return_(vm: Interpreter, frame: Frame, i: Instruction) -> Leave:
+    if vm.dropping.followed:
+        frame.slots, frame.stack = [], frame.stack[-1:]
+        vm.dropping.check()
     return Leave(frame.stack.pop())
 
 

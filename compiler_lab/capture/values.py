@@ -67,7 +67,8 @@ class Later:
     otherwise: Unsupported
     depth: int = 0  # Of the arithmetic that it is made by.
     size: Any = None  # The same number as the graph knows it, once the graph has needed it.
-    tensor: Any = None
+    tensor: Any = None  # In float64,
+    whole: Any = None  # and in int64.
 
 
 class Raised(BaseException):
@@ -140,6 +141,14 @@ def same(a: Any, b: Any) -> bool:
     if kind is frozenset:
         return same(tuple(a), tuple(b))
     return a is b or bool(a == b and repr(a) == repr(b))
+
+
+def as_builtin(value: Any) -> Any:
+    """An instance of a subclass of str, int or float, such as `torch.__version__`, as code in C sees it."""
+    kind = type(value)
+    if is_literal(value) or not issubclass(kind, str | int | float):
+        return value
+    return str.__str__(value) if issubclass(kind, str) else (int if issubclass(kind, int) else float).__pos__(value)
 
 
 def is_immutable_type(cls: type) -> bool:

@@ -21,13 +21,14 @@ from compiler_lab.proxy import Proxy
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
 
+_LEVEL_SETTINGS = ("level", "disabled", "_disable")  # The attributes of loggers that decide what is logged.
 _HINT = "Pass it numbers, strings and tensors, or move it out of the compiled function."
 
 
 def _snapshot(vm: Interpreter, value: Any, name: str) -> Any:
     kind = type(value)
     if kind is Proxy:
-        why = vm.break_here(f"{name} shows a tensor that is overwritten later.", f"Give {name} a clone.")
+        why = vm.break_here(f"{name} shows a tensor that is overwritten later.", f"Give {name} a clone.", "print")
         vm.graph.keep_unchanged(value, why)
     elif kind in (tuple, list):
         return kind(_snapshot(vm, item, name) for item in vm.outside.contents(value))
@@ -37,7 +38,9 @@ def _snapshot(vm: Interpreter, value: Any, name: str) -> Any:
         is_literal(value) or is_static(value) or kind in (*SYMBOLIC, Later, torch.Size) or isinstance(value, Warning)
     ):
         raise Unsupported(
-            f"{name} is given a {vm.type_of(value).__name__}, whose text may depend on when it is made.", _HINT
+            f"{name} is given a {vm.type_of(value).__name__}, whose text may depend on when it is made.",
+            _HINT,
+            cause="print",
         )
     return value
 
@@ -48,7 +51,9 @@ def later(vm: Interpreter, function: Any, value: Any, *rest: Any) -> Later | Non
         why, sample = value.otherwise, value.sample
     elif type(value) is Proxy:
         why = vm.break_here(
-            f"{function.__name__}() needs the tensor's values, which are unknown during capture.", KEEP_A_TENSOR
+            f"{function.__name__}() needs the tensor's values, which are unknown during capture.",
+            KEEP_A_TENSOR,
+            "value",
         )
         if value.device.type == "meta" or (function is torch.Tensor.item and value.numel() != 1):
             raise why
@@ -92,7 +97,9 @@ def warnings_may_raise() -> bool:
 def _warn(vm: Interpreter, /, *args: Any, **kwargs: Any) -> None:
     if vm.outside.query(warnings_may_raise):
         raise Unsupported(
-            "A filter may turn this warning into an error, so it cannot wait.", "Remove the 'error' filter."
+            "A filter may turn this warning into an error, so it cannot wait.",
+            "Remove the 'error' filter.",
+            cause="print",
         )
     _defer(vm, warnings.warn, (), args, kwargs)
 
@@ -101,7 +108,7 @@ def _logs(function: Any, receivers: int) -> None:
     @handles(function)
     def log(vm: Interpreter, /, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("exc_info") or kwargs.get("stack_info"):
-            raise Unsupported("This logs the stack or the current exception.")
+            raise Unsupported("This logs the stack or the current exception.", cause="print")
         _defer(vm, function, args[:receivers], args[receivers:], kwargs)
 
 
@@ -109,7 +116,13 @@ for _level in ("debug", "info", "warning", "error", "critical", "log"):
     _logs(getattr(logging, _level), receivers=0)
     _logs(getattr(logging.Logger, _level), receivers=1)
 
-handles(logging.Logger.isEnabledFor)(
-    lambda vm, logger, level: vm.outside.query(logging.Logger.isEnabledFor, logger, vm.sizes.fix(level))
-)
+
+@handles(logging.Logger.isEnabledFor)
+def _is_enabled(vm: Interpreter, logger: Any, level: Any) -> Any:
+    written = (record for record in vm.outside.records.values() if record.written) if vm.outside.wrote_entries else ()
+    if any(not record.entries.keys().isdisjoint(_LEVEL_SETTINGS) for record in written):
+        return UNHANDLED
+    return vm.outside.query(logging.Logger.isEnabledFor, logger, vm.sizes.fix(level))
+
+
 handles(logging.getLogger)(lambda vm, name=None: vm.outside.query(logging.getLogger, vm.sizes.fix(name)))

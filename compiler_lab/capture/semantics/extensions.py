@@ -2,19 +2,184 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._library.custom_ops import CustomOpDef
+from torch._library.utils import fill_defaults
+from torch._ops import OpOverload, OpOverloadPacket
 
 from compiler_lab.capture import ambient
+from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.graph import identifier
-from compiler_lab.capture.semantics import attributes, data
-from compiler_lab.capture.semantics.registry import handles
+from compiler_lab.capture.semantics import attributes, backward_reads, data, floats, tensors
+from compiler_lab.capture.semantics.backward_reads import Changeable
+from compiler_lab.capture.semantics.registry import calls, handles
+from compiler_lab.capture.values import Raised
 from compiler_lab.proxy import NoMetadata, Proxy
+from compiler_lab.proxy.tensor import tensors_in
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class Context:
+    """The `ctx` of an `autograd.Function` during capture."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad, self._marked, self._materialises = needs_input_grad, False, True
+        self.saved_tensors: tuple[Any, ...] = ()
+
+    def save_for_forward(self, *tensors: Any) -> None:
+        pass
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self._materialises = value
+
+    def mark_dirty(self, *tensors: Any) -> None:
+        self._marked = True
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = tensors
+
+    mark_non_differentiable = mark_dirty
+
+
+def _without_grad(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    with torch.no_grad():
+        return function(*args, **kwargs)
+
+
+def _need_gradients(vm: Interpreter, args: Args, kwargs: Kwargs) -> tuple[bool, ...]:
+    return tuple(issubclass(vm.type_of(arg), torch.Tensor) and arg.requires_grad for arg in (*args, *kwargs.values()))
+
+
+def _between_graphs(vm: Interpreter, name: str, cause: str) -> Unsupported:
+    """No break, since what follows is compiled as before. Autograd calls the backward itself."""
+    why = vm.break_here(f"{name} ran between two graphs, because {cause}.", "")
+    why.kind = "noted"
+    return why
+
+
+@contextmanager
+def _noting(why: Unsupported) -> Iterator[None]:
+    """`why` has a hole for what is read."""
+    try:
+        yield
+    except Changeable as read:
+        why.reason = why.reason.replace("{}", read.args[0])
+        raise why from None
+
+
+def _interpret_backward(
+    vm: Interpreter, name: str, backward: Any, context: Context, given: Args, gradients: Args
+) -> None:
+    """This guards what it calls, and checks that tracing it now gives what running it later would."""
+    reads = _between_graphs(vm, name, "its backward reads {}, which may change before then. Keep a copy on ctx instead")
+    draws = _between_graphs(vm, name, "its backward draws random numbers")
+    fails = _between_graphs(vm, name, "its backward raises an exception")
+    may_be_absent = _between_graphs(vm, name, "its backward may be given None")
+    assert vm.graph.mode.finder is not None
+    log = vm.graph.mode.finder.sampler.log
+    start, is_changeable = len(log), backward_reads.in_a_backward(vm, given, context.saved_tensors)
+    try:
+        with _noting(reads), backward_reads.watching(vm, is_changeable):
+            vm.call(_without_grad, backward, (context, *gradients), {})
+            for absent in range(len(gradients)) if len(gradients) > 1 and not context._materialises else ():
+                some = (*gradients[:absent], None, *gradients[absent + 1 :])
+                fails = may_be_absent
+                vm.call(_without_grad, backward, (context, *some), {})
+    except Raised:
+        raise fails from None
+    if any(torch.Tag.nondeterministic_seeded in ran.op.tags for ran in log[start:]):
+        raise draws
+
+
+def _activity(vm: Interpreter) -> tuple[Any, ...]:
+    """Counts that move when code writes to a tensor, has an effect, or reads what an effect has yet to write."""
+    return vm.graph.mode.writes.copy(), len(vm.outside.effects), vm.outside.overlay_reads
+
+
+def _has_done_more(vm: Interpreter, before: tuple[Any, ...], memories: set[object]) -> bool:
+    return before[1:] != _activity(vm)[1:] or any(memory in memories for memory in vm.graph.mode.writes - before[0])
+
+
+# `autograd.Function`.
+
+
+@handles(("torch.autograd.function", "Function.apply"))  # Where it is written in C, `calls` sends it here.
+def apply_function(vm: Interpreter, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """With no gradient to record, its forward is inlined. Otherwise it is one node, so that its backward is used."""
+    needs = _need_gradients(vm, args, kwargs)
+    context, forward = vm.call(Context, needs), vm.call(getattr, cls, "forward")
+    plain = attributes.lookup(vm, cls, "setup_context") is attributes.lookup(
+        vm, torch.autograd.Function, "setup_context"
+    )
+    setup = None if plain else vm.call(getattr, cls, "setup_context")
+    if not any(needs) or not vm.ambient.get(ambient.GRAD):
+        return vm.dispatch(_run_forward, forward, setup, context, args, kwargs)
+    name = cls.__name__
+    why = vm.break_here(
+        f"{name} is an autograd.Function that does more than compute new tensors.",
+        "Define it with torch.library.custom_op and register_autograd.",
+    )
+    if kwargs or not all(type(arg) is Proxy or data.is_plain(vm, arg) for arg in args):
+        raise why
+    if any(floats.is_unfixed(vm, arg) for arg in args):
+        raise _between_graphs(vm, name, "it is given a number that keeps changing. Pass that as a tensor")
+    reads = _between_graphs(vm, name, "its forward reads {}, which changes. Pass that as a tensor argument")
+    vm.ambient.before_operator()
+    earlier, activity, launches = set(vm.graph.memories()), _activity(vm), len(vm.user_kernels)
+    given = tuple(vm.sizes.fix(arg) for arg in args)
+    with vm.graph.muted():  # The node runs the real methods. Interpreting them gives their guards, and the shapes.
+        with _noting(reads), backward_reads.watching(vm, backward_reads.in_a_forward(vm, given)):
+            result = vm.call(_run_forward, forward, setup, context, given, {})
+        results = result if type(result) is tuple else (result,)
+        if context._marked or not all(type(each) is Proxy for each in results):
+            raise why
+        gradients = tuple(vm.call(torch.empty_like, each) for each in results)
+        defines_vjp = attributes.lookup(vm, cls, "vjp") is not attributes.lookup(vm, torch.autograd.Function, "vjp")
+        backward = vm.call(getattr, cls, "vjp" if defines_vjp else "backward")
+        _interpret_backward(vm, name, backward, context, given, gradients)
+    if _has_done_more(vm, activity, earlier):
+        raise why
+    results = tuple(vm.inputs.differentiable(each) for each in results)
+    result = results if type(result) is tuple else results[0]
+    operands = tuple(arg if type(arg) is Proxy else data.plain(vm, arg) for arg in args)
+    vm.graph.count += 1
+    vm.graph.add(_as_node(cls, traceable=len(vm.user_kernels) == launches), operands, {}, result)
+    return result
+
+
+def _run_forward(forward: Any, setup: Any, context: Context, args: Args, kwargs: Kwargs) -> Any:
+    with torch.no_grad():
+        if setup is None:
+            return forward(context, *args, **kwargs)
+        bound = inspect.signature(forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        result = forward(*bound.args)
+        setup(context, bound.args, result)
+        return result
+
+
+def _as_node(cls: Any, traceable: bool) -> Any:
+    def apply(*args: Any) -> Any:
+        if not traceable and Proxy in map(type, args):
+            raise NoMetadata(f"{cls.__name__}, which launches Triton kernels")
+        return cls.apply(*args)
+
+    apply.__name__ = apply.__qualname__ = identifier(cls.__name__)
+    apply.__module__ = "autograd"
+    return apply
+
+
+# Custom operators.
 
 
 @handles(CustomOpDef.__call__)
@@ -28,84 +193,53 @@ def _call_custom_operator(vm: Interpreter, definition: Any, /, *args: Any, **kwa
 handles(("torch._library.triton", "wrap_triton"))(lambda vm, kernel: kernel)
 
 
-def _need_gradients(vm: Interpreter, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, ...]:
-    return tuple(issubclass(vm.type_of(arg), torch.Tensor) and arg.requires_grad for arg in (*args, *kwargs.values()))
-
-
-class Context:
-    """The `ctx` of an `autograd.Function` during capture."""
-
-    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
-        self.needs_input_grad, self.marked = needs_input_grad, False
-        self.saved_tensors: tuple[Any, ...] = ()
-
-    def ignore(self, *values: Any) -> None:
-        pass
-
-    def mark(self, *values: Any) -> None:
-        self.marked = True
-
-    def save_for_backward(self, *tensors: Any) -> None:
-        self.saved_tensors = tensors
-
-    save_for_forward = set_materialize_grads = ignore
-    mark_dirty = mark_non_differentiable = mark
-
-
-def _without_grad(forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with torch.no_grad():
-        return forward(*args, **kwargs)
-
-
-@handles(("torch.autograd.function", "Function.apply"))  # Where it is written in C, `calls` sends it here.
-def apply_function(vm: Interpreter, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """With no gradient to record, its forward is inlined. Otherwise it is one node, so that its backward is used."""
-    needs = _need_gradients(vm, args, kwargs)
-    context, forward = vm.call(Context, needs), vm.call(getattr, cls, "forward")
-    plain = attributes.lookup(vm, cls, "setup_context") is attributes.lookup(
-        vm, torch.autograd.Function, "setup_context"
-    )
-    call = _without_grad, forward, (context, *args) if plain else args, kwargs
-    if not any(needs) or not vm.ambient.get(ambient.GRAD):
-        return vm.dispatch(*call)
-    why = vm.break_here(
-        f"{cls.__name__} is an autograd.Function that does more than compute new tensors.",
-        "Define it with torch.library.custom_op and register_autograd.",
-    )
-    if kwargs or not all(type(arg) is Proxy or data.is_plain(vm, arg) for arg in args):
-        raise why
-    vm.ambient.before_operator()
-    earlier, activity, launches = set(vm.graph.memories()), _activity(vm), len(vm.user_kernels)
-    with vm.graph.muted():  # The node runs the real methods. Interpreting them gives their guards, and the shapes.
-        result = vm.call(*call)
-        results = result if type(result) is tuple else (result,)
-        if context.marked or not all(type(each) is Proxy for each in results):
-            raise why
-        if not plain:
-            vm.call(vm.call(getattr, cls, "setup_context"), context, args, result)
-        gradients = tuple(vm.call(torch.empty_like, each) for each in results)
-        vm.call(_without_grad, vm.call(getattr, cls, "backward"), (context, *gradients), {})
-    if activity[1:] != _activity(vm)[1:] or any(memory in earlier for memory in vm.graph.mode.writes - activity[0]):
-        raise why
-    results = tuple(vm.inputs.differentiable(each) for each in results)
-    result = results if type(result) is tuple else results[0]
-    operands = tuple(arg if type(arg) is Proxy else data.plain(vm, arg) for arg in args)
-    vm.graph.count += 1
-    vm.graph.add(_as_node(cls, traceable=len(vm.user_kernels) == launches), operands, {}, result)
+@calls(OpOverload, OpOverloadPacket)
+def _call_registered(vm: Interpreter, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    vm.outside.fix_identity(op)
+    result = tensors.call_operator(vm, op, args, kwargs)
+    for node in {getattr(x, "grad_fn", None) for x in tensors_in(result)}:
+        if type(node).__name__.startswith("GeneratedBackwardFor_") and not vm.graph.is_muted:
+            _check_registered_backward(vm, op if type(op) is OpOverload else op.default, node, args, kwargs, result)
     return result
 
 
-def _activity(vm: Interpreter) -> tuple[Any, ...]:
-    """Counts that move when code writes to a tensor, has an effect, or reads what an effect has yet to write."""
-    return vm.graph.mode.writes.copy(), len(vm.outside.effects), vm.outside.overlay_reads
+def _check_registered_backward(
+    vm: Interpreter, op: OpOverload, node: Any, args: Args, kwargs: Kwargs, result: Any
+) -> None:
+    """`register_autograd` makes an `autograd.Function`, whose methods are all that leads to the user's functions."""
+    method = inspect.unwrap(node._forward_cls.backward)
+    while "info" not in (around := inspect.getclosurevars(method).nonlocals):
+        method = around["orig_backward"]  # It is wrapped again if it takes or gives a list of tensors.
+    info = vm.outside.adopt(around["info"], op.name())
+    backward, setup = (vm.call(getattr, info, name) for name in ("_backward_fn", "_setup_context_fn"))
+    if backward is None:
+        return
+    why = _between_graphs(vm, op.name(), "its backward does more than compute new tensors")
+    reads = _between_graphs(vm, op.name(), "its setup_context reads {}, which changes")
+    parameters = [argument.name for argument in op._schema.arguments if not argument.kwarg_only]
+    args += tuple(kwargs[name] for name in parameters[len(args) :] if name in kwargs)
+    args, keywords = fill_defaults(op._schema, tensors.operand(vm, args), kwargs)
+    named = {"inputs": args, "output": result} | ({"keyword_only_inputs": keywords} if keywords else {})
+    earlier, activity = set(vm.graph.memories()), _activity(vm)
+    with vm.graph.muted():
+        try:
+            context = vm.call(Context, _need_gradients(vm, args, {}))
+            with _noting(reads), backward_reads.watching(vm, backward_reads.in_a_forward(vm, tensors_in(named))):
+                vm.call(_without_grad, setup or _ignore, (), {"ctx": context, **named})
+            results = result if type(result) is tuple else (result,)
+            gradients = tuple(_gradient_for(vm, each) for each in results)
+            _interpret_backward(vm, op.name(), backward, context, (), gradients)
+        except (Unsupported, Raised) as stop:
+            raise (stop if isinstance(stop, Unsupported) and stop.kind == "noted" else why) from None
+    if _has_done_more(vm, activity, earlier):
+        raise why
 
 
-def _as_node(cls: Any, traceable: bool) -> Any:
-    def apply(*args: Any) -> Any:
-        if not traceable and Proxy in map(type, args):
-            raise NoMetadata(f"{cls.__name__}, which launches Triton kernels")
-        return cls.apply(*args)
+def _ignore(**named: Any) -> None:
+    pass
 
-    apply.__name__ = apply.__qualname__ = identifier(cls.__name__)
-    apply.__module__ = "autograd"
-    return apply
+
+def _gradient_for(vm: Interpreter, result: Any) -> Any:
+    if type(result) is list:
+        return [_gradient_for(vm, each) for each in result]
+    return vm.call(torch.empty_like, result) if type(result) is Proxy else None

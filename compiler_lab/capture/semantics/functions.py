@@ -171,8 +171,11 @@ def _dir(vm: Interpreter, *owner: Any) -> Any:
 def _needs_real_frame(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
     frame = vm.frames[-1]
     if is_plumbing(frame.decoded.code, frame.globals) and frame.globals.get("__name__") != "inspect":
-        raise Unsupported("This library call looks at the stack.")  # For a message, as a rule.
-    raise Unsupported("This call looks at the frame that makes it, so the rest runs as plain Python.", kind="eager")
+        why = Unsupported("This library call looks at the stack.")  # For a message, as a rule.
+    else:
+        why = Unsupported("This call looks at the frame that makes it, so the rest runs as plain Python.", kind="eager")
+    why.sees_frames = True
+    raise why
 
 
 @handles(sys.exc_info)

@@ -1,4 +1,4 @@
-"""PyTorch's operators that take functions: `torch.cond` and `associative_scan`."""
+"""PyTorch's operators that take functions: `torch.cond`, `associative_scan` and `nested_compile_region`."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _HINT = "To stay in the graph, both branches must give tensors of the same shapes and types, and do nothing else."
 
 means(("torch._higher_order_ops.associative_scan", "associative_scan"), polyfills.associative_scan)
+means(("torch._higher_order_ops.invoke_subgraph", "invoke_subgraph_placeholder"), polyfills.call)
 
 
 @handles(("torch._higher_order_ops.cond", "cond"))

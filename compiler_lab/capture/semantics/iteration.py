@@ -205,10 +205,16 @@ def _throw(vm: Interpreter, generator: Any, error: Any, value: Any = None, trace
 
 @handles(GeneratorType.close)
 def _close(vm: Interpreter, generator: Any) -> Any:
-    if type(generator) is not Generator or generator.delegates:
+    if type(generator) is not Generator:
         return UNHANDLED
+    error: BaseException = GeneratorExit()
+    if generator.delegates and (close := vm.call(getattr, generator.frame.stack[-1], "close", None)) is not None:
+        try:
+            vm.call(close)
+        except Raised as raised:
+            error = raised.exception
     try:
-        generator.resume(None, GeneratorExit())
+        generator.resume(None, error)
     except Raised as raised:
         if isinstance(raised.exception, GeneratorExit | StopIteration):
             return None

@@ -17,7 +17,7 @@ from compiler_lab.capture import polyfills
 from compiler_lab.capture.breaks import MOVE_IT, Unsupported
 from compiler_lab.capture.semantics import attributes, containers, data, iteration, tensors
 from compiler_lab.capture.semantics.registry import calls
-from compiler_lab.capture.values import C_METHODS, SYMBOLIC, UNHANDLED, is_constant, is_literal, is_static
+from compiler_lab.capture.values import C_METHODS, SYMBOLIC, UNHANDLED, as_builtin, is_constant, is_literal, is_static
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
@@ -112,9 +112,7 @@ def _try_method(vm: Interpreter, method: Any, args: Args, kwargs: Kwargs) -> Any
 
 
 def _as_builtin(value: Any) -> Any:
-    """An instance of a subclass of str, such as `torch.__version__`, as the text that a method of str would see."""
-    is_subclass = issubclass(type(value), str) and not is_static(value)
-    return str.__getitem__(value, slice(None)) if is_subclass else value
+    return value if is_static(value) else as_builtin(value)
 
 
 _ON_STATICS = ("__eq__", "__ne__", "__hash__", "__repr__", "__or__", "__ror__", "__subclasscheck__", "mro")

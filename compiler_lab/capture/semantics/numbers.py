@@ -2,6 +2,7 @@
 
 The result is another `Later`, worked out by Python after the graph. Only if it reaches a tensor operation does the
 graph work it out too: an int as a size that is found at run time, and a float as a float64 tensor of no dimensions.
+An int on its way to a float is worked out in int64, since float64 would lose the difference of two timestamps.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
 
 _DEEPEST = 64  # Operations in one number. Each is a nested call when the code is written.
+_SURELY_FITS, _SMALL_FACTOR = 0.999 * 2.0**63, 1 << 24  # For an int that float64 has estimated.
 IN_PLACE = {getattr(operator, f"i{name}"): getattr(operator, name) for name in words("add sub mul truediv pow mod")}
 IN_PLACE[operator.ifloordiv] = operator.floordiv
 _KEEP_THE_TYPE = (operator.add, operator.sub, operator.mul, operator.neg, operator.abs, abs, min, max)
@@ -86,6 +88,8 @@ def as_size(vm: Interpreter, value: Any) -> Any:
     if value.size is None:
         if value.function is torch.Tensor.item or (value.function in _ROUND and _is_float(vm, value.args[0])):
             tensor = value.args[0] if value.function is torch.Tensor.item else as_tensor(vm, value)
+            if tensor.dtype is torch.uint64:
+                raise value.otherwise
             value.size = vm.graph.item(vm.call(torch.Tensor.long, tensor), value.otherwise)
         elif value.function in _ROUND:
             value.size = as_size(vm, value.args[0])
@@ -112,16 +116,53 @@ def as_tensor(vm: Interpreter, value: Later) -> Proxy:
         raise value.otherwise
     elif value.function in (operator.floordiv, operator.mod):
         value.tensor = constant(vm, as_size(vm, value), torch.device("cpu"))
+    elif value.function in _ROUND and not _is_float(vm, value.args[0]):
+        value.tensor = _operands(vm, value, as_tensor, torch.float64)[0]
     else:
-        known = [as_tensor(vm, arg) for arg in value.args if type(arg) is Later]
-        device = next((x.device for x in known if x.is_cuda), torch.device("cpu"))
-        operands = [as_tensor(vm, arg) if type(arg) is Later else constant(vm, arg, device) for arg in value.args]
+        operands = _operands(vm, value, as_tensor, torch.float64)
         value.tensor = vm.call(_ON_TENSORS.get(value.function, value.function), *operands)
+        if value.function in _KEEP_THE_TYPE and not _is_float(vm, value):
+            value.tensor = _exactly(vm, value, value.tensor)
     return value.tensor  # type: ignore[return-value]
 
 
-def constant(vm: Interpreter, number: Any, device: torch.device) -> Proxy:
+def _operands(vm: Interpreter, value: Later, convert: Any, dtype: torch.dtype) -> list[Proxy]:
+    known = [convert(vm, arg) for arg in value.args if type(arg) is Later]
+    device = next((x.device for x in known if x.is_cuda), torch.device("cpu"))
+    return [convert(vm, arg) if type(arg) is Later else constant(vm, arg, device, dtype) for arg in value.args]
+
+
+def _exactly(vm: Interpreter, value: Later, estimate: Proxy) -> Proxy:
+    """An int64 is right whenever the result fits in one, even if it wrapped on the way. The estimate says whether."""
+    fits = vm.call(operator.lt, vm.call(abs, estimate), _SURELY_FITS)
+    is_scaled = any(type(arg) is int and abs(arg) < _SMALL_FACTOR for arg in value.args)
+    if value.function in (min, max, abs, operator.abs) or (value.function is operator.mul and not is_scaled):
+        # These go wrong after a wrap, or are so large that the estimate of a later difference would be worthless.
+        for arg in (arg for arg in value.args if type(arg) is Later and arg.function is not torch.Tensor.item):
+            assertions.check(vm, vm.call(operator.lt, vm.call(abs, as_tensor(vm, arg)), _SURELY_FITS), True)
+        if value.function is operator.mul:
+            assertions.check(vm, fits, True)
+    return vm.call(torch.where, fits, vm.call(torch.Tensor.double, _as_int64(vm, value)), estimate)  # type: ignore[no-any-return]
+
+
+def _as_int64(vm: Interpreter, value: Later) -> Proxy:
+    if value.whole is not None:
+        return value.whole
+    if value.function is torch.Tensor.item:
+        value.whole = vm.call(torch.Tensor.long, vm.call(torch.reshape, value.args[0], ()))
+    elif value.function in (operator.floordiv, operator.mod):
+        value.whole = constant(vm, as_size(vm, value), torch.device("cpu"), torch.int64)
+    elif value.function in _ROUND and _is_float(vm, value.args[0]):
+        value.whole = vm.call(torch.Tensor.long, as_tensor(vm, value))
+    else:
+        operands = _operands(vm, value, _as_int64, torch.int64)
+        function = torch.clone if value.function in _ROUND else _ON_TENSORS.get(value.function, value.function)
+        value.whole = vm.call(function, *operands)
+    return value.whole  # type: ignore[return-value]
+
+
+def constant(vm: Interpreter, number: Any, device: torch.device, dtype: torch.dtype = torch.float64) -> Proxy:
     """A tensor even for a literal, since dividing by a plain number may multiply by its reciprocal instead."""
     if type(number) is Varying and type(number.value) is float:
         return vm.inputs.scalar(number, device)
-    return vm.call(torch.full, (), number, dtype=torch.float64, device=device)  # type: ignore[no-any-return]
+    return vm.call(torch.full, (), number, dtype=dtype, device=device)  # type: ignore[no-any-return]

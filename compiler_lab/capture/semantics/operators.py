@@ -14,7 +14,7 @@ from compiler_lab.capture.guards import IS
 from compiler_lab.capture.semantics import attributes, data, tensors
 from compiler_lab.capture.semantics.registry import handles
 from compiler_lab.capture.sources import Source
-from compiler_lab.capture.values import MISSING, SYMBOLIC, UNHANDLED, Later, Raised
+from compiler_lab.capture.values import MISSING, NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Later, Raised
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ def _name(function: Any) -> str:
 def binary(vm: Interpreter, function: Any, left: Any, right: Any) -> Any:
     if data.is_scalar(left) and data.is_scalar(right):
         return data.compute(vm, function, left, right)
+    if Proxy in (type(left), type(right)) and function is not operator.matmul:
+        left, right = _as_operand(left), _as_operand(right)
     if tensors.is_arithmetic(vm, left, right):
         pure = function if type(left) is Proxy else _IN_PLACE.get(function, function)
         return tensors.call_operator(vm, pure, (left, right), {})
@@ -44,6 +46,13 @@ def binary(vm: Interpreter, function: Any, left: Any, right: Any) -> Any:
         return identical(vm, left, right) is (function is operator.eq)
     kinds = f"a {vm.type_of(left).__name__} and a {vm.type_of(right).__name__}"
     raise Unsupported(f"The operator {_name(function)} is not defined for {kinds}.", "", "fails")
+
+
+def _as_operand(value: Any) -> Any:
+    """A NumPy number leaves arithmetic to the tensor, which takes any but an integer for a float or a complex."""
+    if type(value) not in NUMPY_SCALARS:
+        return value
+    return {"i": int, "u": int, "c": complex}.get(value.dtype.kind, float)(value)
 
 
 def _candidates(vm: Interpreter, function: Any, left: Any, right: Any) -> list[tuple[Any, str, Any]]:

@@ -97,7 +97,21 @@ def _refresh_weights(vm: Interpreter, module: nn.Module) -> Any:
 
 # It compares the mask with a causal one, only to pass on a hint. The mask applies with or without that.
 handles(nn.modules.transformer._detect_is_causal_mask)(lambda vm, mask, is_causal=None, size=None: is_causal is True)
-always(None, nn.RNNBase.flatten_parameters)  # It only packs the weights for cuDNN, which works without.
+
+
+@handles(nn.RNNBase.flatten_parameters)
+def _pack_weights(vm: Interpreter, module: nn.Module) -> None:
+    if vm.outside.record(module) is None or vm.outside.query(_needs_packing, module):
+        raise Unsupported("This moves a recurrent module's weights into one buffer.", "", "once")
+
+
+def _needs_packing(module: Any) -> bool:
+    weights = module._flat_weights
+    if not all(isinstance(each, torch.Tensor) and each.is_cuda for each in weights):
+        return False
+    is_apart = len({each.untyped_storage().data_ptr() for each in weights}) > 1
+    return is_apart and all(map(torch.backends.cudnn.is_acceptable, weights))
+
 
 # Grad mode, inference mode and autocast.
 
@@ -248,7 +262,7 @@ def _find_operator(vm: Interpreter, namespace: Any, name: str) -> Any:
 
 @handles(("torch._dynamo.decorators", "graph_break"), ("compiler_lab.api", "graph_break"))
 def _graph_break(vm: Interpreter, *args: Any, **kwargs: Any) -> Any:
-    raise Unsupported("The program asks for a graph break here.", "Remove the call to graph_break.")
+    raise Unsupported("The program asks for a graph break here.", "Remove the call to graph_break.", cause="asked")
 
 
 always(

@@ -9,16 +9,17 @@ import torch
 
 from compiler_lab.capture import assertions
 from compiler_lab.capture.breaks import Unsupported
-from compiler_lab.capture.semantics import floats
+from compiler_lab.capture.semantics import data, floats
 from compiler_lab.capture.semantics.registry import calls, handles
 from compiler_lab.capture.semantics.tensors import Args, Kwargs, call_operator
-from compiler_lab.capture.values import UNHANDLED, Later, Varying
+from compiler_lab.capture.values import NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Later, Varying, is_literal
+from compiler_lab.ir.graph import map_arguments
 from compiler_lab.proxy import Proxy, composites
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
 
-_MOST_NUMBERS, _DEEPEST = 256, 3  # In a list that is made into a tensor, a node for each number.
+_MOST_NUMBERS, _DEEPEST = 256, 8  # In a list that is made into a tensor, a node for each number.
 
 
 def _are_classes(tensor: torch.Tensor, count: int) -> torch.Tensor:
@@ -57,34 +58,68 @@ def _from_numpy(vm: Interpreter, array: Any) -> Any:
     return vm.outside.query(torch.from_numpy, array) if vm.outside.record(array) else UNHANDLED
 
 
-@handles(torch.tensor, torch.as_tensor)
-def _tensor(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch's own would fix each number that is not a constant."""
-    numbers, dtype = _numbers_in(vm, args[0]) if len(args) == 1 else [], kwargs.get("dtype")
-    kinds = {type(number.sample) if type(number) is Later else vm.type_of(number) for number in numbers}
+def _makes_tensors(function: Any) -> None:
+    @handles(function)
+    def make(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
+        """PyTorch's own would fix each number that is not a constant, and would not check that it fits."""
+        if not args and "data" in kwargs:
+            args = (kwargs.pop("data"),)
+        numbers = _numbers_in(vm, args[0]) if args else []
+        if len(args) == 1 and kwargs.get("dtype") is None and not NUMPY_SCALARS.isdisjoint(map(type, numbers)):
+            kwargs["dtype"] = _dtype_of(vm, numbers)
+        if len(args) == 1 and (result := _of_unfixed_numbers(vm, args[0], numbers, kwargs)) is not UNHANDLED:
+            return result
+        if numbers and all(type(number) in SYMBOLIC or is_literal(number) for number in numbers):
+            args = (map_arguments(_as_element, data.plain(vm, args[0])), *args[1:])
+        return call_operator(vm, function, args, kwargs)
+
+
+for _function in (torch.tensor, torch.as_tensor, torch.asarray):
+    _makes_tensors(_function)
+
+
+def _as_element(number: Any) -> Any:
+    return number.item() if type(number) in NUMPY_SCALARS else number
+
+
+def _kind_of(vm: Interpreter, number: Any) -> type:
+    return type(number.sample) if type(number) is Later else vm.type_of(number)
+
+
+def _dtype_of(vm: Interpreter, numbers: list[Any]) -> torch.dtype:
+    """NumPy's numbers bring their own dtypes."""
+    kinds = dict.fromkeys(_kind_of(vm, number) for number in numbers)
+    if not kinds.keys() <= {bool, int, float, complex, *NUMPY_SCALARS}:
+        raise Unsupported("This makes a tensor of NumPy's numbers and other things.", "Pass a dtype.")
+    vm.ambient.guard_operators()
+    return vm.native(torch.tensor, [kind(0) for kind in kinds], device="cpu").dtype  # type: ignore[no-any-return]
+
+
+def _of_unfixed_numbers(vm: Interpreter, nested: Any, numbers: list[Any], kwargs: Kwargs) -> Any:
+    kinds, dtype = {_kind_of(vm, number) for number in numbers}, kwargs.get("dtype")
     is_unfixed = any(type(n) in (torch.SymInt, Later) or floats.is_unfixed(vm, n) or _is_free(vm, n) for n in numbers)
     if not is_unfixed or not kinds <= {int, float} or len(numbers) > _MOST_NUMBERS:
         return UNHANDLED
     if not set(kwargs) <= {"dtype", "device"} or dtype not in (None, torch.int64, torch.float32, torch.float64):
         return UNHANDLED
     dtype = dtype or (vm.outside.query(torch.get_default_dtype) if float in kinds else torch.int64)
-    return vm.dispatch(_stacked, args[0], dtype, kwargs.get("device"))
+    return vm.dispatch(_stacked, nested, dtype, kwargs.get("device"))
 
 
 def _is_free(vm: Interpreter, number: Any) -> bool:
     return type(number) is Varying and type(number.value) is int and vm.options.dynamic is not False
 
 
-def _numbers_in(vm: Interpreter, data: Any, depth: int = 0) -> list[Any]:
-    if type(data) not in (list, tuple, torch.Size) or depth > _DEEPEST or not (items := vm.outside.contents(data)):
-        return [data]
+def _numbers_in(vm: Interpreter, nested: Any, depth: int = 0) -> list[Any]:
+    if type(nested) not in (list, tuple, torch.Size) or depth > _DEEPEST or not (items := vm.outside.contents(nested)):
+        return [nested]
     return [number for item in items for number in _numbers_in(vm, item, depth + 1)]
 
 
-def _stacked(data: Any, dtype: torch.dtype, device: Any) -> torch.Tensor:
-    if isinstance(data, list | tuple):
-        return torch.stack([_stacked(item, dtype, device) for item in data])
-    return torch.full((), data, dtype=dtype, device=device)
+def _stacked(nested: Any, dtype: torch.dtype, device: Any) -> torch.Tensor:
+    if isinstance(nested, list | tuple):
+        return torch.stack([_stacked(item, dtype, device) for item in nested])
+    return torch.full((), nested, dtype=dtype, device=device)
 
 
 @calls(type(torch.FloatTensor))

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import builtins
 import collections
 import contextvars
 import copy
 import functools
-import importlib
 import inspect
 import operator
 import os
@@ -25,7 +23,7 @@ from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.outside import Effect
 from compiler_lab.capture.semantics import attributes, classes, data
 from compiler_lab.capture.semantics.registry import calls, handles, means
-from compiler_lab.capture.values import MISSING, NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Raised, is_constant, is_literal
+from compiler_lab.capture.values import MISSING, NUMPY_SCALARS, SYMBOLIC, UNHANDLED, is_constant, is_literal
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
@@ -40,23 +38,6 @@ def _call_partial(vm: Interpreter, partial: Any, /, *args: Any, **kwargs: Any) -
     if any(arg is getattr(functools, "Placeholder", MISSING) for arg in earlier):
         return UNHANDLED
     return vm.dispatch(function, *earlier, *args, **keywords | kwargs)
-
-
-@calls(functools._lru_cache_wrapper)
-def _call_cached(vm: Interpreter, cached: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The cache is really consulted, now and by the guards, so the program gets the very object that it holds."""
-    values = [data.plain(vm, arg) if data.is_plain(vm, arg) else arg for arg in (*args, *kwargs.values())]
-    if not all(
-        is_constant(value) or (vm.outside.record(value) and vm.type_of(value) is type(value)) for value in values
-    ):
-        raise Unsupported("This calls a cached function with an argument that is new in every call.")
-    if not kwargs:
-        return vm.outside.query(cached, *values)
-    return vm.outside.query(_call_with_keywords, cached, tuple(kwargs), *values)
-
-
-def _call_with_keywords(function: Any, keywords: tuple[str, ...], *values: Any) -> Any:
-    return function(*values[: -len(keywords)], **dict(zip(keywords, values[-len(keywords) :], strict=True)))
 
 
 def find_implementation(vm: Interpreter, function: FunctionType, args: Args, kwargs: Kwargs) -> Any:
@@ -189,27 +170,6 @@ def _signature(vm: Interpreter, function: Any, **options: Any) -> Any:
             data.is_plain(vm, vm.call(getattr, inner, name))
         return vm.outside.adopt(inspect.signature(function), f"signature({inner.__name__})")
     return UNHANDLED
-
-
-# Imports. A module is really imported during capture, as it would have been a moment later.
-
-
-@handles(builtins.__import__)
-def _import(vm: Interpreter, name: str, namespace: Any = None, _: Any = None, names: Any = (), level: int = 0) -> Any:
-    return _import_with(vm, builtins.__import__, name, namespace, None, names, level)
-
-
-@handles(importlib.import_module)
-def _import_module(vm: Interpreter, name: Any, package: Any = None) -> Any:
-    return _import_with(vm, importlib.import_module, vm.sizes.fix(name), vm.sizes.fix(package))
-
-
-def _import_with(vm: Interpreter, importer: Any, name: str, *args: Any) -> Any:
-    try:
-        return vm.native(importer, name, *args)
-    except Raised:
-        vm.outside.entry(vm.outside.adopt(sys.modules, "sys.modules"), name)
-        raise
 
 
 # Locks. A segment that takes a lock holds it throughout, from its guards to its last effect.

@@ -10,17 +10,15 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
 from compiler_lab.capture import ambient, assertions
 from compiler_lab.capture.breaks import KEEP_A_TENSOR, MOVE_IT, USE_A_MASK, USE_WHERE, Unsupported
 from compiler_lab.capture.guards import MATCHES
 from compiler_lab.capture.inputs import why_opaque
 from compiler_lab.capture.semantics import floats, numbers
-from compiler_lab.capture.semantics.registry import calls
 from compiler_lab.capture.sizes import settled
 from compiler_lab.capture.sources import quoting
-from compiler_lab.capture.values import NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Later, is_literal, words
+from compiler_lab.capture.values import NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Later, as_builtin, is_literal, words
 from compiler_lab.ir.graph import map_arguments
 from compiler_lab.proxy import DataDependent, NoMetadata, Proxy, composites
 from compiler_lab.proxy.tensor import Meta, tensors_in
@@ -99,12 +97,6 @@ def call_python_operator(vm: Interpreter, function: FunctionType, args: Args, kw
     return call_operator(vm, function, args, kwargs)
 
 
-@calls(OpOverload, OpOverloadPacket)
-def _call_registered(vm: Interpreter, op: Any, args: Args, kwargs: Kwargs) -> Any:
-    vm.outside.fix_identity(op)
-    return call_operator(vm, op, args, kwargs)
-
-
 def is_arithmetic(vm: Interpreter, left: Any, right: Any) -> bool:
     """Whether one is a tensor, and the other is a tensor or a number."""
     other = right if type(left) is Proxy else left if type(right) is Proxy else None
@@ -114,7 +106,8 @@ def is_arithmetic(vm: Interpreter, left: Any, right: Any) -> bool:
 def call_method(vm: Interpreter, method: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
     tensor = args[0]
     if name in _REFUSED:
-        raise Unsupported(f"Tensor.{name} {_REFUSED[name][0]}.", _REFUSED[name][1])
+        what, hint = _REFUSED[name]
+        raise Unsupported(f"Tensor.{name} {what}.", hint, cause="other" if hint is MOVE_IT else "value")
     if type(tensor) is not Proxy:
         raise _cannot_take(vm, f"Tensor.{name}", tensor)
     if getattr(torch.Tensor, name, None) is not method:
@@ -150,7 +143,9 @@ def _require_grad(vm: Interpreter, tensor: Proxy, requires_grad: Any = True) -> 
 def truth(vm: Interpreter, tensor: Proxy) -> bool:
     if (assumed := assertions.assume(vm, tensor)) is not None:
         return assumed
-    raise Unsupported("This branch depends on tensor values, which are unknown during capture.", USE_WHERE)
+    raise Unsupported(
+        "This branch depends on tensor values, which are unknown during capture.", USE_WHERE, cause="branch"
+    )
 
 
 _SPECIAL_METHODS: dict[str, Any] = {
@@ -229,7 +224,7 @@ def _run(vm: Interpreter, function: Any, name: str, args: Args, kwargs: Kwargs) 
     except DataDependent as error:
         if any(word in str(error) for word in ("scalar", "equal", "close")):
             raise _needs_values(name) from None
-        raise Unsupported(f"The shape that {name} gives depends on tensor values.", USE_A_MASK) from None
+        raise Unsupported(f"The shape that {name} gives depends on tensor values.", USE_A_MASK, cause="value") from None
     except NoMetadata as error:
         hint = "If it is a custom operator, describe its result with torch.library.register_fake."
         raise Unsupported(f"What {error} returns cannot be told without running it.", hint) from None
@@ -241,7 +236,9 @@ def _run(vm: Interpreter, function: Any, name: str, args: Args, kwargs: Kwargs) 
 
 
 def _needs_values(name: str) -> Unsupported:
-    return Unsupported(f"{name} needs the values of a tensor, which are unknown during capture.", KEEP_A_TENSOR)
+    return Unsupported(
+        f"{name} needs the values of a tensor, which are unknown during capture.", KEEP_A_TENSOR, cause="value"
+    )
 
 
 def _run_with_fixed_sizes(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -309,9 +306,15 @@ def operand(vm: Interpreter, value: Any) -> Any:
         return slice(*operand(vm, (value.start, value.stop, value.step)))
     if kind is range:
         return list(value)
+    if kind in NUMPY_SCALARS:
+        if type(value.item()) is bool:  # PyTorch takes it for a float, a mask or an error, by where it stands.
+            raise _NotAnOperand(value)
+        return value.item()
     if is_literal(value):
-        return value.item() if kind in NUMPY_SCALARS else value
-    if isinstance(value, Enum) and isinstance(value, int | str):
+        return value
+    if issubclass(kind, int | float) and not hasattr(kind, "__torch_function__"):
+        return as_builtin(value)
+    if isinstance(value, Enum) and isinstance(value, str):
         return value.value
     if kind is type(torch.FloatTensor):
         return f"{value.__module__}.{value.__name__}"

@@ -7,14 +7,17 @@ at a time, with their hyperparameters in a tensor. So they fuse, and a schedule 
 
 from __future__ import annotations
 
+import inspect
 from collections import defaultdict
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, Optimizer
+from torch.optim.optimizer import _use_grad_for_differentiable
 
-from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.breaks import Unsupported, is_plumbing
 from compiler_lab.capture.semantics.registry import handles
 from compiler_lab.capture.values import UNHANDLED
 
@@ -115,6 +118,8 @@ def _is_ordinary(optimizer: Any) -> bool:
     groups = optimizer.param_groups
     if any(group.get(option) for group in groups for option in ("fused", "capturable", "differentiable")):
         return False
+    if isinstance(optimizer, SGD) and getattr(optimizer._init_group, "__func__", None) is not SGD._init_group:
+        return False
     params = [param for group in groups for param in group["params"]]
     return all(
         type(p) in (nn.Parameter, Tensor) and p.is_floating_point() and not (p.grad is not None and p.grad.is_sparse)
@@ -122,14 +127,32 @@ def _is_ordinary(optimizer: Any) -> bool:
     )
 
 
-@handles(("torch.optim.optimizer", "_use_grad_for_differentiable.<locals>._use_grad"))
-def _optimizer_step(vm: Interpreter, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """This decorator is on the `step` of each of PyTorch's optimizers."""
-    update = _update_adam if isinstance(optimizer, Adam) else _update_sgd if isinstance(optimizer, SGD) else None
+def is_step(function: FunctionType) -> bool:
+    return function.__code__ is _DECORATED
+
+
+def call_step(vm: Interpreter, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """One decorator is on the `step` of each of PyTorch's optimizers, and a user may put it on their own."""
+    if not is_step(function) or not args:
+        return UNHANDLED
+    vm.outside.fix_identity(function)
+    optimizer, step = args[0], inspect.getclosurevars(function).nonlocals["func"]
+    if not is_plumbing(step.__code__, step.__globals__):
+        return vm.dispatch(_in_its_grad_mode, vm.outside.adopt(step), *args, **kwargs)
+    update = _UPDATES.get(step)
     if update and vm.outside.record(optimizer) and vm.outside.query(_is_ordinary, optimizer):
-        return vm.dispatch(_step, optimizer, update, *args, **kwargs)
+        return vm.dispatch(_step, optimizer, update, *args[1:], **kwargs)
     reason = f"{type(optimizer).__name__}.step ran eagerly. Only the plain forms of SGD, Adam and AdamW are compiled."
     raise Unsupported(reason, "", "noted")
+
+
+def _in_its_grad_mode(step: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.set_grad_enabled(optimizer.defaults["differentiable"]):
+        return step(optimizer, *args, **kwargs)
+
+
+_DECORATED = _use_grad_for_differentiable(_step).__code__
+_UPDATES = {inspect.unwrap(Adam.step): _update_adam, inspect.unwrap(SGD.step): _update_sgd}
 
 
 @handles(_prepare)
