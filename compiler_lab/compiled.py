@@ -45,6 +45,7 @@ class Backward:
     executable: Executable
     passed: slice  # The forward's results that are its first inputs.
     tangents: list[int]  # The forward's results whose gradients are the rest.
+    calls: int = 0  # How often autograd has run this graph's backward, whole or in pieces.
 
 
 @dataclass
@@ -61,7 +62,7 @@ class CompiledGraph:
     notes: list[str] = field(default_factory=list)  # Why it runs eagerly, when that is no fault of ours.
     errors: list[str] = field(default_factory=list)  # Faults of ours, after which it runs eagerly.
     executable: Executable | None = None  # Present when generated code is what runs.
-    backward: Backward | None = None  # Likewise, for the backward that was compiled last.
+    backward: Backward | None = None  # Likewise, for the whole backward that was compiled last.
 
     @property
     def executables(self) -> list[Executable]:

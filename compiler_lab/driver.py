@@ -12,7 +12,8 @@ from typing import Any
 from torch.fx import GraphModule
 
 from compiler_lab import progress
-from compiler_lab.autograd.partition import Partition, specialise
+from compiler_lab.autograd.partition import Partition
+from compiler_lab.autograd.pieces import Piece, specialise, stops_of
 from compiler_lab.compiled import Backward, CompiledGraph
 from compiler_lab.fuse.decisions import Decision
 from compiler_lab.fuse.steps import Schedule
@@ -24,13 +25,18 @@ from compiler_lab.pipeline import Job, run_passes
 from compiler_lab.prims.calls import Extern
 from compiler_lab.runtime import addresses, cuda_graphs, triton_build
 from compiler_lab.runtime.aliasing import unless_overlapping
+from compiler_lab.runtime.backward import Backwards, CompiledPiece
 from compiler_lab.runtime.executor import Executable
 from compiler_lab.runtime.higher_order import Replayer
 from compiler_lab.runtime.recorder import ForwardRecorder, Recorder
 from compiler_lab.runtime.recording import Halves
-from compiler_lab.runtime.training import CompiledBackward, Training, choose_stages
+from compiler_lab.runtime.training import Training, choose_stages
 
 _FOR_EACH_GRAPH = {"fuse", "plan"}  # In training these run twice, for the forward and for the backward.
+_IN_PIECES = (
+    "The program watches the gradient of a tensor that this graph returns and also uses. So the backward has run in "
+    "compiled pieces that stop there. The stages show it whole."
+)
 
 
 def compile_with_passes(passes: Collection[str], module: GraphModule, options: Options) -> CompiledGraph:
@@ -55,6 +61,7 @@ class _Driver:
         self.job.weights = {n: node.meta["frozen"] for n, node in enumerate(inputs) if "frozen" in node.meta}
         self.compiled = CompiledGraph(module.forward, decisions=self.job.decisions, notes=self.job.notes)
         self._decision: bool | None = None
+        self._has_pieces = False
 
     def report(self, error: Exception, outcome: str) -> None:
         """Put on record, once, that something ran more slowly than it might have."""
@@ -74,7 +81,7 @@ class _Driver:
         if written:
             addresses.expect(len(graph.inputs))
         self.job.is_recorded = partial(self._is_recorded, result)
-        compiled.executable = executable = self._build(graph)
+        compiled.executable = executable = self._build(graph, compiled)
         run, halves = (executable.run, executable.halves) if executable else (partial(evaluate, graph), None)
         if self._records(result) and isinstance(result, Partition):
             halves = halves or Halves(run, None, result.joint.outputs)
@@ -115,9 +122,8 @@ class _Driver:
         self.compiled.decisions.append(Decision("rewritten" if pays else "not fused", cuda_graphs.RULE, (), verdict))
         return pays
 
-    def _build(self, graph: Graph) -> Executable | None:
-        """Generate and build a graph's kernels, if this back end goes that far."""
-        compiled = self.compiled
+    def _build(self, graph: Graph, compiled: CompiledGraph) -> Executable | None:
+        """Generate and build a graph's kernels, if this back end goes that far. They go on record in `compiled`."""
         for op in (node.op for node in graph.nodes if isinstance(node.op, Extern) and node.op.is_listed):
             (compiled.library_calls if op.family else compiled.fallbacks).append(op.name)
         if not self.passes >= _FOR_EACH_GRAPH:
@@ -141,38 +147,49 @@ class _Driver:
             for node, value in zip(parts.backward.inputs, passed, strict=False):
                 if isinstance(node.type, TensorType):
                     node.type = replace(node.type, strides=value.strides)
-        self.job.stages = choose_stages(parts)
+        self.job.stages = stages = choose_stages(parts)
         shown = [len(x) for x in (compiled.stages, compiled.kernels, compiled.library_calls, compiled.fallbacks)]
-        replayer = Replayer(parts, self.module.forward)
-        compile_backward = partial(self._backward, parts, shown)
-        training = Training(parts, forward, compile_backward, self.job.stages, replayer, self.report)
+        backwards = Backwards(joint, stages, partial(self._piece, parts, stages, shown), self.report, self._count)
         # Ahead of time, for the likeliest use: where there is a loss, the other outputs are only looked at.
         is_loss = tuple(parts.forward.outputs[position].type.numel == 1 for position in joint.tracked)
         if is_loss:
-            training.backward_for(is_loss if any(is_loss) else (True,) * len(is_loss))
-        return training
+            backwards.compiled(Piece.whole(joint, is_loss if any(is_loss) else (True,) * len(is_loss)))
+        return Training(parts, forward, backwards, Replayer(parts, self.module))
 
-    def _backward(self, parts: Partition, shown: list[int], present: tuple[bool, ...]) -> CompiledBackward:
-        compiled, graph = self.compiled, specialise(parts, present)
-        # The report shows one backward: this one takes the place of any before it.
-        lists: Any = (compiled.stages, compiled.kernels, compiled.library_calls, compiled.fallbacks)
-        for items, forward_count in zip(lists, shown, strict=True):
-            del items[forward_count:]
-        users = graph.users()
-        saved = graph.inputs[parts.symbols : len(graph.inputs) - sum(present)]
-        used = [position for position, node in enumerate(saved) if users[node]]
+    def _count(self) -> None:
+        if self.compiled.backward:
+            self.compiled.backward.calls += 1
+
+    def _piece(self, parts: Partition, stages: list[list[int]], shown: list[int], piece: Piece) -> CompiledPiece:
+        compiled, joint, graph = self.compiled, parts.joint, specialise(parts, piece)
+        stops = stops_of(joint, piece)
+        self.job.stages = stages = [*stages[:-1], [*stages[-1], *range(len(joint.gradients), len(graph.outputs))]]
+        # The report shows one whole backward: this one takes the place of any before it.
+        is_whole = not stops and not piece.given and not self._has_pieces
+        if is_whole:
+            lists: Any = (compiled.stages, compiled.kernels, compiled.library_calls, compiled.fallbacks)
+            for items, forward_count in zip(lists, shown, strict=True):
+                del items[forward_count:]
+        elif not self._has_pieces:
+            self._has_pieces = True
+            compiled.decisions.append(Decision("not fused", "backward-in-pieces", (), _IN_PIECES))
+        decisions = len(compiled.decisions)
         try:
-            executable = self._build(graph)
+            executable = self._build(graph, compiled if is_whole else CompiledGraph(compiled.run))
         except Exception as error:
             if self.job.may_guard:  # Nothing has run yet, so the whole graph can still go to eager.
                 raise
             self.report(error, "A backward runs one operation at a time")
             executable = None
+        if not is_whole:
+            del compiled.decisions[decisions:]
         if executable is None:
-            return CompiledBackward(partial(_evaluate_in_stages, graph, self.job.stages), graph, used)
-        tangents = [position for position, is_present in zip(parts.joint.tracked, present, strict=True) if is_present]
-        compiled.backward = Backward(executable, slice(parts.joint.outputs, None), tangents)
-        return CompiledBackward(executable.run, graph, used, executable.halves)
+            return CompiledPiece(partial(_evaluate_in_stages, graph, stages), graph, stages, stops)
+        if is_whole:
+            tangents = [position for position, is_given in zip(joint.tracked, piece.present, strict=True) if is_given]
+            calls = compiled.backward.calls if compiled.backward else 0
+            compiled.backward = Backward(executable, slice(joint.outputs, None), tangents, calls)
+        return CompiledPiece(executable.run, graph, stages, stops, executable.halves)
 
 
 def _evaluate_in_stages(graph: Graph, stages: list[list[int]], inputs: list[Any]) -> Iterator[list[Any]]:

@@ -11,15 +11,18 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, reduce
+from functools import partial, reduce
 from operator import or_
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
+from compiler_lab.autograd.regions import Crossing, Edge, Region, Survey
 from compiler_lab.autograd.tracer import Tracer, place_of, type_of
-from compiler_lab.ir.graph import TensorType, Unsupported
+from compiler_lab.autograd.views import Memory
+from compiler_lab.ir.boundary import CROSSING
+from compiler_lab.ir.graph import Graph, TensorType, Unsupported
 from compiler_lab.ir.loops import row_major
 from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.sizes import hint
@@ -33,7 +36,17 @@ class Return:
 
     source: Literal["input", "output"]
     position: int
-    geometry: range | None = None  # The outputs that hold such a view's shape, strides and offset.
+    geometry: range | None = None  # The outputs that hold such a view's shape, strides and offset from its base.
+    through: int | None = None  # Another returned view, of which this is a view.
+
+
+@dataclass(frozen=True)
+class Birth:
+    """Where in the FX graph an exposed tensor that others are computed from gets its history."""
+
+    holder: fx.Node  # The first node whose value it is.
+    maker: fx.Node  # The node that makes its `grad_fn`. A write comes after the holder, and a `split` before it.
+    saves_itself: bool  # Its derivative is in terms of itself, as an exponential's is.
 
 
 @dataclass
@@ -44,14 +57,12 @@ class Joint:
     updates: dict[int, int] = field(default_factory=dict)  # An input -> the output to copy to it, under autograd.
     tracked: list[int] = field(default_factory=list)  # The outputs that have a tangent.
     gradients: list[int] = field(default_factory=list)  # The inputs that get one.
-    # For each gradient, a bit for each tangent that it comes from. Lowering loses that where a tensor is empty.
+    regions: list[Region] = field(default_factory=list)
+    crossings: list[Crossing] = field(default_factory=list)
+    births: dict[int, Birth] = field(default_factory=dict)
+    # For each gradient and then each crossing, a bit for each tangent and then each crossing that it comes straight
+    # from. Lowering loses that where a tensor is empty.
     sources: list[int] = field(default_factory=list)
-    # What eager would keep for the backward, and so complain of if it were overwritten.
-    saved_inputs: list[int] = field(default_factory=list)
-    saved_outputs: list[int] = field(default_factory=list)
-    # For each tracked output, a bit for each of eager's autograd nodes below it that holds tensors.
-    holders: list[int] = field(default_factory=list)
-    inner: list[int] = field(default_factory=list)  # The tracked outputs that another one is computed from.
 
 
 class Differentiator:
@@ -62,26 +73,29 @@ class Differentiator:
         self.inputs: list[Any] = []
         self._leaves: dict[int, Tensor] = {}
         self._histories: list[Any] = []
+        self._entries: dict[Any, int] = {}  # The node through which each input gets its gradient.
         self._starts: list[int] = []  # The number of autograd's next node, as each FX node began.
-        self._origins: list[tuple[Origin, tuple[str, ...]]] = []
+        self._steps: list[tuple[fx.Node, Origin, tuple[str, ...]]] = []
 
     def add_input(self, value: Any, example: Any) -> Any:
         if isinstance(value, Proxy) and example.requires_grad:
-            if example.is_leaf:
-                self._leaves[len(self.inputs)] = value.requires_grad_()
-            else:  # It may be written to, which a leaf may not.
-                self._leaves[len(self.inputs)] = leaf = Proxy(Meta.of(value), self.tracer).requires_grad_()
-                with torch.enable_grad():
-                    value = _Computed.apply(leaf, [value])
+            with torch.inference_mode(False), torch.enable_grad():
+                if example.is_leaf:
+                    self._leaves[len(self.inputs)] = value.requires_grad_()
+                    entry = _Computed.apply(value, [torch.empty(0, device="meta")]).grad_fn.next_functions[0][0]
+                else:  # It may be written to, which a leaf may not.
+                    self._leaves[len(self.inputs)] = leaf = Proxy(Meta.of(value), self.tracer).requires_grad_()
+                    entry = (value := _Computed.apply(leaf, [value])).grad_fn
+            self._entries[entry] = len(self.inputs)
         self.inputs.append(value)
         self._histories.append(getattr(value, "grad_fn", None))
         return value
 
-    def note_origin(self) -> None:
+    def begin(self, node: fx.Node) -> None:
         self._starts.append(torch.autograd._get_sequence_nr())
-        self._origins.append((self.tracer.origin, self.tracer.parents))
+        self._steps.append((node, self.tracer.origin, self.tracer.parents))
 
-    def finish(self, outputs: list[Any]) -> Joint | None:
+    def finish(self, outputs: list[Any], traced: dict[fx.Node, Any]) -> Joint | None:
         """Complete the tracer's graph. Returns None if nothing that it gives back needs a gradient."""
         updated = [n for n, x in enumerate(self.inputs) if getattr(x, "grad_fn", None) is not self._histories[n]]
         made = [x for x in outputs if isinstance(x, Tensor) and self._input_position(x) is None]
@@ -93,14 +107,19 @@ class Differentiator:
 
         joint, values = Joint(len(self.inputs)), list[Any]()
         for position in updated:
-            with self.tracer, torch.enable_grad():
-                joint.updates[position] = _position_in(values, self.inputs[position].clone())
+            with self.tracer:
+                joint.updates[position] = _position_in(values, self.inputs[position].detach().clone())
         joint.returns = [self._return(output, outputs, values) for output in outputs]
         joint.outputs = len(values)
-        joint.tracked = [n for n, x in enumerate(values) if isinstance(x, Tensor) and x.requires_grad]
+        # To autograd, the copy of an updated input is that input.
+        ends = [*(self.inputs[position] for position in updated), *values[len(updated) :]]
+        joint.tracked = [n for n, x in enumerate(ends) if isinstance(x, Tensor) and x.requires_grad]
         self.tracer.hand_back(values, unwritten=[self.inputs[position] for position in updated])
         if joint.tracked:
-            self._trace_backward(joint, values)
+            exposed = {number: ends[position] for number, position in enumerate(joint.tracked)}
+            exposed |= {len(joint.tracked) + n: outputs[n] for n, how in enumerate(joint.returns) if how.geometry}
+            self._trace_backward(joint, values, exposed)
+            self._find_births(joint, exposed, traced)
         return joint
 
     def _input_position(self, tensor: Any) -> int | None:
@@ -110,56 +129,82 @@ class Differentiator:
         if (position := self._input_position(output)) is not None:
             return Return("input", position)
         base = output._base if isinstance(output, Tensor) and output.requires_grad else None
-        relatives = [x for x in outputs if isinstance(x, Tensor) and x is not output and (x is base or x._base is base)]
+        if base is None:
+            return Return("output", _position_in(values, output))
+        relatives = {n: x for n, x in enumerate(outputs) if isinstance(x, Tensor) and (x is base or x._base is base)}
         position = self._input_position(base)
-        if base is None or (position is None and not relatives):
+        if position is None and all(x is output for x in relatives.values()):
             return Return("output", _position_in(values, output))
         if base.dtype != output.dtype:
             raise Unsupported("it returns a view of a tensor as another dtype")
         numbers = [*output.shape, *output.stride(), output.storage_offset() - base.storage_offset()]
         values += numbers
         geometry = range(len(values) - len(numbers), len(values))
+        through = _nearest_view(output, {_edge(x): n for n, x in relatives.items() if x is not base})
         if position is not None:
-            return Return("input", position, geometry)
-        return Return("output", _position_in(values, base), geometry)
+            return Return("input", position, geometry, through)
+        return Return("output", _position_in(values, base), geometry, through)
 
-    def _trace_backward(self, joint: Joint, values: list[Any]) -> None:
-        tracer, tracked = self.tracer, [values[position] for position in joint.tracked]
-        joint.holders, joint.inner = _survey(tracked)
+    def _trace_backward(self, joint: Joint, values: list[Any], exposed: dict[int, Tensor]) -> None:
+        tracer, count = self.tracer, len(joint.tracked)
+        edges = [_edge(exposed[number]) for number in range(count)]
+        survey = Survey(edges, {_edge(x): number for number, x in exposed.items() if number >= count}, self._entries)
+        joint.regions = survey.regions
         tangents = []
-        for output in tracked:
-            value = place_of(output).value
+        for position in joint.tracked:
+            value = place_of(values[position]).value
             tracer.origin, tracer.parents = replace(value.origin, backward=True, variable=""), value.parents
-            tangents.append(tracer.add_input(f"grad_{value.label}", _dense(type_of(output))))
-        tracer.memories_read.clear()
-        tracer.locate = self._locate
+            tangents.append(tracer.add_input(f"grad_{value.label}", _dense(type_of(values[position]))))
+        read: list[set[Memory]] = [set() for _ in joint.regions]
+        tracer.locate = partial(self._locate, survey, read)
+        for node, crossings in survey.crossings.items():
+            node.register_hook(partial(self._mark_crossings, joint, crossings))
         try:
             with tracer, torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast():
-                gradients = _gradients(tracked, self._leaves.values(), tangents)
+                gradients = _gradients((exposed[number] for number in range(count)), self._leaves.values(), tangents)
         except (RuntimeError, DataDependent, NoMetadata) as error:
-            raise Unsupported(f"its backward cannot be traced: {str(error).splitlines()[0][:200]}") from error
-        tracer.locate = None
+            raise Unsupported(f"its backward cannot be traced: {str(error).splitlines()[0]}") from error
+        tracer.locate, tracer.memories_read = None, set()
 
-        def is_saved(x: Any) -> bool:
-            return isinstance(x, Tensor) and place_of(x).memory in tracer.memories_read
-
-        joint.saved_inputs = [n for n, x in enumerate(self.inputs) if is_saved(x) and not tracer.has_written(x)]
-        joint.saved_outputs = [n for n, x in enumerate(values) if is_saved(x) and not place_of(x).memory.source]
-        for position, gradient in zip(self._leaves, gradients, strict=True):
+        inputs = {place_of(x).memory: n for n, x in enumerate(self.inputs) if isinstance(x, Tensor)}
+        results = {n: place_of(x).memory for n, x in enumerate(values) if isinstance(x, Tensor)}
+        for region, memories in zip(joint.regions, read, strict=True):
+            region.saved_inputs = sorted(inputs[x] for x in memories if x in inputs and x.value is x.source)
+            region.saved_outputs = [n for n, memory in results.items() if memory in memories and not memory.source]
+        for (entry, position), gradient in zip(self._entries.items(), gradients, strict=True):
             if gradient is not None:
                 joint.gradients.append(position)
+                joint.regions[survey.region_of[entry]].inputs.append(position)
                 label = f"grad_{tracer.graph.inputs[position].label}"
                 tracer.hand_back_gradient(gradient, _dense(type_of(self.inputs[position])), label)
-        sources = {node: 1 << n for n, node in enumerate(tracer.graph.inputs[joint.inputs :])}
-        for node in tracer.graph.nodes:
-            sources[node] = reduce(or_, map(sources.__getitem__, node.inputs), sources.get(node, 0))
-        joint.sources = [sources[node] for node in tracer.graph.outputs[joint.outputs :]]
+        joint.sources = _sources(tracer.graph, joint)
 
-    def _locate(self) -> tuple[Origin, tuple[str, ...]] | None:
-        """The origin of the forward operation whose derivative autograd is running."""
+    def _mark_crossings(
+        self, joint: Joint, crossings: dict[int, Crossing], gradients: tuple[Any, ...], received: Any
+    ) -> tuple[Any, ...]:
+        marked = list(gradients)
+        for position, crossing in crossings.items():
+            if (gradient := gradients[position]) is not None:
+                marked[position] = self.tracer.mark_crossing(gradient, len(joint.crossings), _dense(type_of(gradient)))
+                joint.crossings.append(crossing)
+        return tuple(marked)
+
+    def _find_births(self, joint: Joint, exposed: dict[int, Tensor], traced: dict[fx.Node, Any]) -> None:
+        holders = {id(value): node for node, value in reversed(traced.items())}
+        for number in {number for region in joint.regions for number in region.feeds}:
+            if holder := holders.get(id(tensor := exposed[number])):
+                saves_itself = any(name.startswith("_raw_saved_result") for name in dir(tensor.grad_fn))
+                joint.births[number] = Birth(holder, self._step_of(tensor.grad_fn)[0], saves_itself)
+
+    def _step_of(self, node: Any) -> tuple[fx.Node, Origin, tuple[str, ...]]:
+        return self._steps[max(bisect_right(self._starts, node._sequence_nr()) - 1, 0)]
+
+    def _locate(self, survey: Survey, read: list[set[Memory]]) -> tuple[Origin, tuple[str, ...]] | None:
+        """The origin of the forward operation whose derivative autograd is running. What it reads is its region's."""
         if (node := torch._C._current_autograd_node()) is None:
             return None
-        origin, parents = self._origins[max(bisect_right(self._starts, node._sequence_nr()) - 1, 0)]
+        self.tracer.memories_read = read[survey.region_of[node]] if node in survey.region_of else set()
+        _, origin, parents = self._step_of(node)
         return replace(origin, backward=True, variable=""), parents
 
 
@@ -197,24 +242,25 @@ def _gradients(outputs: Iterable[Any], leaves: Iterable[Any], tangents: Iterable
     return torch.autograd.graph._engine_run_backward(*arguments, accumulate_grad=False)
 
 
-def _survey(tracked: list[Tensor]) -> tuple[list[int], list[int]]:
-    """`Joint.holders` and `Joint.inner`, from autograd's own graph."""
-    below: dict[Any, int] = {None: 0}
-    edges: set[tuple[Any, int]] = set()
-    pending = [output.grad_fn for output in tracked]
-    while pending:
-        node: Any = pending[-1]
-        if unseen := [child for child, _ in node.next_functions if child not in below]:
-            pending += unseen
-            continue
-        if pending.pop() not in below:
-            edges.update(node.next_functions)
-            below[node] = _holds_tensors(node.__class__) << len(below)
-            for child, _ in node.next_functions:
-                below[node] |= below[child]
-    return [below[x.grad_fn] for x in tracked], [n for n, x in enumerate(tracked) if (x.grad_fn, x.output_nr) in edges]
+def _edge(tensor: Tensor) -> Edge:
+    return tensor.grad_fn, tensor.output_nr
 
 
-@lru_cache(maxsize=1024)
-def _holds_tensors(kind: Any) -> bool:
-    return any(name.startswith("_raw_saved_") for name in dir(kind))
+def _nearest_view(view: Tensor, others: dict[Edge, int]) -> int | None:
+    """The first of `others` that its gradient passes through on the way to its base."""
+    edge: Any = _edge(view)
+    while edge[0] is not None and edge != _edge(view._base) and edge[0].next_functions:  # type: ignore[arg-type]
+        if (edge := edge[0].next_functions[0]) in others:
+            return others[edge]
+    return None
+
+
+def _sources(graph: Graph, joint: Joint) -> list[int]:
+    bits = {node: 1 << n for n, node in enumerate(graph.inputs[joint.inputs :])}
+    crossings = []
+    for node in graph.nodes:
+        bits[node] = reduce(or_, map(bits.__getitem__, node.inputs), bits.get(node, 0))
+        if node.op is CROSSING:
+            crossings.append(bits[node])
+            bits[node] = 1 << len(joint.tracked) + node.args[1]
+    return [*(bits[node] for node in graph.outputs[joint.outputs :]), *crossings]

@@ -8,13 +8,15 @@ A node that is recomputed is in both, under one id.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
 from typing import Any
 
-import torch
-
 from compiler_lab.autograd.joint import Joint
+from compiler_lab.autograd.regions import members
 from compiler_lab.autograd.saving import choose_saved, is_view
 from compiler_lab.autograd.tracer import is_surely_pure
 from compiler_lab.fuse.decisions import Decision
@@ -25,8 +27,7 @@ from compiler_lab.ir.listing import Line, Listing
 from compiler_lab.ir.loops import row_major
 from compiler_lab.ir.printer import bytes_text, type_text
 from compiler_lab.ir.target import Target
-from compiler_lab.prims import structure as s
-from compiler_lab.prims.builder import Prim, Value
+from compiler_lab.prims.builder import Prim
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Partition:
     symbols: int
     choices: list[tuple[Node, Decision]]
     overwritten: list[int]  # The written inputs whose old value some gradient depends on.
+    readers: list[int]  # For each saved value, a bit for each region whose backward reads it.
 
     def listing(self) -> Listing:
         saved = sum(node.type.bytes for node, choice in self.choices if choice.outcome == "saved")
@@ -61,9 +63,15 @@ def partition(graph: Graph, joint: Joint, target_of: Callable[[Any], Target], bu
     # Where eager keeps an input or an output, so may we. Anything else of the caller's may be overwritten.
     written = [node.args[0] for node in graph.nodes if node.op is boundary.WRITE_BACK]
     written += [graph.inputs[position] for position in joint.updates]
-    carriers = {graph.inputs[position]: graph.inputs[position] for position in joint.saved_inputs}
-    kept = (graph.outputs[position] for position in joint.saved_outputs)
-    carriers |= {node.args[0]: node for node in kept if node.op is boundary.RESULT and node.args[0] not in written}
+    carriers: dict[Node, Node] = {}
+    keepers: dict[Node, int] = defaultdict(int)
+    for number, region in enumerate(joint.regions):
+        kept = {graph.inputs[position]: graph.inputs[position] for position in region.saved_inputs}
+        results = (graph.outputs[position] for position in region.saved_outputs)
+        kept |= {node.args[0]: node for node in results if node.op is boundary.RESULT and node.args[0] not in written}
+        carriers |= kept
+        for node in kept:
+            keepers[node] |= 1 << number
 
     def ordered(nodes: Any) -> list[Node]:
         return [node for node in graph.nodes if node in nodes]
@@ -71,6 +79,10 @@ def partition(graph: Graph, joint: Joint, target_of: Callable[[Any], Target], bu
     needed = ancestry(graph.nodes, late)
     chosen = choose_saved(ordered(forward), ordered(needed - late), ordered(late), carriers, target_of, budget)
     saved = ordered(chosen)
+    readers = _readers(graph, joint, late, chosen)
+    for node in chosen.intersection(carriers):  # Unless each backward that reads it runs one for which eager keeps it.
+        if not all(joint.regions[number].reach & keepers[node] for number in members(readers[node])):
+            del carriers[node]
     symbols = [atom.expr for atom in (*symbol_sources(graph.inputs[: joint.inputs]), *graph.env.found)]
 
     savers = {node: carriers.get(node) or _saver(node) for node in saved}
@@ -87,7 +99,7 @@ def partition(graph: Graph, joint: Joint, target_of: Callable[[Any], Target], bu
     stand_ins = {node: _input(node, node.type, node.name) for node in saved}
     recomputed = ancestry(graph.nodes, late, chosen) - late - chosen
     inputs = [*sizes, *stand_ins.values(), *tangents]
-    second = _copied(
+    second = copied(
         graph, [*sizes, *stand_ins.values(), *_when_needed(ordered(late), chosen)], inputs, gradients, stand_ins
     )
 
@@ -96,7 +108,28 @@ def partition(graph: Graph, joint: Joint, target_of: Callable[[Any], Target], bu
     position_of = {node: n for n, node in enumerate(graph.nodes)}
     choices.sort(key=lambda choice: position_of[choice[0]])
     matter = [graph.inputs.index(node) for node in written if node in needed]
-    return Partition(joint, first, second, len(symbols), choices, matter)
+    return Partition(joint, first, second, len(symbols), choices, matter, [readers[node] for node in saved])
+
+
+def _readers(graph: Graph, joint: Joint, late: set[Node], saved: set[Node]) -> dict[Node, int]:
+    """For each node that the backward needs, a bit for each region that needs it."""
+    tangents = graph.inputs[joint.inputs :]
+    gradients = dict(zip(joint.gradients, graph.outputs[joint.outputs :], strict=True))
+    flowing = {tangents[n]: 1 << number for number, region in enumerate(joint.regions) for n in region.tangents}
+    needing = {gradients[n]: 1 << number for number, region in enumerate(joint.regions) for n in region.inputs}
+    for node in graph.nodes:
+        if node.op is boundary.CROSSING:
+            crossing = joint.crossings[node.args[1]]
+            flowing[node], needing[node] = 1 << crossing.target, 1 << crossing.source
+        elif node in late and node not in flowing:
+            flowing[node] = reduce(or_, (flowing.get(operand, 0) for operand in node.inputs), 0)
+    for node in reversed(graph.nodes):
+        if node in late and node.op is not boundary.CROSSING:
+            needing[node] = flowing[node] or needing.get(node) or (1 << len(joint.regions)) - 1
+        for operand in node.inputs if node in needing and node not in saved else ():
+            if operand.op is not boundary.CROSSING:
+                needing[operand] = needing.get(operand, 0) | needing[node]
+    return needing
 
 
 def _saver(node: Node) -> Node:
@@ -130,9 +163,7 @@ def _when_needed(late: list[Node], saved: set[Node]) -> list[Node]:
     return list(placed)
 
 
-def _copied(
-    graph: Graph, nodes: Iterable[Node], inputs: Sequence[Node], outputs: Any, swaps: dict[Node, Node]
-) -> Graph:
+def copied(graph: Graph, nodes: Iterable[Node], inputs: Sequence[Node], outputs: Any, swaps: dict[Node, Node]) -> Graph:
     """A graph of copies of `nodes`, in which each key of `swaps` is replaced by its value, one of `nodes`."""
     copies: dict[Node, Node] = {}
 
@@ -149,38 +180,6 @@ def _copied(
         map_arguments(copy_of, outputs),
         "backward",
     )
-
-
-def specialise(parts: Partition, present: Sequence[bool]) -> Graph:
-    """The backward for when only some outputs have a gradient. It takes no tangent for the others.
-
-    A backward is linear in its tangents, so whatever depends on absent ones alone is absent too. Leaving
-    it out, rather than computing with zeros, keeps a gradient None and keeps 0 * inf out of the others.
-    """
-    backward, given = parts.backward, sum(is_present << n for n, is_present in enumerate(present))
-    tangents = dict(zip(backward.inputs[len(backward.inputs) - len(present) :], present, strict=True))
-    flows = dict(tangents)  # For each node that depends on a tangent: whether on one that is present.
-    for node in backward.nodes:
-        if known := [flows[operand] for operand in node.inputs if operand in flows]:
-            flows[node] = any(known)
-    flows |= {x: bool(bits & given) for x, bits in zip(backward.outputs, parts.joint.sources, strict=True) if bits}
-    zeros = {
-        node: _zeros(node) for node, is_present in flows.items() if not is_present and isinstance(node.type, TensorType)
-    }
-    outputs = [output if flows.get(output, True) else None for output in backward.outputs]
-    inputs = [node for node in backward.inputs if tangents.get(node, True)]
-    effects = [node for node in backward.nodes if flows.get(node, True) and not is_surely_pure(node.op)]
-    live = ancestry(backward.nodes, [*inputs, *effects], zeros)
-    return _copied(backward, [zeros.get(node, node) for node in backward.nodes if node in live], inputs, outputs, zeros)
-
-
-def _zeros(node: Node) -> Node:
-    shape, dtype, device = node.type.shape, node.type.dtype, node.type.device
-    if isinstance(node, Value):
-        return replace(
-            node, op=s.full, args=(0, shape, dtype, device), kwargs={}, type=replace(node.type, strides=None)
-        )
-    return replace(node, op=torch.ops.aten.zeros.default, args=(shape,), kwargs={"dtype": dtype, "device": device})
 
 
 def _why_saved(node: Node, by_reference: bool) -> Decision:

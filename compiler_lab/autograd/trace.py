@@ -66,7 +66,7 @@ def _trace_once(
     with entry.restored(), without_saved_tensor_hooks(), torch.autograd.set_detect_anomaly(False):
         for node in nodes:
             tracer.origin, tracer.parents = node.meta["origin"], (f"fx:{node.name}",)
-            differentiator.note_origin()
+            differentiator.begin(node)
             if node.op == "placeholder":
                 values[node] = differentiator.add_input(_add_input(tracer, node), node.meta["example_value"])
                 continue
@@ -90,7 +90,7 @@ def _trace_once(
         outputs = list(fx.node.map_arg(output.args[0], values.__getitem__))
         if not torch.is_inference_mode_enabled() and any(tensor.is_inference() for tensor in tensors_in(outputs)):
             raise Unsupported("it returns a tensor made in inference mode")
-        joint = differentiator.finish(outputs)
+        joint = differentiator.finish(outputs, values)
     return tracer.graph.finish(is_surely_pure), joint
 
 

@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 
 from compiler_lab.autograd import mutation, random, views
 from compiler_lab.autograd.views import Memory, Place, Step
-from compiler_lab.ir.boundary import ALIAS, CONSTANT, GETITEM, INPUT, RESULT, SEND, WRITE_BACK
+from compiler_lab.ir.boundary import ALIAS, CONSTANT, CROSSING, GETITEM, INPUT, RESULT, SEND, WRITE_BACK
 from compiler_lab.ir.found import FINDS
 from compiler_lab.ir.graph import Graph, Node, Op, TensorType, Unsupported, map_arguments
 from compiler_lab.ir.origin import Origin
@@ -83,11 +83,8 @@ class Tracer(ProxyMode):
         self.graph.inputs.append(node)
         if not isinstance(type_, TensorType):
             return self.env.wrap(type_)
-        shape, strides = map_arguments(self.env.wrap, (type_.shape, type_.strides))
-        proxy = Proxy(Meta(shape, strides, type_.dtype, type_.device), self)
-        self._place(proxy, node, Memory(type_, node, source=node))
-        self._inputs.append(proxy)
-        return proxy
+        self._inputs.append(self._proxy_for(node, Memory(type_, node, source=node)))
+        return self._inputs[-1]
 
     def value_of(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -98,8 +95,7 @@ class Tracer(ProxyMode):
         return views.read(place_of(value), self.emit)
 
     def dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.locate:
-            self.origin, self.parents = self.locate() or (self.origin, self.parents)
+        self._follow_autograd()
         if op is aten.cudnn_batch_norm_backward.default:
             x, gradient, *statistics, eps, _ = args
             op, args = aten.native_batch_norm_backward.default, (gradient, x, *statistics, True, eps, [True] * 3)
@@ -135,6 +131,10 @@ class Tracer(ProxyMode):
             for tensor, value in self._unpack(result, node):
                 self._place(tensor, value)
         return result
+
+    def _follow_autograd(self) -> None:
+        if self.locate:
+            self.origin, self.parents = self.locate() or (self.origin, self.parents)
 
     def find(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Atom:
         if self.locate:  # The backward of writing through a mask selects by it, as the forward may have done.
@@ -308,6 +308,16 @@ class Tracer(ProxyMode):
         self.origin, self.parents = replace(value.origin, backward=True), value.parents
         self.graph.outputs.append(self.emit(RESULT, (value, type_.strides), {}, type_))
         self.graph.outputs[-1].label = label
+
+    def mark_crossing(self, gradient: torch.Tensor, number: int, type_: TensorType) -> Proxy:
+        self._follow_autograd()
+        return self._proxy_for(self.emit(CROSSING, (self.value_of(gradient), number, type_.strides), {}, type_))
+
+    def _proxy_for(self, node: Node, memory: Memory | None = None) -> Proxy:
+        shape, strides = map_arguments(self.env.wrap, (node.type.shape, node.type.strides))
+        proxy = Proxy(Meta(shape, strides, node.type.dtype, node.type.device), self)
+        self._place(proxy, node, memory)
+        return proxy
 
     def _inherit(self, node: Node) -> None:
         self.origin, self.parents = node.origin, node.parents

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, fx
 
 from compiler_lab.autograd.modes import Modes, without_saved_tensor_hooks
-from compiler_lab.autograd.partition import Partition, specialise
+from compiler_lab.autograd.partition import Partition
+from compiler_lab.autograd.pieces import Piece, specialise
 from compiler_lab.compiled import CompiledGraph
 from compiler_lab.ir.boundary import ALIAS, INPUT, WRITE_BACK, copy_with_strides, memory_of, view_of
 from compiler_lab.ir.evaluate import evaluate
@@ -62,7 +63,7 @@ class Call:
             if isinstance(artifact, Graph):
                 stages.append(Stage(name, artifact.nodes, partial(self._run_graph, artifact)))
         if self.parts and self.joint:
-            backward = specialise(self.parts, self.present)
+            backward = specialise(self.parts, Piece.whole(self.joint, self.present))
             nodes = [*self.parts.forward.nodes, *backward.nodes]
             stages.append(Stage("partition", nodes, partial(self._run_parts, self.parts, backward)))
         if self.compiled.run != self.module.forward:

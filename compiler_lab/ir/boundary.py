@@ -70,5 +70,7 @@ RESULT = Op("result", copy_with_strides, pure=False)
 SAVE = Op("save", lambda value: value, pure=False)
 # alias(input or result, shape, strides, offset): an output that shares memory with its base.
 ALIAS = Op("alias", alias_of)
+# crossing(gradient, number, strides): a place where a backward may be cut in two. `specialise` removes it.
+CROSSING = Op("crossing", lambda gradient, number, strides: with_strides(gradient, strides), pure=False)
 # write_back(input, value): the graph's only effect on what the caller holds. These come last.
 WRITE_BACK = Op("write_back", overwrite, pure=False)

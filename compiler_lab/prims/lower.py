@@ -27,7 +27,7 @@ from compiler_lab.prims.lowerings.helpers import NoLowering, settle
 from compiler_lab.prims.spelling import DTYPES
 from compiler_lab.prims.structure import full
 
-_KEPT = (boundary.INPUT, boundary.CONSTANT, boundary.RESULT, boundary.ALIAS, boundary.WRITE_BACK)
+_KEPT = (boundary.INPUT, boundary.CONSTANT, boundary.RESULT, boundary.ALIAS, boundary.WRITE_BACK, boundary.CROSSING)
 _MOST_NESTED_DECOMPOSITIONS = 6
 
 Values = dict[Node, Any]  # What each node of an ATen graph has become.

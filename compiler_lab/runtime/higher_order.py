@@ -1,92 +1,242 @@
-"""A backward by way of eager, for second derivatives: it runs the forward again, and lets autograd do the rest."""
+"""A backward by way of eager, for second derivatives: it runs the forward again, and lets autograd do the rest.
+
+The gradients then have a history in that second run. Where it made a tensor that the program holds from the first,
+a junction joins the two, so that a later backward passes through the tensor that the program can see.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from compiler_lab.autograd.modes import Modes
 from compiler_lab.autograd.partition import Partition
 from compiler_lab.autograd.random import draws, generator_of
-from compiler_lab.ir.boundary import WRITE_BACK
-from compiler_lab.ir.graph import TensorType
+from compiler_lab.autograd.regions import members
+from compiler_lab.autograd.tracer import is_surely_pure
+from compiler_lab.ir import boundary, sizes
+from compiler_lab.ir.graph import Node, TensorType, map_arguments
+
+
+@dataclass(eq=False)
+class Kept:
+    """The inputs that one region needs for a replay. Those that a region beneath it needs too are kept by that one."""
+
+    inputs: list[Any]
+    versions: list[int]
+    beneath: list[Kept]
 
 
 class Replayer:
-    def __init__(self, parts: Partition, eager: Callable[..., Sequence[Any]]) -> None:
-        forward = parts.forward
-        self.joint, self.eager, self.modes = parts.joint, eager, Modes.current()
-        self.written = {forward.inputs.index(node.args[0]) for node in forward.nodes if node.op is WRITE_BACK}
-        self.written |= set(self.joint.updates)
-        self.copied = {*parts.overwritten, *self.joint.updates}
-        tensors = [n for n, node in enumerate(forward.inputs) if isinstance(node.type, TensorType)]
-        self.watched = [position for position in tensors if position not in self.written]
-        self.devices = {
-            _first_type(node.type).device for node in forward.nodes if getattr(node.op, "draws", draws(node.op))
-        }
+    def __init__(self, parts: Partition, module: fx.GraphModule) -> None:
+        forward, joint = parts.forward, parts.joint
+        self.joint, self.module, self.eager, self.modes = joint, module, module.forward, Modes.current()
+        self.types = [node.type for node in forward.inputs]
+        self.symbols = [size.atom for size in forward.outputs[joint.outputs :][: parts.symbols]]
+        self.written = {forward.inputs.index(x.args[0]) for x in forward.nodes if x.op is boundary.WRITE_BACK}
+        self.written |= set(joint.updates)
+        self.copied = {*parts.overwritten, *joint.updates}
+        self.devices = {_first_type(x.type).device for x in forward.nodes if getattr(x.op, "draws", draws(x.op))}
+        self.needs = _needs(parts)
 
-    def remember(self, inputs: Sequence[Any]) -> Replay:
-        """Called before the forward runs."""
-        kept = list(inputs)
-        for position in self.copied:
-            kept[position] = inputs[position].clone()
-        versions = [0 if inputs[n].is_inference() else inputs[n]._version for n in self.watched]
-        return Replay(self, kept, versions, {device: generator_of(device).get_state() for device in self.devices})
+    def remember(self, inputs: Sequence[Any]) -> tuple[Replay, list[Kept]]:
+        """Called before the forward runs. The replay has only weak references to what is kept."""
+        if self.copied:
+            inputs = [x.clone() if position in self.copied else x for position, x in enumerate(inputs)]
+        kept: list[Kept] = []
+        for positions, region in zip(self.needs, self.joint.regions, strict=True):
+            tensors = [inputs[position] for position in positions]
+            kept.append(Kept(tensors, _versions(tensors), [kept[number] for number in region.next_down]))
+        generators = {device: generator_of(device).get_state() for device in self.devices}
+        return Replay(self, list(map(weakref.ref, kept)), generators), kept
+
+
+def _needs(parts: Partition) -> list[list[int]]:
+    """For each region, the inputs that matter to its gradients and to none beneath it. Zeros will do for the others."""
+    forward, joint = parts.forward, parts.joint
+    needing = dict.fromkeys(filter(_may_refuse_zeros, forward.nodes), (1 << len(joint.regions)) - 1)
+    for saver, readers in zip(forward.outputs[joint.outputs + parts.symbols :], parts.readers, strict=True):
+        needing[saver] = needing.get(saver, 0) | readers
+    for number, region in enumerate(joint.regions):
+        results = (forward.outputs[joint.tracked[n]] for n in region.tangents)
+        for node in (*results, *(forward.inputs[n] for n in region.saved_inputs)):
+            needing[node] = needing.get(node, 0) | 1 << number
+    for node in reversed(forward.nodes):
+        for operand in node.inputs if node in needing else ():
+            needing[operand] = needing.get(operand, 0) | needing[node]
+    tensors = [(n, needing.get(node, 0)) for n, node in enumerate(forward.inputs) if isinstance(node.type, TensorType)]
+    return [[n for n, bits in tensors if bits & x.reach == 1 << number] for number, x in enumerate(joint.regions)]
+
+
+def _may_refuse_zeros(node: Node) -> bool:
+    is_harmless = node.op in (boundary.RESULT, boundary.SAVE, boundary.WRITE_BACK) or is_surely_pure(node.op)
+    return not is_harmless and getattr(node.op, "family", "") not in ("attention", "random", "rnn")
+
+
+def _versions(tensors: list[Tensor]) -> list[int]:
+    return [0 if x.is_inference() else x._version for x in tensors]
 
 
 @dataclass
 class Replay:
     replayer: Replayer
-    inputs: list[Any]
-    versions: list[int]
+    kept: list[weakref.ref[Kept]]
     generators: dict[torch.device, Tensor]
+    symbols: Sequence[int] = ()
 
-    def gradients(self, tangents: Sequence[Tensor | None]) -> dict[int, Tensor | None]:
-        """By the position of the input. They are differentiable if the grad mode is on."""
-        create_graph = torch.is_grad_enabled()
-        with torch.enable_grad():
-            return self._gradients(tangents, create_graph)
+    def check_unchanged(self, regions: int) -> None:
+        replayer = self.replayer
+        for number in {n for top in members(regions) for n in members(replayer.joint.regions[top].reach)}:
+            if kept := self.kept[number]():
+                found = zip(replayer.needs[number], kept.versions, _versions(kept.inputs), strict=True)
+                if any(old != new and position not in replayer.written for position, old, new in found):
+                    raise RuntimeError(
+                        "A second derivative of compiled code needs its inputs as they were, and one has been modified "
+                        "by an inplace operation since the forward ran."
+                    )
 
-    def _gradients(self, tangents: Sequence[Tensor | None], create_graph: bool) -> dict[int, Tensor | None]:
-        replayer, joint = self.replayer, self.replayer.joint
-        for position, version in zip(replayer.watched, self.versions, strict=True):
-            if not self.inputs[position].is_inference() and self.inputs[position]._version != version:
-                raise RuntimeError(
-                    "A second derivative of compiled code needs its inputs as they were, and one has been modified by "
-                    "an inplace operation since the forward ran."
-                )
-        # Through aliases, so that no gradient reaches one input by way of another that was computed from it.
-        aliases = [x.view_as(x) if isinstance(x, Tensor) else x for x in self.inputs]
-        given = [x.clone() if n in replayer.written else x for n, x in enumerate(aliases)]
-        outputs = {output: given[position] for position, output in joint.updates.items()}
-        for how, value in zip(joint.returns, self._run(given), strict=True):
-            if how.source == "output":
-                outputs.setdefault(how.position, value._base if how.geometry else value)
-        pairs = [
-            (outputs[n], tangent) for n, tangent in zip(joint.tracked, tangents, strict=True) if tangent is not None
-        ]
-        if not pairs or not joint.gradients:
-            return {}
-        wanted = [aliases[position] for position in joint.gradients]
-        found = torch.autograd.grad(
-            [y for y, _ in pairs], wanted, [t for _, t in pairs], create_graph=create_graph, allow_unused=True
-        )
-        return dict(zip(joint.gradients, found, strict=True))
-
-    def _run(self, inputs: list[Any]) -> Sequence[Any]:
+    def run(self, handles: dict[int, Tensor], watched: Collection[int]) -> Replayed:
+        """`handles` lead to the histories of the exposed tensors. No gradient flows past those that are watched."""
         now = {device: generator_of(device).get_state() for device in self.generators}
         try:
             for device, state in self.generators.items():
                 generator_of(device).set_state(state)
-            with self.replayer.modes.restored():
-                return self.replayer.eager(*inputs)
+            with torch.enable_grad():
+                return Replayed(self, self._inputs(), handles, watched)
         finally:
             for device, state in now.items():
                 generator_of(device).set_state(state)
+
+    def _inputs(self) -> list[Any]:
+        replayer, known = self.replayer, {}
+        for positions, reference in zip(replayer.needs, self.kept, strict=True):
+            known.update(zip(positions, kept.inputs, strict=True) if (kept := reference()) else ())
+        numbers = partial(sizes.substitute, values=dict(zip(replayer.symbols, self.symbols, strict=True)))
+
+        def stand_in(position: int, type_: Any) -> Any:
+            if not isinstance(type_, TensorType):
+                return numbers(type_)
+            memory = torch.zeros(numbers(type_.reach), dtype=type_.dtype, device=type_.device)
+            tensor = memory.as_strided(*map_arguments(numbers, (type_.shape, type_.strides)))
+            return tensor.requires_grad_(position in replayer.joint.gradients)
+
+        return [known[n] if n in known else stand_in(n, type_) for n, type_ in enumerate(replayer.types)]
+
+
+class Replayed:
+    """The forward as eager ran it again."""
+
+    def __init__(self, replay: Replay, inputs: list[Any], handles: dict[int, Tensor], watched: Collection[int]) -> None:
+        self.replay, replayer, joint = replay, replay.replayer, replay.replayer.joint
+        self.joint, self.route = joint, _Route()
+        # Through aliases, so that no gradient reaches one input by way of another that was computed from it.
+        self.aliases = [x.view_as(x) if isinstance(x, Tensor) else x for x in inputs]
+        given = [x.clone() if n in replayer.written else x for n, x in enumerate(self.aliases)]
+        runner = _Runner(replayer, self.route, {n: x for n, x in handles.items() if n in joint.births}, watched)
+        with replayer.modes.restored():
+            returned = runner.run(*given)
+        outputs = {output: given[position] for position, output in joint.updates.items()}
+        for how, value in zip(joint.returns, returned, strict=True):
+            if how.source == "output" and (not how.geometry or how.position not in outputs):
+                outputs[how.position] = value._base if how.geometry else value
+        self.outputs = [runner.beneath.get(n, outputs[position]) for n, position in enumerate(joint.tracked)]
+        self.stops = {number: tensor for number, tensor in runner.joined.items() if number in watched}
+
+    def gradients(self, regions: int, tangents: dict[int, Tensor]) -> tuple[dict[int, Any], dict[int, Any]]:
+        """Those of the inputs and of the watched tensors. They are differentiable if the grad mode is on."""
+        self.replay.check_unchanged(regions)
+        wanted = [*(self.aliases[position] for position in self.joint.gradients), *self.stops.values()]
+        if not tangents or not wanted:
+            return {}, {}
+        outputs, self.route.is_ours = [self.outputs[number] for number in tangents], True
+        try:
+            found = torch.autograd.grad(
+                outputs, wanted, [*tangents.values()], True, create_graph=torch.is_grad_enabled(), allow_unused=True
+            )
+        finally:
+            self.route.is_ours = False
+        of_inputs = dict(zip(self.joint.gradients, found, strict=False))
+        return of_inputs, dict(zip(self.stops, found[len(of_inputs) :], strict=True))
+
+
+@dataclass
+class _Route:
+    """Our own backward stays in the replay. Any later one leaves it at each junction."""
+
+    is_ours: bool = False
+    diverted: dict[int, Tensor | None] = field(default_factory=dict)
+
+    def at_the_tensor(self, gradient: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        return (gradient, None) if self.is_ours else (None, gradient)
+
+    # A tensor that its own node saves gets gradients that never pass its junction. They are taken from that node,
+    # and leave by another junction just beneath it.
+
+    def divert(self, number: int, result: int, gradients: tuple[Tensor | None, ...]) -> Any:
+        if self.is_ours:
+            return None
+        self.diverted[number] = gradients[result]
+        return (*gradients[:result], None, *gradients[result + 1 :])
+
+    def at_an_operand(self, number: int, gradient: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        return gradient, self.diverted.pop(number, None)
+
+
+class _Junction(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, route: Callable[..., Any], value: Tensor, handle: Tensor) -> Tensor:
+        context.set_materialize_grads(False)
+        context.route = route
+        return value.detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor | None) -> Any:
+        return None, *context.route(gradients[0])
+
+
+class _Runner(fx.Interpreter):
+    def __init__(self, replayer: Replayer, route: _Route, handles: dict[int, Tensor], watched: Collection[int]) -> None:
+        super().__init__(replayer.module, garbage_collect_values=not handles)
+        self.extra_traceback = False
+        self.route, self.handles, self.watched = route, handles, watched
+        self.beneath: dict[int, Tensor] = {}  # Each exposed tensor as eager made it,
+        self.joined: dict[int, Tensor] = {}  # and as what follows sees it.
+        self.births = {number: replayer.joint.births[number] for number in handles}
+        self.born_at: dict[fx.Node, list[int]] = {}
+        self.diverting: dict[fx.Node, list[int]] = {}
+        for number, birth in self.births.items():
+            self.born_at.setdefault(max(birth.holder, birth.maker), []).append(number)
+            if birth.saves_itself and birth.maker <= birth.holder:  # A write must keep its own operand.
+                self.diverting.setdefault(birth.maker, []).append(number)
+
+    def fetch_args_kwargs_from_env(self, n: fx.Node) -> Any:
+        arguments = super().fetch_args_kwargs_from_env(n)
+        for number in self.diverting.get(n, ()):
+            arguments = map_arguments(partial(self._join_operand, number), arguments)
+        return arguments
+
+    def _join_operand(self, number: int, value: Any) -> Any:
+        if not (isinstance(value, Tensor) and value.requires_grad):
+            return value
+        return _Junction.apply(partial(self.route.at_an_operand, number), value, self.handles[number])
+
+    def run_node(self, n: fx.Node) -> Any:
+        self.env[n] = super().run_node(n)
+        for number in self.born_at.get(n, ()):
+            birth = self.births[number]
+            tensor = self.beneath[number] = self.env[birth.holder]
+            if number in self.diverting.get(birth.maker, ()):
+                tensor.grad_fn.register_prehook(partial(self.route.divert, number, tensor.output_nr))
+            below = tensor.detach() if number in self.watched else tensor
+            self.joined[number] = _Junction.apply(self.route.at_the_tensor, below, self.handles[number])
+            self.env.update({node: self.joined[number] for node, value in self.env.items() if value is tensor})
+        return self.env[n]
 
 
 def _first_type(type_: Any) -> TensorType:

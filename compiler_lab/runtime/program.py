@@ -19,7 +19,7 @@ from compiler_lab.ir.listing import Line, Listing
 from compiler_lab.ir.loops import Buffer
 from compiler_lab.ir.names import Names
 from compiler_lab.ir.sizes import Atom, Expr
-from compiler_lab.runtime import memory
+from compiler_lab.runtime import entry, memory
 from compiler_lab.runtime.plan import (
     TAKE_OUT,
     Allocate,
@@ -32,21 +32,13 @@ from compiler_lab.runtime.plan import (
     writes_to_our_memory,
 )
 
-
-def conform(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """A call's result with the strides that kernels were generated for. Any other surprise is an error."""
-    if tensor.shape != shape or tensor.dtype != dtype:
-        raise RuntimeError(f"a call returned {tensor.dtype} {list(tensor.shape)}, not {dtype} {list(shape)}")
-    return tensor if tensor.stride() == strides else boundary.with_strides(tensor, strides)
-
-
 _MOST_COPIED_SINGLY = 4
 _NAMESPACE = {
     "torch": torch,
     "aten": torch.ops.aten,
     "empty": torch.empty_strided,
     "empty_large": memory.empty_large,
-    "conform": conform,
+    "conform": entry.conform,
     "view_of": boundary.view_of,
     "alias_of": boundary.alias_of,
     "overwrite": boundary.overwrite,

@@ -1,247 +1,244 @@
-"""A compiled forward and backward as nodes of autograd's graph.
+"""A compiled forward and backward as nodes of autograd's graph, joined as eager's own nodes would be.
 
-One node runs the backward. Under `torch.distributed` it runs in stages instead, a chain of nodes that
-each take it a little further and hand over the gradients finished so far, so that communication overlaps it.
+Each region has a head, which makes its outputs and keeps its saved values, and sinks, which hand over the gradients
+of its inputs. Autograd runs the newest node first, so all heads have reported their tangents before the first sink asks
+for anything, and one compiled backward serves them all. With one region, one node is both head and sink.
+
+Under `torch.distributed` a backward runs in stages, each with its own sinks, so that communication overlaps it.
 """
 
 from __future__ import annotations
 
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from compiler_lab.autograd.joint import Return
 from compiler_lab.autograd.partition import Partition
+from compiler_lab.autograd.regions import Region
 from compiler_lab.compiled import Run, mark_as_the_programs
-from compiler_lab.ir.boundary import ALIAS
-from compiler_lab.ir.graph import Graph, Unsupported
-from compiler_lab.runtime.higher_order import Replay, Replayer
+from compiler_lab.ir.boundary import ALIAS, GETITEM, SAVE
+from compiler_lab.ir.graph import Node, Unsupported
+from compiler_lab.prims.calls import Extern, extern
+from compiler_lab.runtime.backward import Backwards, Call
+from compiler_lab.runtime.entry import Layout
+from compiler_lab.runtime.higher_order import Replayer
 from compiler_lab.runtime.recorder import Lease, Recorder
-from compiler_lab.runtime.recording import BackwardRun, Halves
-
-Tangents = Sequence[Tensor | None]
+from compiler_lab.runtime.watching import Watch
 
 _MOST_STAGES = 8
 
 
-class CompiledBackward(NamedTuple):
-    run: BackwardRun
-    graph: Graph
-    used: list[int]  # The saved values that it reads.
-    halves: Halves | None = None
+class _Wiring(NamedTuple):
+    """How the nodes of one region are made."""
+
+    number: int
+    region: Region
+    saved: list[int]  # The saved values that its backward reads.
+    foreign: list[int]  # Among those and `outputs`, the ones that another region's head makes.
+    inputs: list[int]  # Those that eager would have saved and we do not, for the error that overwriting them gives,
+    outputs: list[int]  # and likewise outputs.
+    handed: list[int]  # The inputs whose gradients the head itself hands over.
+    has_token: bool  # Whether it has an empty output, by which other regions make it wait for them.
+    updates: list[tuple[int, int]]
 
 
 class Training:
     """`stages` lists, for each stage, the positions among the backward's outputs that it hands over."""
 
-    def __init__(
-        self,
-        parts: Partition,
-        forward: Run,
-        compile_backward: Callable[[tuple[bool, ...]], CompiledBackward],
-        stages: list[list[int]],
-        replayer: Replayer,
-        report: Callable[[Exception, str], None],
-    ) -> None:
+    def __init__(self, parts: Partition, forward: Run, backwards: Backwards, replayer: Replayer) -> None:
         self.joint, self.symbols, self.forward = parts.joint, parts.symbols, forward
-        self.replayer, self.report = replayer, report
-        self.stages = [[self.joint.gradients[position] for position in stage] for stage in stages]
-        outputs = parts.forward.outputs
+        self.backwards, self.replayer = backwards, replayer
+        outputs, regions = parts.forward.outputs, self.joint.regions
         self.views = [n for n, x in enumerate(outputs[: self.joint.outputs]) if getattr(x, "op", None) is ALIAS]
-        self._compile_backward, self._lock = compile_backward, threading.Lock()
-        self._backwards: dict[tuple[bool, ...], CompiledBackward] = {}
-        self.have_run: set[BackwardRun] = set()  # Their libraries have set themselves up, so they can be recorded.
-
-    def backward_for(self, present: tuple[bool, ...]) -> CompiledBackward:
-        """The backward for when just these outputs have gradients."""
-        with self._lock:
-            if present not in self._backwards:
-                self._backwards[present] = self._compile_backward(present)
-            return self._backwards[present]
+        # A stage's sinks are made before those of the stages that come sooner.
+        stages = [[self.joint.gradients[position] for position in stage] for stage in backwards.stages]
+        groups = {
+            (stage, number): [position for position in stages[stage] if position in own]
+            for stage in reversed(range(len(stages)))
+            for number, own in enumerate(set(region.inputs) for region in regions)
+        }
+        self.wirings = [_wiring(parts, n, [] if n else groups.pop((0, 0))) for n in range(len(regions))]
+        self.sinks = [(stage, number, positions) for (stage, number), positions in groups.items() if positions]
+        savers = enumerate(outputs[self.joint.outputs + self.symbols :])
+        self._private = {n for n, saver in savers if _is_private(saver)}
+        self._layouts: list[Layout | None] | None = None
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         if torch.is_anomaly_enabled():
-            self.report(Unsupported("anomaly detection was on"), "A call ran eagerly")
+            self.backwards.report(Unsupported("anomaly detection was on"), "A call ran eagerly")
             return self.replayer.eager(*inputs)
-        joint, call = self.joint, _Call(self, inputs)
-        with torch.enable_grad():
-            token = None
-            for stage in reversed(self.stages[1:]):
-                token = _LaterStage.apply(call, token, *[inputs[position] for position in stage])
-            # With no gradient to give, it still needs an input that makes its outputs need one.
-            given = [inputs[position] for position in self.stages[0]] or [torch.empty(0, requires_grad=True)]
-            try:
-                tracked = _apply_first_stage(call, token, *given)
-            except Exception as error:
-                if call.outputs:
-                    mark_as_the_programs(error)
-                raise
-            outputs, call.outputs, call.inputs = call.outputs, [], ()
-            for position, output in zip(joint.tracked, tracked, strict=True):
-                outputs[position] = output
-            call.inner = [weakref.ref(tracked[n]) for n in joint.inner]
-            for position, output in joint.updates.items():
-                inputs[position].copy_(outputs[output])
-            return [_returned(how, inputs, outputs) for how in joint.returns]
-
-
-def _returned(how: Return, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
-    base = (inputs if how.source == "input" else outputs)[how.position]
-    if how.geometry is None:
-        return base
-    *numbers, offset = (outputs[position] for position in how.geometry)
-    return base.as_strided(numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :], base.storage_offset() + offset)
-
-
-class _Call:
-    """What the nodes of one call share."""
-
-    def __init__(self, training: Training, inputs: tuple[Any, ...]) -> None:
-        self.training, self.inputs = training, inputs
-        self.replay: Replay | None = training.replayer.remember(inputs)
-        self.outputs: list[Any] = []
-        self.symbols: Sequence[int] = ()
-        self.saved = 0
-        self.lease: Lease | None = None  # If the saved values lie in a CUDA graph's memory.
-        self.is_last_backward = False
-        self.inner: list[weakref.ref[Tensor]] = []
-        self.running: Iterator[list[Tensor | None]] = iter(())
-        self.freed = 0  # The bits of `Joint.holders` that eager would have let go of by now.
-        self.spared: list[tuple[Tensor | None, int]] | None = None  # Saved values, with their versions.
-
-    def start_backward(self, context: Any, tangents: Tangents) -> None:
-        training, present = self.training, tuple(tangent is not None for tangent in tangents)
-        self._refuse_inner_hooks()
-        if torch.is_grad_enabled():
-            _ = context.saved_tensors  # For its checks.
-            if self.replay is None:
-                raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
-            self.running = self._eagerly(self.replay, tangents, first_stage=0)
-            return
-        (run, graph, used, halves), replay = training.backward_for(present), self.replay
-        wanted = 0
-        for bits, is_present in zip(training.joint.holders, present, strict=True):
-            wanted |= bits * is_present
-        saved = self._saved_values(context, wanted, used)
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
-            # Eager would still let an output be differentiated if it shares nothing with those that have been.
-            self.freed |= wanted
-            others = [bits for bits, is_present in zip(training.joint.holders, present, strict=True) if not is_present]
-            if any(not bits & self.freed for bits in others) or not wanted:
-                self.spared = self.spared or [(value, value._version if value is not None else 0) for value in saved]
-            else:
-                self.spared = self.replay = None
-                self.is_last_backward = True
-            context.maybe_clear_saved_tensors()
-        inputs = [*self.symbols, *saved, *[tangent for tangent in tangents if tangent is not None]]
-        if run not in training.have_run:
-            training.have_run.add(run)
-        elif self.lease and len(training.stages) == 1:
-            run = partial(_replayed, self.lease.backward(run, graph, halves, self.is_last_backward))
-        self.running = self._or_eagerly(run(inputs), replay, tangents)
-
-    def _eagerly(self, replay: Replay, tangents: Tangents, first_stage: int) -> Iterator[list[Tensor | None]]:
-        gradients = replay.gradients(tangents)
-        return ([gradients.get(position) for position in stage] for stage in self.training.stages[first_stage:])
-
-    def _or_eagerly(
-        self, running: Iterator[list[Tensor | None]], replay: Replay | None, tangents: Tangents
-    ) -> Iterator[list[Tensor | None]]:
-        """A fault in the compiled backward must not cost the user their gradients."""
-        stage = 0
+        grad_mode, set_grad_mode = torch.is_grad_enabled(), torch._C._set_grad_enabled
         try:
-            for stage, ready in enumerate(running, 1):  # noqa: B007
-                yield ready
-        except Exception as error:
-            if replay is None or isinstance(error, torch.OutOfMemoryError):
+            set_grad_mode(True)
+            replay, kept = self.replayer.remember(inputs)
+            set_grad_mode(False)
+            is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+            # A hook on saved tensors may keep them for longer than the lease.
+            if isinstance(self.forward, Recorder) and not is_hooked:
+                results, lease = self.forward.lease(inputs)
+            else:
+                results, lease = getattr(self.forward, "run", self.forward)(*inputs), None
+            set_grad_mode(True)
+            replay.symbols = results[self.joint.outputs :][: self.symbols]
+            call = Call(self.backwards, replay, self._layouts_of(results))
+            try:
+                return _Nodes(self, call, inputs, list(results), lease).make(kept)
+            except Exception as error:
+                mark_as_the_programs(error)
                 raise
-            rest = self._eagerly(replay, tangents, stage)
-            self.training.report(error, "A backward ran eagerly")
-            yield from rest
+        finally:
+            set_grad_mode(grad_mode)
 
-    def _saved_values(self, context: Any, wanted: int, used: list[int]) -> Sequence[Tensor | None]:
-        if self.spared is None or wanted & self.freed:
-            return context.saved_tensors[: self.saved]  # type: ignore[no-any-return]
-        if any(
-            value is not None and value._version != version for value, version in map(self.spared.__getitem__, used)
-        ):
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an inplace operation"
-            )
-        return [value for value, _ in self.spared]
-
-    def _refuse_inner_hooks(self) -> None:
-        for reference in self.inner:
-            if (output := reference()) is not None and (output.retains_grad or output._backward_hooks):
-                raise RuntimeError(
-                    "A tensor with a hook or retain_grad() was returned by compiled code that also used it to compute "
-                    "another output, so its gradient never exists as a whole. Add the hook, or call "
-                    "compiler_lab.graph_break(), inside the compiled code just after the tensor is made."
-                )
+    def _layouts_of(self, results: Sequence[Any]) -> list[Layout | None]:
+        if self._layouts is not None and not self.symbols:
+            return self._layouts
+        saved = results[self.joint.outputs + self.symbols :]
+        layouts = [None if x is None or n in self._private else Layout.of(x) for n, x in enumerate(saved)]
+        self._layouts = layouts
+        return layouts
 
 
-def _replayed(recorder: Recorder, inputs: list[Any]) -> Iterator[list[Any]]:
-    yield recorder(*inputs)  # type: ignore[misc]
+def _is_private(saver: Node) -> bool:
+    """Whether only a library's own backward reads it. The library may give it another form in a CUDA graph."""
+    if saver.op is not SAVE or (part := saver.args[0]).op is not GETITEM:
+        return False
+    op = part.args[0].op
+    return (op if isinstance(op, Extern) else extern(op, ())).is_private(part.args[1])
 
 
-class _FirstStage(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, call: _Call, token: Tensor | None, *inputs: Tensor) -> tuple[Tensor, ...]:
-        training, joint = call.training, call.training.joint
-        # A hook on saved tensors may keep them for longer than the lease.
-        if isinstance(training.forward, Recorder) and not torch._C._autograd._top_saved_tensors_default_hooks(True):
-            results, call.lease = training.forward.lease(call.inputs)
-        else:
-            results = getattr(training.forward, "run", training.forward)(*call.inputs)
-        outputs, saved = list(results[: joint.outputs]), results[joint.outputs + training.symbols :]
+def _wiring(parts: Partition, number: int, handed: list[int]) -> _Wiring:
+    joint, forward = parts.joint, parts.forward
+    region, first = joint.regions[number], joint.outputs + parts.symbols
+    saved = [position for position, readers in enumerate(parts.readers) if readers >> number & 1]
+    savers = {forward.outputs[first + position] for position in saved}
+    inputs = [position for position in region.saved_inputs if forward.inputs[position] not in savers]
+    outputs = [position for position in region.saved_outputs if forward.outputs[position] not in savers]
+    own = {joint.tracked[n] for n in region.tangents}
+    others = {forward.outputs[position] for position in joint.tracked if position not in own}
+    kept = [*(first + position for position in saved), *outputs]
+    foreign = [n for n, position in enumerate(kept) if forward.outputs[position] in others]
+    has_token = any(number in other.follows for other in joint.regions)
+    updates = [(position, output) for position, output in joint.updates.items() if output in own]
+    return _Wiring(number, region, saved, foreign, inputs, outputs, handed, has_token, updates)
+
+
+class _Nodes:
+    """Makes the nodes of one call, from the bottom up."""
+
+    def __init__(self, training: Training, call: Call, inputs: Any, results: list[Any], lease: Lease | None) -> None:
+        self.training, self.joint, self.call = training, training.joint, call
+        self.inputs, self.results, self.lease = inputs, results, lease
+        self.saved = results[self.joint.outputs + training.symbols :]
+        self.views: dict[int, Tensor] = {}
+        self.watches: dict[int, Watch] = {}
         # Autograd must not take these for views: it forbids writing to one, and gives it its base's history.
         for position in training.views:
-            outputs[position] = outputs[position].detach()
-        call.outputs, call.symbols, call.saved = outputs, results[joint.outputs :][: training.symbols], len(saved)
-        # What eager would have saved is saved too, for the error that overwriting it must give.
-        watched = [call.inputs[n] for n in joint.saved_inputs] + [outputs[n] for n in joint.saved_outputs]
-        context.save_for_backward(*saved, *watched)
+            results[position] = results[position].detach()
+
+    def make(self, kept: Sequence[Any]) -> list[Any]:
+        joint, inputs, call = self.joint, self.inputs, self.call
+        sinks: list[list[Tensor]] = [[] for _ in joint.regions]
+        for stage, number, positions in self.training.sinks:
+            sinks[number].append(_apply_sink(call, stage, positions, *[inputs[position] for position in positions]))
+        tokens: list[Tensor] = []
+        for wiring, own_sinks in zip(self.training.wirings, sinks, strict=True):
+            region = wiring.region
+            fed = [self._exposed(number) for number in region.feeds]
+            edges = [*[inputs[n] for n in wiring.handed], *fed, *[tokens[n] for n in region.follows], *own_sinks]
+            # With no gradient to give, it still needs an input that makes its outputs need one.
+            made = _apply_head(self, wiring, kept[wiring.number], *edges or [torch.empty(0, requires_grad=True)])
+            tokens.append(made[-1])
+            for number, output in zip(region.tangents, made, strict=False):
+                self.results[joint.tracked[number]] = output
+            for position, output in wiring.updates:
+                self.results[output] = inputs[position].copy_(self.results[output])
+        return [self._returned(position) for position in range(len(joint.returns))]
+
+    def _exposed(self, number: int) -> Tensor:
+        tracked = self.joint.tracked
+        tensor = self.results[tracked[number]] if number < len(tracked) else self._returned(number - len(tracked))
+        if number not in self.watches:
+            self.watches[number] = Watch(tensor)
+            self.call.watches[number] = weakref.ref(self.watches[number])
+        return tensor  # type: ignore[no-any-return]
+
+    def _returned(self, position: int) -> Any:
+        how = self.joint.returns[position]
+        base = (self.inputs if how.source == "input" else self.results)[how.position]
+        if how.geometry is None:
+            return base
+        if position not in self.views:
+            *numbers, offset = (self.results[n] for n in how.geometry)
+            shape, strides = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
+            parent = base if how.through is None else self._returned(how.through)
+            self.views[position] = parent.as_strided(shape, strides, base.storage_offset() + offset)
+        return self.views[position]
+
+
+class _Head(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, nodes: _Nodes, wiring: _Wiring, kept: Any, *edges: Tensor) -> tuple[Tensor, ...]:
+        region, results = wiring.region, nodes.results
+        saved = [*[nodes.saved[n] for n in wiring.saved], *[results[n] for n in wiring.outputs]]
+        for position in wiring.foreign:  # With its history, it would keep that head alive, which may keep this one.
+            saved[position] = saved[position].detach()
+        context.save_for_backward(*saved, *[nodes.inputs[n] for n in wiring.inputs])
         context.set_materialize_grads(False)
-        context.call, context.token = call, token is not None
-        return tuple(outputs[position] for position in joint.tracked)
+        context.call, context.wiring = nodes.call, wiring
+        context.holding = nodes.call.hold(kept, nodes.lease if wiring.saved else None)
+        context.watches = [nodes.watches[number] for number in region.feeds]
+        outputs = [results[nodes.joint.tracked[number]] for number in region.tangents]
+        return (*outputs, edges[0].new_empty(0)) if wiring.has_token else tuple(outputs)
 
     @staticmethod
     def backward(context: Any, *tangents: Tensor | None) -> Any:
-        context.call.start_backward(context, tangents)
-        return _next_stage(context)
+        wiring, holding = context.wiring, context.holding
+        region, backward = wiring.region, context.call.running_backward()
+        saved = context.saved_tensors if wiring.saved or region.holds_tensors else ()
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            context.call.leasing.discard(holding and weakref.ref(holding))
+            context.holding = None
+            context.maybe_clear_saved_tensors()
+        with backward.lock:
+            backward.arrive(wiring.number, tangents, dict(zip(wiring.saved, saved, strict=False)), holding)
+            del saved, holding  # The backward frees each value after its last use.
+            fed = backward.gradients_of_exposed(region.feeds)
+            handed = backward.gradients_of_inputs(0, wiring.handed) if wiring.handed else ()
+        return None, None, None, *handed, *fed, *[None] * (len(context.next_functions) - len(handed) - len(fed))
 
 
-# `Function.apply` would first look through every input for torch.func's wrappers, which capture has ruled out.
-_apply_first_stage = super(torch.autograd.Function, _FirstStage).apply  # type: ignore[misc]
-
-
-class _LaterStage(torch.autograd.Function):
+class _Sink(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, call: _Call, token: Tensor | None, *inputs: Tensor) -> Tensor:
+    def forward(context: Any, call: Call, stage: int, positions: list[int], *inputs: Tensor) -> Tensor:
         context.set_materialize_grads(False)
-        context.call, context.token = call, token is not None
+        context.call, context.stage, context.positions = call, stage, positions
         return inputs[0].new_empty(0)
 
     @staticmethod
     def backward(context: Any, *token: Tensor | None) -> Any:
-        return _next_stage(context)
+        backward = context.call.running_backward()
+        with backward.lock:
+            return None, None, None, *backward.gradients_of_inputs(context.stage, context.positions)
 
 
-def _next_stage(context: Any) -> tuple[Tensor | None, ...]:
-    call = context.call
-    with torch._C._DisableAutocast():
-        ready = next(call.running)
-    gradients = (None, None, *(ready or [None]))
-    ready.clear()  # Autograd copies a gradient that anyone else still holds.
-    if not context.token:
-        call.running = iter(())
-        call.lease = None if call.is_last_backward else call.lease
-    return gradients
+# `Function.apply` would first look through every input for torch.func's wrappers, which capture has ruled out.
+_apply_head = super(torch.autograd.Function, _Head).apply  # type: ignore[misc]
+_apply_sink = super(torch.autograd.Function, _Sink).apply  # type: ignore[misc]
+
+
+def _noting_hooks(name: str) -> Callable[..., Any]:
+    def register(node: Any, hook: Any) -> Any:
+        node.is_hooked = True
+        return getattr(torch._C._FunctionBase, name)(node, hook)
+
+    return register
+
+
+for _name in ("register_hook", "register_prehook"):  # A hook on an output's `grad_fn` sees its gradient too.
+    setattr(_Head._backward_cls, _name, _noting_hooks(_name))
 
 
 def choose_stages(parts: Partition) -> list[list[int]]:

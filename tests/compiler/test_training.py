@@ -161,21 +161,15 @@ def test_overwriting_what_eager_saved_is_an_error(overwritten):
         y.sum().backward()
 
 
-def test_overwriting_what_only_an_unused_output_saved_is_an_error_unlike_in_eager():
+def test_what_only_an_unused_output_saved_may_be_overwritten():
     def scenario(fn):
         x, bound = leaf(5), randn(5)
         used, _ = fn(x, bound)
         bound.zero_()
-        used.sum().backward()
+        return torch.autograd.grad(used.sum(), x)
 
-    def fn(x, bound):
-        return x * 2, x.clamp(min=bound)
-
-    scenario(fn)
-    fast = lab.compile(fn)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        scenario(fast)
-    trained(fast)
+    like_eager(scenario, lambda x, bound: (x * 2, x.clamp(min=bound)))
+    like_eager(scenario, lambda x, bound: ((x + bound).sin(), x * bound))
 
 
 def test_what_eager_did_not_save_may_be_overwritten():
@@ -305,13 +299,6 @@ def test_the_backward_frees_what_was_saved_and_autograd_keeps_our_gradient():
     gc.collect()
     assert alive() is None and addresses == [w.grad.data_ptr()]
     trained(fast)
-
-
-def test_a_hook_that_cannot_be_honoured_is_an_error():
-    hidden, loss = lab.compile(lambda x: (h := x.sin(), h.exp().sum()))(leaf(4))
-    hidden.retain_grad()
-    with pytest.raises(RuntimeError, match="graph_break"):
-        loss.backward()
 
 
 @pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:Error detected")
