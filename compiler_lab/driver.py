@@ -28,6 +28,7 @@ from compiler_lab.runtime.aliasing import unless_overlapping
 from compiler_lab.runtime.backward import Backwards, CompiledPiece
 from compiler_lab.runtime.executor import Executable
 from compiler_lab.runtime.higher_order import Replayer
+from compiler_lab.runtime.inference import with_inference_outputs
 from compiler_lab.runtime.recorder import ForwardRecorder, Recorder
 from compiler_lab.runtime.recording import Halves
 from compiler_lab.runtime.training import Training, choose_stages
@@ -92,6 +93,7 @@ class _Driver:
             run, written = self._training(result, run), [*written, *result.joint.updates]
         if compiled.executable:
             compiled.executable.whole, compiled.executable.written = run, written
+        run = with_inference_outputs(run, compiled.stages[0].artifact.inference_outputs)  # type: ignore[attr-defined]
         return unless_overlapping(run, self.module.forward, written, compiled.notes)
 
     def _is_recorded(self, result: Graph | Partition, schedule: Schedule) -> bool:

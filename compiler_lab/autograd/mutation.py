@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
-from compiler_lab.ir.boundary import copy_with_strides
+from compiler_lab.ir.boundary import copy_with_strides, view_of
 from compiler_lab.ir.graph import Op, map_arguments
 
 aten = torch.ops.aten
+
+PART_OF = "part of"
 
 
 @cache
@@ -66,3 +69,41 @@ def on_copies(op: OpOverload) -> Op:
         return (*copies, *(results if isinstance(results, list | tuple) else [results]))
 
     return Op(str(op).removesuffix(".default"), run, pure=False)
+
+
+@cache
+def on_shared_copies(op: OpOverload) -> Op:
+    """As `on_copies`, for arguments that share memory. It first takes whole memories, and copies those.
+
+    An argument in one of them is given as `{PART_OF: its number, "geometry": (shape, strides, offset)}`.
+    """
+
+    def run(memories: list[torch.Tensor], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        copies = [copy_with_strides(memory, memory.stride()) for memory in memories]
+
+        def real(value: Any) -> Any:
+            if isinstance(value, dict):
+                return view_of(copies[value[PART_OF]], *value["geometry"])
+            return list(map(real, value)) if isinstance(value, list) else value
+
+        results = op(*map(real, args), **{name: real(value) for name, value in kwargs.items()})
+        return (*copies, *(results if isinstance(results, list | tuple) else [results]))
+
+    return Op(str(op).removesuffix(".default"), run, pure=False)
+
+
+def is_for_several(op: OpOverload, args: tuple[Any, ...]) -> bool:
+    """Whether it does the same in place to each of several tensors, as `_foreach_mul_` does."""
+    return op._schema.is_mutable and op._schema.name.startswith("aten::_foreach_") and len(args[0]) > 1
+
+
+def one_by_one(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+    """The arguments of such an operator for each of those tensors alone."""
+
+    def at(position: int, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.ndim:  # A number for each.
+            return value[position : position + 1]
+        return value[position : position + 1] if isinstance(value, list | tuple) else value
+
+    for position in range(len(args[0])):
+        yield tuple(at(position, value) for value in args), {name: at(position, x) for name, x in kwargs.items()}

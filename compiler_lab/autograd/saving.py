@@ -8,9 +8,10 @@ memory budget of 1, saved bytes are made dearer until few enough of them are cho
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch._ops import OpOverload
 
 from compiler_lab.autograd.mincut import UNCUTTABLE, Network
@@ -23,7 +24,7 @@ from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim
 from compiler_lab.prims.calls import Extern
-from compiler_lab.prims.elementwise import Elementwise
+from compiler_lab.prims.elementwise import Elementwise, computed_in
 
 _HIDDEN = 4  # Arithmetic in a kernel that waits for memory costs about this many times less than on its own.
 _LIBRARY_PASSES = 16  # Running a library call again, as a multiple of the bytes of its result.
@@ -50,6 +51,7 @@ def choose_saved(
     in_forward, in_backward = _in_memory(forward) | _held_across_calls(forward), _in_memory(backward)
     prices = {node: _price(node, by_reference, in_forward, in_backward, target_of) for node in free}
     prices |= dict.fromkeys(_counters(free), _Prices(UNCUTTABLE, 0, 0))
+    prices |= {node: replace(prices[node], recompute=UNCUTTABLE) for node in _fragile_comparisons(free)}
 
     def cut(dearness: float) -> set[Node]:
         network = Network()
@@ -123,6 +125,25 @@ def _counters(nodes: list[Node]) -> set[Node]:
         is_plain = isinstance(node.op, Elementwise) or node.op in (*s.VIEWS, s.iota, s.full, s.cast)
         if is_plain and not node.type.dtype.is_floating_point and found.issuperset(node.inputs):
             found.add(node)
+    return found
+
+
+def _fragile_comparisons(nodes: list[Node]) -> list[Node]:
+    """Those of two floats, such as a value and its maximum, of which one might be recomputed with other last bits.
+
+    Sums may be reordered, and 16-bit values are rounded only where they are stored. All else is the same in any kernel.
+    """
+    fragile: set[Node] = set()
+    found = []
+    for node in (x for x in nodes if isinstance(x.op, Prim) and isinstance(x.type, TensorType)):
+        floats = {x for x in node.inputs if x.type.dtype.is_floating_point and s.viewed(x).op is not s.full}
+        is_tainted = not fragile.isdisjoint(floats)
+        if node.type.dtype == torch.bool and len(floats) == 2 and is_tainted:
+            found.append(node)
+        is_wide = computed_in(node.type.dtype) != node.type.dtype and node.op not in s.VIEWS
+        is_sum = node.args[1] in ("sum", "prod") if node.op is s.reduce else node.op in (s.scan, s.scatter, s.deviation)
+        if is_tainted or is_wide or is_sum:
+            fragile.add(node)
     return found
 
 

@@ -22,7 +22,6 @@ from compiler_lab.ir.found import expect
 from compiler_lab.ir.graph import Graph, Unsupported
 from compiler_lab.ir.symbolic import SizeEnv
 from compiler_lab.proxy import DataDependent, NoMetadata, Proxy, composites
-from compiler_lab.proxy.tensor import tensors_in
 
 Fired = dict[tuple[fx.Node, str], str]  # By a node and a rule: the reason.
 
@@ -88,10 +87,19 @@ def _trace_once(
         if Modes.current() != entry:
             raise Unsupported("it leaves the grad mode or autocast changed")
         outputs = list(fx.node.map_arg(output.args[0], values.__getitem__))
-        if not torch.is_inference_mode_enabled() and any(tensor.is_inference() for tensor in tensors_in(outputs)):
-            raise Unsupported("it returns a tensor made in inference mode")
+        tracer.graph.inference_outputs = _made_in_inference_mode(outputs)
         joint = differentiator.finish(outputs, values)
     return tracer.graph.finish(is_surely_pure), joint
+
+
+def _made_in_inference_mode(outputs: list[Any]) -> list[int]:
+    """The positions of those that would not be inference tensors if kernels made them where the graph is called."""
+    made = {n: y for n, y in enumerate(outputs) if isinstance(y, Proxy) and not place_of(y).memory.source}
+    if not torch.is_inference_mode_enabled():
+        return [position for position, y in made.items() if y.is_inference()]
+    if not all(y.is_inference() for y in made.values()):
+        raise Unsupported("it leaves inference mode, and returns a tensor that was made outside it")
+    return []
 
 
 def _attend(tracer: Tracer, written: Written, values: dict[fx.Node, Any], last: fx.Node, writes_before: int) -> Any:

@@ -6,6 +6,7 @@ It sits below autograd and autocast, so what it sees is what would reach a kerne
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -106,6 +107,10 @@ class Tracer(ProxyMode):
             return self.dispatch(aten.clone.default, (view,), {"memory_format": torch.contiguous_format})
         if op in _BATCH_NORMS and args[5] and args[3] is not None:
             return self._batch_norm_with_update(op, args)
+        if mutation.is_for_several(op, args) and _shared_with_a_target(op, args, kwargs):
+            for item in mutation.one_by_one(args, kwargs):  # Each must see what those before it have written.
+                self.dispatch(op, *item)
+            return None
         before = type_of(args[0]) if op._schema.is_mutable else None
         outs = [type_of(kwargs[name]) for name in mutation.written_arguments(op) if name in kwargs]
         result = super().dispatch(op, args, kwargs)
@@ -220,6 +225,8 @@ class Tracer(ProxyMode):
         for target in targets:
             if not isinstance(target, Proxy) or views.may_overlap(type_of(target)):
                 raise Unsupported(f"{op} writes to a tensor whose elements share memory")
+        if op.namespace != "aten" and _shared_with_a_target(op, args, kwargs):
+            return self._record_write_to_shared(op, args, kwargs, result, targets)
         _refuse_partial_overlap(op, targets, tensors_in((args, kwargs)))
         if fill := random.as_fill(op, args, kwargs):
             values = [self._record_fill(fill, args[0], args[1:])]
@@ -243,6 +250,32 @@ class Tracer(ProxyMode):
                     self._place(tensor, value)
         for target, value in zip(targets, values, strict=True):
             self._write(target, value)
+
+    def _record_write_to_shared(
+        self, op: OpOverload, args: Any, kwargs: Any, result: Any, targets: list[torch.Tensor]
+    ) -> None:
+        """Nothing is known of the order in which it reads and writes, so its operands must really share memory."""
+        memories = list(dict.fromkeys(place_of(target).memory for target in targets))
+
+        def operand(value: Any) -> Any:
+            if not isinstance(value, Proxy) or (memory := place_of(value).memory) not in memories:
+                return self.value_of(value)
+            if value.dtype != memory.type.dtype or not _is_dense(memory.type):
+                raise Unsupported(f"{op} writes to memory that it is given twice, with gaps or as two dtypes")
+            geometry = sizes_of(value.shape), sizes_of(value.stride()), size_of(value.storage_offset())
+            return {mutation.PART_OF: memories.index(memory), "geometry": geometry}
+
+        own = list(result) if isinstance(result, list | tuple) else [result]
+        types = (*(memory.type for memory in memories), *type_of(own))
+        arguments = ([memory.value for memory in memories], *map_arguments(operand, args))
+        node = self.emit(mutation.on_shared_copies(op), arguments, map_arguments(operand, kwargs), types)
+        parts = [self.emit(GETITEM, (node, position), {}, type_) for position, type_ in enumerate(types)]
+        for memory, part in zip(memories, parts, strict=False):
+            memory.value = part
+            self.writes.append(memory)
+        for item, part in zip(own, parts[len(memories) :], strict=True):
+            for tensor, value in self._unpack(item, part):
+                self._place(tensor, value)
 
     def _refuse_shared_elements(self, place: Place) -> None:
         """A write to one row would have to show in the others. Later calls may have other sizes, so this guards."""
@@ -299,7 +332,8 @@ class Tracer(ProxyMode):
             if self.has_written(proxy) and not any(proxy is other for other in unwritten):
                 memory = place_of(proxy).memory
                 self._inherit(memory.value)
-                self.emit(WRITE_BACK, (memory.source, memory.value), {}, None)
+                # Batch norm's own writes count no version, and nor do those through `.data`.
+                self.emit(WRITE_BACK, (memory.source, memory.value), {} if proxy._version else {"counted": False}, None)
         handed = {id(tensor): self._hand_back(tensor, bases) for tensor in tensors_in(outputs)}
         self.graph.outputs = [handed[id(value)] if id(value) in handed else plain(value) for value in outputs]
 
@@ -377,6 +411,14 @@ def _is_dense(type_: TensorType) -> bool:
 
 def _overruns(step: Step, base: Place) -> bool:
     return hint(step.args[2] + step.type.reach) > hint(base.memory.type.numel)
+
+
+def _shared_with_a_target(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether it writes to memory that another of its arguments is in too."""
+    named = mutation.named_arguments(op, args, kwargs)
+    uses = Counter(place_of(x).memory for x in tensors_in(named) if isinstance(x, Proxy))
+    targets = tensors_in([named[name] for name in mutation.written_arguments(op)])
+    return any(uses[place_of(x).memory] > 1 for x in targets if isinstance(x, Proxy))
 
 
 def _refuse_partial_overlap(op: OpOverload, targets: list[torch.Tensor], operands: list[torch.Tensor]) -> None:

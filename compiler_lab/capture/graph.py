@@ -35,6 +35,7 @@ from compiler_lab.ir.sizes import Atom, Size, hint, terms_of
 from compiler_lab.ir.symbolic import TESTS, size_of, sizes_of
 from compiler_lab.proxy import Proxy, ProxyMode
 from compiler_lab.proxy.tensor import Meta, tensors_in
+from compiler_lab.runtime.addresses import may_share_memory
 
 if TYPE_CHECKING:
     from compiler_lab.capture.frames import Frame
@@ -362,8 +363,7 @@ class Recorder:
 
 
 def _overlaps(tensor: torch.Tensor, *others: torch.Tensor) -> bool:
-    storage = tensor.untyped_storage()
-    return any(other.untyped_storage() is storage for other in others)
+    return any(may_share_memory((tensor, other)) for other in others)
 
 
 def identifier(label: str) -> str:

@@ -7,7 +7,7 @@
 enum {
     ITEM, ATTRIBUTE, METHOD, CALL,
     HOLDS, IS, TYPE, LACKS, LENGTH, EMPTY, EQUALS, DISTINCT,
-    SIZES, STRIDES, DTYPE, DEVICE, REQUIRES_GRAD, IS_NEG,
+    SIZES, STRIDES, DTYPE, DEVICE, REQUIRES_GRAD, IS_LAZY,
     RECALL, REMEMBER, RETURN
 };
 
@@ -15,9 +15,11 @@ enum {
 static int32_t (*get_dim)(void *, int64_t *), (*get_sizes)(void *, int64_t **), (*get_strides)(void *, int64_t **);
 static int32_t (*get_layout)(void *, int32_t *), (*get_device_type)(void *, int32_t *);
 static int32_t (*get_device_index)(void *, int32_t *), (*get_dtype)(void *, int32_t *);
+static int32_t (*get_data_ptr)(void *, void **), (*get_numel)(void *, int64_t *);
 static _Bool (*requires_grad)(void *implementation), (*is_neg)(void *handle); /* From its C++, or else NULL. */
 static Py_ssize_t handle_offset; /* Where that pointer lies in a tensor's Python object. */
 
+#define META 9 /* PyTorch's number for that type of device. */
 #define HANDLE(tensor) ((char *)(tensor) + handle_offset)
 
 static int is_laid_out(void *tensor, int operation, const int64_t *expected, int64_t rank) {
@@ -35,6 +37,13 @@ static int is_on(void *tensor, int64_t type, int64_t index) {
     int32_t its_type, its_index;
     if (get_device_type(tensor, &its_type) || get_device_index(tensor, &its_index)) return 0;
     return its_type == type && its_index == index;
+}
+
+static int lacks_memory(void *tensor) {
+    void *address;
+    int64_t count;
+    if (get_data_ptr(tensor, &address)) return 1;
+    return !address && !is_on(tensor, META, -1) && (get_numel(tensor, &count) || count);
 }
 
 /* Takes over the reference, which may be NULL. */
@@ -168,8 +177,8 @@ static PyObject *run(int64_t *at, PyObject *constants, PyObject **values, Py_ssi
         case REQUIRES_GRAD:
             if (requires_grad(*(void **)HANDLE(OPERAND(2))) != at[3]) return NULL;
             continue;
-        case IS_NEG:
-            if (is_neg(HANDLE(OPERAND(2))) != at[3]) return NULL;
+        case IS_LAZY:
+            if ((is_neg(HANDLE(OPERAND(2))) || lacks_memory(HANDLE(OPERAND(2)))) != at[3]) return NULL;
             continue;
         case RECALL: {
             PyObject *dict = OPERAND(2);
@@ -213,9 +222,10 @@ static PyObject *check(PyObject *module, PyObject *const *arguments, Py_ssize_t 
 
 static PyObject *connect_to_torch(PyObject *module, PyObject *addresses) {
     void *functions[] = {&get_dim,          &get_sizes, &get_strides,   &get_layout, &get_device_type,
-                         &get_device_index, &get_dtype, &requires_grad, &is_neg};
-    for (int n = 0; n < 9; n++) *(void **)functions[n] = PyLong_AsVoidPtr(PyTuple_GET_ITEM(addresses, n));
-    handle_offset = PyLong_AsSsize_t(PyTuple_GET_ITEM(addresses, 9));
+                         &get_device_index, &get_dtype, &get_data_ptr,  &get_numel,  &requires_grad,
+                         &is_neg};
+    for (int n = 0; n < 11; n++) *(void **)functions[n] = PyLong_AsVoidPtr(PyTuple_GET_ITEM(addresses, n));
+    handle_offset = PyLong_AsSsize_t(PyTuple_GET_ITEM(addresses, 11));
     start_watching();
     Py_RETURN_NONE;
 }

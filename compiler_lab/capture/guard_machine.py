@@ -20,17 +20,18 @@ import torch
 from compiler_lab.capture import guards
 from compiler_lab.capture.guard_program import Instruction, Op, assemble
 from compiler_lab.capture.guards import Guard, Guards
+from compiler_lab.capture.inputs import IS_LAZY
 from compiler_lab.capture.sources import Source, as_function
 from compiler_lab.capture.values import same
 from compiler_lab.runtime import extensions, libtorch
 
 _ATTRIBUTE = re.compile(r"\{0\}\.(\w+)(\(\))?")
 _CPU, _CUDA = 0, 1  # PyTorch's numbering.
-_QUESTIONS = ("dim", "sizes", "strides", "layout", "device_type", "device_index", "dtype")
+_QUESTIONS = ("dim", "sizes", "strides", "layout", "device_type", "device_index", "dtype", "data_ptr", "numel")
 # These have no C interface, and go by the names that C++ compilers on Linux and macOS give them.
 _FLAGS = {
     "{0}.requires_grad": (Op.REQUIRES_GRAD, "_ZNK3c1010TensorImpl13requires_gradEv"),
-    "{0}.is_neg()": (Op.IS_NEG, "_ZN2at6native6is_negERKNS_6TensorE"),
+    IS_LAZY: (Op.IS_LAZY, "_ZN2at6native6is_negERKNS_6TensorE"),
 }
 _TESTS = {guards.IS: Op.IS, guards.TYPE: Op.TYPE, guards.LACKS: Op.LACKS}
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from compiler_lab.capture.interpreter import Interpreter
 
 MARKED_DIMS = "_compiler_lab_dynamic_dims"  # The attribute that `mark_dynamic` puts on a tensor.
+# Whether a tensor is negated without its memory being so, or has no memory: all zeros, or freed.
+IS_LAZY = "({0}.is_neg() or not ({0}.data_ptr() or {0}.is_meta or not {0}.numel()))"
 _MARKS = (MARKED_DIMS, "_dynamo_dynamic_indices")
 _DEFAULT_DISPATCH = torch.Tensor.__torch_dispatch__
 
@@ -37,7 +39,8 @@ def why_opaque(tensor: torch.Tensor) -> str | None:
         "not laid out densely": tensor.layout is not torch.strided,
         "a lazy conjugate or negation": tensor.is_conj() or tensor.is_neg(),
     }
-    return next((name for name, present in oddities.items() if present), None)
+    found = next((name for name, present in oddities.items() if present), None)
+    return found or (None if tensor.is_meta or tensor.data_ptr() or not tensor.numel() else "without memory")
 
 
 def _is_buffer(source: Source) -> bool:
@@ -68,7 +71,9 @@ class Inputs:
         else:
             vm.guards.add(MATCHES, source.attribute("device"), tensor.device)
         vm.guards.add(IS, source.attribute("requires_grad"), tensor.requires_grad)
-        vm.guards.add(IS, source.attribute("is_conj()" if tensor.is_complex() else "is_neg()"), False)
+        if tensor.is_complex():
+            vm.guards.add(IS, source.attribute("is_conj()"), False)
+        vm.guards.add(IS, source.part(IS_LAZY, f"is_lazy({label})"), False)
         if tensor.requires_grad and not tensor.is_leaf:
             vm.guards.add(IS, source.attribute("is_leaf"), False)
             proxy = self.differentiable(proxy)

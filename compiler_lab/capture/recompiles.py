@@ -30,6 +30,7 @@ from compiler_lab.capture.guards import (
     Guard,
 )
 from compiler_lab.capture.history import Change, ChangeKind, Recompile
+from compiler_lab.capture.inputs import IS_LAZY
 from compiler_lab.capture.points import Entry
 from compiler_lab.capture.sources import QUOTED, Source, beneath
 from compiler_lab.capture.values import is_constant
@@ -43,7 +44,7 @@ _TENSOR_FIELDS: dict[str, ChangeKind] = {
     "{0}._version": "weights",
     **dict.fromkeys(("{0}.dtype", "{0}.device", "{0}.is_cpu"), "dtype"),
     **dict.fromkeys(("{0}.requires_grad", "{0}.is_leaf", "{0}.is_inference()"), "gradient"),
-    **dict.fromkeys(("{0}.stride()", "{0}.storage_offset()", "{0}.is_neg()", "{0}.is_conj()"), "layout"),
+    **dict.fromkeys(("{0}.stride()", "{0}.storage_offset()", IS_LAZY, "{0}.is_conj()"), "layout"),
 }
 _MODES = (
     torch.is_grad_enabled,

@@ -106,6 +106,8 @@ def _finish(
             )
         except Exception as error:
             raise Passed(error) from None
+        finally:
+            vm.ambient.restore()  # A trace that failed has left the graph's modes as they were at that point.
         started += time.perf_counter() - before
         runner = Transaction(vm, segment, history).runner()
     vm.sizes.guard_all()

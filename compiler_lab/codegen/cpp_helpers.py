@@ -17,24 +17,55 @@ VECTOR_BINARY = ["pow", "atan2", "hypot"]
 HELPERS: dict[str, str] = {
     "int64": "using int64 = long long;",
     "uint8": "using uint8 = unsigned char;",
+    # Each form is given two operands, and one that needs only the first ignores the second.
     "VECTOR_MATH": """\
 #ifdef HAVE_LIBMVEC
+// libmvec's scalar and vector forms of a function round differently, but a value must be the same wherever in a loop
+// it is computed. So the scalar form and the narrow ones are defined here, and call the widest.
 #define VECTOR_MATH __attribute__((simd("notinbranch"), const))
+template <class T, int BYTES> using Lanes __attribute__((vector_size(BYTES))) = T;
+template <class To, class From> inline To repeated(From x) {
+    constexpr int step = sizeof(From) < sizeof(To) ? sizeof(From) : sizeof(To);
+    To y;
+    for (int at = 0; at < sizeof y; at += step) __builtin_memcpy((char*)&y + at, &x, step);
+    return y;
+}
+#define WIDEST(f, T, bytes, symbol) \\
+    using f##_lanes = Lanes<T, bytes>; f##_lanes f##_all(f##_lanes, f##_lanes) asm(symbol);
+#define FORM(f, name, symbol, ...) \\
+    __attribute__((visibility("hidden"))) __VA_ARGS__ name(__VA_ARGS__, __VA_ARGS__) asm(symbol); \\
+    __VA_ARGS__ name(__VA_ARGS__ a, __VA_ARGS__ b) { \\
+        return repeated<__VA_ARGS__>(f##_all(repeated<f##_lanes>(a), repeated<f##_lanes>(b))); \\
+    }
+#define NARROW(f, T, bytes, symbol) FORM(f, f##_##bytes, symbol, Lanes<T, bytes>)
+#if defined(__AVX512F__)
+#define VECTOR_FORMS(f, T, x, y, z) WIDEST(f, T, 64, z) NARROW(f, T, 32, y) NARROW(f, T, 16, x) FORM(f, f##_one, #f, T)
+#elif defined(__AVX2__)
+#define VECTOR_FORMS(f, T, x, y, z) WIDEST(f, T, 32, y) NARROW(f, T, 16, x) FORM(f, f##_one, #f, T)
+#else
+#define VECTOR_FORMS(f, T, x, y, z) WIDEST(f, T, 16, x) FORM(f, f##_one, #f, T)
+#endif
 #else
 #define VECTOR_MATH
+#define VECTOR_FORMS(...)
 #endif""",
 }
 
-for _names, _arity, _attribute in (
-    (_UNARY, 1, ""),
-    (_BINARY, 2, ""),
-    (VECTOR_UNARY, 1, "VECTOR_MATH "),
-    (VECTOR_BINARY, 2, "VECTOR_MATH "),
-):
+
+def _declaration(name: str, type_: str, arity: int, is_vector: bool) -> str:
+    signature = f"{type_} {name}({', '.join([type_] * arity)}) noexcept;"
+    if not is_vector:
+        return f'extern "C" {signature}'
+    lanes = 4 if type_ == "float" else 2
+    symbols = (f'"_ZGV{letter}N{lanes << wider}{"v" * arity}_{name}"' for wider, letter in enumerate("bde"))
+    return f'extern "C" VECTOR_MATH {signature}\nVECTOR_FORMS({name}, {type_}, {", ".join(symbols)})'
+
+
+for _names, _arity in ((_UNARY, 1), (_BINARY, 2), (VECTOR_UNARY, 1), (VECTOR_BINARY, 2)):
     for _name in _names:
         for _type, _suffix in (("float", "f"), ("double", "")):
-            _signature = f"{_type} {_name}{_suffix}({', '.join([_type] * _arity)})"
-            HELPERS[_name + _suffix] = f'extern "C" {_attribute}{_signature} noexcept;'
+            _is_vector = _names in (VECTOR_UNARY, VECTOR_BINARY)
+            HELPERS[_name + _suffix] = _declaration(_name + _suffix, _type, _arity, _is_vector)
 
 HELPERS |= {
     "bit_cast": """\

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from compiler_lab.fuse import convolutions, crosswise, layout, one_hot, products, reductions, rounding, stems
+from compiler_lab.fuse import convolutions, crosswise, layout, one_hot, products, reductions, rounding, selection, stems
 from compiler_lab.fuse.decisions import Decision
 from compiler_lab.ir import boundary
 from compiler_lab.ir.graph import Graph, Node, map_arguments
@@ -63,6 +63,14 @@ _AS_PRODUCT = "As a matrix product it reads the weights where they lie, which th
 
 # The first that applies to a node is used. So a reduction that need not be done is not split.
 RULES = (
+    Rule(
+        selection.RULE,
+        [s.narrow, *(p for p in PRIMS.values() if isinstance(p, Elementwise))],
+        selection.rounded,
+        selection.REASON,
+        optional=False,
+        only_in=selection.selected_and_shared,
+    ),
     Rule(one_hot.RULE, (s.reduce,), one_hot.look_up, one_hot.REASON),
     Rule(crosswise.RULE, (s.reduce,), crosswise.in_chunks, crosswise.CHUNKED, given=crosswise.reduced_rows),
     Rule(

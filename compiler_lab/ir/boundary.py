@@ -49,13 +49,25 @@ def alias_of(base: Tensor, shape: Sequence[int], strides: Sequence[int], offset:
         return view_of(base, shape, strides, offset)
 
 
-def overwrite(target: Tensor, value: Tensor) -> None:
-    (target.detach() if target.requires_grad else target).copy_(value)
+def same_memory(x: Tensor) -> Tensor:
+    """Another tensor in the memory of `x`, which is an inference tensor if that mode is on, whatever `x` is."""
+    return x.new_empty(0).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())  # type: ignore[no-any-return, call-overload]
 
 
-def overwrite_all(targets: Sequence[Tensor], values: list[Tensor]) -> None:
+def overwrite(target: Tensor, value: Tensor, counted: bool = True) -> None:
+    """A write that is not `counted` leaves the version as it was, as one through `.data` does."""
+    _writable(target, counted).copy_(value)
+
+
+def overwrite_all(targets: Sequence[Tensor], values: list[Tensor], counted: bool = True) -> None:
     """On a GPU, in one launch where it can."""
-    torch._foreach_copy_([target.detach() if target.requires_grad else target for target in targets], values)
+    torch._foreach_copy_([_writable(target, counted) for target in targets], values)
+
+
+def _writable(target: Tensor, counted: bool) -> Tensor:
+    if target.is_inference() and not torch.is_inference_mode_enabled():
+        return same_memory(target)  # Capture has seen to it that the program wrote to it in inference mode.
+    return target.data if not counted else target.detach() if target.requires_grad else target
 
 
 INPUT = Op("input", lambda: None)

@@ -96,6 +96,7 @@ class Graph:
     inputs: list[Node] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)  # Nodes, sizes and constants.
     phase: Literal["forward", "backward"] = "forward"
+    inference_outputs: list[int] = field(default_factory=list)  # Among the FX graph's. Only the ATen graph knows.
 
     def stage_name(self, stage: str) -> str:
         """What a later stage of this graph is called, in ids and in reports."""

@@ -46,7 +46,9 @@ def lower(aten: Graph, announce: Announce = lambda node, reason: None) -> Graph:
             lowerer.parent, builder.results_used = node, picked.get(node)
             builder.at(node)
             if node.op in _KEPT:
-                value = builder.emit(node.op, _operands(node.args, values), {}, lowerer.type_of(node), share=False)
+                value = builder.emit(
+                    node.op, _operands(node.args, values), node.kwargs, lowerer.type_of(node), share=False
+                )
                 builder.adopt(value, node.label)
             else:
                 value = lowerer.lower_or_fall_back(node, values)

@@ -128,6 +128,14 @@ def strided(x: Value, shape: Shape, strides: Shape, offset: Size) -> TensorType:
 
 VIEWS = (broadcast, reshape, permute, slice_, windows, strided)
 
+
+def viewed(node: Any) -> Any:
+    """The value that `node` is a view of, or else `node`."""
+    while node.op in VIEWS:
+        node = node.args[0]
+    return node
+
+
 # Joining.
 
 

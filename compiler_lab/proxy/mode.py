@@ -95,14 +95,20 @@ class ProxyMode(TorchDispatchMode):
         return self._memo[key]
 
     def _result(self, op: OpOverload, declared: Any, metas: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        memory = None
         if declared.alias_info and declared.alias_info.is_write:
             written = _argument_with_alias(op, declared.alias_info.before_set, args, kwargs)
             if isinstance(written, Proxy) and _signature(written) != _signature(metas):
                 written.set_geometry(metas)
             return written
-        if is_view(op):
-            memory = getattr(args[0], "memory", None)
+        if not is_view(op):
+            return self._proxies(metas, None)
+        memory = getattr(args[0], "memory", None)
+        if not op.is_view or args[0].is_inference() == torch.is_inference_mode_enabled():
+            return self._proxies(metas, memory)
+        with torch._C._InferenceMode(args[0].is_inference()):  # A view is an inference tensor if its base is.
+            return self._proxies(metas, memory)
+
+    def _proxies(self, metas: Any, memory: object | None) -> Any:
         return map_arguments(lambda meta: Proxy(meta, self, memory) if isinstance(meta, Meta) else meta, metas)
 
 

@@ -6,7 +6,7 @@
 
 /* From PyTorch's stable C interface. A handle is the address of a pointer to the tensor's implementation. */
 static int32_t (*get_data_ptr)(void *, char **), (*get_storage_offset)(void *, int64_t *);
-static int32_t (*get_dtype)(void *, int32_t *);
+static int32_t (*get_dtype)(void *, int32_t *), (*get_storage_size)(void *, int64_t *);
 static size_t (*element_size)(int32_t);
 static PyTypeObject *tensor_type;
 static Py_ssize_t handle_offset;
@@ -29,36 +29,42 @@ static PyObject *of(PyObject *module, PyObject *const *arguments, Py_ssize_t giv
     return result;
 }
 
+typedef struct {
+    uintptr_t start;
+    int64_t bytes;
+} Span;
+
 static int compare(const void *a, const void *b) {
-    return (*(const uintptr_t *)a > *(const uintptr_t *)b) - (*(const uintptr_t *)a < *(const uintptr_t *)b);
+    uintptr_t first = ((const Span *)a)->start, second = ((const Span *)b)->start;
+    return (first > second) - (first < second);
 }
 
 static PyObject *may_share_memory(PyObject *module, PyObject *values) {
     Py_ssize_t size = PyTuple_Size(values), count = 0;
     if (size < 0) return NULL;
-    uintptr_t *starts = PyMem_New(uintptr_t, size);
-    if (starts == NULL) return PyErr_NoMemory();
+    Span *spans = PyMem_New(Span, size);
+    if (spans == NULL) return PyErr_NoMemory();
     int may = 0;
     for (Py_ssize_t n = 0; n < size && !may; n++) {
         PyObject *value = PyTuple_GET_ITEM(values, n);
         if (!PyObject_TypeCheck(value, tensor_type)) continue;
         char *address;
-        int64_t offset;
+        int64_t offset, bytes;
         int32_t dtype;
         may = get_data_ptr(HANDLE(value), &address) || get_storage_offset(HANDLE(value), &offset) ||
-              get_dtype(HANDLE(value), &dtype);
-        if (!may && address != NULL) starts[count++] = (uintptr_t)address - offset * element_size(dtype);
+              get_dtype(HANDLE(value), &dtype) || get_storage_size(HANDLE(value), &bytes);
+        if (!may && address != NULL) spans[count++] = (Span){(uintptr_t)address - offset * element_size(dtype), bytes};
     }
-    qsort(starts, count, sizeof *starts, compare);
-    for (Py_ssize_t n = 1; n < count; n++) may |= starts[n] == starts[n - 1];
-    PyMem_Free(starts);
+    qsort(spans, count, sizeof *spans, compare);
+    for (Py_ssize_t n = 1; n < count; n++) may |= spans[n].start < spans[n - 1].start + spans[n - 1].bytes;
+    PyMem_Free(spans);
     return PyBool_FromLong(may);
 }
 
 static PyObject *connect_to_torch(PyObject *module, PyObject *facts) {
-    void *pointers[] = {&get_data_ptr, &get_storage_offset, &get_dtype, &element_size, &tensor_type};
-    for (int n = 0; n < 5; n++) *(void **)pointers[n] = PyLong_AsVoidPtr(PyTuple_GET_ITEM(facts, n));
-    handle_offset = PyLong_AsSsize_t(PyTuple_GET_ITEM(facts, 5));
+    void *pointers[] = {&get_data_ptr, &get_storage_offset, &get_dtype, &element_size, &get_storage_size, &tensor_type};
+    for (int n = 0; n < 6; n++) *(void **)pointers[n] = PyLong_AsVoidPtr(PyTuple_GET_ITEM(facts, n));
+    handle_offset = PyLong_AsSsize_t(PyTuple_GET_ITEM(facts, 6));
     Py_RETURN_NONE;
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from compiler_lab.runtime import extensions, libtorch
 
 _FEWEST_FOR_C = 32
-_FUNCTIONS = ("get_data_ptr", "get_storage_offset", "get_dtype", "dtype_element_size")
+_FUNCTIONS = ("get_data_ptr", "get_storage_offset", "get_dtype", "dtype_element_size", "get_storage_size")
 
 
 def expect(values: int) -> None:
@@ -34,11 +35,12 @@ def changed(positions: list[int], old: bytes, new: bytes) -> set[int]:
 
 
 def may_share_memory(values: tuple[Any, ...]) -> bool:
-    """Whether the storages of any two tensors among them start at one address."""
+    """Whether the storages of any two tensors among them overlap. Those that NumPy lends may, from different starts."""
     if len(values) >= _FEWEST_FOR_C and (in_c := _load()):
         return in_c.may_share_memory(values)  # type: ignore[no-any-return]
-    starts = [x.untyped_storage().data_ptr() for x in values if isinstance(x, torch.Tensor)]
-    return len(set(starts)) != len(starts)
+    storages = (x.untyped_storage() for x in values if isinstance(x, torch.Tensor))
+    spans = sorted((storage.data_ptr(), storage.nbytes()) for storage in storages)
+    return any(later < start + size for (start, size), (later, _) in pairwise(spans))
 
 
 @cache

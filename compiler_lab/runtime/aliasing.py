@@ -25,7 +25,7 @@ def unless_overlapping(run: Run, eager: Run, written: Sequence[int], notes: list
             return eager(*inputs)
         except Exception:  # Our caller relies on a failed call having written nothing.
             for position, old in zip(written, before, strict=True):
-                inputs[position].detach().copy_(old)
+                inputs[position].data.copy_(old)
             raise
 
     return checked if written else run

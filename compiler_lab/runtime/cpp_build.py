@@ -26,8 +26,9 @@ from compiler_lab.runtime import cache as disk
 _FLAGS = (
     *("-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp-simd", "-w"),
     *("-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"),
+    *(f"-fno-builtin-{name}" for name in ("sin", "sinf")),  # It would join a sine and a cosine, which round otherwise.
 )
-# Tried in order. Each is kept if the compiler and the machine take it. The last is clang's alone.
+# Tried in order. Each is kept if the compiler and the machine take it.
 _EXTRAS = (
     ["-march=native"],
     ["-mprefer-vector-width=512"],
@@ -36,7 +37,6 @@ _EXTRAS = (
     ["-ftree-vectorize", "-fvect-cost-model=dynamic", "-fsplit-loops", "-funswitch-loops"],
     ["-fno-tree-pre"],  # It copies a choice into the addresses that depend on it, which then do not vectorise.
     ["-fno-tree-slp-vectorize"],  # Outside loops, GCC 12 takes the greater of two bools to be the false one.
-    ["-fveclib=libmvec", "-lmvec"],  # How clang finds the vector forms of sin, log and the like.
 )
 _PROBE = """\
 #ifdef HAVE_LIBMVEC
@@ -161,7 +161,7 @@ def _flags(compiler: tuple[str, ...]) -> tuple[str, ...] | None:
             return False
         return True
 
-    for_gcc = (*_FLAGS, *(flag for extra in _EXTRAS[:-1] for flag in extra))
+    for_gcc = (*_FLAGS, *(flag for extra in _EXTRAS for flag in extra))
     if works(for_gcc):
         return for_gcc
     flags = tuple(_FLAGS)

@@ -200,6 +200,8 @@ class _Printer:
         if isinstance(value, list | tuple):
             items = ", ".join(map(self._value, value))
             return f"[{items}]" if isinstance(value, list) else f"({items}{',' if len(value) == 1 else ''})"
+        if isinstance(value, dict):
+            return f"{{{', '.join(f'{key!r}: {self._value(item)}' for key, item in value.items())}}}"
         if isinstance(value, Expr):
             return sizes.to_text(value)
         if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
@@ -277,12 +279,17 @@ class _Printer:
             self._line(f"del {', '.join(names)}")
 
     def _write_back(self, writes: list[WriteBack]) -> None:
-        copied = {write.node: (write.target, write.value) for write in writes if write.value}
-        if len(copied) > _MOST_COPIED_SINGLY:
-            targets, values = map(list, zip(*copied.values(), strict=True))
-            self._line(f"overwrite_all({self._value(targets)}, {self._value(values)})", *copied)
-        for write in writes:
-            if not write.value:
-                self._line(f"mark_written({self._name(write.target)})", write.node)
-            elif len(copied) <= _MOST_COPIED_SINGLY:
-                self._line(f"overwrite({self._name(write.target)}, {self._operand(write.value)})", write.node)
+        for counted in (True, False):
+            alike = [write for write in writes if write.node.kwargs.get("counted", True) is counted]
+            copied = {write.node: (write.target, write.value) for write in alike if write.value}
+            ending = ")" if counted else ", counted=False)"
+            if len(copied) > _MOST_COPIED_SINGLY:
+                targets, values = map(list, zip(*copied.values(), strict=True))
+                self._line(f"overwrite_all({self._value(targets)}, {self._value(values)}{ending}", *copied)
+            for write in alike:
+                if not write.value and counted:
+                    self._line(f"mark_written({self._name(write.target)})", write.node)
+                elif write.value and len(copied) <= _MOST_COPIED_SINGLY:
+                    self._line(
+                        f"overwrite({self._name(write.target)}, {self._operand(write.value)}{ending}", write.node
+                    )

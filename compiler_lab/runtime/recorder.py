@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from compiler_lab.compiled import Run
+from compiler_lab.ir.boundary import WRITE_BACK
 from compiler_lab.ir.graph import Graph, TensorType
 from compiler_lab.runtime import addresses
 from compiler_lab.runtime.company import others_at_work
@@ -53,6 +54,8 @@ class Recorder:
 
     def __init__(self, run: Run, graph: Graph, written: list[int], notes: list[str], halves: Halves | None) -> None:
         self.run, self.halves, self.written, self.notes = run, halves or Halves(run, None, None), written, notes
+        writes = (node for node in graph.nodes if node.op is WRITE_BACK and node.kwargs.get("counted", True))
+        self.counted = [graph.inputs.index(node.args[0]) for node in writes]
         self.tensors = [n for n, node in enumerate(graph.inputs) if isinstance(node.type, TensorType)]
         # Guards fix the layout of the other inputs, but autograd may pass a tangent in any.
         self.varying = [n for n, node in enumerate(graph.inputs) if _has_symbols(node.type) or node.origin.backward]
@@ -129,7 +132,7 @@ class Recorder:
 
     def _record(self, inputs: tuple[Any, ...], shape: _Shape, stream: Any) -> Recording:
         pool = self._latest[stream].pool() if stream in self._latest else None
-        recording = Recording(self.halves, inputs, sorted(shape.moving), self.written, pool)
+        recording = Recording(self.halves, inputs, sorted(shape.moving), self.counted, pool)
         self._latest[stream] = recording.graph
         return recording
 
@@ -145,7 +148,7 @@ class ForwardRecorder(Recorder):
 
 class _Lending(Recording):
     def __init__(self, recorder: ForwardRecorder, inputs: tuple[Any, ...], shape: _Shape) -> None:
-        super().__init__(recorder.halves, inputs, sorted(shape.moving), recorder.written, None)
+        super().__init__(recorder.halves, inputs, sorted(shape.moving), recorder.counted, None)
         self.lent = Lent(self.graph, self.outputs.fixed, [inputs[n] for n in shape.staying])
         self.outputs.fixed, self.notes = self.lent.values, recorder.notes
         self.lease: Callable[[], Lease | None] = lambda: None
