@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -9,18 +10,18 @@ from typing import Any
 from compiler_lab.codegen import odd_rows
 from compiler_lab.codegen.cpp import print_cpp
 from compiler_lab.codegen.kernel import Kernel
+from compiler_lab.codegen.naming import kernel_name
 from compiler_lab.codegen.tiling import Tiling, choose_tiling
 from compiler_lab.codegen.triton import print_triton
 from compiler_lab.codegen.writer import size_parameters
 from compiler_lab.fuse.steps import Group
 from compiler_lab.ir.graph import Graph
 from compiler_lab.ir.listing import Line
-from compiler_lab.ir.loops import Buffer, Loop, Scalar, volume
+from compiler_lab.ir.loops import Buffer, Loop, Scalar, extent, volume
 from compiler_lab.ir.names import Names
 from compiler_lab.ir.sizes import atoms_in, symbols_of, upper_bound
 from compiler_lab.ir.symbolic import Condition
 from compiler_lab.ir.target import Target
-from compiler_lab.prims.elementwise import HEAVY
 
 _MOST_NARROW = (1 << 31) - (1 << 16)  # Leaves room for the tail of the last tile.
 
@@ -30,6 +31,7 @@ class KernelTable:
         """A graph that is compiled after capture has collected its guards may not add any."""
         self.graph, self.may_guard, self.skews = graph, may_guard, skews
         self.kernels: dict[Any, Kernel] = {}
+        self._loops: dict[Kernel, Loop] = {}  # The first of each kernel's, which its text was written from.
         self._recipes: dict[Kernel, Callable[[Tiling], Kernel]] = {}
         # Those that run share one namespace. One for an absent GPU may have the name of its twin.
         self._names = {True: Names(), False: Names()}
@@ -41,11 +43,16 @@ class KernelTable:
         wide = target.language == "triton" and self._needs_wide_indices(loop)
         key = (target, group.device, wide, _structure(loop, shared))
         if key not in self.kernels:
-            name = self._names[runs].fresh(self.graph.stage_name(_name(loop)))
+            name = self._names[runs].fresh(self.graph.stage_name(kernel_name(loop)))
             recipe = partial(self._generate, name, loop, shared, target, wide)
             self.kernels[key] = recipe(self._tiling(loop, target) if target.language == "triton" else None)
-            self._recipes[self.kernels[key]] = recipe
+            self._recipes[self.kernels[key]], self._loops[self.kernels[key]] = recipe, loop
+            described = repr((target.architecture, key[-1], [*map(extent, (*loop.outer, *loop.reduced))]))
+            self.kernels[key].structure = hashlib.sha256(described.encode()).hexdigest()[:16]
         kernel = self.kernels[key]
+        for first, twin in zip(self._loops[kernel].indexed(), loop.indexed(), strict=True):
+            if twin.node is not first.node:
+                kernel.twins.setdefault(first.node.id, {})[twin.node.id] = twin.node.origin
         kernel.runs = runs
         kernel.groups.append(group.id)
         kernel.origins += dict.fromkeys(node.origin for node in (*group.nodes, *(m.node for m in group.members)))
@@ -94,23 +101,6 @@ class KernelTable:
             tiling=tiling,
             problems=tuple(dict.fromkeys(store.node.args[1] for store in loop.stores if store.buffer is None)),
         )
-
-
-def _name(loop: Loop) -> str:
-    """After the operations that say most about it: the reductions and costly functions, or else any."""
-    words: list[tuple[bool, str]] = []
-    for scalar in loop.scalars:
-        if scalar.kind in ("reduce", "scan"):
-            words.append((True, scalar.detail if scalar.kind == "reduce" else f"cum{scalar.detail}"))
-        elif scalar.kind == "position":
-            words.append((True, scalar.node.op.name))
-        elif scalar.kind == "apply":
-            words.append((scalar.detail.cost >= HEAVY, scalar.detail.name.removeprefix("quick_")))
-    words += [(True, "check") for store in loop.stores if store.buffer is None]
-    distinct = list(dict.fromkeys(word for _, word in words))
-    telling = {word for tells, word in words if tells}
-    chosen = sorted(distinct, key=lambda word: word not in telling)[:4]
-    return "_".join(["fused", *([word for word in distinct if word in chosen] or ["copy"])])
 
 
 def _structure(loop: Loop, shared: Mapping[Buffer, Buffer]) -> Any:

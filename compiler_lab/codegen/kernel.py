@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -26,6 +26,9 @@ class Kernel:
     runs: bool = True  # False for Triton made for an absent GPU, and for what could not be built.
     target: str = "cpu"  # Or a GPU architecture such as "sm_90".
     assembly: dict[str, str] = field(default_factory=dict)  # "ttir", "ttgir" and "ptx", once Triton is built.
+    structure: str = ""  # A hash of the loops that it was generated from, in which no name plays a part.
+    # For each prim in its text, those that take its place in the later groups: their ids, with their origins.
+    twins: dict[str, dict[str, Origin]] = field(default_factory=dict)
 
     # What the runtime needs. Its parameters are the pointers, then the sizes.
     helpers: tuple[str, ...] = ()  # With `body`, the source in pieces, so that kernels can be built together.
@@ -44,11 +47,16 @@ class Kernel:
 
     @property
     def source(self) -> str:
-        return str(self.listing())
+        return "".join(f"{line.text}\n" for line in self.text)
 
     @property
     def lines(self) -> set[tuple[str, int]]:
         return {line for origin in self.origins for line in origin.lines}
 
     def listing(self) -> Listing:
-        return Listing("python" if self.language == "triton" else "cpp", self.text)
+        return Listing("python" if self.language == "triton" else "cpp", tuple(map(self._for_every_use, self.text)))
+
+    def _for_every_use(self, line: Line) -> Line:
+        twins = {id_: origin for parent in line.parents for id_, origin in self.twins.get(parent, {}).items()}
+        parents, origins = dict.fromkeys((*line.parents, *twins)), dict.fromkeys((*line.origins, *twins.values()))
+        return replace(line, parents=tuple(parents), origins=tuple(origins)) if twins else line

@@ -15,7 +15,6 @@ from compiler_lab.ir.graph import Node
 from compiler_lab.ir.listing import Line
 from compiler_lab.ir.loops import Buffer, Loop, Scalar, extent
 from compiler_lab.ir.names import Names, identifier
-from compiler_lab.ir.origin import Span
 from compiler_lab.ir.sizes import Atom, Size
 from compiler_lab.ir.symbolic import Condition
 from compiler_lab.prims.spelling import Call, Infix, Spelling
@@ -80,24 +79,24 @@ class Writer:
         self.pointers = {buffer: self.names.fresh(f"{label}_ptr") for buffer, label in self.labels.items()}
         self._variables: dict[Scalar, str] = {}
         self._readers = Counter(x for item in loop.indexed() for x in item.uses)
-        self._reader = {x: item for item in loop.indexed() for x in item.uses}
+        self._reader = {x: item for item in reversed(loop.indexed()) for x in item.uses}  # The first.
         self._depth = 0
-        self._quoted: set[tuple[str, int]] = set()
+        self._quoted = ("", 0)  # The source line that the latest comment quotes.
 
     # Lines.
 
     def line(self, code: str, *nodes: Node) -> None:
         if nodes and nodes[0].op.name not in ("input", "constant"):
-            self._quote(_users_span(nodes[0]))
+            self._quote(nodes[0])
         distinct = dict.fromkeys(nodes)
         origins = tuple(dict.fromkeys(node.origin for node in distinct))
         self.lines.append(Line(self.indent * self._depth + code, "", (), tuple(n.id for n in distinct), origins))
 
-    def _quote(self, span: Span) -> None:
-        if (span.filename, span.line) not in self._quoted:
-            self._quoted.add((span.filename, span.line))
-            if source := _harmless(linecache.getline(span.filename, span.line)):
-                self.line(f"{self.comment} {source}")
+    def _quote(self, node: Node) -> None:
+        """A comment holds until the next, so a source line is quoted again whenever the code comes back to it."""
+        if (where := _users_line(node)) != self._quoted and (source := _harmless(linecache.getline(*where))):
+            self._quoted = where
+            self.line(f"{self.comment} {source}")
 
     @contextmanager
     def block(self, opening: str, closing: str = "") -> Iterator[None]:
@@ -125,13 +124,13 @@ class Writer:
 
     def define(self, scalars: Sequence[Scalar]) -> None:
         """Write the statements that compute `scalars`. What is short and read once goes inside its reader."""
-        here = set(scalars)
+        here, readers = set(scalars), {x: reader for reader in reversed(scalars) for x in reader.uses}
         for scalar in scalars:
             text = self.expression(scalar)
             if scalar.kind == "constant" or self._is_inlined(scalar, text, here):
                 self.texts[scalar] = Text(text.code, text.binding, (*text.nodes, scalar.node))
                 continue
-            reached = [self._reader[scalar].node] if scalar.kind == "load" else []
+            reached = [readers.get(scalar, self._reader[scalar]).node] if scalar.kind == "load" else []
             self.texts[scalar] = Text(self.assign(scalar, text, (*reached, scalar.node, *text.nodes)))
             if scalar.kind == "position":
                 (symbol,) = sizes.symbols_of(scalar.index)
@@ -144,7 +143,7 @@ class Writer:
         if reader not in here or reader.kind == "scan":  # type: ignore[union-attr]
             return False
         is_named = scalar.node.label == scalar.node.origin.variable and reader.node is not scalar.node
-        return not is_named and _users_span(scalar.node).line == _users_span(reader.node).line
+        return not is_named and _users_line(scalar.node) == _users_line(reader.node)
 
     def index(self, size: Size, renamed: Mapping[Atom, str] | None = None) -> str:
         return sizes.to_text(size, lambda atom: (renamed or {}).get(atom) or self._spell(atom))
@@ -196,10 +195,11 @@ class Writer:
         return kind
 
 
-def _users_span(node: Node) -> Span:
+def _users_line(node: Node) -> tuple[str, int]:
     """The innermost line that is not PyTorch's own, since `F.relu(input)` says little."""
     outside = [span for span in node.origin.stack if "/torch/" not in span.filename.replace("\\", "/")]
-    return (outside or node.origin.stack)[-1]
+    span = (outside or node.origin.stack)[-1]
+    return span.filename, span.line
 
 
 def _short_label(node: Node) -> str:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from compiler_lab.fuse import axes, crosswise
 from compiler_lab.fuse.decisions import Decision
@@ -29,8 +29,31 @@ _MOST_SIBLINGS_TRIED = 8
 _MOST_LOADS_INTO_COLUMNS = 8
 
 
-def fuse_nests(steps: list[Step], target_of: Callable[[Any], Target], turns: bool, log: list[Decision]) -> list[Step]:
-    """With `turns`, a sum down columns may join a reduction along rows."""
+class Joined(NamedTuple):
+    group: Group
+    reason: str
+    bytes_saved: int
+    rule: str = "fusion"
+
+
+@dataclass(frozen=True)
+class Fuser:
+    target_of: Callable[[Any], Target]
+    turns: bool  # Whether a sum down columns may join a reduction along rows.
+
+    def join(self, order: Dependences, first: int, second: int) -> Joined | str:
+        """The two groups as one, or else why they cannot be. This is the only test, and "Why not fused?" uses it."""
+        a, b = order.steps[first], order.steps[second]
+        assert isinstance(a, Group) and isinstance(b, Group)
+        if between := order.between(first, second) or order.between(second, first):
+            return f"{name_of(between)} has to run between them"
+        outcome = _too_heavy(a, b, self.target_of) or merge(a, b)
+        if isinstance(outcome, str) and self.turns and (turned := _crosswise(a, b, self.target_of(a.device))):
+            return Joined(*turned, crosswise.RULE)
+        return outcome if isinstance(outcome, str) else Joined(*outcome)
+
+
+def fuse_nests(steps: list[Step], fuser: Fuser, log: list[Decision]) -> list[Step]:
     order = Dependences(steps)
     refusals: dict[frozenset[Step], Decision] = {}
 
@@ -40,7 +63,7 @@ def fuse_nests(steps: list[Step], target_of: Callable[[Any], Target], turns: boo
             first, second = sorted(map(order.owner, offer))
             pair = frozenset((order.steps[first], order.steps[second]))
             if first != second and pair not in refusals:
-                merged, decision = _try(order, first, second, target_of, turns)
+                merged, decision = _try(order, first, second, fuser)
                 if merged:
                     order.merge(first, second, merged)
                     log.append(decision)
@@ -51,7 +74,7 @@ def fuse_nests(steps: list[Step], target_of: Callable[[Any], Target], turns: boo
     offers = _sharing_buffers(steps, order)
     while accept_any(offers):  # One merge can clear the way for another that was refused.
         pass
-    accept_any(_tiny_and_alike(order, target_of))
+    accept_any(_tiny_and_alike(order, fuser.target_of))
     final = set(order.steps.values())
     log += [decision for pair, decision in refusals.items() if pair <= final]
     return order.in_order()
@@ -85,21 +108,14 @@ def _tiny_and_alike(order: Dependences, target_of: Callable[[Any], Target]) -> l
     return [pair for positions in alike.values() for pair in pairwise(positions)]
 
 
-def _try(
-    order: Dependences, first: int, second: int, target_of: Callable[[Any], Target], turns: bool
-) -> tuple[Group | None, Decision]:
+def _try(order: Dependences, first: int, second: int, fuser: Fuser) -> tuple[Group | None, Decision]:
     a, b = order.steps[first], order.steps[second]
     assert isinstance(a, Group) and isinstance(b, Group)
     nodes = (a.members[-1].node.id, b.members[-1].node.id)
-    between = order.between(first, second) or order.between(second, first)
-    outcome = f"{name_of(between)} has to run between them" if between else _too_heavy(a, b, target_of) or merge(a, b)
-    rule = "fusion"
-    if isinstance(outcome, str) and not between and turns and (other := _crosswise(a, b, target_of(a.device))):
-        outcome, rule = other, crosswise.RULE
-    if isinstance(outcome, str):
+    if isinstance(outcome := fuser.join(order, first, second), str):
         return None, Decision("not fused", "fusion", nodes, f"{name_of(a)} and {name_of(b)} stay apart: {outcome}.")
-    merged, reason, saved = outcome
-    return merged, Decision("fused", rule, nodes, f"{name_of(b)} joins {name_of(a)}: {reason}.", saved)
+    reason = f"{name_of(b)} joins {name_of(a)}: {outcome.reason}."
+    return outcome.group, Decision("fused", outcome.rule, nodes, reason, outcome.bytes_saved)
 
 
 def _crosswise(a: Group, b: Group, target: Target) -> tuple[Group, str, int] | None:
@@ -118,7 +134,12 @@ def _too_heavy(a: Group, b: Group, target_of: Callable[[Any], Target]) -> str | 
 
 
 def name_of(step: Step) -> str:
-    return step.members[-1].node.name if isinstance(step, Group) else step.node.name  # type: ignore[no-any-return]
+    """In the user's words, such as "`scores` (matmul, a library call)"."""
+    node = step.members[-1].node if isinstance(step, Group) else step.node
+    call = "" if isinstance(step, Group) else "a library call" if node.op.family else "a fallback"
+    name = node.origin.variable or node.origin.operation or node.name
+    about = ", ".join(filter(None, [node.origin.operation * (node.origin.operation != name), call]))
+    return f"`{name}` ({about})" if about else f"`{name}`"
 
 
 def merge(a: Group, b: Group) -> tuple[Group, str, int] | str:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 from compiler_lab.fuse import crosswise, deferring, layout
 from compiler_lab.fuse.decisions import Decision
-from compiler_lab.fuse.fusion import fuse_nests
+from compiler_lab.fuse.fusion import Fuser, fuse_nests
 from compiler_lab.fuse.nests import make_nests
 from compiler_lab.fuse.steps import Group, Schedule
 from compiler_lab.fuse.storage import choose_stored
@@ -32,7 +33,9 @@ def fuse(
         log.append(Decision("rewritten", "channels-last", ids, reason))
     schedule = make_nests(graph, choose_stored(graph, target_of, "fusion" not in off, log), turned)
     if "fusion" not in off:
-        schedule.steps = fuse_nests(schedule.steps, target_of, crosswise.RULE not in off, log)
+        schedule.unfused = partial(fuse, graph, target_of, {*off, "fusion"}, [], lambda schedule: False)
+        schedule.fuser = Fuser(target_of, turns=crosswise.RULE not in off)
+        schedule.steps = fuse_nests(schedule.steps, schedule.fuser, log)
 
     needed = schedule.kept_to_the_end() | {buffer for step in schedule.steps for buffer in step.reads}
     for step in schedule.steps:

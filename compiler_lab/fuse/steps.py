@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
@@ -15,6 +15,9 @@ from compiler_lab.ir.graph import Graph, Node, map_arguments
 from compiler_lab.ir.listing import Listing
 from compiler_lab.ir.loops import Buffer
 from compiler_lab.ir.sizes import Atom, Size
+
+if TYPE_CHECKING:
+    from compiler_lab.fuse.fusion import Fuser
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,8 @@ class Schedule:
     write_backs: list[tuple[Buffer, View, Node]]  # An input, and its new value.
     outputs: list[Any]  # Views, whole buffers, sizes and constants.
     deferred: int = 0  # This many steps at the end are left out of a CUDA graph.
+    fuser: Fuser | None = None  # What merged its groups, unless fusion is off.
+    unfused: Callable[[], Schedule] | None = None  # Makes the schedule that there would be with fusion off.
 
     def kept_to_the_end(self) -> set[Buffer]:
         returned = {output for output in self.outputs if isinstance(output, Buffer)}

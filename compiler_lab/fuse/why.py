@@ -1,43 +1,36 @@
-"""Why two operations did not end up in one kernel, worked out on the finished schedule."""
+"""Why two steps of a finished schedule are not one kernel. The fuser itself is asked."""
 
 from __future__ import annotations
 
 from compiler_lab.compiled import CompiledGraph
-from compiler_lab.fuse.fusion import merge, name_of
+from compiler_lab.fuse.fusion import name_of
 from compiler_lab.fuse.order import Dependences
 from compiler_lab.fuse.steps import Call, Group, Schedule, Step
 
 
 def why_not_fused(compiled: CompiledGraph, a: str, b: str) -> str:
-    """`a` and `b` are ids of prims, of groups or of calls."""
-    schedules = [stage.artifact for stage in compiled.stages if isinstance(stage.artifact, Schedule)]
-    if not schedules:
-        return "This graph did not reach the fusion stage."
-    holds = {id(x): {id_ for step in x.steps for id_ in _ids(step)} & {a, b} for x in schedules}
-    schedule = max(schedules, key=lambda x: len(holds[id(x)]))
-    if len(holds[id(schedule)]) < len(set().union(*holds.values())):
-        return "One runs in the forward and the other in the backward."
-    places = [[n for n, step in enumerate(schedule.steps) if wanted in _ids(step)] for wanted in (a, b)]
-    for wanted, found in zip((a, b), places, strict=True):
-        if not found:
-            return f"{wanted.partition(':')[2]} is in no kernel: it is an input, or a view that costs nothing."
-    if set(places[0]) & set(places[1]):
-        return "They are fused: one kernel computes both."
-    first, second = sorted((places[0][0], places[1][0]))
+    """`a` and `b` are the ids of steps in one schedule, or of prims that those compute."""
+    for schedule in (stage.artifact for stage in compiled.stages if isinstance(stage.artifact, Schedule)):
+        places = [[n for n, step in enumerate(schedule.steps) if wanted in _ids(step)] for wanted in (a, b)]
+        if set(places[0]) & set(places[1]):
+            return "They are fused: one kernel computes both."
+        if all(places):
+            obstacle = _obstacle(schedule, *sorted((places[0][0], places[1][0])))
+            return f"{obstacle[0].upper()}{obstacle[1:]}."
+    raise ValueError("This graph has been compiled again since the report was made. Run the code again.")
+
+
+def _obstacle(schedule: Schedule, first: int, second: int) -> str:
     early, late = schedule.steps[first], schedule.steps[second]
-    for step in (early, late):
-        if isinstance(step, Call):
-            kind = "a library call" if step.node.op.family else "a fallback that runs eagerly"
-            return f"{step.node.name} is {kind} ({step.node.op.name}), so there is no loop of ours to join."
-    assert isinstance(early, Group) and isinstance(late, Group)
-    if between := Dependences(schedule.steps).between(first, second):
-        return f"{name_of(between)} needs the result of {name_of(early)}, and {name_of(late)} needs its result."
+    if not (isinstance(early, Group) and isinstance(late, Group)):
+        return f"{name_of(early if isinstance(early, Call) else late)} has no loop of ours to join"
+    if schedule.fuser is None:
+        return "fusion is switched off"
+    if isinstance(outcome := schedule.fuser.join(Dependences(schedule.steps), first, second), str):
+        return outcome
     if not {*early.writes, *early.reads} & set(late.reads):
-        return "They have no tensor in common, so one kernel would move no fewer bytes."
-    outcome = merge(early, late)
-    if isinstance(outcome, str):
-        return f"{outcome[0].upper()}{outcome[1:]}."
-    return "They could share a loop, but fusion is switched off or they are too far apart in the program."
+        return "they have no tensor in common, so one kernel would move no fewer bytes"
+    return "they could share a loop, but are too far apart: a result made so early would hold its memory too long"
 
 
 def _ids(step: Step) -> set[str]:

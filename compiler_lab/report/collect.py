@@ -145,6 +145,7 @@ class _Collector:
             kernel.target,
             dict(kernel.assembly),
             {"warps": kernel.warps, "programs": hint(kernel.programs)} if kernel.warps else {},
+            kernel.structure,
         )
 
     def _lines(self, listing: Listing) -> list[doc.Line]:
@@ -176,7 +177,10 @@ def _strings(histories: Sequence[captured.History], document: doc.Document) -> d
             strings.values.update(found[2] for guard in segment.guards for found in QUOTED.finditer(guard))
             paths = (path for guard in segment.guards for path in re.findall(r"\]((?:\.\w+)+)", guard))
             strings.names.update(name for path in paths for name in path.split(".")[1:])
-        strings.code.update(name for code in (segment.original, *segment.inlined) for name in identifiers_of(code))
+        for code in (segment.original, *segment.inlined):
+            strings.code.update(identifiers_of(code))
+            if linecache.getline(code.co_filename, code.co_firstlineno):  # Literals may be written in pieces.
+                strings.code.update(strings_in(code.co_consts))
         for node in segment.fx.graph.nodes if segment.fx else ():
             strings.values.update(strings_in((node.args, tuple(node.kwargs.values()))))
             if node.op in ("placeholder", "get_attr"):

@@ -27,6 +27,7 @@ class Origin:
     stack: tuple[int, ...]  # Indices into `Document.places`, outermost first.
     module: str = ""
     variable: str = ""
+    operation: str = ""  # What the program calls it, such as "batch_norm".
 
 
 @dataclass(slots=True)
@@ -282,7 +283,7 @@ class Strings:
 
     values: set[str] = field(default_factory=set)  # Every string that capture read or worked out.
     names: set[str] = field(default_factory=set)  # Those that were looked up as attributes, globals or submodules.
-    code: set[str] = field(default_factory=set)  # The identifiers in the captured code.
+    code: set[str] = field(default_factory=set)  # The identifiers and literals of the captured code.
     files: list[str] = field(default_factory=list)  # The whole text of the files that it is in.
     inputs: set[str] = field(default_factory=set)  # The names of the graphs' inputs.
 

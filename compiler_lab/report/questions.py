@@ -1,78 +1,196 @@
-"""Questions that a report can answer about its graphs."""
+"""Why not fused? The work of two things is traced to kernels and calls, and what keeps those apart is named."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import groupby, product
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
+from compiler_lab.fuse import why
 from compiler_lab.report.document import Document, Graph
+from compiler_lab.report.lineage import Lineage, Work, operator_of, real
 
 if TYPE_CHECKING:
     from compiler_lab.capture.history import Segment
 
-_NAMED_STAGES = ("prims", "simplify", "freeze", "partition", "fuse")
 _NO_REFUSAL = "PyTorch gives no reason: its scheduler recorded no refusal for this pair."
+_MOST_NAMED = 4
+_start = attrgetter("first")
+
+
+@dataclass(frozen=True)
+class _Use:
+    """A node or a step, or the captured operations that one run through a source line made."""
+
+    name: str
+    ids: tuple[str, ...]
+    first: int = 0  # The position of a line's first operation in the FX graph.
 
 
 def why_not_fused(document: Document, live: Sequence[Segment], a: str, b: str) -> str:
     """A name may start with its segment's index, as in "2/prims:sin", where several graphs share it."""
-    names = {index: _names(document, s.graph) for index, s in enumerate(document.segments) if s.graph}
-    first, second = _find(a, names), _find(b, names)
-    shared = [index for index in first if index in second]
-    if not shared:
+    graphs = {index: segment.graph for index, segment in enumerate(document.segments) if segment.graph}
+    names = {index: _names(document, graph) for index, graph in graphs.items()}
+    first, second = _find(document, a, names), _find(document, b, names)
+    if not (shared := [index for index in first if index in second]):
         return "They are in different graphs, and a kernel never spans two. Remove the break or set-up between them."
-    index = shared[-1]
-    if document.engine == "torch" and (graph := document.segments[index].graph):
-        return _as_inductor_recorded(graph, first[index], second[index])
-    if live and (compiled := live[index].compiled):
-        from compiler_lab.fuse.why import why_not_fused
+    index = max(reversed(shared), key=lambda index: document.segments[index].calls > 0)
+    lineage = Lineage(document, graphs[index])
+    if not lineage.steps:
+        return "This graph has no kernels and no calls: it did not reach the fusion stage, or it only makes views."
 
-        return why_not_fused(compiled, first[index], second[index])
-    raise ValueError("Only a report made in this process can answer this. Run the code again, and ask that report.")
+    def obstacle(early: list[Work], late: list[Work]) -> str:
+        if document.engine == "torch":
+            return _as_inductor_recorded(graphs[index], early, late)
+        if live and (compiled := live[index].compiled):
+            return why.why_not_fused(compiled, early[0].step, late[0].step)
+        raise ValueError("Only a report made in this process can answer this. Run the code again, and ask that report.")
+
+    pairs = _meetings(first[index], second[index])
+    questions = [_Question(lineage, *pair) for pair in pairs]
+    apart = [question for question in questions if not question.shared]
+    answer = (apart or questions)[0].answer(obstacle)
+    if 0 < len(apart) < len(pairs):
+        return f"They meet {len(pairs)} times, and share a kernel in {len(pairs) - len(apart)}. Elsewhere: {answer}"
+    return answer
 
 
-def _as_inductor_recorded(graph: Graph, a: str, b: str) -> str:
+def _meetings(first: list[_Use], second: list[_Use]) -> list[tuple[_Use, _Use]]:
+    """A line in a loop, or in a module that is used again, runs many times. Each run is paired with the other's next.
+
+    Which of the two leads is the way round that gives more pairs, or else nearer ones.
+    """
+
+    def following(early: list[_Use], late: list[_Use]) -> list[tuple[_Use, _Use]]:
+        latest = ((max((a for a in early if a.first <= b.first), key=_start, default=None), b) for b in reversed(late))
+        return list({a: b for a, b in latest if a}.items())[::-1]
+
+    ways = following(first, second), following(second, first)
+    return min(ways, key=lambda pairs: (-len(pairs), sum(b.first - a.first - len(a.ids) for a, b in pairs)))
+
+
+class _Question:
+    def __init__(self, lineage: Lineage, a: _Use, b: _Use) -> None:
+        self._uses, self._remarks = (a, b), list[str]()
+        operations = [self._operations(lineage, use) for use in (a, b)]
+        phases = [{work.is_backward for each in side for work in each} for side in operations]
+        backward = min(phases[0] & phases[1], default=None)
+        self._spans_phases = all(phases) and backward is None
+        in_phase = ([[w for w in each if backward in (None, w.is_backward)] for each in side] for side in operations)
+        self._sides = [[real(each) for each in side if each] for side in in_phase]
+        # An operation that calls a library is not in a kernel, though its bias or a cast for it may be.
+        self._sides = [[each if _calls(each) else lineage.principal(each) for each in side] for side in self._sides]
+        loops = [{work.loop for each in side if not _calls(each) for work in each} for side in self._sides]
+        self.shared = min(loops[0] & loops[1], default=0)
+
+    def _operations(self, lineage: Lineage, use: _Use) -> list[list[Work]]:
+        """The work of each of its operations. If there is none, then that of the operation that made its operand."""
+        ids = use.ids
+        while not (found := [work for id_ in ids if (work := lineage.work_of(id_))]):
+            if not (ids := lineage.lines[ids[0]].inputs[:1] if ids[0] in lineage.lines else ()):
+                return []
+        if ids != use.ids:
+            self._remarks.append(f"{use.name} does no work of its own, so this is about {_named(real(found[0]))}.")
+        return found
+
+    def answer(self, obstacle: Callable[[list[Work], list[Work]], str]) -> str:
+        for use, side in zip(self._uses, self._sides, strict=True):
+            if not side:
+                return f"{use.name} is in no kernel: it is an input, a constant, or a view that costs nothing."
+        if self._spans_phases:
+            return "One runs in the forward and the other in the backward."
+        a, b = ([work for each in side for work in each] for side in self._sides)
+        if self.shared:
+            return " ".join([*self._fused([*a, *b]), *self._remarks])
+        early, late = sorted((a, b), key=lambda side: max(work.loop for work in side))
+        pairs = product({work.loop for work in early}, {work.loop for work in late})
+        loops = min(pairs, key=lambda pair: (pair[0] > pair[1], abs(pair[1] - pair[0])))
+        near = [[work for work in side if work.loop == loop] for side, loop in zip((early, late), loops, strict=True)]
+        calls = self._calls_behind([*near[0], *near[1]])
+        names = f"{_named(near[0])} and {_named(near[1])}"
+        verdict = f"{_as_calls(calls)}, so there is no loop to join." if calls else obstacle(*near)
+        return " ".join([f"{names} do not share a kernel.", verdict, *self._remarks])
+
+    def _calls_behind(self, near: list[Work]) -> list[Work]:
+        touched = (each for side in self._sides for each in side if any(work in near for work in each))
+        return [work for each in touched for work in _calls(each)]
+
+    def _fused(self, work: list[Work]) -> Iterable[str]:
+        inside = [each for each in work if each.loop == self.shared]
+        yield f"They are fused: one loop, in `{inside[0].kernel}`, computes {_named(inside)}."
+        nodes = {each.node for each in inside}
+        outside = [each for each in work if each.node not in nodes]
+        if calls := _calls(outside):
+            yield f"{_as_calls(calls)}, and stays outside."
+        if others := [each for each in outside if each.operation not in {call.operation for call in calls}]:
+            yield f"Another loop does work for {_named(others)}."
+
+
+def _calls(work: list[Work]) -> list[Work]:
+    return [each for each in work if not each.kernel]
+
+
+def _named(work: Iterable[Work]) -> str:
+    names = list(dict.fromkeys(f"`{each.operation}`" for each in work))
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else "")
+
+
+def _as_calls(calls: list[Work]) -> str:
+    kind = "a fallback, eagerly" if calls[0].is_fallback else "a library call"
+    return f"`{calls[0].operation}` runs as {kind} (`{calls[0].operator}`)"
+
+
+def _as_inductor_recorded(graph: Graph, early: list[Work], late: list[Work]) -> str:
     """Its scheduler cannot be asked afterwards, so this is only what it said at the time."""
-    lines = [line for stage in graph.stages if stage.name.endswith("fuse") for line in stage.lines]
-    steps = [{line.id for line in lines if id_ == line.id or id_ in line.parents} for id_ in (a, b)]
-    nodes = [{node for line in lines if line.id == id_ for node in line.parents} or {id_} for id_ in (a, b)]
-    generated = {group for kernel in graph.kernels for group in kernel.groups}
-    for id_, found in zip((a, b), steps, strict=True):
-        if not found:
-            return f"{id_.partition(':')[2]} is in no kernel: it is an input, or a view that costs nothing."
-        if not found & generated:
-            return f"{id_.partition(':')[2]} is a library call, so there is no loop of Inductor's to join."
-    if a.startswith("backward") != b.startswith("backward"):
-        return "One runs in the forward and the other in the backward."
-    about_both = [made for made in graph.decisions if all(side.intersection(made.nodes) for side in nodes)]
-    refusal = next((made.reason for made in about_both if made.outcome == "not fused"), None)
-    loops = [line.parents for line in lines if line.text.lstrip().startswith("# Group")]
-    apart = [[loop for loop in loops if side.intersection(loop)] for side in nodes]
-    if shared := steps[0] & steps[1]:
-        if not any(line.id in shared and line.parents in loops for line in lines) or set(apart[0]) & set(apart[1]):
-            return "They are fused: one loop computes both."
-        return f"One C++ function runs both, but in separate loops. {refusal or _NO_REFUSAL}"
-    return refusal or _NO_REFUSAL
+    sides = [{work.node for work in side} for side in (early, late)]
+    refusals = (made for made in graph.decisions if made.outcome == "not fused")
+    refusal = next((made.reason for made in refusals if all(side & {*made.nodes} for side in sides)), _NO_REFUSAL)
+    return f"One C++ function runs both, but in separate loops. {refusal}" if early[0].step == late[0].step else refusal
 
 
-def _find(name: str, names: dict[int, dict[str, str]]) -> dict[int, str]:
-    """The id that `name` stands for, in each graph that has it."""
-    prefix, _, bare = name.rpartition("/")
-    found = {index: ids[bare] for index, ids in names.items() if bare in ids and prefix in ("", str(index))}
+def _find(document: Document, name: str, names: dict[int, dict[str, list[_Use]]]) -> dict[int, list[_Use]]:
+    """What `name` stands for, in each graph that has it."""
+    prefix, _, bare = name.partition("/") if name.partition("/")[0].isdigit() else ("", "", name)
+    found = {index: uses[bare] for index, uses in names.items() if bare in uses and prefix in ("", str(index))}
+    lines = (_line_names(document, file.name, line.number) for file in document.files for line in file.lines)
+    if not found and (label := next((each[0] for each in lines if bare in each), None)):
+        raise ValueError(f"No tensor operation was captured at {label}.")
     if not found:
-        known = sorted({known for ids in names.values() for known in ids if ":" not in known})
+        known = sorted({known for uses in names.values() for known in uses if known.isidentifier()})
         near = get_close_matches(bare, known, n=8, cutoff=0.4) or known[:8]
         raise ValueError(f"No operation or kernel is called {name!r}. Some that exist: {', '.join(near) or 'none'}.")
     return found
 
 
-def _names(document: Document, graph: Graph) -> dict[str, str]:
-    """Every way to name a prim or a fusion group. A variable means the last prim that went into it."""
-    named = _NAMED_STAGES if document.engine == "lab" else ("prims", "fuse")
-    ids = [line.id for stage in graph.stages if stage.name.endswith(named) for line in stage.lines if line.id]
-    members = [line for stage in graph.stages if stage.name == "fuse" for line in stage.lines if line.parents]
-    variables = {document.origins[origin].variable: line.parents[0] for line in members for origin in line.origins}
-    variables.pop("", None)
-    kernels = {kernel.name: kernel.groups[0] for kernel in graph.kernels if kernel.groups}
-    return {name: id_ for id_ in reversed(ids) for name in (id_, id_.partition(":")[2])} | variables | kernels
+def _line_names(document: Document, filename: str, line: int) -> tuple[str, str]:
+    """As people say it, and as the viewer does: two files may have one label."""
+    file = next((index for index, file in enumerate(document.files) if file.name == filename), None)
+    return document.label(filename, line), f"file {file}, line {line}"
+
+
+def _names(document: Document, graph: Graph) -> dict[str, list[_Use]]:
+    """Every way to name a node, a step or a source line. A variable means the last value that it was given."""
+    ids = [line.id for stage in graph.stages if not stage.name.endswith("plan") for line in stage.lines if line.id]
+    early = ("fx:", "aten:")  # A bare name is a prim's, if there is one.
+    ids.sort(key=lambda id_: id_.startswith(early))
+    names = {name: id_ for id_ in reversed(ids) for name in (id_, id_.partition(":")[2])}
+    captured = [line for stage in graph.stages[:1] for line in stage.lines if line.origins and line.id != "fx:output"]
+    names |= {document.origins[line.origins[0]].variable: line.id for line in captured}
+    names |= {kernel.name: kernel.groups[0] for kernel in graph.kernels if kernel.groups}
+    uses = {name: [_Use(f"`{name.rpartition(':')[2]}`", (id_,))] for name, id_ in names.items() if name}
+
+    operations = [line for line in captured if operator_of(line) != "input"]
+    positions: dict[tuple[str, int], list[int]] = {}
+    for position, line in enumerate(operations):
+        places = (document.places[at] for at in document.origins[line.origins[0]].stack)
+        for where in {(place.filename, place.line) for place in places}:
+            positions.setdefault(where, []).append(position)
+    for where, found in positions.items():
+        label, exact = _line_names(document, *where)
+        runs = ([at for _, at in run] for _, run in groupby(enumerate(found), lambda pair: pair[1] - pair[0]))
+        name = f"The code at {label}"
+        uses[exact] = uses[label] = [_Use(name, tuple(operations[at].id for at in run), run[0]) for run in runs]
+    return uses

@@ -16,6 +16,7 @@ from compiler_lab.report.comparison import compare
 from compiler_lab.report.digest import Digest
 from compiler_lab.report.document import VERSION, Break, Comparison, Document, Measurement, Recompile
 from compiler_lab.report.privacy import censor_for
+from compiler_lab.report.questions import why_not_fused
 from compiler_lab.report.strings import Concealer
 from compiler_lab.report.verdict import judge
 
@@ -139,9 +140,7 @@ class Report:
         return self.timings
 
     def why_not_fused(self, a: str, b: str) -> str:
-        """Why two operations are not in one kernel. Name each by its prim, variable, fusion group or kernel."""
-        from compiler_lab.report.questions import why_not_fused
-
+        """Why two things are not in one kernel: variables, prims, fusion groups, kernels, or lines as "model.py:14"."""
         return why_not_fused(self._document, self._segments, a, b)
 
     def to_json(self) -> str:

@@ -66,7 +66,7 @@ class Sources:
 
     def _origin(self, origin: ir.Origin) -> int:
         if origin not in self._known:
-            entry = Origin(tuple(self.place(span) for span in origin.stack), origin.module, origin.variable)
+            entry = Origin(tuple(map(self.place, origin.stack)), origin.module, origin.variable, origin.operation)
             self._known[origin] = self.origins.setdefault(entry, len(self.origins))
         return self._known[origin]
 

@@ -21,6 +21,7 @@ from torch import fx
 
 from compiler_lab.capture.breaks import is_library
 from compiler_lab.ir.listing import Line, Listing
+from compiler_lab.ir.names import operation_name
 from compiler_lab.ir.origin import Origin, Span
 from compiler_lab.report.fx_listing import statement
 
@@ -72,7 +73,10 @@ class Lineage:
             if origin := self._origin(node):
                 known = (standing_for.get((span.filename, span.line)) for span in origin.stack)
                 origin = next(filter(None, known), origin)
-                self.origins[f"fx:{node.name}"] = replace(origin, variable=origin.variable or node.name)
+                called = origin.operation or (operation_name(node.target) if node.op.startswith("call") else "")
+                self.origins[f"fx:{node.name}"] = replace(
+                    origin, variable=origin.variable or node.name, operation=called
+                )
         self._spread(copied.graph, "fx")
         for node in copied.graph.nodes:
             node.meta["origin"] = self.origins.get(f"fx:{node.name}")

@@ -151,7 +151,7 @@ const ofOneEngine = {
   verdict,
   files: list(object({ name: string, label: string, library: flag(), lines: list(sourceLine) })),
   places: list(object({ filename: string, line: number, function: string })),
-  origins: list(object({ stack: indices, module: string, variable: string })),
+  origins: list(object({ stack: indices, module: string, variable: string, operation: string })),
   segments: list(segment),
   breaks: list(graphBreak),
   recompiles: list(recompile),

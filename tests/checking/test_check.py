@@ -107,7 +107,7 @@ def test_a_planted_fault_is_named_and_reproduced(fault, tmp_path):
         found = lab.check(model)(*arguments)
         assert (found.kind, found.stage, found.phase) == ("disagreement", stage, phase), found
         assert (found.filename, found.line) == (__file__, line_of(model, text)), found
-        assert (found.kernel or "").startswith(("fused_", "backward_fused_")) == (stage == "kernel")
+        assert bool(found.kernel) == (stage == "kernel")
         torch.testing.assert_close(found.result, model(*arguments))
         found.save(tmp_path / "script.py")
         assert "matmul" not in found.script and "relu" not in found.script and "values=[" not in found.script

@@ -1,0 +1,123 @@
+"""What became of each line of a graph's listings: which kernel or library call does its work.
+
+    fx:linear  ->  prims:permute, prims:addmm, prims:reshape  ->  Work("linear", "addmm", step="fuse:call0", ...)
+
+Views do no work. They are listed with the kernel that reads through them, which says nothing of what made the values.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from compiler_lab.report.document import Document, Graph, Line
+
+_VIEWS = (
+    "alias as_strided broadcast detach expand getitem permute reshape select slice split split_with_sizes squeeze "
+    "strided t transpose unbind unsqueeze view _unsafe_view windows"
+)
+FREE = frozenset(_VIEWS.split())
+_INCIDENTAL = frozenset({"copy", "clone", "full", "full_default", "iota", "scalar_tensor"})  # Work for want of other.
+
+
+@dataclass(frozen=True)
+class Work:
+    node: str  # Its id in the last stage before fusion.
+    operator: str
+    operation: str  # What the user called it.
+    step: str
+    loop: int  # Counts all the graph's loop nests and calls in order. One kernel of Inductor's may hold several.
+    kernel: str  # Empty for a call.
+    is_fallback: bool
+
+    @property
+    def is_backward(self) -> bool:
+        return self.step.startswith("backward")
+
+
+class Lineage:
+    def __init__(self, document: Document, graph: Graph) -> None:
+        self.lines: dict[str, Line] = {}
+        self.steps: dict[str, list[Work]] = defaultdict(list)
+        self._origins = document.origins
+        self._children: dict[str, list[str]] = defaultdict(list)
+        self._work: dict[str, list[Work]] = defaultdict(list)
+        kernels = {group: kernel.name for kernel in graph.kernels for group in kernel.groups}
+        fallbacks = {part for name in graph.fallbacks for part in name.split(".")[1:2] or [name]}
+        loop, step = 0, ""
+        for stage in graph.stages:
+            for line in (line for line in stage.lines if line.id):
+                if not stage.name.endswith("fuse"):
+                    self.lines.setdefault(line.id, line)
+                    for parent in line.parents:
+                        self._children[parent].append(line.id)
+                    continue
+                operator = operator_of(line)
+                loop, step = loop + (line.id != step or not operator), line.id
+                named = (document.origins[origin].operation for origin in line.origins)
+                operation = next(filter(None, named), operator)
+                for node in line.parents if operator else ():
+                    work = Work(node, operator, operation, step, loop, kernels.get(step, ""), operator in fallbacks)
+                    self._work[node].append(work)
+                    self.steps[step].append(work)
+
+    def work_of(self, id_: str) -> list[Work]:
+        """Of a node in any stage, or of a step."""
+        found = list(self.steps.get(id_, ()))
+        pending, seen = [id_], {id_}
+        for node in pending:
+            found += self._work.get(node, ())
+            pending += (children := [child for child in self._children.get(node, ()) if child not in seen])
+            seen.update(children)
+        origins = self.lines[id_].origins if id_.startswith("fx:") else ()
+        if origins and (operation := self._origins[origins[0]].operation):  # Later stages may have forgotten it.
+            found = [replace(work, operation=operation) for work in found]
+        return sorted((work for work in found if work.operator not in FREE), key=lambda work: work.loop)
+
+    def principal(self, work: list[Work]) -> list[Work]:
+        """Of one operation's work, what gives its result and what goes over most of its data.
+
+        Batch normalisation also works out a scale for each channel, in a small kernel that it shares with others.
+        """
+        sizes = {each.node: self._elements(each.node) for each in work}
+        inner = self._operands({each.node for each in work})
+        return [each for each in work if each.node not in inner or sizes[each.node] == max(sizes.values())]
+
+    def _elements(self, id_: str) -> int:
+        """Of its result or its largest operand. A symbolic size counts as a large one."""
+        lines = [self.lines[node] for node in (id_, *self._inputs(id_)) if node in self.lines]
+        shapes = (found[1].split(", ") for line in lines if (found := re.match(r"\w+: \w+\[(.*?)\] =", line.text)))
+        return max((math.prod(_size(size) for size in shape) for shape in shapes), default=0)
+
+    def _inputs(self, id_: str) -> tuple[str, ...]:
+        return self.lines[id_].inputs if id_ in self.lines else ()
+
+    def _operands(self, ids: set[str]) -> set[str]:
+        """What they read, directly or through views."""
+        found: set[str] = set()
+        pending = [operand for id_ in ids for operand in self._inputs(id_)]
+        for id_ in pending:
+            if id_ not in found and id_ in self.lines and operator_of(self.lines[id_]) in FREE:
+                pending += self._inputs(id_)
+            found.add(id_)
+        return found
+
+
+def _size(text: str) -> int:
+    return int(text) if text.isdigit() else 1 if text in ("", "()") else 1000
+
+
+def real(work: Iterable[Work]) -> list[Work]:
+    """Without the copies and constants that serve it, if there is anything else."""
+    work = list(work)
+    return [each for each in work if each.operator not in _INCIDENTAL] or work
+
+
+def operator_of(line: Line) -> str:
+    """From the code "y: f32[8] = aten.add.Tensor(x, 1)" to "add"."""
+    found = re.match(r"\s*(?:\w+(?:: [^=]*)? = )?([A-Za-z_][\w.]*)\(", line.text)
+    parts = found[1].split(".") if found else [""]
+    return parts[1] if len(parts) > 1 else parts[0]
