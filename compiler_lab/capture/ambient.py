@@ -69,6 +69,16 @@ ATTENTION_KERNELS = [
     Setting(getattr(torch._C, f"_get_{kernel}_sdp_enabled"), getattr(torch._C, f"_set_sdp_use_{kernel}"))
     for kernel in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
 ]
+ATTENTION_KERNELS += [
+    Setting(torch._C._get_math_sdp_allow_fp16_bf16_reduction, torch._C._set_math_sdp_allow_fp16_bf16_reduction),
+]
+
+
+def attention_order() -> tuple[int, ...]:
+    return tuple(torch._C._get_sdp_priority_order())
+
+
+ATTENTION_ORDER = Setting(attention_order, torch._C._set_sdp_priority_order)
 AUTOCAST_DEVICES = ("cpu", "cuda")
 
 State = dict[Setting, Any]

@@ -19,7 +19,7 @@ static int32_t (*get_data_ptr)(void *, void **), (*get_numel)(void *, int64_t *)
 static _Bool (*requires_grad)(void *implementation), (*is_neg)(void *handle); /* From its C++, or else NULL. */
 static Py_ssize_t handle_offset; /* Where that pointer lies in a tensor's Python object. */
 
-#define META 9 /* PyTorch's number for that type of device. */
+#define META 14 /* PyTorch's number for that type of device. */
 #define HANDLE(tensor) ((char *)(tensor) + handle_offset)
 
 static int is_laid_out(void *tensor, int operation, const int64_t *expected, int64_t rank) {

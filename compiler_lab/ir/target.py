@@ -21,7 +21,7 @@ class Target:
 
     @property
     def has_bfloat16(self) -> bool:
-        return self.language == "triton" and int(self.architecture.removeprefix("sm_")) >= 80
+        return capability_of(self.architecture) >= 80
 
     @classmethod
     def gpu(cls, architecture: str, processors: int = 132) -> Target:
@@ -31,7 +31,8 @@ class Target:
     def of(cls, device: torch.device) -> Target:
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(device)
-            return cls.gpu(f"sm_{card.major}{card.minor}", card.multi_processor_count)
+            architecture = f"{'gfx' if torch.version.hip else 'sm_'}{card.major}{card.minor}"
+            return cls.gpu(architecture, card.multi_processor_count)
         return cls(
             "cpp",
             "cpu",
@@ -41,6 +42,11 @@ class Target:
             has_slow_blas=_is_mkl_on("AMD") and torch.backends.cpu.get_cpu_capability() == "AVX512",
             has_intel_blas=_is_mkl_on("Intel"),
         )
+
+
+def capability_of(architecture: str) -> int:
+    """90 for "sm_90", and 0 for whatever is not NVIDIA's."""
+    return int(architecture.removeprefix("sm_")) if architecture.startswith("sm_") else 0
 
 
 @cache

@@ -66,11 +66,18 @@ class Extern(Op):
         return self.family not in _OUR_OWN.values()
 
 
+def family_of(op: OpOverload | Op) -> str:
+    """The library that an operator goes to, before or after lowering. Empty if none."""
+    if isinstance(op, Extern | Fill):
+        return op.family if isinstance(op, Extern) else "random"
+    name = op._schema.name if isinstance(op, OpOverload) else op.name.replace(".", "::")
+    return _OUR_OWN.get(op) or LIBRARY.get(name, "")
+
+
 @lru_cache(maxsize=4096)
 def extern(op: OpOverload | Op, operand_strides: tuple[tuple[Size, ...], ...]) -> Extern:
     target = op if isinstance(op, OpOverload) else op.reference
-    name = op._schema.name if isinstance(op, OpOverload) else op.name.replace(".", "::")
-    family = "random" if isinstance(op, Fill) else _OUR_OWN.get(op) or LIBRARY.get(name, "")
+    family = family_of(op)
 
     def reference(*args: Any, **kwargs: Any) -> Any:
         position = count()

@@ -10,13 +10,14 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Iterator
+from functools import partial
 from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 
-# PyTorch's own threads, which pin memory or wait for its compiler's workers, do no harm.
-_HARMLESS = {"torch", *sys.stdlib_module_names}
+# PyTorch's own threads, which pin memory, wait for its compiler's workers or watch other processes, do no harm.
+_HARMLESS = ("torch.utils.data.", "torch._inductor.", "torch._dynamo.", "torch.distributed.")
 _WAITING_FOR_A_BACKWARD = "_engine_run_backward"
 
 
@@ -48,15 +49,26 @@ def _joined_by(innermost: FrameType) -> int | None:
 
 
 def _uses_torch(innermost: FrameType) -> bool:
-    modules = {id(frame.f_globals): frame.f_globals for frame in _stack(innermost)}.values()
-    programs = (names for names in modules if _package(names.get("__name__")) not in _HARMLESS)
-    return any("torch" in names or any(map(_is_from_torch, list(names.values()))) for names in programs)
+    scopes = (frame.f_globals for frame in _stack(innermost))
+    programs = [names for names in scopes if _package(names.get("__name__")) not in sys.stdlib_module_names]
+    if not programs:  # The standard library may be calling a function of PyTorch's that is written in C.
+        names = innermost.f_locals
+        is_plain = type(names.get("self")).__module__ in ("threading", "concurrent.futures.thread")
+        return any(map(_is_from_torch, [*names.values(), *(vars(names["self"]).values() if is_plain else ())]))
+    if str(programs[-1].get("__name__")).startswith(_HARMLESS):
+        programs = [names for names in programs if _package(names.get("__name__")) != "torch"]
+    distinct = {id(names): names for names in programs}.values()
+    return any("torch" in names or any(map(_is_from_torch, list(names.values()))) for names in distinct)
 
 
 def _is_from_torch(value: Any) -> bool:
     """Other kinds of value are not asked, since a proxy runs code to answer."""
     if type(value) is ModuleType:
         return _package(vars(value).get("__name__")) == "torch"
+    if type(value) is partial:
+        return _is_from_torch(value.func)
+    if type(value) is BuiltinFunctionType and issubclass(type(value.__self__), torch.Tensor):
+        return True
     is_plain = type(value) is type or type(value) is FunctionType or type(value) is BuiltinFunctionType
     return is_plain and _package(getattr(value, "__module__", None)) == "torch"
 

@@ -39,7 +39,7 @@ def check(status: int) -> None:
 def _function(name: str, cubin: bytes, shared_bytes: int, device: int) -> int | None:
     module, function = ctypes.c_void_p(), ctypes.c_void_p()
     with torch.cuda.device(device):
-        _bind_context(device)
+        bind_context(device)
         check(driver().cuModuleLoadData(ctypes.byref(module), cubin))
         check(driver().cuModuleGetFunction(ctypes.byref(function), module, name.encode()))
         if shared_bytes > _ALWAYS_ALLOWED_SHARED_BYTES:
@@ -47,7 +47,7 @@ def _function(name: str, cubin: bytes, shared_bytes: int, device: int) -> int | 
     return function.value
 
 
-def _bind_context(device: int) -> None:
+def bind_context(device: int) -> None:
     """A thread has no CUDA context until it first calls the runtime, which a cached allocation does not do."""
     context = ctypes.c_void_p()
     check(driver().cuCtxGetCurrent(ctypes.byref(context)))
@@ -60,7 +60,7 @@ class _Arguments(threading.local):
     """Room for a kernel's arguments, and the array of pointers to them that the driver wants."""
 
     def __init__(self, count: int, device: int) -> None:
-        _bind_context(device)
+        bind_context(device)
         self.values = (ctypes.c_int64 * count)()
         self._pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(self.values) + 8 * n for n in range(count)))
         self.address = ctypes.addressof(self._pointers)

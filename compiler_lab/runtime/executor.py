@@ -107,8 +107,6 @@ def _build(devices: dict[Kernel, torch.device]) -> dict[str, Callable[..., None]
 
 
 def build_triton(kernels: list[Kernel], devices: list[torch.device]) -> list[Callable[..., None]]:
-    if kernels and torch.version.hip:
-        raise Unsupported("kernels are launched through CUDA, and this GPU is AMD's")
     if kernels:
         cuda.start_loading()
     binaries = triton_build.compile_all(kernels)

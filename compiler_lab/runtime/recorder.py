@@ -22,7 +22,7 @@ from compiler_lab.ir.boundary import WRITE_BACK
 from compiler_lab.ir.graph import Graph, TensorType
 from compiler_lab.runtime import addresses
 from compiler_lab.runtime.company import others_at_work
-from compiler_lab.runtime.cuda_graphs import device_of, room_on
+from compiler_lab.runtime.cuda_graphs import device_of, room_on, settings_of
 from compiler_lab.runtime.lending import Lent
 from compiler_lab.runtime.recording import BackwardRun, Halves, Recording
 
@@ -33,12 +33,10 @@ _REPAYING_REPLAYS = 16  # A recording that was replayed this often no longer cou
 _MOST_IDLE_BYTES = 16 << 20
 IN_COMPANY = "A CUDA graph was not recorded while other threads were using PyTorch, since that could make them fail."
 
-_precision_of = torch._C._get_fp32_precision_getter
-
 
 @dataclass
 class _Shape:
-    """The calls that have the same sizes, stream and TF32 settings, and so can share a recording."""
+    """The calls that have the same sizes, stream and settings, and so can share a recording."""
 
     staying: list[int]  # The positions of the tensors that are read in place,
     addresses: bytes  # and where they are.
@@ -59,7 +57,7 @@ class Recorder:
         self.tensors = [n for n, node in enumerate(graph.inputs) if isinstance(node.type, TensorType)]
         # Guards fix the layout of the other inputs, but autograd may pass a tangent in any.
         self.varying = [n for n, node in enumerate(graph.inputs) if _has_symbols(node.type) or node.origin.backward]
-        self.device = device_of(graph)
+        self.device, self.settings = device_of(graph), settings_of(graph)
         self.shapes: dict[Any, _Shape] = {}
         self.recordings = self.replays = 0
         self._room = room_on(self.device)
@@ -85,8 +83,7 @@ class Recorder:
 
     def _recording_for(self, inputs: tuple[Any, ...]) -> Recording | None:
         sizes = [(x.shape, x.stride()) if isinstance(x := inputs[n], Tensor) else x for n in self.varying]
-        precisions = _precision_of("cuda", "matmul"), _precision_of("cuda", "conv")
-        key = (torch._C._cuda_getCurrentRawStream(self.device.index), *precisions, *sizes)
+        key = (torch._C._cuda_getCurrentRawStream(self.device.index), *[ask() for ask in self.settings], *sizes)
         may_record = self.recordings < self.most_recordings and self._room > 0
         if (shape := self.shapes.get(key)) is None:
             if not may_record or len(self.shapes) > 1024:
@@ -123,7 +120,7 @@ class Recorder:
         try:
             with torch.cuda.device(self.device):
                 recording = self._record(inputs, shape, stream)
-        except RuntimeError as error:  # Out of memory, most likely.
+        except RuntimeError as error:  # Out of memory, or an operator that waits for the GPU.
             self._room = 0
             self.notes.append(f"Recording a CUDA graph failed, so kernels are launched one by one: {str(error)[:200]}")
             return None

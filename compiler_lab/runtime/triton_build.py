@@ -15,6 +15,7 @@ import torch
 
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.ir.graph import Unsupported
+from compiler_lab.ir.target import capability_of
 from compiler_lab.runtime import cache as disk
 from compiler_lab.runtime import triton_compiler
 from compiler_lab.runtime.triton_compiler import Order, build_all
@@ -76,6 +77,8 @@ def _recipe() -> str:
 
 
 def _order(kernel: Kernel, aligned: bool) -> Order:
+    if capability_of(kernel.target) < 70:  # LLVM would not raise, but end the process.
+        raise Unsupported(f"kernels are built for NVIDIA's GPUs from sm_70 on, and this one is {kernel.target}")
     # Contraction is off, since two kernels that both recompute a * b + c must agree to the last bit.
     options = {"num_warps": kernel.warps, "num_stages": 1, "debug": bool(kernel.problems), "sanitize_overflow": False}
     return {

@@ -23,6 +23,7 @@ Built: TypeAlias = tuple[bytes, dict[str, Any]]  # The machine code, and what el
 
 _STAGES = ("ttir", "ttgir", "ptx")
 _MOST_WORKERS = 12
+_INTERPRET = "TRITON_INTERPRET"
 _has_built = threading.Event()  # In this process.
 # LLVM narrows some index arithmetic to pairs of 16-bit integers, and ptxas 12.8 and 12.9 may then drop a constant
 # operand. So each such instruction is written as two.
@@ -63,6 +64,8 @@ def build_all(orders: list[Order]) -> list[Built]:
     cores = min(_cores(), _MOST_WORKERS)
     # Starting a worker takes as long as three kernels, and so does Triton's first use in this process.
     workers = min(cores, len(orders) // 2) if cores > 2 and len(orders) >= (10 if _has_built.is_set() else 4) else 0
+    if orders and os.environ.get(_INTERPRET, "0") != "0":  # Triton then compiles nothing in this process.
+        workers = max(workers, 1)
     done: dict[int, Built | None] = {}
     with ThreadPoolExecutor(cores) as pool:
         shares = [range(first, len(orders), workers) for first in range(workers)]
@@ -94,7 +97,7 @@ def _by_a_thread(order: Order) -> Built | None:
 
 
 def _by_a_worker(orders: list[Order]) -> list[Built]:
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), _INTERPRET: "0"}
     try:
         command = [sys.executable, "-P", __file__]
         done = subprocess.run(command, input=pickle.dumps(orders), env=environment, capture_output=True, check=True)

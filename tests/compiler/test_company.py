@@ -97,6 +97,27 @@ def test_a_thread_is_known_by_what_its_code_imports(line, is_company):
         assert others_at_work() == is_company
 
 
+class Blocking(torch.nn.Module):
+    forward = staticmethod(queue.SimpleQueue.get)
+
+
+def test_a_thread_that_runs_only_pytorchs_own_frames_is_company():
+    with beside(torch.nn.Sequential(Blocking()), "_call_impl"):
+        assert others_at_work()
+
+
+def test_a_thread_in_a_function_of_pytorchs_that_has_no_frame_is_company():
+    gate = queue.SimpleQueue()
+    (thread := threading.Thread(target=torch.ones(1).apply_, args=[partial(next, iter(gate.get, None))])).start()
+    try:
+        while sys._current_frames()[thread.ident].f_code.co_name != "run":
+            time.sleep(0.001)
+        assert others_at_work()
+    finally:
+        gate.put(1.0)
+        thread.join()
+
+
 @pytest.mark.parametrize(("timeout", "is_company"), [(None, False), (60, True)])
 def test_a_thread_that_cannot_go_on_until_ours_ends_is_no_company(timeout, is_company):
     caller, seen = threading.get_ident(), []

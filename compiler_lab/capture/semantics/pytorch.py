@@ -129,6 +129,10 @@ def _device_setting(make: Any) -> None:
 
 for _each in (ambient.GRAD, ambient.INFERENCE, ambient.AUTOCAST_CACHE, *ambient.ATTENTION_KERNELS):
     _setting(_each)
+handles(torch._C._get_sdp_priority_order)(lambda vm: list(vm.ambient.get(ambient.ATTENTION_ORDER)))
+handles(torch._C._set_sdp_priority_order)(
+    lambda vm, order: vm.ambient.set(ambient.ATTENTION_ORDER, tuple(data.plain(vm, order)))
+)
 _device_setting(ambient.autocast_enabled)
 _device_setting(ambient.autocast_dtype)
 

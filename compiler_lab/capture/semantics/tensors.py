@@ -4,8 +4,11 @@ since the guards fix that. One that needs values is a break.
 
 from __future__ import annotations
 
+import contextlib
 import sys
+import warnings
 from enum import Enum
+from functools import cache
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -277,14 +280,29 @@ def _guard_offset(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -> Non
 
 
 def _guard_attention_kernels(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -> None:
+    tensors = tensors_in((args, kwargs))
+    if name == "softmax" and not any(x.ndim > 2 for x in tensors):  # A larger one may be attention, written out.
+        return
     for setting in ambient.ATTENTION_KERNELS:
         vm.ambient.get(setting)
+    if any(x.is_cuda for x in tensors):
+        _settle_attention_order()
+        vm.ambient.get(ambient.ATTENTION_ORDER)
+
+
+@cache
+def _settle_attention_order() -> None:
+    """PyTorch changes its order of preference when it first chooses a kernel for a GPU."""
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(RuntimeError):  # None may be switched on.
+        torch._fused_sdp_choice(*torch.empty(3, 1, 1, 8, 8, dtype=torch.float16, device="cuda"))
 
 
 _PRECAUTIONS = {
     **dict.fromkeys(words("tensor as_tensor asarray new_tensor new"), _refuse_nested_tensors),
     **dict.fromkeys(words("as_strided as_strided_ as_strided_copy"), _guard_offset),
-    **dict.fromkeys(words("scaled_dot_product_attention multi_head_attention_forward"), _guard_attention_kernels),
+    **dict.fromkeys(
+        words("scaled_dot_product_attention multi_head_attention_forward softmax"), _guard_attention_kernels
+    ),
 }
 
 
