@@ -116,16 +116,29 @@ def load(name: str, source: str, namespace: dict[str, Any]) -> Any:
 
 
 def _without_locations(text: str) -> str:
-    """Drop the debugging records. They are half the text, and name folders of this machine."""
-    text = re.sub(
-        r"^(#loc.*|\s*\.(loc|file)\s.*|\$L__(tmp|func)\w*:)\n", "", text.partition("\t.section\t.debug")[0], flags=re.M
-    )
-    return re.sub(r" loc\((?:[^()]|\([^()]*\))*\)", "", text)
+    """Drop the debugging records. They are half the text, and name folders of this machine.
 
+    What is left of them is a comment, `// line 12`, wherever the code turns to another line of the kernel's source.
+    """
+    records = dict(re.findall(r"^(#loc\d*) = (.*)", text, flags=re.M))
 
-if __name__ == "__main__":
-    with contextlib.redirect_stdout(sys.stderr):
-        results = [build(**order) for order in pickle.load(sys.stdin.buffer)]
-    sys.stdout.buffer.write(pickle.dumps(results))
-    sys.stdout.flush()
-    os._exit(0)  # Tidying up would take a tenth of a second.
+    def line_of(record: str) -> int:
+        """Of a call that was inlined, the outermost caller comes last. Zero stands for no line."""
+        found = re.findall(r'<triton \w+>"?:(\d+)|(#loc\d*)', record)
+        lines = (int(line) if line else line_of(records.get(alias, "")) for line, alias in reversed(found))
+        return next(filter(None, lines), 0)
+
+    kept, line, said, is_inline = [], 0, 0, False
+    for row in text.partition("\t.section\t.debug")[0].splitlines():
+        # The records in inline assembly count its own lines, as if they were the kernel's.
+        is_inline = "// begin inline asm" in row or (is_inline and "// end inline asm" not in row)
+        # A function of Triton's library is counted with the line that called it, whose record came just before.
+        if not is_inline and "inlined_at" not in row and re.search(r"^\s*\.loc\s| loc\(", row):
+            line = line_of(row)
+        if not re.match(r"#loc|\s*\.(loc|file)\s|\$L__(tmp|func)\w*:$", row):
+            kept += [f"// line {line}"] * (line != said)
+            kept.append(re.sub(r" loc\((?:[^()]|\([^()]*\))*\)", "", row))
+            said = line
+        if " loc(" in row:  # MLIR's records are for one row, and those of PTX hold until the next.
+            line = 0
+    return "".join(f"{row}\n" for row in kept)
