@@ -34,9 +34,15 @@ class Outputs:
     def __init__(self, shell: Any) -> None:
         self.has_kernel = getattr(shell, "kernel", None) is not None
         self.paused = False  # While a cell runs.
+        self._shell = shell
         self._by_cell: dict[object, Output] = {}
         if self.has_kernel:
             shell.display_formatter.ipython_display_formatter.for_type(Report, self._show_report)
+
+    @property
+    def has_user(self) -> bool:
+        """A notebook that a program runs, as nbconvert does, cannot be asked for input."""
+        return self.has_kernel and bool(self._shell.kernel.get_parent().get("content", {}).get("allow_stdin"))
 
     def new(self, cell: object, timing: bool) -> Output:
         output = Output(self, timing)
@@ -58,9 +64,11 @@ class Output:
         self.pieces: Sequence[Piece] = ()
         self.previous: Document | None = None  # The cell's run before this one, to compare with.
         self._outputs = outputs
+        self._times = timing
         self._budget = TIMING_BUDGET if timing else 0.0
         self._handle: DisplayHandle | None = None
         self._channel: Channel | None = None
+        self._live = outputs.has_user  # nbconvert would show a widget in place of the summary, and fetch its code.
         self._next_progress = 0.0
         self._timer: asyncio.TimerHandle | None = None
         try:
@@ -118,6 +126,14 @@ class Output:
         self._budget = 0.0
         self._publish()
 
+    def show_kept(self) -> None:
+        """A kernel has been kept or reverted, so the listing and the times are of code that no longer runs."""
+        assert self.report is not None
+        self.report._reread()
+        self._budget = TIMING_BUDGET if self._times else 0.0
+        self._publish()
+        self._schedule()
+
     def release(self) -> None:
         if self.report and self.report._stopwatch:
             self.report._stopwatch.release()
@@ -159,7 +175,7 @@ class Output:
         if self.report is None:
             return
         bundle = self.report._repr_mimebundle_()
-        if self._outputs.has_kernel:
+        if self._live:
             self._channel = self._channel or _open_channel(self)
         if self._channel:
             bundle |= self._channel.publish(bundle[MIME_TYPE])

@@ -60,7 +60,9 @@ def packed_in(page: bytes) -> bytes | None:
 
 def summary(document: Document) -> str:
     verdict = document.verdict
-    parts = [f"<p><strong>Compiler Lab: {escape(verdict.headline)}</strong><br>{escape(verdict.detail)}</p>"]
+    unfinished = document.run and document.run.outcome == "running"  # A summary is read long after it was written.
+    detail = "This was saved before the run ended." if unfinished else verdict.detail
+    parts = [f"<p><strong>Compiler Lab: {escape(verdict.headline)}</strong><br>{escape(detail)}</p>"]
     items = [f"<li><strong>Compiler fault:</strong> {escape(error)}</li>" for error in document.errors]
     for stop in document.breaks[:_MOST_BREAKS]:
         where = escape(document.label(stop.filename, stop.line))

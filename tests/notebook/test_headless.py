@@ -9,11 +9,13 @@ def test_an_executed_notebook_has_one_view_with_times_and_converts_without_scrip
     nbclient, nbconvert, nbformat = map(pytest.importorskip, ("nbclient", "nbconvert", "nbformat"))
     sources = ["%load_ext compiler_lab\nimport torch", "%%compile -o report\ny = torch.randn(64).cos().sin()", "report"]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in sources])
-    nbclient.NotebookClient(notebook, store_widget_state=False).execute()
+    nbclient.NotebookClient(notebook).execute()
     for cell in notebook.cells[1:]:
         [output] = cell.outputs
-        assert '"name":"fused_cos_sin"' in output.data[MIME_TYPE]["progress"]
-        assert "application/vnd.jupyter.widget-view+json" in output.data
+        assert 'cos_sin","kind":"kernel"' in output.data[MIME_TYPE]["progress"]
     page, _ = nbconvert.HTMLExporter(template_name="basic").from_notebook_node(notebook)
     assert page.count("Compiler Lab: 1 graph, 1 kernel") == page.count("The first kernel") == 2
     assert "<script" not in page
+    whole_page, _ = nbconvert.HTMLExporter().from_notebook_node(notebook)
+    assert whole_page.count("Compiler Lab: 1 graph, 1 kernel") == 2
+    assert "jupyter.widget-view" not in whole_page
