@@ -12,15 +12,15 @@ await build({
   ...common,
   minify: true,
   format: "esm",
-  entryPoints: ["src/hosts/widget.ts"],
-  outfile: `${shipped}/widget.js`,
+  entryPoints: { widget: "src/hosts/widget.ts", editor: "src/editor.ts" },
+  outdir: shipped,
 });
 await cp(`${shipped}/layout.js`, "lib/layout.txt");
 await build({
   ...common,
   format: "esm",
-  splitting: true, // Graphviz is fetched when the first picture is drawn.
-  external: ["@jupyterlab/*", "@lumino/*", "@codemirror/*"],
+  splitting: true, // Graphviz is fetched for the first picture, and the editor for the first edit.
+  external: ["@jupyterlab/*", "@lumino/*", "@codemirror/*", "@lezer/*"],
   alias: { "layout-worker-source": "./lib/layout.txt" },
   entryPoints: ["src/hosts/lab/index.ts"],
   outdir: "lib",

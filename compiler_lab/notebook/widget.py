@@ -9,6 +9,7 @@ as in VS Code and Colab, the widget draws the same explorer itself.
 
 from __future__ import annotations
 
+import traceback
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -49,14 +50,17 @@ class Channel(anywidget.AnyWidget):
             self.progress = report._progress(self._output.timing_state)
 
     def _receive(self, _: object, message: dict[str, Any], buffers: object) -> None:
-        request = partial(answer, self._output, message["ask"], **message["with"])
-        self._between_cells(self._reply, message["id"], request)
+        if message["ask"] == "script":  # It touches nothing of the run's, so it need not wait for a cell to end.
+            self._reply(message["id"], partial(_script, **message["with"]))
+        else:
+            request = partial(answer, self._output, message["ask"], **message["with"])
+            self._between_cells(self._reply, message["id"], request)
 
     def _reply(self, name: str, request: Callable[[], Any]) -> None:
         try:
             result = request()
         except Exception as error:
-            self.send({"id": name, "error": str(error) if isinstance(error, ValueError) else repr(error)})
+            self.send({"id": name, "error": str(error) if isinstance(error, ValueError) else _own_fault(error)})
             return
         if isinstance(result, Future):
             result.add_done_callback(lambda done: self._between_cells(self._reply, name, done.result))
@@ -69,3 +73,16 @@ class Channel(anywidget.AnyWidget):
             self._output.loop.call_soon_threadsafe(function, *arguments)
         else:
             function(*arguments)
+
+
+def _script(name: str) -> str:
+    """One of the viewer's large parts, which the widget fetches when it first needs it."""
+    text = pages.bundle(name) if name in ("layout.js", "editor.js") else None
+    if text is None:
+        raise ValueError("This part of the viewer has not been built. Run `make extension`.")
+    return text
+
+
+def _own_fault(error: Exception) -> str:
+    cause = "".join(traceback.format_exception_only(error)).strip()
+    return f"Compiler Lab could not do this. Run the cell again, and try once more. The cause was:\n`{cause}`"

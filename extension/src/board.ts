@@ -1,6 +1,6 @@
 /** The open panes in rows that fit the width, each in a frame that can be resized, maximised and closed. */
 
-import { fill, h, iconButton, Signal } from "./dom";
+import { fill, h, iconButton, keepingPlaces, Signal } from "./dom";
 import { type Pane, type PaneKind } from "./panes/pane";
 
 const NARROWEST_PANE = 235;
@@ -15,7 +15,7 @@ export class Board {
   private built = new Map<string, { pane: Pane; frame: HTMLElement }>();
   private columns = 3;
 
-  constructor(readonly kinds: PaneKind[]) {
+  constructor(public kinds: PaneKind[]) {
     new ResizeObserver(() => {
       const columns = columnsFor(this.element.clientWidth);
       if (!this.element.clientWidth || columns === this.columns) return;
@@ -42,7 +42,10 @@ export class Board {
   }
 
   private draw(): void {
-    const focused = document.activeElement;
+    keepingPlaces(this.element, () => this.arrange());
+  }
+
+  private arrange(): void {
     const kinds = this.kinds.filter(({ name }) =>
       this.maximised ? name === this.maximised : this.open.includes(name),
     );
@@ -53,11 +56,8 @@ export class Board {
       for (const frame of row) frame.style.flexGrow = frame.dataset.pane === "source" && row.length === 2 ? "0.7" : "1";
       rows.push(h("div", "cl-board-row", ...row.flatMap((frame, index) => [index > 0 && divider(), frame])));
     }
-    // Leaving the page for a moment costs an element its focus and its scroll position.
     fill(this.element, rows.length ? rows : [h("div", "cl-page cl-muted", "Choose a stage above.")]);
     this.element.style.setProperty("--cl-rows", `${this.maximised ? 2 : Math.max(rows.length, 1)}`);
-    for (const listing of this.element.querySelectorAll(".cl-listing")) listing.dispatchEvent(new Event("moved"));
-    if (focused instanceof HTMLElement && this.element.contains(focused)) focused.focus({ preventScroll: true });
   }
 
   private frameOf({ name, title, summary, build }: PaneKind): HTMLElement {

@@ -47,7 +47,11 @@ export class Channel {
         if (reply.error === undefined) resolve(reply.answer);
         else reject(new Error(reply.error));
       });
-      this.model.send({ id, ask: request, with: parameters });
+      try {
+        this.model.send({ id, ask: request, with: parameters });
+      } catch {
+        this.disconnect(); // A widget is not told when its kernel is shut down.
+      }
     });
   }
 

@@ -32,9 +32,49 @@ function furnish<T extends Element>(element: T, attributes: Attributes | string,
 }
 
 export function fill(element: Element, children: Child[]): void {
-  const fragment = document.createDocumentFragment();
-  for (const child of children) if (child) fragment.append(child);
-  element.replaceChildren(fragment);
+  keepingFocus(element, () => {
+    const fragment = document.createDocumentFragment();
+    for (const child of children) if (child) fragment.append(child);
+    element.replaceChildren(fragment);
+  });
+}
+
+/**
+ * As `fill`, but what is there already stays, and with it the focus, selected text and a click that is under way.
+ * An element that stays keeps its old listeners, so these may depend only on what its attributes say.
+ */
+export function patch(element: Element, children: Child[]): void {
+  const nodes = children.flatMap((child) => (!child ? [] : typeof child === "string" ? new Text(child) : child));
+  keepingFocus(element, () => {
+    for (const [index, node] of nodes.entries()) {
+      const old = element.childNodes[index];
+      if (!old) element.append(node);
+      else if (old.isEqualNode(node)) continue;
+      else if (old instanceof Element && old.cloneNode().isEqualNode(node.cloneNode()))
+        patch(old, [...node.childNodes]);
+      else old.replaceWith(node);
+    }
+    while (element.childNodes.length > nodes.length) element.lastChild?.remove();
+  });
+}
+
+/** Focus that fell back to the page would hand the next key to the notebook. */
+function keepingFocus(element: Element, change: () => void): void {
+  const focused = document.activeElement;
+  const inside = element.contains(focused) && (focused instanceof HTMLElement || focused instanceof SVGElement);
+  change();
+  if (inside && document.activeElement !== focused) {
+    (focused.isConnected ? focused : element.closest<HTMLElement>("[tabindex]"))?.focus({ preventScroll: true });
+  }
+}
+
+/** Leaving the page for a moment costs an element its focus and its scroll position. This gives them back. */
+export function keepingPlaces(element: Element, move: () => void): void {
+  const scrollers = [...element.querySelectorAll(".cl-page, .cl-timeline, .cm-scroller")];
+  const places = scrollers.map(({ scrollLeft: left, scrollTop: top }) => ({ left, top }));
+  keepingFocus(element, move);
+  scrollers.forEach((scroller, index) => scroller.scrollTo(places[index]));
+  for (const listing of element.querySelectorAll(".cl-listing")) listing.dispatchEvent(new Event("moved"));
 }
 
 const ICONS = {

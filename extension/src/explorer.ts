@@ -6,12 +6,13 @@
  */
 
 import { Board } from "./board";
-import { button, type Child, fill, h, icon, iconButton, prose } from "./dom";
-import { duration, sum } from "./format";
+import { button, type Child, h, icon, iconButton, patch, prose } from "./dom";
+import { duration, plural, sum } from "./format";
+import { type FullWindow } from "./fullwindow";
+import { isForText } from "./keys";
 import { type Model } from "./model";
 import { BreaksPane } from "./panes/breaks";
 import { catalogue } from "./panes/catalogue";
-import { rowOfCost } from "./panes/timing";
 
 const MAIN_STAGES = ["source", "bytecode", "fx", "prims", "fuse"];
 const IN_THE_STRIP = [...MAIN_STAGES, "partition"];
@@ -24,56 +25,78 @@ export class Explorer {
   private verdict = h("div", "cl-verdict");
   private strip = h("nav", { class: "cl-strip", "aria-label": "Stages" });
   private comparing = h("div", { class: "cl-comparing", hidden: true });
+  private body = h("div", "cl-body", this.comparing, this.strip);
+  private opening = ""; // The panes that we last chose for the user.
   private menu = h("div", { class: "cl-menu", hidden: true });
   private sideBySideButton = button("Side by side", () => this.setSideBySide(!this.sideBySide));
   private moreButton = button("More", () => this.setMenu(Boolean(this.menu.hidden)), { "aria-expanded": false });
-  private kernelPanes: string[];
+  private actions: HTMLElement;
   touched = false; // The user has clicked or typed here, so we no longer choose for them.
 
   constructor(
     readonly model: Model,
+    private fullWindow: FullWindow,
     private switchEngine?: () => void,
   ) {
-    this.board = new Board(catalogue(model));
-    this.kernelPanes = model.sheets.filter((sheet) => sheet.rows[0]?.kernel).map((sheet) => sheet.name);
+    this.board = new Board([]);
+    this.body.append(this.board.element);
     this.sideBySideButton.prepend(icon("columns"));
     this.moreButton.append(icon("down"));
-    const { segments, errors, notes, show } = model.report;
-    const worthExploring = segments.some((segment) => segment.graph || segment.ends_in !== null);
-    const actions = h(
+    this.actions = h(
       "div",
       "cl-header-actions",
       this.sideBySideButton,
       h("div", "cl-more", this.moreButton, this.menu),
-      !model.host.fills && iconButton("expand", "Fill the window", () => this.toggleFullWindow()),
+      !model.host.fills && iconButton("expand", "Fill the window", () => fullWindow.toggle()),
     );
     this.element = h(
       "div",
       {
         class: model.host.fills ? "cl-explorer cl-fills" : "cl-explorer",
+        tabindex: -1, // So that a click anywhere in it takes the keys from the notebook.
         onkeydown: (event: KeyboardEvent) => this.onKey(event),
         onpointerdown: (event: PointerEvent) => this.onPointer(event),
       },
-      h("header", "cl-header", worthExploring && actions, this.verdict),
-      ...(worthExploring || errors.length || notes.length ? [this.comparing, this.strip, this.board.element] : []),
+      h("header", "cl-header", this.actions, this.verdict),
+      this.body,
     );
+    this.element.addEventListener("wheel", () => (this.touched = true), { passive: true });
     this.board.changed.connect(() => this.drawStrip());
+    model.replaced.connect(() => this.takeReport());
     model.updated.connect(() => this.onUpdate());
-    if (show.length) this.restore(show.join() !== "compare", show);
-    else if (switchEngine) this.restore(false, ["compare"]);
-    else this.setSideBySide(false);
-    if (model.report.breaks.length && this.board.open.includes("breaks")) this.reveal("breaks", 0);
+    this.takeReport();
     this.onUpdate();
   }
 
-  setSideBySide(on: boolean): void {
-    const { breaks } = this.model.report;
-    const stages = this.model.sheets.map((sheet) => sheet.name).filter((name) => name !== "guards");
-    const first = breaks.length ? ["breaks"] : this.kernelPanes.length ? this.kernelPanes : stages.slice(-1);
-    this.restore(on, on ? [...MAIN_STAGES, "kernels"] : ["source", ...first]);
+  private get kernelPanes(): string[] {
+    return this.model.sheets.filter((sheet) => sheet.rows[0]?.kernel).map((sheet) => sheet.name);
   }
 
-  restore(sideBySide: boolean, panes: string[]): void {
+  private takeReport(): void {
+    const { segments, errors, notes, breaks, show } = this.model.report;
+    const worthExploring = segments.some((segment) => segment.graph || segment.ends_in !== null);
+    this.actions.hidden = !worthExploring;
+    this.body.hidden = !worthExploring && !errors.length && !notes.length;
+    this.board.kinds = catalogue(this.model);
+    const opening = show.length ? show : this.switchEngine ? ["compare"] : this.firstPanes();
+    if (this.touched || opening.join() === this.opening) return;
+    this.opening = opening.join();
+    this.restore(show.length > 0 && show.join() !== "compare", opening);
+    if (breaks.length && this.board.open.includes("breaks")) this.board.pane("breaks")?.goTo?.(0);
+  }
+
+  private firstPanes(): string[] {
+    const stages = this.model.sheets.map((sheet) => sheet.name).filter((name) => name !== "guards");
+    if (this.model.report.breaks.length) return ["source", "breaks"];
+    return ["source", ...(this.kernelPanes.length ? this.kernelPanes : stages.slice(-1))];
+  }
+
+  setSideBySide(on: boolean): void {
+    this.touched = true;
+    this.restore(on, on ? [...MAIN_STAGES, "kernels"] : this.firstPanes());
+  }
+
+  private restore(sideBySide: boolean, panes: string[]): void {
     this.sideBySide = sideBySide;
     this.sideBySideButton.setAttribute("aria-pressed", String(sideBySide));
     this.board.show(panes.flatMap((name) => (name === "kernels" ? this.kernelPanes : name)));
@@ -94,6 +117,7 @@ export class Explorer {
 
   /** Open a pane, and go to one of its breaks or measurements. */
   reveal(name: string, index?: number): void {
+    this.touched = true;
     if (!this.board.open.includes(name)) this.choose([name]);
     if (index !== undefined) this.board.pane(name)?.goTo?.(index);
   }
@@ -116,26 +140,31 @@ export class Explorer {
   private onUpdate(): void {
     this.drawVerdict();
     this.drawStrip();
-    const costliest = this.model.times.costs.find((cost) => cost.steps[0]?.kind === "kernel");
-    if (costliest && !this.touched && !this.model.report.breaks.length) {
-      const heading = rowOfCost(this.model, costliest);
-      for (const name of this.kernelPanes) this.board.pane(name)?.scrollTo?.(heading);
-    }
+    if (this.touched || this.model.report.breaks.length) return;
+    const [step] = this.model.times.costs.find((cost) => cost.steps[0]?.kind === "kernel")?.steps ?? [];
+    if (step) for (const name of this.kernelPanes) this.board.pane(name)?.scrollTo?.(step.segment, step.id);
   }
 
   private drawVerdict(): void {
-    const { headline, detail, tone, advice } = this.model.report.verdict;
+    const { verdict, run } = this.model.report;
+    const { headline, advice } = verdict;
+    // Only the kernel could say that the run has ended, and it may have been restarted.
+    const lost = run?.outcome === "running" && !this.model.connected;
+    const tone = lost ? "warning" : verdict.tone;
+    const detail = lost
+      ? `Disconnected from the kernel before the run ended. This is how it stood after ${plural(run.iterations, "iteration")}.`
+      : verdict.detail;
     const known = tone === "good" || tone === "warning" ? tone : "plain";
     const items = advice.slice(0, 3).map(({ text, evidence, index }) => {
       const onclick = () => this.reveal(evidence, index);
       return h(
         "button",
-        { type: "button", class: "cl-advice", title: text, onclick },
+        { type: "button", class: "cl-advice", title: text, "data-evidence": `${evidence} ${index}`, onclick },
         icon("right"),
         h("span", {}, ...prose(text)),
       );
     });
-    fill(this.verdict, [
+    patch(this.verdict, [
       h(
         "div",
         { class: `cl-headline cl-tone-${known}`, role: "heading", "aria-level": 2 },
@@ -163,7 +192,7 @@ export class Explorer {
       iconButton("right", "Next break", () => this.skipToBreak(1)),
     ];
     for (const [index, control] of (breaks || []).entries()) control.dataset.chip ??= `break ${index}`;
-    fill(this.strip, [
+    patch(this.strip, [
       h("div", "cl-stages", ...stages, kernels && this.chip("Kernels", kernels.count, this.kernelPanes)),
       h("div", "cl-extras", kernels && this.chip("Timing", time, ["timing"]), ...(breaks || [])),
     ]);
@@ -178,18 +207,19 @@ export class Explorer {
   private drawComparing(): void {
     const { report, isOther } = this.model;
     const [comparison, on] = [report.comparison, this.board.open.includes("compare")];
-    this.comparing.hidden = !comparison;
-    if (!comparison) return;
-    const label = comparison.kind === "engines" ? "Compare the engines" : "Compare with the previous run";
+    this.comparing.hidden = !comparison && !(report.has_previous && (on || this.model.connected));
+    if (this.comparing.hidden) return;
+    const label = comparison?.kind === "engines" ? "Compare the engines" : "Compare with the previous run";
     const attributes = { class: "cl-switch", role: "switch", "aria-checked": on, "data-chip": "compare" };
     const toggle = button(label, () => this.choose(["compare"]), attributes);
     toggle.prepend(h("span", "cl-track"));
-    const engines = comparison.labels.slice(0, 2).map((name, index) => {
+    const engines = (comparison?.labels ?? []).slice(0, 2).map((name, index) => {
       const shown = Boolean(index) === isOther;
-      const choose = () => (shown ? on && this.choose(["compare"]) : this.switchEngine?.());
+      const choose = () =>
+        shown ? this.board.open.includes("compare") && this.choose(["compare"]) : this.switchEngine?.();
       return button(name, choose, { "aria-pressed": shown, "data-chip": `engine ${index}` });
     });
-    fill(this.comparing, [
+    patch(this.comparing, [
       toggle,
       this.switchEngine
         ? h(
@@ -198,7 +228,9 @@ export class Explorer {
             h("span", "cl-muted", "Stages of"),
             ...engines,
           )
-        : !on && h("span", { class: "cl-muted cl-brief", title: comparison.headline }, comparison.headline),
+        : !on &&
+          comparison &&
+          h("span", { class: "cl-muted cl-brief", title: comparison.headline }, comparison.headline),
     ]);
   }
 
@@ -212,7 +244,8 @@ export class Explorer {
       .map(({ name, title }) => this.chip(title, name === "recompiles" ? report.recompiles.length : "", [name]));
     const items: Child[] = [...stages, h("hr"), ...tools];
     const { openInPanel } = this.model.host;
-    fill(this.menu, [...items, openInPanel && button("Open in a panel", openInPanel, { class: "cl-chip" })]);
+    const toPanel = () => (this.setMenu(false), this.fullWindow.leave(), openInPanel?.());
+    patch(this.menu, [...items, openInPanel && button("Open in a panel", toPanel, { class: "cl-chip" })]);
   }
 
   private chip(title: string, count: number | string, names: string[]): HTMLElement {
@@ -231,14 +264,6 @@ export class Explorer {
     this.moreButton.setAttribute("aria-expanded", String(open));
   }
 
-  /** A popover is drawn above the whole page, whatever the notebook does to contain its cells. */
-  private toggleFullWindow(): void {
-    const full = this.element.hasAttribute("popover");
-    this.element.popover = full ? null : "manual";
-    if (!full) this.element.showPopover();
-    if (!full && !this.sideBySide) this.setSideBySide(true);
-  }
-
   private onPointer(event: PointerEvent): void {
     this.touched = true;
     if (!(event.target as Element).closest(".cl-more")) this.setMenu(false);
@@ -246,11 +271,22 @@ export class Explorer {
 
   private onKey(event: KeyboardEvent): void {
     this.touched = true;
-    if ((event.target as Element).matches("textarea, input[type=search], select")) return;
+    if (isForText(event) || event.defaultPrevented || event.ctrlKey || event.metaKey) return;
     if (event.key === "[" || event.key === "]") this.skipToBreak(event.key === "[" ? -1 : 1);
+    else if (event.key === "ArrowLeft" || event.key === "ArrowRight") this.step(event);
     else if (event.key !== "Escape") return;
     else if (!this.menu.hidden) this.setMenu(false);
-    else if (this.element.hasAttribute("popover")) this.toggleFullWindow();
+    else if (this.fullWindow.on) this.fullWindow.leave();
     else this.model.select(null);
+  }
+
+  /** The arrows work the stepper wherever the focus is, unless that is in a pane that has its own use for them. */
+  private step(event: KeyboardEvent): void {
+    const stepper = this.board.pane("breaks");
+    const elsewhere = ".cl-divider, .cl-pane:not([data-pane=breaks], [data-pane=source])";
+    if (!(stepper instanceof BreaksPane && stepper.body.isConnected) || (event.target as Element).closest(elsewhere))
+      return;
+    event.preventDefault();
+    stepper.step(event.key === "ArrowLeft" ? -1 : 1);
   }
 }

@@ -56,26 +56,30 @@ export class Links {
     return [...new Set([...found].flatMap((next) => next.origins))];
   }
 
-  relatives(row: Row): Set<Row> {
-    const related = row.sheet === "source" || row.sheet === "bytecode" ? this.madeFrom(row) : this.family(row);
+  /** Several rows must be of one sheet. */
+  relatives(...rows: Row[]): Set<Row> {
+    const isWritten = rows[0]?.sheet === "source" || rows[0]?.sheet === "bytecode";
+    const related = isWritten ? this.madeFrom(rows) : this.family(rows);
     // A fusion group's first line stands for the group, so it is marked along with any member.
     for (const next of related)
       if (next.sheet.endsWith("fuse")) related.add(this.rowsOf(next.segment, next.id)[0] ?? next);
     return related;
   }
 
-  private madeFrom(row: Row): Set<Row> {
-    const places = row.place ? [row.place] : placesOf(this.report, row.origins).map(placeKey);
-    return closure([row, ...this.rowsAt(new Set(places))], this.children);
+  private madeFrom(rows: Row[]): Set<Row> {
+    const places = new Set(rows.flatMap((row) => row.place ?? placesOf(this.report, row.origins).map(placeKey)));
+    return closure([...rows, ...this.rowsAt(places)], this.children);
   }
 
-  private family(row: Row): Set<Row> {
-    const node = this.rowsOf(row.segment, row.id);
-    const whole = node[0] === row ? node : row.mark === "heading" ? [row, ...this.parents(row)] : [row];
+  private family(rows: Row[]): Set<Row> {
+    const whole = rows.flatMap((row) => {
+      const node = this.rowsOf(row.segment, row.id);
+      return node[0] === row ? node : row.mark === "heading" ? [row, ...this.parents(row)] : [row];
+    });
     // Kernels and fusion groups are both made from prims, so each finds the other through their parents.
     const cousins = whole
       .flatMap((part) => this.parents(part).flatMap(this.children))
-      .filter((cousin) => cousin.sheet !== row.sheet || row.mark === "heading");
+      .filter((cousin) => cousin.sheet !== rows[0]?.sheet || rows[0].mark === "heading");
     const places = placesOf(this.report, [...new Set(whole.flatMap((part) => this.origins(part)))]).map(placeKey);
     const written = this.rowsAt(new Set(places)).filter(({ sheet }) => sheet === "source" || sheet === "bytecode");
     return new Set([...this.ancestors(whole), ...closure([...whole, ...cousins], this.children), ...written]);

@@ -1,6 +1,6 @@
 /** A scrolling list of rows that draws only those in view, so that its length costs nothing. */
 
-import { type Child, coloured, fill, h } from "./dom";
+import { type Child, coloured, fill, h, patch, Signal } from "./dom";
 import { largest } from "./format";
 import { type Model } from "./model";
 import { opensGroup, type Row } from "./sheets";
@@ -13,10 +13,13 @@ const LONGEST_ROW = 2000;
 const STYLES = new Set(["added", "removed", "absorbed", "heading", "plain", "gap", "fold"]);
 let listings = 0;
 
+const subject = (row: Row): Row => row.standsFor ?? row;
+
 export class Listing {
   readonly element: HTMLElement;
+  readonly shown = new Signal(); // It has started afresh with other rows.
   rows: Row[] = [];
-  query = "";
+  matches: (row: Row) => boolean = () => false; // For a search.
   private id = `cl-listing-${listings++}`;
   private canvas = h("div", "cl-canvas");
   private window = h("div", "cl-window");
@@ -32,7 +35,7 @@ export class Listing {
     private model: Model,
     label: string,
     private badge: (row: Row) => Child = () => null,
-    private choose: (row: Row) => void = (row) => model.select(row),
+    private choose: (row: Row) => void = (row) => model.select(subject(row)),
   ) {
     this.canvas.append(this.window);
     this.element = h(
@@ -59,27 +62,41 @@ export class Listing {
   }
 
   show(rows: Row[]): void {
-    this.rows = rows;
     this.cursor = -1;
+    this.scrollTop = 0;
+    this.update(rows);
+    this.shown.emit();
+  }
+
+  /** Other rows, or other badges, with the cursor and the view left where they are. */
+  update(rows: Row[]): void {
+    const [top, cursor] = [this.visibleRange()[0], this.cursor].map((index) => this.rows[index]);
+    const moved = top && this.scrollTop > 0 && rows.includes(top) ? rows.indexOf(top) - this.rows.indexOf(top) : 0;
+    if (cursor) this.cursor = rows.indexOf(cursor);
+    this.rows = rows;
     this.headings = [...rows.keys()].filter((index) => rows[index]?.mark === "heading");
     const gutter = largest(rows.map((row) => row.gutter?.length ?? 0));
     const width = largest(rows.map((row) => (row.mark === "heading" ? 0 : Math.min(row.text.length, LONGEST_ROW))));
     this.canvas.style.cssText = `height: ${(rows.length + 1) * ROW_HEIGHT}px; --cl-gutter: ${gutter}; --cl-width: ${width}`;
-    this.scrollTo(0);
+    this.scrollTo(this.scrollTop / ROW_HEIGHT + moved);
     this.redraw();
   }
 
+  isMarked = (row: Row): boolean => this.model.selection.marked.has(subject(row));
+
   /** Bring the selection into view, unless some of it is there already. */
   followSelection(preferred?: Row): void {
-    const { row, marked } = this.model.selection;
-    const own = row ? this.rows.indexOf(row) : -1;
+    const { row, marked, foremost = marked } = this.model.selection;
+    const isOwn = (next?: Row) => next !== undefined && subject(next) === row;
+    const own = isOwn(this.rows[this.cursor]) ? this.cursor : this.rows.findIndex(isOwn);
     const target = own >= 0 ? own : preferred ? this.rows.indexOf(preferred) : -1;
     if (own >= 0) this.cursor = own;
-    const isMarkedCode = (next: Row) => marked.has(next) && next.mark !== "heading" && !opensGroup(next);
-    const code = this.rows.filter(isMarkedCode);
+    const isWanted = (next: Row) => foremost.has(subject(next));
+    const isWantedCode = (next: Row) => isWanted(next) && next.mark !== "heading" && !opensGroup(next);
+    const code = this.rows.filter(isWantedCode);
     if (target >= 0) this.reveal(target);
-    else if (!code[0]) this.reveal(this.rows.findIndex((next) => marked.has(next)));
-    else if (this.visibleRows.filter(isMarkedCode).length < Math.min(code.length, ENOUGH_IN_VIEW)) {
+    else if (!code[0]) this.reveal(this.rows.findIndex(isWanted));
+    else if (this.visibleRows.filter(isWantedCode).length < Math.min(code.length, ENOUGH_IN_VIEW)) {
       this.scrollTo(Math.max(this.rows.indexOf(code[0]) - CONTEXT_ROWS, 0));
     }
     this.draw();
@@ -89,13 +106,15 @@ export class Listing {
   seek(test: (row: Row) => boolean, direction: 1 | -1): void {
     const count = this.rows.length;
     for (let step = 1; step <= count; step++) {
-      const index = (((this.cursor + step * direction) % count) + count) % count;
-      const row = this.rows[index];
-      if (row && test(row)) {
-        this.reveal((this.cursor = index));
-        return this.draw();
-      }
+      const row = this.rows[(((this.cursor + step * direction) % count) + count) % count];
+      if (row && test(row)) return this.pointAt(row);
     }
+  }
+
+  /** Put the cursor on a row, without selecting it. */
+  pointAt(row: Row): void {
+    this.reveal((this.cursor = this.rows.indexOf(row)));
+    this.draw();
   }
 
   private reveal(index: number): void {
@@ -126,8 +145,10 @@ export class Listing {
       this.rows.slice(start, last + SPARE_ROWS).map((row) => [row, before.get(row) ?? this.build(row)]),
     );
     const elements = [...this.drawn].map(([row, element], offset) => this.withState(element, row, start + offset));
-    if (before.size !== this.drawn.size || ![...this.drawn.keys()].every((row) => before.has(row)))
+    const { children } = this.window;
+    if (children.length !== elements.length || elements.some((element, at) => element !== children[at])) {
       fill(this.window, elements);
+    }
     this.window.style.top = `${start * ROW_HEIGHT}px`;
     const above = this.headings.findLast((index) => index <= first) ?? first;
     const heading = above < first && this.rows[above];
@@ -138,12 +159,9 @@ export class Listing {
 
   /** For when the badges have changed. */
   redraw(): void {
-    this.drawn.clear();
-    fill(this.window, []);
+    for (const [row, element] of this.drawn) patch(element, [...this.build(row).childNodes]);
     this.draw();
   }
-
-  matches = (row: Row): boolean => this.query !== "" && row.text.toLowerCase().includes(this.query);
 
   private build(row: Row): HTMLElement {
     return h(
@@ -157,11 +175,11 @@ export class Listing {
   }
 
   private withState(element: HTMLElement, row: Row, index: number): HTMLElement {
-    const { row: selected, marked } = this.model.selection;
-    element.classList.toggle("cl-marked", marked.has(row));
+    const selected = subject(row) === this.model.selection.row && (!row.standsFor || index === this.cursor);
+    element.classList.toggle("cl-marked", this.isMarked(row));
     element.classList.toggle("cl-cursor", index === this.cursor);
     element.classList.toggle("cl-match", this.matches(row));
-    element.setAttribute("aria-selected", String(row === selected));
+    element.setAttribute("aria-selected", String(selected));
     element.id = `${this.id}-${index}`;
     element.dataset.index = `${index}`;
     return element;

@@ -1,30 +1,36 @@
 /** What the panes of one explorer share: the report, the selection, the times and the live channel. */
 
 import { type Channel, DISCONNECTED } from "./channel";
-import { placesOf, readProgress, type Report } from "./document";
+import { type Measurement, placesOf, readProgress, type Report } from "./document";
 import { Signal } from "./dom";
+import { type createEditor } from "./editor";
+import { groupBy } from "./format";
 import { Links } from "./links";
+import { carryOver, segmentKeys } from "./continuity";
 import { makeSheets, type Row, type Sheet } from "./sheets";
-import { Times } from "./times";
+import { type Cost, Times } from "./times";
 
 export interface Selection {
   row: Row | null;
   marked: Set<Row>;
   source?: Row; // The line that the source pane should bring into view.
+  foremost?: Set<Row>; // Those of the marked rows that the panes should bring into view, if not just any.
 }
 
 /** What differs between the places that show an explorer. */
 export interface Host {
   layoutWorkerSource(): Promise<string>;
+  loadEditor?(): Promise<{ createEditor: typeof createEditor }>; // Where there can be a kernel to try an edit in.
   fills?: boolean; // It has a panel or a page to itself.
   openInPanel?: () => void;
 }
 
 export class Model {
-  readonly sheets: Sheet[];
-  readonly links: Links;
+  sheets: Sheet[];
+  links: Links;
   readonly selected = new Signal();
-  readonly updated = new Signal(); // The times, the verdict or the connection changed.
+  readonly replaced = new Signal(); // The sheets changed. `updated` follows.
+  readonly updated = new Signal(); // The report, the times or the connection changed.
   selection: Selection = { row: null, marked: new Set() };
   times: Times;
   timingState = "finished";
@@ -50,8 +56,20 @@ export class Model {
     else this.mark(new Set());
   }
 
-  mark(marked: Set<Row>, row: Row | null = null, source?: Row): void {
-    this.selection = { row, marked, source };
+  /** Marks every launch or call that a cost adds up, with the costliest in view. */
+  selectCost({ steps }: Cost): void {
+    const weight = ({ segment, id }: Measurement) => this.times.ofGroups(segment, [id])?.share ?? 0;
+    const rows = steps
+      .toSorted((a, b) => weight(b) - weight(a))
+      .flatMap(({ segment, id }) => this.links.rowsOf(segment, id)[0] ?? []);
+    const [costliest] = rows;
+    if (!costliest) return;
+    const marked = [...groupBy(rows, (row) => row.sheet).values()].flatMap((of) => [...this.links.relatives(...of)]);
+    this.mark(new Set(marked), costliest, this.mostTellingSource(costliest), this.links.relatives(costliest));
+  }
+
+  mark(marked: Set<Row>, row: Row | null = null, source?: Row, foremost?: Set<Row>): void {
+    this.selection = { row, marked, source, foremost };
     this.selected.emit();
   }
 
@@ -78,6 +96,19 @@ export class Model {
     if (!channel) return;
     this.unsubscribe = channel.changed.connect(() => this.takeProgress(channel.progress));
     this.takeProgress(channel.progress);
+  }
+
+  /** A later state of the same run. Whatever it shares with the earlier one keeps its identity, and so its place. */
+  takeReport(report: Report, progress: string): void {
+    const before = { sheets: this.sheets, keys: segmentKeys(this.report) };
+    Object.assign(this.report, report);
+    this.sheets = carryOver(before, { sheets: makeSheets(this.report), keys: segmentKeys(this.report) });
+    this.links = new Links(this.report, this.sheets);
+    this.times = new Times(this.report, this.links);
+    const { row, marked } = this.selection;
+    if (row) for (const relative of this.links.relatives(row)) marked.add(relative);
+    this.replaced.emit();
+    this.takeProgress(progress);
   }
 
   /** The times and the verdict, which change after the rest of the report has been sent. */

@@ -14,6 +14,7 @@ export interface Row extends Line {
   place?: string; // In the source: which line this is.
   kernel?: Kernel;
   fold?: { open: boolean }; // Shared by some rows that can be out of sight, and the row that opens them.
+  standsFor?: Row; // In a row that belongs to no sheet, such as a line of PTX: the row whose marks it takes.
 }
 
 export interface Sheet {
@@ -57,13 +58,37 @@ export function nodeKey(segment: number, id: string): string {
 /** Every row has the same fields in the same order, which is several times faster to make and to walk. */
 export function makeRow(sheet: string, segment: number, fields: Partial<Row>): Row {
   const { text = "", id = "", mark = "", colours = "", inputs = NONE, parents = NONE, origins = NONE } = fields;
-  const { gutter, detail, place, kernel, fold } = fields;
-  return { text, id, mark, colours, inputs, parents, origins, gutter, detail, place, kernel, fold, sheet, segment };
+  const { gutter, detail, place, kernel, fold, standsFor } = fields;
+  return {
+    text,
+    id,
+    mark,
+    colours,
+    inputs,
+    parents,
+    origins,
+    gutter,
+    detail,
+    place,
+    kernel,
+    fold,
+    standsFor,
+    sheet,
+    segment,
+  };
 }
 
 /** The first line of a fusion group, which names it. Its members follow. */
 export function opensGroup(row: Row): boolean {
   return row.sheet.endsWith("fuse") && row.id !== "" && !row.parents.length;
+}
+
+export function sourceOf(kernel: Kernel): string {
+  return kernel.text.map((line) => line.text).join("\n");
+}
+
+export function isInput({ text }: Line): boolean {
+  return text.endsWith("= input()");
 }
 
 export function makeSheets(report: Report): Sheet[] {
@@ -77,7 +102,7 @@ export function segmentTitle(report: Report, index: number): string {
 }
 
 export function functionName(name: string): string {
-  return name.replace("<module>", "top level");
+  return name.replaceAll("<module>", "top level");
 }
 
 function source(report: Report): Sheet {
@@ -106,7 +131,9 @@ function bytecode(report: Report): Sheet {
 }
 
 function guards(report: Report): Sheet {
-  const rows = bySegment(report, "guards", (segment) => segment.guards.map((text) => ({ text })));
+  const rows = bySegment(report, "guards", (segment) =>
+    segment.guards.map((text, index) => ({ text, origins: segment.guard_origins[index] })),
+  );
   const count = sum(report.segments.map((segment) => segment.guards.length));
   return { name: "guards", title: "Guards", summary: SUMMARIES.guards, count, rows };
 }
@@ -158,7 +185,7 @@ function withPreambleFolded({ name, text }: Kernel): Partial<Row>[] {
 
 /** A model's graph begins with a line for every weight. */
 function withInputsFolded(lines: Line[]): Partial<Row>[] {
-  const length = lines.findIndex((line) => !line.text.endsWith("= input()"));
+  const length = lines.findIndex((line) => !isInput(line));
   return length > MOST_INPUTS_SHOWN ? folded(lines, length, plural(length, "input")) : lines;
 }
 

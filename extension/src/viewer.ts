@@ -8,13 +8,19 @@ import { type Channel, registry } from "./channel";
 import { openReport, readOutput, type Report } from "./document";
 import { fill, h, icon, Signal } from "./dom";
 import { Explorer } from "./explorer";
+import { FullWindow } from "./fullwindow";
+import { keepKeys } from "./keys";
 import { type Host, Model } from "./model";
-import { ReportError } from "./schema";
+import { damaged, ReportError } from "./schema";
 import style from "./style.css";
 
 export class Viewer {
   readonly shown = new Signal<Explorer>();
   explorer: Explorer | null = null;
+  readonly fullWindow: FullWindow;
+  private frame = h("div", "cl-viewer");
+  private earlier: Explorer | null = null; // The next explorer opens with its panes.
+  private report: Report | null = null;
   private latest: unknown;
   private packed = "";
   private progress = "";
@@ -24,13 +30,16 @@ export class Viewer {
   constructor(
     private element: HTMLElement,
     private host: Host,
-  ) {}
+  ) {
+    this.fullWindow = new FullWindow(this.frame, element);
+    keepKeys(this.frame);
+  }
 
   get channel(): Channel | null {
     return registry().channels.get(this.channelName) ?? null;
   }
 
-  /** It may be called again, as a loop goes on or times come in. What the user has opened stays open. */
+  /** It may be called again for the same run, as a loop goes on or times come in. Nothing then loses its place. */
   async show(data: unknown, channelName?: string): Promise<void> {
     this.latest = data;
     try {
@@ -38,14 +47,19 @@ export class Viewer {
       if (!this.explorer || output.packed !== this.packed) {
         const report = await openReport(output);
         if (data !== this.latest) return;
-        this.present(report, output.progress);
+        this.report = report;
+        if (!this.explorer) this.present(output.progress);
+        else this.explorer.model.takeReport(half(report, this.explorer.model.isOther), output.progress);
+        if (this.explorer) this.shown.emit(this.explorer);
       } else this.explorer.model.takeProgress(output.progress);
       [this.packed, this.progress] = [output.packed, output.progress];
       this.channelName = channelName ?? output.channel;
       this.connect();
     } catch (error) {
-      const message = error instanceof ReportError ? error.message : `This report cannot be shown: ${error}`;
-      this.explorer = null;
+      if (data !== this.latest) return;
+      const { message } = error instanceof ReportError ? error : damaged("the viewer cannot make sense of it");
+      if (!(error instanceof ReportError)) console.error(error);
+      this.forget();
       this.mount(
         h(
           "div",
@@ -56,28 +70,36 @@ export class Viewer {
     }
   }
 
+  /** Let go of this run. What is shown next is another's. */
+  forget(): void {
+    this.explorer?.model.connect(null);
+    this.earlier = this.explorer ?? this.earlier;
+    this.explorer = this.latest = null;
+  }
+
   dispose(): void {
     this.stopWatching();
-    this.explorer?.model.connect(null);
+    this.fullWindow.leave();
+    this.forget();
   }
 
   /** A report on both engines is shown one engine at a time, with the same panes open. */
-  private present(report: Report, progress: string, ofOther = false): void {
-    const before = this.explorer;
-    before?.model.connect(null);
-    const other = report.other && { ...report.other, other: null, comparison: report.comparison };
-    const model = new Model(ofOther && other ? other : report, this.host, ofOther);
+  private present(progress: string, ofOther = false): void {
+    if (!this.report) return;
+    const model = new Model(half(this.report, ofOther), this.host, ofOther);
     model.takeProgress(progress);
     const switchEngine = () => {
-      this.present(report, this.progress, !ofOther);
+      this.forget();
+      this.present(this.progress, !ofOther);
       this.connect();
+      if (this.explorer) this.shown.emit(this.explorer);
       this.explorer?.focusOnEngines();
     };
-    this.explorer = new Explorer(model, other ? switchEngine : undefined);
-    if (before?.touched) this.explorer.takeOver(before);
+    this.explorer = new Explorer(model, this.fullWindow, this.report.other ? switchEngine : undefined);
+    if (this.earlier?.touched) this.explorer.takeOver(this.earlier);
+    this.earlier = null;
     this.mount(this.explorer.element);
     model.links.prepare();
-    this.shown.emit(this.explorer);
   }
 
   private connect(): void {
@@ -85,22 +107,12 @@ export class Viewer {
   }
 
   private mount(element: HTMLElement): void {
-    keepPlainKeys(element);
     element.classList.add("mathjax_ignore", "tex2jax_ignore");
-    fill(this.element, [h("style", {}, style), element]);
+    fill(this.frame, [h("style", {}, style), element]);
+    if (!this.fullWindow.on && this.frame.parentNode !== this.element) fill(this.element, [this.frame]);
   }
 }
 
-/** A notebook would take the arrow keys and letters for itself. It still gets Shift+Enter, Ctrl+S and the like. */
-function keepPlainKeys(element: HTMLElement): void {
-  const suppress = (on: boolean) => element.toggleAttribute("data-lm-suppress-shortcuts", on);
-  const follow = (event: KeyboardEvent) => {
-    const plain = !(event.shiftKey || event.ctrlKey || event.metaKey || event.altKey);
-    suppress(plain);
-    if (plain) event.stopPropagation();
-  };
-  element.addEventListener("keydown", follow);
-  element.addEventListener("keyup", follow);
-  element.addEventListener("focusout", () => suppress(true));
-  suppress(true);
+function half(report: Report, ofOther: boolean): Report {
+  return ofOther && report.other ? { ...report.other, other: null, comparison: report.comparison } : report;
 }

@@ -106,6 +106,19 @@ class Notebook:
         assert self.cell(index).locator("[data-mime-type='application/vnd.jupyter.stderr']").all_inner_texts() == []
         return self.explorer(index)
 
+    def start(self, index):
+        """Run a cell, and do not wait for it to end."""
+        self.page.wait_for_function("panel.sessionContext.session?.kernel?.status === 'idle'", timeout=PATIENCE)
+        self.activate(index)
+        self.page.evaluate("() => { jupyterapp.commands.execute('notebook:run-cell') }")
+        return self.explorer(index)
+
+    def sources(self):
+        return self.page.evaluate("[...panel.model.cells].map((cell) => cell.sharedModel.source)")
+
+    def edit(self, index, source):
+        self.page.evaluate("([at, text]) => panel.model.cells.get(at).sharedModel.setSource(text)", [index, source])
+
     def add(self, source):
         """Append a cell, and return its index."""
         cell = {"cell_type": "code", "source": source.strip("\n")}
@@ -126,6 +139,15 @@ def pane(explorer, name):
 
 def press(scope, name):
     scope.get_by_role("button", name=name).first.click()
+
+
+def more(explorer, item):
+    explorer.get_by_role("button", name="More", exact=True).click()
+    press(explorer.locator(".cl-menu"), item)
+
+
+def open_panes(explorer):
+    return explorer.locator(".cl-pane").evaluate_all("panes => panes.map((pane) => pane.dataset.pane)")
 
 
 def marked(explorer, name):

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.jupyter import Notebook, marked, pane, press, screenshot
+from tests.browser.jupyter import Notebook, marked, more, open_panes, pane, press, screenshot
 
 LAYERS = """%%compile
 model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.LayerNorm(64)) for _ in range(12)))
@@ -51,20 +51,11 @@ def layers(notebook):
     return notebook.run(notebook.add(LAYERS))
 
 
-def more(explorer, item):
-    explorer.get_by_role("button", name="More", exact=True).click()
-    press(explorer.locator(".cl-menu"), item)
-
-
 def side_by_side(explorer):
     toggle = explorer.get_by_role("button", name="Side by side")
     if toggle.get_attribute("aria-pressed") == "true":
         toggle.click()
     toggle.click()
-
-
-def open_panes(explorer):
-    return explorer.locator(".cl-pane").evaluate_all("panes => panes.map((pane) => pane.dataset.pane)")
 
 
 def test_the_first_screen_gives_a_verdict_and_links_to_its_evidence(layers):
@@ -148,10 +139,6 @@ def test_panes_hide_show_and_maximise(layers):
     press(layers, "Maximise or restore Guards")
     assert open_panes(layers) == ["guards"]
     press(layers, "Maximise or restore Guards")
-    press(layers, "Fill the window")
-    assert layers.bounding_box()["width"] == 1280
-    layers.page.keyboard.press("Escape")
-    assert layers.bounding_box()["width"] < 1280
 
 
 def test_triton_shows_down_to_sass(layers):
@@ -275,33 +262,9 @@ def test_timing_waits_to_be_asked_and_can_be_stopped(notebook):
     expect(timing.get_by_role("button", name="Measure more")).to_be_visible()
 
 
-def test_an_edited_kernel_is_tried_kept_and_reverted(notebook):
-    explorer = notebook.run(notebook.add("%%compile --show kernels\nx = torch.ones(4096)\ny = x * 3 + 1"))
-    cpp = pane(explorer, "cpp")
-    with notebook.page.expect_download() as download:
-        press(cpp, "Download")
-    assert "import torch" in download.value.path().read_text()
-    press(cpp, "Edit this kernel")
-    editor, status = cpp.get_by_label("Kernel source"), cpp.locator(".cl-footer").get_by_role("status")
-    source = editor.input_value()
-    for edited, action, text in (
-        (source.replace("3.0", "4.0"), "Run", "differ"),
-        (f"oops;\n{source}", "Run", "Line 1"),
-        (f"// The same.\n{source}", "Run", "before."),
-        (f"// The same.\n{source}", "Keep", "Kept"),
-        (source, "Revert", "generated kernel"),
-    ):
-        editor.fill(edited)
-        press(cpp, action)
-        expect(status).to_contain_text(text)
-    screenshot(explorer, "editor")
-
-
 def test_a_loop_shows_its_report_while_it_runs_and_after_an_interrupt(notebook):
     index = notebook.add("%%compile\nx = torch.ones(4)\nwhile True:\n    x = x.sin()\n    time.sleep(0.05)")
-    notebook.activate(index)
-    notebook.page.evaluate("() => { jupyterapp.commands.execute('notebook:run-cell') }")
-    explorer = notebook.explorer(index)
+    explorer = notebook.start(index)
     expect(explorer.locator(".cl-detail")).to_contain_text(re.compile(r"Still running .* \d\d+ iterations"))
     notebook.command("notebook:interrupt-kernel")
     expect(explorer.locator(".cl-detail")).to_contain_text("Interrupted")

@@ -125,6 +125,9 @@ def test_without_the_extension_the_widget_shows_the_same_explorer(page, server):
     press(explorer, "FX graph")
     press(explorer, "Show as a picture")
     expect(explorer.locator(".cl-node", has_text="cos()")).to_be_attached()
+    press(explorer, "Kernels")
+    press(pane(explorer, "cpp"), "Edit this kernel")
+    expect(explorer.locator(".cm-editor .cl-token-k").first).to_be_visible()
     notebook.shut_down()
 
 

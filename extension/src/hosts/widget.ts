@@ -17,8 +17,12 @@ function initialize({ model }: { model: WidgetModel }): () => void {
 }
 
 function render({ model, el }: { model: WidgetModel; el: HTMLElement }): () => void {
+  // The widget's own code is sent with every report, so the large parts are fetched when they are needed.
+  const script = async (name: string) => String(await viewer.channel?.ask("script", { name }));
   const viewer: Viewer = new Viewer(el, {
-    layoutWorkerSource: async () => String(await viewer.channel?.ask("layout")),
+    layoutWorkerSource: () => script("layout.js"),
+    loadEditor: async () =>
+      import(URL.createObjectURL(new Blob([await script("editor.js")], { type: "text/javascript" }))),
   });
   const show = () => void viewer.show(model.get("report"), nameOf(model));
   model.on("change:report", show);

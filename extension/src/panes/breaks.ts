@@ -1,13 +1,15 @@
 /** The stepper: graph, break, resume, in the order that they ran. */
 
+import { segmentKeys } from "../continuity";
 import { type Break, labelOf, type Report, type Segment } from "../document";
-import { button, type Child, fill, h, icon, iconButton } from "../dom";
+import { button, type Child, fill, h, icon, iconButton, patch } from "../dom";
 import { duration, plural } from "../format";
 import { type Model } from "../model";
 import { functionName, type Row, segmentTitle } from "../sheets";
 import { facts, liveButton, type Pane, paragraph, section, statusArea } from "./pane";
 
-type Stop = { kind: "segment"; index: number; segment: Segment } | { kind: "break"; index: number; stop: Break };
+/** Its `key` is the same in a later state of the run, where its index may not be. */
+type Stop = { key: string; index: number } & ({ kind: "segment"; segment: Segment } | { kind: "break"; stop: Break });
 
 export class BreaksPane implements Pane {
   readonly body: HTMLElement;
@@ -18,18 +20,27 @@ export class BreaksPane implements Pane {
   private stops: Stop[];
   private position = 0;
   private timeline = h("div", "cl-timeline");
-  private card = h("div", { class: "cl-card", "aria-live": "polite" });
+  private card = h("div", "cl-card");
+  private fixes = new Map<string, HTMLElement>(); // By the break's key. Each holds its answer from Verify.
 
   constructor(private model: Model) {
     this.stops = stopsOf(model.report);
-    const onkeydown = (event: KeyboardEvent) => {
-      if (event.key !== "ArrowLeft" && event.key !== "ArrowRight") return;
-      event.preventDefault();
-      this.step(event.key === "ArrowLeft" ? -1 : 1);
-      this.body.focus();
-    };
-    this.body = h("div", { class: "cl-page", tabindex: 0, onkeydown }, this.timeline, this.card);
+    this.body = h("div", { class: "cl-page", tabindex: 0 }, this.timeline, this.card);
     this.position = Math.max(this.positionOf(0), 0);
+    this.draw();
+    this.centre();
+    model.replaced.connect(() => this.takeReport());
+  }
+
+  private takeReport(): void {
+    const key = this.stops[this.position]?.key;
+    this.stops = stopsOf(this.model.report);
+    if (this.stops[this.position]?.key !== key) {
+      this.position = Math.max(
+        this.stops.findIndex((stop) => stop.key === key),
+        0,
+      );
+    }
     this.draw();
   }
 
@@ -44,7 +55,7 @@ export class BreaksPane implements Pane {
     this.moveTo(breaks.find((position) => (position - this.position) * direction > 0) ?? breaks[0] ?? -1);
   }
 
-  private step(direction: 1 | -1): void {
+  step(direction: 1 | -1): void {
     this.moveTo(this.position + direction);
   }
 
@@ -56,7 +67,9 @@ export class BreaksPane implements Pane {
     const stop = this.stops[position];
     if (!stop) return;
     this.position = position;
+    fill(this.card, []);
     this.draw();
+    this.centre();
     if (stop.kind === "break") this.model.select(this.model.links.sourceRow(stop.stop));
     else this.markSegment(stop.index, stop.segment);
   }
@@ -74,19 +87,23 @@ export class BreaksPane implements Pane {
 
   private draw(): void {
     const chips = this.stops.map((stop, position) => {
-      const chip = button(this.titleOf(stop), () => (this.moveTo(position), this.body.focus()), {
+      const chip = button(this.titleOf(stop), () => this.moveTo(position), {
         class: `cl-stop cl-stop-${stop.kind}`,
         "aria-current": position === this.position && "step",
       });
       if (stop.kind === "break") chip.prepend(icon("break"));
       return chip;
     });
-    fill(this.timeline, chips);
-    this.timeline.scrollLeft = (chips[this.position]?.offsetLeft ?? 0) - this.timeline.clientWidth / 2;
+    patch(this.timeline, chips);
     const stop = this.stops[this.position];
-    if (!stop || !this.model.report.breaks.length) fill(this.card, [paragraph("There are no graph breaks.")]);
-    else if (stop.kind === "break") fill(this.card, this.describeBreak(stop.index, stop.stop));
-    else fill(this.card, this.describeSegment(stop.index, stop.segment));
+    if (!stop || !this.model.report.breaks.length) patch(this.card, [paragraph("There are no graph breaks.")]);
+    else if (stop.kind === "break") patch(this.card, this.describeBreak(stop.key, stop.index, stop.stop));
+    else patch(this.card, this.describeSegment(stop.index, stop.segment));
+  }
+
+  private centre(): void {
+    const chip = this.timeline.querySelector<HTMLElement>("[aria-current=step]");
+    this.timeline.scrollLeft = (chip?.offsetLeft ?? 0) - this.timeline.clientWidth / 2;
   }
 
   private titleOf(stop: Stop): string {
@@ -96,7 +113,7 @@ export class BreaksPane implements Pane {
     return stop.segment.graph ? `Resume: ${title.toLowerCase()}` : "Resume";
   }
 
-  private describeBreak(index: number, stop: Break): Child[] {
+  private describeBreak(key: string, index: number, stop: Break): Child[] {
     const { report, links } = this.model;
     const frames = stop.stack.flatMap((at) => report.places[at] ?? []);
     const stack = frames.map((place) => {
@@ -104,11 +121,17 @@ export class BreaksPane implements Pane {
       const where = button(labelOf(report, place), () => this.model.select(row), { class: "cl-link" });
       return h("div", "cl-frame", where, ` in ${functionName(place.function)} `, h("code", {}, row?.text.trim()));
     });
+    const fix = this.fixes.get(key) ?? section("Fix", paragraph(stop.hint), ...this.describeFix(key, stop));
+    this.fixes.set(key, fix);
     return [
-      h("div", "cl-card-title", `Break ${index + 1} of ${report.breaks.length}, at ${labelOf(report, stop)}`),
+      h(
+        "div",
+        { class: "cl-card-title", "aria-live": "polite" },
+        `Break ${index + 1} of ${report.breaks.length}, at ${labelOf(report, stop)}`,
+      ),
       h("div", "cl-code", links.sourceRow(stop)?.text.trim()),
       paragraph(stop.reason),
-      section("Fix", paragraph(stop.hint), ...this.describeFix(index, stop)),
+      fix,
       section("Cost", paragraph(costOf(report, index, stop))),
       stop.live.size > 0 && section("Live values", facts([...stop.live].map(([name, v]) => [name, h("code", {}, v)]))),
       stop.instruction && section("Instruction", h("code", {}, stop.instruction)),
@@ -116,15 +139,16 @@ export class BreaksPane implements Pane {
     ];
   }
 
-  private describeFix(index: number, { fix }: Break): Child[] {
+  private describeFix(key: string, { fix }: Break): Child[] {
     if (!fix) return [];
     const indent = /^\s*/.exec(fix.before)?.[0].length ?? 0;
     const side = (text: string, sign: string, style: string) =>
       text.split("\n").map((line) => h("div", style, `${sign} ${line.slice(indent)}`));
     const status = statusArea();
-    const verify = liveButton(this.model, "Verify", status, async () => [
-      paragraph(String(await this.model.ask("verify", { index }))),
-    ]);
+    const verify = liveButton(this.model, "Verify", status, async () => {
+      const index = this.stops.find((stop) => stop.key === key)?.index;
+      return [paragraph(String(await this.model.ask("verify", { index })))];
+    });
     return [
       h("div", "cl-code cl-diff", ...side(fix.before, "−", "cl-removed"), ...side(fix.after, "+", "cl-added")),
       this.model.report.engine === "lab"
@@ -148,7 +172,7 @@ export class BreaksPane implements Pane {
       ["Time", replayed && `${duration(replayed.median_us)} a call, replayed`],
     ];
     return [
-      h("div", "cl-card-title", segmentTitle(report, index)),
+      h("div", { class: "cl-card-title", "aria-live": "polite" }, segmentTitle(report, index)),
       paragraph(`${start} and ${end}.`),
       facts(entries.filter(([, value]) => value)),
     ];
@@ -163,15 +187,15 @@ function stopsOf(report: Report): Stop[] {
     const stop = index === null ? undefined : report.breaks[index];
     if (index === null || !stop || (placed.has(index) && !again)) return;
     placed.add(index);
-    stops.push({ kind: "break", index, stop });
+    stops.push({ key: JSON.stringify([stop.filename, stop.line, stop.reason]), kind: "break", index, stop });
   };
-  const ran = new Set(report.order);
+  const [ran, keys] = [new Set(report.order), segmentKeys(report)];
   for (const index of [...report.order, ...[...report.segments.keys()].filter((at) => !ran.has(at))]) {
     const segment = report.segments[index];
     // torch.compile gives each caller of a function that breaks a frame of its own, which says nothing new.
     if (!segment || (report.engine === "torch" && !segment.graph)) continue;
     place(segment.resumes);
-    stops.push({ kind: "segment", index, segment });
+    stops.push({ key: keys[index] ?? "", kind: "segment", index, segment });
     place(segment.ends_in, ran.has(index));
   }
   report.breaks.forEach((_, index) => place(index));

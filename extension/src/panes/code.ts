@@ -1,12 +1,13 @@
 /** A pane that shows one sheet: as text that can be searched, and as a picture if its rows form a graph. */
 
-import { type Child, download, fill, h, icon, iconButton } from "../dom";
+import { type Child, download, fill, h, icon, iconButton, patch } from "../dom";
 import { duration, percent } from "../format";
 import { Listing } from "../listing";
 import { type Model } from "../model";
 import { Picture } from "../picture/picture";
 import { placeKey, type Row, type Sheet } from "../sheets";
 import { type Pane, paragraph, statusArea } from "./pane";
+import { Search } from "./search";
 
 export class CodePane implements Pane {
   readonly body = h("div", "cl-stack");
@@ -14,8 +15,10 @@ export class CodePane implements Pane {
   protected listing: Listing;
   protected status = statusArea();
   private picture?: Picture;
-  private marks = h("span", "cl-marks");
-  private search: HTMLInputElement;
+  private search = new Search(
+    () => this.allRows().filter((row) => row.mark !== "fold" && (row.id || !this.picture?.element.isConnected)),
+    (found) => this.showFound(found),
+  );
 
   constructor(
     protected model: Model,
@@ -27,57 +30,44 @@ export class CodePane implements Pane {
       (row) => badge(model, row),
       (row) => this.choose(row),
     );
-    this.search = h("input", {
-      type: "search",
-      class: "cl-search",
-      placeholder: "Find (Enter for the next)",
-      "aria-label": `Find in ${sheet.title}`,
-      hidden: true,
-      oninput: () => this.find(1),
-      onkeydown: (event: KeyboardEvent) => event.key === "Enter" && this.find(event.shiftKey ? -1 : 1),
-    });
+    this.listing.matches = this.search.matches;
     const drawable = sheet.rows.some((row) => row.inputs.length && !row.kernel);
     const draw = iconButton("picture", "Show as a picture", () => this.togglePicture(draw));
-    this.tools = [this.marks, drawable && draw, iconButton("search", "Find", () => this.toggleSearch())];
+    const find = iconButton("search", "Find", () => this.search.toggle(this.listing.visibleRows[0]));
+    this.listing.show(this.shownRows());
+    this.tools = [followMarks(model, this.listing), drawable && draw, find];
     if (sheet.name === "fx") {
       this.tools.push(iconButton("download", "Download this graph as a script", () => void this.saveGraph()));
     }
-    fill(this.body, [this.status, this.search, this.listing.element]);
-    this.listing.show(this.foldedRows());
-    model.selected.connect(() => this.followSelection());
+    this.showView(this.listing.element);
+    model.replaced.connect(() => this.listing.update(this.shownRows()));
     model.updated.connect(() => this.listing.redraw());
-    this.followSelection();
   }
 
-  protected foldedRows(): Row[] {
-    return this.sheet.rows.filter(({ mark, fold }) => !fold || fold.open !== (mark === "fold"));
+  protected allRows(): Row[] {
+    return this.sheet.rows;
+  }
+
+  /** A fold is also open for as long as a search has stopped inside it. */
+  protected shownRows(): Row[] {
+    const searched = this.search.found?.fold;
+    return this.allRows().filter(({ mark, fold }) => !fold || (fold.open || fold === searched) !== (mark === "fold"));
+  }
+
+  protected showView(view: HTMLElement): void {
+    fill(this.body, [this.status, this.search.element, view]);
   }
 
   private choose(row: Row): void {
-    if (row.mark !== "fold" || !row.fold) return this.model.select(row);
-    const top = this.listing.rows.indexOf(this.listing.visibleRows[0] ?? row);
-    row.fold.open = true;
-    this.listing.show(this.foldedRows());
-    this.listing.scrollTo(top);
+    if (row.fold) row.fold.open = true;
+    if (row.mark === "fold") this.listing.update(this.shownRows());
+    else this.model.select(row.standsFor ?? row);
   }
 
-  protected followSelection(): void {
-    const { marked, source } = this.model.selection;
-    const isMarked = (row: Row) => marked.has(row);
-    const count = marked.size && this.listing.rows.filter(isMarked).length;
-    const next = h(
-      "button",
-      {
-        type: "button",
-        class: "cl-tool",
-        title: `${count} marked. Go to the next (with Shift, the previous).`,
-        onclick: (event: MouseEvent) => this.listing.seek(isMarked, event.shiftKey ? -1 : 1),
-      },
-      count.toLocaleString("en"),
-      icon("down"),
-    );
-    fill(this.marks, [count > 0 && next]);
-    this.listing.followSelection(source);
+  private showFound(found?: Row): void {
+    this.listing.update(this.shownRows());
+    if (found) this.listing.pointAt(found);
+    if (this.picture?.element.isConnected) this.picture.showFound(found);
   }
 
   /** Do something that needs the kernel, and show the wait or the failure above the listing. */
@@ -93,7 +83,7 @@ export class CodePane implements Pane {
   /** The selected row, or else the first that is in view. */
   protected get rowInFocus(): Row | undefined {
     const visible = this.listing.visibleRows;
-    return visible.find((row) => this.model.selection.marked.has(row)) ?? visible[0] ?? this.sheet.rows[0];
+    return visible.find(this.listing.isMarked) ?? visible[0] ?? this.sheet.rows[0];
   }
 
   private async saveGraph(): Promise<void> {
@@ -101,26 +91,36 @@ export class CodePane implements Pane {
     await this.asking(async () => download("graph.py", String(await this.model.ask("graph script", { segment }))));
   }
 
-  private toggleSearch(): void {
-    this.search.hidden = !this.search.hidden;
-    this.search.value = "";
-    this.find(1);
-    this.search.focus();
-  }
-
-  private find(direction: 1 | -1): void {
-    this.listing.query = this.search.value.toLowerCase();
-    if (this.picture?.element.isConnected) this.picture.find(this.listing.matches, direction);
-    this.listing.seek(this.listing.matches, direction);
-    this.listing.draw();
-  }
-
   private togglePicture(toggle: HTMLElement): void {
     this.picture ??= new Picture(this.model, this.sheet);
     const drawn = this.picture.element.isConnected;
     toggle.setAttribute("aria-pressed", String(!drawn));
-    fill(this.body, [this.status, this.search, drawn ? this.listing.element : this.picture.element]);
+    this.showView(drawn ? this.listing.element : this.picture.element);
   }
+}
+
+/** Keeps the selection in view in a listing. It returns the tool that counts the marks and steps through them. */
+export function followMarks(model: Model, listing: Listing): HTMLElement {
+  const tool = h("span", "cl-marks");
+  const onclick = (event: MouseEvent) => listing.seek(listing.isMarked, event.shiftKey ? -1 : 1);
+
+  function follow(): void {
+    const count = model.selection.marked.size && listing.rows.filter(listing.isMarked).length;
+    const title = `${count} marked. Go to the next (with Shift, the previous).`;
+    const next = h(
+      "button",
+      { type: "button", class: "cl-tool", title, onclick },
+      count.toLocaleString("en"),
+      icon("down"),
+    );
+    patch(tool, [count > 0 && next]);
+    listing.followSelection(model.selection.source);
+  }
+
+  model.selected.connect(follow);
+  listing.shown.connect(follow);
+  follow();
+  return tool;
 }
 
 /** What stands at the right of a row: a time, a share of the time, or a graph break. */

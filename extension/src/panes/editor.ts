@@ -1,31 +1,91 @@
 /** Edit a kernel and try it. The kernel runs it in another process, on the recorded inputs. */
 
+import { DISCONNECTED } from "../channel";
 import { type Kernel } from "../document";
 import { button, type Child, h } from "../dom";
+import { type createEditor, type Editor } from "../editor";
 import { duration } from "../format";
 import { type Model } from "../model";
 import { flag, number, object, text } from "../schema";
+import { type Row, sourceOf } from "../sheets";
 import { liveButton, paragraph, statusArea } from "./pane";
+
+export type KernelHeading = Row & { kernel: Kernel };
 
 const readTrial = object({ right: flag(), message: text(), line: number, median_us: number, original_us: number });
 
-export function kernelEditor(model: Model, kernel: Kernel, segment: number, close: () => void): HTMLElement {
-  const original = kernel.text.map((line) => line.text).join("\n");
-  const editor = h("textarea", { class: "cl-editor", spellcheck: "false", wrap: "off", "aria-label": "Kernel source" });
-  editor.value = original;
-  const status = statusArea();
-  const which = { segment, name: kernel.name, language: kernel.language };
-  const settings = [...kernel.launch].map(([name, value]) => h("input", { type: "number", min: 1, name, value }));
+/** Edits that have not been kept, by the source that they started from. They outlive the editor and its cell's run. */
+const drafts = new Map<string, string>();
 
-  /** A launch setting is sent only if it was changed. */
-  function edit(): object {
-    const changed = settings.filter((input) => input.value !== input.defaultValue);
-    return { source: editor.value, ...Object.fromEntries(changed.map((input) => [input.name, input.valueAsNumber])) };
+export class KernelEditor {
+  readonly element: HTMLElement;
+  readonly editor: Editor;
+  private listed: string; // The source of the kernel that runs.
+  private settings: HTMLInputElement[];
+  private status = statusArea();
+
+  static async open(model: Model, heading: KernelHeading, close: () => void): Promise<KernelEditor> {
+    if (!model.host.loadEditor) throw new Error(DISCONNECTED);
+    return new KernelEditor(model, heading, (await model.host.loadEditor()).createEditor, close);
   }
 
-  async function trial(): Promise<Child[]> {
-    const result = readTrial(await model.ask("try", { ...which, edit: edit() }), "the result");
-    if (result.line > 0) selectLine(editor, result.line);
+  private constructor(
+    private model: Model,
+    private heading: KernelHeading,
+    create: typeof createEditor,
+    close: () => void,
+  ) {
+    const { kernel } = heading;
+    const run = liveButton(model, "Run", this.status, () => this.trial());
+    run.title = "Shift+Enter";
+    this.listed = sourceOf(kernel);
+    const saveDraft = () => drafts.set(this.listed, this.editor.text);
+    this.editor = create(this.listed, kernel.language, () => run.click(), saveDraft);
+    const draft = drafts.get(this.listed) ?? this.listed;
+    if (draft !== this.listed) {
+      this.editor.text = draft;
+      this.status.append(paragraph("This is your earlier edit, which was not kept. Ctrl+Z takes it back.", "cl-muted"));
+    }
+    this.settings = [...kernel.launch].map(([name, value]) => h("input", { type: "number", min: 1, name, value }));
+    const actions = h(
+      "div",
+      "cl-actions",
+      run,
+      liveButton(model, "Keep", this.status, () => this.keep(this.edit())),
+      liveButton(model, "Revert", this.status, () => this.revert()),
+      button("Close", close),
+      ...this.settings.map((input) => h("label", {}, `${input.name} `, input)),
+    );
+    this.element = h("div", "cl-stack", this.editor.element, h("div", "cl-padded cl-footer", actions, this.status));
+  }
+
+  /** After Keep or Revert another source runs. The editor follows, unless it holds something new. */
+  takeReport(): void {
+    const [before, now] = [this.listed, sourceOf(this.heading.kernel)];
+    this.listed = now;
+    if (now !== before && this.editor.text === before) this.editor.text = now;
+  }
+
+  /** A launch setting is sent only if it was changed. */
+  private edit(): object {
+    const changed = this.settings.filter((input) => input.value !== input.defaultValue);
+    const invalid = changed.find((input) => !input.value || !input.checkValidity());
+    if (invalid) throw new Error(`The number of ${invalid.name} must be a whole number, of 1 or more.`);
+    return {
+      source: this.editor.text,
+      ...Object.fromEntries(changed.map((input) => [input.name, input.valueAsNumber])),
+    };
+  }
+
+  private ask(request: string, edit: object | null): Promise<unknown> {
+    const { segment, kernel } = this.heading;
+    return this.model.ask(request, { segment, name: kernel.name, language: kernel.language, edit });
+  }
+
+  private async trial(): Promise<Child[]> {
+    const tried = this.editor.text;
+    const result = readTrial(await this.ask("try", this.edit()), "the result");
+    if (result.line > 0 && this.editor.text === tried) this.editor.goTo(result.line);
     const speed =
       result.median_us > 0 && `${duration(result.median_us)}, against ${duration(result.original_us)} before.`;
     return [
@@ -34,27 +94,17 @@ export function kernelEditor(model: Model, kernel: Kernel, segment: number, clos
     ];
   }
 
-  async function keep(edit: object | null): Promise<Child[]> {
-    const answer = await model.ask("keep", { ...which, edit });
+  private async keep(edit: object | null): Promise<Child[]> {
+    const before = this.listed;
+    const answer = await this.ask("keep", edit);
+    drafts.delete(before);
     return [paragraph(String(answer))];
   }
 
-  const actions = h(
-    "div",
-    "cl-actions",
-    liveButton(model, "Run", status, trial),
-    liveButton(model, "Keep", status, () => keep(edit())),
-    liveButton(model, "Revert", status, () => ((editor.value = original), keep(null))),
-    button("Close", close),
-    ...settings.map((input) => h("label", {}, `${input.name} `, input)),
-  );
-  return h("div", "cl-stack", editor, h("div", "cl-padded cl-footer", actions, status));
-}
-
-function selectLine(editor: HTMLTextAreaElement, line: number): void {
-  const lines = editor.value.split("\n");
-  const start = lines.slice(0, line - 1).join("\n").length + (line > 1 ? 1 : 0);
-  editor.focus();
-  editor.setSelectionRange(start, start + (lines[line - 1]?.length ?? 0));
-  editor.scrollTop = ((line - 3) / lines.length) * editor.scrollHeight;
+  private async revert(): Promise<Child[]> {
+    const answer = await this.keep(null);
+    for (const input of this.settings) input.value = input.defaultValue;
+    this.editor.text = this.listed;
+    return answer;
+  }
 }

@@ -1,20 +1,22 @@
 /** The kernels of one language: their source, what Triton makes of it, and a way into the editor. */
 
-import { type Kernel } from "../document";
 import { download, fill, h, iconButton } from "../dom";
+import { groupBy } from "../format";
 import { type Model } from "../model";
-import { makeRow, type Row, type Sheet } from "../sheets";
+import { makeRow, type Row, type Sheet, sourceOf } from "../sheets";
 import { CodePane } from "./code";
-import { kernelEditor } from "./editor";
+import { type KernelHeading, KernelEditor } from "./editor";
 
 export class KernelPane extends CodePane {
   private level?: HTMLSelectElement;
+  private lowered?: { rows: Row[]; from: Row[] }; // The rows of the chosen level, and the sheet's that they are of.
+  private sass = new Map<string, string>(); // By the kernel's source. It is made on request.
+  private editing?: KernelEditor;
+  private pencil = iconButton("edit", "Edit this kernel and try it", () => void this.toggleEditor());
 
   constructor(model: Model, sheet: Sheet) {
     super(model, sheet);
-    const levels = new Set(
-      sheet.rows.flatMap((row) => (row.mark === "heading" && [...(row.kernel?.assembly.keys() ?? [])]) || []),
-    );
+    const levels = new Set(this.headings.flatMap(({ kernel }) => [...kernel.assembly.keys()]));
     if (levels.has("ptx")) levels.add("sass");
     if (levels.size) {
       const options = [...levels].map((level) => h("option", { value: level }, level.toUpperCase()));
@@ -24,64 +26,103 @@ export class KernelPane extends CodePane {
     this.tools.unshift(this.level);
     if (model.report.engine !== "lab") return; // Only our own kernels can be built and run apart from their graph.
     this.tools.push(
-      iconButton("edit", "Edit this kernel and try it", () => this.edit()),
+      this.pencil,
       iconButton("download", "Download this kernel as a script", () => void this.save()),
     );
+    model.replaced.connect(() => this.editing?.takeReport());
   }
 
-  /** To the kernel that does the same work as this one, which may be in the other language. */
-  scrollTo(other?: Row): void {
-    const same = (row: Row) => row.segment === other?.segment && row.kernel?.groups[0] === other.kernel?.groups[0];
-    this.listing.scrollTo(this.listing.rows.findIndex(same));
+  scrollTo(segment: number, group: string): void {
+    const launches = (row: Row) => row.segment === segment && row.kernel?.groups.includes(group);
+    this.listing.scrollTo(this.listing.rows.findIndex(launches));
+  }
+
+  protected override allRows(): Row[] {
+    const level = this.level?.value;
+    if (!level) return this.sheet.rows;
+    if (this.lowered?.from !== this.sheet.rows) this.lowered = { rows: this.lower(level), from: this.sheet.rows };
+    return this.lowered.rows;
+  }
+
+  private get headings(): KernelHeading[] {
+    return this.sheet.rows.filter((row): row is KernelHeading => row.mark === "heading");
   }
 
   /** The heading of the selected kernel, or else of the one in view. */
-  private get current(): (Row & { kernel: Kernel }) | undefined {
-    const headings = this.sheet.rows.filter((row): row is Row & { kernel: Kernel } => row.mark === "heading");
+  private get current(): KernelHeading | undefined {
     const chosen = this.rowInFocus;
-    return headings.find((row) => row.kernel === chosen?.kernel) ?? headings[0];
+    return this.headings.find((row) => row.kernel === (chosen?.standsFor ?? chosen)?.kernel) ?? this.headings[0];
   }
 
   private async showLevel(): Promise<void> {
-    const [level, current] = [this.level?.value ?? "", this.current];
-    if (!current) return;
-    const { kernel, segment } = current;
-    if (level === "sass" && !kernel.assembly.has(level)) {
-      await this.asking(async () => kernel.assembly.set(level, String(await this.ask("sass", kernel, segment))));
-    } else fill(this.status, []);
-    const rows = level
-      ? this.sheet.rows.flatMap((row) => (row.mark === "heading" ? assembly(row, level) : []))
-      : this.foldedRows();
-    this.listing.show(rows);
-    this.listing.scrollTo(rows.indexOf(current));
-  }
-
-  private edit(): void {
     const current = this.current;
     if (!current) return;
-    const shown = [...this.body.children];
-    fill(this.body, [kernelEditor(this.model, current.kernel, current.segment, () => fill(this.body, shown))]);
+    this.closeEditor();
+    const source = sourceOf(current.kernel);
+    if (this.level?.value === "sass" && !this.sass.has(source)) {
+      await this.asking(async () => this.sass.set(source, String(await this.ask("sass", current))));
+    } else fill(this.status, []);
+    this.lowered = undefined;
+    this.listing.show(this.shownRows());
+    if (this.listing.visibleRows.some(this.listing.isMarked)) return;
+    this.listing.scrollTo(this.listing.rows.indexOf(current));
+  }
+
+  private lower(level: string): Row[] {
+    const lines = this.sheet.rows.filter(({ mark }) => mark !== "heading" && mark !== "fold");
+    const byKernel = groupBy(lines, (row) => `${row.segment} ${row.kernel?.name}`);
+    return this.headings.flatMap((heading) => {
+      const { segment, kernel } = heading;
+      const text = level === "sass" ? this.sass.get(sourceOf(kernel)) : kernel.assembly.get(level);
+      return text ? [heading, ...assembly(text, heading, byKernel.get(`${segment} ${kernel.name}`) ?? [])] : [];
+    });
+  }
+
+  private async toggleEditor(): Promise<void> {
+    const current = this.current;
+    if (this.editing || !current) return this.closeEditor();
+    const inView = this.rowInFocus;
+    const lines = this.sheet.rows.filter((row) => row.kernel === current.kernel && !row.mark);
+    const line = lines.findIndex((row) => row === inView);
+    await this.asking(async () => {
+      this.editing = await KernelEditor.open(this.model, current, () => this.closeEditor());
+      this.pencil.ariaPressed = "true";
+      this.showView(this.editing.element);
+      this.editing.editor.goTo((line < 0 ? lines.findIndex((row) => !row.fold) : line) + 1);
+    });
+  }
+
+  private closeEditor(): void {
+    if (!this.editing) return;
+    this.editing = undefined;
+    this.pencil.ariaPressed = null;
+    this.showView(this.listing.element);
   }
 
   private async save(): Promise<void> {
     const current = this.current;
     if (!current) return;
-    const { kernel, segment } = current;
     await this.asking(async () =>
-      download(`${kernel.name}.py`, String(await this.ask("kernel script", kernel, segment))),
+      download(`${current.kernel.name}.py`, String(await this.ask("kernel script", current))),
     );
   }
 
-  private ask(request: string, { name, language }: Kernel, segment: number): Promise<unknown> {
+  private ask(request: string, { segment, kernel: { name, language } }: KernelHeading): Promise<unknown> {
     return this.model.ask(request, { segment, name, language });
   }
 }
 
-function assembly(heading: Row, level: string): Row[] {
-  const { sheet, segment, kernel } = heading;
-  const lines = kernel?.assembly.get(level)?.trimEnd().replaceAll("\t", "    ").split("\n");
-  const colours = (text: string) => (/^\s*(\/\/|#loc)/.test(text) ? `c${text.length}` : "");
-  return lines
-    ? [heading, ...lines.map((text) => makeRow(sheet, segment, { text, kernel, colours: colours(text) }))]
-    : [];
+/** `// line 12` says which line of the kernel's source the instructions after it are for, and 0 stands for none. */
+function assembly(text: string, { sheet, segment, kernel }: KernelHeading, source: Row[]): Row[] {
+  let number = 0;
+  return text
+    .trimEnd()
+    .replaceAll("\t", "    ")
+    .split("\n")
+    .flatMap((text) => {
+      const note = /^\/\/ line (\d+)$/.exec(text);
+      if (note) return ((number = Number(note[1])), []);
+      const colours = /^\s*(\/\/|#loc)/.test(text) ? `c${text.length}` : "";
+      return makeRow(sheet, segment, { text, kernel, colours, standsFor: source[number - 1] });
+    });
 }

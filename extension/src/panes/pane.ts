@@ -3,14 +3,13 @@
 import { DISCONNECTED } from "../channel";
 import { button, type Child, fill, h, prose } from "../dom";
 import { type Model } from "../model";
-import { type Row } from "../sheets";
 
 export interface Pane {
   body: HTMLElement;
   tools?: Child[]; // For its title bar.
   /** Go to a break or a measurement, for a piece of advice that points here. */
   goTo?(index: number): void;
-  scrollTo?(kernel?: Row): void;
+  scrollTo?(segment: number, group: string): void; // To the kernel of a fusion group.
 }
 
 /** A pane before it is built. Most never are. */
@@ -46,12 +45,13 @@ export function bar(share: number): HTMLElement {
 export function liveButton(model: Model, label: string, status: HTMLElement, act: () => Promise<Child[]>): HTMLElement {
   const control = button(label, () => {
     if (!model.connected) return fill(status, [paragraph(DISCONNECTED, "cl-problem")]);
-    control.disabled = true;
+    if (control.ariaDisabled === "true") return;
+    control.ariaDisabled = "true"; // A button that is really disabled loses the focus.
     fill(status, [paragraph("Waiting for the kernel…", "cl-muted")]);
     act()
       .catch((error: Error) => [paragraph(error.message, "cl-problem")])
       .then((children) => fill(status, children))
-      .finally(() => (control.disabled = false));
+      .finally(() => (control.ariaDisabled = null));
   });
   return control;
 }

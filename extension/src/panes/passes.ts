@@ -4,56 +4,91 @@
  */
 
 import { h } from "../dom";
+import { type Links } from "../links";
 import { Listing } from "../listing";
 import { type Model } from "../model";
-import { type Row, type Sheet } from "../sheets";
+import { isInput, type Row, type Sheet } from "../sheets";
+import { followMarks } from "./code";
 import { type Pane } from "./pane";
 
-export function passesPane(model: Model): Pane {
-  const names = new Set(model.report.segments.flatMap(({ graph }) => graph?.stages.map(({ name }) => name) ?? []));
-  const stages = model.sheets.filter((sheet) => names.has(sheet.name));
-  const originals = new Map<Row, Row>();
-  const listing = new Listing(model, "What the pass did", undefined, (row) => model.select(originals.get(row)));
-  const caption = h("span", "cl-card-title");
-  const slider = h("input", { type: "range", min: 1, max: stages.length - 1, value: 1, "aria-label": "Pass" });
+const GUTTERS = { added: "+", removed: "−", same: " " };
+type Change = keyof typeof GUTTERS;
 
-  function draw(): void {
+export function passesPane(model: Model): Pane {
+  const listing = new Listing(model, "What the pass did");
+  const caption = h("span", "cl-card-title");
+  const slider = h("input", { type: "range", min: 1, value: 1, "aria-label": "Pass" });
+
+  function rows(): Row[] {
+    const names = new Set(model.report.segments.flatMap(({ graph }) => graph?.stages.map(({ name }) => name) ?? []));
+    const stages = model.sheets.filter((sheet) => names.has(sheet.name));
+    slider.max = `${stages.length - 1}`;
     const after = stages[slider.valueAsNumber];
     // It is not always the stage just before: the backward's fusion starts again from the partition.
     const parents = new Set(after?.rows.flatMap(model.links.parents).map((row) => row.sheet));
     const before = stages.slice(0, slider.valueAsNumber).findLast((stage) => parents.has(stage.name));
-    caption.textContent = before && after ? `${before.title} → ${after.title}` : "No pass ran after capture.";
+    const changes = before && after ? diff(model.links, before, after) : [];
+    const idle = changes.every(([, change]) => change === "same") ? ": no change" : "";
+    caption.textContent = before && after ? `${before.title} → ${after.title}${idle}` : "No pass ran after capture.";
     slider.setAttribute("aria-valuetext", caption.textContent);
-    originals.clear();
-    const rows = (before && after ? diff(model, before, after) : []).map(([row, mark]) => {
-      const copy = row.mark === "heading" ? row : { ...row, mark, gutter: mark === "added" ? "+" : "−" };
-      originals.set(copy, row);
-      return copy;
-    });
-    listing.show(rows);
+    return changes.map(([row, mark]) =>
+      row.mark === "heading" ? row : { ...row, mark, gutter: GUTTERS[mark], standsFor: row },
+    );
   }
 
-  slider.addEventListener("input", draw);
-  draw();
-  return { body: h("div", "cl-stack", h("div", "cl-actions cl-padded", slider, caption), listing.element) };
+  slider.addEventListener("input", () => listing.show(rows()));
+  model.replaced.connect(() => listing.update(rows()));
+  listing.show(rows());
+  const body = h("div", "cl-stack", h("div", "cl-actions cl-padded", slider, caption), listing.element);
+  return { body, tools: [followMarks(model, listing)] };
 }
 
-function diff(model: Model, before: Sheet, after: Sheet): [Row, string][] {
+function diff(links: Links, before: Sheet, after: Sheet): [Row, Change][] {
   const position = new Map(before.rows.map((row, index) => [row, index]));
-  const result: [Row, string][] = [];
+  const kept = unchanged(links, before, after);
+  const keptBefore = new Set(kept.values());
+  // A pass such as fusion makes no new graph. What it passes over, such as the inputs, it has not removed.
+  const used = after.rows.some(isInput) ? null : new Set(after.rows.flatMap(links.parents));
+  const result: [Row, Change][] = [];
   let shown = 0;
   const removeUpTo = (end: number) => {
-    for (const row of before.rows.slice(shown, end)) if (!row.mark) result.push([row, "removed"]);
+    for (const row of before.rows.slice(shown, end)) {
+      if (!row.mark && !keptBefore.has(row) && (used?.has(row) ?? true)) result.push([row, "removed"]);
+    }
     shown = Math.max(shown, end);
   };
   for (const row of after.rows.filter(({ mark }) => mark !== "fold")) {
     if (row.mark === "heading") removeUpTo(before.rows.findIndex((old) => old.segment >= row.segment));
-    const whole = row.id ? model.links.rowsOf(row.segment, row.id) : [row];
-    for (const parent of whole[0] === row ? whole.flatMap(model.links.parents) : []) {
+    const whole = row.id ? links.rowsOf(row.segment, row.id) : [row];
+    const same = kept.get(row);
+    for (const parent of same ? [same] : whole[0] === row ? whole.flatMap(links.parents) : []) {
       removeUpTo((position.get(parent) ?? -1) + 1);
     }
-    result.push([row, "added"]);
+    result.push([row, same || row.mark === "heading" ? "same" : "added"]);
   }
   removeUpTo(before.rows.length);
   return result;
+}
+
+/** Each new row that says what an old one said. Each stage names its values afresh, and a new name or remark is no change. */
+function unchanged(links: Links, before: Sheet, after: Sheet): Map<Row, Row> {
+  const nameOf = ({ segment, id }: Row) => `${segment} ${id.slice(id.indexOf(":") + 1)}`;
+  const codeOf = ({ text }: Row) => text.trim().replace(/ {2}# .*/, "");
+  const [formerly, kept] = [new Map<string, string>(), new Map<Row, Row>()];
+  const remarks = before.rows.filter((row) => !row.id && !row.mark); // Comments, and `return`.
+  for (const row of after.rows.filter(({ mark }) => !mark)) {
+    const parents = links.parents(row).filter((parent) => parent.sheet === before.name);
+    if (parents[0]) formerly.set(nameOf(row), parents[0].id.slice(parents[0].id.indexOf(":") + 1));
+    const text = codeOf(row);
+    // A word before a bracket is an operation, though a value may have been named after it.
+    const renamed = text.replace(
+      /(?<![.\w'"])\w+\b(?![(.[])/g,
+      (word) => formerly.get(`${row.segment} ${word}`) ?? word,
+    );
+    const old = (row.id ? parents : remarks).find(
+      (other) => other.segment === row.segment && [text, renamed].includes(codeOf(other)),
+    );
+    if (old) kept.set(row, old);
+  }
+  return kept;
 }

@@ -23,13 +23,15 @@ export class Picture {
   private open: Set<string>;
   private drawn: { box: Box; shape: SVGGElement }[] = [];
   private layout?: Layout;
-  private found = -1;
+  private found?: Operation; // The modules around it are open for as long as a search has stopped at it.
+  private rows: Row[];
 
   constructor(
     private model: Model,
     private sheet: Sheet,
   ) {
     this.engine = new LayoutEngine(model.host);
+    this.rows = sheet.rows;
     this.operations = operationsOf(model, sheet);
     this.open = initiallyOpen(this.operations);
     const controls = h(
@@ -42,21 +44,38 @@ export class Picture {
     );
     this.element = h("div", "cl-picture", this.viewport.element, controls, this.message);
     model.selected.connect(() => this.followSelection());
+    model.replaced.connect(() => this.takeReport());
     void this.draw();
   }
 
-  /** Go to the next operation that matches, opening the modules around it. */
-  find(matches: (row: Row) => boolean, direction: 1 | -1): void {
-    const found = this.operations.filter(({ rows }) => rows.some(matches));
-    const operation = found.at((this.found += direction) % found.length);
-    if (!operation) return;
-    for (const module of operation.path) this.open.add(module);
-    this.model.select(operation.rows[0]);
+  showFound(row?: Row): void {
+    const operation = this.operations.find(({ rows }) => row && rows.includes(row));
+    if (!operation || operation === this.found) return;
+    this.found = operation;
+    this.model.select(row);
     void this.draw(operation);
   }
 
+  private takeReport(): void {
+    if (this.rows === this.sheet.rows) return;
+    this.rows = this.sheet.rows;
+    const before = new Set(this.operations.flatMap(({ path }) => path));
+    this.operations = operationsOf(this.model, this.sheet);
+    for (const module of initiallyOpen(this.operations)) if (!before.has(module)) this.open.add(module);
+    void this.draw();
+  }
+
+  /** What a search has opened stays open once the user goes on from there. */
+  private toggle(module: string, centre?: Operation): void {
+    for (const opened of this.found?.path ?? []) this.open.add(opened);
+    this.found = undefined;
+    if (!this.open.delete(module)) this.open.add(module);
+    void this.draw(centre);
+  }
+
   private async draw(centre?: Operation): Promise<void> {
-    const boxes = boxesOf(this.operations, this.open);
+    const isFirst = !this.layout;
+    const boxes = boxesOf(this.operations, new Set([...this.open, ...(this.found?.path ?? [])]));
     if (boxes.length > MOST_BOXES) {
       this.message.textContent = `That would be more than ${MOST_BOXES} boxes. Close a module first.`;
       this.open = new Set(this.drawn.flatMap(({ box }) => box.inside));
@@ -74,7 +93,7 @@ export class Picture {
     this.paint(this.layout, boxes, labels);
     const focus = this.layout.boxes[boxes.findIndex((box) => centre && box.operations.includes(centre))];
     if (focus) this.viewport.centre(focus);
-    else this.viewport.start(this.layout, this.layout.boxes.toSorted((a, b) => a.y - b.y)[0]);
+    else if (isFirst) this.viewport.start(this.layout, this.layout.boxes.toSorted((a, b) => a.y - b.y)[0]);
   }
 
   private paint(layout: Layout, boxes: Box[], labels: string[]): void {
@@ -82,7 +101,7 @@ export class Picture {
     const modules = layout.modules.map(({ name, ...place }) => {
       const label = svg("text", { x: place.x + 7, y: place.y + 15 }, `▾ ${shortName(name)}`);
       const first = this.operations.find(({ path }) => path.includes(name));
-      const close = () => (this.open.delete(name), void this.draw(first));
+      const close = () => this.toggle(name, first);
       return svg("g", "cl-module", svg("rect", { ...place, rx: 5 }), control(`Close ${name}`, close, label));
     });
     this.drawn = boxes.map((box, index) => {
@@ -113,9 +132,8 @@ export class Picture {
   }
 
   private activate({ opens, operations: [first] }: Box): void {
-    if (!opens) return this.model.select(first?.rows[0]);
-    this.open.add(opens);
-    void this.draw(first);
+    if (opens) this.toggle(opens, first);
+    else this.model.select(first?.rows[0]);
   }
 
   private paintMarks(): boolean[] {

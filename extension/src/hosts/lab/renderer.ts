@@ -1,4 +1,4 @@
-/** The explorer in a cell's output, and where to find a cell's report. */
+/** The explorer in a cell's output, and where to find a cell's reports. */
 
 import { type Cell, CodeCell } from "@jupyterlab/cells";
 import { type IRenderMime } from "@jupyterlab/rendermime";
@@ -7,19 +7,27 @@ import { Widget } from "@lumino/widgets";
 import { MIME_TYPE } from "../../document";
 import { type Host } from "../../model";
 import { Viewer } from "../../viewer";
+import { clearBreaks, markBreaks } from "./gutter";
 
-export const layoutWorkerSource = async () => (await import("layout-worker-source")).default;
+export const LAB: Host = {
+  layoutWorkerSource: async () => (await import("layout-worker-source")).default,
+  loadEditor: () => import("../../editor"),
+};
 
 export class ReportRenderer extends Widget implements IRenderMime.IRenderer {
   readonly viewer: Viewer;
+  private marked: Cell | null = null;
 
-  constructor(host: Host) {
+  /** `openInPanel` is given a cell, and which of its reports this is. */
+  constructor(openInPanel?: (cell: CodeCell | null, index: number) => void) {
     super();
     this.addClass("cl-output");
-    this.viewer = new Viewer(this.node, host);
+    const toPanel = () => openInPanel?.(this.cell, renderersOf(this.cell).indexOf(this));
+    this.viewer = new Viewer(this.node, { ...LAB, openInPanel: openInPanel && toPanel });
+    this.viewer.shown.connect(() => this.markBreaks());
   }
 
-  get cell(): Cell | null {
+  private get cell(): CodeCell | null {
     let ancestor = this.parent;
     while (ancestor && !(ancestor instanceof CodeCell)) ancestor = ancestor.parent;
     return ancestor;
@@ -30,20 +38,33 @@ export class ReportRenderer extends Widget implements IRenderMime.IRenderer {
   }
 
   override dispose(): void {
+    if (this.marked) void clearBreaks(this.marked);
     this.viewer.dispose();
     super.dispose();
   }
+
+  /** In a notebook that is being opened, an output is drawn before it has a cell. */
+  protected override onAfterAttach(): void {
+    this.markBreaks();
+  }
+
+  private markBreaks(): void {
+    const [cell, explorer] = [this.cell, this.viewer.explorer];
+    if (!cell || !explorer) return;
+    this.marked = cell;
+    void markBreaks(cell, explorer.model.report, (index) => explorer.reveal("breaks", index));
+  }
 }
 
-/** The last report among a cell's outputs. */
-export function outputOf(cell: Cell | null): unknown {
-  if (!(cell instanceof CodeCell)) return undefined;
+/** The reports among a cell's outputs. */
+export function outputsOf(cell: Cell | null): unknown[] {
+  if (!(cell instanceof CodeCell) || cell.isDisposed) return [];
   const { outputs } = cell.model;
-  return Array.from({ length: outputs.length }, (_, index) => outputs.get(index).data[MIME_TYPE]).findLast(Boolean);
+  return Array.from({ length: outputs.length }, (_, index) => outputs.get(index).data[MIME_TYPE]).filter(Boolean);
 }
 
-export function viewerOf(cell: Cell | null): Viewer | undefined {
-  if (!(cell instanceof CodeCell)) return undefined;
+export function renderersOf(cell: Cell | null): ReportRenderer[] {
+  if (!(cell instanceof CodeCell)) return [];
   const parts = cell.outputArea.widgets.flatMap((output) => [...output.children()]);
-  return parts.findLast((part) => part instanceof ReportRenderer)?.viewer;
+  return parts.filter((part) => part instanceof ReportRenderer);
 }
