@@ -105,6 +105,11 @@ class Segment:
     inputs: tuple[Any, ...] | None = None  # The graph's latest inputs, held only under `History.keep_inputs`.
     guard_stacks: list[tuple[Span, ...]] = field(default_factory=list)  # Where capture was as it made each guard.
     strings: dict[str, bool] = field(default_factory=dict)  # Those in its guards, and whether each was used as a name.
+    foreign_backwards: int = 0  # How often the backward ran, if another engine compiled it.
+
+    @property
+    def backward_calls(self) -> int:
+        return self.compiled.backward.calls if self.compiled and self.compiled.backward else self.foreign_backwards
 
 
 @dataclass
@@ -119,7 +124,9 @@ class History:
 
     def restart_counts(self) -> None:
         for segment in self.segments:
-            segment.calls = 0
+            segment.calls = segment.foreign_backwards = 0
+            if segment.compiled and segment.compiled.backward:
+                segment.compiled.backward.calls = 0
         for stop in self.breaks:
             stop.count = 0
         if self.trail:

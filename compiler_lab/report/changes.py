@@ -8,7 +8,7 @@ from typing import Any
 
 from compiler_lab.report import text
 from compiler_lab.report.comparison import changed_breaks, changed_kernels, compare
-from compiler_lab.report.digest import Digest
+from compiler_lab.report.digest import Digest, digests
 from compiler_lab.report.document import Break, Figure
 from compiler_lab.report.report import Kernel, Report, load
 
@@ -17,7 +17,7 @@ class Diff:
     """It is true if a graph break or a kernel came or went. In a notebook it shows in the explorer."""
 
     def __init__(self, a: Report, b: Report) -> None:
-        before, after = Digest(a._document), Digest(b._document)
+        before, after = digests(a._document, b._document)
         self._comparison = compare(before, after)
         self._report = Report(replace(b._document, comparison=self._comparison, other=None, show=("compare",)))
         self._report._compared = (before, after)

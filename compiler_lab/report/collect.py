@@ -18,21 +18,22 @@ from compiler_lab.capture.sources import QUOTED, identifiers_of, strings_in
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.compiled import CompiledGraph
 from compiler_lab.fuse.steps import Call
+from compiler_lab.fuse.work import AS_COMPILED, Symbols, value_of
 from compiler_lab.garbage import without_collections
 from compiler_lab.ir.listing import Listing
 from compiler_lab.ir.origin import Origin
-from compiler_lab.ir.sizes import hint
 from compiler_lab.options import Options
 from compiler_lab.prims.calls import USERS_KERNEL
 from compiler_lab.report import bytecode_diff
 from compiler_lab.report import document as doc
 from compiler_lab.report.fixes import suggest_fix
-from compiler_lab.report.fx_listing import fx_listing
+from compiler_lab.report.fx_listing import fx_listing, type_text
 from compiler_lab.report.memory import memory_steps
 from compiler_lab.report.remedies import in_words
 from compiler_lab.report.replay import ForeignGraph
 from compiler_lab.report.sources import Program, Sources
 from compiler_lab.report.trail import order_of
+from compiler_lab.timing import symbols_in
 
 _FX_SUMMARY = (
     "The tensor operations that capture recorded, in PyTorch's own words. "
@@ -55,6 +56,16 @@ def collect(
     document.notes = list(dict.fromkeys(_with_labels(note, document) for note in document.notes))
     document.places, document.origins = list(collector.sources.places), list(collector.sources.origins)
     return document
+
+
+def reread_kernels(document: doc.Document, segments: Sequence[captured.Segment]) -> None:
+    collector = _Collector(Sources(None))
+    collector.sources.places = {place: index for index, place in enumerate(document.places)}
+    collector.sources.origins = {origin: index for index, origin in enumerate(document.origins)}
+    for shown, segment in zip(document.segments, segments, strict=True):
+        if shown.graph and segment.compiled:
+            shown.graph.kernels = [collector.kernel(kernel) for kernel in segment.compiled.kernels]
+    document.places, document.origins = list(collector.sources.places), list(collector.sources.origins)
 
 
 def compile_seconds(segment: captured.Segment) -> float:
@@ -107,25 +118,32 @@ class _Collector:
             bytecode,
             resumes=self._break(segment.resumes) if segment.resumes else None,
             ends_in=self._break(segment.ends_in) if segment.ends_in else None,
-            graph=self._graph(segment.fx, segment.compiled, segment.user_kernels) if segment.fx else None,
+            graph=self._graph(segment, segment.fx) if segment.fx else None,
             guard_origins=[self.sources.origin_indices([Origin(s)] * bool(s)) for s in segment.guard_stacks],
+            backward_calls=segment.backward_calls,
+            shapes=_shapes(segment.inputs or ()),
         )
 
-    def _graph(self, fx: torch.fx.GraphModule, compiled: CompiledGraph | None, users: list[Kernel]) -> doc.Graph:
+    def _graph(self, segment: captured.Segment, fx: torch.fx.GraphModule) -> doc.Graph:
+        compiled, users = segment.compiled, segment.user_kernels
+        executable = compiled and compiled.executable
+        symbols = symbols_in(executable, segment.inputs) if executable and segment.inputs else AS_COMPILED
         graph = doc.Graph([self._stage("fx", "FX graph", _FX_SUMMARY, 0.0, fx_listing(fx))])
-        graph.user_kernels = [self._kernel(replace(kernel, groups=_launches_of(kernel, compiled))) for kernel in users]
+        graph.user_kernels = [self.kernel(replace(kernel, groups=_launches_of(kernel, compiled))) for kernel in users]
         if compiled:
             for stage in compiled.stages:
                 listing = stage.artifact.listing()
                 graph.stages.append(self._stage(stage.name, stage.title, stage.summary, stage.seconds, listing))
-            graph.kernels = [self._kernel(kernel) for kernel in compiled.kernels]
+            graph.kernels = [self.kernel(kernel, symbols) for kernel in compiled.kernels]
             graph.decisions = [
                 doc.Decision(made.outcome, made.rule, made.reason, made.nodes, int(made.bytes_saved))
                 for made in compiled.decisions
             ]
             graph.library_calls, graph.fallbacks = list(compiled.library_calls), list(compiled.fallbacks)
             graph.generated = bool(compiled.executable or (isinstance(compiled, ForeignGraph) and compiled.generated))
-            graph.memory = memory_steps(compiled)
+            graph.memory = memory_steps(
+                compiled, symbols, backward=segment.backward_calls > 0 or segment.inputs is None
+            )
             self.document.notes += compiled.notes
             self.document.errors += compiled.errors
         return graph
@@ -133,7 +151,7 @@ class _Collector:
     def _stage(self, name: str, title: str, summary: str, seconds: float, listing: Listing) -> doc.Stage:
         return doc.Stage(name, title, summary, listing.language, seconds, self._lines(listing))
 
-    def _kernel(self, kernel: Kernel) -> doc.Kernel:
+    def kernel(self, kernel: Kernel, symbols: Symbols = AS_COMPILED) -> doc.Kernel:
         return doc.Kernel(
             kernel.name,
             kernel.language,
@@ -144,7 +162,7 @@ class _Collector:
             kernel.runs,
             kernel.target,
             dict(kernel.assembly),
-            {"warps": kernel.warps, "programs": hint(kernel.programs)} if kernel.warps else {},
+            {"warps": kernel.warps, "programs": value_of(kernel.programs, symbols)} if kernel.warps else {},
             kernel.structure,
         )
 
@@ -159,6 +177,11 @@ class _Collector:
             )
             for line in listing.lines
         ]
+
+
+def _shapes(inputs: Sequence[object]) -> str:
+    given = (x for x in inputs if isinstance(x, torch.Tensor) and not isinstance(x, torch.nn.Parameter))
+    return ", ".join(dict.fromkeys(type_text(x) for x in given if not x.is_nested))
 
 
 def _with_labels(note: str, document: doc.Document) -> str:

@@ -1,7 +1,7 @@
 """Two runs set against each other: two engines on the same code, or one engine before and after a change.
 
-Lines are matched by their text, so an edit that moves them is no difference. Kernels are matched by their code with
-its variables renumbered. A change in time that the measurements' spread could explain is called noise.
+Lines are matched by their code and kernels by their loops, so moving a line, renaming a variable or adding a comment
+is no difference. A change in time that the measurements' spread could explain is called noise.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable, Iterator
 from difflib import SequenceMatcher
 from typing import TypeVar
 
-from compiler_lab.report.digest import Digest, Step, Where
+from compiler_lab.capture.history import SecondRun
+from compiler_lab.report.digest import Digest, Step, Where, shape_of
 from compiler_lab.report.document import Break, ComparedLine, Comparison, Figure, Item, Side
 from compiler_lab.report.verdict import NOISE, duration, plural
 
@@ -40,11 +41,14 @@ def compare(a: Digest, b: Digest, labels: tuple[str, str] | None = None) -> Comp
 
 
 def changed_breaks(a: Digest, b: Digest) -> list[Break]:
-    """Those of `a` that `b` lacks. Two engines word their reasons differently, so there the line alone counts."""
+    """Those of `a` that `b` lacks. A reason may name variables, so a break goes by its line and its instruction."""
     same_engine = a.document.engine == b.document.engine
 
     def identity(digest: Digest) -> Callable[[Break], object]:
-        return lambda stop: (digest.text.get((stop.filename, stop.line), "").strip(), same_engine and stop.reason)
+        return lambda stop: (
+            shape_of(digest.text.get((stop.filename, stop.line), "")),
+            same_engine and stop.instruction,
+        )
 
     return _without(a.breaks, identity(a), map(identity(b), b.breaks))
 
@@ -79,10 +83,11 @@ def _figures(a: Digest, b: Digest) -> Iterator[Figure]:
         yield _figure(name, "count", count(a), count(b), 0)
     yield _figure("Bytes moved", "bytes", _bytes(a), _bytes(b), 0)
     first, second = _compile_seconds(a), _compile_seconds(b)
-    yield _figure("Compile time", "seconds", first, second, _COMPILE_NOISE * max(first, second))
+    noise = math.inf if _same_code(a, b) else _COMPILE_NOISE * max(first, second)  # Then only the cache differs.
+    yield _figure("Compile time", "seconds", first, second, noise)
     (time_a, spread_a), (time_b, spread_b) = _replayed(a, "compiled"), _replayed(b, "compiled")
-    noise = max(NOISE * max(time_a or 0, time_b or 0), (spread_a + spread_b) / 2, _drift(a, b, time_a, time_b))
-    noise = math.inf if a.document.timing.busy or b.document.timing.busy else noise
+    noise = max(NOISE * max(time_a or 0, time_b or 0), (spread_a + spread_b) / 2)
+    noise = math.inf if a.document.timing.busy or b.document.timing.busy or _same_job(a, b) else noise
     yield _figure("Run time", "seconds", time_a, time_b, noise)
 
 
@@ -92,19 +97,29 @@ def _figure(name: str, unit: str, a: float | None, b: float | None, noise: float
     return Figure(name, unit, a, b, "same" if a == b else "noise" if abs(a - b) <= noise else ("more", "less")[b < a])
 
 
-def _drift(a: Digest, b: Digest, time_a: float | None, time_b: float | None) -> float:
-    """Where the very same kernels ran both times, any change in their time is the machine's."""
-    same = a.steps and [step.identity for step in a.steps] == [step.identity for step in b.steps]
-    first, second = ((d.document.engine, d.document.settings, d.document.timing.device) for d in (a, b))
-    if same and first == second and time_a and time_b and _bytes(a) == _bytes(b):
-        return abs(time_a - time_b) if _weights(a) == _weights(b) else 0.0
-    return 0.0
+def _same_code(a: Digest, b: Digest) -> bool:
+    first, second = ((d.document.engine, d.document.settings, [step.identity for step in d.steps]) for d in (a, b))
+    return bool(a.steps) and first == second
+
+
+def _same_job(a: Digest, b: Digest) -> bool:
+    """Where the very same kernels did the very same work, any change in their time is the machine's."""
+
+    def work(digest: Digest) -> object:
+        timing, shapes = digest.document.timing, [segment.shapes for segment in digest.segments.values()]
+        steps = [(m.bytes, m.flops) for m in timing.measurements if m.kind != "graph"]
+        return timing.device, shapes, steps, _bytes(digest), _weights(digest)
+
+    return _same_code(a, b) and work(a) == work(b)
 
 
 def _weights(digest: Digest) -> dict[int, float]:
     """How often each graph is called in one iteration."""
-    iterations = max(digest.document.run.iterations if digest.document.run else 1, 1)
-    return dict(enumerate(max(segment.calls, 1) / iterations for segment in digest.segments.values()))
+    return dict(enumerate(max(segment.calls, 1) / _iterations(digest) for segment in digest.segments.values()))
+
+
+def _iterations(digest: Digest) -> int:
+    return max(digest.document.run.iterations if digest.document.run else 1, 1)
 
 
 def _whole(digest: Digest, kind: str) -> list[tuple[float, float, int]] | None:
@@ -122,7 +137,10 @@ def _replayed(digest: Digest, kind: str) -> tuple[float | None, float]:
 
 
 def _bytes(digest: Digest) -> int | None:
-    return sum(graph[2] for graph in graphs) if (graphs := _whole(digest, "compiled")) else None
+    graphs = _whole(digest, "compiled")
+    moves = [any(step.segment == index for step in digest.steps) for index in digest.segments]
+    is_known = graphs and all(graph[2] or not moving for graph, moving in zip(graphs, moves, strict=True))
+    return sum(graph[2] for graph in graphs or ()) if is_known else None
 
 
 def _compile_seconds(digest: Digest) -> float:
@@ -144,7 +162,7 @@ def _lines(a: Digest, b: Digest, engines: bool) -> list[ComparedLine]:
             text = digest.text.get(where, "").strip()
             before = a.text.get(old, "").strip() if old else ""
             sides = [first.get(old, Side()), second.get(new, Side())]
-            edited = before if before != text else ""
+            edited = before if shape_of(before) != shape_of(text) else ""
             rows.append(ComparedLine(*where, digest.document.label(*where), text, edited, new is None, sides))
     return rows
 
@@ -155,13 +173,13 @@ def _sides(digest: Digest, other: Digest, change: str) -> dict[Where | None, Sid
     for stop in digest.breaks:
         item = Item("break", stop.reason, change=change * (stop in new_breaks))
         sides.setdefault((stop.filename, stop.line), Side()).items.append(item)
-    times = {(m.segment, m.id): m.median_us for m in digest.document.timing.measurements}
-    weights = dict(zip(digest.segments, _weights(digest).values(), strict=True))
+    document, iterations = digest.document, _iterations(digest)
+    times = {(m.segment, m.id): m.median_us * document.calls_of(m) / iterations for m in document.timing.measurements}
     items: dict[tuple[Where, str], Item] = {}
     for step in digest.steps:
         for place in step.places:
             side = sides.setdefault(place, Side())
-            side.microseconds += times.get((step.segment, step.id), 0.0) * weights[step.segment] / len(step.places)
+            side.microseconds += times.get((step.segment, step.id), 0.0) / len(step.places)
             if (place, step.identity) not in items:
                 kind, changed = "kernel" if step.generated else "library", change * (step.identity not in known)
                 items[place, step.identity] = Item(kind, step.name, _listed(step.operations), 0, changed)
@@ -184,7 +202,8 @@ def _aligned(a: Digest, b: Digest) -> Iterator[tuple[Where | None, Where | None]
             numbers = sorted(by_number[0] | by_number[1])
             yield from ((by_number[0].get(number), by_number[1].get(number)) for number in numbers)
             continue
-        was, now = ([d.text.get(where, "").strip() for where in lines] for d, lines in ((a, old), (b, new)))
+        old, new = ([at for at in lines if shape_of(d.text.get(at, "?"))] for d, lines in ((a, old), (b, new)))
+        was, now = ([shape_of(d.text.get(where, "")) for where in lines] for d, lines in ((a, old), (b, new)))
         for _, *ends in SequenceMatcher(None, was, now, autojunk=False).get_opcodes():
             before, after = old[ends[0] : ends[1]], new[ends[2] : ends[3]]
             yield from zip(before, after, strict=False)
@@ -239,10 +258,16 @@ def _ratio(figure: Figure) -> str:
 
 
 def _caveats(a: Digest, b: Digest, result: Comparison) -> Iterator[str]:
-    backward = [any(step.id.startswith("backward") for step in digest.steps) for digest in (a, b)]
-    if backward[0] != backward[1]:
-        yield f"Only one of the two has a backward ({result.labels[backward[1]]}), and its figures include that."
-    if result.kind == "engines" and any(k.name.startswith("cpp_") for d in (a, b) for k in d.document.kernels):
+    backward = [any(m.id.startswith("backward") for m in d.document.timing.measurements) for d in (a, b)]
+    if backward[0] != backward[1] and _whole(a, "compiled") and _whole(b, "compiled"):
+        yield f"Only one of the two ran a backward ({result.labels[backward[1]]}), and its figures include that."
+    shapes = ["; ".join(filter(None, (segment.shapes for segment in d.segments.values()))) for d in (a, b)]
+    if result.kind == "runs" and all(shapes) and shapes[0] != shapes[1] and len(a.segments) == len(b.segments) == 1:
+        yield f"The inputs were {_some(shapes[0])}, and are {_some(shapes[1])}."
+    if result.kind == "runs" and next(f for f in result.figures if f.name == "Compile time").change in ("more", "less"):
+        yield "A kernel that is in the cache is not built again, so a later compile tends to be quicker."
+    theirs = (kernel for d in (a, b) if d.document.engine == "torch" for kernel in d.document.kernels)
+    if result.kind == "engines" and any(kernel.language == "cpp" for kernel in theirs):
         yield "On a CPU, torch.compile puts neighbouring loops in one kernel whether or not it has fused them."
     if a.document.timing.busy or b.document.timing.busy:
         yield "The machine was busy, and threads were kept waiting, so no change in run time is claimed."
@@ -252,13 +277,17 @@ def _caveats(a: Digest, b: Digest, result: Comparison) -> Iterator[str]:
     for label, digest in zip(result.labels, (a, b), strict=True):
         yield from (f"{label}: {error.strip().splitlines()[0]}" for error in digest.document.errors if error.strip())
     if a.document.other is b.document:
-        yield from (note for note in b.document.notes if note in a.document.notes and "torch.compile" in note)
+        yield from (note for note in b.document.notes if isinstance(note, SecondRun))
     first, second = a.document.settings, b.document.settings
     for name in sorted(first.keys() | second.keys()) if result.kind == "runs" else ():
         if first.get(name) != second.get(name):
             yield f"`{name}` was {first.get(name, 'not set')}, and is {second.get(name, 'not set')}."
     if len(result.lines) > _MOST_LINES:
         yield f"Only the first {_MOST_LINES} of {len(result.lines):,} source lines are listed."
+
+
+def _some(shapes: str) -> str:
+    return "], ".join([*shapes.split("], ")[:3], "…"]) if shapes.count("], ") >= 3 else shapes
 
 
 def figure_text(figure: Figure, value: float | None) -> str:

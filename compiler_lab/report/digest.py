@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import builtins
 import hashlib
+import keyword
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from compiler_lab.capture.sources import QUOTED
 from compiler_lab.report.document import Document, Kernel, Line, Segment
+from compiler_lab.report.lineage import FREE, operator_of
 
 Where = tuple[str, int]  # A file's name, and a line.
 
-_FREE = frozenset({"broadcast", "expand", "permute", "reshape", "squeeze", "transpose", "unsqueeze", "view"})
 _COMMENT = re.compile(r"//.*|#(?!\s*(?:pragma|include|define)).*")
 _VARIABLE = re.compile(r"(?<![\w.:])[A-Za-z_]\w*(?![\w(.:<])")
+_TOKEN = re.compile(rf"{QUOTED.pattern}|#.*|\s+|(?P<variable>(?<![\w.])[^\W\d]\w*)")
 _TYPE = re.compile(r"u?int\d*(_t)?|float|double|bool|char|half|bfloat16|[iuf]p?\d+|True|False|true|false")
 
 
@@ -33,8 +37,8 @@ class Step:
 class Digest:
     """It leaves out what an earlier run of the cell compiled and this one did not call. Times are read afresh."""
 
-    def __init__(self, document: Document) -> None:
-        self.document = document
+    def __init__(self, document: Document, by_text: bool = False) -> None:
+        self.document, self._by_text = document, by_text
         self.text = {(file.name, line.number): line.text for file in document.files for line in file.lines}
         self._places: dict[int, Where | None] = {}
         called = {index: segment for index, segment in enumerate(document.segments) if segment.calls and segment.graph}
@@ -46,20 +50,28 @@ class Digest:
         assert segment.graph is not None
         ran = sorted(segment.graph.kernels, key=lambda kernel: kernel.runs)  # The language that runs comes last.
         kernels = {group: kernel for kernel in ran for group in kernel.groups}
-        identities = {id(kernel): fingerprint(kernel) for kernel in kernels.values()}
+        identities = {id(kernel): self._identity(kernel) for kernel in ran if kernel.groups}
         groups: dict[str, list[Line]] = {}
         for line in (line for stage in segment.graph.stages if stage.name.endswith("fuse") for line in stage.lines):
             if line.id:
                 groups.setdefault(line.id, []).append(line)
         for id_, lines in groups.items():
-            operations = tuple(dict.fromkeys(filter(None, (_operation(line.text) for line in lines if line.parents))))
-            operations = tuple(name for name in operations if name not in _FREE) or operations
-            places = tuple(dict.fromkeys(filter(None, (self._place(at) for line in lines for at in line.origins))))
+            members = [line for line in lines if line.parents and operator_of(line)]
+            members = [line for line in members if operator_of(line) not in FREE] or members
+            operations = tuple(dict.fromkeys(map(self._operation, members)))
+            places = tuple(dict.fromkeys(filter(None, (self._place(at) for line in members for at in line.origins))))
             if kernel := kernels.get(id_):
                 yield Step(index, id_, kernel.name, identities[id(kernel)], True, operations, places)
             else:
-                name = operations[0] if operations else id_.partition(":")[2]
+                name = operator_of(members[0]) if members else id_.partition(":")[2]
                 yield Step(index, id_, name, name, False, (), places)
+
+    def _operation(self, line: Line) -> str:
+        return next(filter(None, (self.document.origins[at].operation for at in line.origins)), operator_of(line))
+
+    def _identity(self, kernel: Kernel) -> str:
+        """Its text also depends on how long its names are, and on which values the program gave one."""
+        return fingerprint(kernel) if self._by_text or not kernel.structure else kernel.structure
 
     def _place(self, origin: int) -> Where | None:
         """The innermost call that is not PyTorch's own: `self.dense(x)` says more than `F.linear(...)`."""
@@ -70,20 +82,37 @@ class Digest:
         return self._places[origin]
 
 
+def digests(a: Document, b: Document) -> tuple[Digest, Digest]:
+    """A report from the first release knows its kernels only by their text, so then the other's go by that too."""
+    by_text = not all(any(kernel.structure for kernel in document.kernels) for document in (a, b))
+    return Digest(a, by_text), Digest(b, by_text)
+
+
 def fingerprint(kernel: Kernel) -> str:
     """A hash of its code, without comments and with its variables numbered in the order that they appear."""
+    lines = [_COMMENT.sub("", line.text) for line in kernel.text]
+    start = next((number for number, line in enumerate(lines) if f"{kernel.name}(" in line), 0)
+    helpers, own = "\n".join(lines[:start]), "\n".join(lines[start:]).replace(kernel.name, "kernel", 1)
+    words = [*_numbered(helpers.replace(kernel.name, "kernel")), *_numbered(own)]
+    return hashlib.sha256(" ".join(words).encode(errors="replace")).hexdigest()
+
+
+def _numbered(code: str) -> list[str]:
     numbers: dict[str, str] = {}
 
     def numbered(found: re.Match[str]) -> str:
         return found[0] if _TYPE.fullmatch(found[0]) else numbers.setdefault(found[0], f"v{len(numbers)}")
 
-    text = "\n".join(_COMMENT.sub("", line.text) for line in kernel.text).replace(kernel.name, "kernel")
-    words = _VARIABLE.sub(numbered, re.sub(r"\b(?!tl\b|libdevice\b)(\w+)(?=[.:]\W|\.\w|: )", r"\1 ", text)).split()
-    return hashlib.sha256(" ".join(words).encode(errors="replace")).hexdigest()
+    return _VARIABLE.sub(numbered, re.sub(r"\b(?!tl\b|libdevice\b)(\w+)(?=[.:]\W|\.\w|: )", r"\1 ", code)).split()
 
 
-def _operation(text: str) -> str:
-    """From "y: f32[8] = aten.add.Tensor(x, 1)" to "add"."""
-    found = re.search(r"(?:= |^\s*)([A-Za-z_][\w.]*)\(", text)
-    parts = found[1].split(".") if found else [""]
-    return parts[1] if len(parts) > 1 else parts[0]
+def shape_of(line: str) -> str:
+    """A line of Python without its comment and its spacing, and with its variables numbered."""
+    numbers: dict[str, str] = {}
+
+    def numbered(found: re.Match[str]) -> str:
+        if found["variable"] and not (keyword.iskeyword(found[0]) or hasattr(builtins, found[0])):
+            return numbers.setdefault(found[0], f"${len(numbers)}")
+        return "" if found[0].startswith("#") or found[0].isspace() else found[0]
+
+    return _TOKEN.sub(numbered, line)

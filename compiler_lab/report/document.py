@@ -128,7 +128,7 @@ class Segment:
     ends_in: int | None = None
     graph: Graph | None = None
     guard_origins: list[tuple[int, ...]] = field(default_factory=list)  # For each guard, or else empty.
-    backward_calls: int = 0  # How often autograd ran the graph's backward.
+    backward_calls: int | None = None  # How often autograd ran the graph's backward, where that is known.
     shapes: str = ""  # Of the latest call's inputs, without the parameters. That is the call that is timed.
 
 

@@ -22,12 +22,11 @@ class ForeignGraph(CompiledGraph):
     generated: bool = False
     replays: bool = True
 
-    @property
-    def steps(self) -> int:
+    def steps(self, backward: bool) -> int:
         """How many kernels and library calls `measure` times."""
         raise NotImplementedError
 
-    def measure(self, inputs: Sequence[Any]) -> Iterator[Timing | None]:
+    def measure(self, inputs: Sequence[Any], backwards: float) -> Iterator[Timing | None]:
         """As `timing.measure`. None is a chance to pause."""
         raise NotImplementedError
 

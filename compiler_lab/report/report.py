@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from compiler_lab.report import codec, colours, packing, pages, text
+from compiler_lab.report.collect import reread_kernels
 from compiler_lab.report.comparison import compare
-from compiler_lab.report.digest import Digest
+from compiler_lab.report.digest import Digest, digests
 from compiler_lab.report.document import VERSION, Break, Comparison, Document, Measurement, Recompile
 from compiler_lab.report.privacy import censor_for
 from compiler_lab.report.questions import why_not_fused
@@ -62,6 +63,7 @@ class Report:
         self.result = result
         self._document = document
         self._segments = segments
+        self._notes_of_graphs = _notes_of(segments)
         self._stopwatch = stopwatch
         self._other = Report(document.other) if document.other else None
         self._options: Options | None = None  # What our compiler was given, in a report that holds inputs.
@@ -162,7 +164,7 @@ class Report:
 
     def _compare_with(self, document: Document) -> None:
         """With the other engine, or else with an earlier run. It is kept up to date as times come in."""
-        ours, theirs = Digest(self._document), Digest(document)
+        ours, theirs = digests(self._document, document)
         vars(self).pop("_concealer", None)
         self._compared = (ours, theirs) if document is self._document.other else (theirs, ours)
         self._compare()
@@ -171,6 +173,20 @@ class Report:
         if self._compared:
             self._document.comparison = compare(*self._compared)
             self._document.verdict = judge(self._document)
+
+    def _reread(self) -> None:
+        """After a kernel has been edited or put back: its text, its graph's notes and every time are out of date."""
+        document, before = self._document, self._notes_of_graphs
+        self._notes_of_graphs = _notes_of(self._segments)
+        document.notes = [note for note in document.notes if note in self._notes_of_graphs or note not in before]
+        document.notes += [note for note in self._notes_of_graphs if note not in before]
+        reread_kernels(document, self._segments)
+        if self._stopwatch:
+            self._stopwatch.restart()
+        document.verdict = judge(document)
+        if self._compared:
+            self._compare_with(next(each.document for each in self._compared if each.document is not document))
+        vars(self).pop("_packed", None)
 
     # What leaves the process.
 
@@ -222,6 +238,10 @@ class Report:
             "text/html": pages.summary(outline),
             "text/plain": text.summary(outline),
         }
+
+
+def _notes_of(segments: Sequence[Segment]) -> list[str]:
+    return [note for segment in segments if segment.compiled for note in segment.compiled.notes]
 
 
 def check_suffix(path: Path) -> None:

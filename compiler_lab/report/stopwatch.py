@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +14,8 @@ from compiler_lab import timing
 from compiler_lab.autograd.modes import Modes
 from compiler_lab.capture.history import Segment
 from compiler_lab.compiled import CompiledGraph
-from compiler_lab.report.document import Document, Measurement
+from compiler_lab.report.costs import total_microseconds
+from compiler_lab.report.document import Document, Measurement, Timing
 from compiler_lab.report.replay import ForeignGraph, device_of
 from compiler_lab.report.verdict import judge
 
@@ -24,6 +27,11 @@ class Stopwatch:
         """`other` is the second engine's, which takes turns with this one."""
         self.document, self._other = document, other
         self.replayable: dict[int, tuple[CompiledGraph, tuple[Any, ...]]] = {}
+        self._segments = segments
+        self._leader: Stopwatch | None = None  # That of the real run, if this is the second engine's.
+        self._has_counted = False
+        if other:
+            other._leader = self
         held = 0
         for index, segment in enumerate(segments):
             if segment.inputs is None or segment.compiled is None or not _replays(segment.compiled):
@@ -34,8 +42,13 @@ class Stopwatch:
                 self.replayable[index] = (segment.compiled, segment.inputs)
             else:
                 document.notes.append(f"A graph is not timed: a report holds at most {INPUT_CAP >> 30} GiB of inputs.")
-        document.timing.expected = sum(_steps(compiled) for compiled, _ in self.replayable.values())
         self._layouts = self._current_layouts()
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget what has been measured, as when a kernel has been edited."""
+        self.document.timing, other = Timing(), self._other
+        self._expect()
         self._work = self._in_turns(other) if other else self._measure()
         self.finished: bool = not self.replayable and (other is None or other.finished)
 
@@ -53,6 +66,7 @@ class Stopwatch:
         except Exception as error:  # Timing is an extra. Its failure must not cost the user the report.
             self.finished = True
             self.document.errors.append(f"Timing failed: {type(error).__name__}: {error}")
+        self.document.timing.total_us = total_microseconds(self.document)
         self.document.verdict = judge(self.document)
 
     def check_inputs(self) -> None:
@@ -81,15 +95,41 @@ class Stopwatch:
             other.advance(0)
             yield
 
+    def _count_backwards(self) -> None:
+        """Just before the first replay, which adds to the counts. The program may have called `backward` by now."""
+        if self._has_counted:
+            return
+        self._has_counted = True
+        for shown, segment in zip(self.document.segments, self._segments, strict=True):
+            shown.backward_calls = segment.backward_calls
+        if self._leader:  # The second engine's run stopped short of the backward, but both are timed on the same job.
+            trained = [segment for segment in self._leader.document.segments if segment.backward_calls]
+            share = sum(s.backward_calls or 0 for s in trained) / max(sum(s.calls for s in trained), 1)
+            for index, (compiled, _) in self.replayable.items():
+                shown = self.document.segments[index]
+                shown.backward_calls = round(shown.calls * share) * getattr(compiled, "has_backward", False)
+        self._expect()
+
+    def _backwards(self, index: int) -> float:
+        segment = self.document.segments[index]
+        return (segment.backward_calls or 0) / max(segment.calls, 1)
+
+    def _expect(self) -> None:
+        graphs = self.replayable.items()
+        self.document.timing.expected = sum(_steps(compiled, self._backwards(at) > 0) for at, (compiled, _) in graphs)
+
     def _measure(self) -> Iterator[None]:
+        self._count_backwards()
         results = self.document.timing
         for index, (compiled, inputs) in self.replayable.items():
             foreign = isinstance(compiled, ForeignGraph)
             results.device = timing.device_name(device_of(inputs) if foreign else compiled)
-            for found in compiled.measure(inputs) if foreign else timing.measure(compiled, inputs):  # type: ignore[attr-defined]
+            measure = compiled.measure if isinstance(compiled, ForeignGraph) else partial(timing.measure, compiled)
+            for found in measure(inputs, self._backwards(index)):
                 if found:
-                    figures = (found.median_us, found.spread_us, int(found.bytes), int(found.flops))
-                    results.measurements.append(Measurement(index, found.id, found.name, found.kind, *figures))
+                    segment = self.document.segments[index]
+                    calls = segment.backward_calls if found.id.startswith("backward") else segment.calls
+                    results.measurements.append(Measurement(index, **asdict(found), calls=calls))
                     if found.kind == "graph" and device_of(inputs).type == "cpu":
                         results.busy = results.busy or timing.threads_are_late()
                 yield
@@ -110,9 +150,9 @@ def _share_done(document: Document) -> float:
     return len(document.timing.measurements) / max(document.timing.expected, 1)
 
 
-def _steps(compiled: CompiledGraph) -> int:
-    steps = compiled.steps if isinstance(compiled, ForeignGraph) else 0
-    return steps + sum(len(x.program.work) for x in compiled.executables) + len(("compiled", "eager"))
+def _steps(compiled: CompiledGraph, backward: bool) -> int:
+    steps = compiled.steps(backward) if isinstance(compiled, ForeignGraph) else 0
+    return steps + sum(len(x.program.work) for x in compiled.executables[: 1 + backward]) + len(("compiled", "eager"))
 
 
 def _arithmetic_type(inputs: Sequence[Any], modes: Modes) -> torch.dtype:

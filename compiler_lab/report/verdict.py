@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from compiler_lab.capture.history import Aside, SecondRun
+from compiler_lab.report.costs import costs, total_microseconds
 from compiler_lab.report.document import Advice, Document, Verdict
 
 NOISE = 0.05  # A smaller change in speed is not claimed, nor is one within the measurements' spread.
@@ -113,7 +114,8 @@ def _advice(document: Document) -> Iterator[Advice]:
         index, stop = max(enumerate(document.breaks), key=lambda entry: entry[1].count)
         yield Advice(f"Graph break at {document.label(stop.filename, stop.line)}. {stop.reason}", "breaks", index)
     if document.recompiles:
-        cause, count = Counter(recompile.cause for recompile in document.recompiles).most_common(1)[0]
+        causes = ({change.cause for change in each.changes} or {each.cause} for each in document.recompiles)
+        cause, count = Counter(cause for each in causes for cause in sorted(each)).most_common(1)[0]
         yield Advice(f"{cause}, which cost {plural(count, 'recompile')}.", "recompiles")
     for note in [note for note in document.notes if not isinstance(note, Aside)][:1]:
         yield Advice(_first_line(note), "details")
@@ -126,15 +128,10 @@ def _advice(document: Document) -> Iterator[Advice]:
 
 
 def _costliest(document: Document) -> Iterator[Advice]:
-    timing = document.timing
-    totals: dict[str, float] = {}
-    for step in timing.measurements:
-        if step.kind != "graph":
-            totals[step.name] = totals.get(step.name, 0.0) + step.median_us * document.segments[step.segment].calls
-    if len(totals) > 1 and len(timing.measurements) >= timing.expected and sum(totals.values()) > 0:
-        name = max(totals, key=totals.__getitem__)
-        index = next(index for index, step in enumerate(timing.measurements) if step.name == name)
-        yield Advice(f"`{name}` takes {totals[name] / sum(totals.values()):.0%} of the graphs' time.", "timing", index)
+    timing, found = document.timing, costs(document)
+    if len(found) > 1 and len(timing.measurements) >= timing.expected and (total := total_microseconds(document)):
+        text = f"`{found[0].name}` takes {found[0].microseconds / total:.0%} of the graphs' time."
+        yield Advice(text, "timing", found[0].costliest)
 
 
 def _first_line(text: str) -> str:

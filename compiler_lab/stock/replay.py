@@ -25,10 +25,10 @@ from compiler_lab.autograd.modes import Modes
 from compiler_lab.ir.boundary import copy_with_strides
 from compiler_lab.report.agreement import difference
 from compiler_lab.report.replay import ForeignGraph, device_of
-from compiler_lab.runtime.clock import Laps, sample, summarise
+from compiler_lab.runtime.clock import Laps, summarise
 from compiler_lab.stock.inductor import Step, calling_functions
 from compiler_lab.timing import Timing
-from compiler_lab.timing.replay import forward_and_backward, generators_kept
+from compiler_lab.timing.replay import forward_and_backward, generators_kept, sample_mean_call
 
 _FEWEST_PASSES, _MOST_PASSES, _SECONDS = 3, 15, 0.1
 _CLOCK = "__compiler_lab_clock__"
@@ -55,12 +55,14 @@ class StockGraph(ForeignGraph):
     files: list[Generated] = field(default_factory=list)
     has_backward: bool = False  # One that has been compiled. Replaying must not compile another.
     modes: Modes | None = None  # At its first call.
+    sizes: list[Any] = field(default_factory=list)  # Likewise.
     written: set[int] = field(default_factory=set)
     held: list[torch.Tensor] = field(default_factory=list)  # In the graph itself, as an optimizer's state is.
 
     def first_call(self, inputs: Sequence[Any]) -> Any:
         """Run it, and see which inputs it writes to."""
         self.modes, before = Modes.current(), _versions([*inputs, *self.held])
+        self.sizes = _sizes(inputs)
         try:
             return self.run(*inputs)
         finally:
@@ -68,34 +70,39 @@ class StockGraph(ForeignGraph):
             self.written = {at for at in changed if at < len(inputs)}
             self.held = [x for at, x in enumerate(self.held, len(inputs)) if _may_change(x, at in changed)]
 
-    @property
-    def steps(self) -> int:
-        return sum(bool(step.line) for file in self.files for step in file.steps)
+    def steps(self, backward: bool) -> int:
+        return sum(bool(step.line) for step in self._steps(backward))
 
-    def measure(self, inputs: Sequence[Any]) -> Iterator[Timing | None]:
+    def _steps(self, backward: bool) -> list[Step]:
+        return [step for file in self.files for step in file.steps if backward or not step.id.startswith("backward")]
+
+    def measure(self, inputs: Sequence[Any], backwards: float) -> Iterator[Timing | None]:
         assert self.eager is not None
+        backwards *= self.has_backward
         device, copies = device_of(inputs), self._copies(inputs)
         times: defaultdict[str, list[float]] = defaultdict(list)
         started = time.perf_counter()
-        for done in range(_MOST_PASSES if self.steps else 0):
+        for done in range(_MOST_PASSES if self.steps(backwards > 0) else 0):
             if done >= _FEWEST_PASSES and time.perf_counter() - started > _SECONDS:
                 break
             laps = Laps(device)
             with self._replaying(device), ExitStack() as clocks:
                 for file in self.files:
                     clocks.enter_context(_with_clock(file, laps))
-                self._action(self.run, copies)()
+                self._action(self.run, copies, backwards > 0)()
             for id_, microseconds in laps.read():
                 times[id_].append(microseconds)
             yield None
-        steps = [step for file in self.files for step in file.steps]
+        steps, known = self._steps(backwards > 0), _sizes(inputs) == self.sizes  # Inductor counts bytes as it compiles.
+        moved = known * sum(step.bytes * (backwards if step.id.startswith("backward") else 1) for step in steps)
         for step in (step for step in steps if step.id in times):
             kind: Any = "kernel" if step.generated else "library"
-            yield Timing(step.id, step.name, kind, *summarise(times[step.id]), step.bytes)
+            yield Timing(step.id, step.name, kind, *summarise(times[step.id]), step.bytes * known)
         for name, run in (("compiled", self.run), ("eager", self.eager)):
             with self._replaying(device):
-                median, spread = sample(self._action(run, copies), device, cold=False)
-            yield Timing(name, name, "graph", median, spread, sum(s.bytes for s in steps) if name == "compiled" else 0)
+                actions = self._action(run, copies, False), self._action(run, copies, True)
+                median, spread = sample_mean_call(*actions, backwards, device)
+            yield Timing(name, name, "graph", median, spread, round(moved) if name == "compiled" else 0)
 
     def disagreement(self, inputs: Sequence[Any]) -> str | None:
         results = []
@@ -107,8 +114,8 @@ class StockGraph(ForeignGraph):
             results.append({"output": outputs, "written input": [copies[at] for at in sorted(self.written)]})
         return difference(results[0], results[1])
 
-    def _action(self, run: Callable[..., Any], copies: list[Any]) -> Callable[[], Any]:
-        if self.has_backward:
+    def _action(self, run: Callable[..., Any], copies: list[Any], backward: bool) -> Callable[[], Any]:
+        if backward:
             return partial(forward_and_backward, run, copies, self._non_leaves(copies))
         return partial(run, *self._writable(copies))
 
@@ -139,6 +146,10 @@ class StockGraph(ForeignGraph):
                 tensor.data = _copy(tensor)
             with self.modes.restored():
                 yield
+
+
+def _sizes(inputs: Sequence[Any]) -> list[Any]:
+    return [x.numel() if isinstance(x, torch.Tensor) else x for x in inputs if isinstance(x, int | torch.Tensor)]
 
 
 def _may_change(value: Any, was_written: bool) -> bool:

@@ -257,7 +257,14 @@ def _counted(known: weakref.ref[Frame], compiled: Any, owners: list[weakref.ref[
             frame.history.in_graphs += time.perf_counter() - started
         segment.inputs = kept = Inputs(inputs)  # Only those that it can run on are worth replaying.
         kept.owners = [owner() for owner in owners]
+        nodes = (result.grad_fn for result in results if isinstance(result, torch.Tensor))
+        if node := next((node for node in nodes if type(node).__name__ == "CompiledFunctionBackward"), None):
+            node.register_prehook(count_backward)
         return results
+
+    def count_backward(_: Any) -> None:
+        if frame := known():
+            frame.segment.foreign_backwards += 1
 
     return run
 

@@ -12,8 +12,9 @@ from typing import Any, Literal
 import torch
 
 from compiler_lab.compiled import CompiledGraph
-from compiler_lab.fuse.steps import Call
-from compiler_lab.fuse.work import flops, traffic
+from compiler_lab.fuse.steps import Call, Group
+from compiler_lab.fuse.work import Symbols, flops, traffic
+from compiler_lab.ir.evaluate import symbol_sources
 from compiler_lab.runtime.clock import sample
 from compiler_lab.runtime.executor import Executable
 from compiler_lab.runtime.plan import Launch
@@ -26,36 +27,69 @@ class Timing:
     kind: Literal["kernel", "library", "fallback", "graph"]
     median_us: float
     spread_us: float
-    bytes: int = 0  # The fewest that it can move, at the sizes that were compiled.
+    bytes: int = 0  # The fewest that it can move, at the sizes that were timed.
     flops: int = 0  # Zero where we do not know.
+    unfused_bytes: int = 0  # For "compiled": what its kernels would move with fusion switched off.
 
 
-def measure(compiled: CompiledGraph, inputs: Sequence[Any]) -> Iterator[Timing]:
-    """Time each step, then the whole graph, compiled and eager. The caller may stop after any item."""
+def measure(compiled: CompiledGraph, inputs: Sequence[Any], backwards: float = 1.0) -> Iterator[Timing]:
+    """Time each step, then the whole graph, compiled and eager. The caller may stop after any item.
+
+    `backwards` is how many times the backward runs for each call. The whole graph's figures are those of a mean call.
+    """
     executable = compiled.executable
     if executable is None:
         return
     # A kernel that writes over its operand is timed on its own results. Only floats are overwritten, so
     # no index goes out of range.
     device, copies = _device(executable), executable.safe_to_replay(inputs)
+    symbols, backward = symbols_in(executable, inputs), compiled.backward if backwards else None
 
-    yield from _steps(executable, copies, device)
-    if backward := compiled.backward:
+    yield from _steps(executable, copies, device, symbols)
+    if backward:
         with generators_kept(device), executable.context():
             results = executable.run(*copies)
             tangents = [torch.ones_like(results[position]) for position in backward.tangents]
-        yield from _steps(backward.executable, [*results[backward.passed], *tangents], device)
+        yield from _steps(backward.executable, [*results[backward.passed], *tangents], device, symbols)
         del results, tangents
 
-    moved = sum(traffic(step) for each in compiled.executables for step in each.plan.schedule.steps)
+    moved, unfused = 0.0, 0
+    for each, times in zip(compiled.executables[: 1 + bool(backward)], (1.0, backwards), strict=False):
+        schedule = each.plan.schedule
+        apart = schedule.unfused() if schedule.unfused else schedule
+        moved += times * sum(traffic(step, symbols) for step in _steps_of(each))
+        unfused += sum(traffic(step, symbols) for step in apart.steps if isinstance(step, Group))
     for name, run in (("compiled", executable.whole), ("eager", executable.eager)):
-        action = partial(forward_and_backward, run, copies, executable.written) if backward else partial(run, *copies)
         with generators_kept(device), executable.modes.restored():
-            median, spread = sample(action, device, cold=False)
-        yield Timing(name, name, "graph", median, spread, moved if name == "compiled" else 0)
+            both = partial(forward_and_backward, run, copies, executable.written)
+            median, spread = sample_mean_call(partial(run, *copies), both, backwards if backward else 0.0, device)
+        moves = (round(moved), 0, unfused) if name == "compiled" else ()
+        yield Timing(name, name, "graph", median, spread, *moves)
 
 
-def _steps(executable: Executable, inputs: Sequence[Any], device: torch.device) -> Iterator[Timing]:
+def sample_mean_call(
+    forward: Callable[[], Any], both: Callable[[], Any], backwards: float, device: torch.device
+) -> tuple[float, float]:
+    """The median and the spread of a call that has so many backwards on average."""
+    weighted = [(weight, action) for weight, action in ((1 - backwards, forward), (backwards, both)) if weight]
+    times = [(weight, *sample(action, device, cold=False)) for weight, action in weighted]
+    return sum(weight * median for weight, median, _ in times), sum(abs(weight) * spread for weight, _, spread in times)
+
+
+def symbols_in(executable: Executable, inputs: Sequence[Any]) -> Symbols:
+    """What a graph's symbolic sizes are when it is called on `inputs`."""
+    sources = symbol_sources(executable.plan.schedule.graph.inputs).items()
+    return {
+        atom: inputs[at] if kind == "value" else getattr(inputs[at], kind)(dim) for atom, (at, kind, dim) in sources
+    }
+
+
+def _steps_of(executable: Executable) -> Iterator[Group | Call]:
+    """Those that really run. A group that would copy memory onto itself is not launched."""
+    return (work.group if isinstance(work, Launch) else work for work, _ in executable.program.work.values())
+
+
+def _steps(executable: Executable, inputs: Sequence[Any], device: torch.device, symbols: Symbols) -> Iterator[Timing]:
     known: dict[Any, tuple[float, float]] = {}  # Repeated layers are timed once.
     steps = executable.steps(*inputs)
     while True:
@@ -67,7 +101,7 @@ def _steps(executable: Executable, inputs: Sequence[Any], device: torch.device) 
             if key not in known:
                 known[key] = sample(action, device)
         name, kind = (work.kernel.name, "kernel") if isinstance(work, Launch) else _describe(work)
-        yield Timing(step.id, name, kind, *known[key], traffic(step), flops(step))  # type: ignore[arg-type]
+        yield Timing(step.id, name, kind, *known[key], traffic(step, symbols), flops(step, symbols))  # type: ignore[arg-type]
 
 
 def forward_and_backward(run: Callable[..., Sequence[Any]], inputs: Sequence[Any], written: Sequence[int]) -> None:

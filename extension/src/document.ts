@@ -58,7 +58,7 @@ const segment = object({
   ends_in: optional(number),
   graph: optional(graph),
   guard_origins: list(indices),
-  backward_calls: number,
+  backward_calls: optional(number),
   shapes: string,
 });
 const graphBreak = object({
