@@ -26,6 +26,9 @@ from compiler_lab.prims.spelling import DTYPES
 Index: TypeAlias = tuple[Size, ...]
 
 MOST_UNROLLED = 9  # A reduction of no more elements, such as a 3 x 3 pool, is written out and needs no loop.
+# Of axes, in one coordinate. A reshape of a transpose names each coordinate several times, so a chain of them would
+# double the text at each link. A longer coordinate gets a variable, and the rest of the chain names that.
+MOST_MENTIONS = 32
 
 
 @dataclass(frozen=True)
@@ -129,12 +132,17 @@ class Inliner:
         at = tuple(0 if size == 1 else i for size, i in zip(node.shape, at, strict=True))
         key = (node, at, mask)
         if key not in self._known:
+            at = tuple(self._shortened(i, size, node) for size, i in zip(node.shape, at, strict=True))
             if node in self.homes:
                 self._known[key] = self._load(node, self.homes[node], at, mask)
             else:
                 self._known[key] = self._compute(node, at, mask)
                 self.nodes[node] = None
         return self._known[key]
+
+    def _shortened(self, index: Size, size: Size, node: Node) -> Size:
+        is_long = sizes.axis_mentions(index) > MOST_MENTIONS
+        return self._variable(self._integer(index, node), size, node) if is_long else index
 
     def _compute(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:
         if node.op in s.VIEWS:
@@ -232,7 +240,9 @@ class Inliner:
         if prim in (e.quotient, e.rem) and not (surely_nonnegative(a) and surely_nonnegative(b - 1)):
             return None
         result = _ON_INDICES[prim](a, b) if prim in _ON_INDICES else None
-        return self._integer(result, node) if result is not None and _is_small(result) else None
+        if result is None or not _is_small(result) or sizes.axis_mentions(result) > MOST_MENTIONS:
+            return None
+        return self._integer(result, node)
 
     def _elementwise(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:
         dtype = node.dtype if node.op is e.where else node.inputs[0].dtype
@@ -292,6 +302,9 @@ class Inliner:
             return 0
         if (index := _as_index(x)) is not None:
             return sizes.minimum(sizes.maximum(index, 0), size - 1)
+        return self._variable(x, size, node)
+
+    def _variable(self, x: Scalar, size: Size, node: Node) -> Size:
         if (x, size) not in self._known:
             symbol = axis(f"at{len(self._positions)}", size)
             self._known[x, size] = self._positions[symbol] = self.make(

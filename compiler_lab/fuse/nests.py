@@ -9,7 +9,7 @@ from typing import Any
 from torch._ops import OpOverload
 
 from compiler_lab.fuse import axes, layout
-from compiler_lab.fuse.inline import Index, Inliner, Member, is_unrolled, viewed_index
+from compiler_lab.fuse.inline import MOST_MENTIONS, Index, Inliner, Member, is_unrolled, viewed_index
 from compiler_lab.fuse.layout import Want
 from compiler_lab.fuse.steps import Call, Group, Schedule, View
 from compiler_lab.fuse.storage import MOST_INLINED_PARTS
@@ -177,7 +177,7 @@ class _Nests:
         at, outer, _ = _axes_over(node.shape)
         base, index = node, at
         while base not in self.homes:
-            if base.op not in s.VIEWS:
+            if base.op not in s.VIEWS or max(map(sizes.axis_mentions, index), default=0) > MOST_MENTIONS:
                 return None
             base, index = base.args[0], viewed_index(base, index)
         buffer = self.homes[base]

@@ -28,7 +28,7 @@ _memoised = lru_cache(maxsize=1 << 16)
 class Atom:
     """A factor that cannot be multiplied out. `low` and `high` are inclusive bounds, where known."""
 
-    __slots__ = ("args", "high", "hint", "key", "kind", "low", "name", "symbols")
+    __slots__ = ("args", "high", "hint", "key", "kind", "low", "mentions", "name", "symbols")
 
     def __init__(
         self, kind: Kind, args: tuple[Size, ...], low: int | None, high: Size | None, hint: int, name: str = ""
@@ -37,9 +37,11 @@ class Atom:
         if kind == "symbol":
             self.key = f"{name}[{low},{_key(high)},{hint}]"
             self.symbols = frozenset([self])
+            self.mentions = int(high is not None)
         else:
             self.key = f"~{kind}({_key(args[0])},{_key(args[1])})"
             self.symbols = symbols_of(args[0]) | symbols_of(args[1])
+            self.mentions = axis_mentions(args[0]) + axis_mentions(args[1])
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -136,6 +138,11 @@ def from_terms(terms: Mapping[Monomial, int]) -> Size:
 
 def symbols_of(size: Size) -> frozenset[Atom]:
     return size.symbols if isinstance(size, Expr) else frozenset()
+
+
+def axis_mentions(size: Size) -> int:
+    """How often its text names a symbol that has an upper bound, as the axis of a loop does."""
+    return sum(atom.mentions for monomial in size.terms for atom in monomial) if isinstance(size, Expr) else 0
 
 
 def atoms_in(size: Size) -> list[Atom]:

@@ -25,6 +25,7 @@ from compiler_lab.ir.sizes import Atom, Expr, Size, hint, surely_nonnegative
 Relation = Literal["==", "!=", ">=", "<"]
 TESTS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge, "<": operator.lt}
 _OPPOSITE: dict[Relation, Relation] = {"==": "!=", "!=": "==", ">=": "<", "<": ">="}
+_LONGEST = 3000  # Characters in a size's key, for each symbol in it. A symbol takes about fifteen.
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,14 @@ class SizeEnv:
         self.forced += filter(None, [self.last_found(self.resolve(size))])
         self.decide(Condition(size - hint(size), "=="))
         return hint(size)
+
+    def bounded(self, size: Size) -> Size:
+        """`size`, unless it has grown as `n + n // 9` does in a loop. Then guards fix its symbols."""
+        if isinstance(size, Expr) and len(size.key) > _LONGEST * len(size.symbols):
+            for atom in sorted(size.symbols):
+                self.specialise(atom.expr)
+            return hint(size)
+        return size
 
     def _narrowed(self, size: Size) -> Size:
         """`size`, with each atom that guards have bounded swapped for an unknown with that bound."""
@@ -277,7 +286,7 @@ class IntNode(_Node):
 
     def __init__(self, env: SizeEnv, expr: Size) -> None:
         super().__init__(env)
-        self._expr = expr
+        self._expr = env.bounded(expr)
 
     def __repr__(self) -> str:
         return repr(self.expr)
