@@ -146,7 +146,11 @@ def recurrence_in_training(n):
 
 @program
 def many_layers_in_training(n):
-    return nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.0), nn.GELU()) for _ in range(n))), (torch.rand(2, 4),), {}
+    return (
+        nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.0), nn.GELU()) for _ in range(n))),
+        (torch.rand(2, 4),),
+        {},
+    )
 
 
 @program

@@ -20,6 +20,7 @@ VIEWS = """
 {x}.view(-1); {x}.unflatten({d}, (-1, {k})); {x}.expand({k}, *{x}.shape); {x}.expand_as({y}); {x}.select({d}, {i})
 {x}.diagonal({i}, {d}, {e}); {x}.unfold({d}, {k}, {k}); {x}.unfold({d}, 2, 1); {x}.chunk({k}, {d})[-1]
 {x}.split({k}, {d})[0]; {x}.narrow({d}, {x}.shape[{d}] // 3, {x}.shape[{d}] // 2); {x}.contiguous(); {x}.detach()
+{x}.transpose({d}, {e}).reshape({x}.shape); {x}.data
 {x}.clone(); {x}.mT; {x}.unbind({d})[{i}]; {x}.contiguous(memory_format=torch.channels_last)
 """
 REARRANGEMENTS = """
@@ -61,12 +62,26 @@ FOUND_SIZES = """
 {x}[{x} > {c}]; {x}.nonzero(); {x}.masked_select({y} > 0); {x}[..., {x}.flatten()[: {x}.shape[-1]] > 0]
 {x} * {y}.count_nonzero().item(); {x}.flatten()[: ({y} > 0).sum().item()]; whole({x}).unique()
 """
+DRAWS = """
+F.dropout({x}, 0.5); {x} * (torch.rand({y}.shape, device={x}.device) < 0.5); {x} + torch.randint_like({x}, {k})
+"""
+EXTREMES = """
+{x}.std({d}); {x}.norm(dim={d}); F.normalize({x}, dim={d}); {x}.cumprod({d}); {x}.prod({d}); {x}.hypot({y}); {x} / {y}
+{x}.log_softmax({d}); {x}.masked_fill({y} > 0, -1e9).softmax({d}); F.rms_norm({x}, {x}.shape[-1:]); {x}.lerp({y}, 0.25)
+{x}.masked_fill({y} >= 0, torch.finfo(torch.float32).min).softmax({d}); {x}.logaddexp({y}); F.softplus({x}); {x}.expm1()
+{x}.abs().log1p(); {x}.abs().rsqrt(); F.silu({x}); F.logsigmoid({x}); {x}.atan2({y}); {x}.reciprocal(); {x}.square()
+F.cosine_similarity({x}, {y}, {d}); F.mse_loss({x}, {y}); {x}.logcumsumexp({d}); {x}.addcdiv({y}, {z}); {x}.mean()
+"""
+HOOKS = """
+{x}.register_hook(doubled) if {x}.requires_grad else None
+"""
 WRITES = """
 {x}.add_({y}); {x}.mul_({c}); {x}.copy_({y}); {x}.neg_(); {x}.zero_(); {x}.clamp_({i}, 3); {x}.fill_({c}); {x}.relu_()
 {x}[{s}] = {c}; {x}[{s}] = {y}; {x}[{s}] += 1; {x}[{s}] *= {y}; {x}[{x} > {c}] = 1; {x}.masked_fill_({y} > 0, 2)
 {x}.copy_({x}.flip({d})); {x}.sub_({x}.amax({d}, keepdim=True)); {x}.cumsum_({d}); {x}.tril_({i})
 {x}.index_add_({d}, whole({x}).flatten()[: {x}.shape[{d}]] % {x}.shape[{d}], {x} * 2)
 {x}[whole({y}) % {x}.shape[0]] = {c}; torch.add({y} * 1, 1, out={x}) if {x}.shape == {y}.shape else None
+torch._foreach_mul_([{x}, {y}], 2); torch._foreach_add_([{x}, {y}], [{y} * 1, {x} * 1]); {x}.data.add_(1)
 """
 
 
@@ -76,6 +91,7 @@ def _templates(*tables):
 
 EXPRESSIONS = [_templates(table) for table in (VIEWS, VIEWS, REARRANGEMENTS, ELEMENTWISE, REDUCTIONS, INDEXING)]
 EXPRESSIONS[-1] += _templates(FOUND_SIZES)
+EXPRESSIONS[3] += _templates(DRAWS)
 STATEMENTS = _templates(WRITES)
 
 
@@ -83,7 +99,7 @@ def whole(x):
     return x.nan_to_num(0, 0, 0).long()
 
 
-def random_line(rng, variables, name):
+def random_line(rng, variables, name, is_extreme, is_differentiated):
     """A line that binds `name` to a function of `variables`, or writes to one. Many are not valid for their shapes."""
     names = list(variables)
     x = rng.choice(names[-2:] if rng.random() < 0.6 else names)
@@ -101,7 +117,10 @@ def random_line(rng, variables, name):
     }
     if rng.random() < 0.18:
         return rng.choice(STATEMENTS).format(**fields)
-    return f"{name} = {rng.choice(rng.choice(EXPRESSIONS)).format(**fields)}"
+    if is_differentiated and rng.random() < 0.04:
+        return rng.choice(_templates(HOOKS)).format(**fields)
+    table = _templates(EXTREMES) if rng.random() < (0.3 if is_extreme else 0.03) else rng.choice(EXPRESSIONS)
+    return f"{name} = {rng.choice(table).format(**fields)}"
 
 
 def _subscript(rng):

@@ -1,5 +1,6 @@
 """A seeded slice of the fuzzer, and proof that it can fail."""
 
+import random
 import shutil
 import subprocess
 import sys
@@ -10,11 +11,13 @@ from unittest import mock
 
 import pytest
 
+from compiler_lab.backends import rule_names
 from compiler_lab.codegen import cpp
 from compiler_lab.fuse import inline
 from compiler_lab.prims import elementwise
 from compiler_lab.prims.lowerings import views
-from tests.operators import fuzz
+from tests.operators import fuzz, observers
+from tests.operators.motifs import MOTIFS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -46,7 +49,43 @@ def test_random_programs_match_eager(engine, seeds):
             assert outcome != "failed", fuzz.describe(program, why)
             outcomes[outcome] += 1
     # "eager" means that some part was, as at a break. `nonzero` is a fallback.
-    assert outcomes["generated"] > 0.5 * len(seeds) and outcomes["eager"] < 0.35 * len(seeds), outcomes
+    assert outcomes["generated"] + outcomes["library"] > 0.5 * len(seeds), outcomes
+    assert outcomes["eager"] + outcomes["untried"] < 0.4 * len(seeds), outcomes
+
+
+ONLY_IN_TRITON = {"odd-rows", "quick-functions", "pad-products", "few-channels"}
+ONLY_ON_A_GPU = {"cuda-graphs", "tune-tiles"}
+
+
+@pytest.mark.parametrize(
+    "rule", [pytest.param(rule, marks=[pytest.mark.gpu] * (rule in ONLY_ON_A_GPU)) for rule in rule_names()]
+)
+def test_the_fuzzer_reaches_each_rule(rule):
+    """A new rule needs a motif in `motifs.py`."""
+    context, device = nullcontext, "cuda" if rule in ONLY_ON_A_GPU else "cpu"
+    if rule in ONLY_IN_TRITON:
+        pytest.importorskip("triton")
+        from tests.compiler.interpreter import interpreted_triton as context
+    programs = (fuzz.generate(seed, device, motif) for seed in range(12) for motif in MOTIFS if motif.rule == rule)
+    with context():
+        assert any(rule in fuzz.rules_reached(program) for program in programs)
+
+
+def test_the_fuzzer_draws_every_setting():
+    programs = [fuzz.settings(random.Random(seed), seed) for seed in range(2000)]
+    assert {program.observer for program in programs} == {*observers.FORWARD_ONLY, *observers.WITH_GRADIENTS}
+    assert {program.motif.rule for program in programs if program.motif} == set(rule_names())
+    assert {program.overlap for program in programs} == {"", "same", "view", "storage"}
+    assert {program.inference for program in programs} == {"", "block", "decorator"}
+    assert {program.exponents[0] for program in programs} == {0, *fuzz.EXPONENTS}
+
+
+@pytest.mark.parametrize("overlap", ["same", "view", "storage"])
+def test_overlapping_inputs_share_memory(overlap):
+    program = fuzz.Program(1, "cpu", ((4, 4, 4),), overlap=overlap)
+    a, b, _ = program.inputs(program.sizes[0])
+    assert b.data_ptr() - a.data_ptr() == (overlap != "same") * a.element_size()
+    assert (a.untyped_storage() is b.untyped_storage()) == (overlap != "storage")
 
 
 FAULTS = {

@@ -1,0 +1,192 @@
+"""Openings for the fuzzer's programs, at least one for each rule. Chance alone would never make what a rule needs.
+
+A line picks one of each `<this|that>`, some of which just miss the rule. Shapes are written in the sizes `p`, `q`
+and `r`, each drawn from its own choices. Random lines follow.
+"""
+
+import re
+from dataclasses import dataclass
+
+NARROW, WIDE = ("bf16", "f16"), ("f32", "f32", "f64")
+
+
+@dataclass(frozen=True)
+class Motif:
+    rule: str
+    shapes: str  # Of `a`, `b` and `c`.
+    sizes: tuple
+    dtypes: tuple  # One is drawn for all three.
+    text: str
+    machine: tuple = ()  # Where the rule needs one: traits of the CPU's `Target`, or "records".
+    mode: str | None = None
+    constant: str = ""  # The inputs that need no gradient.
+
+    def lines(self, rng):
+        text = re.sub(r"<([^<>]*)>", lambda choices: rng.choice(choices[1].split("|")), self.text)
+        return tuple(line.strip() for line in text.strip().splitlines())
+
+
+ATTENTION = ((1, 2), (128, 130, 192), (16, 32))
+HIDDEN = "<-inf|-1e4|-1e9|torch.finfo(a.dtype).min>"
+AT = "torch.arange(a.shape[2], device=a.device)"
+
+MOTIFS = (
+    Motif(
+        "fusion",
+        "(p, q), (p, q), (q,)",
+        ((3, 8), (17, 70), (1,)),
+        WIDE,
+        "m0 = (a * b).<sum|amax>(1, keepdim=True)\n m1 = <a - m0|(b + m0).amin(1)|m0 * c>",
+    ),
+    Motif(
+        "reuse-buffers",
+        "(p, p), (p, p), (p,)",
+        ((5, 8), (1,), (1,)),
+        WIDE,
+        "m0 = ((a @ b <+|*> c).<relu|sign>() @ b).<abs|neg>() @ a",
+    ),
+    Motif(
+        "hoist-from-broadcast",
+        "(p, q), (q,), (p, 1)",
+        ((2, 7), (3, 33), (1,)),
+        WIDE + NARROW,
+        "m0 = a <+|*> <b|c>.expand_as(a).<abs()|to(f64)|floor()|mul(2)>",
+    ),
+    Motif(
+        "one-hot-sum",
+        "(p, q), (p, 1), (p, 1)",
+        ((2, 9), (12, 70), (1,)),
+        WIDE + NARROW,
+        "m0 = torch.where(torch.arange(a.shape[1], device=a.device) == whole(b * 8), <c|c|a>, <0|0|0|1>).sum(1)",
+    ),
+    Motif(
+        "one-hot-sum",
+        "(p, q), (p,), (q,)",
+        ((2, 9), (12, 70), (1,)),
+        WIDE,
+        "m0 = F.cross_entropy(a, whole(b * 8) % a.shape[1], ignore_index=<0|3>, reduction=<'none'|'sum'>)",
+    ),
+    Motif(
+        "split-reduction",
+        "(p, q), (q,), (p, 1)",
+        ((1, 2), (65_536, 70_001, 131_075), (1,)),
+        ("f32", "bf16", "i32"),
+        "m0 = (a <*|-> <b|c>).<sum(1)|amax(1)|argmin(1)|to(f32).var(1)|to(f32).logsumexp(1)|count_nonzero()>",
+    ),
+    Motif(
+        "rows-and-columns",
+        "(p, q), (q,), (p, 1)",
+        ((4096, 4160, 4099), (256, 260), (1,)),
+        ("f32",),
+        "m0 = (a <*|+> <b|c>).<sum|amax>(1)\n m1 = (a <*|-> <b|c>).sum(0)",
+        machine=(("processors", 2),),
+    ),
+    Motif(
+        "odd-rows",
+        "(p, q), (q,), (p, 1)",
+        ((4, 8), (16_385, 16_390), (1,)),
+        ("f32", "bf16"),
+        "m0 = (a + <b|c>).<softmax(1)|cumsum(1)|argmax(1)|logsumexp(1)>",
+        machine=(("processors", 2),),
+    ),
+    Motif(
+        "quick-functions",
+        "(p, q), (p, q), (q,)",
+        ((2, 7), (3, 33), (1,)),
+        NARROW,
+        "m0 = <torch.tanh|torch.exp|torch.erf|torch.sigmoid|F.gelu|F.silu>(a <*|-> <b|c|4>)",
+    ),
+    Motif(
+        "weights-first",
+        "(p, q), (r, q), (r,)",
+        ((8, 16, 48), (512, 515), (1024, 1030)),
+        ("f32",),
+        "m0 = F.linear(a, b<, c|>).<relu()|mT|abs()>",
+        machine=(("has_slow_blas", False),),
+    ),
+    Motif(
+        "onednn-products",
+        "(p, q), (r, q), (r,)",
+        ((130, 200), (512,), (512, 520)),
+        ("f32",),
+        "m0 = <F.linear(a, b, c)|a @ b.mT|torch.addmm(a[:, :1], a, b.mT)>.<relu()|mT>",
+        machine=(("has_slow_blas", True),),
+    ),
+    Motif(
+        "pad-products",
+        "(p, q), (r, q), (r,)",
+        ((384, 385), (387, 392), (389, 390)),
+        ("bf16",),
+        "m0 = F.linear(a, b<, c|>)<| * 2|.relu()>",
+    ),
+    Motif(
+        "channels-last",
+        "(p, 4, q, r), (4, 4, 3, 3), (4,)",
+        ((1, 2), (5, 8), (6, 7)),
+        WIDE,
+        "m0 = F.conv2d(F.conv2d(a, b, <c|None>, padding=<0|1>).<relu|sign>(), b, stride=<1|2>, padding=1)",
+    ),
+    Motif(
+        "convolution-as-product",
+        "(p, 16, q, r), (16, 16, 1, 1), (16,)",
+        ((1, 2), (3, 5), (4, 7)),
+        ("f32",),
+        "m0 = F.conv2d(F.conv2d(a, b, <c|None>).<relu|sign>(), b, stride=<1|2>, padding=<0|0|1>)",
+    ),
+    Motif(
+        "few-channels",
+        "(p, 3, q, r), (8, 3, 4, 4), (8,)",
+        ((1, 2), (8, 12, 12, 9), (4, 16)),
+        ("bf16",),
+        "m0 = F.conv2d(a, b, <c|None>, 4)<|.relu()>",
+        constant="a",
+    ),
+    Motif(
+        "known-mask",
+        "(p, 2, q, r), (p, 2, q, r), (p, 2, q, r)",
+        ((1, 2), (5, 16), (8, 16)),
+        ("f32", "bf16"),
+        f"m0 = F.scaled_dot_product_attention(a, b, c, {AT}[:, None].<ge|ge|le|ne>({AT} <- 0|- 0|- 1|* 0 - 1>))",
+    ),
+    Motif(
+        "grouped-attention",
+        "(p, 4, q, r), (p, 2, q, r), (p, 2, q, r)",
+        ((1, 2), (5, 16), (8, 16)),
+        ("f32", "bf16"),
+        "m0 = F.scaled_dot_product_attention(a, b.repeat_interleave(2, 1), c.<repeat_interleave(2, 1)|"
+        "repeat_interleave(2, dim=1)|repeat(1, 2, 1, 1)>, is_causal=<True|False>)",
+    ),
+    Motif(
+        "written-attention",
+        "(p, 4, q, r), (p, 4, q, r), (p, 4, q, r)",
+        ATTENTION,
+        ("f32", "bf16"),
+        f"m0 = a.new_zeros(a.shape[2], a.shape[2]).masked_fill({AT}[:, None].lt({AT} <+ 0|+ 8|* 0 + 3|* 0>), {HIDDEN})"
+        "\n m1 = (a @ b.mT </ 4|* 0.125> + m0).softmax(-1) @ c",
+    ),
+    Motif(
+        "results-last",
+        "(p, q), (q, q), (q,)",
+        ((512, 520), (8, 16), (1,)),
+        ("f32",),
+        "m0 = a @ b\n m1 = m0.repeat(1, 128) <+ 1|* c[0]>",
+        machine=("records",),
+        mode="reduce-overhead",
+    ),
+    Motif(
+        "cuda-graphs",
+        "(p, q), (q, q), (q,)",
+        ((3, 8), (4, 17), (1,)),
+        WIDE,
+        "m0 = (a @ b <+|*> c).relu()",
+        mode="reduce-overhead",
+    ),
+    Motif(
+        "tune-tiles",
+        "(p, q), (q,), (p, 1)",
+        ((512, 515), (1024, 1000), (1,)),
+        ("f32",),
+        "m0 = (a * b + c).<abs()|sum(1)|amax(0)>",
+        mode="max-autotune",
+    ),
+)
