@@ -142,3 +142,11 @@ def _without_locations(text: str) -> str:
         if " loc(" in row:  # MLIR's records are for one row, and those of PTX hold until the next.
             line = 0
     return "".join(f"{row}\n" for row in kept)
+
+
+if __name__ == "__main__":
+    with contextlib.redirect_stdout(sys.stderr):
+        results = [build(**order) for order in pickle.load(sys.stdin.buffer)]
+    sys.stdout.buffer.write(pickle.dumps(results))
+    sys.stdout.flush()
+    os._exit(0)  # Tidying up would take a tenth of a second.
