@@ -82,7 +82,8 @@ class Differentiator:
             with torch.inference_mode(False), torch.enable_grad():
                 if example.is_leaf:
                     self._leaves[len(self.inputs)] = value.requires_grad_()
-                    entry = _Computed.apply(value, [torch.empty(0, device="meta")]).grad_fn.next_functions[0][0]
+                    above = _Computed.apply(value, [torch.empty(0, device="meta")])
+                    entry = above.grad_fn.next_functions[0][0]
                 else:  # It may be written to, which a leaf may not.
                     self._leaves[len(self.inputs)] = leaf = Proxy(Meta.of(value), self.tracer).requires_grad_()
                     entry = (value := _Computed.apply(leaf, [value])).grad_fn

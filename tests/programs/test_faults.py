@@ -7,9 +7,11 @@ import compiler_lab as lab
 from tests.programs import cases, faults
 
 ONLY_ON_THE_CPU = {
-    "storages_that_overlap",
-    "own_checkpoint_repeats_its_dropout",
-}  # They name NumPy, or the CPU's generator.
+    "storages_that_overlap",  # They are NumPy's.
+    "own_checkpoint_repeats_its_dropout",  # It keeps the CPU's generator.
+    "foreach_with_one_tensor_twice",  # On a GPU eager's two writes race.
+    "running_product_through_underflow",  # On a GPU eager multiplies in another order, and gets NaN.
+}
 
 
 def run_case(case, **options):
