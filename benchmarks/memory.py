@@ -17,7 +17,7 @@ import compiler_lab as lab
 from benchmarks.run import WARM_STEPS, chosen, new_processes
 from benchmarks.workloads import WORKLOADS
 from compiler_lab.api import history_of
-from compiler_lab.runtime import cuda_graphs
+from compiler_lab.runtime.cuda_graphs import choice
 
 
 def peak(name: str, mode: str | None) -> tuple[int, bool]:
@@ -28,7 +28,7 @@ def peak(name: str, mode: str | None) -> tuple[int, bool]:
         workload.step(fast)
     segments = [] if mode else history_of(fast).segments
     decisions = (decision for segment in segments if segment.compiled for decision in segment.compiled.decisions)
-    records = any((x.rule, x.outcome) == (cuda_graphs.RULE, "rewritten") for x in decisions)
+    records = any((x.rule, x.outcome) == (choice.RULE, "rewritten") for x in decisions)
     return torch.cuda.max_memory_reserved(), records
 
 

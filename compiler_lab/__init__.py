@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from compiler_lab.api import GraphBreakError, compile, disable, graph_break, mark_dynamic, reset
-    from compiler_lab.backends import list_backends, register_backend
     from compiler_lab.checking import check
-    from compiler_lab.decompositions import decompose, register_decomposition
-    from compiler_lab.exploring import explain, watch
-    from compiler_lab.patterns import register_pattern
+    from compiler_lab.explaining.entry import explain, watch
+    from compiler_lab.extending import decompose, register_decomposition, register_pattern
+    from compiler_lab.pipeline.backends import list_backends, register_backend
     from compiler_lab.report import Report, diff, load, report_of
 
 __version__ = "0.1.0"
@@ -43,11 +42,10 @@ __all__ = [
 
 _HOMES = {
     "api": ("GraphBreakError", "compile", "disable", "graph_break", "mark_dynamic", "reset"),
-    "backends": ("list_backends", "register_backend"),
+    "pipeline.backends": ("list_backends", "register_backend"),
     "checking": ("check",),
-    "decompositions": ("decompose", "register_decomposition"),
-    "exploring": ("explain", "watch"),
-    "patterns": ("register_pattern",),
+    "extending": ("decompose", "register_decomposition", "register_pattern"),
+    "explaining.entry": ("explain", "watch"),
     "report": ("Report", "diff", "load", "report_of"),
 }
 
@@ -66,9 +64,7 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Called by `%load_ext compiler_lab`."""
-    from compiler_lab.notebook import register
-
-    register(shell)
+    import_module(f"{__name__}.notebook").register(shell)
 
 
 def _jupyter_labextension_paths() -> list[dict[str, str]]:

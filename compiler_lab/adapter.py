@@ -10,12 +10,12 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from compiler_lab import api
-from compiler_lab.options import Options
+from compiler_lab.pipeline.backends import parse_options
 
 
 def dynamo_backend(graph: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
     """A graph module is Python too, so our capture reads it, and finds its own sizes and origins."""
-    options = Options.parse(settings.get("mode"), options=settings.get("options"))
+    options = parse_options(settings.get("mode"), options=settings.get("options"))
     code = copy.deepcopy(graph.graph)
     numbers = _unwrap_numbers(code, example_inputs)
     # Dynamo's own module writes its `forward` on first use, which would be in the middle of our capture.

@@ -10,9 +10,10 @@ import torch
 from compiler_lab.capture import callables, program
 from compiler_lab.capture.breaks import GraphBreakError
 from compiler_lab.capture.history import History
-from compiler_lab.capture.inputs import MARKED_DIMS
+from compiler_lab.capture.recording.inputs import MARKED_DIMS
 from compiler_lab.capture.semantics.wrappers import unwrap_torch_compile
 from compiler_lab.options import Options
+from compiler_lab.pipeline.backends import parse_options
 
 __all__ = [
     "GraphBreakError",
@@ -41,7 +42,7 @@ def compile(
     `dynamic=None` makes a size symbolic once it is seen to change, `True` from the start, and `False` never.
     `fullgraph=True` raises `GraphBreakError` at the first graph break. `disable=True` returns `model` as it is.
     """
-    parsed = Options.parse(mode, dynamic, fullgraph, backend, options)
+    parsed = parse_options(mode, dynamic, fullgraph, backend, options)
 
     def decorate(target: Any) -> Any:
         return target if disable else compile_with(target, parsed)

@@ -1,1 +1,1 @@
-"""From a captured FX graph to functional ATen."""
+"""From a forward to a joint graph, and from that to a forward and a backward."""

@@ -18,14 +18,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, fx
 
+from compiler_lab.aten.tracer import Tracer, place_of, type_of
+from compiler_lab.aten.views import Memory
 from compiler_lab.autograd.regions import Crossing, Edge, Region, Survey
-from compiler_lab.autograd.tracer import Tracer, place_of, type_of
-from compiler_lab.autograd.views import Memory
 from compiler_lab.ir.boundary import CROSSING
 from compiler_lab.ir.graph import Graph, TensorType, Unsupported
-from compiler_lab.ir.loops import row_major
 from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.sizes import hint
+from compiler_lab.ir.strides import row_major
 from compiler_lab.proxy import DataDependent, NoMetadata, Proxy
 from compiler_lab.proxy.tensor import Meta
 

@@ -15,17 +15,17 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
+from compiler_lab.aten.tracer import is_surely_pure
 from compiler_lab.autograd.joint import Joint
 from compiler_lab.autograd.regions import members
 from compiler_lab.autograd.saving import choose_saved, is_view
-from compiler_lab.autograd.tracer import is_surely_pure
-from compiler_lab.fuse.decisions import Decision
 from compiler_lab.ir import boundary
+from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.evaluate import symbol_sources
 from compiler_lab.ir.graph import Graph, Node, TensorType, ancestry, map_arguments, nodes_in
 from compiler_lab.ir.listing import Line, Listing
-from compiler_lab.ir.loops import row_major
 from compiler_lab.ir.printer import bytes_text, type_text
+from compiler_lab.ir.strides import row_major
 from compiler_lab.ir.target import Target
 from compiler_lab.prims.builder import Prim
 

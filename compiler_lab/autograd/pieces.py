@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import torch
 
+from compiler_lab.aten.tracer import is_surely_pure
 from compiler_lab.autograd.joint import Joint
 from compiler_lab.autograd.partition import Partition, copied
-from compiler_lab.autograd.tracer import is_surely_pure
 from compiler_lab.ir.boundary import CROSSING, INPUT, RESULT
 from compiler_lab.ir.graph import Graph, Node, TensorType, ancestry
 from compiler_lab.prims import structure as s

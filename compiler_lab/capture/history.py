@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import TYPE_CHECKING, Any, Literal
 
-from compiler_lab.compiled import CompiledGraph
 from compiler_lab.ir.origin import Span
+from compiler_lab.pipeline.compiled import CompiledGraph
 
 if TYPE_CHECKING:
     from torch.fx import GraphModule

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 
 from compiler_lab import progress
-from compiler_lab.capture import decode
 from compiler_lab.capture.breaks import is_plumbing
-from compiler_lab.capture.frames import is_stand_in
+from compiler_lab.capture.bytecode import decode
+from compiler_lab.capture.interpreting.frames import is_stand_in
 from compiler_lab.capture.semantics.wrappers import disabled_alone, stops_the_hook
 from compiler_lab.runtime import extensions
 

@@ -10,18 +10,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from compiler_lab.capture.calls import cell_source
-from compiler_lab.capture.decode import Decoded
-from compiler_lab.capture.frames import Frame, parameter_count
-from compiler_lab.capture.guards import Guards
+from compiler_lab.capture.bytecode.decode import Decoded
+from compiler_lab.capture.guarding.guards import Guards
+from compiler_lab.capture.guarding.sources import Source
 from compiler_lab.capture.history import Break, Recompile, Segment
-from compiler_lab.capture.outside import VARIES
-from compiler_lab.capture.sources import Source
-from compiler_lab.capture.values import NULL, Unread
+from compiler_lab.capture.interpreting.calls import cell_source
+from compiler_lab.capture.interpreting.frames import Frame, parameter_count
+from compiler_lab.capture.interpreting.outside import VARIES
+from compiler_lab.capture.interpreting.values import NULL, Unread
 from compiler_lab.ir.origin import Span
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 
 class Place(NamedTuple):

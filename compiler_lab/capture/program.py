@@ -16,20 +16,23 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as modules
 
-from compiler_lab.capture import ambient, breaks, decode, eager, hook, polyfills
+from compiler_lab.capture import breaks, hook
 from compiler_lab.capture.breaks import GraphBreakError, Unsupported
-from compiler_lab.capture.frames import Site, binder, parameter_count
-from compiler_lab.capture.guards import IS, Failure
+from compiler_lab.capture.bytecode import decode, eager
+from compiler_lab.capture.guarding.guards import IS, Failure
+from compiler_lab.capture.guarding.recompiles import Misfit
 from compiler_lab.capture.history import Break, History
 from compiler_lab.capture.hook import AS_IS, AS_IS_UNHOOKED
-from compiler_lab.capture.interpreter import Fault
+from compiler_lab.capture.interpreting import polyfills
+from compiler_lab.capture.interpreting.frames import Site, binder, parameter_count
+from compiler_lab.capture.interpreting.interpreter import Fault
+from compiler_lab.capture.interpreting.outside import VARIES
 from compiler_lab.capture.limits import RECOMPILE_LIMIT, RESUME_LIMIT
-from compiler_lab.capture.outside import VARIES
 from compiler_lab.capture.points import Entry, Place, Point
-from compiler_lab.capture.recompiles import Misfit
+from compiler_lab.capture.recording import ambient
+from compiler_lab.capture.recording.transaction import RolledBack
 from compiler_lab.capture.segment import Passed, compile_segment
 from compiler_lab.capture.semantics import pytorch, registry, tensors, training, wrappers
-from compiler_lab.capture.transaction import RolledBack
 from compiler_lab.options import Options
 
 _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR

@@ -11,23 +11,24 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler_lab import progress
-from compiler_lab.autograd.modes import without_saved_tensor_hooks
-from compiler_lab.backends import compile_graph
-from compiler_lab.capture import breaks, guard_machine
+from compiler_lab.aten.modes import without_saved_tensor_hooks
+from compiler_lab.capture import breaks
 from compiler_lab.capture.breaks import GraphBreakError, Unsupported
-from compiler_lab.capture.guards import Guards
+from compiler_lab.capture.bytecode.liveness import is_live
+from compiler_lab.capture.bytecode.rewrite import Rewriter
+from compiler_lab.capture.guarding import guard_machine
+from compiler_lab.capture.guarding.guards import Guards
+from compiler_lab.capture.guarding.sources import Source, spell
 from compiler_lab.capture.history import Segment
-from compiler_lab.capture.interpreter import Interpreter
-from compiler_lab.capture.liveness import is_live
+from compiler_lab.capture.interpreting.interpreter import Interpreter
+from compiler_lab.capture.interpreting.values import NULL, Later, Unread, Varying
 from compiler_lab.capture.points import Entry, Point
-from compiler_lab.capture.rewrite import Rewriter
-from compiler_lab.capture.sources import Source, spell
-from compiler_lab.capture.transaction import Transaction
-from compiler_lab.capture.values import NULL, Later, Unread, Varying
-from compiler_lab.garbage import without_collections
+from compiler_lab.capture.recording.transaction import Transaction
 from compiler_lab.ir.printer import dtype_text
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.symbolic import sizes_of
+from compiler_lab.pipeline.backends import compile_graph
+from compiler_lab.runtime.garbage import without_collections
 
 if TYPE_CHECKING:
     from compiler_lab.capture.program import Program

@@ -12,13 +12,13 @@ from typing import Any
 from torch import fx
 
 from compiler_lab.api import compile_with
-from compiler_lab.backends import compile_graph
 from compiler_lab.capture.history import History
 from compiler_lab.checking.search import Finding, search
 from compiler_lab.checking.shrink import with_script
 from compiler_lab.checking.stages import Call, unchanged
-from compiler_lab.compiled import CompiledGraph
 from compiler_lab.options import Options, require_known
+from compiler_lab.pipeline.backends import compile_graph, parse_options
+from compiler_lab.pipeline.compiled import CompiledGraph
 
 
 class Check:
@@ -66,7 +66,7 @@ def check(model: Callable[..., Any], **compile_options: Any) -> Callable[..., Ch
         raise TypeError(f"check takes a function or a module, not {type(model).__name__}. Use check(model)(x).")
     for name in compile_options:
         require_known("argument", name, ("mode", "dynamic", "fullgraph", "backend", "options"))
-    options = Options.parse(**compile_options)
+    options = parse_options(**compile_options)
     return lambda *args, **kwargs: Check(*_watch(model, options, args, kwargs, shrinks=True))
 
 
@@ -94,7 +94,7 @@ def check_graph(
 
 
 def _examine(function: Any, settings: dict[str, Any], inputs: list[Any]) -> Finding | None:
-    return _watch(function, Options.parse(**settings), inputs, {}, shrinks=False)[0]
+    return _watch(function, parse_options(**settings), inputs, {}, shrinks=False)[0]
 
 
 def _watch(

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from compiler_lab.checking.rounding import Noise
 from compiler_lab.checking.stages import snapshot
-from compiler_lab.compiled import CompiledGraph
 from compiler_lab.ir import sizes
 from compiler_lab.ir.boundary import INPUT, memory_of
+from compiler_lab.ir.data_dependent import FINDS, measure
 from compiler_lab.ir.evaluate import symbol_sources
-from compiler_lab.ir.found import FINDS, measure
 from compiler_lab.ir.graph import Node, map_arguments
 from compiler_lab.ir.loops import Buffer
+from compiler_lab.pipeline.compiled import CompiledGraph
+from compiler_lab.plan.instructions import Allocate, Launch, Release
 from compiler_lab.runtime.executor import Executable
-from compiler_lab.runtime.plan import Allocate, Launch, Release
 
 Wrong = tuple[Launch, Node, str]  # A launch, the value that it gets wrong, and how.
 

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from compiler_lab.autograd.modes import Modes
+from compiler_lab.aten.modes import Modes
 from compiler_lab.ir.boundary import memory_of
 from compiler_lab.ir.names import Names
 from compiler_lab.options import Options

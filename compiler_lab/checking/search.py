@@ -20,7 +20,7 @@ from compiler_lab.checking import kernels, rounding
 from compiler_lab.checking.rounding import Distance, Noise
 from compiler_lab.checking.stages import GRADIENT, Call, Outcome, Stage, snapshot, unchanged
 from compiler_lab.ir.boundary import INPUT, RESULT
-from compiler_lab.ir.found import Mispredicted
+from compiler_lab.ir.data_dependent import Mispredicted
 from compiler_lab.ir.graph import Graph, Node, Op, ancestry
 from compiler_lab.ir.printer import op_name
 

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from compiler_lab.autograd.modes import Modes, without_saved_tensor_hooks
+from compiler_lab.aten.modes import Modes, without_saved_tensor_hooks
 from compiler_lab.autograd.partition import Partition
 from compiler_lab.autograd.pieces import Piece, specialise
-from compiler_lab.compiled import CompiledGraph
 from compiler_lab.ir.boundary import ALIAS, INPUT, WRITE_BACK, copy_with_strides, memory_of, view_of
 from compiler_lab.ir.evaluate import evaluate
 from compiler_lab.ir.graph import Graph, Node
+from compiler_lab.pipeline.compiled import CompiledGraph
 
 Outcome = dict[str, Any]
 Visit = Callable[[Node, Any], Any]  # Is shown a node's value, and returns the one to go on with.

@@ -13,8 +13,9 @@ from pathlib import Path
 import torch
 
 import compiler_lab
-from compiler_lab.capture import decode, hook
-from compiler_lab.exploring import explain
+from compiler_lab.capture import hook
+from compiler_lab.capture.bytecode import decode
+from compiler_lab.explaining.entry import explain
 from compiler_lab.report import Report, pages
 from compiler_lab.runtime import cpp_build
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from compiler_lab.cli import UsageError
-from compiler_lab.exploring import watching
+from compiler_lab.explaining.entry import watching
 from compiler_lab.notebook.cell import CellRun, Memory
 from compiler_lab.notebook.flags import Settings, settings_from
 from compiler_lab.notebook.tracebacks import without_our_frames

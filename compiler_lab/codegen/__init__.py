@@ -1,1 +1,1 @@
-"""From fusion groups to Triton and C++, through one loop IR."""
+"""From tiles to text: a Triton printer and a C++ printer, which decide nothing."""

@@ -13,27 +13,17 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from compiler_lab.codegen.cpp_helpers import HELPERS
-from compiler_lab.codegen.loops import reduces_columns, transposed_axis
-from compiler_lab.codegen.phases import Phase, Phases, used_by, varying_along
 from compiler_lab.codegen.writer import ATOM, LOOSE, SUM, Text, Writer, spelled
-from compiler_lab.fuse.inline import COMBINE, identity
 from compiler_lab.ir.graph import Node
 from compiler_lab.ir.listing import Line
-from compiler_lab.ir.loops import (
-    COLUMNS,
-    Buffer,
-    Loop,
-    Scalar,
-    Store,
-    dot,
-    extent,
-    row_major,
-    stride_along,
-    volume,
-)
+from compiler_lab.ir.loops import COLUMNS, Buffer, Loop, Scalar, Store, dot, extent, stride_along, volume
 from compiler_lab.ir.sizes import Atom, Size, hint, split, surely_nonnegative, surely_within
+from compiler_lab.ir.strides import row_major
 from compiler_lab.prims.elementwise import HEAVY, ceil, floor, round_
+from compiler_lab.prims.reductions import COMBINE, identity
 from compiler_lab.prims.spelling import choose
+from compiler_lab.tile.access import reduces_columns, transposed_axis
+from compiler_lab.tile.phases import Phase, Phases, used_by, varying_along
 
 TYPES = {
     torch.bool: "bool",

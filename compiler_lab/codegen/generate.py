@@ -7,11 +7,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from compiler_lab.codegen import odd_rows
 from compiler_lab.codegen.cpp import print_cpp
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.codegen.naming import kernel_name
-from compiler_lab.codegen.tiling import Tiling, choose_tiling
 from compiler_lab.codegen.triton import print_triton
 from compiler_lab.codegen.writer import size_parameters
 from compiler_lab.fuse.steps import Group
@@ -22,6 +20,8 @@ from compiler_lab.ir.names import Names
 from compiler_lab.ir.sizes import atoms_in, symbols_of, upper_bound
 from compiler_lab.ir.symbolic import Condition
 from compiler_lab.ir.target import Target
+from compiler_lab.tile import odd_rows
+from compiler_lab.tile.tiling import Tiling, choose_tiling
 
 _MOST_NARROW = (1 << 31) - (1 << 16)  # Leaves room for the tail of the last tile.
 

@@ -7,10 +7,10 @@ from typing import Literal
 
 import torch
 
-from compiler_lab.codegen.tiling import Tiling
 from compiler_lab.ir.listing import Line, Listing
 from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.sizes import Size
+from compiler_lab.tile.tiling import Tiling
 
 
 @dataclass(eq=False)

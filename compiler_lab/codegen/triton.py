@@ -11,11 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from compiler_lab.codegen.odd_rows import GROUP, is_a_stream
-from compiler_lab.codegen.phases import Phase, Phases
-from compiler_lab.codegen.tiling import Side, Tiling
 from compiler_lab.codegen.writer import ATOM, LOOSE, SUM, Text, Writer, spelled
-from compiler_lab.fuse.inline import COMBINE, identity
 from compiler_lab.ir import sizes
 from compiler_lab.ir.graph import Node
 from compiler_lab.ir.listing import Line
@@ -24,7 +20,11 @@ from compiler_lab.ir.sizes import Atom, Expr, Size
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import quick
+from compiler_lab.prims.reductions import COMBINE, identity
 from compiler_lab.prims.spelling import Infix, choose
+from compiler_lab.tile.odd_rows import GROUP, is_a_stream
+from compiler_lab.tile.phases import Phase, Phases
+from compiler_lab.tile.tiling import Side, Tiling
 
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
 HELPERS = {

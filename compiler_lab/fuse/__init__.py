@@ -1,1 +1,1 @@
-"""From prims to a schedule: which values are stored, in what layout, and which share a kernel."""
+"""From prims to groups of loops: which values are stored, in what layout, and which share a kernel."""

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 
 from compiler_lab.fuse.steps import Group
 from compiler_lab.ir import sizes
-from compiler_lab.ir.loops import average_step, axis, dot, extent, row_major
+from compiler_lab.ir.loops import average_step, axis, dot, extent
 from compiler_lab.ir.sizes import Atom, Size, hint
+from compiler_lab.ir.strides import row_major
 from compiler_lab.prims.structure import scan
 
 

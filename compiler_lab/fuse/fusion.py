@@ -12,15 +12,17 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from compiler_lab.fuse import axes, crosswise
-from compiler_lab.fuse.decisions import Decision
+from compiler_lab.fuse import axes, column_sums
 from compiler_lab.fuse.order import Dependences
 from compiler_lab.fuse.steps import Group, Step
-from compiler_lab.ir.loops import Buffer, dot, row_major, volume
+from compiler_lab.ir.decisions import Decision
+from compiler_lab.ir.loops import Buffer, dot, volume
 from compiler_lab.ir.printer import bytes_text
 from compiler_lab.ir.sizes import Size, hint, symbols_of
+from compiler_lab.ir.strides import row_major
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
+from compiler_lab.simplify.column_sums import RULE as ROWS_AND_COLUMNS
 
 _MOST_MEMBERS = 48
 _MOST_BUFFERS = 64
@@ -49,7 +51,7 @@ class Fuser:
             return f"{name_of(between)} has to run between them"
         outcome = _too_heavy(a, b, self.target_of) or merge(a, b)
         if isinstance(outcome, str) and self.turns and (turned := _crosswise(a, b, self.target_of(a.device))):
-            return Joined(*turned, crosswise.RULE)
+            return Joined(*turned, ROWS_AND_COLUMNS)
         return outcome if isinstance(outcome, str) else Joined(*outcome)
 
 
@@ -120,7 +122,9 @@ def _try(order: Dependences, first: int, second: int, fuser: Fuser) -> tuple[Gro
 
 def _crosswise(a: Group, b: Group, target: Target) -> tuple[Group, str, int] | None:
     for rows, columns in ((a, b), (b, a)):
-        if (turned := crosswise.turned(columns, rows, target)) and not isinstance(outcome := merge(rows, turned), str):
+        if (turned := column_sums.turned(columns, rows, target)) and not isinstance(
+            outcome := merge(rows, turned), str
+        ):
             return outcome
     return None
 
@@ -128,7 +132,7 @@ def _crosswise(a: Group, b: Group, target: Target) -> tuple[Group, str, int] | N
 def _too_heavy(a: Group, b: Group, target_of: Callable[[Any], Target]) -> str | None:
     for other, columns in ((a, b), (b, a)) if target_of(a.device).language == "triton" else ():
         loads = sum(map(len, other.elements.values()))
-        if not other.reduced and loads > _MOST_LOADS_INTO_COLUMNS and crosswise.is_column_sum(columns):
+        if not other.reduced and loads > _MOST_LOADS_INTO_COLUMNS and column_sums.is_column_sum(columns):
             return f"a sum down columns runs too few threads to hide {loads} loads for each element"
     return None
 
@@ -168,7 +172,7 @@ def merge(a: Group, b: Group) -> tuple[Group, str, int] | str:
         buffer: a.elements.get(buffer, set()) | b.elements.get(buffer, set()) for buffer in a.elements | b.elements
     }
     merged = replace(a, members=a.members + b.members, elements=elements, nodes=a.nodes | b.nodes)
-    if len(crosswise.chunk_axes(merged)) > 1:
+    if len(column_sums.chunk_axes(merged)) > 1:
         return "they sum their columns over different chunks of rows"
     saved = sum(buffer.type.bytes for buffer in passed + shared)
     if passed:

@@ -8,7 +8,6 @@ Whatever has no buffer of its own is computed on the spot, so inlining is the fi
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -17,15 +16,16 @@ import torch
 
 from compiler_lab.ir import sizes
 from compiler_lab.ir.graph import Node, Unsupported
-from compiler_lab.ir.loops import COLUMNS, Buffer, Kind, Scalar, Store, axis, dot, row_major, unflatten
+from compiler_lab.ir.loops import COLUMNS, Buffer, Kind, Scalar, Store, axis, dot, unflatten
 from compiler_lab.ir.sizes import Atom, Expr, Size, surely_nonnegative
+from compiler_lab.ir.strides import row_major
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
+from compiler_lab.prims.reductions import COMBINE, is_unrolled
 from compiler_lab.prims.spelling import DTYPES
 
 Index: TypeAlias = tuple[Size, ...]
 
-MOST_UNROLLED = 9  # A reduction of no more elements, such as a 3 x 3 pool, is written out and needs no loop.
 # Of axes, in one coordinate. A reshape of a transpose names each coordinate several times, so a chain of them would
 # double the text at each link. A longer coordinate gets a variable, and the rest of the chain names that.
 MOST_MENTIONS = 32
@@ -52,11 +52,6 @@ class Read:
     buffer: Buffer
     element: Size  # Counted in row-major order, so that it does not depend on the layout.
     address: Size
-
-
-def is_unrolled(node: Node) -> bool:
-    count = sizes.product(node.args[0].shape[dim] for dim in node.args[2])
-    return isinstance(count, int) and count <= MOST_UNROLLED
 
 
 def viewed_index(node: Any, at: Index) -> Index:
@@ -351,16 +346,6 @@ _ON_INDICES: dict[e.Elementwise, Callable[[Size, Size], Size]] = {
     e.minimum: sizes.minimum,
     e.maximum: sizes.maximum,
 }
-COMBINE = {"sum": e.add, "prod": e.mul, "max": e.maximum, "min": e.minimum}
-
-
-def identity(kind: str, dtype: torch.dtype) -> int | float:
-    """What a reduction of this kind starts from."""
-    if kind in ("sum", "prod"):
-        return e.as_dtype(kind == "prod", dtype)  # type: ignore[no-any-return]
-    if dtype.is_floating_point:
-        return -math.inf if kind == "max" else math.inf
-    return torch.iinfo(dtype).min if kind == "max" else torch.iinfo(dtype).max
 
 
 def _is(x: Scalar | None, truth: bool) -> bool:

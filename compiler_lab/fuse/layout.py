@@ -10,14 +10,12 @@ import torch
 
 from compiler_lab.fuse.inline import Read
 from compiler_lab.fuse.steps import View
-from compiler_lab.ir.graph import Graph, Node, TensorType
-from compiler_lab.ir.loops import average_step, row_major
+from compiler_lab.ir.graph import TensorType
+from compiler_lab.ir.loops import average_step
 from compiler_lab.ir.sizes import Expr, Size, hint
-from compiler_lab.prims.calls import Extern
+from compiler_lab.ir.strides import Strides, channels_last, row_major, same_layout
 
 aten = torch.ops.aten
-
-Strides = tuple[Size, ...]
 
 
 @dataclass(frozen=True)
@@ -37,18 +35,10 @@ class Want:
         return True
 
 
-def same_layout(shape: Sequence[Size], a: Strides, b: Strides) -> bool:
-    return all(size == 1 or p == q for size, p, q in zip(shape, a, b, strict=True))
-
-
 def is_dense(type_: TensorType) -> bool:
     assert type_.strides is not None
     order = sorted(range(len(type_.shape)), key=lambda dim: -hint(type_.strides[dim]))  # type: ignore[index]
     return same_layout(type_.shape, type_.strides, row_major(type_.shape, order))
-
-
-def channels_last(shape: Sequence[Size]) -> Strides:
-    return row_major(shape, (0, *range(2, len(shape)), 1))
 
 
 def following_reads(shape: Sequence[Size], at: Sequence[Size], reads: Sequence[Read], want: Want) -> Strides:
@@ -63,19 +53,6 @@ def following_reads(shape: Sequence[Size], at: Sequence[Size], reads: Sequence[R
             ranked = iter(sorted(movable, key=lambda dim: -steps[dim]))
             return row_major(shape, [next(ranked) if dim in movable else dim for dim in range(len(shape))])
     return row_major(shape)
-
-
-def convolutions_to_turn(graph: Graph) -> set[Node]:
-    """Those to run channels-last, as the libraries' fast kernels want. One alone does not repay the copies."""
-    found = {
-        node
-        for node in graph.nodes
-        if isinstance(node.op, Extern)
-        and node.op.target in (aten.convolution.default, aten.convolution_backward.default)
-        and node.args[0].ndim == 4
-        and node.args[0].dtype in (torch.float32, torch.float16, torch.bfloat16)
-    }
-    return found if len(found) > 1 else set()
 
 
 def wants_of(call: Any, turned: bool) -> list[Want]:

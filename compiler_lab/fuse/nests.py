@@ -9,21 +9,23 @@ from typing import Any
 from torch._ops import OpOverload
 
 from compiler_lab.fuse import axes, layout
-from compiler_lab.fuse.inline import MOST_MENTIONS, Index, Inliner, Member, is_unrolled, viewed_index
+from compiler_lab.fuse.inline import MOST_MENTIONS, Index, Inliner, Member, viewed_index
 from compiler_lab.fuse.layout import Want
-from compiler_lab.fuse.steps import Call, Group, Schedule, View
+from compiler_lab.fuse.steps import Call, FusedGraph, Group, View
 from compiler_lab.fuse.storage import MOST_INLINED_PARTS
 from compiler_lab.ir import boundary, sizes
 from compiler_lab.ir.graph import Graph, Node, TensorType, map_arguments
-from compiler_lab.ir.loops import Buffer, axis, row_major, stride_along, volume
+from compiler_lab.ir.loops import Buffer, axis, stride_along, volume
 from compiler_lab.ir.sizes import Atom, Size
+from compiler_lab.ir.strides import channels_last, row_major
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.elementwise import Elementwise
+from compiler_lab.prims.reductions import is_unrolled
 from compiler_lab.proxy.mode import is_view
 
 
-def make_nests(graph: Graph, stored: set[Node], turned: set[Node]) -> Schedule:
+def make_nests(graph: Graph, stored: set[Node], turned: set[Node]) -> FusedGraph:
     return _Nests(graph, stored, turned).schedule
 
 
@@ -45,7 +47,7 @@ def _is_pointwise(node: Node) -> bool:
 
 class _Nests:
     def __init__(self, graph: Graph, stored: set[Node], turned: set[Node]) -> None:
-        self.schedule = Schedule(graph, {}, [], [], [])
+        self.schedule = FusedGraph(graph, {}, [], [], [])
         self.homes, self.steps, self.turned = self.schedule.homes, self.schedule.steps, turned
         self.wishes = self._wishes(graph)
         self.copies: dict[tuple[Node, Want], View] = {}
@@ -222,7 +224,7 @@ class _Nests:
         if isinstance(node.type, TensorType):
             type_ = node.type
             if call.node in self.turned and len(type_.shape) == 4:
-                type_ = replace(type_, strides=layout.channels_last(type_.shape))
+                type_ = replace(type_, strides=channels_last(type_.shape))
             self.homes[node] = call.results[path] = Buffer(node, type_, "library")
             if isinstance(target := call.node.op.target, OpOverload) and is_view(target):
                 self.borrowed.add(call.results[path])

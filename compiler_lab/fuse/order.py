@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from compiler_lab.fuse.steps import Call, Group, Step
-from compiler_lab.ir.found import FINDS
+from compiler_lab.ir.data_dependent import FINDS
 from compiler_lab.ir.loops import Buffer
 
 

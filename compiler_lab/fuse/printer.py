@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from compiler_lab.fuse.axes import describe
-from compiler_lab.fuse.steps import Call, Group, Schedule
+from compiler_lab.fuse.steps import Call, FusedGraph, Group
 from compiler_lab.fuse.work import traffic
 from compiler_lab.ir.listing import Line, Listing
 from compiler_lab.ir.loops import Buffer
 from compiler_lab.ir.printer import bytes_text, node_text
 
 
-def print_schedule(schedule: Schedule) -> Listing:
+def print_schedule(schedule: FusedGraph) -> Listing:
     writers: dict[Buffer, list[str]] = {}
     lines = []
     for step in schedule.steps:

@@ -10,7 +10,7 @@ import torch
 
 from compiler_lab.fuse.inline import Member
 from compiler_lab.ir import sizes
-from compiler_lab.ir.found import FINDS
+from compiler_lab.ir.data_dependent import FINDS
 from compiler_lab.ir.graph import Graph, Node, map_arguments
 from compiler_lab.ir.listing import Listing
 from compiler_lab.ir.loops import Buffer
@@ -96,7 +96,7 @@ Step: TypeAlias = Group | Call
 
 
 @dataclass
-class Schedule:
+class FusedGraph:
     graph: Graph
     homes: dict[Node, Buffer]
     steps: list[Step]
@@ -104,7 +104,7 @@ class Schedule:
     outputs: list[Any]  # Views, whole buffers, sizes and constants.
     deferred: int = 0  # This many steps at the end are left out of a CUDA graph.
     fuser: Fuser | None = None  # What merged its groups, unless fusion is off.
-    unfused: Callable[[], Schedule] | None = None  # Makes the schedule that there would be with fusion off.
+    unfused: Callable[[], FusedGraph] | None = None  # Makes the schedule that there would be with fusion off.
 
     def kept_to_the_end(self) -> set[Buffer]:
         returned = {output for output in self.outputs if isinstance(output, Buffer)}

@@ -11,9 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from compiler_lab.fuse.decisions import Decision
-from compiler_lab.fuse.inline import is_unrolled
 from compiler_lab.ir import boundary
+from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.ir.printer import bytes_text
 from compiler_lab.ir.sizes import hint
@@ -21,6 +20,7 @@ from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim
 from compiler_lab.prims.elementwise import Elementwise
+from compiler_lab.prims.reductions import is_unrolled
 
 _MOST_INLINED = 100  # Prims in one expression. This also bounds the inliner's recursion.
 _MOST_SOURCES = 12  # Buffers that one expression reads.

@@ -9,7 +9,7 @@ import torch
 
 from compiler_lab.ir import sizes
 from compiler_lab.ir.boundary import INPUT, with_strides
-from compiler_lab.ir.found import FINDS, assumptions, expect, measure
+from compiler_lab.ir.data_dependent import FINDS, assumptions, expect, measure
 from compiler_lab.ir.graph import Graph, Node, Op, TensorType, map_arguments, nodes_in
 from compiler_lab.ir.sizes import Atom, Expr, Size
 from compiler_lab.ir.symbolic import Condition

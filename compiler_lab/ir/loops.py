@@ -28,6 +28,7 @@ import torch
 from compiler_lab.ir import sizes
 from compiler_lab.ir.graph import Node, TensorType
 from compiler_lab.ir.sizes import Atom, Size, hint
+from compiler_lab.ir.strides import row_major
 
 Role = Literal["input", "constant", "scratch", "escaping", "saved", "library"]
 Kind = Literal["constant", "index", "test", "position", "load", "apply", "cast", "round", "reduce", "scan"]
@@ -132,15 +133,6 @@ def volume(axes: Iterable[Atom]) -> Size:
 
 def dot(coordinates: Sequence[Size], strides: Sequence[Size]) -> Size:
     return sizes.recombine(sum(at * stride for at, stride in zip(coordinates, strides, strict=True)))
-
-
-def row_major(shape: Sequence[Size], order: Sequence[int] | None = None) -> tuple[Size, ...]:
-    """Strides with no gaps. `order` lists the dimensions outermost first."""
-    strides: list[Size] = [1] * len(shape)
-    step: Size = 1
-    for dim in reversed(range(len(shape)) if order is None else order):
-        strides[dim], step = step, step * (shape[dim] or 1)
-    return tuple(strides)
 
 
 def unflatten(flat: Size, shape: Sequence[Size]) -> tuple[Size, ...]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from compiler_lab.capture.breaks import is_library
-from compiler_lab.capture.values import words
+from compiler_lab.capture.interpreting.values import words
 from compiler_lab.notebook.guesses import Guess, Kind, attribute, known
 
 

@@ -15,9 +15,10 @@ from dataclasses import dataclass, field, replace
 from types import CodeType, FrameType
 from typing import Any
 
-from compiler_lab import progress, second_run
+from compiler_lab import progress
 from compiler_lab.capture.history import History
-from compiler_lab.engines import keep_with, options_of
+from compiler_lab.explaining import second_run
+from compiler_lab.explaining.engines import keep_with, options_of
 from compiler_lab.notebook import roles
 from compiler_lab.notebook.absence import why_nothing_compiled
 from compiler_lab.notebook.drivers import Drivers, judged

@@ -23,7 +23,7 @@ from typing import Any
 import torch
 
 from compiler_lab.capture.breaks import is_library
-from compiler_lab.engines import Engine
+from compiler_lab.explaining.engines import Engine
 from compiler_lab.notebook.calls import Purpose, model_behind, unwrapped
 from compiler_lab.notebook.patching import recompiled, running_as
 from compiler_lab.notebook.reading import purpose_of_call

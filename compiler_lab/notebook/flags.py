@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from compiler_lab.options import MODES, require_known
 
 if TYPE_CHECKING:
-    from compiler_lab.engines import Engine
+    from compiler_lab.explaining.engines import Engine
     from compiler_lab.stock.engine import TorchEngine
 
 DEFAULT_TARGET = "sm_90"
@@ -44,7 +44,7 @@ def settings_from(flags: argparse.Namespace) -> Settings:
     """An unknown name raises a `ValueError` that lists the valid ones."""
     import torch
 
-    from compiler_lab.engines import choose
+    from compiler_lab.explaining.engines import choose
 
     # Compiling Triton for an absent GPU would count against us in a comparison of compile times.
     shows_triton = flags.engine == "lab" and not torch.cuda.is_available()
@@ -63,7 +63,7 @@ def _split(values: list[str]) -> tuple[str, ...]:
 
 
 def _pane_names() -> list[str]:
-    from compiler_lab.pipeline import PASSES
+    from compiler_lab.pipeline.passes import PASSES
 
     backward = ("backward_prims", "backward_fuse", "backward_plan")
     tools = ("breaks", "recompiles", "timing", "why", "passes", "details", "compare")

@@ -20,7 +20,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from compiler_lab.capture.callables import program_of
-from compiler_lab.engines import Engine
+from compiler_lab.explaining.engines import Engine
 from compiler_lab.notebook.roles import Stretch
 
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from compiler_lab.checking import Check, check_graph
 from compiler_lab.codegen.kernel import Kernel
-from compiler_lab.compiled import CompiledGraph
 from compiler_lab.notebook.verify import verify
 from compiler_lab.notebook.workbench import editing, scripts
 from compiler_lab.notebook.workbench.sass import sass
 from compiler_lab.notebook.workbench.trial import Edit
+from compiler_lab.pipeline.compiled import CompiledGraph
 from compiler_lab.report import Report, pages
 from compiler_lab.report.privacy import censor_for
 from compiler_lab.report.replay import ForeignGraph, disagreement

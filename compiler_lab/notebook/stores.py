@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from compiler_lab.fuse.steps import Group, Schedule
+from compiler_lab.fuse.steps import FusedGraph, Group
 from compiler_lab.ir.printer import bytes_text
 from compiler_lab.notebook.pieces import Piece, stored_names
 
@@ -24,7 +24,7 @@ def notes_on_stores(piece: Piece) -> list[str]:
     ]
 
 
-def _intermediates(schedule: Schedule) -> Iterator[tuple[str, int]]:
+def _intermediates(schedule: FusedGraph) -> Iterator[tuple[str, int]]:
     """The outputs that their own kernel goes on to use, and that no other step reads."""
     read = {buffer for step in schedule.steps for buffer in step.reads}
     for group in (step for step in schedule.steps if isinstance(step, Group)):

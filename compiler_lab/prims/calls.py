@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from compiler_lab.autograd.random import Fill, draws
+from compiler_lab.aten.random import Fill, draws
 from compiler_lab.ir.boundary import SEND, with_strides
 from compiler_lab.ir.graph import Op, map_arguments
 from compiler_lab.ir.printer import op_name
 from compiler_lab.ir.sizes import Size
-from compiler_lab.proxy import finding
+from compiler_lab.proxy import data_dependent
 
 _FAMILIES = {
     "product": "mm bmm addmm baddbmm addbmm mv addmv dot vdot _addmm_activation _int_mm _scaled_mm _grouped_mm "
@@ -43,7 +43,7 @@ LIBRARY["mkldnn::_linear_pointwise"] = "product"
 LIBRARY["compiler_lab::attention"] = LIBRARY["compiler_lab::attention_backward"] = "attention"
 USERS_KERNEL = LIBRARY["compiler_lab::user_kernel"] = "user's kernel"
 # These prepare a kernel's operands. They are neither library calls nor fallbacks.
-_OUR_OWN: dict[Any, str] = {SEND: "send", finding.ITEM: "item"}
+_OUR_OWN: dict[Any, str] = {SEND: "send", data_dependent.ITEM: "item"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,5 +95,5 @@ def extern(op: OpOverload | Op, operand_strides: tuple[tuple[Size, ...], ...]) -
 
     # The others may fail on their data or draw random numbers, so they run even if their result is unused.
     pure = family in ("product", "convolution", "sorting", "fft") or op_name(op).endswith("attention_backward")
-    pure &= op not in finding.RULES  # Its size may be needed even if its values are not.
+    pure &= op not in data_dependent.RULES  # Its size may be needed even if its values are not.
     return Extern(op_name(op), reference, target, family, operand_strides, pure=pure)

@@ -10,7 +10,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
-from compiler_lab.autograd.tracer import Tracer, place_of, type_of
+from compiler_lab.aten.tracer import Tracer, place_of, type_of
 from compiler_lab.ir.graph import Graph, Node, TensorType, Unsupported, map_arguments
 from compiler_lab.ir.printer import op_name, type_text
 from compiler_lab.ir.sizes import Expr, hint

@@ -16,7 +16,7 @@ import torch
 from torch._ops import OpOverload
 
 from compiler_lab.ir import boundary
-from compiler_lab.ir.found import FINDS
+from compiler_lab.ir.data_dependent import FINDS
 from compiler_lab.ir.graph import Graph, Node, TensorType, map_arguments
 from compiler_lab.ir.printer import op_name
 from compiler_lab.ir.sizes import Size, hint

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from compiler_lab.ir.graph import map_arguments
 from compiler_lab.ir.sizes import Atom
 from compiler_lab.ir.symbolic import SizeEnv, size_of, sizes_of
-from compiler_lab.proxy import finding
+from compiler_lab.proxy import data_dependent
 from compiler_lab.proxy.infer import infer
 from compiler_lab.proxy.tensor import DataDependent, Meta, Proxy
 
@@ -70,8 +70,8 @@ class ProxyMode(TorchDispatchMode):
         if is_composite(op):  # Reached in inference mode, which skips the layer that would have expanded it.
             with self:
                 return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        if finding.selects_by_mask(op, args):
-            return finding.select(lambda op, *args: self.dispatch(op, args, {}), *args)
+        if data_dependent.selects_by_mask(op, args):
+            return data_dependent.select(lambda op, *args: self.dispatch(op, args, {}), *args)
         return self.dispatch(op, args, kwargs)
 
     def find(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Atom:
@@ -86,8 +86,8 @@ class ProxyMode(TorchDispatchMode):
         return tuple(self._result(op, r, m, args, kwargs) for r, m in zip(returns, metas or (), strict=True)) or None
 
     def _metas(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if finding.finds_a_size(op, args, kwargs):
-            return finding.RULES[op](self.env.wrap(self.find(op, args, kwargs).expr), *args, **kwargs)
+        if data_dependent.finds_a_size(op, args, kwargs):
+            return data_dependent.RULES[op](self.env.wrap(self.find(op, args, kwargs).expr), *args, **kwargs)
         key = (op, _signature(args), _signature(kwargs), torch.get_default_dtype())
         if key not in self._memo:
             with torch._C._DisableAutocast():

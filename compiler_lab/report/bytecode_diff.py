@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from types import CodeType
 
-from compiler_lab.capture.sources import spell
+from compiler_lab.capture.guarding.sources import spell
 from compiler_lab.ir.origin import Origin, Span
 from compiler_lab.report.colours import colour_instruction
 from compiler_lab.report.document import Line

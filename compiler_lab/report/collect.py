@@ -13,16 +13,15 @@ import torch
 
 from compiler_lab import __version__
 from compiler_lab.capture import history as captured
+from compiler_lab.capture.guarding.sources import QUOTED, identifiers_of, strings_in
 from compiler_lab.capture.semantics.triton_kernels import launched_by
-from compiler_lab.capture.sources import QUOTED, identifiers_of, strings_in
 from compiler_lab.codegen.kernel import Kernel
-from compiler_lab.compiled import CompiledGraph
 from compiler_lab.fuse.steps import Call
 from compiler_lab.fuse.work import AS_COMPILED, Symbols, value_of
-from compiler_lab.garbage import without_collections
 from compiler_lab.ir.listing import Listing
 from compiler_lab.ir.origin import Origin
 from compiler_lab.options import Options
+from compiler_lab.pipeline.compiled import CompiledGraph
 from compiler_lab.prims.calls import USERS_KERNEL
 from compiler_lab.report import bytecode_diff
 from compiler_lab.report import document as doc
@@ -33,6 +32,7 @@ from compiler_lab.report.remedies import in_words
 from compiler_lab.report.replay import ForeignGraph
 from compiler_lab.report.sources import Program, Sources
 from compiler_lab.report.trail import order_of
+from compiler_lab.runtime.garbage import without_collections
 from compiler_lab.timing import symbols_in
 
 _FX_SUMMARY = (

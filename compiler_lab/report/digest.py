@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from compiler_lab.capture.sources import QUOTED
+from compiler_lab.capture.guarding.sources import QUOTED
 from compiler_lab.report.document import Document, Kernel, Line, Segment
 from compiler_lab.report.lineage import FREE, operator_of
 

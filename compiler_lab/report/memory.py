@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from compiler_lab.compiled import CompiledGraph
 from compiler_lab.fuse.steps import Call
 from compiler_lab.fuse.work import Symbols, bytes_of
+from compiler_lab.pipeline.compiled import CompiledGraph
+from compiler_lab.plan.instructions import Allocate, Launch, Release, writes_to_our_memory
 from compiler_lab.report.document import MemoryStep
-from compiler_lab.runtime.plan import Allocate, Launch, Release, writes_to_our_memory
 
 
 def memory_steps(compiled: CompiledGraph, symbols: Symbols, backward: bool) -> list[MemoryStep]:

@@ -9,7 +9,7 @@ from itertools import groupby, product
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from compiler_lab.fuse import why
+from compiler_lab.report import why
 from compiler_lab.report.document import Document, Graph
 from compiler_lab.report.lineage import Lineage, Work, operator_of, real
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from compiler_lab.compiled import CompiledGraph
+from compiler_lab.pipeline.compiled import CompiledGraph
 from compiler_lab.report.agreement import difference
 from compiler_lab.runtime.executor import Executable
 from compiler_lab.timing import Timing

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from compiler_lab import timing
-from compiler_lab.autograd.modes import Modes
+from compiler_lab.aten.modes import Modes
 from compiler_lab.capture.history import Segment
-from compiler_lab.compiled import CompiledGraph
+from compiler_lab.pipeline.compiled import CompiledGraph
 from compiler_lab.report.costs import total_microseconds
 from compiler_lab.report.document import Document, Measurement, Timing
 from compiler_lab.report.replay import ForeignGraph, device_of

@@ -20,7 +20,7 @@ from itertools import takewhile
 
 import torch
 
-from compiler_lab.capture.sources import QUOTED
+from compiler_lab.capture.guarding.sources import QUOTED
 from compiler_lab.report import document as doc
 from compiler_lab.report.colours import colour_instruction
 

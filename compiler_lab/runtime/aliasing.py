@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from compiler_lab.compiled import Run
 from compiler_lab.ir.boundary import reach_of
 from compiler_lab.runtime import addresses
+from compiler_lab.runtime.calling import Run
 
 NOTE = "A call ran eagerly, because the graph writes to an input that shares memory with another input."
 

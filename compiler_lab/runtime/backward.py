@@ -21,10 +21,10 @@ from compiler_lab.autograd.joint import Joint
 from compiler_lab.autograd.pieces import Piece
 from compiler_lab.ir.graph import Graph, Unsupported
 from compiler_lab.runtime import entry
+from compiler_lab.runtime.cuda_graphs.recorder import Lease, Recorder
+from compiler_lab.runtime.cuda_graphs.recording import BackwardRun, Halves
 from compiler_lab.runtime.entry import Layout
 from compiler_lab.runtime.higher_order import Kept, Replay, Replayed
-from compiler_lab.runtime.recorder import Lease, Recorder
-from compiler_lab.runtime.recording import BackwardRun, Halves
 from compiler_lab.runtime.watching import Watch, watched
 
 

@@ -8,22 +8,23 @@ from typing import Any
 
 import torch
 
-from compiler_lab.autograd.modes import Modes
+from compiler_lab.aten.modes import Modes
 from compiler_lab.codegen.kernel import Kernel
-from compiler_lab.compiled import Run
 from compiler_lab.fuse.steps import Call
 from compiler_lab.ir.boundary import copy_with_strides
 from compiler_lab.ir.graph import Unsupported
-from compiler_lab.runtime import cpp_build, cuda, triton_build
-from compiler_lab.runtime.plan import Launch, Plan, WriteBack
-from compiler_lab.runtime.program import Seam, print_plan
-from compiler_lab.runtime.recording import Halves
+from compiler_lab.plan.calling_code import Seam, print_plan
+from compiler_lab.plan.instructions import Launch, Plan, WriteBack
+from compiler_lab.runtime import cpp_build, cuda, entry, memory, triton_build
+from compiler_lab.runtime.calling import Run
+from compiler_lab.runtime.cuda_graphs.recording import Halves
 
 
 class Executable:
     def __init__(self, plan: Plan, eager: Run) -> None:
         self.plan, self.eager, self.program = plan, eager, print_plan(plan)
         launches = [instruction for instruction in plan.instructions if isinstance(instruction, Launch)]
+        self.program.namespace |= {"conform": entry.conform, "empty_large": memory.empty_large}
         self.program.namespace |= _build({launch.kernel: launch.group.device for launch in launches})
         graph = plan.schedule.graph
         self.written = [graph.inputs.index(x.target.node) for x in plan.instructions if isinstance(x, WriteBack)]

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from compiler_lab.autograd.modes import Modes
+from compiler_lab.aten.modes import Modes
+from compiler_lab.aten.random import draws, generator_of
+from compiler_lab.aten.tracer import is_surely_pure
 from compiler_lab.autograd.partition import Partition
-from compiler_lab.autograd.random import draws, generator_of
 from compiler_lab.autograd.regions import members
-from compiler_lab.autograd.tracer import is_surely_pure
 from compiler_lab.ir import boundary, sizes
 from compiler_lab.ir.graph import Node, TensorType, map_arguments
 
@@ -114,10 +114,10 @@ class Replay:
                 generator_of(device).set_state(state)
 
     def _inputs(self) -> list[Any]:
-        replayer, known = self.replayer, {}
+        replayer, known = self.replayer, dict[int, Any]()
         for positions, reference in zip(replayer.needs, self.kept, strict=True):
             known.update(zip(positions, kept.inputs, strict=True) if (kept := reference()) else ())
-        numbers = partial(sizes.substitute, values=dict(zip(replayer.symbols, self.symbols, strict=True)))
+        numbers: Any = partial(sizes.substitute, values=dict(zip(replayer.symbols, self.symbols, strict=True)))
 
         def stand_in(position: int, type_: Any) -> Any:
             if not isinstance(type_, TensorType):

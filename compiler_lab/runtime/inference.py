@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from compiler_lab.compiled import Run
 from compiler_lab.ir.boundary import same_memory
+from compiler_lab.runtime.calling import Run
 
 
 def with_inference_outputs(run: Run, positions: Collection[int]) -> Run:

@@ -12,17 +12,11 @@ from typing import Any
 
 import torch
 
-from compiler_lab.ir.graph import TensorType
-
 _HUGE_PAGE = 2 << 20
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
 if _ADVICE is not None:
     _madvise = ctypes.CDLL(None).madvise
     _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-
-
-def is_large(type_: TensorType) -> bool:
-    return type_.device.type == "cpu" and type_.bytes >= 2 * _HUGE_PAGE
 
 
 def empty_large(shape: Any, strides: Any, **options: Any) -> torch.Tensor:

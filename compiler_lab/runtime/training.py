@@ -18,14 +18,14 @@ from torch import Tensor
 
 from compiler_lab.autograd.partition import Partition
 from compiler_lab.autograd.regions import Region
-from compiler_lab.compiled import Run, mark_as_the_programs
 from compiler_lab.ir.boundary import ALIAS, GETITEM, SAVE
 from compiler_lab.ir.graph import Node, Unsupported
 from compiler_lab.prims.calls import Extern, extern
 from compiler_lab.runtime.backward import Backwards, Call
+from compiler_lab.runtime.calling import Run, mark_as_the_programs
+from compiler_lab.runtime.cuda_graphs.recorder import Lease, Recorder
 from compiler_lab.runtime.entry import Layout
 from compiler_lab.runtime.higher_order import Replayer
-from compiler_lab.runtime.recorder import Lease, Recorder
 from compiler_lab.runtime.watching import Watch
 
 _MOST_STAGES = 8

@@ -14,14 +14,14 @@ import torch
 
 from compiler_lab import progress
 from compiler_lab.codegen.kernel import Kernel
-from compiler_lab.codegen.tiling import Tiling
-from compiler_lab.fuse.decisions import Decision
 from compiler_lab.fuse.work import traffic
+from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.graph import Unsupported
 from compiler_lab.ir.sizes import hint
+from compiler_lab.plan.instructions import Launch, Plan
 from compiler_lab.runtime import cache as disk
 from compiler_lab.runtime import clock, executor, triton_build
-from compiler_lab.runtime.plan import Launch, Plan
+from compiler_lab.tile.tiling import Tiling
 
 RULE = "tune-tiles"
 

@@ -15,11 +15,11 @@ from typing import Any, ClassVar
 
 import torch
 
-from compiler_lab.backends import current_name
 from compiler_lab.capture.callables import original_of
 from compiler_lab.capture.history import History
 from compiler_lab.capture.semantics.wrappers import unwrap_torch_compile
 from compiler_lab.options import MODES, require_known
+from compiler_lab.pipeline.backends import current_name
 from compiler_lab.stock.frames import Recording
 from compiler_lab.stock.session import Session
 

@@ -8,8 +8,8 @@ from types import CodeType
 from typing import Any
 
 from compiler_lab.capture.history import History, Recompile, Segment
-from compiler_lab.compiled import Stage
 from compiler_lab.ir.listing import Line, Listing
+from compiler_lab.pipeline.compiled import Stage
 from compiler_lab.stock.graphs import Lineage
 from compiler_lab.stock.inductor import Step
 

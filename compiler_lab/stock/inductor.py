@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from compiler_lab.codegen.kernel import Kernel
-from compiler_lab.fuse.decisions import Decision
+from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.listing import Line, Listing
 from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.printer import bytes_text

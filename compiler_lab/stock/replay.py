@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-from compiler_lab.autograd.modes import Modes
+from compiler_lab.aten.modes import Modes
 from compiler_lab.ir.boundary import copy_with_strides
 from compiler_lab.report.agreement import difference
 from compiler_lab.report.replay import ForeignGraph, device_of

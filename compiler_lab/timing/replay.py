@@ -11,13 +11,13 @@ from typing import Any, Literal
 
 import torch
 
-from compiler_lab.compiled import CompiledGraph
 from compiler_lab.fuse.steps import Call, Group
 from compiler_lab.fuse.work import Symbols, flops, traffic
 from compiler_lab.ir.evaluate import symbol_sources
+from compiler_lab.pipeline.compiled import CompiledGraph
+from compiler_lab.plan.instructions import Launch
 from compiler_lab.runtime.clock import sample
 from compiler_lab.runtime.executor import Executable
-from compiler_lab.runtime.plan import Launch
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch import nn
 
 import compiler_lab as lab
 from compiler_lab.api import compile_with, history_of
-from compiler_lab.capture import decode
+from compiler_lab.capture.bytecode import decode
 from compiler_lab.capture.history import History
 from compiler_lab.options import Options
 from tests.capture.support import agrees, compiled, graphs, ramp, reasons

@@ -15,7 +15,8 @@ from torch import nn
 
 import compiler_lab as lab
 from compiler_lab.api import history_of
-from compiler_lab.capture import hook, interpreter
+from compiler_lab.capture import hook
+from compiler_lab.capture.interpreting import interpreter
 from tests.capture.support import agrees, compiled, graphs, ramp, reasons, recompiles
 from tests.programs.cases import same
 

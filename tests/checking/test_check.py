@@ -12,15 +12,15 @@ import torch.nn.functional as F
 from torch import nn
 
 import compiler_lab as lab
-from compiler_lab import pipeline
 from compiler_lab.api import compile_with
 from compiler_lab.capture.history import History
 from compiler_lab.checking import check_graph, entry, stages
 from compiler_lab.codegen import cpp
-from compiler_lab.fuse import simplify
 from compiler_lab.options import Options
+from compiler_lab.pipeline import passes
+from compiler_lab.plan import instructions
 from compiler_lab.prims.builder import PRIMS
-from compiler_lab.runtime import plan
+from compiler_lab.simplify import simplify
 from tests.operators import fuzz
 
 aten = torch.ops.aten
@@ -54,7 +54,7 @@ def after_pass(name, spoil):
 
         return replace(pass_, run=run) if pass_.name == name else pass_
 
-    with mock.patch.object(pipeline, "PASSES", tuple(map(planted, pipeline.PASSES))):
+    with mock.patch.object(passes, "PASSES", tuple(map(planted, passes.PASSES))):
         yield
 
 
@@ -118,14 +118,14 @@ def test_a_planted_fault_is_named_and_reproduced(fault, tmp_path):
 
 
 def test_a_fault_between_kernels_is_the_plans():
-    def forgetful(self, position_of=plan._Memory._write_inputs_in_place):
+    def forgetful(self, position_of=instructions._Memory._write_inputs_in_place):
         self.schedule.write_backs.clear()
 
     def update(x):
         x += x.sum()
         return x * 2
 
-    with mock.patch.object(plan._Memory, "_write_inputs_in_place", forgetful):
+    with mock.patch.object(instructions._Memory, "_write_inputs_in_place", forgetful):
         found = lab.check(update)(torch.randn(8))
     assert (found.stage, found.kernel) == ("plan", None) and "the new value of x" in found.reason
 

@@ -2,7 +2,7 @@ import torch
 from torch import nn
 
 from compiler_lab.api import history_of
-from compiler_lab.runtime.recorder import IN_COMPANY
+from compiler_lab.runtime.cuda_graphs.recorder import IN_COMPANY
 
 
 class Net(nn.Module):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import compiler_lab as lab
-from compiler_lab import patterns
+from compiler_lab.aten.rewrites import patterns
 from tests.notebook.conftest import notebook  # noqa: F401
 
 ROOT = Path(__file__).parents[2]

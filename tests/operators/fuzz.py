@@ -16,9 +16,9 @@ import torch
 
 import compiler_lab as lab
 from compiler_lab.api import history_of
-from compiler_lab.backends import rule_names
-from compiler_lab.driver import _Driver
 from compiler_lab.ir.target import Target
+from compiler_lab.pipeline.backends import rule_names
+from compiler_lab.pipeline.driver import _Driver
 from tests.operators import observers
 from tests.operators.compare import assert_matches, attempt, brief, outcome_of
 from tests.operators.motifs import MOTIFS, Motif

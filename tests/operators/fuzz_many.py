@@ -50,7 +50,7 @@ def work(flags):
 
     context = nullcontext
     if flags.interpret:
-        from tests.compiler.interpreter import interpreted_triton as context
+        from tests.support.interpreter import interpreted_triton as context
     warnings.simplefilter("ignore")
     with context():
         for seed in flags.seeds:

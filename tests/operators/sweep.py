@@ -117,7 +117,7 @@ def parse(argv=None):
 def main():
     arguments, table, context = parse(), Counter(), nullcontext
     if arguments.interpret:
-        from tests.compiler.interpreter import interpreted_triton as context
+        from tests.support.interpreter import interpreted_triton as context
     chosen = entries(arguments)
     warnings.simplefilter("ignore")
     for info in chosen:

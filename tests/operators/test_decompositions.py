@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import compiler_lab as lab
-from compiler_lab.decompositions import decompose, register_decomposition
+from compiler_lab.extending import decompose, register_decomposition
 from compiler_lab.prims.decompose import REGISTERED
 
 aten = torch.ops.aten

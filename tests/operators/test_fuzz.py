@@ -11,9 +11,9 @@ from unittest import mock
 
 import pytest
 
-from compiler_lab.backends import rule_names
 from compiler_lab.codegen import cpp
 from compiler_lab.fuse import inline
+from compiler_lab.pipeline.backends import rule_names
 from compiler_lab.prims import elementwise
 from compiler_lab.prims.lowerings import views
 from tests.operators import fuzz, observers
@@ -41,7 +41,7 @@ def test_random_programs_match_eager(engine, seeds):
     context, outcomes = nullcontext, Counter()
     if engine == "interpreter":
         pytest.importorskip("triton")
-        from tests.compiler.interpreter import interpreted_triton as context
+        from tests.support.interpreter import interpreted_triton as context
     with context():
         for seed in seeds:
             program = fuzz.generate(seed, "cuda" if engine == "gpu" else "cpu")
@@ -65,7 +65,7 @@ def test_the_fuzzer_reaches_each_rule(rule):
     context, device = nullcontext, "cuda" if rule in ONLY_ON_A_GPU else "cpu"
     if rule in ONLY_IN_TRITON:
         pytest.importorskip("triton")
-        from tests.compiler.interpreter import interpreted_triton as context
+        from tests.support.interpreter import interpreted_triton as context
     programs = (fuzz.generate(seed, device, motif) for seed in range(12) for motif in MOTIFS if motif.rule == rule)
     with context():
         assert any(rule in fuzz.rules_reached(program) for program in programs)

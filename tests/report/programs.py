@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from compiler_lab.fuse.steps import Call, Schedule
+from compiler_lab.fuse.steps import Call, FusedGraph
 
 FIRST_LINE = 5  # Of the body, in the file that the fixture `define` writes.
 _STATEMENTS = (
@@ -46,7 +46,7 @@ def inputs(batch=16, grad=False):
 
 def schedules(report):
     stages = (stage for segment in report._segments if segment.compiled for stage in segment.compiled.stages)
-    return [stage.artifact for stage in stages if isinstance(stage.artifact, Schedule)]
+    return [stage.artifact for stage in stages if isinstance(stage.artifact, FusedGraph)]
 
 
 def nodes_of(step):

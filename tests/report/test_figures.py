@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import compiler_lab as lab
+from compiler_lab.plan.instructions import Launch
 from compiler_lab.report.costs import costs
 from compiler_lab.runtime.executor import Executable
-from compiler_lab.runtime.plan import Launch
 from tests.notebook.conftest import notebook  # noqa: F401
 from tests.report import programs
 

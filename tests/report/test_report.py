@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 import compiler_lab as lab
-from compiler_lab import engines
 from compiler_lab.capture import hook
+from compiler_lab.explaining import engines
 from compiler_lab.report.collect import collect
 from compiler_lab.runtime import extensions
 from tests.operators import fuzz

@@ -15,20 +15,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compiler_lab.capture import polyfills
 from compiler_lab.capture.breaks import Unsupported
-from compiler_lab.capture.frames import Frame
-from compiler_lab.capture.generators import Generator
-from compiler_lab.capture.guards import IS
-from compiler_lab.capture.outside import Effect
+from compiler_lab.capture.guarding.guards import IS
+from compiler_lab.capture.guarding.sources import Source
+from compiler_lab.capture.interpreting import polyfills
+from compiler_lab.capture.interpreting.frames import Frame
+from compiler_lab.capture.interpreting.generators import Generator
+from compiler_lab.capture.interpreting.outside import Effect
+from compiler_lab.capture.interpreting.values import C_FIELDS, C_METHODS, MISSING, Raised, is_immutable_type, words
 from compiler_lab.capture.semantics import tensors
 from compiler_lab.capture.semantics.registry import handles
-from compiler_lab.capture.sources import Source
-from compiler_lab.capture.values import C_FIELDS, C_METHODS, MISSING, Raised, is_immutable_type, words
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 # Classes from these modules that have a `__getattribute__` in C follow the ordinary protocol all the same.
 _ORDINARY = words("builtins collections types functools itertools operator re _thread _contextvars torch numpy")

@@ -19,13 +19,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from compiler_lab.capture.breaks import is_plumbing
-from compiler_lab.capture.values import NULL, Varying, is_literal, is_static, words
+from compiler_lab.capture.interpreting.values import NULL, Varying, is_literal, is_static, words
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.decode import Instruction
-    from compiler_lab.capture.frames import Frame
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.bytecode.decode import Instruction
+    from compiler_lab.capture.interpreting.frames import Frame
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 _LOOK_UP_A_NAME = words("load_global load_cell load_attribute load_method")
 _LOOK_UP_ANY_NAME = (getattr, hasattr, vars, globals)

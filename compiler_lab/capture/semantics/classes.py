@@ -9,14 +9,14 @@ from collections import OrderedDict, defaultdict, deque
 from types import CellType, MethodType, SimpleNamespace, UnionType
 from typing import TYPE_CHECKING, Any
 
-from compiler_lab.capture import polyfills
 from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.interpreting import polyfills
+from compiler_lab.capture.interpreting.values import C_FIELDS, C_METHODS, MISSING, UNHANDLED, Raised
 from compiler_lab.capture.semantics import attributes, data, iteration
 from compiler_lab.capture.semantics.registry import calls, handles
-from compiler_lab.capture.values import C_FIELDS, C_METHODS, MISSING, UNHANDLED, Raised
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 # The built-in classes whose instances, and whose subclasses' instances, captured code may make.
 BASES = (object, tuple, list, dict, OrderedDict, defaultdict, set, deque, SimpleNamespace, functools.partial)

@@ -16,17 +16,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compiler_lab.capture import polyfills
 from compiler_lab.capture.breaks import Unsupported
-from compiler_lab.capture.outside import container_base
+from compiler_lab.capture.guarding.sources import Source
+from compiler_lab.capture.interpreting import polyfills
+from compiler_lab.capture.interpreting.outside import container_base
+from compiler_lab.capture.interpreting.values import MISSING, UNHANDLED, Raised, Varying, words
+from compiler_lab.capture.recording.sizes import settled
 from compiler_lab.capture.semantics import attributes, data, functions, iteration
 from compiler_lab.capture.semantics.registry import handles
-from compiler_lab.capture.sizes import settled
-from compiler_lab.capture.sources import Source
-from compiler_lab.capture.values import MISSING, UNHANDLED, Raised, Varying, words
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 _EMPTY: tuple[Any, ...] = ({}, OrderedDict())
 SAMPLE_VIEWS = [view for mapping in _EMPTY for view in (mapping.keys(), mapping.values(), mapping.items())]

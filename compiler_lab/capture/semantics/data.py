@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.interpreting.values import SYMBOLIC, UNHANDLED, Later, Raised, is_literal, is_static
 from compiler_lab.capture.semantics import attributes, numbers
-from compiler_lab.capture.values import SYMBOLIC, UNHANDLED, Later, Raised, is_literal, is_static
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 _COLLECTIONS = (tuple, list, torch.Size, set, frozenset)
 _MAPPINGS = (dict, OrderedDict)

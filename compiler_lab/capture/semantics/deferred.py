@@ -13,13 +13,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler_lab.capture.breaks import KEEP_A_TENSOR, Unsupported
-from compiler_lab.capture.outside import Effect
+from compiler_lab.capture.interpreting.outside import Effect
+from compiler_lab.capture.interpreting.values import (
+    SYMBOLIC,
+    UNHANDLED,
+    Later,
+    is_immutable_type,
+    is_literal,
+    is_static,
+)
 from compiler_lab.capture.semantics.registry import handles
-from compiler_lab.capture.values import SYMBOLIC, UNHANDLED, Later, is_immutable_type, is_literal, is_static
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 _LEVEL_SETTINGS = ("level", "disabled", "_disable")  # The attributes of loggers that decide what is logged.
 _HINT = "Pass it numbers, strings and tensors, or move it out of the compiled function."

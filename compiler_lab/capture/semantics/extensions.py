@@ -12,18 +12,18 @@ from torch._library.custom_ops import CustomOpDef
 from torch._library.utils import fill_defaults
 from torch._ops import OpOverload, OpOverloadPacket
 
-from compiler_lab.capture import ambient
 from compiler_lab.capture.breaks import Unsupported
-from compiler_lab.capture.graph import identifier
+from compiler_lab.capture.interpreting.values import Raised
+from compiler_lab.capture.recording import ambient
+from compiler_lab.capture.recording.graph import identifier
 from compiler_lab.capture.semantics import attributes, backward_reads, data, floats, tensors
 from compiler_lab.capture.semantics.backward_reads import Changeable
 from compiler_lab.capture.semantics.registry import calls, handles
-from compiler_lab.capture.values import Raised
 from compiler_lab.proxy import NoMetadata, Proxy
 from compiler_lab.proxy.tensor import tensors_in
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

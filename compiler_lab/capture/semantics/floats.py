@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from compiler_lab.capture.interpreting.values import UNHANDLED, Later, Varying, words
 from compiler_lab.capture.semantics import numbers
-from compiler_lab.capture.values import UNHANDLED, Later, Varying, words
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

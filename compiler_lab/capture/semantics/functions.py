@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compiler_lab.capture import polyfills
 from compiler_lab.capture.breaks import Unsupported, is_plumbing
+from compiler_lab.capture.guarding.sources import Source
+from compiler_lab.capture.interpreting import polyfills
+from compiler_lab.capture.interpreting.values import MISSING, SYMBOLIC, UNHANDLED, Later, Raised, Varying, is_literal
 from compiler_lab.capture.semantics import attributes, data, deferred, iteration
 from compiler_lab.capture.semantics.registry import handles, means
-from compiler_lab.capture.sources import Source
-from compiler_lab.capture.values import MISSING, SYMBOLIC, UNHANDLED, Later, Raised, Varying, is_literal
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 means(any, polyfills.any_of)
 means(all, polyfills.all_of)

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compiler_lab.capture import polyfills
 from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.interpreting import polyfills
 from compiler_lab.capture.semantics import iteration
 from compiler_lab.capture.semantics.registry import handles, means
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 _HINT = "To stay in the graph, both branches must give tensors of the same shapes and types, and do nothing else."
 

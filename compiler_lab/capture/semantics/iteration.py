@@ -13,16 +13,16 @@ from dataclasses import dataclass
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
-from compiler_lab.capture import polyfills
 from compiler_lab.capture.breaks import Unsupported
-from compiler_lab.capture.generators import Generator
-from compiler_lab.capture.outside import MOST_ITEMS
+from compiler_lab.capture.interpreting import polyfills
+from compiler_lab.capture.interpreting.generators import Generator
+from compiler_lab.capture.interpreting.outside import MOST_ITEMS
+from compiler_lab.capture.interpreting.values import C_METHODS, DONE, MISSING, UNHANDLED, Raised
 from compiler_lab.capture.semantics import attributes, data
 from compiler_lab.capture.semantics.registry import handles
-from compiler_lab.capture.values import C_METHODS, DONE, MISSING, UNHANDLED, Raised
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 
 @dataclass(eq=False)

@@ -13,14 +13,22 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compiler_lab.capture import polyfills
 from compiler_lab.capture.breaks import MOVE_IT, Unsupported
+from compiler_lab.capture.interpreting import polyfills
+from compiler_lab.capture.interpreting.values import (
+    C_METHODS,
+    SYMBOLIC,
+    UNHANDLED,
+    as_builtin,
+    is_constant,
+    is_literal,
+    is_static,
+)
 from compiler_lab.capture.semantics import attributes, containers, data, iteration, tensors
 from compiler_lab.capture.semantics.registry import calls
-from compiler_lab.capture.values import C_METHODS, SYMBOLIC, UNHANDLED, as_builtin, is_constant, is_literal, is_static
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

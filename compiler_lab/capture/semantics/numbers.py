@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compiler_lab.capture import assertions
-from compiler_lab.capture.values import Later, Varying, words
+from compiler_lab.capture.interpreting.values import Later, Varying, words
+from compiler_lab.capture.recording import assertions
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 _DEEPEST = 64  # Operations in one number. Each is a nested call when the code is written.
 _SURELY_FITS, _SMALL_FACTOR = 0.999 * 2.0**63, 1 << 24  # For an int that float64 has estimated.

@@ -18,13 +18,13 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from compiler_lab.capture.breaks import Unsupported, is_library
+from compiler_lab.capture.guarding.sources import Source, spell
+from compiler_lab.capture.interpreting.values import MISSING, Raised, is_constant
 from compiler_lab.capture.semantics import data
 from compiler_lab.capture.semantics.registry import calls, handles
-from compiler_lab.capture.sources import Source, spell
-from compiler_lab.capture.values import MISSING, Raised, is_constant
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 Args = tuple[Any, ...]
 

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compiler_lab.capture import polyfills
 from compiler_lab.capture.breaks import Unsupported
-from compiler_lab.capture.decode import OPERATORS
-from compiler_lab.capture.guards import IS
+from compiler_lab.capture.bytecode.decode import OPERATORS
+from compiler_lab.capture.guarding.guards import IS
+from compiler_lab.capture.guarding.sources import Source
+from compiler_lab.capture.interpreting import polyfills
+from compiler_lab.capture.interpreting.values import MISSING, NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Later, Raised
 from compiler_lab.capture.semantics import attributes, data, tensors
 from compiler_lab.capture.semantics.registry import handles
-from compiler_lab.capture.sources import Source
-from compiler_lab.capture.values import MISSING, NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Later, Raised
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 _IN_PLACE = {

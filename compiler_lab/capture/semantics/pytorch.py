@@ -10,20 +10,20 @@ from torch import nn
 from torch._ops import OpOverloadPacket, _OpNamespace
 from torch.nn.modules import module as modules
 
-from compiler_lab.capture import ambient, assertions
-from compiler_lab.capture.ambient import Setting
 from compiler_lab.capture.breaks import Unsupported, users_span
-from compiler_lab.capture.frames import Frame
-from compiler_lab.capture.guards import EMPTY
+from compiler_lab.capture.guarding.guards import EMPTY
 from compiler_lab.capture.history import Aside
-from compiler_lab.capture.outside import Effect
+from compiler_lab.capture.interpreting.frames import Frame
+from compiler_lab.capture.interpreting.outside import Effect
+from compiler_lab.capture.interpreting.values import MISSING, UNHANDLED, is_constant
+from compiler_lab.capture.recording import ambient, assertions
+from compiler_lab.capture.recording.ambient import Setting
 from compiler_lab.capture.semantics import attributes, data, iteration
 from compiler_lab.capture.semantics.registry import always, handles
-from compiler_lab.capture.values import MISSING, UNHANDLED, is_constant
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 # Modules. These two handlers only save time and guards: interpreting PyTorch's own code gives the same.
 

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compiler_lab.capture import assertions
 from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.interpreting.values import NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Later, Varying, is_literal
+from compiler_lab.capture.recording import assertions
 from compiler_lab.capture.semantics import data, floats
 from compiler_lab.capture.semantics.registry import calls, handles
 from compiler_lab.capture.semantics.tensors import Args, Kwargs, call_operator
-from compiler_lab.capture.values import NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Later, Varying, is_literal
 from compiler_lab.ir.graph import map_arguments
 from compiler_lab.proxy import Proxy, composites
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 _MOST_NUMBERS, _DEEPEST = 256, 8  # In a list that is made into a tensor, a node for each number.
 

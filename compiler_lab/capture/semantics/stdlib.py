@@ -18,15 +18,22 @@ from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
-from compiler_lab.capture import polyfills
 from compiler_lab.capture.breaks import Unsupported
-from compiler_lab.capture.outside import Effect
+from compiler_lab.capture.interpreting import polyfills
+from compiler_lab.capture.interpreting.outside import Effect
+from compiler_lab.capture.interpreting.values import (
+    MISSING,
+    NUMPY_SCALARS,
+    SYMBOLIC,
+    UNHANDLED,
+    is_constant,
+    is_literal,
+)
 from compiler_lab.capture.semantics import attributes, classes, data
 from compiler_lab.capture.semantics.registry import calls, handles, means
-from compiler_lab.capture.values import MISSING, NUMPY_SCALARS, SYMBOLIC, UNHANDLED, is_constant, is_literal
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

@@ -14,20 +14,28 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compiler_lab.capture import ambient, assertions
 from compiler_lab.capture.breaks import KEEP_A_TENSOR, MOVE_IT, USE_A_MASK, USE_WHERE, Unsupported
-from compiler_lab.capture.guards import MATCHES
-from compiler_lab.capture.inputs import why_opaque
+from compiler_lab.capture.guarding.guards import MATCHES
+from compiler_lab.capture.guarding.sources import quoting
+from compiler_lab.capture.interpreting.values import (
+    NUMPY_SCALARS,
+    SYMBOLIC,
+    UNHANDLED,
+    Later,
+    as_builtin,
+    is_literal,
+    words,
+)
+from compiler_lab.capture.recording import ambient, assertions
+from compiler_lab.capture.recording.inputs import why_opaque
+from compiler_lab.capture.recording.sizes import settled
 from compiler_lab.capture.semantics import floats, numbers
-from compiler_lab.capture.sizes import settled
-from compiler_lab.capture.sources import quoting
-from compiler_lab.capture.values import NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Later, as_builtin, is_literal, words
 from compiler_lab.ir.graph import map_arguments
 from compiler_lab.proxy import DataDependent, NoMetadata, Proxy, composites
 from compiler_lab.proxy.tensor import Meta, tensors_in
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

@@ -18,11 +18,11 @@ from torch.optim import SGD, Adam, Optimizer
 from torch.optim.optimizer import _use_grad_for_differentiable
 
 from compiler_lab.capture.breaks import Unsupported, is_plumbing
+from compiler_lab.capture.interpreting.values import UNHANDLED
 from compiler_lab.capture.semantics.registry import handles
-from compiler_lab.capture.values import UNHANDLED
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 Batch = dict[str, Any]  # Parameters that share their hyperparameters, with their gradients and state.
 

@@ -24,7 +24,7 @@ from compiler_lab.ir.listing import Line
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 
 class Slot(NamedTuple):

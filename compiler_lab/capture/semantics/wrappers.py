@@ -10,11 +10,11 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.interpreting.values import UNHANDLED
 from compiler_lab.capture.semantics.registry import handles
-from compiler_lab.capture.values import UNHANDLED
 
 if TYPE_CHECKING:
-    from compiler_lab.capture.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 _OUR_WRAPPERS = "compiler_lab.capture.callables"
 # What a checkpoint runs again in the backward pass must save the same tensors as it did the first time.

@@ -22,10 +22,10 @@ from weakref import WeakKeyDictionary
 import torch
 
 from compiler_lab.codegen.kernel import Kernel
-from compiler_lab.compiled import CompiledGraph
 from compiler_lab.notebook.workbench.trial import Edit, build, edited
+from compiler_lab.pipeline.compiled import CompiledGraph
+from compiler_lab.plan.instructions import Launch, Plan
 from compiler_lab.report.replay import replaying
-from compiler_lab.runtime.plan import Launch, Plan
 
 TIME_LIMIT = 60.0  # Seconds for a trial, from starting Python to the last measurement.
 _KEPT_NOTE = "The kernel {} was edited by hand."

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.ir.sizes import hint
-from compiler_lab.runtime.plan import Launch
+from compiler_lab.plan.instructions import Launch
 
 _MAKE_TENSOR = '''\
 def tensor(shape, strides, dtype, device):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from compiler_lab.autograd.views import STRIDED, STRIDED_SCATTER
+from compiler_lab.aten.views import STRIDED, STRIDED_SCATTER
 from compiler_lab.ir import sizes
 from compiler_lab.ir.graph import TensorType
 from compiler_lab.ir.sizes import Size, hint

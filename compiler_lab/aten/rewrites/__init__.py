@@ -1,0 +1,1 @@
+"""Rewrites of the forward that must come before it is differentiated."""

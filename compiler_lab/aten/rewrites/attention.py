@@ -1,0 +1,107 @@
+"""Attention masks that depend only on sizes, worked out at compile time.
+
+Libraries build a mask from `arange` even where it hides nothing, or only the future. Without the mask,
+PyTorch chooses a faster kernel, forward and backward.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+from torch.utils._python_dispatch import _disable_current_modes
+
+from compiler_lab.aten.tracer import Tracer
+from compiler_lab.ir.boundary import INPUT
+from compiler_lab.ir.evaluate import evaluate
+from compiler_lab.ir.graph import Graph, Node, Op, ancestry, map_arguments
+from compiler_lab.ir.sizes import Expr
+
+RULE = "known-mask"
+
+_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_MOST_ELEMENTS = 1 << 27
+
+
+def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `scaled_dot_product_attention`. Those after these six can only be given by name."""
+    return dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+
+
+def chosen_kernel(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **settings: Any) -> SDPBackend:
+    """PyTorch's choice, by the card, cuDNN's version and the user's order. It reads no values, so proxies will do."""
+    device, operands = query.device.type, [query, key, value, attn_mask]
+    if torch.is_autocast_enabled(device):
+        dtype, eligible = torch.get_autocast_dtype(device), (torch.float32, torch.float16, torch.bfloat16)
+        operands = [x.to(dtype) if x is not None and x.dtype in eligible else x for x in operands]
+    choose = torch.ops.aten._fused_sdp_choice.default
+    return SDPBackend(choose._op_dk(getattr(torch._C.DispatchKey, device.upper()), *operands, **settings))
+
+
+def draws_alike(before: dict[str, Any], after: dict[str, Any]) -> bool:
+    """Whether two calls drop the same weights. Each kernel draws in an order of its own."""
+    if not before.get("dropout_p") or before["query"].is_cpu:  # There only one kernel has dropout.
+        return True
+    return before["query"].is_cuda and chosen_kernel(**before) == chosen_kernel(**after)
+
+
+class MaskSimplifier:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        self._kind = cache(self._classify)
+
+    def simplified(self, named: dict[str, Any]) -> tuple[dict[str, Any], str] | None:
+        """The arguments of `scaled_dot_product_attention` without their mask, and why that is the same."""
+        mask = named.get("attn_mask")
+        if not isinstance(mask, Tensor) or mask.ndim < 2 or named.get("is_causal"):
+            return None
+        kind = self._kind(self.tracer.value_of(mask))
+        if kind == "open":
+            changes, reason = {}, "Its mask hides nothing, so it is dropped."
+        elif kind == "causal" and mask.shape[-2:] == (named["query"].shape[-2], named["key"].shape[-2]):
+            changes, reason = {"is_causal": True}, "Its mask is causal, so a flag takes its place."
+        else:
+            return None
+        simpler = named | changes | {"attn_mask": None}
+        with self.tracer:
+            return (simpler, reason) if draws_alike(named, simpler) else None
+
+    def _classify(self, mask: Node) -> str | None:
+        if (values := _values_of(self.tracer, mask)) is None:
+            return None
+        seen, hidden = (values, ~values) if values.dtype == torch.bool else (values == 0, values == -math.inf)
+        past = torch.ones(values.shape[-2:], dtype=torch.bool, device=values.device).tril()
+        return "open" if seen.all() else "causal" if torch.where(past, seen, hidden).all() else None
+
+
+def row_maxima(mask: Any) -> list[float] | None:
+    """The distinct ones, if the mask that is being traced is the same in every call."""
+    tracer = mask.mode
+    node = tracer.value_of(mask)
+    with _disable_current_modes():
+        values = _values_of(tracer, node)
+        return None if values is None else values.amax(-1).unique().tolist()
+
+
+def _values_of(tracer: Tracer, mask: Node) -> Tensor | None:
+    needed = ancestry(tracer.graph.nodes, [mask])
+    if not all(map(_is_known, needed)) or mask.type.numel > _MOST_ELEMENTS:
+        return None
+    nodes = [node for node in tracer.graph.nodes if node in needed]
+    return evaluate(Graph("aten", tracer.env, nodes, [], [mask]))[0]  # type: ignore[no-any-return]
+
+
+def _is_known(node: Node) -> bool:
+    """Whether, given known operands, it is the same in every call."""
+    found: list[Any] = []
+    map_arguments(found.append, (node.args, node.kwargs, getattr(node.type, "shape", ())))
+    if node.op is INPUT or any(isinstance(value, Expr) for value in found):
+        return False
+    if isinstance(node.op, Op):
+        return node.op.pure
+    is_random = torch.Tag.nondeterministic_seeded in node.op.tags
+    return node.op.namespace == "aten" and not is_random and "empty" not in node.op.__name__

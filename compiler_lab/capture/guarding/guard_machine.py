@@ -1,0 +1,152 @@
+"""Guards as a program for a small machine in C, which checks them several times as fast as Python does.
+
+    self.training == False   ->   ATTRIBUTE(v0, "__dict__"); ITEM(v1, "training"); IS(v2, False)
+
+An instruction that fetches adds a value, and one that tests ends the run if it fails. What the machine has no
+instruction for is a call to a Python function. `guard_program` turns the instructions into numbers.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compiler_lab.capture.guarding import guards
+from compiler_lab.capture.guarding.guard_program import Instruction, Op, assemble
+from compiler_lab.capture.guarding.guards import Guard, Guards
+from compiler_lab.capture.guarding.sources import Source, as_function
+from compiler_lab.capture.interpreting.values import same
+from compiler_lab.capture.recording.inputs import IS_LAZY
+from compiler_lab.runtime import extensions, libtorch
+
+_ATTRIBUTE = re.compile(r"\{0\}\.(\w+)(\(\))?")
+_CPU, _CUDA = 0, 1  # PyTorch's numbering.
+_QUESTIONS = ("dim", "sizes", "strides", "layout", "device_type", "device_index", "dtype", "data_ptr", "numel")
+# These have no C interface, and go by the names that C++ compilers on Linux and macOS give them.
+_FLAGS = {
+    "{0}.requires_grad": (Op.REQUIRES_GRAD, "_ZNK3c1010TensorImpl13requires_gradEv"),
+    IS_LAZY: (Op.IS_LAZY, "_ZN2at6native6is_negERKNS_6TensorE"),
+}
+_TESTS = {guards.IS: Op.IS, guards.TYPE: Op.TYPE, guards.LACKS: Op.LACKS}
+
+
+def executor(checks: Guards, inputs: Sequence[Source], wanted: Iterable[Source]) -> Callable[..., Any]:
+    """As `Guards.executor`, which also stands in where the machine cannot be built."""
+    if (machine := load()) is None:
+        return checks.executor(inputs, wanted)
+    writer = _Writer(inputs)
+    for guard in checks:
+        writer.test(guard)
+    writer.emit(Op.RETURN, *map(writer.operand, wanted))
+    room = len(writer.values) + max(len(instruction.operands) for instruction in writer.program)
+    return partial(
+        machine.check, assemble(writer.program, len(inputs), writer.constants), tuple(writer.constants), room
+    )
+
+
+@cache
+def start_loading() -> Callable[[], Any]:
+    """The first time, the C compiler can work while a graph is compiled."""
+    return extensions.load_in_the_background("guard_machine", Path(__file__).with_suffix(".c"))
+
+
+@cache
+def load() -> Any:
+    if isinstance(machine := start_loading()(), str):
+        return None
+    try:
+        functions = [libtorch.address_of(f"aoti_torch_get_{name}") for name in _QUESTIONS]
+        flags = [libtorch.address_of(name) if hasattr(libtorch.library(), name) else 0 for _, name in _FLAGS.values()]
+        machine.connect_to_torch((*functions, *flags, libtorch.handle_offset()))
+    except (OSError, AttributeError, ValueError):
+        return None
+    return machine
+
+
+@cache
+def _number_of(dtype: torch.dtype) -> int | None:
+    function = getattr(libtorch.library(), f"aoti_torch_dtype_{str(dtype).removeprefix('torch.')}", None)
+    return function and function()
+
+
+class _Writer:
+    def __init__(self, inputs: Sequence[Source]) -> None:
+        self.program: list[Instruction] = []
+        self.values = {source: position for position, source in enumerate(inputs)}
+        self.constants: list[Any] = []
+        self._constants: dict[int, int] = {}
+        self._tensors: set[Source] = set()  # Those that a guard has shown to be tensors.
+
+    def emit(self, op: Op, *operands: int, numbers: Sequence[int] = (), makes: int | None = None) -> None:
+        self.program.append(Instruction(op, operands, tuple(numbers), makes))
+
+    def operand(self, value: Any) -> int:
+        if type(value) is not Source:
+            if id(value) not in self._constants:
+                self._constants[id(value)] = ~len(self.constants)
+                self.constants.append(value)
+            return self._constants[id(value)]
+        if value.code == "{0}":
+            return self.operand(value.operands[0])
+        if value not in self.values:
+            op, extra = _fetch(value.code, len(value.operands))
+            operands = (extra, *value.operands) if op is Op.CALL else (*value.operands, extra)[:2]
+            numbered = list(map(self.operand, operands))
+            self.emit(op, *numbered, makes=self.values.setdefault(value, len(self.values)))
+        return self.values[value]
+
+    def test(self, guard: Guard) -> None:
+        check, source, expected = guard
+        if check is guards.TYPE and issubclass(expected, torch.Tensor):
+            self._tensors.add(source)
+        if layout := self._of_a_tensor(guard):
+            self.emit(layout[0], self.operand(source.operands[0]), numbers=layout[1:])
+        elif check in _TESTS:
+            self.emit(_TESTS[check], self.operand(source), self.operand(expected))
+        elif check is guards.LENGTH:
+            self.emit(Op.LENGTH, self.operand(source), numbers=[expected])
+        elif check is guards.EMPTY:
+            for name in expected:
+                self.emit(Op.EMPTY, self.operand(source.operands[0].item(name)))
+        elif check is guards.DISTINCT:
+            self.emit(Op.DISTINCT, *map(self.operand, source.operands))
+        elif check is guards.EQUALS:
+            self.emit(Op.EQUALS, self.operand(source), self.operand(expected), self.operand(same))
+        else:
+            self.emit(Op.HOLDS, *map(self.operand, (as_function(check.test, 2), source, expected)))
+
+    def _of_a_tensor(self, guard: Guard) -> tuple[Any, ...] | None:
+        """The instruction for a guard on a tensor's layout. It asks PyTorch's C++, and so makes no Python object."""
+        check, source, expected = guard
+        if not source.operands or type(source.operands[0]) is not Source or source.operands[0] not in self._tensors:
+            return None
+        match source.code:
+            case "{0}.shape" if check is guards.SHAPE:
+                return Op.SIZES, *expected
+            case "{0}.stride()" if check is guards.MATCHES:
+                return Op.STRIDES, *expected
+            case "{0}.dtype" if check is guards.IS and (number := _number_of(expected)) is not None:
+                return Op.DTYPE, number
+            case "{0}.is_cpu" if check is guards.IS and expected:
+                return Op.DEVICE, _CPU, -1
+            case "{0}.device" if check is guards.MATCHES and expected.type == "cuda":
+                return Op.DEVICE, _CUDA, expected.index
+            case code if check is guards.IS and code in _FLAGS and hasattr(libtorch.library(), _FLAGS[code][1]):
+                return _FLAGS[code][0], expected
+        return None
+
+
+@cache
+def _fetch(code: str, operands: int) -> tuple[Any, Any]:
+    """The operation for a source's code, and the name or the function that it needs."""
+    if code == "{0}[{1}]":
+        return Op.ITEM, None
+    if found := _ATTRIBUTE.fullmatch(code):
+        return Op.METHOD if found[2] else Op.ATTRIBUTE, sys.intern(found[1])
+    return Op.CALL, as_function(code, operands)

@@ -1,0 +1,1 @@
+"""The machine that runs the program's bytecode, on real Python values and stand-ins for tensors."""

@@ -1,0 +1,166 @@
+"""Tensors that come from outside: their guards, their proxies, and which of their sizes are symbolic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from compiler_lab.capture.breaks import users_span
+from compiler_lab.capture.guarding.guards import IS, LENGTH, MATCHES, SHAPE
+from compiler_lab.capture.guarding.sources import Source
+from compiler_lab.capture.interpreting.values import Varying, is_constant
+from compiler_lab.ir.symbolic import size_of
+from compiler_lab.proxy import Proxy
+from compiler_lab.proxy.tensor import Meta
+
+if TYPE_CHECKING:
+    from compiler_lab.capture.interpreting.interpreter import Interpreter
+
+MARKED_DIMS = "_compiler_lab_dynamic_dims"  # The attribute that `mark_dynamic` puts on a tensor.
+# Whether a tensor is negated without its memory being so, or has no memory: all zeros, or freed.
+IS_LAZY = "({0}.is_neg() or not ({0}.data_ptr() or {0}.is_meta or not {0}.numel()))"
+_MARKS = (MARKED_DIMS, "_dynamo_dynamic_indices")
+_DEFAULT_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+def why_opaque(tensor: torch.Tensor) -> str | None:
+    """What keeps a proxy from standing for `tensor`, if anything does."""
+    kind = type(tensor)
+    if kind is not torch.Tensor and (
+        kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+        or kind.__torch_dispatch__ is not _DEFAULT_DISPATCH
+    ):
+        return f"a {kind.__name__}, a subclass that gives operators a meaning of its own"
+    oddities = {
+        "nested": tensor.is_nested,
+        "quantised": tensor.is_quantized,
+        "not laid out densely": tensor.layout is not torch.strided,
+        "a lazy conjugate or negation": tensor.is_conj() or tensor.is_neg(),
+    }
+    found = next((name for name, present in oddities.items() if present), None)
+    return found or (None if tensor.is_meta or tensor.data_ptr() or not tensor.numel() else "without memory")
+
+
+def _is_buffer(source: Source) -> bool:
+    return any(type(table) is Source and table.operands[1:2] == ("_buffers",) for table in source.operands)
+
+
+class Inputs:
+    def __init__(self, vm: Interpreter) -> None:
+        self.vm = vm
+        self._proxies: dict[int, Proxy] = {}
+        self._scalars: dict[Source, Proxy] = {}
+        self._marked: list[Any] = []  # The symbols for sizes that the user has marked as dynamic.
+
+    def proxy_for(self, value: Any) -> Any:
+        return self._proxies.get(id(value), value)
+
+    def admit(self, tensor: torch.Tensor, source: Source) -> Any:
+        """A proxy for `tensor`. Where there can be none it is an opaque object, and operators on it are breaks."""
+        vm, label = self.vm, source.label
+        if why_opaque(tensor):
+            vm.guards.add(IS, source.part("bool({1}({0}))", f"is_opaque({label})", why_opaque), True)
+            return tensor
+        known = len(vm.sizes.env.names)
+        proxy = vm.graph.mode.from_real(tensor, label, self._dynamic_dims(tensor, source))
+        vm.guards.add(IS, source.attribute("dtype"), tensor.dtype)
+        if tensor.is_cpu:  # Much quicker than making a device to compare.
+            vm.guards.add(IS, source.attribute("is_cpu"), True)
+        else:
+            vm.guards.add(MATCHES, source.attribute("device"), tensor.device)
+        vm.guards.add(IS, source.attribute("requires_grad"), tensor.requires_grad)
+        if tensor.is_complex():
+            vm.guards.add(IS, source.attribute("is_conj()"), False)
+        vm.guards.add(IS, source.part(IS_LAZY, f"is_lazy({label})"), False)
+        if tensor.requires_grad and not tensor.is_leaf:
+            vm.guards.add(IS, source.attribute("is_leaf"), False)
+            proxy = self.differentiable(proxy)
+        self._guard_geometry(proxy, source, list(vm.sizes.env.names)[known:])
+        self._marked += [size_of(proxy.shape[dim]) for mark in _MARKS for dim in vars(tensor).get(mark, ())]
+        self._proxies[id(tensor)] = proxy
+        vm.outside.records[id(proxy)] = vm.outside.records[id(tensor)]
+        vm.graph.declare_tensor(proxy, tensor, source)
+        return proxy
+
+    def freeze_weights(self, outputs: Iterable[Any]) -> None:
+        """Mark the parameters and buffers that the graph may fold, and guard that they stay as they are."""
+        graph = self.vm.graph
+        if any(type(output) is Proxy and output.requires_grad for output in outputs):
+            return
+        for given in graph.placeholders:
+            is_weight = isinstance(given.value, torch.nn.Parameter) or _is_buffer(given.source)
+            if is_weight and given.node and given.example.memory not in graph.mode.writes:
+                if given.value.is_inference() or not is_constant(given.example.shape):
+                    continue
+                given.node.meta["frozen"] = given.value
+                self.vm.guards.add(IS, given.source, given.value)
+                self.vm.guards.add(MATCHES, given.source.attribute("_version"), given.value._version)
+
+    def note_forced_sizes(self) -> None:
+        """Say where the program has just fixed a size that was marked as dynamic."""
+        env = self.vm.sizes.env
+        for size in [size for size in self._marked if not isinstance(size, int) and isinstance(env.resolve(size), int)]:
+            self._marked.remove(size)
+            span, name = users_span(self.vm.spans() or self.vm.point.spans()), env.describe(size.atom)
+            note = f"{name} is marked as dynamic, but this line forces it to be {env.resolve(size)}."
+            self.vm.notes.append(f"{span.filename}:{span.line}: {note}")
+
+    def _dynamic_dims(self, tensor: torch.Tensor, source: Source) -> list[int]:
+        dynamic, shape = self.vm.options.dynamic, tuple(tensor.shape)
+        marked = [dim for mark in _MARKS for dim in tensor.__dict__.get(mark, ())]
+        if dynamic is False or isinstance(tensor, torch.nn.Parameter):
+            return marked
+        is_buffer = _is_buffer(source)
+        if dynamic and not is_buffer:
+            return list(range(len(shape)))
+        point, key = self.vm.point, f"{source.label}.shape"
+        before = point.seen.get(key)
+        if type(before) is not list or len(before) != len(shape):
+            # A new tensor, such as a cache that the last call filled, may have a size that is known to vary.
+            before = [None if size in point.varied_sizes and not is_buffer else size for size in shape]
+            if point.is_driven and 0 < len(shape) <= 2 and not (is_buffer or tensor.is_floating_point()):
+                before[-1] = None
+        point.seen[key] = [old if old == new else None for old, new in zip(before, shape, strict=True)]
+        varying = [dim for dim, size in enumerate(point.seen[key]) if size is None]
+        point.varied_sizes.update(shape[dim] for dim in varying if shape[dim] > 1 and point.is_driven)
+        return marked + varying
+
+    def _guard_geometry(self, proxy: Proxy, source: Source, symbols: list[Any]) -> None:
+        guards, sizes = self.vm.guards, self.vm.sizes
+        shape, strides = source.attribute("shape"), source.attribute("stride()")
+        if not symbols:
+            guards.add(SHAPE, shape, tuple(proxy.shape))
+            guards.add(MATCHES, strides, proxy.stride())
+            return
+        guards.add(LENGTH, shape, proxy.ndim)
+        places = [(shape.item(dim), size_of(size)) for dim, size in enumerate(proxy.shape)]
+        places += [(strides.item(dim), size_of(stride)) for dim, stride in enumerate(proxy.stride())]
+        for atom in symbols:
+            sizes.sources[atom] = next(place for place, size in places if size == atom.expr)
+            self.vm.graph.declare_size(atom, proxy)
+        for place, size in places:
+            if (expected := size if isinstance(size, int) else sizes.source_of(size)) is not place:
+                guards.add(MATCHES, place, expected)
+
+    def differentiable(self, proxy: Proxy) -> Proxy:
+        """The same, as a result that needs a gradient. Unlike a leaf, that may be written to in place."""
+        with torch.inference_mode(False), torch.enable_grad():
+            return _Interior.apply(torch.empty(0, requires_grad=True), Meta.of(proxy), proxy.mode, proxy.memory)  # type: ignore[no-any-return]
+
+    def scalar(self, number: Varying, device: torch.device) -> Proxy:
+        """A float that keeps changing, as an input of the graph."""
+        code, label = "{1}({0}, dtype={2}, device={3})", number.source.label
+        source = number.source.part(code, label, torch.scalar_tensor, torch.float64, device)
+        if source not in self._scalars:
+            tensor = torch.scalar_tensor(number.value, dtype=torch.float64, device=device)
+            self._scalars[source] = self.vm.graph.mode.from_real(tensor, label)
+            self.vm.graph.declare_tensor(self._scalars[source], tensor, source)
+        return self._scalars[source]
+
+
+class _Interior(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor, meta: Meta, mode: Any, memory: object) -> Proxy:
+        return Proxy(meta, mode, memory)

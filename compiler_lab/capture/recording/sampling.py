@@ -1,0 +1,95 @@
+"""Real values for proxies, worked out during capture by running the operators that led to them.
+
+They serve only as the first guess at a size that depends on values, so they need not be exact. But working
+them out must change nothing: inputs that are written to are copied, generators are put back, and an operator
+that is not ATen's own is never run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+
+from compiler_lab.ir.graph import map_arguments
+from compiler_lab.proxy import Proxy
+from compiler_lab.proxy.tensor import tensors_in
+
+if TYPE_CHECKING:
+    from compiler_lab.capture.recording.graph import Input
+
+_MOST_KEPT = 1 << 29  # Bytes of values that nothing is waiting for. A later question may save work by them.
+
+
+class Ran(NamedTuple):
+    op: OpOverload
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: list[torch.Tensor]
+    written: list[Proxy]
+
+
+class Sampler:
+    def __init__(self, inputs: Mapping[int, Input], written: Container[object]) -> None:
+        """`inputs` go by their proxy's id, and `written` holds each memory that has been written to."""
+        self.inputs, self.written = inputs, written
+        self.log: list[Ran] = []
+        self._values: dict[int, torch.Tensor] = {}
+        self._writes_done: set[int] = set()
+
+    def result_of(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What `op` really returns for these proxies. It raises whatever the operators on the way raise."""
+        steps = self._steps_to(tensors_in((args, kwargs)))
+        last_use = {id(x): n for n in steps for x in tensors_in(self.log[n][1:3])}
+        last_use |= dict.fromkeys(map(id, tensors_in((args, kwargs))), len(self.log))
+        gpus = {x.device for n in steps for x in self.log[n].results if x.is_cuda}
+        with torch.no_grad(), torch._C._DisableAutocast(), torch.random.fork_rng(gpus):
+            for position in steps:
+                ran = self.log[position]
+                if ran.op.namespace != "aten":
+                    raise NotImplementedError(str(ran.op))
+                results = tensors_in(self._run(ran.op, ran.args, ran.kwargs))
+                self._values.update(zip(map(id, ran.results), results, strict=True))
+                self._writes_done.add(position)
+                if position % 16 == 0:
+                    self._forget([key for key in self._values if last_use.get(key, 0) <= position])
+            return self._run(op, args, kwargs)
+
+    def _steps_to(self, wanted: list[Any]) -> list[int]:
+        if any(ran.written and n not in self._writes_done for n, ran in enumerate(self.log)):
+            self._values.clear()  # They may be stale, or be the very inputs that are about to be written to.
+        missing = {id(x): x for x in wanted if id(x) not in self._values}
+        memories = {getattr(x, "memory", None) for x in missing.values()}
+        steps = []
+        for position, ran in reversed(list(enumerate(self.log))):
+            if any(id(x) in missing for x in ran.results) or any(x.memory in memories for x in ran.written):
+                steps.append(position)
+                for x in tensors_in(ran[1:3]):
+                    if id(x) not in self._values or getattr(x, "memory", None) in self.written:
+                        self._values.pop(id(x), None)
+                        missing[id(x)] = x
+                        memories.add(getattr(x, "memory", None))
+        self._writes_done.update(range(len(self.log)))
+        return steps[::-1]
+
+    def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return op(*map_arguments(self._real, args), **map_arguments(self._real, kwargs))
+
+    def _real(self, value: Any) -> Any:
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return value.node.hint
+        if type(value) is not Proxy:
+            return value.clone() if isinstance(value, torch.Tensor) else value
+        if id(value) not in self._values:
+            real = self.inputs[id(value)].value.detach()
+            self._values[id(value)] = real.clone() if value.memory in self.written else real
+        return self._values[id(value)]
+
+    def _forget(self, idle: list[int]) -> None:
+        held = 0
+        for key in reversed(idle):
+            held += self._values[key].nbytes
+            if held > _MOST_KEPT:
+                del self._values[key]

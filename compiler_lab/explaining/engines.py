@@ -1,0 +1,98 @@
+"""The two compilers that can be explored, behind one interface: ours, and PyTorch's own `torch.compile`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Protocol
+
+from compiler_lab.api import compile_with
+from compiler_lab.capture.history import History
+from compiler_lab.options import Options, require_known
+from compiler_lab.pipeline.backends import parse_options
+from compiler_lab.report.collect import settings_of
+from compiler_lab.report.trail import Trail
+from compiler_lab.stock.engine import TorchEngine
+
+ENGINES = ("lab", "torch", "both")
+_SAME_JOB = {"lab": "inductor", "prims": "aot_eager_decomp_partition"}  # PyTorch's back ends, by the names of ours.
+
+
+class Engine(Protocol):
+    name: ClassVar[str]
+
+    @property
+    def settings(self) -> dict[str, object]: ...
+
+    def running(self) -> AbstractContextManager[Any]:
+        """The block in which compiled callables are called. It may give a session, with a history of its own."""
+
+    def history(self) -> History: ...
+
+    def compile(
+        self, target: Any, history: History, varying: Collection[str] = (), private: bool = False
+    ) -> Callable[..., Any]:
+        """`varying` names a loop's counters. `private` says that `target` is a function whose code nobody else has."""
+
+    def call_to_compile(self, name: str) -> str:
+        """The line of code that compiles `name` in the same way."""
+
+
+@dataclass(frozen=True)
+class LabEngine:
+    name: ClassVar[str] = "lab"
+
+    options: Options
+
+    @property
+    def settings(self) -> dict[str, object]:
+        return settings_of(self.options)
+
+    def running(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def history(self) -> History:
+        history = History(keep_inputs=True)
+        history.trail = Trail(history)
+        return history
+
+    def compile(
+        self, target: Any, history: History, varying: Collection[str] = (), private: bool = False
+    ) -> Callable[..., Any]:
+        return compile_with(target, self.options, history, varying)  # type: ignore[no-any-return]
+
+    def call_to_compile(self, name: str) -> str:
+        arguments, defaults = [name], Options()
+        for option in ("mode", "dynamic", "backend"):
+            value = getattr(self.options, option)
+            if value != getattr(defaults, option) and not callable(value):
+                arguments.append(f"{option}={value!r}")
+        if self.options.off:
+            arguments.append(f"options={{'off': {sorted(self.options.off)}}}")
+        return f"compiler_lab.compile({', '.join(arguments)})"
+
+
+def choose(name: str, target: str | None, **arguments: Any) -> tuple[Engine, TorchEngine | None]:
+    """The engine that runs for real and, under "both", the one that runs on copies. `arguments` are `compile`'s."""
+    require_known("engine", name, ENGINES)
+    if name == "torch":
+        if target is not None:
+            raise ValueError("torch.compile generates code only for a device that is present, so it takes no target.")
+        if (arguments.get("options") or {}).get("off"):
+            raise ValueError("Only the rules of the engine 'lab' can be switched off.")
+        return TorchEngine.parse(**arguments), None
+    options = parse_options(target=target, **arguments)
+    if name == "lab":
+        return LabEngine(options), None
+    backend = _SAME_JOB.get(options.backend, options.backend) if isinstance(options.backend, str) else options.backend
+    other = TorchEngine.parse(options.mode, options.dynamic, options.fullgraph, backend)
+    return LabEngine(options), replace(other, backward_ahead=True)
+
+
+def keep_with(engine: Engine, name: str) -> str:
+    return f"fast = {engine.call_to_compile(name if name.replace('.', '_').isidentifier() else 'your_function')}"
+
+
+def options_of(engine: Engine) -> Options | None:
+    return engine.options if isinstance(engine, LabEngine) else None

@@ -1,0 +1,90 @@
+"""A fusion group as a `Loop`: its body inlined, its axes ordered by stride, and neighbours joined.
+
+for i0 < 64, i1 < 8, i2 < 16:  out[128 * i0 + i1 + 8 * i2] = ...   ->   for i0 < 8192:  out[i0] = ...
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from compiler_lab.fuse.inline import Inliner
+from compiler_lab.fuse.steps import Group
+from compiler_lab.ir import sizes
+from compiler_lab.ir.graph import Node
+from compiler_lab.ir.loops import Buffer, Loop, Scalar, average_step, axis, extent, stride_along, volume
+from compiler_lab.ir.sizes import Atom, Size
+
+
+def build_loop(group: Group, homes: Mapping[Node, Buffer]) -> Loop:
+    body = Inliner(homes)
+    stores = []
+    for member in group.members:
+        store = body.perform(member)
+        is_stored = member.buffer is None or member.buffer in group.stored
+        if is_stored:
+            stores.append(store)
+        if member.role == "compute" and member.buffer:
+            # Readers in this kernel must see what readers of the buffer see.
+            dtype = member.buffer.type.dtype
+            body.held[member.buffer] = body.rounded(store.value, dtype, member.node) if is_stored else store.value
+    live: set[Scalar] = {scalar for store in stores for scalar in store.uses}
+    for scalar in reversed(body.scalars):
+        if scalar in live:
+            live.update(scalar.uses)
+    loop = Loop(group.outer, group.reduced, [scalar for scalar in body.scalars if scalar in live], stores)
+    if all(not store.positions for store in stores):  # Of two writes to one place, the later must win.
+        loop.outer = _by_stride(loop, loop.outer)
+    loop.outer = sorted(loop.outer, key=loop.chunk_axes().__contains__)
+    loop.reduced = _by_stride(loop, loop.reduced)
+    _join_axes(loop)
+    return loop
+
+
+def weighted_accesses(loop: Loop) -> list[tuple[Size, int]]:
+    """Each address, with roughly the bytes that it touches."""
+    weighted = []
+    for buffer, address in loop.accesses():
+        points = sizes.hint(volume(atom for atom in sizes.symbols_of(address) if atom.high is not None))
+        weighted.append((address, min(points * buffer.type.dtype.itemsize, buffer.type.bytes)))
+    return weighted
+
+
+def _by_stride(loop: Loop, axes: list[Atom]) -> list[Atom]:
+    if len(axes) < 2:
+        return axes
+    accesses = weighted_accesses(loop)
+    written = {store.index for store in loop.stores}
+
+    def remoteness(along: Atom) -> float:
+        """The mean logarithm of its strides, with stores counting a little more than loads."""
+        steps = [(average_step(a, along), weight * (1.5 if a in written else 1)) for a, weight in accesses]
+        moving = [(step, weight) for step, weight in steps if step and weight]
+        return (
+            sum(math.log(step) * weight for step, weight in moving) / sum(w for _, w in moving) if moving else math.inf
+        )
+
+    return sorted(axes, key=remoteness, reverse=True)
+
+
+def _join_axes(loop: Loop) -> None:
+    """Two neighbours become one axis where every index steps through them as through one."""
+    indices = {item.index for item in loop.indexed() if not isinstance(item.index, int)}
+
+    def continues(outer: Atom, inner: Atom) -> bool:
+        strides = [(stride_along(index, outer), stride_along(index, inner)) for index in indices]
+        return all(big is not None and small is not None and big == small * extent(inner) for big, small in strides)
+
+    values: dict[Atom, Size] = {}
+    for letter, family in (("i", "outer"), ("r", "reduced")):
+        runs: list[list[Atom]] = []
+        for old in getattr(loop, family):
+            if runs and continues(runs[-1][-1], old):
+                runs[-1].append(old)
+            else:
+                runs.append([old])
+        joined = [axis(f"{letter}{n}" if len(runs) > 1 else letter, volume(run)) for n, run in enumerate(runs)]
+        for new, run in zip(joined, runs, strict=True):
+            values |= dict.fromkeys(run[:-1], 0) | {run[-1]: new.expr}
+        setattr(loop, family, joined)
+    loop.substitute(values)

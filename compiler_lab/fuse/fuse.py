@@ -1,0 +1,66 @@
+"""The pass from prims to a schedule of kernels and calls, and the invariants of its result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+from compiler_lab.fuse import deferred_outputs
+from compiler_lab.fuse.fusion import Fuser, fuse_nests
+from compiler_lab.fuse.nests import make_nests
+from compiler_lab.fuse.steps import FusedGraph, Group
+from compiler_lab.fuse.storage import choose_stored
+from compiler_lab.ir.decisions import Decision
+from compiler_lab.ir.graph import Graph
+from compiler_lab.ir.target import Target
+from compiler_lab.ir.verify import VerifierError
+from compiler_lab.simplify import convolutions
+from compiler_lab.simplify.column_sums import RULE as ROWS_AND_COLUMNS
+
+RULES = ("fusion", "channels-last", deferred_outputs.RULE)
+
+
+def fuse(
+    graph: Graph,
+    target_of: Callable[[Any], Target],
+    off: Collection[str],
+    log: list[Decision],
+    is_recorded: Callable[[FusedGraph], bool],
+) -> FusedGraph:
+    turned = set() if "channels-last" in off else convolutions.convolutions_to_turn(graph)
+    if turned:
+        ids = tuple(node.id for node in graph.nodes if node in turned)
+        reason = f"All {len(ids)} convolutions run channels-last, and the values between them stay in that layout."
+        log.append(Decision("rewritten", "channels-last", ids, reason))
+    schedule = make_nests(graph, choose_stored(graph, target_of, "fusion" not in off, log), turned)
+    if "fusion" not in off:
+        schedule.unfused = partial(fuse, graph, target_of, {*off, "fusion"}, [], lambda schedule: False)
+        schedule.fuser = Fuser(target_of, turns=ROWS_AND_COLUMNS not in off)
+        schedule.steps = fuse_nests(schedule.steps, schedule.fuser, log)
+
+    needed = schedule.kept_to_the_end() | {buffer for step in schedule.steps for buffer in step.reads}
+    for step in schedule.steps:
+        if isinstance(step, Group):
+            step.stored = [buffer for buffer in step.writes if buffer in needed]
+    schedule.steps = [step for step in schedule.steps if not isinstance(step, Group) or _has_effect(step)]
+    if is_recorded(schedule) and deferred_outputs.RULE not in off:
+        deferred_outputs.defer(schedule, log)
+    for number, step in enumerate(schedule.steps):
+        step.id = f"{graph.stage_name('fuse')}:{'group' if isinstance(step, Group) else 'call'}{number}"
+    return schedule
+
+
+def _has_effect(group: Group) -> bool:
+    return bool(group.stored) or any(member.role == "check" for member in group.members)
+
+
+def verify_schedule(schedule: FusedGraph) -> None:
+    """Each buffer is complete before it is read, and each step leads back to a prim."""
+    unwritten = {buffer for step in schedule.steps for buffer in step.writes}
+    for step in schedule.steps:
+        if early := [buffer for buffer in step.reads if buffer in unwritten]:
+            raise VerifierError("fuse", step.id, f"reads {early[0]} before it is written")
+        if isinstance(step, Group) and not all(member.node.origin.stack for member in step.members):
+            raise VerifierError("fuse", step.id, "has lost its origin")
+        unwritten -= set(step.writes)

@@ -1,0 +1,200 @@
+"""Runs the passes on one captured graph and makes their result callable. At worst, the graph runs eagerly."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch.fx import GraphModule
+
+from compiler_lab import progress
+from compiler_lab.autograd.partition import Partition
+from compiler_lab.autograd.pieces import Piece, specialise, stops_of
+from compiler_lab.fuse.steps import FusedGraph
+from compiler_lab.ir.boundary import WRITE_BACK
+from compiler_lab.ir.decisions import Decision
+from compiler_lab.ir.evaluate import evaluate
+from compiler_lab.ir.graph import Graph, TensorType, Unsupported
+from compiler_lab.options import Options
+from compiler_lab.pipeline.compiled import Backward, CompiledGraph
+from compiler_lab.pipeline.passes import Job, run_passes
+from compiler_lab.prims.calls import Extern
+from compiler_lab.runtime import addresses, triton_build
+from compiler_lab.runtime.aliasing import unless_overlapping
+from compiler_lab.runtime.backward import Backwards, CompiledPiece
+from compiler_lab.runtime.cuda_graphs import choice
+from compiler_lab.runtime.cuda_graphs.recorder import ForwardRecorder, Recorder
+from compiler_lab.runtime.cuda_graphs.recording import Halves
+from compiler_lab.runtime.executor import Executable
+from compiler_lab.runtime.higher_order import Replayer
+from compiler_lab.runtime.inference import with_inference_outputs
+from compiler_lab.runtime.training import Training, choose_stages
+
+_FOR_EACH_GRAPH = {"fuse", "plan"}  # In training these run twice, for the forward and for the backward.
+_IN_PIECES = (
+    "The program watches the gradient of a tensor that this graph returns and also uses. So the backward has run in "
+    "compiled pieces that stop there. The stages show it whole."
+)
+
+
+def compile_with_passes(passes: Collection[str], module: GraphModule, options: Options) -> CompiledGraph:
+    driver = _Driver(passes, module, options)
+    compiled = driver.compiled
+    try:
+        compiled.run, compiled.atomic = driver.compile(), True
+    except Exception as error:
+        driver.report(error, "The graph runs eagerly")
+        compiled.executable = compiled.backward = None
+        for kernel in compiled.kernels:
+            kernel.runs = False
+    driver.job.may_guard = False
+    return compiled
+
+
+class _Driver:
+    def __init__(self, passes: Collection[str], module: GraphModule, options: Options) -> None:
+        self.passes, self.module = set(passes), module
+        self.job = Job(options, lowers="prims" in passes)
+        inputs = (node for node in module.graph.nodes if node.op == "placeholder")
+        self.job.weights = {n: node.meta["frozen"] for n, node in enumerate(inputs) if "frozen" in node.meta}
+        self.compiled = CompiledGraph(module.forward, decisions=self.job.decisions, notes=self.job.notes)
+        self._decision: bool | None = None
+        self._has_pieces = False
+
+    def report(self, error: Exception, outcome: str) -> None:
+        """Put on record, once, that something ran more slowly than it might have."""
+        is_ours = not isinstance(error, Unsupported)
+        entries = self.compiled.errors if is_ours else self.compiled.notes
+        entry = f"{type(error).__name__}: {error}" if is_ours else f"{outcome}, because {str(error).rstrip('.')}."
+        if entry not in entries:
+            entries.append(entry)
+            if is_ours:
+                warnings.warn(f"{outcome}, because Compiler Lab failed on it. {entry}", stacklevel=2)
+
+    def compile(self) -> Callable[..., Sequence[Any]]:
+        compiled = self.compiled
+        result = run_passes(self.passes - _FOR_EACH_GRAPH, self.module, self.job, compiled.stages)
+        graph = result.forward if isinstance(result, Partition) else result
+        written = [graph.inputs.index(node.args[0]) for node in graph.nodes if node.op is WRITE_BACK]
+        if written:
+            addresses.expect(len(graph.inputs))
+        self.job.is_recorded = partial(self._is_recorded, result)
+        compiled.executable = executable = self._build(graph, compiled)
+        run, halves = (executable.run, executable.halves) if executable else (partial(evaluate, graph), None)
+        if self._records(result) and isinstance(result, Partition):
+            halves = halves or Halves(run, None, result.joint.outputs)
+            run = ForwardRecorder(run, graph, written, compiled.notes, halves)
+        elif self._records(result):
+            run = Recorder(run, graph, written, compiled.notes, halves)
+        if isinstance(result, Partition):
+            run, written = self._training(result, run), [*written, *result.joint.updates]
+        if compiled.executable:
+            compiled.executable.whole, compiled.executable.written = run, written
+        run = with_inference_outputs(run, compiled.stages[0].artifact.inference_outputs)  # type: ignore[attr-defined]
+        return unless_overlapping(run, self.module.forward, written, compiled.notes)
+
+    def _is_recorded(self, result: Graph | Partition, schedule: FusedGraph) -> bool:
+        """A backward is recorded if its forward is, unless it runs in stages."""
+        return self._records(result, schedule) and len(self.job.stages) <= 1
+
+    def _records(self, result: Graph | Partition, schedule: FusedGraph | None = None) -> bool:
+        """It is decided once, by the forward's schedule if the back end makes one."""
+        if self._decision is None:
+            self._decision = self._should_record(result, schedule)
+        return self._decision
+
+    def _should_record(self, result: Graph | Partition, schedule: FusedGraph | None) -> bool:
+        """Whether to run it as a CUDA graph. Either way, the reason goes on record."""
+        options = self.job.options
+        graphs = [result.forward, result.backward] if isinstance(result, Partition) else [result]
+        asked = options.mode == "reduce-overhead" or options.backend == "cudagraphs"
+        allowed = choice.RULE not in options.off and options.mode != "max-autotune-no-cudagraphs"
+        on_gpu = any(isinstance(x.type, TensorType) and x.type.device.type == "cuda" for x in graphs[0].nodes)
+        if not (allowed and on_gpu and (asked or schedule)):
+            return False
+        pays, reason = False, next(filter(None, map(choice.obstacle, graphs)), None)
+        if reason is None and asked:
+            pays, reason = True, "that was asked for"
+        elif reason is None and schedule:
+            pays, reason = choice.weigh(schedule)
+        verdict = f"It runs as a CUDA graph: {reason}." if pays else f"It is not a CUDA graph: {reason}."
+        self.compiled.decisions.append(Decision("rewritten" if pays else "not fused", choice.RULE, (), verdict))
+        return pays
+
+    def _build(self, graph: Graph, compiled: CompiledGraph) -> Executable | None:
+        """Generate and build a graph's kernels, if this back end goes that far. They go on record in `compiled`."""
+        for op in (node.op for node in graph.nodes if isinstance(node.op, Extern) and node.op.is_listed):
+            (compiled.library_calls if op.family else compiled.fallbacks).append(op.name)
+        if not self.passes >= _FOR_EACH_GRAPH:
+            return None
+        plan = run_passes(_FOR_EACH_GRAPH, graph, self.job, compiled.stages)
+        started = time.perf_counter()
+        compiled.kernels += plan.kernels
+        progress.reached(f"building {len(plan.kernels)} kernels")
+        try:
+            triton_build.compile_all([kernel for kernel in plan.kernels if not kernel.runs])
+        except Exception as error:  # These are for another machine, so the graph can run without them.
+            self.report(error, "The Triton kernels have no PTX")
+        executable = Executable(plan, self.module.forward)
+        compiled.stages[-1].seconds += time.perf_counter() - started
+        return executable
+
+    def _training(self, parts: Partition, forward: Callable[..., Sequence[Any]]) -> Training:
+        joint, compiled = parts.joint, self.compiled
+        if compiled.executable:  # The forward has chosen the layouts of what it saves.
+            passed = compiled.executable.plan.schedule.outputs[joint.outputs :]
+            for node, value in zip(parts.backward.inputs, passed, strict=False):
+                if isinstance(node.type, TensorType):
+                    node.type = replace(node.type, strides=value.strides)
+        self.job.stages = stages = choose_stages(parts)
+        shown = [len(x) for x in (compiled.stages, compiled.kernels, compiled.library_calls, compiled.fallbacks)]
+        backwards = Backwards(joint, stages, partial(self._piece, parts, stages, shown), self.report, self._count)
+        # Ahead of time, for the likeliest use: where there is a loss, the other outputs are only looked at.
+        is_loss = tuple(parts.forward.outputs[position].type.numel == 1 for position in joint.tracked)
+        if is_loss:
+            backwards.compiled(Piece.whole(joint, is_loss if any(is_loss) else (True,) * len(is_loss)))
+        return Training(parts, forward, backwards, Replayer(parts, self.module))
+
+    def _count(self) -> None:
+        if self.compiled.backward:
+            self.compiled.backward.calls += 1
+
+    def _piece(self, parts: Partition, stages: list[list[int]], shown: list[int], piece: Piece) -> CompiledPiece:
+        compiled, joint, graph = self.compiled, parts.joint, specialise(parts, piece)
+        stops = stops_of(joint, piece)
+        self.job.stages = stages = [*stages[:-1], [*stages[-1], *range(len(joint.gradients), len(graph.outputs))]]
+        # The report shows one whole backward: this one takes the place of any before it.
+        is_whole = not stops and not piece.given and not self._has_pieces
+        if is_whole:
+            lists: Any = (compiled.stages, compiled.kernels, compiled.library_calls, compiled.fallbacks)
+            for items, forward_count in zip(lists, shown, strict=True):
+                del items[forward_count:]
+        elif not self._has_pieces:
+            self._has_pieces = True
+            compiled.decisions.append(Decision("not fused", "backward-in-pieces", (), _IN_PIECES))
+        decisions = len(compiled.decisions)
+        try:
+            executable = self._build(graph, compiled if is_whole else CompiledGraph(compiled.run))
+        except Exception as error:
+            if self.job.may_guard:  # Nothing has run yet, so the whole graph can still go to eager.
+                raise
+            self.report(error, "A backward runs one operation at a time")
+            executable = None
+        if not is_whole:
+            del compiled.decisions[decisions:]
+        if executable is None:
+            return CompiledPiece(partial(_evaluate_in_stages, graph, stages), graph, stages, stops)
+        if is_whole:
+            tangents = [position for position, is_given in zip(joint.tracked, piece.present, strict=True) if is_given]
+            calls = compiled.backward.calls if compiled.backward else 0
+            compiled.backward = Backward(executable, slice(joint.outputs, None), tangents, calls)
+        return CompiledPiece(executable.run, graph, stages, stops, executable.halves)
+
+
+def _evaluate_in_stages(graph: Graph, stages: list[list[int]], inputs: list[Any]) -> Iterator[list[Any]]:
+    gradients = evaluate(graph, *inputs)
+    return ([gradients[position] for position in stage] for stage in stages)

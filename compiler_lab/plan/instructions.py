@@ -1,0 +1,271 @@
+"""The launch plan: all that one call of a compiled graph does, as a list of instructions.
+
+    Allocate(y); Launch(fused_cos_sin, [x, y]); Release(...); return y
+
+Buffers are planned here. A kernel writes over an operand that it is the last to read, or else takes the
+memory of a dead buffer of the same size, as long as holding on to that does not raise the peak.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any, TypeAlias
+
+import torch
+
+from compiler_lab.codegen.generate import KernelTable
+from compiler_lab.codegen.kernel import Kernel
+from compiler_lab.fuse.body import build_loop
+from compiler_lab.fuse.steps import Call, FusedGraph, Group, View
+from compiler_lab.ir.graph import Node
+from compiler_lab.ir.listing import Listing
+from compiler_lab.ir.loops import Buffer, Loop
+from compiler_lab.ir.strides import same_layout
+from compiler_lab.ir.target import Target
+from compiler_lab.tile import odd_rows
+from compiler_lab.tile.phases import Phases
+
+aten = torch.ops.aten
+
+RULES = ("reuse-buffers", odd_rows.RULE)
+# These write into memory that we give them.
+TAKE_OUT = {
+    aten.mm.default: "mm",
+    aten.bmm.default: "bmm",
+    aten.addmm.default: "addmm",
+    aten.baddbmm.default: "baddbmm",
+}
+
+
+@dataclass
+class Allocate:
+    buffer: Buffer
+    reusing: Buffer | None = None
+
+
+@dataclass
+class Launch:
+    group: Group
+    kernel: Kernel
+    buffers: list[Buffer]
+
+
+@dataclass
+class Release:
+    buffers: list[Buffer]
+
+
+@dataclass
+class WriteBack:
+    target: Buffer
+    value: View | None  # None if a kernel has written straight into the target.
+    node: Node
+
+
+@dataclass
+class HandOver:
+    """A backward pauses to give autograd the gradients at these positions among its outputs."""
+
+    positions: list[int]
+
+
+@dataclass
+class EndRecording:
+    """What follows is launched after each replay of a CUDA graph."""
+
+
+Instruction: TypeAlias = Allocate | Launch | Call | Release | WriteBack | HandOver | EndRecording
+
+
+@dataclass
+class Plan:
+    schedule: FusedGraph
+    table: KernelTable
+    instructions: list[Instruction] = field(default_factory=list)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return list(self.table.kernels.values())
+
+    def listing(self) -> Listing:
+        from compiler_lab.plan.calling_code import print_plan
+
+        return print_plan(self).listing
+
+
+def make_plan(
+    schedule: FusedGraph,
+    target_of: Callable[[Any], Target],
+    shown: Target | None,
+    off: Collection[str],
+    stages: Sequence[list[int]] = (),
+    may_guard: bool = True,
+) -> Plan:
+    """`shown` is a GPU to generate Triton for as well. A backward hands over its outputs in `stages`."""
+    loops = {step: build_loop(step, schedule.homes) for step in schedule.steps if isinstance(step, Group)}
+    memory = _Memory(schedule, loops, reuse="reuse-buffers" not in off)
+    table = KernelTable(schedule.graph, may_guard, skews=odd_rows.RULE not in off)
+    plan = Plan(schedule, table)
+    waiting = list(stages)
+
+    def launches(group: Group) -> list[Launch]:
+        loop, target = loops[group], target_of(group.device)
+        shared = {buffer: memory.donors[buffer] for buffer in group.stored if buffer in memory.overwrites}
+        shared = {buffer: donor for buffer, donor in shared.items() if donor in loop.buffers()}
+        if all(x.value.kind == "load" and x.buffer and shared.get(x.buffer) is x.value.detail for x in loop.stores):
+            return []  # It would copy memory onto itself, as before a scatter that works in place.
+        kernel = table.kernel_for(group, loop, shared, target)
+        if shown and shown.architecture != target.architecture:
+            table.kernel_for(group, loop, shared, shown, runs=False)
+        return [Launch(group, kernel, [buffer for buffer in loop.buffers() if buffer not in shared])]
+
+    for position, step in enumerate(schedule.steps):
+        plan.instructions += [EndRecording()] * (position == memory.recorded)
+        plan.instructions += [Allocate(buffer, memory.donors.get(buffer)) for buffer in memory.born[position]]
+        plan.instructions += launches(step) if isinstance(step, Group) else [step]
+        if dead := [buffer for buffer in memory.dying[position] if buffer not in memory.donated]:
+            plan.instructions.append(Release(dead))
+        while len(waiting) > 1 and all(memory.last_use(schedule.outputs[n]) <= position for n in waiting[0]):
+            plan.instructions.append(HandOver(waiting.pop(0)))
+    plan.instructions += map(HandOver, waiting)
+    for buffer in memory.never_written:  # As early as its sizes are known.
+        symbol = schedule.graph.env.last_found(sum(buffer.type.shape))
+        finders = (n + 1 for n, x in enumerate(plan.instructions) if isinstance(x, Call) and x.finds(symbol))
+        plan.instructions.insert(next(finders, 0), Allocate(buffer))
+    for target_buffer, value, node in schedule.write_backs:
+        in_place = memory.donors.get(value.buffer) is target_buffer
+        plan.instructions.append(WriteBack(target_buffer, None if in_place else value, node))
+    return plan
+
+
+def writes_to_our_memory(call: Call) -> bool:
+    return call.node.op.target in TAKE_OUT
+
+
+class _Memory:
+    """When each buffer is born and dies, and whose memory it takes."""
+
+    def __init__(self, schedule: FusedGraph, loops: dict[Group, Loop], reuse: bool) -> None:
+        self.schedule, self.loops = schedule, loops
+        self.recorded = len(schedule.steps) - schedule.deferred  # Later steps must write to new memory.
+        self.born: dict[int, list[Buffer]] = defaultdict(list)
+        self.dying: dict[int, list[Buffer]] = defaultdict(list)
+        self.donors: dict[Buffer, Buffer] = {}
+        self.donated: set[Buffer] = set()
+        self.overwrites: set[Buffer] = set()  # Those whose donor is still being read when they are written.
+        self.pinned: set[Buffer] = set()  # Those that a fallback, or autograd, may still have a view of.
+
+        self.first: dict[Buffer, int] = {}
+        self.last: dict[Buffer, int] = {}
+        for position, step in enumerate(schedule.steps):
+            for buffer in step.stored if isinstance(step, Group) else step.writes:
+                if self.first.setdefault(buffer, position) == position:
+                    self.born[position] += [buffer] * (isinstance(step, Group) or writes_to_our_memory(step))
+                self.last[buffer] = position
+            self.last.update(dict.fromkeys(step.reads, position))
+            if isinstance(step, Call) and step.node.op.family not in ("product", "convolution", "attention"):
+                self.pinned.update(step.reads, step.writes)
+        self.pinned.update(
+            buffer for buffer in self.last if buffer.role == "input" and schedule.graph.phase == "backward"
+        )
+        self.kept = schedule.kept_to_the_end()
+        # Buffers with no elements have no kernel.
+        self.never_written = [
+            b for b in (*self.last, *self.kept) if b not in self.first and b.role in ("scratch", "escaping", "saved")
+        ]
+        self.never_written = sorted(set(self.never_written), key=lambda buffer: buffer.node.name)
+        for buffer, position in self.last.items():
+            is_ours = buffer in self.first or (buffer.role == "input" and schedule.graph.phase == "backward")
+            if is_ours and buffer not in self.kept:
+                self.dying[position].append(buffer)
+        if reuse:
+            self._write_inputs_in_place()
+            self._overwrite_operands()
+            self._reuse_dead()
+
+    def last_use(self, output: Buffer | View | None) -> int:
+        return self.last.get(output.buffer if isinstance(output, View) else output, 0)  # type: ignore[arg-type]
+
+    def _donate(self, donor: Buffer, buffer: Buffer, overwrites: bool) -> None:
+        self.donors[buffer] = donor
+        self.donated.add(donor)
+        if overwrites:
+            self.overwrites.add(buffer)
+
+    def _write_inputs_in_place(self) -> None:
+        """An input's new value goes straight to it once nothing needs the old one and nothing can still fail."""
+        steps = self.schedule.steps
+        safe_from = max((position + 1 for position, step in enumerate(steps) if _may_fail(step)), default=0)
+        for target, value, _ in self.schedule.write_backs:
+            buffer, position = value.buffer, self.first.get(value.buffer, -1)
+            if position < safe_from or self.last.get(target, 0) > position or {target, buffer} & self.pinned:
+                continue
+            loop = self.loops.get(steps[position])  # type: ignore[arg-type]
+            is_whole = buffer.role == "scratch" and buffer not in self.donors and value == View.whole(buffer)
+            if loop and is_whole and _can_overwrite(loop, target, buffer):
+                self._donate(target, buffer, overwrites=True)
+
+    def _overwrite_operands(self) -> None:
+        """Only floats, since timing runs a kernel on its own results, and an index must stay in range."""
+        for position, step in enumerate(self.schedule.steps[: self.recorded]):
+            if not isinstance(step, Group):
+                continue
+            spent = [x for x in self.dying[position] if x not in self.pinned and self.first[x] < position]
+            for buffer, operand in product(self.born[position], spent):
+                is_free = operand not in self.donated and buffer not in self.donors
+                if (
+                    is_free
+                    and operand.type.dtype.is_floating_point
+                    and _can_overwrite(self.loops[step], operand, buffer)
+                ):
+                    self._donate(operand, buffer, overwrites=True)
+
+    def _reuse_dead(self) -> None:
+        live = [0] * len(self.schedule.steps)
+        for buffer, first in self.first.items():
+            for position in range(
+                first + (buffer in self.overwrites), len(live) if buffer in self.kept else self.last[buffer] + 1
+            ):
+                live[position] += buffer.type.bytes
+        peak = max(live, default=0)
+        dead: dict[Any, list[tuple[int, Buffer]]] = defaultdict(list)
+        for position in range(self.recorded):
+            for buffer in self.born[position]:
+                # What the caller keeps must not be a view of something else.
+                candidates = dead[_footprint(buffer)] if buffer not in self.donors else []
+                if candidates and (buffer.role != "escaping" or candidates[-1][1].type == buffer.type):
+                    died, donor = candidates.pop()
+                    if max(live[died + 1 : position], default=0) + buffer.type.bytes <= peak:
+                        self._donate(donor, buffer, overwrites=False)
+                        for waiting in range(died + 1, position):
+                            live[waiting] += buffer.type.bytes
+            for buffer in self.dying[position]:
+                if buffer not in self.donated and buffer not in self.pinned:
+                    dead[_footprint(buffer)].append((position, buffer))
+
+
+def _footprint(buffer: Buffer) -> Any:
+    return buffer.type.reach, buffer.type.dtype, buffer.type.device
+
+
+def _may_fail(step: Group | Call) -> bool:
+    if isinstance(step, Call):
+        return not step.node.op.pure and step.node.op.family != "attention"
+    return step.device.type == "cpu" and any(member.role == "check" for member in step.members)
+
+
+def _can_overwrite(loop: Loop, old: Buffer, new: Buffer) -> bool:
+    """Whether each element of `old` is read only where the same element of `new` is written, and before that."""
+    a, b = old.type, new.type
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device) or not same_layout(
+        a.shape, old.strides, new.strides
+    ):
+        return False
+    stores = [store for store in loop.stores if store.buffer is new]
+    loads = {scalar.index for scalar in loop.scalars if scalar.kind == "load" and scalar.detail is old}
+    if len(stores) != 1 or stores[0].combine or not loads <= {stores[0].index} or new.type.reach != new.type.numel:
+        return False
+    return not (loop.reduced and loads) or all(stores[0] in Phases(loop, on).phases[-1].stores for on in (False, True))

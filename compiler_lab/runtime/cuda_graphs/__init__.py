@@ -1,0 +1,1 @@
+"""Recording a graph's launches once, and replaying them."""

@@ -1,0 +1,88 @@
+"""Whether a graph can be recorded as a CUDA graph, and whether that pays. `recorder` does the recording."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from compiler_lab.fuse.steps import Call, FusedGraph
+from compiler_lab.fuse.work import flops, traffic
+from compiler_lab.ir.data_dependent import FINDS
+from compiler_lab.ir.graph import Graph, TensorType
+from compiler_lab.ir.printer import bytes_text
+from compiler_lab.prims.calls import Extern, family_of
+
+RULE = "cuda-graphs"
+
+_EFFICIENT_ATTENTION = torch.ops.aten._scaled_dot_product_efficient_attention.default
+_MOST_OF_MEMORY = 1 / 8  # The share of the card that the recordings of one graph may hold.
+# Rough figures for a current data-centre card, in microseconds. They decide only whether to record.
+_TO_CALL_A_LIBRARY, _TO_LAUNCH_A_KERNEL = 40.0, 15.0
+_BYTES, _FLOPS, _SHORTEST = 2.5e6, 5e8, 2.0  # What the GPU does in one, and its shortest kernel.
+_SETTINGS: dict[str, tuple[Callable[[], Any], ...]] = {
+    "product": (
+        partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"),
+        torch._C._get_cublas_allow_fp16_accumulation,
+        torch._C._get_cublas_allow_fp16_reduced_precision_reduction,
+        torch._C._get_cublas_allow_bf16_reduced_precision_reduction,
+        torch._C._get_blas_preferred_backend,
+    ),
+}
+_SETTINGS["convolution"] = (
+    partial(torch._C._get_fp32_precision_getter, "cuda", "conv"),
+    torch._C._get_cudnn_enabled,
+    torch._C._get_cudnn_deterministic,
+    torch._C._get_cudnn_benchmark,
+    *_SETTINGS["product"],  # Without cuDNN, it is one.
+)
+
+
+def obstacle(graph: Graph) -> str | None:
+    """Why `graph` cannot be recorded."""
+    if torch.cuda.get_allocator_backend() != "native" or os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
+        return "a recording needs PyTorch's own caching allocator"
+    device = device_of(graph)
+    for node in graph.nodes:
+        if isinstance(node.type, TensorType) and node.type.device.type != "cuda":
+            return f"{node.name} is not on the GPU"
+        if isinstance(node.type, TensorType) and node.type.device != device:
+            return f"{node.name} is on a second GPU"
+        if FINDS in node.kwargs:
+            return f"the size of {node.name} is read from the GPU"
+        if isinstance(node.op, Extern) and node.op.family not in ("product", "convolution", "attention", "random"):
+            return f"{node.op.name} may wait for the GPU"
+        if getattr(node.op, "target", node.op) is _EFFICIENT_ATTENTION and any(node.args[5:6]):
+            return "this attention kernel keeps its dropout's seed on the host"
+    return None
+
+
+def settings_of(graph: Graph) -> list[Callable[[], Any]]:
+    """What its library calls ask of PyTorch each time they run. A recording holds the answers of one time."""
+    families = {family_of(node.op) for node in graph.nodes}
+    return list(dict.fromkeys(ask for family, asks in _SETTINGS.items() if family in families for ask in asks))
+
+
+def weigh(schedule: FusedGraph) -> tuple[bool, str]:
+    """Whether recording pays, and the figures."""
+    host = sum(_TO_CALL_A_LIBRARY if isinstance(step, Call) else _TO_LAUNCH_A_KERNEL for step in schedule.steps)
+    device = sum(max(traffic(step) / _BYTES, flops(step) / _FLOPS, _SHORTEST) for step in schedule.steps)
+    kept = schedule.kept_to_the_end()
+    copying = 30 + sum(8 + 2 * buffer.type.bytes / _BYTES for buffer in kept if buffer.role == "escaping")
+    held = sum(buffer.type.bytes for buffer in kept if buffer.role != "input")
+    if held > room_on(device_of(schedule.graph)):
+        return False, f"its recording would hold {bytes_text(held)} for good"
+    figures = f"launching it takes about {host:.0f} µs, and the GPU is busy for about {device:.0f} µs"
+    return host > 0.5 * device + copying, figures
+
+
+def device_of(graph: Graph) -> torch.device:
+    devices = (node.type.device for node in graph.nodes if isinstance(node.type, TensorType))
+    return next((device for device in devices if device.type == "cuda"), torch.device("cuda"))
+
+
+def room_on(device: torch.device) -> float:
+    return torch.cuda.get_device_properties(device).total_memory * _MOST_OF_MEMORY  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""From prims to prims, by named rules. `simplify.py` has the table."""

@@ -1,0 +1,103 @@
+"""Convolutions on the CPU as matrix products, where that saves the library laying the weights out on every call.
+
+    conv2d(x, w), 1 x 1   ->   pixels [n * h * w, in] @ w.T [in, out]
+
+The result is channels-last, as that of the convolutions around it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from compiler_lab.ir.graph import Graph, Node
+from compiler_lab.ir.sizes import Size, hint, product
+from compiler_lab.ir.strides import row_major
+from compiler_lab.ir.target import Target
+from compiler_lab.prims import structure as s
+from compiler_lab.prims.builder import Value
+from compiler_lab.prims.calls import Extern, extern
+from compiler_lab.prims.lowerings.helpers import padded
+from compiler_lab.simplify import products
+
+aten = torch.ops.aten
+
+RULE = "convolution-as-product"
+
+_FEWEST_CHANNELS = 16
+
+
+def _applies(target: Target, x: Value, weight: Value, transposed: bool, groups: int) -> bool:
+    is_plain = x.ndim == 4 and not transposed and groups == 1 and x.dtype == torch.float32
+    is_exact = torch._C._get_fp32_precision_getter("mkldnn", "matmul") in ("none", "ieee")  # Products have their own.
+    is_wide = min(map(hint, weight.shape[:2])) >= _FEWEST_CHANNELS and hint(x.type.numel) > 0
+    return target.language == "cpp" and is_plain and is_exact and is_wide
+
+
+def matrix_product(target: Target, a: Value, b: Value) -> Value:
+    op = extern(aten.mm.default, tuple(row_major(x.shape, (1, 0) if x.op is s.permute else (0, 1)) for x in (a, b)))
+    quicker = products.by_onednn(op, target, a, b)
+    return products.product_of(op, a, b) if quicker is None else quicker
+
+
+def pixels_of(image: Value) -> Value:
+    """A row for each pixel. If `image` has two more dimensions, a window, they join its channels."""
+    rows = s.permute_to(image, (0, 2, 3, 1, *range(4, image.ndim)))
+    return s.reshape_to(rows, (product(rows.shape[:3]), product(rows.shape[3:])))
+
+
+def image_of(pixels: Value, like: Sequence[Any]) -> Value:
+    return s.permute_to(s.reshape_to(pixels, (like[0], *like[2:4], pixels.shape[1])), (0, 3, 1, 2))
+
+
+def pair_of(numbers: Sequence[Any]) -> list[Any]:
+    return [*numbers, *numbers][:2]
+
+
+def window_count(length: Size, size: Size, step: Size, border: Size, gap: Size) -> Size:
+    return (length + 2 * border - gap * (size - 1) - 1) // step + 1
+
+
+def forward(op: Extern, target: Target, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value | None:
+    stride, padding, dilation, transposed, _, groups = settings
+    if not _applies(target, x, weight, transposed, groups):
+        return None
+    windows = list(zip((2, 3), weight.shape[2:], *map(pair_of, (stride, padding, dilation)), strict=True))
+    counts = [window_count(x.shape[dim], *window) for dim, *window in windows]
+    if weight.shape[2:] != (1, 1) and hint(x.shape[0] * product(counts)) > hint(weight.shape[0]):
+        return None  # The windows, written out, would be larger than the weights.
+    for (dim, size, step, border, gap), count in zip(windows, counts, strict=True):
+        x = s.windows(padded(x, dim, border, border, 0), dim, count, step, size, gap)
+    filters = s.reshape_to(weight, (weight.shape[0], product(weight.shape[1:])))
+    result = matrix_product(target, pixels_of(x), s.permute_to(filters, (1, 0)))
+    return image_of(result if bias is None else result + bias, x.shape)
+
+
+def backward(op: Extern, target: Target, gradient: Value, x: Value, weight: Value, *settings: Any) -> Any:
+    _, stride, padding, _, transposed, _, groups, wanted = settings
+    if not _applies(target, x, weight, transposed, groups):
+        return None
+    if (*weight.shape[2:], *pair_of(stride), *pair_of(padding)) != (1, 1, 1, 1, 0, 0):
+        return None
+    rows = pixels_of(gradient)
+    gradients = (
+        image_of(matrix_product(target, rows, s.reshape_to(weight, weight.shape[:2])), x.shape),
+        s.reshape_to(matrix_product(target, s.permute_to(rows, (1, 0)), pixels_of(x)), weight.shape),
+        s.reduce(rows, "sum", (0,)),
+    )
+    return tuple(each if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True))
+
+
+def convolutions_to_turn(graph: Graph) -> set[Node]:
+    """Those to run channels-last, as the libraries' fast kernels want. One alone does not repay the copies."""
+    found = {
+        node
+        for node in graph.nodes
+        if isinstance(node.op, Extern)
+        and node.op.target in (aten.convolution.default, aten.convolution_backward.default)
+        and node.args[0].ndim == 4
+        and node.args[0].dtype in (torch.float32, torch.float16, torch.bfloat16)
+    }
+    return found if len(found) > 1 else set()

@@ -1,0 +1,116 @@
+"""Rewrites of matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from compiler_lab.ir.graph import TensorType
+from compiler_lab.ir.sizes import hint
+from compiler_lab.ir.strides import row_major
+from compiler_lab.ir.target import Target
+from compiler_lab.prims import structure as s
+from compiler_lab.prims.builder import Value, current
+from compiler_lab.prims.calls import Extern, extern
+from compiler_lab.prims.lowerings.helpers import padded
+
+ONEDNN = "onednn-products"
+
+_ALIGNMENT = 8  # 16-bit elements. Tensor cores' fast kernels need rows that start on 16 bytes.
+_LEAST_SIDE = 384  # Below this, copying the operands costs more than the faster kernel saves.
+_FEWEST_ROWS, _FEWEST_WEIGHTS = 16, 1 << 22  # For a second call to pay.
+_FEWEST_TO_TURN = 1 << 19  # Weights.
+_ROWS_TO_TURN_ON_INTEL = range(8, 49)  # With fewer or more, turning gains little, or takes up to twice as long.
+_LEAST_FOR_ONEDNN = 1 << 25  # Multiplications. It lays the weights out on each call.
+_FEWEST_TO_COPY = 512  # Columns, for oneDNN to repay a transposed copy of the first operand.
+
+
+def product_of(op: Extern, *operands: Value) -> Value:
+    a, b = operands[-2:]
+    shape = (a.shape[0], b.shape[1])
+    return current().emit(op, operands, {}, TensorType(shape, a.dtype, a.device, row_major(shape)))
+
+
+def _uses_tensor_cores(target: Target, added: Sequence[Value], b: Value) -> bool:
+    is_narrow = b.dtype in (torch.float16, torch.bfloat16)
+    return target.language == "triton" and is_narrow and all(x.shape == b.shape[1:] for x in added)
+
+
+def split_off(op: Extern, target: Target, *operands: Value) -> Value | None:
+    """A linear layer's last few columns as a product of their own, so that the others are aligned with no copy."""
+    *added, a, b = operands
+    inner, columns = b.shape
+    if not (_uses_tensor_cores(target, added, b) and isinstance(inner, int) and isinstance(columns, int)):
+        return None
+    is_a_weight = b.op is s.permute and b.args[0].type.strides == (inner, 1) and op.operand_strides[-2][1] == 1
+    is_large = hint(a.shape[0]) >= _FEWEST_ROWS and inner * columns >= _FEWEST_WEIGHTS and columns > _ALIGNMENT
+    if not (is_a_weight and is_large and (spare := columns % _ALIGNMENT)) or inner % _ALIGNMENT:
+        return None
+    parts = [
+        product_of(op, *(s.slice_of(x, 0, start, count) for x in added), a, s.slice_of(b, 1, start, count))
+        for start, count in ((0, columns - spare), (columns - spare, spare))
+    ]
+    return s.concat(parts, 1)
+
+
+def pad(op: Extern, target: Target, *operands: Value) -> Value | None:
+    """`mm` or `addmm` on operands padded with zeros, where a dimension that runs along memory is misaligned."""
+    *added, a, b = operands
+    (rows, inner), columns = a.shape, b.shape[1]
+    if not _uses_tensor_cores(target, added, b) or min(map(hint, (rows, inner, columns))) < _LEAST_SIDE:
+        return None
+    a_by_rows, b_by_rows = (strides[1] == 1 for strides in op.operand_strides[-2:])
+    runs_along_memory = (not a_by_rows, a_by_rows or not b_by_rows, True)
+    down, deep, across = (
+        -size % _ALIGNMENT if matters and isinstance(size, int) else 0
+        for size, matters in zip((rows, inner, columns), runs_along_memory, strict=True)
+    )
+    if not (down or deep or across):
+        return None
+    product = product_of(op, *(_grown(x, across) for x in added), _grown(a, down, deep), _grown(b, deep, across))
+    return s.slice_of(s.slice_of(product, 0, 0, rows), 1, 0, columns)
+
+
+def by_onednn(op: Extern, target: Target, *operands: Value) -> Value | None:
+    """A large float32 product as oneDNN's linear layer, which uses all of the processor where MKL does not."""
+    *added, a, b = operands
+    (rows, inner), columns = a.shape, b.shape[1]
+    a_by_rows, b_by_rows = (strides[1] == 1 for strides in op.operand_strides[-2:])
+    is_quicker = target.has_slow_blas and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    is_large = hint(rows) > 1 and hint(rows * inner * columns) >= _LEAST_FOR_ONEDNN
+    has_terms = isinstance(inner, int)  # A size that varies may come to zero, which oneDNN refuses.
+    repays = a_by_rows or hint(columns) >= _FEWEST_TO_COPY
+    if not (is_quicker and b.dtype == torch.float32 and is_large and has_terms and repays):
+        return None
+    bias = added.pop() if added and added[0].shape == (columns,) else None
+    strides = (row_major(a.shape), (1, columns) if b_by_rows else (inner, 1), *[(1,)] * (bias is not None))
+    linear = extern(torch.ops.mkldnn._linear_pointwise.default, strides)
+    type_ = TensorType((rows, columns), a.dtype, a.device, row_major((rows, columns)))
+    product = current().emit(linear, (a, s.permute_to(b, (1, 0)), bias, "none", [], ""), {}, type_)
+    return product + added[0] if added else product
+
+
+def weights_first(op: Extern, target: Target, *operands: Value) -> Value | None:
+    """`x @ w.T` as `(w @ x.T).T`, for few rows. The CPU's library is quickest when the larger operand comes first."""
+    *added, a, b = operands
+    (rows, inner), columns = map(hint, a.shape), hint(b.shape[1])
+    a_by_rows, b_by_rows = (strides[1] == 1 for strides in op.operand_strides[-2:])
+    is_large = inner * columns >= _FEWEST_TO_TURN and columns >= 2 * rows
+    if target.has_intel_blas:
+        suits = not b_by_rows and rows in _ROWS_TO_TURN_ON_INTEL
+    else:  # The rows then run along the vectors, and a last vector that is partly filled takes back much of the gain.
+        suits = rows % 16 == 0 or (not b_by_rows and (rows % 8 == 0 or rows < 128))
+    if not (b.dtype == torch.float32 and a_by_rows and is_large and rows > 1 and suits):
+        return None
+    turned_op = extern(torch.ops.aten.mm.default, (op.operand_strides[-1][::-1], row_major(a.shape)[::-1]))
+    turned = s.permute_to(product_of(turned_op, s.permute_to(b, (1, 0)), s.permute_to(a, (1, 0))), (1, 0))
+    return turned + added[0] if added else turned
+
+
+def _grown(x: Value, *amounts: int) -> Value:
+    if x.op is s.permute:  # So that a matrix and its transpose share one padded copy.
+        return s.permute_to(_grown(x.args[0], *amounts[::-1]), (1, 0))
+    for dim, amount in enumerate(amounts):
+        x = padded(x, dim, 0, amount, 0)
+    return x

@@ -1,0 +1,198 @@
+"""Rewrites of the prims graph, each a small named rule that can be switched off.
+
+A rule takes a node's type and arguments, already rewritten, and returns what replaces it, or None.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from compiler_lab.ir import boundary
+from compiler_lab.ir.decisions import Decision
+from compiler_lab.ir.graph import Graph, Node, map_arguments
+from compiler_lab.ir.target import Target
+from compiler_lab.prims import structure as s
+from compiler_lab.prims.builder import PRIMS, Builder, Prim, Value
+from compiler_lab.prims.elementwise import Elementwise
+from compiler_lab.prims.quick import QUICK
+from compiler_lab.simplify import (
+    column_sums,
+    convolutions,
+    few_channel_convolution,
+    one_hot,
+    products,
+    quick_functions,
+    reductions,
+    selection,
+)
+
+TargetOf = Callable[[Any], Target]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    ops: Sequence[Any]
+    rewrite: Callable[..., Value | None]
+    reason: str
+    optional: bool = True
+    only_in: Callable[[Graph], Collection[Node]] | None = None  # The nodes that it may rewrite, if not all.
+    given: Callable[[Graph], Any] | None = None  # What it must know of the whole graph, as its first argument.
+    language: str | None = None  # That of the kernels which it is for, if not both.
+
+
+def _before_broadcast(op: Elementwise, target: Target, *operands: Any) -> Value | None:
+    tensors = [x for x in operands if isinstance(x, Value)]
+    if (
+        not all(x.op is s.broadcast for x in tensors)
+        or s.common_shape(x.args[0].shape for x in tensors) == tensors[0].shape
+    ):
+        return None
+    return s.broadcast_to(op(*(x.args[0] if isinstance(x, Value) else x for x in operands)), tensors[0].shape)
+
+
+def _cast_before_broadcast(op: Prim, target: Target, x: Value, dtype: Any) -> Value | None:
+    return s.broadcast_to(op(x.args[0], dtype), x.shape) if x.op is s.broadcast else None
+
+
+def _quickly(op: Elementwise, target: Target, *operands: Any) -> Value | None:
+    return QUICK[op](*operands)
+
+
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+_CONVOLUTION = (torch.ops.aten.convolution.default,)
+_CONVOLUTION_BACKWARD = (torch.ops.aten.convolution_backward.default,)
+_HOISTED = "Its operands only repeat smaller ones, so it is computed on those and its result is repeated."
+_AS_PRODUCT = "As a matrix product it reads the weights where they lie, which the library's convolution cannot."
+
+# The first that applies to a node is used. So a reduction that need not be done is not split.
+RULES = (
+    Rule(
+        selection.RULE,
+        [s.narrow, *(p for p in PRIMS.values() if isinstance(p, Elementwise))],
+        selection.rounded,
+        selection.REASON,
+        optional=False,
+        only_in=selection.selected_and_shared,
+    ),
+    Rule(one_hot.RULE, (s.reduce,), one_hot.look_up, one_hot.REASON),
+    Rule(column_sums.RULE, (s.reduce,), column_sums.in_chunks, column_sums.CHUNKED, given=column_sums.reduced_rows),
+    Rule(
+        "hoist-from-broadcast", [p for p in PRIMS.values() if isinstance(p, Elementwise)], _before_broadcast, _HOISTED
+    ),
+    Rule("hoist-from-broadcast", (s.cast, s.narrow), _cast_before_broadcast, _HOISTED),
+    Rule(
+        quick_functions.RULE,
+        tuple(QUICK),
+        _quickly,
+        quick_functions.REASON,
+        only_in=quick_functions.soon_rounded,
+        language="triton",
+    ),
+    Rule(
+        "pad-products",
+        _PRODUCTS,
+        products.split_off,
+        "Its last columns are a product of their own, since the fast tensor-core kernels need a multiple of 8.",
+    ),
+    Rule(
+        "pad-products",
+        _PRODUCTS,
+        products.pad,
+        "Its operands are padded with zeros to a multiple of 8, which the fast tensor-core kernels need.",
+    ),
+    Rule(
+        products.ONEDNN,
+        _PRODUCTS,
+        products.by_onednn,
+        "oneDNN computes it, since PyTorch's usual library leaves this processor's widest vectors unused.",
+    ),
+    Rule(
+        "weights-first",
+        _PRODUCTS,
+        products.weights_first,
+        "It has few rows, so its transpose is computed: the library is quicker with the larger operand first.",
+        language="cpp",
+    ),
+    Rule(convolutions.RULE, _CONVOLUTION, convolutions.forward, _AS_PRODUCT),
+    Rule(convolutions.RULE, _CONVOLUTION_BACKWARD, convolutions.backward, _AS_PRODUCT),
+    Rule(
+        few_channel_convolution.RULE,
+        _CONVOLUTION,
+        few_channel_convolution.patches_forward,
+        few_channel_convolution.PATCHES,
+    ),
+    Rule(
+        few_channel_convolution.RULE,
+        _CONVOLUTION_BACKWARD,
+        few_channel_convolution.patches_backward,
+        few_channel_convolution.PATCHES,
+    ),
+    Rule(
+        few_channel_convolution.RULE,
+        _CONVOLUTION,
+        few_channel_convolution.folded_forward,
+        few_channel_convolution.FOLDED,
+    ),
+    Rule(
+        few_channel_convolution.RULE,
+        _CONVOLUTION_BACKWARD,
+        few_channel_convolution.folded_backward,
+        few_channel_convolution.FOLDED,
+    ),
+    Rule(
+        "split-reduction",
+        (s.reduce, s.deviation),
+        reductions.split,
+        "Too few rows to keep every processor busy, so each is reduced in chunks and the chunks are combined.",
+    ),
+    Rule(
+        "two-pass-variance",
+        (s.deviation,),
+        reductions.two_pass,
+        "The mean is found first and the squared distances from it second, which loses no precision.",
+        optional=False,
+    ),
+)
+
+
+def simplify(prims: Graph, target_of: TargetOf, off: Collection[str], decisions: list[Decision]) -> Graph:
+    values: dict[Node, Value] = {}
+    rules: dict[Any, list[Rule]] = {}
+    if "channels-last" in off or not convolutions.convolutions_to_turn(prims):
+        off = {*off, convolutions.RULE}
+    survey = cache(lambda find: find(prims))
+    for rule in RULES:
+        for op in rule.ops if rule.name not in off else ():
+            rules.setdefault(op, []).append(rule)
+
+    def rewritten(arguments: Any) -> Any:
+        return map_arguments(lambda item: values[item] if isinstance(item, Node) else item, arguments)
+
+    with Builder("simplify", prims.env) as builder:
+        for node in prims.nodes:
+            builder.at(node)
+            args, kwargs = rewritten(node.args), rewritten(node.kwargs)
+            if node.op is boundary.GETITEM and isinstance(args[0], tuple):  # A rule has replaced each result.
+                builder.adopt(values.setdefault(node, args[0][args[1]]), node.label)
+                continue
+            for rule in rules.get(getattr(node.op, "target", node.op), ()) if not kwargs else ():
+                target = target_of(node.inputs[0].type.device)
+                if rule.language not in (None, target.language) or (rule.only_in and node not in survey(rule.only_in)):
+                    continue
+                known = [survey(rule.given)] if rule.given else []
+                if (value := rule.rewrite(*known, node.op, target, *args)) is not None:
+                    decisions.append(Decision("rewritten", rule.name, (node.id,), rule.reason))
+                    break
+            else:
+                value = builder.emit(node.op, args, kwargs, node.type, share=node.op is not boundary.INPUT)
+            builder.adopt(value, node.label)
+            values[node] = value
+    builder.graph.inputs = [values[node] for node in prims.inputs]
+    builder.graph.outputs = rewritten(prims.outputs)
+    return builder.finish()

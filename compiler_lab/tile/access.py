@@ -1,0 +1,34 @@
+"""Which way a loop's loads and stores run through memory."""
+
+from __future__ import annotations
+
+from compiler_lab.fuse.body import weighted_accesses
+from compiler_lab.ir import sizes
+from compiler_lab.ir.loops import Loop, average_step
+from compiler_lab.ir.sizes import Atom
+
+
+def transposed_axis(loop: Loop) -> Atom | None:
+    """Another outer axis that a good share of the traffic would like innermost. The loop is then tiled."""
+    if loop.reduced or len(loop.outer) < 2:
+        return None
+    total = sum(weight for _, weight in weighted_accesses(loop))
+    jumping = [(a, weight) for a, weight in weighted_accesses(loop) if average_step(a, loop.outer[-1]) > 2]
+    gain = {x: sum(weight for a, weight in jumping if average_step(a, x) == 1) for x in loop.outer[:-1]}
+    best = max(gain, key=gain.__getitem__)
+    return best if gain[best] * 8 > total and all(not store.positions for store in loop.stores) else None
+
+
+def reduces_columns(loop: Loop) -> bool:
+    """Whether memory runs along an outer axis rather than along what is reduced.
+
+    What is touched once for each row does not count, however large, as the result of all pairwise distances is.
+    """
+    if not (loop.outer and loop.reduced) or loop.chunk_axes():
+        return False
+    swept = [(a, weight) for a, weight in weighted_accesses(loop) if not sizes.symbols_of(a).isdisjoint(loop.reduced)]
+    across, along = (
+        sum(weight for address, weight in swept if 0 < average_step(address, innermost) <= 2)
+        for innermost in (loop.outer[-1], loop.reduced[-1])
+    )
+    return across > along
