@@ -33,7 +33,7 @@ def judge(document: Document) -> Verdict:
     headline = "torch.compile made " * (document.engine == "torch") + _counts(document)
     headline += f": {comparison} eager (graphs only)" if comparison else ""
     if faster and document.keep_with and len(advice) < 3:
-        advice.append(Advice(f"Keep the speed-up in your own code with `{document.keep_with}`.", "timing", -1))
+        advice.append(Advice("Keep the speed-up in your own code: Details has the code to paste.", "details"))
     troubled = document.errors or document.breaks or not all(graph.generated for graph in document.graphs)
     detail = " ".join([*_run_summary(document), outlook]).strip()
     return Verdict(headline, detail, "warning" if troubled else "good" if faster else "plain", advice)

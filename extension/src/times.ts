@@ -1,4 +1,4 @@
-/** The measurements, added up by kernel and by source line. A graph counts once for each call that it had. */
+/** The measurements, added up by kernel and by source line. Each counts as often as it ran. */
 
 import { type Measurement, placesOf, type Report } from "./document";
 import { groupBy, sum } from "./format";
@@ -7,16 +7,19 @@ import { nodeKey, placeKey, type Row } from "./sheets";
 
 /** Every launch of one kernel, or every call of one library operation. */
 export interface Cost {
+  key: string;
   name: string;
   steps: Measurement[];
+  calls: number;
+  microseconds: number; // Of all those calls.
   share: number;
 }
 
 export class Times {
   readonly costs: Cost[]; // The costliest first.
+  readonly total: number; // Microseconds in all the run's calls of the graphs. Every share is of this.
   private steps: Measurement[];
   private byNode: Map<string, Measurement>;
-  private total: number;
   private heat?: Map<string, number>;
 
   constructor(
@@ -25,9 +28,15 @@ export class Times {
   ) {
     this.steps = report.timing.measurements.filter((step) => step.kind !== "graph");
     this.byNode = new Map(report.timing.measurements.map((step) => [nodeKey(step.segment, step.id), step]));
-    this.total = sum(this.steps.map(this.weighted)) || 1;
-    this.costs = [...groupBy(this.steps, (step) => step.name)]
-      .map(([name, steps]) => ({ name, steps, share: sum(steps.map(this.weighted)) / this.total }))
+    this.total = report.timing.total_us || sum(this.steps.map(this.weighted)) || 1;
+    // Kernels of two graphs may have one name and different code.
+    this.costs = [
+      ...groupBy(this.steps, ({ kind, name, segment }) => (kind === "kernel" ? nodeKey(segment, name) : name)),
+    ]
+      .map(([key, steps]) => {
+        const [calls, microseconds] = [sum(steps.map(this.callsOf)), sum(steps.map(this.weighted))];
+        return { key, name: steps[0]?.name ?? key, steps, calls, microseconds, share: microseconds / this.total };
+      })
       .sort((a, b) => b.share - a.share);
   }
 
@@ -61,5 +70,7 @@ export class Times {
     return this.heat.get(row.place ?? "") ?? 0;
   }
 
-  private weighted = (step: Measurement): number => step.median_us * (this.report.segments[step.segment]?.calls || 1);
+  callsOf = (step: Measurement): number => step.calls ?? (this.report.segments[step.segment]?.calls || 1);
+
+  private weighted = (step: Measurement): number => step.median_us * this.callsOf(step);
 }

@@ -127,7 +127,7 @@ def test_the_advice_points_at_the_costliest_call(monkeypatch):
     monkeypatch.setattr("compiler_lab.timing.replay.sample", lambda *args, **kwargs: (next(times, 1.0), 0.0))
     report = lab.explain(lambda x, w: (x @ x).sin() @ w)(torch.ones(8, 8), torch.ones(8, 64))
     report.measure(60)
-    [advice] = [advice for advice in report._document.verdict.advice if advice.index >= 0]
+    [advice] = [advice for advice in report._document.verdict.advice if advice.evidence == "timing"]
     assert advice.text.startswith("`aten.mm` takes 51%") and report.timings[advice.index].median_us == 50
 
 

@@ -25,7 +25,7 @@ def verdict(compiled, eager, spread=0.0):
 def test_speed(times, comparison, outlook):
     found = verdict(*times)
     assert comparison in found.headline and outlook in found.detail
-    assert any("fast = compile(f)" in advice.text for advice in found.advice) == ("repaid" in outlook)
+    assert any("Keep the speed-up" in advice.text for advice in found.advice) == ("repaid" in outlook)
 
 
 def test_nothing_is_said_of_speed_until_both_sides_are_measured():

@@ -18,7 +18,7 @@ export function comparePane(model: Model): Pane {
 
   function draw(): void {
     const { comparison } = model.report;
-    if (!comparison) return fill(body, [paragraph("There is nothing to compare with yet. Run the cell again.")]);
+    if (!comparison) return fill(body, [paragraph(whyNone(model))]);
     more.hidden = !model.connected || model.timingState !== "paused";
     fill(body, [
       h("div", "cl-actions", h("span", { class: "cl-card-title", role: "status" }, comparison.headline), more),
@@ -31,6 +31,11 @@ export function comparePane(model: Model): Pane {
   model.updated.connect(draw);
   draw();
   return { body };
+}
+
+function whyNone({ report, connected }: Model): string {
+  if (!report.has_previous) return "There is nothing to compare with yet. Run the cell again.";
+  return connected ? "Waiting for the kernel…" : "The run before was not saved. `--show compare` saves it.";
 }
 
 function row(role: string, ...cells: (Child | Child[])[]): HTMLElement {

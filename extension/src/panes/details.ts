@@ -1,22 +1,41 @@
 /** What stands behind the verdict: faults, notes, where the time went, and the settings. */
 
 import { type Report } from "../document";
-import { button, type Child, download, h } from "../dom";
+import { button, type Child, download, h, patch } from "../dom";
 import { duration, groupBy, size, sum } from "../format";
 import { type Model } from "../model";
 import { list, number, object, optional, text } from "../schema";
+import { tally } from "../tally";
 import { bar, facts, liveButton, type Pane, paragraph, section, statusArea } from "./pane";
 
 export function detailsPane(model: Model): Pane {
-  const { report } = model;
+  const [above, checks, below] = [h("div"), h("div"), h("div")];
+
+  function draw(): void {
+    const { report } = model;
+    const hasGraphs = report.segments.some(({ graph }) => graph);
+    patch(above, figures(report));
+    if (!checks.firstChild && report.segments.some(({ graph }) => graph?.generated)) {
+      checks.append(section("Agreement with eager", ...agreement(model)));
+    }
+    patch(below, [
+      report.keep_with && hasGraphs && section("In your own code", h("div", "cl-code cl-wrapped", report.keep_with)),
+      section("Settings", facts([["engine", report.engine], ...report.settings])),
+    ]);
+  }
+
+  model.updated.connect(draw);
+  draw();
+  return { body: h("div", "cl-page", above, checks, below) };
+}
+
+function figures(report: Report): Child[] {
   const graphs = report.segments.flatMap((segment) => segment.graph ?? []);
   const general = graphs.flatMap(({ decisions }) =>
     decisions.flatMap(({ nodes, reason }) => (nodes.length ? [] : reason)),
   );
   const listed = (title: string, items: Child[]) => items.length > 0 && section(title, ...items);
-  const body = h(
-    "div",
-    "cl-page",
+  return [
     listed(
       "Faults of the compiler",
       report.errors.map((error) => h("div", "cl-code cl-wrapped cl-problem", error)),
@@ -25,25 +44,21 @@ export function detailsPane(model: Model): Pane {
       "Notes",
       report.notes.map((note) => paragraph(note)),
     ),
-    listed("Run eagerly, for want of a lowering", tally(graphs.flatMap((graph) => graph.fallbacks))),
+    listed("Run eagerly, for want of a lowering", counted(graphs.flatMap((graph) => graph.fallbacks))),
     listed(
       "Decisions about whole graphs",
       [...new Set(general)].map((reason) => paragraph(reason)),
     ),
-    listed("Library calls", tally(graphs.flatMap((graph) => graph.library_calls))),
+    listed("Library calls", counted(graphs.flatMap((graph) => graph.library_calls))),
     listed("The real run", shares(runTimes(report))),
     listed("Compile time by stage", shares(compileTimes(report))),
-    listed("Bytes moved by kernels", bytesMoved(report)),
-    listed("Agreement with eager", graphs.some((graph) => graph.generated) ? agreement(model) : []),
-    report.keep_with && graphs.length > 0 && section("In your own code", h("div", "cl-code", report.keep_with)),
-    section("Settings", facts([["engine", report.engine], ...report.settings])),
-  );
-  return { body };
+    listed("Bytes moved by kernels, in one call of each graph", bytesMoved(report)),
+  ];
 }
 
-function tally(names: string[]): Child[] {
-  const counted = [...groupBy(names, (name) => name)].map(([name, { length }]) => `\`${name}\` ×${length}`);
-  return counted.length ? [paragraph(counted.join(", "))] : [];
+function counted(names: string[]): Child[] {
+  const entries = tally(names).map(([name, count]) => `\`${name}\` ×${count}`);
+  return entries.length ? [paragraph(entries.join(", "))] : [];
 }
 
 function runTimes({ run }: Report): [string, number][] {
@@ -76,14 +91,13 @@ function shares(times: [string, number][]): Child[] {
   return entries.length ? [facts(entries)] : [];
 }
 
-function bytesMoved({ engine, segments, timing }: Report): Child[] {
-  const kernels = timing.measurements.filter((step) => step.kind === "kernel");
-  if (engine !== "lab" || !kernels.length || timing.measurements.length < timing.expected) return [];
-  const timed = [...new Set(kernels.map((step) => step.segment))].flatMap((index) => segments[index]?.graph ?? []);
-  const after = sum(kernels.map((step) => step.bytes));
-  const before = after + sum(timed.flatMap((graph) => graph.decisions.map((decision) => decision.bytes_saved)));
-  const row = (bytes: number) => h("span", "cl-share", bar(bytes / before), size(bytes));
-  return [facts(Object.entries({ "Before fusion": row(before), "After fusion": row(after) }))];
+function bytesMoved({ engine, timing }: Report): Child[] {
+  const after = sum(timing.measurements.flatMap((step) => (step.kind === "kernel" ? step.bytes : [])));
+  if (engine !== "lab" || !after || timing.measurements.length < timing.expected) return [];
+  const before = sum(timing.measurements.map((step) => step.unfused_bytes)); // The first release did not work it out.
+  const row = (bytes: number) => h("span", "cl-share", bar(bytes / Math.max(before, after)), size(bytes));
+  const entries = Object.entries({ "Before fusion": before, "After fusion": after }).filter(([, bytes]) => bytes > 0);
+  return [facts(entries.map(([name, bytes]) => [name, row(bytes)]))];
 }
 
 function agreement(model: Model): Child[] {

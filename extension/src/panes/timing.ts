@@ -1,9 +1,10 @@
 /** Where the time goes: a table of kernels and library calls that fills as the measurements stream in. */
 
-import { button, type Child, fill, h } from "../dom";
-import { duration, groupBy, percent, size, sum } from "../format";
+import { button, type Child, h, patch } from "../dom";
+import { duration, percent, plural, size, sum } from "../format";
 import { type Model } from "../model";
-import { type Row, segmentTitle } from "../sheets";
+import { segmentTitle } from "../sheets";
+import { tally } from "../tally";
 import { type Cost } from "../times";
 import { memoryChart, roofline } from "./charts";
 import { bar, facts, type Pane, paragraph, section } from "./pane";
@@ -24,9 +25,13 @@ export class TimingPane implements Pane {
   }
 
   goTo(index: number): void {
-    const name = this.model.report.timing.measurements[index]?.name;
-    const cost = this.model.times.costs.find((next) => next.name === name);
-    if (cost) this.model.select(rowOfCost(this.model, cost));
+    const step = this.model.report.timing.measurements[index];
+    this.select((cost) => cost.steps.some((next) => next === step));
+  }
+
+  private select(isWanted: (cost: Cost) => boolean): void {
+    const cost = this.model.times.costs.find(isWanted);
+    if (cost) this.model.selectCost(cost);
   }
 
   private toggle(): void {
@@ -49,23 +54,30 @@ export class TimingPane implements Pane {
     this.control.hidden = !unfinished;
     this.control.textContent = timingState === "running" ? "Stop" : measurements.length ? "Measure more" : "Measure";
     const charts = [roofline(this.model), memoryChart(this.model)];
-    fill(this.results, [times.costs.length > 0 && this.table(), this.wholeGraphs(), h("div", "cl-charts", ...charts)]);
+    patch(this.results, [
+      times.costs.length > 0 && this.table(),
+      ...this.total(),
+      this.wholeGraphs(),
+      h("div", "cl-charts", ...charts),
+    ]);
   }
 
   private table(): HTMLElement {
     const peak = this.model.report.timing.peak_bandwidth;
-    const rows = this.model.times.costs.map((cost) => {
-      const { name, steps, share } = cost;
-      const microseconds = sum(steps.map((step) => step.median_us));
-      const bandwidth = (sum(steps.map((step) => step.bytes)) / microseconds) * 1e6;
+    const { times } = this.model;
+    const rows = times.costs.map((cost) => {
+      const { key, name, steps, calls, microseconds, share } = cost;
+      const total = (field: "bytes" | "spread_us") => sum(steps.map((step) => step[field] * times.callsOf(step)));
+      const bandwidth = (total("bytes") / microseconds) * 1e6;
+      const select = () => this.select((next) => next.key === key);
       const ofPeak = peak > 0 && h("span", "cl-muted", ` ${percent(bandwidth / peak)}`);
       const replaced = this.eagerOperations(cost);
       const cells: Child[][] = [
-        [button(name, () => this.model.select(rowOfCost(this.model, cost)), { class: "cl-link", title: name })],
+        [button(name, select, { class: "cl-link", title: name, "data-cost": key })],
         [h("span", "cl-share", bar(share), percent(share))],
-        [duration(microseconds / steps.length)],
-        [`± ${duration(sum(steps.map((step) => step.spread_us)) / steps.length)}`],
-        [`${steps.length}`],
+        [duration(microseconds / calls)],
+        [`± ${duration(total("spread_us") / calls)}`],
+        [calls.toLocaleString("en")],
         bandwidth > 0 ? [`${size(bandwidth)}/s`, ofPeak] : [],
         [h("span", { class: "cl-muted", title: replaced }, replaced)],
       ];
@@ -75,34 +87,53 @@ export class TimingPane implements Pane {
     return h("div", { class: "cl-table", role: "table" }, head, ...rows);
   }
 
+  /** What the shares are shares of, and what they leave out. */
+  private total(): Child[] {
+    const { report, times } = this.model;
+    if (!times.costs.length) return [];
+    const rest = 1 - sum(times.costs.map((cost) => cost.share));
+    const unused = report.segments.some(
+      ({ calls, backward_calls, graph }) =>
+        calls > 0 && backward_calls === 0 && graph?.stages.some((stage) => stage.name.startsWith("backward")),
+    );
+    const sentences = [
+      `Shares are of ${duration(times.total)}, which is what the run's calls of the graphs add up to.`,
+      rest >= 0.005 &&
+        `The other ${percent(rest)} goes between these steps: the calling code, allocation and autograd.`,
+      unused && "A backward that was compiled but never ran is not timed.",
+    ];
+    return [paragraph(sentences.filter(Boolean).join(" "), "cl-muted")];
+  }
+
   /** The captured operations that one launch stands for, such as "add, layer_norm". */
   private eagerOperations({ steps: [step] }: Cost): string {
-    const { links } = this.model;
+    const { links, report } = this.model;
     const captured = [...links.ancestors(step ? links.rowsOf(step.segment, step.id) : [])]
       .filter((row) => row.sheet === "fx" && row.inputs.length)
-      .map((row) => row.id.replace(/^fx:|_\d+$/g, ""));
-    const counted = [...groupBy(captured, (name) => name)];
-    return counted.map(([name, { length }]) => (length > 1 ? `${name} ×${length}` : name)).join(", ");
+      .map((row) => report.origins[row.origins[0] ?? -1]?.operation || row.id.replace(/^fx:|_\d+$/g, ""));
+    return tally(captured)
+      .map(([name, count]) => (count > 1 ? `${name} ×${count}` : name))
+      .join(", ");
   }
 
   private wholeGraphs(): Child {
     const { report, times } = this.model;
-    const entries = report.segments.flatMap((_, index): [string, Child][] => {
+    const entries = report.segments.flatMap(({ calls, backward_calls, shapes }, index): [string, Child][] => {
       const [compiled, eager] = [times.of(index, "compiled"), times.of(index, "eager")];
       if (!compiled || !eager) return [];
       const text = `${duration(compiled.median_us)} compiled, ${duration(eager.median_us)} eager`;
-      return [[segmentTitle(report, index), text]];
+      const about = [plural(calls, "call"), backward_calls && "with its backward", shapes && `timed on ${shapes}`];
+      const rest = h(
+        "span",
+        "cl-muted",
+        ` · ${about
+          .filter(Boolean)
+          .join(" · ")
+          .replace(/(?<=.{100}\]),.*/, ", …")}`,
+      );
+      return [[segmentTitle(report, index), h("span", {}, text, rest)]];
     });
     const caveat = paragraph("Graphs only: guards and the Python around them are left out.", "cl-muted");
     return entries.length > 0 && section("Whole graphs, replayed", facts(entries), caveat);
   }
-}
-
-/** The heading of the cost's kernel, or else its library call among the fusion groups. */
-export function rowOfCost({ sheets, links }: Model, { steps: [step] }: Cost): Row | undefined {
-  if (!step) return undefined;
-  const launches = (row: Row) =>
-    row.segment === step.segment && row.kernel?.runs && row.kernel.groups.includes(step.id);
-  const rows = sheets.filter((sheet) => sheet.rows[0]?.kernel).flatMap((sheet) => sheet.rows);
-  return rows.find(launches) ?? links.rowsOf(step.segment, step.id)[0];
 }

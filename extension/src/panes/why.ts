@@ -1,16 +1,23 @@
 /** Why not fused? Two operations are picked in any pane, and the compiler gives its reason. */
 
+import { placesOf } from "../document";
 import { button, type Child, fill, h } from "../dom";
 import { plural } from "../format";
 import { type Model } from "../model";
-import { nodeKey, type Row } from "../sheets";
+import { nodeKey, placeKey, type Row } from "../sheets";
 import { type Pane, paragraph, section, statusArea } from "./pane";
 
 const MOST_DECISIONS = 50;
 
+interface Pick {
+  name: string; // As the kernel knows it.
+  text: string;
+  nodes: Set<string>; // The keys of all that is related to it.
+}
+
 export class WhyPane implements Pane {
   readonly body: HTMLElement;
-  private picked: Row[] = [];
+  private picked: Pick[] = [];
   private slots = h("div", "cl-slots");
   private answer = statusArea();
   private recorded = h("div");
@@ -23,23 +30,27 @@ export class WhyPane implements Pane {
 
   /** The two latest picks are compared. */
   private pick(): void {
-    const operation = this.operationOf(this.model.selection.row);
-    if (operation && operation !== this.picked.at(-1)) this.picked = [...this.picked.slice(-1), operation];
+    const { row, marked } = this.model.selection;
+    const [name, subject] = (row && this.subjectOf(row)) ?? [];
+    if (name && subject && name !== this.picked.at(-1)?.name) {
+      const nodes = new Set([...marked].map((next) => nodeKey(next.segment, next.id)));
+      this.picked = [...this.picked.slice(-1), { name, text: subject.text, nodes }];
+    }
     this.draw();
   }
 
-  /** The fusion group or the prim that a row stands for. For a source line that is the last prim made from it. */
-  private operationOf(row: Row | null): Row | undefined {
-    const { links, selection } = this.model;
-    if (!row) return undefined;
-    if (row.kernel && row.mark === "heading") return links.parents(row)[0];
-    const isMember = (next: Row) => next.sheet.endsWith("fuse") && next.parents.length > 0;
-    if (row.sheet.endsWith("fuse")) return links.parents(row)[0] ?? row;
-    // The forward's stage comes before the backward's.
-    const [member] = this.model.sheets.flatMap(
-      (sheet) => sheet.rows.findLast((next) => selection.marked.has(next) && isMember(next)) ?? [],
-    );
-    return member && links.parents(member)[0];
+  /** The source line, the node or the fusion group that a row stands for. The kernel works out what does its work. */
+  private subjectOf(row: Row): [string, Row] | undefined {
+    const { links, report } = this.model;
+    const [place] = row.sheet === "bytecode" || row.sheet === "guards" ? placesOf(report, row.origins).slice(-1) : [];
+    const source = place ? links.sourceRow(place) : row;
+    for (const [index, { name: filename, lines }] of source?.place ? report.files.entries() : []) {
+      const found = lines.find(({ number: line }) => placeKey({ filename, line }) === source?.place);
+      if (found && source) return [`file ${index}, line ${found.number}`, source];
+    }
+    const isNode = row.id && !row.sheet.endsWith("plan") && !(row.sheet.endsWith("fuse") && row.parents.length);
+    const node = isNode ? row : links.parents(row)[0];
+    return node && [nodeKey(node.segment, node.id), node];
   }
 
   private draw(): void {
@@ -58,10 +69,10 @@ export class WhyPane implements Pane {
     if (a && b) void this.explain(a, b);
   }
 
-  private async explain(a: Row, b: Row): Promise<void> {
+  private async explain(a: Pick, b: Pick): Promise<void> {
     fill(this.answer, [paragraph("Waiting for the kernel…", "cl-muted")]);
     const answer = await this.model
-      .ask("why", { a: nodeKey(a.segment, a.id), b: nodeKey(b.segment, b.id) })
+      .ask("why", { a: a.name, b: b.name })
       .then((text) => paragraph(String(text), "cl-answer"))
       .catch((error: Error) => paragraph(error.message, "cl-problem"));
     if (this.picked[0] === a && this.picked[1] === b) fill(this.answer, [answer]);
@@ -70,10 +81,7 @@ export class WhyPane implements Pane {
   /** What the compiler wrote down as it went. This needs no kernel. */
   private decisions(): Child[] {
     const { report, links } = this.model;
-    const prims = this.picked.flatMap((row) =>
-      row.sheet.endsWith("fuse") ? links.rowsOf(row.segment, row.id).flatMap(links.parents) : [row],
-    );
-    const keys = new Set(prims.map((row) => nodeKey(row.segment, row.id)));
+    const keys = new Set(this.picked.flatMap((pick) => [...pick.nodes]));
     const all = report.segments
       .flatMap(({ graph }, segment) => (graph?.decisions ?? []).map((decision) => ({ ...decision, segment })))
       .filter(({ segment, nodes }) => !keys.size || nodes.some((id) => keys.has(nodeKey(segment, id))));
