@@ -153,6 +153,7 @@ def _check_references(document: Document) -> None:
     for stack in (*(origin.stack for origin in document.origins), *(stop.stack for stop in document.breaks)):
         check(stack, "places")
     check((measurement.segment for measurement in document.timing.measurements), "segments")
+    check((index for measurement in document.timing.measurements for index in measurement.origins), "origins")
     check(document.order, "segments")
     for segment in document.segments:
         check((segment.resumes, segment.ends_in), "breaks")

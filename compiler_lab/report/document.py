@@ -191,6 +191,7 @@ class Measurement:
     flops: int = 0  # Arithmetic operations, where they are known.
     calls: int | None = None  # How often the real run did this. None stands for its segment's `calls`.
     unfused_bytes: int = 0  # For "compiled": what the kernels of one call would move with fusion switched off.
+    origins: tuple[int, ...] = ()  # Of each captured operation that it does work for. Views do none.
 
 
 @dataclass

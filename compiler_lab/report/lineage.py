@@ -20,6 +20,9 @@ _VIEWS = (
     "strided t transpose unbind unsqueeze view _unsafe_view windows"
 )
 FREE = frozenset(_VIEWS.split())
+_BOUNDARY = frozenset({"result", "save"})
+_PASSING = "contiguous to type type_as float half bfloat16 double long cpu cuda dropout flatten index getattr chunk"
+_MAY_DO_NOTHING = frozenset(_PASSING.split())  # The user's operations that may return their operand, or a view of it.
 _INCIDENTAL = frozenset({"copy", "clone", "full", "full_default", "iota", "scalar_tensor"})  # Work for want of other.
 
 
@@ -44,6 +47,7 @@ class Lineage:
         self.steps: dict[str, list[Work]] = defaultdict(list)
         self._origins = document.origins
         self._children: dict[str, list[str]] = defaultdict(list)
+        self._stands_for: dict[str, str] = {}
         self._work: dict[str, list[Work]] = defaultdict(list)
         kernels = {group: kernel.name for kernel in graph.kernels for group in kernel.groups}
         fallbacks = {part for name in graph.fallbacks for part in name.split(".")[1:2] or [name]}
@@ -52,8 +56,9 @@ class Lineage:
             for line in (line for line in stage.lines if line.id):
                 if not stage.name.endswith("fuse"):
                     self.lines.setdefault(line.id, line)
-                    for parent in line.parents:
+                    for parent in line.parents[:1]:  # It was made for that one. Any others turned out to equal it.
                         self._children[parent].append(line.id)
+                    self._stands_for.update(dict.fromkeys(line.parents[1:], line.id))
                     continue
                 operator = operator_of(line)
                 loop, step = loop + (line.id != step or not operator), line.id
@@ -66,16 +71,36 @@ class Lineage:
 
     def work_of(self, id_: str) -> list[Work]:
         """Of a node in any stage, or of a step."""
-        found = list(self.steps.get(id_, ()))
-        pending, seen = [id_], {id_}
-        for node in pending:
-            found += self._work.get(node, ())
-            pending += (children := [child for child in self._children.get(node, ()) if child not in seen])
-            seen.update(children)
+        found = [*self.steps.get(id_, ()), *(work for node in self._family(id_) for work in self._work.get(node, ()))]
         origins = self.lines[id_].origins if id_.startswith("fx:") else ()
         if origins and (operation := self._origins[origins[0]].operation):  # Later stages may have forgotten it.
             found = [replace(work, operation=operation) for work in found]
         return sorted((work for work in found if work.operator not in FREE), key=lambda work: work.loop)
+
+    def source_of(self, id_: str) -> str | None:
+        """For a node that does no work: the node whose values it has. None if it was dropped or merged into others."""
+        family = self._family(id_)
+        if equal := [self._stands_for[node] for node in family if node in self._stands_for]:
+            return equal[-1]
+        operators = {operator_of(self.lines[node]) for node in family if node in self.lines and node[:3] != "fx:"}
+        named = {self._origins[at].operation for at in self.lines[id_].origins} if id_ in self.lines else set()
+        is_view = operators - _BOUNDARY <= FREE if operators else named <= _MAY_DO_NOTHING | FREE
+        return next(iter(self._inputs(id_)), None) if is_view else None
+
+    def origins_by_step(self) -> dict[str, tuple[int, ...]]:
+        """For each step, the origin of every captured operation that it does work for."""
+        found: dict[str, tuple[int, ...]] = defaultdict(tuple)
+        for line in (line for line in self.lines.values() if line.id.startswith("fx:") and line.inputs):
+            for step in {work.step for work in self.work_of(line.id)}:
+                found[step] += line.origins[:1]
+        return found
+
+    def _family(self, id_: str) -> list[str]:
+        """It, and all that was made for it in later stages."""
+        family = [id_]
+        for node in family:
+            family += self._children.get(node, ())
+        return family
 
     def principal(self, work: list[Work]) -> list[Work]:
         """Of one operation's work, what gives its result and what goes over most of its data.

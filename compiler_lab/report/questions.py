@@ -88,10 +88,11 @@ class _Question:
 
     def _operations(self, lineage: Lineage, use: _Use) -> list[list[Work]]:
         """The work of each of its operations. If there is none, then that of the operation that made its operand."""
-        ids = use.ids
+        ids, tried = use.ids, set(use.ids[-1:])
         while not (found := [work for id_ in ids if (work := lineage.work_of(id_))]):
-            if not (ids := lineage.lines[ids[0]].inputs[:1] if ids[0] in lineage.lines else ()):
+            if (source := lineage.source_of(ids[-1])) is None or source in tried:
                 return []
+            ids, tried = (source,), {*tried, source}
         if ids != use.ids:
             self._remarks.append(f"{use.name} does no work of its own, so this is about {_named(real(found[0]))}.")
         return found
@@ -99,7 +100,7 @@ class _Question:
     def answer(self, obstacle: Callable[[list[Work], list[Work]], str]) -> str:
         for use, side in zip(self._uses, self._sides, strict=True):
             if not side:
-                return f"{use.name} is in no kernel: it is an input, a constant, or a view that costs nothing."
+                return f"{use.name} is in no kernel: it is an input or a view of one, or a rewrite has removed it."
         if self._spans_phases:
             return "One runs in the forward and the other in the backward."
         a, b = ([work for each in side for work in each] for side in self._sides)

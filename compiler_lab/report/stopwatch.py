@@ -16,6 +16,7 @@ from compiler_lab.capture.history import Segment
 from compiler_lab.pipeline.compiled import CompiledGraph
 from compiler_lab.report.costs import total_microseconds
 from compiler_lab.report.document import Document, Measurement, Timing
+from compiler_lab.report.lineage import Lineage
 from compiler_lab.report.replay import ForeignGraph, device_of
 from compiler_lab.report.verdict import judge
 
@@ -125,11 +126,13 @@ class Stopwatch:
             foreign = isinstance(compiled, ForeignGraph)
             results.device = timing.device_name(device_of(inputs) if foreign else compiled)
             measure = compiled.measure if isinstance(compiled, ForeignGraph) else partial(timing.measure, compiled)
+            segment = self.document.segments[index]
+            origins = Lineage(self.document, segment.graph).origins_by_step() if segment.graph else {}
             for found in measure(inputs, self._backwards(index)):
                 if found:
-                    segment = self.document.segments[index]
                     calls = segment.backward_calls if found.id.startswith("backward") else segment.calls
-                    results.measurements.append(Measurement(index, **asdict(found), calls=calls))
+                    made = Measurement(index, **asdict(found), calls=calls, origins=origins.get(found.id, ()))
+                    results.measurements.append(made)
                     if found.kind == "graph" and device_of(inputs).type == "cpu":
                         results.busy = results.busy or timing.threads_are_late()
                 yield

@@ -84,6 +84,7 @@ const measurement = object({
   flops: number,
   calls: optional(number),
   unfused_bytes: number,
+  origins: indices,
 });
 const timing = object({
   device: string,

@@ -59,15 +59,21 @@ export class Times {
     if (!this.heat) {
       const heat = (this.heat = new Map<string, number>());
       for (const step of this.steps) {
-        const origins = new Set(this.links.rowsOf(step.segment, step.id).flatMap((row) => this.links.origins(row)));
+        const origins = this.originsOf(step);
         for (const origin of origins) {
           for (const place of new Set(placesOf(this.report, [origin]).map(placeKey))) {
-            heat.set(place, (heat.get(place) ?? 0) + this.weighted(step) / origins.size / this.total);
+            heat.set(place, (heat.get(place) ?? 0) + this.weighted(step) / origins.length / this.total);
           }
         }
       }
     }
     return this.heat.get(row.place ?? "") ?? 0;
+  }
+
+  /** Of the operations that a step does work for. Failing that, as in the first release, of all that is listed in it. */
+  originsOf({ origins, segment, id }: Measurement): number[] {
+    const listed = () => this.links.rowsOf(segment, id).flatMap((row) => this.links.origins(row));
+    return origins.length ? origins : [...new Set(listed())];
   }
 
   callsOf = (step: Measurement): number => step.calls ?? (this.report.segments[step.segment]?.calls || 1);

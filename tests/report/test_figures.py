@@ -119,7 +119,8 @@ def test_shares_are_of_the_time_that_the_whole_graphs_take(notebook):  # noqa: F
         ("aten.mm", 400),
         ("sin_kernel", 200),
     ]
-    assert "`aten.mm` takes 2% of the graphs' time." in [advice.text for advice in report._document.verdict.advice]
+    advice = report._document.verdict.advice[-1].text
+    assert advice.startswith("`aten.mm` takes 2% of the graphs' time.") and "97%, goes between" in advice
 
 
 def test_the_advice_points_at_the_costliest_call(monkeypatch):

@@ -102,6 +102,24 @@ def test_the_answer_is_the_fusers_own(define):
     assert "Fusion is switched off" in apart.why_not_fused("rows", "columns")
 
 
+def test_an_operation_that_came_to_nothing_lends_no_work_to_its_line(define):
+    source = """
+    def f(x, w):
+        a = x.sin()
+        b = (a * 1).reshape(-1).reshape(8, 8) @ w
+        c = a.float()
+        unused = a.cos()
+        again = x.sin()
+        return b, c.exp() + again
+    """
+    report = lab.explain(define(source)["f"])(torch.ones(8, 8), torch.ones(8, 8))
+    assert "`matmul` runs as a library call, so" in ask(report, "a = x", "b = (a").replace(" (`mm`)", "")
+    for line in ("c = a.float", "again = x"):
+        answer = ask(report, line, "a = x")
+        assert answer.startswith("They are fused") and "no work of its own, so this is about `sin`" in answer
+    assert "is in no kernel" in ask(report, "a = x", "unused")
+
+
 def test_inputs_and_lines_without_tensor_work_are_said_to_be_that(define):
     report = lab.explain(define("def f(x):\n    n = 2\n    y = x * n\n    return y")["f"])(torch.ones(4))
     assert "is an input" in report.why_not_fused("x", "y")

@@ -108,9 +108,12 @@ export class TimingPane implements Pane {
   /** The captured operations that one launch stands for, such as "add, layer_norm". */
   private eagerOperations({ steps: [step] }: Cost): string {
     const { links, report } = this.model;
-    const captured = [...links.ancestors(step ? links.rowsOf(step.segment, step.id) : [])]
-      .filter((row) => row.sheet === "fx" && row.inputs.length)
-      .map((row) => report.origins[row.origins[0] ?? -1]?.operation || row.id.replace(/^fx:|_\d+$/g, ""));
+    const listed = () =>
+      [...links.ancestors(step ? links.rowsOf(step.segment, step.id) : [])]
+        .filter((row) => row.sheet === "fx" && row.inputs.length)
+        .map((row) => row.id.replace(/^fx:|_\d+$/g, ""));
+    const named = (step?.origins ?? []).flatMap((origin) => report.origins[origin]?.operation || []);
+    const captured = step?.calls === null ? listed() : named; // The first release recorded neither.
     return tally(captured)
       .map(([name, count]) => (count > 1 ? `${name} ×${count}` : name))
       .join(", ");

@@ -1,0 +1,80 @@
+"""The figures and answers in Details, Timing, Recompiles and "Why not fused?"."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.jupyter import Notebook, marked, pane, press, screenshot
+
+SET_UP = """%load_ext compiler_lab
+import torch
+from torch import nn
+import torch.nn.functional as F
+x, batch = torch.randn(5000), torch.randn(4, 16, 64)
+fc = nn.Linear(64, 64)
+"""
+
+
+@pytest.fixture(scope="module")
+def notebook(browser, server):
+    page = browser.new_page(viewport={"width": 1280, "height": 900})
+    server.write("figures.ipynb", SET_UP)
+    notebook = Notebook(page, server, "figures.ipynb")
+    notebook.run(0)
+    yield notebook
+    notebook.shut_down()
+    page.context.close()
+    assert notebook.errors == []
+
+
+def show(notebook, panes, code):
+    return notebook.run(notebook.add(f"%%compile --target none --show {panes}\n{code}"))
+
+
+def test_details_has_the_bytes_with_fusion_off(notebook):
+    details = pane(show(notebook, "details", "y = ((x.sin() + 1).cos() * 2).exp()"), "details")
+    expect(details).to_contain_text(re.compile(r"Before fusion200 kBAfter fusion40\.0 kB"))
+
+
+def test_details_and_timing_count_what_ran(notebook):
+    explorer = show(notebook, "source,timing,details", "for turn in range(20):\n    y = fc(fc(fc(batch))).sin().sin()")
+    expect(pane(explorer, "details")).to_contain_text("aten.addmm ×3")  # noqa: RUF001
+    timing = pane(explorer, "timing")
+    expect(timing).to_contain_text("compiled,")
+    rows = [row.get_by_role("cell").all_inner_texts() for row in timing.get_by_role("row").all()[1:]]
+    assert {row[0]: row[4] for row in rows} == {"aten.addmm": "60", "sin_kernel": "20"}
+    assert sorted(row[6] for row in rows) == ["linear", "sin ×2"]  # noqa: RUF001
+    expect(timing).to_contain_text("never ran is not timed")
+    rest = re.search(r"The other (\d+)%", timing.inner_text())
+    shares = [int(re.sub(r"\D", "", row[1])) for row in rows] + [int(rest[1]) if rest else 0]
+    assert sum(shares) == pytest.approx(100, abs=2)
+    press(timing, "aten.addmm")
+    expect(marked(explorer, "source")).to_contain_text(["fc(fc(fc"])
+    screenshot(explorer, "figures")
+
+
+def test_why_not_fused_takes_a_lines_work(notebook):
+    explorer = show(notebook, "source,why", "h = fc(batch)\nh = F.gelu(h)\ny = h * 2")
+    for code in ("fc", "gelu"):
+        pane(explorer, "source").get_by_text(code).first.click()
+    expect(explorer.locator(".cl-answer")).to_contain_text("linear runs as a library call")
+    screenshot(explorer, "why-lines")
+    pane(explorer, "source").locator(".cl-row", has_text="y = h * 2").click()
+    expect(explorer.locator(".cl-answer")).to_contain_text("They are fused")
+
+
+def test_a_recompile_lists_each_cause_and_fetches_its_strings(notebook):
+    notebook.run(notebook.add("mode, z = 'first secret', torch.ones(4)"))
+    cell = notebook.add("%%compile --no-timing --target none --show recompiles\ny = z * (mode != '')")
+    notebook.run(cell)
+    notebook.run(notebook.add("mode, z = 'second secret', torch.ones(8)"))
+    recompiles = pane(notebook.run(cell), "recompiles")
+    expect(recompiles.locator(".cl-card-title")).to_have_text(
+        [re.compile("shape changed"), re.compile("value changed")]
+    )
+    expect(recompiles).not_to_contain_text("secret")
+    press(recompiles, "Show the strings")
+    expect(recompiles).to_contain_text("it was 'first secret' and is now 'second secret'")
+    screenshot(recompiles, "recompiles")
+    assert "secret" not in str(notebook.save().cells[cell].outputs)
