@@ -28,6 +28,7 @@ class Origin:
     module: str = ""
     variable: str = ""
     operation: str = ""  # What the program calls it, such as "batch_norm".
+    backward: bool = False  # It is the derivative of what the program does there.
 
 
 @dataclass(slots=True)

@@ -20,7 +20,7 @@ _VIEWS = (
     "strided t transpose unbind unsqueeze view _unsafe_view windows"
 )
 FREE = frozenset(_VIEWS.split())
-_BOUNDARY = frozenset({"result", "save"})
+_BOUNDARY = frozenset({"result", "save", "input", ""})
 _PASSING = "contiguous to type type_as float half bfloat16 double long cpu cuda dropout flatten index getattr chunk"
 _MAY_DO_NOTHING = frozenset(_PASSING.split())  # The user's operations that may return their operand, or a view of it.
 _INCIDENTAL = frozenset({"copy", "clone", "full", "full_default", "iota", "scalar_tensor"})  # Work for want of other.
@@ -52,7 +52,7 @@ class Lineage:
         kernels = {group: kernel.name for kernel in graph.kernels for group in kernel.groups}
         fallbacks = {part for name in graph.fallbacks for part in name.split(".")[1:2] or [name]}
         loop, step = 0, ""
-        for stage in graph.stages:
+        for stage in (stage for stage in graph.stages if not stage.name.endswith("plan")):
             for line in (line for line in stage.lines if line.id):
                 if not stage.name.endswith("fuse"):
                     self.lines.setdefault(line.id, line)
@@ -82,7 +82,8 @@ class Lineage:
         family = self._family(id_)
         if equal := [self._stands_for[node] for node in family if node in self._stands_for]:
             return equal[-1]
-        operators = {operator_of(self.lines[node]) for node in family if node in self.lines and node[:3] != "fx:"}
+        made = (self.lines[node] for node in family if node in self.lines and not node.startswith("fx:"))
+        operators = {operator_of(line) for line in made if not any(self._origins[at].backward for at in line.origins)}
         named = {self._origins[at].operation for at in self.lines[id_].origins} if id_ in self.lines else set()
         is_view = operators - _BOUNDARY <= FREE if operators else named <= _MAY_DO_NOTHING | FREE
         return next(iter(self._inputs(id_)), None) if is_view else None

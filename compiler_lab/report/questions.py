@@ -74,32 +74,22 @@ def _meetings(first: list[_Use], second: list[_Use]) -> list[tuple[_Use, _Use]]:
 
 class _Question:
     def __init__(self, lineage: Lineage, a: _Use, b: _Use) -> None:
-        self._uses, self._remarks = (a, b), list[str]()
-        operations = [self._operations(lineage, use) for use in (a, b)]
-        phases = [{work.is_backward for each in side for work in each} for side in operations]
-        backward = min(phases[0] & phases[1], default=None)
-        self._spans_phases = all(phases) and backward is None
-        in_phase = ([[w for w in each if backward in (None, w.is_backward)] for each in side] for side in operations)
-        self._sides = [[real(each) for each in side if each] for side in in_phase]
+        self._uses = (a, b)
+        found = [[_operations(lineage, use, backward) for use in (a, b)] for backward in (False, True)]
+        in_each = [[bool(operations) for operations, _ in phase] for phase in found]
+        self._is_anywhere = [any(phases) for phases in zip(*in_each, strict=True)]
+        self._spans_phases = not any(map(all, in_each))
+        phase = found[not all(in_each[0])]
+        self._sides = [[real(each) for each in operations] for operations, _ in phase]
+        self._remarks = [remark for _, remark in phase if remark]
         # An operation that calls a library is not in a kernel, though its bias or a cast for it may be.
         self._sides = [[each if _calls(each) else lineage.principal(each) for each in side] for side in self._sides]
         loops = [{work.loop for each in side if not _calls(each) for work in each} for side in self._sides]
         self.shared = min(loops[0] & loops[1], default=0)
 
-    def _operations(self, lineage: Lineage, use: _Use) -> list[list[Work]]:
-        """The work of each of its operations. If there is none, then that of the operation that made its operand."""
-        ids, tried = use.ids, set(use.ids[-1:])
-        while not (found := [work for id_ in ids if (work := lineage.work_of(id_))]):
-            if (source := lineage.source_of(ids[-1])) is None or source in tried:
-                return []
-            ids, tried = (source,), {*tried, source}
-        if ids != use.ids:
-            self._remarks.append(f"{use.name} does no work of its own, so this is about {_named(real(found[0]))}.")
-        return found
-
     def answer(self, obstacle: Callable[[list[Work], list[Work]], str]) -> str:
-        for use, side in zip(self._uses, self._sides, strict=True):
-            if not side:
+        for use, is_anywhere in zip(self._uses, self._is_anywhere, strict=True):
+            if not is_anywhere:
                 return f"{use.name} is in no kernel: it is an input or a view of one, or a rewrite has removed it."
         if self._spans_phases:
             return "One runs in the forward and the other in the backward."
@@ -128,6 +118,19 @@ class _Question:
             yield f"{_as_calls(calls)}, and stays outside."
         if others := [each for each in outside if each.operation not in {call.operation for call in calls}]:
             yield f"Another loop does work for {_named(others)}."
+
+
+def _operations(lineage: Lineage, use: _Use, backward: bool) -> tuple[list[list[Work]], str]:
+    """The work of each of its operations in one phase. For a view it is that of what made its values, with a remark."""
+    ids, tried = use.ids, set(use.ids[-1:])
+    while True:
+        each = ([work for work in lineage.work_of(id_) if work.is_backward == backward] for id_ in ids)
+        if found := list(filter(None, each)):
+            remark = f"{use.name} does no work of its own, so this is about {_named(real(found[0]))}."
+            return found, remark * (ids != use.ids)
+        if (source := lineage.source_of(ids[-1])) is None or source in tried:
+            return [], ""
+        ids, tried = (source,), {*tried, source}
 
 
 def _calls(work: list[Work]) -> list[Work]:

@@ -66,7 +66,8 @@ class Sources:
 
     def _origin(self, origin: ir.Origin) -> int:
         if origin not in self._known:
-            entry = Origin(tuple(map(self.place, origin.stack)), origin.module, origin.variable, origin.operation)
+            stack = tuple(map(self.place, origin.stack))
+            entry = Origin(stack, origin.module, origin.variable, origin.operation, origin.backward)
             self._known[origin] = self.origins.setdefault(entry, len(self.origins))
         return self._known[origin]
 

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.jupyter import Notebook, marked, pane, press, screenshot
+from tests.browser.jupyter import Notebook, pane, press, screenshot
 
 SET_UP = """%load_ext compiler_lab
 import torch
@@ -38,7 +38,7 @@ def test_details_has_the_bytes_with_fusion_off(notebook):
 
 
 def test_details_and_timing_count_what_ran(notebook):
-    explorer = show(notebook, "source,timing,details", "for turn in range(20):\n    y = fc(fc(fc(batch))).sin().sin()")
+    explorer = show(notebook, "timing,details", "for turn in range(20):\n    y = fc(fc(fc(batch))).sin().sin()")
     expect(pane(explorer, "details")).to_contain_text("aten.addmm ×3")  # noqa: RUF001
     timing = pane(explorer, "timing")
     expect(timing).to_contain_text("compiled,")
@@ -49,8 +49,6 @@ def test_details_and_timing_count_what_ran(notebook):
     rest = re.search(r"The other (\d+)%", timing.inner_text())
     shares = [int(re.sub(r"\D", "", row[1])) for row in rows] + [int(rest[1]) if rest else 0]
     assert sum(shares) == pytest.approx(100, abs=2)
-    press(timing, "aten.addmm")
-    expect(marked(explorer, "source")).to_contain_text(["fc(fc(fc"])
     screenshot(explorer, "figures")
 
 

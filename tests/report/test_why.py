@@ -106,18 +106,27 @@ def test_an_operation_that_came_to_nothing_lends_no_work_to_its_line(define):
     source = """
     def f(x, w):
         a = x.sin()
-        b = (a * 1).reshape(-1).reshape(8, 8) @ w
+        b = a.reshape(-1).reshape(8, 8) @ w
         c = a.float()
         unused = a.cos()
         again = x.sin()
         return b, c.exp() + again
     """
     report = lab.explain(define(source)["f"])(torch.ones(8, 8), torch.ones(8, 8))
-    assert "`matmul` runs as a library call, so" in ask(report, "a = x", "b = (a").replace(" (`mm`)", "")
+    assert "`matmul` runs as a library call, so" in ask(report, "a = x", "b = a").replace(" (`mm`)", "")
     for line in ("c = a.float", "again = x"):
         answer = ask(report, line, "a = x")
         assert answer.startswith("They are fused") and "no work of its own, so this is about `sin`" in answer
     assert "is in no kernel" in ask(report, "a = x", "unused")
+
+
+def test_a_view_in_training_is_not_taken_for_its_backward(define):
+    f = define("def f(x):\n    a = x.sin()\n    b = a[1:, ::2]\n    return b.cos().sum()")["f"]
+    report = lab.explain(f)(torch.ones(8, 8, requires_grad=True))
+    answer = ask(report, "b = a", "b.cos")
+    assert answer.startswith("They are fused") and "so this is about `sin`" in answer and "backward" not in answer
+    forward, backward = (next(k.name for k in report.kernels if k.phase == phase) for phase in ("forward", "backward"))
+    assert report.why_not_fused(forward, backward) == "One runs in the forward and the other in the backward."
 
 
 def test_inputs_and_lines_without_tensor_work_are_said_to_be_that(define):
