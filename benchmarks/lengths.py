@@ -1,6 +1,6 @@
 """Times BERT over 50 sequence lengths: eager, on one dynamic compile, padded to powers of two, and `torch.compile`.
 
-    python -m benchmarks.lengths --device cuda --chart lengths.png
+    python -m benchmarks.lengths --device cuda --chart docs/images/lengths.png
 
 The weights are random, in bfloat16 on a GPU. Every contender gets an attention mask, as a tokenizer would give
 it. Padding is part of that contender's time. Each result is checked against eager's before it is timed.
@@ -9,10 +9,8 @@ it. Padding is part of that contender's time. Each result is checked against eag
 from __future__ import annotations
 
 import argparse
-import statistics
-import sys
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,7 +19,10 @@ from torch import Tensor
 from transformers import BertConfig, BertModel
 
 import compiler_lab as lab
-from benchmarks.run import synchronise
+from benchmarks import results, tables
+from benchmarks.checks import WrongResult, distance, require_kernels
+from benchmarks.timing import race, seconds
+from benchmarks.workloads import dtype_on
 
 Encode = Callable[[Tensor, Tensor], Tensor]
 
@@ -42,26 +43,10 @@ def padded(encode: Encode) -> Encode:
     return run
 
 
-def warm_up(encode: Encode, eager: Encode, batches: list[tuple[Tensor, Tensor]], tolerance: float) -> float:
-    """The seconds that a first pass over all the lengths takes."""
-    seconds = 0.0
+def check(encode: Encode, eager: Encode, batches: list[tuple[Tensor, Tensor]], tolerance: float) -> None:
     for ids, mask in batches:
-        started = time.perf_counter()
-        got = encode(ids, mask).float()
-        seconds += time.perf_counter() - started
-        want = eager(ids, mask).float()
-        if not (distance := (got - want).norm() / want.norm()) < tolerance:
-            raise RuntimeError(f"at length {ids.shape[1]} the result is {distance:.2g} away from eager's")
-    return seconds
-
-
-def milliseconds(encode: Encode, ids: Tensor, mask: Tensor, calls: int) -> float:
-    synchronise(ids.device.type)
-    started = time.perf_counter()
-    for _ in range(calls):
-        encode(ids, mask)
-    synchronise(ids.device.type)
-    return (time.perf_counter() - started) / calls * 1e3
+        if not (apart := distance([encode(ids, mask)], [eager(ids, mask)])) < tolerance:
+            raise WrongResult(f"at length {ids.shape[1]} the result is {apart:.2g} away from eager's")
 
 
 def draw(times: dict[str, list[float]], title: str, path: Path) -> None:
@@ -77,9 +62,8 @@ def draw(times: dict[str, list[float]], title: str, path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+def make_parser() -> argparse.ArgumentParser:
+    parser = results.parser_for(__doc__)
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--heads", type=int, default=12, help="each is 64 wide")
@@ -88,14 +72,14 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--without-torch", action="store_true", help="leave out torch.compile")
     parser.add_argument("--without-cudnn", action="store_true", help="whose attention builds a plan for each length")
     parser.add_argument("--chart", type=Path, help="a file to draw the times in")
-    return parser.parse_args()
+    return parser
 
 
 @torch.no_grad()
-def main() -> int:
-    arguments = parse()
-    device, width = arguments.device, 64 * arguments.heads
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+def main() -> None:
+    arguments = (parser := make_parser()).parse_args()
+    run = results.start_run(parser, arguments)
+    device, width, dtype = arguments.device, 64 * arguments.heads, dtype_on(arguments.device)
     torch.manual_seed(0)
     if arguments.without_cudnn:
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -109,38 +93,32 @@ def main() -> int:
         model = BertModel(config).eval().to(dtype)
         batches = [(ids := torch.randint(1, 30000, (arguments.batch, n)), torch.ones_like(ids)) for n in LENGTHS]
     ours = {
-        "lab, dynamic": lab.compile(model, dynamic=True, mode=arguments.mode),
-        "lab, padded": lab.compile(model, dynamic=False, mode=arguments.mode),
+        "ours": lab.compile(model, dynamic=True, mode=arguments.mode),
+        "ours, padded": lab.compile(model, dynamic=False, mode=arguments.mode),
     }
     contenders = {"eager": encoder(model), **{name: encoder(fast) for name, fast in ours.items()}}
-    contenders["lab, padded"] = padded(contenders["lab, padded"])
+    contenders["ours, padded"] = padded(contenders["ours, padded"])
     if not arguments.without_torch:
-        contenders["torch.compile, dynamic"] = encoder(torch.compile(model, dynamic=True))
+        contenders["torch dynamic"] = encoder(torch.compile(model, dynamic=True))
 
-    first = {}
-    for name, fn in contenders.items():
-        first[name] = warm_up(fn, contenders["eager"], batches, TOLERANCE[dtype])
-        print(f"{name}: the first pass took {first[name]:.1f} s", flush=True)
-    reports = {name: lab.report_of(fast) for name, fast in ours.items()}
-    if problems := [report.errors for report in reports.values() if report.errors or not report.kernels]:
-        raise RuntimeError(f"Compiler Lab ran it eagerly: {problems}")
+    for fn in contenders.values():
+        check(fn, contenders["eager"], batches, TOLERANCE[dtype])
+    for fast in ours.values():
+        require_kernels(lab.report_of(fast))
     times: dict[str, list[float]] = {name: [] for name in contenders}
     calls = 4 if device == "cuda" else 1
     for batch in batches:
-        turns = [[milliseconds(fn, *batch, calls) for fn in contenders.values()] for _ in range(arguments.rounds)]
-        for row, samples in zip(times.values(), zip(*turns, strict=True), strict=True):
-            row.append(statistics.median(samples))
+        turns = {name: partial(seconds, partial(fn, *batch), calls) for name, fn in contenders.items()}
+        for name, taken in race(turns, arguments.rounds).items():
+            times[name].append(taken * 1e3)
 
-    machine = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    title = f"BERT, {arguments.layers} layers of {width}, batch {arguments.batch}, {dtype}, on {machine}"
-    print(f"{title}\n{'':24}{'sweep, ms':>10}{'speed':>7}{'first pass, s':>15}{'graphs':>8}")
-    for name, row in times.items():
-        graphs = len(reports[name].graphs) if name in reports else ""
-        print(f"{name:24}{sum(row):10.1f}{sum(times['eager']) / sum(row):7.2f}{first[name]:15.1f}{graphs:>8}")
+    label = "lengths/bert" + results.departures(parser, arguments, "batch", "layers", "heads", "mode", "without_cudnn")
+    sweeps = {name: sum(row) for name, row in times.items()}
+    tables.publish(results.compared(label, "milliseconds", sweeps, run), arguments.results)
     if arguments.chart:
+        title = f"BERT, {arguments.layers} layers of {width}, batch {arguments.batch}, {dtype}, on {run.hardware}"
         draw(times, title, arguments.chart)
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -2,32 +2,36 @@
 
     python -m benchmarks.overheads [import call edit explain scaling]
 
-Each measure runs in new processes with an empty cache, after one small compile has paid for the imports.
+Each measure runs in new processes with an empty cache, after one small compile has paid for the imports. The goals
+are 0.2 s for the import, half of `torch.compile`'s time for a call and a third for an edit, 1.3 times `compile` for
+`explain`, and at most 12 times as long for a program that is 10 times as large.
 """
 
 from __future__ import annotations
 
-import os
+import itertools
 import resource
-import statistics
-import subprocess
-import sys
 import tempfile
-import time
-import timeit
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from benchmarks import results, tables
+from benchmarks.checks import require_kernels
+from benchmarks.results import Figure, Measure
+from benchmarks.timing import race, seconds
+from benchmarks.trial import use_caches
+from benchmarks.worker import in_a_new_process
+
+Row = tuple[str, Measure, str, float, float]  # A name, a measure, the rival, our value and the rival's.
+
+LIMIT_SECONDS, IMPORT_GOAL = 300, 0.2
 CELL = "y = torch.softmax(x * {scale} + 1, -1)\nz = (y * y).sum(-1)"
-
-
-def seconds(action: Callable[[], Any]) -> float:
-    started = time.perf_counter()
-    action()
-    return time.perf_counter() - started
 
 
 def warmed_up() -> Any:
@@ -37,18 +41,19 @@ def warmed_up() -> Any:
     return lab
 
 
-def import_time() -> list[float]:
-    return [seconds(lambda: __import__("compiler_lab")), seconds(lambda: __import__("compiler_lab").compile)]
+def import_time() -> list[Row]:
+    return [("import", "seconds", "the goal", seconds(lambda: __import__("compiler_lab").compile), IMPORT_GOAL)]
 
 
-def call_time() -> list[float]:
-    x, y = torch.ones(8), torch.ones(8)
-    contenders = [compile_(lambda x, y: torch.sin(x) + y) for compile_ in (warmed_up().compile, torch.compile)]
-    rounds = [[timeit.timeit(lambda: fn(x, y), number=2000) / 2000 for fn in contenders] for _ in range(15)]  # noqa: B023
-    return list(map(statistics.median, zip(*rounds[1:], strict=True)))
+def call_time() -> list[Row]:
+    x, y, lab = torch.ones(8), torch.ones(8), warmed_up()
+    fast = {"ours": lab.compile(lambda x, y: torch.sin(x) + y), "theirs": torch.compile(lambda x, y: torch.sin(x) + y)}
+    found = race({name: partial(seconds, partial(fn, x, y), 2000) for name, fn in fast.items()}, rounds=15)
+    require_kernels(lab.report_of(fast["ours"]))
+    return [("call of sin(x) + y", "microseconds", "torch default", found["ours"] * 1e6, found["theirs"] * 1e6)]
 
 
-def edit_time() -> list[float]:
+def edit_time() -> list[Row]:
     """Ours runs until the report has gone to the front end, without its timing."""
     from IPython.core.interactiveshell import InteractiveShell
     from IPython.utils.capture import capture_output
@@ -56,14 +61,15 @@ def edit_time() -> list[float]:
     shell, x = InteractiveShell.instance(), torch.ones(64, 64)
     shell.user_ns.update(torch=torch, x=x)
     shell.run_line_magic("load_ext", "compiler_lab")
-    rounds = []
-    for scale in range(2, 8):
-        cell = CELL.format(scale=scale)
-        theirs = f"@torch.compile\ndef f(x):\n    {cell.replace(chr(10), chr(10) + '    ')}\n    return y, z\nf(x);"
-        with capture_output():
-            texts = (f"%%compile --no-timing\n{cell}", theirs)
-            rounds.append([seconds(lambda: shell.run_cell(text).raise_error()) for text in texts])  # noqa: B023
-    return list(map(statistics.median, zip(*rounds[1:], strict=True)))
+
+    def edits(template: str) -> Callable[[], float]:
+        scales = itertools.count(2)
+        return lambda: seconds(lambda: shell.run_cell(template.format(scale=next(scales))).raise_error())
+
+    theirs = f"@torch.compile\ndef f(x):\n{textwrap.indent(CELL, '    ')}\n    return y, z\nf(x);"
+    with capture_output():
+        found = race({"ours": edits(f"%%compile --no-timing\n{CELL}"), "theirs": edits(theirs)}, rounds=7)
+    return [("an edited cell", "seconds", "torch default", found["ours"], found["theirs"])]
 
 
 def layers(count: int) -> tuple[nn.Module, torch.Tensor]:
@@ -82,49 +88,69 @@ def chain(count: int) -> tuple[Callable[..., Any], torch.Tensor]:
     return fn, torch.randn(64)
 
 
-def first_call(how: str, program: str, count: str, gradients: str = "") -> list[float]:
+def first_call(how: str, program: Callable[[int], Any], count: int, training: bool = False) -> tuple[float, float]:
     """Its seconds, and how far it raised the peak of memory, in megabytes."""
-    lab, (fn, x) = warmed_up(), {"layers": layers, "chain": chain}[program](int(count))
+    lab, (fn, x) = warmed_up(), program(count)
     before, fast = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, getattr(lab, how)(fn)
-    with torch.set_grad_enabled(bool(gradients)):
-        results: list[Any] = []
-        took = seconds(lambda: results.append(fast(x)))
+    with torch.set_grad_enabled(training):
+        returned: list[Any] = []
+        took = seconds(lambda: returned.append(fast(x)))
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    report = results[0] if how == "explain" else lab.report_of(fast)
-    if report.errors or report.breaks or not report.kernels:
-        raise RuntimeError(f"it was not compiled whole: {report.errors or report.breaks}")
-    return [took, grown / 1000]
+    require_kernels(report := returned[0] if how == "explain" else lab.report_of(fast))
+    if report.breaks:
+        raise RuntimeError(f"it was not compiled whole: {report.breaks}")
+    return took, grown / 1000
 
 
-def measured(function: Callable[..., Any], *arguments: str) -> list[float]:
-    with tempfile.TemporaryDirectory() as caches:
-        environment = os.environ | {"COMPILER_LAB_CACHE_DIR": caches, "TORCHINDUCTOR_CACHE_DIR": caches}
-        command = [sys.executable, "-m", "benchmarks.overheads", "--measure", function.__name__, *arguments]
-        output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True, text=True).stdout
-    return list(map(float, output.splitlines()[-1].split()))
+def with_caches(folder: Path, function: Callable[..., Any], *arguments: Any) -> Any:
+    use_caches(folder)
+    return function(*arguments)
 
 
-def main(wanted: list[str]) -> None:
-    if "import" in wanted:
-        print("import compiler_lab: {:.3f} s, and {:.3f} s more for lab.compile".format(*measured(import_time)))
-    if "call" in wanted:
-        print("a call of sin(x) + y: ours {:.1f} µs, theirs {:.1f} µs".format(*(s * 1e6 for s in measured(call_time))))
-    if "edit" in wanted:
-        print("an edited cell: ours {:.2f} s, their recompile {:.2f} s".format(*measured(edit_time)))
-    for program, count in (("layers", "1"), ("layers", "100")) if "explain" in wanted else ():
-        turns = [[measured(first_call, how, program, count)[0] for how in ("explain", "compile")] for _ in range(5)]
-        explained, compiled = map(statistics.median, zip(*turns, strict=True))
-        print(f"explain over compile, {count} {program}: {explained:.2f} s / {compiled:.2f} s")
-    for program, count, *more in (("chain", 1000), ("layers", 30), ("layers", 30, "training")) * ("scaling" in wanted):
-        small, large = (measured(first_call, "compile", program, str(n), *more) for n in (count, 10 * count))
-        print(
-            f"{' '.join([program, *more])}, {count} to {10 * count}: {small[0]:.2f} s to {large[0]:.2f} s "
-            f"({large[0] / small[0]:.1f} times), {small[1]:.0f} MB to {large[1]:.0f} MB"
-        )
+def measured(function: Callable[..., Any], *arguments: Any) -> Any:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        return in_a_new_process(partial(with_caches, Path(folder), function, *arguments), LIMIT_SECONDS)
+
+
+def explain_time() -> list[Row]:
+    def turn(how: str) -> float:
+        return measured(first_call, how, layers, 100)[0]
+
+    found = race({how: partial(turn, how) for how in ("explain", "compile")}, rounds=5)
+    return [("explain on 100 layers", "seconds", "our `compile`", found["explain"], found["compile"])]
+
+
+def scaling() -> Iterator[Row]:
+    for name, program, count, training in (
+        ("compiling 10,000 operations", chain, 10_000, False),
+        ("compiling 300 layers", layers, 300, False),
+        ("compiling 300 layers for training", layers, 300, True),
+    ):
+        large, small = (measured(first_call, "compile", program, n, training) for n in (count, count // 10))
+        yield name, "seconds", "a tenth as many", large[0], small[0]
+        yield name, "megabytes", "a tenth as many", large[1], small[1]
+
+
+MEASURES: dict[str, Callable[[], Any]] = {
+    "import": partial(measured, import_time),
+    "call": partial(measured, call_time),
+    "edit": partial(measured, edit_time),
+    "explain": explain_time,
+    "scaling": scaling,
+}
+
+
+def main() -> None:
+    parser = results.parser_for(__doc__, devices=("cpu",))
+    parser.add_argument("measures", nargs="*", default=list(MEASURES), help=f"any of: {', '.join(MEASURES)}")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.measures) - set(MEASURES):
+        parser.error(f"there is no measure {min(unknown)!r}. They are: {', '.join(MEASURES)}")
+    run = results.start_run(parser, arguments)
+    for wanted in arguments.measures:
+        for name, measure, rival, ours, theirs in MEASURES[wanted]():
+            tables.publish([Figure(f"overheads/{name}", measure, rival, ours, theirs, run)], arguments.results)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--measure"]:
-        print(*globals()[sys.argv[2]](*sys.argv[3:]))
-    else:
-        main(sys.argv[1:] or ["import", "call", "edit", "explain", "scaling"])
+    main()

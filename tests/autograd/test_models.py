@@ -66,10 +66,8 @@ def test_workload_gradients(name):
     """On a GPU, `benchmarks.run` makes the same check."""
     workload = WORKLOADS[name]("cpu")
     fast = lab.compile(workload.fn)
-    with checks.without_dropout(workload):
-        errors = checks.errors(workload, {"eager": workload.fn, "lab": fast})
+    checks.check(workload, fast)
     report = lab.report_of(fast)
-    assert checks.is_right(errors["lab"], errors["eager"]), errors
     assert not report.errors and not report.fallbacks and any(kernel.phase == "backward" for kernel in report.kernels)
 
 

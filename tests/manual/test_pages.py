@@ -99,7 +99,7 @@ def test_benchmarks_accept_their_documented_commands(command, monkeypatch):
     class Accepted(Exception):
         pass
 
-    def parse_and_stop(parser):
+    def parse_and_stop(parser, _=None):
         if not parser.parse_known_args(words)[1]:
             raise Accepted
         parser.error("unknown arguments")
