@@ -106,6 +106,7 @@ class Segment:
     guard_stacks: list[tuple[Span, ...]] = field(default_factory=list)  # Where capture was as it made each guard.
     strings: dict[str, bool] = field(default_factory=dict)  # Those in its guards, and whether each was used as a name.
     foreign_backwards: int = 0  # How often the backward ran, if another engine compiled it.
+    backward_callers: set[Span] = field(default_factory=set)  # The lines that ran it, if an explorer followed the run.
 
     @property
     def backward_calls(self) -> int:
@@ -125,6 +126,7 @@ class History:
     def restart_counts(self) -> None:
         for segment in self.segments:
             segment.calls = segment.foreign_backwards = 0
+            segment.backward_callers.clear()
             if segment.compiled and segment.compiled.backward:
                 segment.compiled.backward.calls = 0
         for stop in self.breaks:

@@ -158,6 +158,7 @@ def _check_references(document: Document) -> None:
     for segment in document.segments:
         check((segment.resumes, segment.ends_in), "breaks")
         check((index for origins in segment.guard_origins for index in origins), "origins")
+        check(segment.backward_from, "origins")
     kernels = [kernel for graph in document.graphs for kernel in (*graph.kernels, *graph.user_kernels)]
     listings = [segment.bytecode for segment in document.segments] + [kernel.text for kernel in kernels]
     listings += [stage.lines for graph in document.graphs for stage in graph.stages]

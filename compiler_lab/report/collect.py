@@ -121,6 +121,7 @@ class _Collector:
             graph=self._graph(segment, segment.fx) if segment.fx else None,
             guard_origins=[self.sources.origin_indices([Origin(s)] * bool(s)) for s in segment.guard_stacks],
             backward_calls=segment.backward_calls,
+            backward_from=self.sources.origin_indices(Origin((s,)) for s in sorted(segment.backward_callers, key=str)),
             shapes=_shapes(segment.inputs or ()),
         )
 

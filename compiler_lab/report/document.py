@@ -130,6 +130,7 @@ class Segment:
     graph: Graph | None = None
     guard_origins: list[tuple[int, ...]] = field(default_factory=list)  # For each guard, or else empty.
     backward_calls: int | None = None  # How often autograd ran the graph's backward, where that is known.
+    backward_from: tuple[int, ...] = ()  # Indices into `Document.origins`: the lines that ran that backward.
     shapes: str = ""  # Of the latest call's inputs, without the parameters. That is the call that is timed.
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from compiler_lab import progress
 from compiler_lab.capture.history import History, Segment
+from compiler_lab.report.backward_callers import watch_backward
 
 _MOST_STEPS = 2000
 _ticks = count()  # Shared, so that the trails of one cell can be merged.
@@ -25,6 +26,7 @@ class Trail:
         self.steps: list[tuple[int, Segment]] = []
         self.seconds: dict[int, float] = {}  # By the address of the break.
         self._since = 0.0
+        self._running: Segment | None = None
         self._stopped: tuple[Segment, int] | None = None  # With the number of segments that existed by then.
 
     def run(self, segment: Segment, run: Callable[..., Any], arguments: Sequence[Any]) -> Any:
@@ -33,6 +35,7 @@ class Trail:
         if len(self.steps) < _MOST_STEPS:
             self.steps.append((next(_ticks), segment))
         self._stopped, self._since, existing = None, _clock(), len(self._history.segments)
+        self._running = segment
         result = run(*arguments)
         if segment.ends_in is not None:
             self._charge(segment, existing)
@@ -41,7 +44,10 @@ class Trail:
 
     def around_graph(self, run: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*inputs: Any) -> Any:
+            segment = self._running
             results = run(*inputs)
+            if segment and segment.compiled and segment.compiled.backward:
+                watch_backward(results, segment.backward_callers)
             self._since = _clock()
             return results
 

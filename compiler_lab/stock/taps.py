@@ -27,6 +27,7 @@ from torch._guards import CompileContext
 
 from compiler_lab import progress
 from compiler_lab.capture.history import Recompile, Segment
+from compiler_lab.report.backward_callers import watch_backward
 from compiler_lab.stock import dynamo, inductor
 from compiler_lab.stock.frames import Frame
 from compiler_lab.stock.graphs import Lineage, callers_of, resumed_at
@@ -260,6 +261,7 @@ def _counted(known: weakref.ref[Frame], compiled: Any, owners: list[weakref.ref[
         nodes = (result.grad_fn for result in results if isinstance(result, torch.Tensor))
         if node := next((node for node in nodes if type(node).__name__ == "CompiledFunctionBackward"), None):
             node.register_prehook(count_backward)
+            watch_backward(results, segment.backward_callers)
         return results
 
     def count_backward(_: Any) -> None:

@@ -58,6 +58,7 @@ const segment = object({
   ends_in: optional(number),
   graph: optional(graph),
   guard_origins: list(indices),
+  backward_from: indices,
   backward_calls: optional(number),
   shapes: string,
 });

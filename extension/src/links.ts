@@ -68,7 +68,17 @@ export class Links {
 
   private madeFrom(rows: Row[]): Set<Row> {
     const places = new Set(rows.flatMap((row) => row.place ?? placesOf(this.report, row.origins).map(placeKey)));
-    return closure([...rows, ...this.rowsAt(places)], this.children);
+    const backwards = this.report.segments.flatMap(({ backward_from }, segment) =>
+      placesOf(this.report, backward_from).some((place) => places.has(placeKey(place))) ? this.backward(segment) : [],
+    );
+    return new Set([...closure([...rows, ...this.rowsAt(places)], this.children), ...backwards]);
+  }
+
+  /** A graph's backward in every stage: its own stages and kernels, and what they alone were made from. */
+  private backward(segment: number): Row[] {
+    const rows = this.rows.filter((row) => row.segment === segment);
+    const forward = this.ancestors(rows.filter((row) => ["fuse", "plan", "partition"].includes(row.sheet)));
+    return [...this.ancestors(rows.filter(isBackward))].filter((row) => !forward.has(row) && row.sheet !== "fx");
   }
 
   private family(rows: Row[]): Set<Row> {
@@ -80,7 +90,11 @@ export class Links {
     const cousins = whole
       .flatMap((part) => this.parents(part).flatMap(this.children))
       .filter((cousin) => cousin.sheet !== rows[0]?.sheet || rows[0].mark === "heading");
-    const places = placesOf(this.report, [...new Set(whole.flatMap((part) => this.origins(part)))]).map(placeKey);
+    const callers = whole
+      .filter(isBackward)
+      .flatMap(({ segment }) => this.report.segments[segment]?.backward_from ?? []);
+    const origins = new Set([...whole.flatMap((part) => this.origins(part)), ...callers]);
+    const places = placesOf(this.report, [...origins]).map(placeKey);
     const written = this.rowsAt(new Set(places)).filter(({ sheet }) => sheet === "source" || sheet === "bytecode");
     return new Set([...this.ancestors(whole), ...closure([...whole, ...cousins], this.children), ...written]);
   }
@@ -97,6 +111,10 @@ export class Links {
     const segments = groupBy(this.rows, (row) => row.segment);
     return new Map([...segments].map(([segment, rows]) => [segment, groupBy(rows, idsOf)]));
   }
+}
+
+function isBackward({ sheet, kernel }: Row): boolean {
+  return sheet.startsWith("backward_") || kernel?.phase === "backward";
 }
 
 function closure(rows: Row[], next: (row: Row) => Row[]): Set<Row> {

@@ -148,6 +148,20 @@ def test_guards_take_marks(show, step):
     expect(marked(explorer, "source")).to_have_text([re.compile("scaled = ")])
 
 
+def test_the_call_of_backward_marks_the_backward(show, step):
+    explorer = show(step)
+    press(explorer, "Side by side")
+    pane(explorer, "source").get_by_text("loss.backward").click()
+    expect(marked(explorer, "prims").filter(has_text="cos(")).to_be_attached()
+    expect(marked(explorer, "prims").filter(has_text="sin(")).to_have_count(0)
+    heading = pane(explorer, "cpp").locator(".cl-heading.cl-marked").first
+    expect(heading).to_contain_text("backward")
+    screenshot(explorer, "backward")
+    explorer.page.keyboard.press("Escape")
+    pane(explorer, "cpp").locator(".cl-heading", has_text="backward").first.click()
+    expect(marked(explorer, "source").filter(has_text="loss.backward")).to_have_count(1)
+
+
 @pytest.mark.parametrize(("level", "instruction", "other"), [("PTX", "shfl", "sqrt"), ("TTIR", "addf", "sqrt")])
 def test_what_triton_makes_takes_marks(show, level, instruction, other):
     pytest.importorskip("triton")
@@ -169,6 +183,24 @@ def test_what_triton_makes_takes_marks(show, level, instruction, other):
     expect(marked(explorer, "source").filter(has_text="total = ")).to_have_count(1)
     expect(triton).not_to_contain_text("// line")
     screenshot(explorer, f"marks-{level.lower()}")
+
+
+def test_a_cost_marks_every_call_with_the_costliest_in_view(show):
+    def program(x, a, b, c):
+        small = x @ a
+        wide = small.sin() @ b
+        return wide.cos() @ c
+
+    report = lab.explain(program)(torch.ones(4, 4), torch.ones(4, 4), torch.ones(4, 8), torch.ones(8, 4))
+    products = [step for step in report.measure(60) if step.kind == "library"]
+    for product, microseconds in zip(products, (1e4, 1e6, 1e5), strict=True):  # So that the order is known.
+        product.median_us = microseconds
+    report.measure(0)
+    explorer = show(report)
+    press(explorer, "Side by side")
+    explorer.locator(".cl-advice", has_text="mm").click()
+    expect(marked(explorer, "source")).to_have_text([re.compile(name) for name in ("@ a", "@ b", "@ c")])
+    expect(pane(explorer, "fuse").get_by_role("option", selected=True)).to_contain_text("wide")
 
 
 def test_a_kernel_that_is_used_twice_links_to_both_uses(show):
