@@ -95,6 +95,7 @@ const ICONS = {
   down: "M3.5 6 8 10.5 12.5 6",
   plus: "M8 3v10M3 8h10",
   minus: "M3 8h10",
+  reveal: "M1.5 8C3 5 5.2 3.5 8 3.5S13 5 14.5 8C13 11 10.8 12.5 8 12.5S3 11 1.5 8M8 6a2 2 0 1 0 0 4 2 2 0 0 0 0-4",
   break: "M9.5 1.5 4 9h4l-1.5 5.5L12 7H8z",
 };
 export type IconName = keyof typeof ICONS;

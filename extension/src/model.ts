@@ -1,7 +1,7 @@
 /** What the panes of one explorer share: the report, the selection, the times and the live channel. */
 
 import { type Channel, DISCONNECTED } from "./channel";
-import { type Measurement, placesOf, readProgress, type Report } from "./document";
+import { type Measurement, placesOf, readComparison, readProgress, type Report } from "./document";
 import { Signal } from "./dom";
 import { type createEditor } from "./editor";
 import { groupBy } from "./format";
@@ -35,6 +35,7 @@ export class Model {
   times: Times;
   timingState = "finished";
   private channel: Channel | null = null;
+  private fetching = false;
   private unsubscribe = () => {};
 
   constructor(
@@ -119,6 +120,17 @@ export class Model {
       Object.assign(this.report, this.isOther ? other : { timing, verdict }, comparison && { comparison });
       this.times = new Times(this.report, this.links);
     }
+    this.updated.emit();
+    if (this.report.has_previous && this.connected) void this.fetchComparison();
+  }
+
+  /** The run before holds lines that have since been deleted, so it is not in the output. One request is enough. */
+  private async fetchComparison(): Promise<void> {
+    if (this.fetching) return;
+    this.fetching = true;
+    const answer = await this.ask("comparison").catch(() => null);
+    this.fetching = false;
+    this.report.comparison = readComparison(answer, "the answer") ?? this.report.comparison;
     this.updated.emit();
   }
 }

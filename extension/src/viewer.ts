@@ -64,7 +64,11 @@ export class Viewer {
         h(
           "div",
           "cl-explorer",
-          h("div", { class: "cl-header cl-headline cl-tone-warning", role: "alert" }, icon("warning"), message),
+          h(
+            "div",
+            "cl-header",
+            h("div", { class: "cl-headline cl-tone-warning", role: "alert" }, icon("warning"), message),
+          ),
         ),
       );
     }

@@ -48,15 +48,47 @@ def in_both_themes(notebook, explorer, name):
     assert explorer.evaluate("(element) => element.scrollWidth <= element.clientWidth")
 
 
-def test_both_engines_are_aligned_by_line_and_each_can_be_explored(notebook):
-    explorer = notebook.run(notebook.add(BOTH))
+@pytest.fixture(scope="module")
+def both(notebook):
+    return notebook.run(notebook.add(BOTH))
+
+
+def cut_off(explorer, selector):
+    """The text of whatever lies partly outside the explorer or its pane, or is narrower than its content."""
+    assert explorer.locator(selector).count() > 0
+    return explorer.locator(selector).evaluate_all("""(all) => all.filter((part) => {
+        const edge = part.closest(".cl-pane, .cl-explorer").getBoundingClientRect().right;
+        return part.getBoundingClientRect().right > edge || part.scrollWidth > part.clientWidth;
+    }).map((part) => part.textContent)""")
+
+
+@pytest.mark.parametrize("width", [1280, 900, 820])
+def test_nothing_is_cut_off_beside_the_file_browser(notebook, both, width):
+    page = notebook.page
+    page.set_viewport_size({"width": width, "height": 1000})
+    page.evaluate("jupyterapp.shell.expandLeft()")
+    try:
+        expect(pane(both, "compare").get_by_role("status")).to_contain_text("graphs")
+        screenshot(both, f"compare-{width}")
+        assert cut_off(both, ".cl-comparing button, [role=cell], [role=columnheader]") == []
+        press(both, "Timing")
+        screenshot(both, f"timing-{width}")
+        assert cut_off(both, ".cl-table [role=cell]:not(:last-child), .cl-table .cl-link") == []
+    finally:
+        both.get_by_role("switch").set_checked(True)
+        page.evaluate("jupyterapp.shell.collapseLeft()")
+        page.set_viewport_size({"width": 1100, "height": 1000})
+
+
+def test_both_engines_are_aligned_by_line_and_each_can_be_explored(notebook, both):
+    explorer = both
     compare = pane(explorer, "compare")
     expect(compare.get_by_role("status")).to_contain_text(re.compile("graphs (run|take) .* torch.compile's. It"))
     totals = compare.get_by_role("table", name="Totals").get_by_role("row")
     expect(totals.nth(2).get_by_role("cell")).to_have_text(["torch.compile", "2", "1", *[re.compile(r"^\d")] * 6])
     _, ours, theirs = compare.get_by_role("row").filter(has_text="h.softmax").get_by_role("cell").all()
-    expect(ours).to_contain_text(re.compile(r"exp.*\d .?s$"))
-    expect(theirs).to_contain_text(re.compile(r"^cpp_fused.*exp.*\d .?s$"))
+    expect(ours).to_contain_text(re.compile(r"softmax.*\d .?s$"))
+    expect(theirs).to_contain_text(re.compile(r"^cpp_fused.*softmax.*\d .?s$"))
     expect(compare.get_by_role("row").filter(has_text="scores.max()")).to_contain_text("Break: Tensor.item()")
     expect(compare).to_contain_text("on deep copies")
     in_both_themes(notebook, explorer, "both")
@@ -77,7 +109,7 @@ def test_both_engines_are_aligned_by_line_and_each_can_be_explored(notebook):
     press(explorer.locator(".cl-menu"), "Why not fused?")
     for operation in ("aten.mm(", "aten.exp("):
         pane(explorer, "fuse").locator(".cl-row", has_text=operation).locator(".cl-gutter").click()
-    expect(pane(explorer, "why").get_by_role("status")).to_contain_text("no loop of Inductor's")
+    expect(pane(explorer, "why").get_by_role("status")).to_contain_text("runs as a library call")
 
     explorer.get_by_role("group", name="Engine").get_by_role("button", name="Compiler Lab").press("Enter")
     expect(explorer.locator(".cl-headline")).to_have_text(re.compile("^1 graph"))

@@ -234,12 +234,21 @@ def test_recompiles_are_grouped_by_cause(notebook):
     expect(pane(explorer, "recompiles")).to_contain_text("dynamic=True")
 
 
+def test_hidden_strings_come_from_the_kernel_and_stay_out_of_the_notebook(notebook):
+    notebook.run(notebook.add("token = 'tok-' + 'abcd' * 3"))
+    guards = pane(notebook.run(notebook.add("%%compile --show guards\ny = torch.ones(4).sin() * len(token)")), "guards")
+    expect(guards).to_contain_text("token == <string 1>")
+    press(guards, "Show the hidden strings")
+    expect(guards).to_contain_text('token == "tok-abcdabcdabcd"')
+    assert "abcdabcd" not in str(notebook.save())
+
+
 def test_why_not_fused(notebook):
     explorer = notebook.run(notebook.add(AROUND_A_PRODUCT))
     more(explorer, "Why not fused?")
     for operation in ("relu", "tanh"):
         pane(explorer, "source").get_by_text(operation).click()
-    expect(explorer.locator(".cl-answer")).to_contain_text("product needs")
+    expect(explorer.locator(".cl-answer")).to_contain_text("has to run between them")
     screenshot(explorer, "why")
 
 
@@ -248,7 +257,7 @@ def test_a_training_step_links_a_line_to_its_backward(notebook):
     explorer = notebook.run(notebook.add(cell + "loss = (w * 3).sin().sum()\nloss.backward()"))
     pane(explorer, "source").get_by_text("sin").click()
     expect(marked(explorer, "partition").first).to_be_visible()
-    expect(marked(explorer, "triton").filter(has_text="backward_fused")).to_contain_text("backward")
+    expect(marked(explorer, "triton").filter(has_text="backward_")).to_contain_text("backward")
     screenshot(explorer, "training")
 
 

@@ -5,9 +5,12 @@ import { duration, percent } from "../format";
 import { Listing } from "../listing";
 import { type Model } from "../model";
 import { Picture } from "../picture/picture";
+import { list, text } from "../schema";
 import { placeKey, type Row, type Sheet } from "../sheets";
 import { type Pane, paragraph, statusArea } from "./pane";
 import { Search } from "./search";
+
+const HIDDEN_STRING = /<string (\d+)>/g; // As `report/strings.py` writes one.
 
 export class CodePane implements Pane {
   readonly body = h("div", "cl-stack");
@@ -15,6 +18,7 @@ export class CodePane implements Pane {
   protected listing: Listing;
   protected status = statusArea();
   private picture?: Picture;
+  private spelledOut?: Row[]; // The sheet's rows with their hidden strings, while those are on show.
   private search = new Search(
     () => this.allRows().filter((row) => row.mark !== "fold" && (row.id || !this.picture?.element.isConnected)),
     (found) => this.showFound(found),
@@ -36,6 +40,11 @@ export class CodePane implements Pane {
     const find = iconButton("search", "Find", () => this.search.toggle(this.listing.visibleRows[0]));
     this.listing.show(this.shownRows());
     this.tools = [followMarks(model, this.listing), drawable && draw, find];
+    if (sheet.rows.some(({ text }) => text.search(HIDDEN_STRING) >= 0 && sheet.name !== "source")) {
+      const reveal = iconButton("reveal", "Show the hidden strings", () => void this.toggleStrings(reveal));
+      this.tools.push(reveal);
+      model.replaced.connect(() => ((this.spelledOut = undefined), (reveal.ariaPressed = null)));
+    }
     if (sheet.name === "fx") {
       this.tools.push(iconButton("download", "Download this graph as a script", () => void this.saveGraph()));
     }
@@ -45,7 +54,7 @@ export class CodePane implements Pane {
   }
 
   protected allRows(): Row[] {
-    return this.sheet.rows;
+    return this.spelledOut ?? this.sheet.rows;
   }
 
   /** A fold is also open for as long as a search has stopped inside it. */
@@ -67,7 +76,7 @@ export class CodePane implements Pane {
   private showFound(found?: Row): void {
     this.listing.update(this.shownRows());
     if (found) this.listing.pointAt(found);
-    if (this.picture?.element.isConnected) this.picture.showFound(found);
+    if (this.picture?.element.isConnected) this.picture.showFound(found?.standsFor ?? found);
   }
 
   /** Do something that needs the kernel, and show the wait or the failure above the listing. */
@@ -89,6 +98,23 @@ export class CodePane implements Pane {
   private async saveGraph(): Promise<void> {
     const segment = this.rowInFocus?.segment;
     await this.asking(async () => download("graph.py", String(await this.model.ask("graph script", { segment }))));
+  }
+
+  /** They come from the kernel, and go no further than this pane. */
+  private async toggleStrings(toggle: HTMLElement): Promise<void> {
+    if (this.spelledOut) this.spelledOut = undefined;
+    else {
+      await this.asking(async () => {
+        const strings = list(text())(await this.model.ask("strings"), "the strings");
+        const spell = (hidden: string, number: string) => JSON.stringify(strings[Number(number) - 1]) ?? hidden;
+        this.spelledOut = this.sheet.rows.map((row) => {
+          const text = row.text.replace(HIDDEN_STRING, spell);
+          return text === row.text ? row : { ...row, text, colours: "", standsFor: row };
+        });
+      });
+    }
+    toggle.ariaPressed = String(this.spelledOut !== undefined);
+    this.listing.update(this.shownRows());
   }
 
   private togglePicture(toggle: HTMLElement): void {

@@ -1,6 +1,6 @@
 /** Two engines, or two runs: the totals, then each source line with what either side made of it. */
 
-import { type Comparison, readComparison } from "../document";
+import { type Comparison } from "../document";
 import { button, type Child, fill, h, icon } from "../dom";
 import { duration, percent, size } from "../format";
 import { type Model } from "../model";
@@ -15,18 +15,9 @@ const STYLES = new Map(Object.entries({ came: "cl-added", went: "cl-removed" }))
 export function comparePane(model: Model): Pane {
   const body = h("div", { class: "cl-page", tabindex: 0 });
   const more = button("Measure more", () => void model.ask("measure").catch(draw));
-  let fetched: Comparison | null = null;
-
-  /** The run before holds lines that have since been deleted, so it stays in the kernel unless it was asked for. */
-  async function update(): Promise<void> {
-    if (model.report.has_previous && model.connected) {
-      fetched = readComparison(await model.ask("comparison").catch(() => null), "the answer") ?? fetched;
-    }
-    draw();
-  }
 
   function draw(): void {
-    const comparison = fetched ?? model.report.comparison;
+    const { comparison } = model.report;
     if (!comparison) return fill(body, [paragraph(whyNone(model))]);
     more.hidden = !model.connected || model.timingState !== "paused";
     fill(body, [
@@ -37,9 +28,8 @@ export function comparePane(model: Model): Pane {
     ]);
   }
 
-  model.updated.connect(() => void update());
+  model.updated.connect(draw);
   draw();
-  void update();
   return { body };
 }
 
