@@ -13,7 +13,7 @@ import torch
 
 from compiler_lab import __version__
 from compiler_lab.capture import history as captured
-from compiler_lab.capture.guarding.sources import QUOTED, identifiers_of, strings_in
+from compiler_lab.capture.guarding.sources import QUOTED, identifiers_of, spell, strings_in
 from compiler_lab.capture.semantics.triton_kernels import launched_by
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.fuse.steps import Call
@@ -204,7 +204,7 @@ def _strings(histories: Sequence[captured.History], document: doc.Document) -> d
         for code in (segment.original, *segment.inlined):
             strings.code.update(identifiers_of(code))
             if linecache.getline(code.co_filename, code.co_firstlineno):  # Literals may be written in pieces.
-                strings.code.update(strings_in(code.co_consts))
+                strings.code.update(each for text in strings_in(code.co_consts) for each in (text, spell(text)[1:-1]))
         for node in segment.fx.graph.nodes if segment.fx else ():
             strings.values.update(strings_in((node.args, tuple(node.kwargs.values()))))
             if node.op in ("placeholder", "get_attr"):

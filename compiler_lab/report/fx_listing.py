@@ -6,6 +6,8 @@ cos: f32[8] = torch.cos(x)
 from __future__ import annotations
 
 import operator
+from enum import Enum
+from numbers import Number
 from typing import Any
 
 import torch
@@ -92,7 +94,17 @@ def _value(value: Any) -> str:
         return f"<{type_text(value)}>"
     if isinstance(value, torch.device):
         return repr(str(value))
-    return "..." if value is ... else _function(value) if callable(value) else repr(value)
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_value(key)}: {_value(item)}' for key, item in value.items())}}}"
+    if isinstance(value, Enum):
+        return f"{type(value).__name__}.{value.name}"
+    if isinstance(value, str):
+        return str.__repr__(value)
+    if isinstance(value, Number | torch.SymInt | torch.SymFloat | torch.dtype | torch.layout | torch.memory_format):
+        return repr(value)
+    if value is None or value is ...:
+        return "None" if value is None else "..."
+    return _function(value) if callable(value) else f"<{type(value).__name__}>"  # Its own `repr` may hold data.
 
 
 def type_text(value: Any) -> str:

@@ -27,7 +27,9 @@ from compiler_lab.report.colours import colour_instruction
 _WORD = re.compile(r"\w+")
 _PIECE = re.compile(r"[^\W_]+")
 _CUT = re.compile(r"\.\.\.|…")
-_NEUTRAL = re.compile(r"\d{0,3}|__[a-z_]+__|(cpu|cuda|meta|mps|xpu)(:\d+)?|torch(\.\w+)+")
+_NEUTRAL = re.compile(  # Counters, special methods, devices, PyTorch's classes, and the names that Dynamo makes up.
+    r"\d{0,3}|__[a-z_]+__|(cpu|cuda|meta|mps|xpu)(:\d+)?|torch(\.\w+)+|cell_contents|(_dynamo|__import|__builtins)_\w+"
+)
 _OPTIONS = (  # What PyTorch's operators and modules take to choose among their ways.
     "none mean sum batchmean prod amax amin tanh zeros constant reflect replicate circular same valid floor trunc "
     "nearest nearest-exact linear bilinear bicubic trilinear area border reflection left right ij xy fro nuc ortho "

@@ -1,6 +1,7 @@
 """A string that the source shown does not spell out enters no saved report and no notebook's output."""
 
 import json
+import re
 import warnings
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ from tests.notebook.conftest import notebook  # noqa: F401
 SECRETS = {
     "word": "zqxjkvwy",
     "key": "sk-Zqxj_kvwy.77",
-    "prompt": 'Tell zqxj\'s "friend" kvwy\nabout ' + "the zqxj plan " * 30 + "kvwy",
+    "prompt": 'Tell zqxj\'s "friend" kvwy\nabout ' + "the zqxj plan " * 30 + "'\"" * 7 + "kvwy zqxj",
 }
 
 
@@ -68,13 +69,27 @@ USES = {  # The body of `f(x, s, d, o, m)`: a string, and a dictionary, an objec
     "assert": "y = x + 1; assert y.sum() > -99, s; return y * 2",
     "across a break": "y = x + 1; t = s + '!'; y.tolist(); return y * len(t), t",
     "caught": "try:\n        return F.pad(x + 1, (1, 1), mode=s.upper())\n    except Exception:\n        return x",
+    "pattern": "return x + bool(PATTERN.match('a')), PATTERN",
+    "function's arguments": "return Scale.apply(x.requires_grad_(), {'tag': s}, s.encode(), Settings(s))",
+    "hooks of a keyed module": "return {s: m[s.replace('.', '')]}[s](x), [m][0][s.replace('.', '')](x)",
+    "global": "return x + (globals().get(s) is None)",
+    "printed": "y = x + 1; print(end=s[:0]); warnings.warn(s); return y * 2",
+    "raised": "try:\n        raise KeyError(s)\n    except KeyError as error:\n        return x + 1, str(error), error",
     "label": "with torch.profiler.record_function(s):\n        return x + 1",
 }
 
 
+PRELUDE = """import collections, warnings
+Settings = collections.namedtuple("Settings", "tag")
+class Scale(torch.autograd.Function):
+    forward = staticmethod(lambda context, x, *rest: x * 2)
+    backward = staticmethod(lambda context, gradient: (gradient * 2, None, None, None))
+"""
+
+
 def explained(define, monkeypatch, use, secret, **options):
     monkeypatch.setenv("TOKEN", secret)
-    f = define(f"def f(x, s, d, o, m):\n    {USES[use]}\n")["f"]
+    f = define(f"{PRELUDE}def f(x, s, d, o, m):\n    {USES[use]}\n", PATTERN=re.compile(secret))["f"]
     keyed = {secret: torch.ones(4)}, SimpleNamespace(**{secret: torch.ones(4)})
     module = nn.ModuleDict({secret.replace(".", ""): nn.Linear(4, 4)})
     report = lab.explain(f, **options)(torch.ones(4, 4), secret, *keyed, module)
@@ -82,6 +97,7 @@ def explained(define, monkeypatch, use, secret, **options):
     return report
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:model")
 @pytest.mark.parametrize("use", USES)
 def test_ours(define, monkeypatch, use):
     for secret in SECRETS.values():

@@ -20,12 +20,12 @@ import torch
 from compiler_lab.capture.interpreting.values import is_constant
 
 # A string as `repr` spells it. One that has lost its closing quotation mark runs to the end of the line.
-QUOTED = re.compile(r"""(?<!\w)b?(['"])((?:\\.|(?!\1)[^\\\n])*)\1?""")
+QUOTED = re.compile(r"""(?<![\w\])`>])b?(['"])((?:\\.|(?!\1)[^\\\n])*)\1?""")
 
 # nn.Module keeps these in dictionaries of its own, but its users know them as attributes.
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _SHORT = reprlib.Repr()
-_SHORT.maxstring = 60
+_ENDS_SPELLED = 28  # Characters at each end of a long string.
 _MOST_ITEMS_SPELLED = 12
 _KEY = re.compile(rf"{QUOTED.pattern}|(?<=\.)\w+")
 
@@ -108,8 +108,14 @@ def spell(value: Any) -> str:
         return str(value.__name__)
     if type(value) is FunctionType or type(value) is CodeType:
         return (value.co_qualname if type(value) is CodeType else value.__qualname__).rpartition("<locals>.")[2]
-    if type(value) in (int, str, bytes):
+    if type(value) is int:
         return _SHORT.repr(value)
+    if type(value) is str or type(value) is bytes:  # It is cut before it is spelled, which keeps its escapes whole.
+        gap: Any = "..." if type(value) is str else b"..."
+        is_long = len(value) > 2 * _ENDS_SPELLED + len(gap)
+        return repr(value[:_ENDS_SPELLED] + gap + value[-_ENDS_SPELLED:] if is_long else value)
+    if type(value) is re.Pattern:
+        return f"re.compile({spell(value.pattern)})"
     if not is_constant(value):
         return f"<{type(value).__name__}>"
     if type(value) in (tuple, torch.Size, frozenset):
@@ -135,6 +141,8 @@ def strings_in(value: Any) -> Iterator[str]:
     if issubclass(type(value), tuple | list | frozenset):
         for item in value:
             yield from strings_in(item)
+    elif issubclass(type(value), dict):
+        yield from strings_in([*dict.items(value)])
     elif issubclass(type(value), str):
         yield str.__str__(value)
 
