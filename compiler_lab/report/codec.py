@@ -52,9 +52,9 @@ def encode(value: Any, censor: Censor, key: str = "") -> Any:
         return float(f"{value:.6g}") if math.isfinite(value) else 0.0
     if value is None or isinstance(value, int):
         return value
-    schema = _schema(value.__class__).items()
+    fields = schema(value.__class__).items()
     return {
-        name: encode(item, censor, name) for name, (_, default) in schema if (item := getattr(value, name)) != default
+        name: encode(item, censor, name) for name, (_, default) in fields if (item := getattr(value, name)) != default
     }
 
 
@@ -105,7 +105,7 @@ def _check_limits(text: str) -> None:
 
 
 @cache
-def _schema(cls: type) -> dict[str, tuple[Any, Any]]:
+def schema(cls: type) -> dict[str, tuple[Any, Any]]:
     """Each field's type and default."""
     hints = typing.get_type_hints(cls)
     return {
@@ -135,7 +135,7 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
 
 def _decode_object(cls: Any, value: dict[str, Any], where: str) -> Any:
     fields = {}
-    for name, (kind, default) in _schema(cls).items():
+    for name, (kind, default) in schema(cls).items():
         if name in value:
             fields[name] = _decode(kind, value[name], f"{where}.{name}")
         elif default is dataclasses.MISSING:

@@ -2,7 +2,8 @@
 
 What a release has saved must open in every later one. So a field may be added if it has a default, and
 none may be renamed, removed or given another meaning without raising `VERSION` and converting older files
-as they load. `docs/report-format.md` is the reference, and `extension/src/document.ts` the viewer's copy.
+as they load. `docs/report-format.md` is the reference, and the viewer's copy is generated from this file:
+run `python extension/generate_document.py` after a change.
 
 Nothing here belongs to one engine: a stage is a title and some lines, whichever compiler made it.
 """
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field, replace
 
 FORMAT = "compiler-lab-report"
 VERSION = 1
+MIME_TYPE = "application/vnd.compiler-lab.report+json"
 
 
 @dataclass(frozen=True, slots=True)
@@ -340,3 +342,24 @@ class Document:
         """Such as "model.py:14"."""
         name = next((file.label for file in self.files if file.name == filename), filename)
         return f"line {line}" if name == "Cell" else f"{name}:{line}"
+
+
+@dataclass
+class Progress:
+    """What changes after a report has been shown. It takes the place of the same keys in the report."""
+
+    timing: Timing = field(default_factory=Timing)
+    verdict: Verdict = field(default_factory=Verdict)
+    comparison: Comparison | None = None
+    other: Progress | None = None
+    state: str = ""  # Of the timing: "running", "paused" or "finished".
+
+
+@dataclass
+class Output:
+    """What a cell's output holds under `MIME_TYPE`."""
+
+    version: int
+    packed: str  # The report. See `packing.py`.
+    progress: str  # As JSON text.
+    channel: str = ""  # The name of the widget that connects it to a live kernel.

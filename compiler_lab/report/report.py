@@ -6,7 +6,7 @@ import json
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,17 @@ from compiler_lab.report import codec, colours, packing, pages, text
 from compiler_lab.report.collect import reread_kernels
 from compiler_lab.report.comparison import compare
 from compiler_lab.report.digest import Digest, digests
-from compiler_lab.report.document import VERSION, Break, Comparison, Document, Measurement, Recompile
+from compiler_lab.report.document import (
+    MIME_TYPE,
+    VERSION,
+    Break,
+    Comparison,
+    Document,
+    Measurement,
+    Output,
+    Progress,
+    Recompile,
+)
 from compiler_lab.report.privacy import censor_for
 from compiler_lab.report.questions import why_not_fused
 from compiler_lab.report.strings import Concealer
@@ -27,8 +37,6 @@ if TYPE_CHECKING:
     from compiler_lab.capture.history import Segment
     from compiler_lab.options import Options
     from compiler_lab.report.stopwatch import Stopwatch
-
-MIME_TYPE = "application/vnd.compiler-lab.report+json"
 
 
 @dataclass(frozen=True)
@@ -221,20 +229,16 @@ class Report:
 
     def _progress(self, state: str = "finished") -> str:
         document, other, concealer = self._document, self._document.other, self._concealer
-        parts = {
-            "timing": document.timing,
-            "verdict": concealer.verdict(document.verdict),
-            "comparison": self._shared_comparison and concealer.comparison(self._shared_comparison),
-            "other": other and {"timing": other.timing, "verdict": concealer.verdict(other.verdict)},
-            "state": state,
-        }
-        return json.dumps(codec.encode(parts, censor_for(document)), separators=(",", ":"))
+        comparison = self._shared_comparison and concealer.comparison(self._shared_comparison)
+        theirs = other and Progress(other.timing, concealer.verdict(other.verdict))
+        progress = Progress(document.timing, concealer.verdict(document.verdict), comparison, theirs, state)
+        return json.dumps(codec.encode(progress, censor_for(document)), separators=(",", ":"))
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         """Each front end shows the richest of these that it knows."""
         outline = codec.censored(self._outline(), censor_for(self._document))
         return {
-            MIME_TYPE: {"version": VERSION, "packed": self._packed, "progress": self._progress()},
+            MIME_TYPE: asdict(Output(VERSION, self._packed, self._progress())),
             "text/html": pages.summary(outline),
             "text/plain": text.summary(outline),
         }

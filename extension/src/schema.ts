@@ -17,7 +17,8 @@ function primitive<T>(fallback: T): Reader<T> {
 }
 
 export const text = (fallback = ""): Reader<string> => primitive(fallback);
-export const number: Reader<number> = primitive(0);
+export const numeric = (fallback = 0): Reader<number> => primitive(fallback);
+export const number = numeric();
 export const flag = (fallback = false): Reader<boolean> => primitive(fallback);
 
 export function optional<T>(read: Reader<T>): Reader<T | null> {

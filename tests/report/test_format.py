@@ -119,3 +119,17 @@ def test_a_notebook_from_the_first_release_holds_reports_that_open():
     assert both.other.kernels[0].name.startswith("cpp_fused") and both._document.comparison.kind == "engines"
     for report, output in zip((ours, both), outputs, strict=True):
         assert json.loads(report.to_json()) == json.loads(packing.unpack(output["packed"].encode()))
+
+
+def test_the_viewers_copy_of_the_format_is_up_to_date():
+    generator = runpy.run_path(str(Path(__file__).parents[2] / "extension" / "generate_document.py"))
+    written = generator["TARGET"].read_text(encoding="utf-8")
+    assert written == generator["typescript"](), "Run `python extension/generate_document.py`."
+    assert 'tone: text("plain")' in written and "count: numeric(1)" in written and "runs: flag(true)" in written
+
+
+def test_a_report_from_the_first_release_can_be_compared_and_asked():
+    old, new = lab.load(VERSION_1), lab.explain(branch)(torch.ones(4, 4))
+    assert not lab.diff(old, old) and lab.diff(old, new).kernels_added
+    kernel = old.kernels[0].name
+    assert old.why_not_fused(kernel, kernel).startswith("They are fused")

@@ -88,7 +88,7 @@ function lines({ labels, lines }: Comparison): HTMLElement {
 
 function side(side?: Side): Child[] {
   const items = (side?.items ?? []).map(({ kind, text, operations, count, change }) => {
-    const about = [(count ?? 1) > 1 && `×${count}`, kind === "library" ? "library call" : operations].filter(Boolean);
+    const about = [count > 1 && `×${count}`, kind === "library" ? "library call" : operations].filter(Boolean);
     const style = ["cl-item", STYLES.get(change)].filter(Boolean).join(" ");
     return h(
       "div",
