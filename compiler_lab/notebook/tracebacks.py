@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 import os
+from itertools import islice
 from pathlib import Path
 from types import TracebackType
 
+import torch
+
+from compiler_lab.stock.graphs import resumed_at
+
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+_DYNAMO = f"{Path(torch.__file__).parent / '_dynamo'}{os.sep}"
 
 
 def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
     """Drop Compiler Lab's frames, and keep only the innermost of the frames that stand for the cell.
 
-    There are up to three of those: the cell's own, a step's and a piece's. The last has the right line.
+    Those are the cell's own, a step's, a piece's and any that Dynamo resumes a piece in. The last has the right line.
     """
     entries: list[TracebackType] = []
     while traceback:
         code = traceback.tb_frame.f_code
-        if len(entries) == 1 and code.co_name == "<module>" and _same_cell(entries[0], traceback):
-            entries[0] = traceback
+        if entries and _stands_for_the_cell(traceback, entries):
+            entries[:] = [_at_top_level(traceback)]
         elif not code.co_filename.startswith(_PACKAGE):
             entries.append(traceback)
         traceback = traceback.tb_next
@@ -28,7 +35,33 @@ def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
     return traceback
 
 
-def _same_cell(outer: TracebackType, inner: TracebackType) -> bool:
-    code = inner.tb_frame.f_code
-    is_piece = bool(code.co_flags & inspect.CO_OPTIMIZED)
-    return is_piece or code.co_filename == outer.tb_frame.f_code.co_filename
+def _stands_for_the_cell(entry: TracebackType, callers: list[TracebackType]) -> bool:
+    cell, *between = (caller.tb_frame.f_code.co_filename for caller in callers)
+    code = entry.tb_frame.f_code
+    if resumed_at(code.co_name)[0] != "<module>" or not all(filename.startswith(_DYNAMO) for filename in between):
+        return False
+    return _is_piece(entry) or code.co_filename == cell
+
+
+def _is_piece(entry: TracebackType) -> bool:
+    return bool(entry.tb_frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+
+
+def _at_top_level(entry: TracebackType) -> TracebackType:
+    """A piece's frame is a function's, which starts in mid-cell. This gives a module's frame at the same place.
+
+    IPython numbers a cell's lines from the code's first, and a debugger looks for the cell's names in the frame.
+    """
+    frame = entry.tb_frame
+    if not _is_piece(entry):
+        return entry
+    _, last, column, end = next(islice(frame.f_code.co_positions(), entry.tb_lasti // 2, None))
+    line = entry.tb_lineno or frame.f_code.co_firstlineno
+    failing = ast.parse("raise None")
+    for node in ast.walk(failing):
+        vars(node).update(lineno=line, end_lineno=last or line, col_offset=column or 0, end_col_offset=end or 0)
+    try:
+        exec(compile(failing, frame.f_code.co_filename, "exec", dont_inherit=True), frame.f_globals)
+    except TypeError as error:
+        entry = (error.__traceback__ and error.__traceback__.tb_next) or entry
+    return entry
