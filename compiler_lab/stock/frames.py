@@ -11,7 +11,7 @@ from compiler_lab.capture.history import History, Recompile, Segment
 from compiler_lab.ir.listing import Line, Listing
 from compiler_lab.pipeline.compiled import Stage
 from compiler_lab.stock.graphs import Lineage
-from compiler_lab.stock.inductor import Step
+from compiler_lab.stock.inductor import Refusal, Step
 
 STAGES = {  # By the names of our own stages that do the same job.
     "aten": (
@@ -61,7 +61,7 @@ class Frame:
     is_generating: bool = False
     numbered: int = 0  # How many steps it has had.
     steps: list[Step] = field(default_factory=list)  # Of the graph that Inductor is working on.
-    refusals: dict[tuple[str, str], str] = field(default_factory=dict)  # Likewise.
+    refusals: dict[tuple[str, str], Refusal] = field(default_factory=dict)  # Likewise.
     since: float = field(default_factory=time.perf_counter)
 
     def lap(self) -> float:

@@ -34,6 +34,12 @@ class Loop:
 
 
 @dataclass
+class Refusal:
+    reason: str
+    are_unrelated: bool  # The two loops have no data in common.
+
+
+@dataclass
 class Step:
     id: str
     name: str  # Of the kernel or the library's function.
@@ -119,7 +125,12 @@ def _origins(nodes: Sequence[str], lineage: Lineage) -> tuple[Origin, ...]:
     return tuple(dict.fromkeys(lineage.origins[node] for node in nodes if node in lineage.origins))
 
 
-def decisions(steps: list[Step], refusals: dict[tuple[str, str], str]) -> list[Decision]:
+def read_refusal(text: str) -> Refusal:
+    reason = re.sub(r"\bnode([12])\b", lambda found: ("the first", "the second")[int(found[1]) - 1], text)
+    return Refusal(reason.rstrip("."), "no shared data" in text)
+
+
+def decisions(steps: list[Step], refusals: dict[tuple[str, str], Refusal]) -> list[Decision]:
     """What the scheduler fused, then its last word on each pair of loops that it left apart."""
     loops = [loop for step in steps for loop in step.loops if loop.nodes]
     loop_of = {operation: loop for loop in loops for operation in loop.operations}
@@ -128,17 +139,15 @@ def decisions(steps: list[Step], refusals: dict[tuple[str, str], str]) -> list[D
         for loop in loops
         if len(loop.operations) > 1
     ]
-    refused: dict[frozenset[int], Decision] = {}
-    for names, reason in refusals.items():
+    refused: dict[frozenset[int], tuple[Refusal, Decision]] = {}
+    for names, refusal in refusals.items():
         first, second = (loop_of.get(name.partition("_")[0]) for name in names)
         if first and second and first is not second:
-            reason = re.sub(r"\bnode([12])\b", lambda found: ("the first", "the second")[int(found[1]) - 1], reason)
-            text = f"Inductor would not fuse {_named(first)} with {_named(second)}: {reason.rstrip('.')}."
-            refused[frozenset((id(first), id(second)))] = Decision(
-                "not fused", "scheduler", (*first.nodes, *second.nodes), text
-            )
-    telling_first = sorted(refused.values(), key=lambda decision: "no shared data" in decision.reason)
-    return made + telling_first[:_MOST_REFUSALS]
+            text = f"Inductor would not fuse {_named(first)} with {_named(second)}: {refusal.reason}."
+            decision = Decision("not fused", "scheduler", (*first.nodes, *second.nodes), text)
+            refused[frozenset((id(first), id(second)))] = refusal, decision
+    telling_first = sorted(refused.values(), key=lambda entry: entry[0].are_unrelated)
+    return made + [decision for _, decision in telling_first[:_MOST_REFUSALS]]
 
 
 def _named(loop: Loop) -> str:

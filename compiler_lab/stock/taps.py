@@ -172,7 +172,7 @@ def _record_failure(frame: Frame, error: Exception) -> bool:
         frame.history.fail(f"torch.compile failed on {name}: {type(error).__name__}: {text}")
         return True
     if not frame.segment.ends_in:
-        frame.history.note(f"Dynamo ran {name} eagerly. {dynamo.in_plain_words(text)[0]}")
+        frame.history.note(f"Dynamo ran {name} eagerly. {dynamo.read_message(text)[1].reason}")
     return False
 
 
@@ -187,7 +187,7 @@ def _break(session: Session, original: Any, translator: Any, *args: Any, **kwarg
             elif len(stop.stack) == len(frame.lineage.callers) + 1:
                 # Only now is Dynamo in the frame that breaks, and not at a call of it.
                 known.instruction, known.live = stop.instruction, stop.live
-                known.reason = max(known.reason, stop.reason, key=len)
+                known.reason = stop.reason if dynamo.skips_frame(error) else known.reason
             frame.segment.ends_in = known or stop
     return original(translator, *args, **kwargs)
 
@@ -375,7 +375,7 @@ def _step(session: Session, original: Any, wrapper: Any, name: str, debug_handle
 def _refusal(session: Session, original: Any, why: Any, reason: str, *args: Any) -> Any:
     if frame := _frame(session):
         with _writing(frame, "a refusal to fuse"):
-            frame.refusals[why.name1, why.name2] = reason % args if args else reason
+            frame.refusals[why.name1, why.name2] = inductor.read_refusal(reason % args if args else reason)
     return original(why, reason, *args)
 
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler_lab.capture.breaks import MOVE_IT, Unsupported
+from compiler_lab.capture.history import Cause
 from compiler_lab.capture.interpreting import polyfills
 from compiler_lab.capture.interpreting.values import (
     C_METHODS,
@@ -57,7 +58,14 @@ def refuse(function: Any) -> Unsupported:
     module = (owner or function).__module__ or ""
     name = f"{owner.__name__ if owner else module}.{function.__name__}".removeprefix("builtins.").lstrip(".")
     reason = f"This calls {name}, which is written in C, so capture cannot see what it does with these arguments."
-    return Unsupported(reason, _HINTS.get(module.partition(".")[0], MOVE_IT))
+    cause = cause_in_numpy(function) if module == "numpy" or function is torch.from_numpy else "other"
+    return Unsupported(reason, _HINTS.get(module.partition(".")[0], MOVE_IT), cause=cause)
+
+
+def cause_in_numpy(function: Any) -> Cause:
+    """All of NumPy only computes, but for what writes a file or calls a function back."""
+    does_more = function.__name__.startswith(("save", "tofile", "dump", "apply_", "piecewise", "fromfunction", "pad"))
+    return "other" if does_more or function.__name__.endswith("(vectorized)") else "value"
 
 
 def call_builtin(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -29,7 +29,7 @@ from compiler_lab.capture.interpreting.values import (
     is_constant,
     is_literal,
 )
-from compiler_lab.capture.semantics import attributes, classes, data
+from compiler_lab.capture.semantics import attributes, classes, data, natives
 from compiler_lab.capture.semantics.registry import calls, handles, means
 
 if TYPE_CHECKING:
@@ -102,7 +102,8 @@ def call_numpy(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> An
     result = data.compute(vm, function, *args, **kwargs)
     if result is UNHANDLED or not is_literal(result):
         hint = "Use the torch function of the same name, so that the values stay in the graph."
-        raise Unsupported(f"numpy.{function.__name__} works on arrays, which a graph cannot hold.", hint)
+        reason = f"numpy.{function.__name__} works on arrays, which a graph cannot hold."
+        raise Unsupported(reason, hint, cause=natives.cause_in_numpy(function))
     return result
 
 

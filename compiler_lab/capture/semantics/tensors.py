@@ -352,5 +352,7 @@ def operand(vm: Interpreter, value: Any) -> Any:
 def _cannot_take(vm: Interpreter, name: str, value: Any) -> Unsupported:
     if issubclass(type(value), torch.Tensor):
         return Unsupported(f"{name} is given a tensor that is {why_opaque(value)}.", "Use a plain, dense tensor here.")
-    hint = "Convert it to a tensor outside the compiled function." if hasattr(type(value), "__array__") else MOVE_IT
-    return Unsupported(f"{name} is given a {vm.type_of(value).__name__}, which a graph cannot hold.", hint)
+    reason = f"{name} is given a {vm.type_of(value).__name__}, which a graph cannot hold."
+    if hasattr(type(value), "__array__"):
+        return Unsupported(reason, "Convert it to a tensor outside the compiled function.", cause="value")
+    return Unsupported(reason)
