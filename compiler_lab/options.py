@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -21,6 +21,8 @@ class Options:
     off: frozenset[str] = frozenset()  # Names of rules that must not fire.
     memory_budget: float = 1.0  # What a forward saves: 1 is the fastest choice, and 0 recomputes all that it can.
     freeze: bool = False  # Whether weights may be folded into a graph that needs no gradients.
+    # Is shown each graph with each of its executables, before that first runs. An explorer puts edited kernels in.
+    on_built: Callable[[Any, Any], None] | None = field(default=None, compare=False)
 
 
 def require_known(kind: str, name: object, valid: Iterable[str]) -> None:

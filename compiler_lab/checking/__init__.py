@@ -2,6 +2,7 @@
 
     stages.py     each stage as something that runs, with all its values open to view
     rounding.py   how far two values may differ
+    results.py    the first difference between what two runs gave
     search.py     the first stage, and the first value in it, that differs or is NaN
     kernels.py    each generated kernel on its own
     script.py     a part of a graph as a script

@@ -13,7 +13,7 @@ from torch import fx
 
 from compiler_lab.api import compile_with
 from compiler_lab.capture.history import History
-from compiler_lab.checking.search import Finding, search
+from compiler_lab.checking.search import Finding, difference_from_eager, search
 from compiler_lab.checking.shrink import with_script
 from compiler_lab.checking.stages import Call, unchanged
 from compiler_lab.options import Options, require_known
@@ -91,6 +91,11 @@ def check_graph(
         return None
     found = search(call, expected)
     return with_script(found, call, options, _examine, may_hold_values) if found and shrinks else found
+
+
+def disagreement(module: fx.GraphModule, compiled: CompiledGraph, inputs: Sequence[Any]) -> str | None:
+    """The quick part of `check_graph`: how what runs differs from the captured graph, in the current modes."""
+    return difference_from_eager(Call(module, compiled, inputs))
 
 
 def _examine(function: Any, settings: dict[str, Any], inputs: list[Any]) -> Finding | None:

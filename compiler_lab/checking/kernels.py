@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiler_lab.checking.rounding import Noise
+from compiler_lab.checking.rounding import Tolerance
 from compiler_lab.checking.stages import snapshot
 from compiler_lab.ir import sizes
 from compiler_lab.ir.boundary import INPUT, memory_of
@@ -24,7 +24,7 @@ Wrong = tuple[Launch, Node, str]  # A launch, the value that it gets wrong, and 
 
 
 def first_wrong(
-    compiled: CompiledGraph, nodes: Sequence[Node], values: Mapping[str, Any], noise: Noise
+    compiled: CompiledGraph, nodes: Sequence[Node], values: Mapping[str, Any], tolerance: Tolerance
 ) -> Wrong | None:
     """`values` are those of `nodes`, the last graph of prims."""
     symbols = {node.kwargs[FINDS]: measure(values[node.id]) for node in nodes if FINDS in node.kwargs}
@@ -32,7 +32,7 @@ def first_wrong(
     for atom, (position, kind, dim) in symbol_sources(inputs).items():
         value = values[inputs[position].id]
         symbols[atom] = value if kind == "value" else getattr(value, kind)(dim)
-    found = (wrong for executable in compiled.executables for wrong in _wrong(executable, values, symbols, noise))
+    found = (wrong for executable in compiled.executables for wrong in _wrong(executable, values, symbols, tolerance))
     return next(found, None)
 
 
@@ -45,7 +45,7 @@ def computing(compiled: CompiledGraph, ids: Container[str], in_backward: bool) -
     return None
 
 
-def _wrong(executable: Executable, values: Mapping[str, Any], symbols: Any, noise: Noise) -> Iterator[Wrong]:
+def _wrong(executable: Executable, values: Mapping[str, Any], symbols: Any, tolerance: Tolerance) -> Iterator[Wrong]:
     def concrete(value: Any) -> Any:
         return map_arguments(lambda size: sizes.substitute(size, symbols), value)
 
@@ -80,5 +80,5 @@ def _wrong(executable: Executable, values: Mapping[str, Any], symbols: Any, nois
             except RuntimeError as error:
                 yield step, step.group.members[-1].node, f"fails a check: {error}"
             for buffer in (buffer for buffer in step.group.stored if finishers[buffer] is step):
-                if words := noise.difference(buffer.node.id, memory.pop(buffer), values[buffer.node.id]):
+                if words := tolerance.difference(buffer.node.id, memory.pop(buffer), values[buffer.node.id]):
                     yield step, buffer.node, words

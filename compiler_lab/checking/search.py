@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from compiler_lab.capture.breaks import users_span
-from compiler_lab.checking import kernels, rounding
-from compiler_lab.checking.rounding import Distance, Noise
-from compiler_lab.checking.stages import GRADIENT, Call, Outcome, Stage, snapshot, unchanged
-from compiler_lab.ir.boundary import INPUT, RESULT
+from compiler_lab.checking import kernels
+from compiler_lab.checking.rounding import Note, Tolerance, shaken, shaken_beneath
+from compiler_lab.checking.stages import Call, Outcome, Result, Stage, snapshot, unchanged
+from compiler_lab.ir.boundary import ALIAS, INPUT, RESULT, SAVE
 from compiler_lab.ir.data_dependent import Mispredicted
 from compiler_lab.ir.graph import Graph, Node, Op, ancestry
 from compiler_lab.ir.printer import op_name
@@ -36,6 +36,16 @@ class Finding:
     kernel: str | None = None
     ids: tuple[str, ...] = ()  # The node at fault, and those in earlier stages that it was made from.
     script: str | None = None
+    was_given: bool = False  # The NaN is in an input, and so the graph did not make it.
+
+
+def difference_from_eager(call: Call) -> str | None:
+    """How the outputs, writes and gradients of the code that runs differ from those of the captured graph."""
+    stages = call.stages()
+    expected, got = stages[0].run(unchanged), stages[-1].run(unchanged)
+    tolerance = _tolerance(next((stage for stage in stages if stage.name == "prims"), stages[0]), None)
+    found = ((name, tolerance.difference(name, got[name], value)) for name, value in expected.items())
+    return next((f"{name} {words}." for name, words in found if words), None)
 
 
 def search(call: Call, first: Outcome) -> Finding | None:
@@ -52,10 +62,10 @@ def search(call: Call, first: Outcome) -> Finding | None:
         except Exception as error:
             reason = f"It raises {type(error).__name__}, and the stage before does not: {error}"
             return _at(stages, Finding("disagreement", later.name, reason), call.captured.values())
-        noise = Noise(partial(_shake, reference, None))
+        tolerance = _tolerance(reference, None)
         for name, value in expected.items():
-            if words := noise.difference(name, outcome[name], value):
-                phase: Any = "backward" if name.startswith(GRADIENT) else "forward"
+            if words := tolerance.difference(name, outcome[name], value):
+                phase: Any = "backward" if name.kind == "gradient" else "forward"
                 found = Finding("disagreement", later.name, f"Compared with {earlier.name}, {name} {words}.", phase)
                 return _narrow(call, stages, earlier, later, reference, found, name)
         expected = outcome
@@ -68,14 +78,14 @@ def search(call: Call, first: Outcome) -> Finding | None:
 
 
 def _narrow(
-    call: Call, stages: list[Stage], earlier: Stage, later: Stage, reference: Stage, found: Finding, name: str
+    call: Call, stages: list[Stage], earlier: Stage, later: Stage, reference: Stage, found: Finding, name: Result
 ) -> Finding:
     """From an outcome that differs to the first node or kernel that does."""
     values = _record(earlier if earlier is stages[0] else reference)
-    noise = Noise(partial(_shake, reference, values))
+    tolerance = _tolerance(reference, values)
     if later.name == "plan":
         with call.isolated():
-            wrong = kernels.first_wrong(call.compiled, reference.nodes, values, noise)
+            wrong = kernels.first_wrong(call.compiled, reference.nodes, values, tolerance)
         if wrong:
             launch, node, words = wrong
             reason = f"On the same operands as its prims, the kernel's {node.name} {words}."
@@ -86,7 +96,7 @@ def _narrow(
 
     def compare(node: Node, value: Any) -> Any:
         for key in counterparts.get(node, ()) if not differing and isinstance(value, Tensor) else ():
-            if value.shape == values[key].shape and (words := noise.difference(key, value, values[key])):
+            if value.shape == values[key].shape and (words := tolerance.difference(key, value, values[key])):
                 differing.append((node, f"Compared with {key}, {node.id} {words}."))
         return value
 
@@ -125,38 +135,35 @@ def _counterparts(nodes: Sequence[Node], values: dict[str, Any], forward_only: b
     return found
 
 
-def _shake(stage: Stage, values: dict[str, Any] | None) -> dict[str, Distance]:
-    """How far rounding can move a stage's `values`, or else its outcome."""
-    moved: dict[str, Distance] = {}
-    generator, plain = torch.Generator(), values or stage.run(unchanged)
+def _tolerance(stage: Stage, values: dict[Any, Any] | None) -> Tolerance:
+    """By how far rounding can move a stage's `values`, or else its outcome."""
+    plain = cache(lambda: values or stage.run(unchanged))
 
-    def note(key: str, value: Any) -> None:
-        if isinstance(value, Tensor) and getattr(plain.get(key), "shape", None) == value.shape:
-            known, new = moved.get(key, Distance()), rounding.distance(value, plain[key])
-            moved[key] = Distance(max(known.norm, new.norm), max(known.others, new.others))
+    def trial(generator: torch.Generator, note: Note) -> None:
+        def visit(node: Node, value: Any) -> Any:
+            if node.op not in (ALIAS, RESULT, SAVE):  # What leaves the graph must stay the same memory.
+                value = (shaken_beneath if node.op is INPUT else shaken)(value, generator)
+            note(node.id, value, unshaken.get(node.id))
+            return value
 
-    def visit(node: Node, value: Any) -> Any:
-        value = rounding.shaken(node, value, generator)
-        note(node.id, value)
-        return value
-
-    for _ in range(rounding.TRIALS):
+        unshaken: dict[Any, Any] = plain()
         try:
             outcome = stage.run(visit)
         except (RuntimeError, IndexError, Mispredicted):  # Shaking has put an index or a size out of its range.
-            continue
+            return
         for name, value in outcome.items():
-            note(name, value)
-    return moved
+            note(name, value, unshaken.get(name))
+
+    return Tolerance(trial)
 
 
-def _makers(call: Call, name: str) -> list[Node]:
+def _makers(call: Call, name: Result) -> list[Node]:
     """The captured nodes to look at when no single value is at fault."""
-    if name.startswith(GRADIENT):
-        source = next(node for node in call.captured if node.name == name.removeprefix(GRADIENT))
+    if name.kind == "gradient":
+        source = [node for node in call.captured if node.op == "placeholder"][name.position]
         return [call.captured[user] for user in source.users if user in call.captured] or [call.captured[source]]
     returned: Any = call.module.graph.output_node().args[0]
-    made = returned[int(name.split()[-1])] if name.startswith("output ") else None
+    made = returned[name.position] if name.kind == "output" else None
     return [call.captured[made]] if made in call.captured else list(call.captured.values())
 
 
@@ -169,9 +176,11 @@ def _first_nan(call: Call, stages: list[Stage], outcome: Outcome) -> Finding | N
     if spoiled is None:
         return None
     stage, tainted = next((x for x in stages if x.name == "aten"), stages[0]), set[Node]()
+    huge: set[Node] = set()
 
     def visit(node: Node, value: Any) -> Any:
         tainted.update([node] * _has_nan(value))
+        huge.update([node] * _is_huge(value))
         return value
 
     stage.run(visit)
@@ -182,7 +191,7 @@ def _first_nan(call: Call, stages: list[Stage], outcome: Outcome) -> Finding | N
         else _makers(call, spoiled)
     )
     ends += [operand for end in ends if graph and end.type is None for operand in end.inputs[1:]]  # Written values.
-    in_backward = spoiled.startswith(GRADIENT)
+    in_backward = spoiled.kind == "gradient"
     ends = [end for end in ends if end in tainted and end.origin.backward == in_backward]
     reached = ancestry(stage.nodes, ends, stop=set(stage.nodes) - tainted) & tainted
     found = Finding("nan", stage.name, f"There is NaN in {spoiled}.", "backward" if in_backward else "forward")
@@ -192,9 +201,11 @@ def _first_nan(call: Call, stages: list[Stage], outcome: Outcome) -> Finding | N
         reason = (
             f"{node.origin.variable or node.name} already holds NaN when the graph starts, and it reaches {spoiled}."
         )
-        return _at(stages, replace(found, reason=reason), [node])
+        return _at(stages, replace(found, reason=reason, was_given=True), [node])
     name = node.name if graph is None or isinstance(node.op, Op) else op_name(node.op)
     reason = f"{name} makes NaN from operands that have none, and it reaches {spoiled}. Eager does the same."
+    if huge.intersection(node.inputs):
+        reason += " An operand is infinite or nearly so, as when training diverges."
     kernel = kernels.computing(call.compiled, _descendants(stages, node), node.origin.backward)
     return _at(stages, replace(found, reason=reason, kernel=kernel, phase=_phase(node, "forward")), [node])
 
@@ -203,6 +214,13 @@ def _has_nan(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_has_nan, value))
     return isinstance(value, Tensor) and bool((value.detach() != value.detach()).any())
+
+
+def _is_huge(value: Any) -> bool:
+    """Whether it has an element whose square overflows."""
+    if not (isinstance(value, Tensor) and value.is_floating_point() and value.element_size() > 1):
+        return False
+    return bool(value.detach().to_dense().square().isinf().any())
 
 
 def _descendants(stages: list[Stage], node: Node) -> set[str]:

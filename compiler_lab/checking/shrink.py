@@ -24,6 +24,8 @@ def with_script(found: Finding, call: Call, options: Options, examine: Examine, 
     """`found` with a script that has been seen to reproduce it, or else with the reason why there is none."""
     work = [node for node in call.captured if node.op != "placeholder"]
     values, obstacle = _values(call), "no part of the graph shows it on its own"
+    if not may_hold_values:
+        obstacle = "random inputs do not show it. `lab.check` gives one that holds your values"
 
     def attempt(part: list[fx.Node], with_values: bool) -> Script | None:
         nonlocal obstacle
@@ -67,7 +69,7 @@ def with_script(found: Finding, call: Call, options: Options, examine: Examine, 
 
 def _essence(found: Finding) -> tuple[Any, ...]:
     """A NaN that an operation makes is not reproduced by one that is handed to it."""
-    return found.kind, found.stage, found.phase, "already holds" in found.reason
+    return found.kind, found.stage, found.phase, found.was_given
 
 
 def _values(call: Call) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Each stage of one compiled graph as something that runs, forward and backward, on copies of one call's inputs.
 
-Every stage gives the same `Outcome`, so any two can be compared: {"output 0": ..., "the gradient of w": ...}.
+Every stage gives the same `Outcome`, so any two can be compared: its outputs, the inputs that it wrote, and gradients.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -22,10 +22,20 @@ from compiler_lab.ir.evaluate import evaluate
 from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.pipeline.compiled import CompiledGraph
 
-Outcome = dict[str, Any]
-Visit = Callable[[Node, Any], Any]  # Is shown a node's value, and returns the one to go on with.
 
-GRADIENT = "the gradient of "
+class Result(NamedTuple):
+    kind: Literal["output", "write", "gradient"]
+    position: int  # Among the outputs, or else among the inputs.
+    name: str  # The user's, where there is one.
+
+    def __str__(self) -> str:
+        if self.kind == "output":
+            return self.name or f"output {self.position}"
+        return f"the {'gradient' if self.kind == 'gradient' else 'new value'} of {self.name}"
+
+
+Outcome = dict[Result, Any]
+Visit = Callable[[Node, Any], Any]  # Is shown a node's value, and returns the one to go on with.
 
 
 def unchanged(node: Node, value: Any) -> Any:
@@ -181,13 +191,18 @@ class Call:
                 outputs[-1] = view_of(outputs[-1], numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :], offset)
         return self._outcome(outputs, given, dict(zip(self.joint.gradients, gradients, strict=True)))
 
+    def _variable(self, position: int) -> str:
+        returned: Any = self.module.graph.output_node().args[0]
+        return str(returned[position].meta["origin"].variable) if isinstance(returned[position], fx.Node) else ""
+
     def _outcome(self, outputs: Sequence[Any], given: list[Any], gradients: dict[int, Any]) -> Outcome:
-        outcome = {f"output {position}": value for position, value in enumerate(outputs)}
-        outcome |= {f"the new value of {self.names[n]}": given[n] for n in sorted(self.written or ())}
+        outcome = {Result("output", n, self._variable(n)): value for n, value in enumerate(outputs)}
+        outcome |= {Result("write", n, self.names[n]): given[n] for n in sorted(self.written or ())}
         for position, x in enumerate(self.inputs):
             if getattr(x, "requires_grad", False):
                 found = gradients.get(position)
-                outcome[GRADIENT + self.names[position]] = x.new_zeros(()).expand_as(x) if found is None else found
+                found = x.new_zeros(()).expand_as(x) if found is None else found
+                outcome[Result("gradient", position, self.names[position])] = found
         return {name: value.detach() if isinstance(value, Tensor) else value for name, value in outcome.items()}
 
 

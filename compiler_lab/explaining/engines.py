@@ -9,10 +9,10 @@ from typing import Any, ClassVar, Protocol
 
 from compiler_lab.api import compile_with
 from compiler_lab.capture.history import History
-from compiler_lab.options import Options, require_known
+from compiler_lab.options import OPTION_KEYS, Options, require_known
 from compiler_lab.pipeline.backends import parse_options
 from compiler_lab.report.collect import settings_of
-from compiler_lab.report.trail import Trail
+from compiler_lab.report.journal import JournalTrail
 from compiler_lab.stock.engine import TorchEngine
 
 ENGINES = ("lab", "torch", "both")
@@ -21,6 +21,7 @@ _SAME_JOB = {"lab": "inductor", "prims": "aot_eager_decomp_partition"}  # PyTorc
 
 class Engine(Protocol):
     name: ClassVar[str]
+    package: ClassVar[str]  # The one whose `compile` it is.
 
     @property
     def settings(self) -> dict[str, object]: ...
@@ -35,13 +36,15 @@ class Engine(Protocol):
     ) -> Callable[..., Any]:
         """`varying` names a loop's counters. `private` says that `target` is a function whose code nobody else has."""
 
-    def call_to_compile(self, name: str) -> str:
-        """The line of code that compiles `name` in the same way."""
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those of the package's `compile` that are not at their defaults."""
 
 
 @dataclass(frozen=True)
 class LabEngine:
     name: ClassVar[str] = "lab"
+    package: ClassVar[str] = "compiler_lab"
 
     options: Options
 
@@ -54,7 +57,7 @@ class LabEngine:
 
     def history(self) -> History:
         history = History(keep_inputs=True)
-        history.trail = Trail(history)
+        history.trail = JournalTrail(history)
         return history
 
     def compile(
@@ -62,15 +65,15 @@ class LabEngine:
     ) -> Callable[..., Any]:
         return compile_with(target, self.options, history, varying)  # type: ignore[no-any-return]
 
-    def call_to_compile(self, name: str) -> str:
-        arguments, defaults = [name], Options()
-        for option in ("mode", "dynamic", "backend"):
-            value = getattr(self.options, option)
-            if value != getattr(defaults, option) and not callable(value):
-                arguments.append(f"{option}={value!r}")
-        if self.options.off:
-            arguments.append(f"options={{'off': {sorted(self.options.off)}}}")
-        return f"compiler_lab.compile({', '.join(arguments)})"
+    @property
+    def arguments(self) -> dict[str, Any]:
+        def changed(*names: str) -> dict[str, Any]:
+            values = {name: getattr(self.options, name) for name in names}
+            listed = {name: sorted(value) if isinstance(value, frozenset) else value for name, value in values.items()}
+            return {name: listed[name] for name in names if values[name] != getattr(Options, name)}
+
+        options = changed(*OPTION_KEYS)
+        return changed("mode", "dynamic", "fullgraph", "backend") | ({"options": options} if options else {})
 
 
 def choose(name: str, target: str | None, **arguments: Any) -> tuple[Engine, TorchEngine | None]:
@@ -90,8 +93,12 @@ def choose(name: str, target: str | None, **arguments: Any) -> tuple[Engine, Tor
     return LabEngine(options), replace(other, backward_ahead=True)
 
 
-def keep_with(engine: Engine, name: str) -> str:
-    return f"fast = {engine.call_to_compile(name if name.replace('.', '_').isidentifier() else 'your_function')}"
+def call_to_compile(engine: Engine, *leading: str) -> str | None:
+    """Such as `compiler_lab.compile(model, dynamic=True)`. None if an argument is a function, which has no spelling."""
+    if any(map(callable, engine.arguments.values())):
+        return None
+    arguments = [*leading, *(f"{name}={value!r}" for name, value in engine.arguments.items())]
+    return f"{engine.package}.compile({', '.join(arguments)})"
 
 
 def options_of(engine: Engine) -> Options | None:

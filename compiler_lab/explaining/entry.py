@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType, MethodType
 from typing import Any
 
 from compiler_lab.explaining import engines, second_run
 from compiler_lab.options import require_known
 from compiler_lab.report.collect import collect, compile_seconds
 from compiler_lab.report.document import Document, Run, Verdict
+from compiler_lab.report.journal import Call, Journal
 from compiler_lab.report.live import live_report, name_of
 from compiler_lab.report.report import Report
 from compiler_lab.report.sources import Program
@@ -25,29 +28,44 @@ def explain(
     `engine` is "lab", "torch" for PyTorch's own `torch.compile`, or "both", which runs that one too, on copies.
     `compile_options` are those of the engine's `compile`. `target` adds our Triton kernels for a GPU such as "sm_90".
     """
-    for name in compile_options:
-        require_known("argument", name, ("mode", "dynamic", "fullgraph", "backend", "options"))
+    for argument in compile_options:
+        require_known("argument", argument, ("mode", "dynamic", "fullgraph", "backend", "options"))
     if not callable(model):
         raise TypeError(f"explain takes a function or a module, not {type(model).__name__}. Use explain(model)(x).")
     first, second = engines.choose(engine, target, **compile_options)
+    name = _spelling(model, sys._getframe(1))
+    call = name and engines.call_to_compile(first, name)
+    keep_with = f"import {first.package}\n\nfast = {call}" if call else ""
 
     def run(*args: Any, **kwargs: Any) -> Report:
-        history = first.history()
+        history, journal = first.history(), Journal(keeps_all=second is not None)
         with first.running() as session:
             fast = first.compile(model, history)
             start = time.perf_counter()
-            result = fast(*args, **kwargs)
-            seconds = time.perf_counter() - start
+            with journal.recording(Call(history, model, args, kwargs)):
+                result = fast(*args, **kwargs)
+            seconds = time.perf_counter() - start - journal.graphs.seconds
+        journal.graphs.finish()
         histories = [history, session.history] if session else [history]
         compiling = min(sum(map(compile_seconds, history.segments)), seconds)
         document = collect(histories, first.settings, None, first.name)
         document.title, document.run = name_of(model), Run(seconds, compiling, seconds - compiling)
-        document.keep_with = engines.keep_with(first, getattr(model, "__name__", "model"))
-        calls = [second_run.Call(history, model, args, kwargs)]
-        other = second_run.repeat(calls, second, document, None) if second else None
-        return live_report(document, histories, result, engines.options_of(first), other)
+        document.keep_with = keep_with
+        other = second_run.repeat([history], journal.calls, second, document, None) if second else None
+        report = live_report(document, histories, result, engines.options_of(first), other)
+        report._journal = journal
+        return report
 
     return run
+
+
+def _spelling(model: Any, caller: FrameType) -> str | None:
+    """What the caller's own code calls it."""
+    if isinstance(model, MethodType):
+        owner = _spelling(model.__self__, caller)
+        return owner and f"{owner}.{model.__name__}"
+    names = {**caller.f_globals, **caller.f_locals}
+    return next((name for name, value in names.items() if value is model and name[:1].isalpha()), None)
 
 
 @contextmanager

@@ -8,52 +8,46 @@ from __future__ import annotations
 import linecache
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
+import torch
 from torch.fx import GraphModule
 
 from compiler_lab.aten.modes import Modes
-from compiler_lab.capture.history import History
+from compiler_lab.capture.history import History, SecondRun
 from compiler_lab.ir.origin import Origin
 from compiler_lab.report import copies
 from compiler_lab.report.collect import collect, compile_seconds
 from compiler_lab.report.document import Document, Run
+from compiler_lab.report.journal import Call
 from compiler_lab.report.live import live_report
 from compiler_lab.report.report import Report
 from compiler_lab.report.sources import Program
-from compiler_lab.report.verdict import ON_COPIES
 from compiler_lab.stock.engine import TorchEngine
 
-
-@dataclass
-class Call:
-    """A call that was made for real. Without a `target`, only the graphs in its history can be repeated."""
-
-    history: History
-    target: Callable[..., Any] | None = None
-    args: Sequence[Any] = ()
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
-    earlier: copies.Earlier | None = None  # The target's globals, and what they were before it.
-    modes: Modes = field(default_factory=Modes.current)
-    times: int = 1  # How often it was made. It is repeated once.
+ON_COPIES = "torch.compile ran the code a second time, on deep copies, with output muted and generators restored."
 
 
-def repeat(calls: Sequence[Call], engine: TorchEngine, first: Document, program: Program | None) -> Report | None:
-    """The other engine's report. `first` is that of the real run, and gets the notes on how this one was made."""
+def repeat(
+    real: Sequence[History], calls: Sequence[Call], engine: TorchEngine, first: Document, program: Program | None
+) -> Report | None:
+    """The other engine's report. `first` is that of the real run, and gets the notes on how this one was made.
+
+    Of a history that has none of the `calls`, only the graphs are repeated.
+    """
     histories: list[History] = []
     notes, start = [], time.perf_counter()
     try:
         with warnings.catch_warnings(action="ignore"):
-            for call in (call for call in calls if call.history.segments):
+            for history in (history for history in real if history.segments):
                 try:
-                    histories += _from_source(call, engine)
-                    notes.append(ON_COPIES)
+                    histories += _from_source([c for c in calls if c.history is history and c.times], engine)
+                    notes.append(SecondRun(ON_COPIES))
                 except ValueError as why:
-                    histories += _from_graphs(call.history, engine)
-                    notes.append(f"torch.compile was given our captured graphs alone, so it met no breaks. {why}")
+                    histories += _from_graphs(history, engine)
+                    alone = "torch.compile was given our captured graphs alone, so it met no breaks."
+                    notes.append(SecondRun(f"{alone} {why}"))
     except KeyboardInterrupt:  # The real run is over, and its result and report must not be lost.
         first.notes.append("torch.compile was interrupted, so the engines are not compared.")
         return None
@@ -66,25 +60,29 @@ def repeat(calls: Sequence[Call], engine: TorchEngine, first: Document, program:
     return live_report(document, histories, None)
 
 
-def _from_source(call: Call, engine: TorchEngine) -> list[History]:
-    if call.target is None:
+def _from_source(calls: list[Call], engine: TorchEngine) -> list[History]:
+    """`calls` has one for each route through the code. Its graphs count as often as the route was taken."""
+    if not calls:
         raise ValueError("A function that sets things up made these calls, and it is not run twice.")
-    copies.refuse_outside_effects(call.history)
-    history, functions = engine.history(), copies.functions_in(call.history)
-    given = (call.target, call.args, dict(call.kwargs))
-    with ExitStack() as stack:
-        target, args, kwargs = stack.enter_context(copies.on_copies(functions, given, call.earlier))
-        session = stack.enter_context(engine.running())
-        stack.enter_context(call.modes.restored())
-        try:
-            engine.compile(target, history)(*args, **kwargs)
-        except Exception as error:
-            raise ValueError(f"On copies, the code raised {type(error).__name__}: {error}") from None
-    captured = [any(segment.fx for segment in each.segments) for each in (call.history, history)]
+    real = calls[0].history
+    copies.refuse_outside_effects(real.breaks)
+    if any(isinstance(value, torch.optim.Optimizer) for value in calls[0].bound.values()):
+        calls = [replace(calls[-1], times=sum(call.times for call in calls))]  # Dynamo would compile for each copy.
+    history, functions, fast = engine.history(), copies.functions_in(real), None
+    with engine.running() as session:
+        for call in calls:
+            before = {id(segment): segment.calls for segment in history.segments}
+            with copies.on_copies(call, functions) as own:
+                fast = fast or engine.compile(own.target, history, call.varying)
+                try:
+                    fast(*own.args, **own.kwargs)
+                except Exception as error:
+                    raise ValueError(f"On copies, the code raised {type(error).__name__}.") from None
+            for segment in history.segments:
+                segment.calls += (segment.calls - before.get(id(segment), 0)) * (call.times - 1)
+    captured = [any(segment.fx for segment in each.segments) for each in (real, history)]
     if captured == [True, False] and not (history.breaks or history.errors):
         raise ValueError("In the state that the first run left, the code had no tensor work to do.")
-    for segment in history.segments:
-        segment.calls *= call.times
     return [history, session.history]
 
 

@@ -12,24 +12,30 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
 from compiler_lab import progress
 from compiler_lab.capture.history import History
 from compiler_lab.explaining import second_run
-from compiler_lab.explaining.engines import keep_with, options_of
+from compiler_lab.explaining.engines import LabEngine, options_of
 from compiler_lab.notebook import roles
 from compiler_lab.notebook.absence import why_nothing_compiled
+from compiler_lab.notebook.definitions import Definitions
 from compiler_lab.notebook.drivers import Drivers, judged
 from compiler_lab.notebook.flags import Settings
+from compiler_lab.notebook.keeping import code_to_keep
 from compiler_lab.notebook.pieces import Piece, replaced
 from compiler_lab.notebook.rewriting import RUNNER, Site, rewrite
 from compiler_lab.notebook.stores import notes_on_stores
 from compiler_lab.notebook.tracebacks import without_our_frames
+from compiler_lab.notebook.workbench.kept import KeptEdits
 from compiler_lab.report import Report
 from compiler_lab.report.collect import collect, compile_seconds
 from compiler_lab.report.document import Document, Run
+from compiler_lab.report.graph_calls import Turn
+from compiler_lab.report.journal import Call, Journal
 from compiler_lab.report.live import live_report
 from compiler_lab.report.sources import Program
 from compiler_lab.report.verdict import judge
@@ -41,6 +47,8 @@ class Memory:
 
     pieces: dict[str, Piece] = field(default_factory=dict)  # By the text and position of their stretch.
     filenames: set[str] = field(default_factory=set)  # A terminal names the cell anew each time.
+    definitions: Definitions = field(default_factory=Definitions)
+    edits: KeptEdits = field(default_factory=KeptEdits)
 
 
 @dataclass
@@ -58,23 +66,27 @@ class CellRun:
         self.statements, self._sites = rewrite(statements)
         self.on_iteration: Callable[[], None] = lambda: None
         self.on_compiling = progress.listener.get()
+        if isinstance(settings.engine, LabEngine):
+            settings = replace(settings, engine=LabEngine(replace(settings.engine.options, on_built=memory.edits)))
         self._original, self._lines, self._label, self._settings = statements, lines, label, settings
         self._forced_from = _override_line(lines, [site.statement for site in self._sites])
         self._memory = memory
         self.pieces: list[Piece] = []
-        self.drivers = Drivers(settings.engine, self._timed)
+        self.drivers = Drivers(settings.engine, self._recorded)
+        self._journal = Journal(keeps_all=settings.second is not None)
+        self._stretches: list[roles.Stretch] = []  # Of each piece, in this run's own statements.
+        self._called: dict[int, Piece] = {}
+        self._turns: dict[int, int] = {}  # That each loop has made, by its statement's number.
         self._steps: dict[int, _Step] = {}
         self._covered = range(0)  # The statements that the latest step ran.
         self._value: Any = None
         self._compiled_lines: set[int] = set()
         self._notes: list[str] = []
         self._errors: list[str] = []
-        self._callee = ""
         self._filename = f"<{label}>"
         self._run = Run(outcome="running")
         self._started = self._idle_since = self._compiled_before = 0.0
         self._running = ExitStack()
-        self._first_calls: dict[int, second_run.Call] = {}  # Of each piece, if another engine is to repeat them.
         self._computed = False  # In this iteration of a loop.
 
     def start(self) -> None:
@@ -88,20 +100,28 @@ class CellRun:
             setattr(builtins, RUNNER, self._outer)
         else:
             delattr(builtins, RUNNER)
-        seconds = time.perf_counter() - self._started
+        seconds = self._seconds()
         self._running.close()
         outcome = "finished" if error is None else "interrupted" if isinstance(error, KeyboardInterrupt) else "raised"
         self._run.outcome, self._value = outcome, None
-        for piece in self.pieces:
-            piece.remember_definitions()
-        document, other = self._document(seconds), None
-        calls, self._first_calls = [*self._first_calls.values(), second_run.Call(self.drivers.history)], {}
-        if self._settings.second and error is None and document.graphs:
-            other = self._timed(second_run.repeat, calls, self._settings.second, document, self._program())
-        return live_report(document, self._histories(), result, options_of(self._settings.engine), other)
+        for piece in self._called.values():
+            piece.end_run()
+        self._journal.graphs.finish()
+        document, engine, second = self._document(seconds), self._settings.engine, self._settings.second
+        document.notes += self._memory.edits.notes_on_unused(self._histories()) if error is None else []
+        if self.pieces and not self.drivers.history.segments:  # What a driver compiled is not in any statement.
+            namespace = self.pieces[0].function.__globals__
+            document.keep_with = code_to_keep(self._original, self._stretches, namespace, engine)
+        other = None
+        if second and error is None and document.graphs:
+            calls = [call for call in self._journal.calls if call.history is not self.drivers.history]
+            other = self._timed(second_run.repeat, self._histories(), calls, second, document, self._program())
+        report = live_report(document, self._histories(), result, options_of(engine), other)
+        report._journal = self._journal
+        return report
 
     def report_so_far(self) -> Report:
-        document = self._document(time.perf_counter() - self._started)
+        document = self._document(self._seconds())
         document.verdict = judge(document)
         return Report(document)
 
@@ -117,7 +137,11 @@ class CellRun:
             self._value = eval(step.code, frame.f_globals)
             self._covered = range(number, number + step.statements)
         else:
+            self._turns.pop(number, None)
             self._idle_since = time.perf_counter()  # If this is a loop, it now waits for its first item.
+
+    def defining(self, number: int) -> Callable[[Any], Any]:
+        return partial(self._memory.definitions.same_as_before, number)
 
     def is_plain(self, number: int) -> bool:
         return number not in self._covered
@@ -130,23 +154,25 @@ class CellRun:
 
     def call(self, index: int, *inputs: Any) -> Any:
         piece = self.pieces[index]
-        piece.inputs = inputs
-        if index in self._first_calls:
-            self._first_calls[index].times += 1
-        elif self._settings.second:
-            namespace = piece.function.__globals__
-            earlier = (namespace, dict(namespace))
-            self._first_calls[index] = second_run.Call(piece.history, piece.function, inputs, earlier=earlier)
-        return self._timed(piece.fast, *inputs)
+        if index not in self._called:
+            self._called[index] = piece
+            piece.begin_run(inputs, self._memory.filenames, self._memory.definitions.codes())
+            self._compiled_before += sum(map(compile_seconds, piece.history.segments))
+        call = Call(piece.history, piece.function, inputs, namespace=piece.function.__globals__, varying=piece.varying)
+        return self._recorded(call, piece.fast)
+
+    def _recorded(self, call: Call, compiled: Callable[..., Any]) -> Any:
+        with self._journal.recording(call):
+            return self._timed(compiled, *call.args, **call.kwargs)
 
     def _timed(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._computed = True
-        start, listening = time.perf_counter(), progress.listener.set(self.on_compiling)
+        start, listening = self._seconds(), progress.listener.set(self.on_compiling)
         try:
             return compiled(*args, **kwargs)
         finally:
             progress.listener.reset(listening)
-            self._run.compiled += time.perf_counter() - start
+            self._run.compiled += self._seconds() - start
 
     def tidy(self) -> None:
         """Make the traceback in flight the one that plain Python gives. A bare `raise` adds no frame to it."""
@@ -154,10 +180,22 @@ class CellRun:
         assert error is not None
         error.__traceback__ = without_our_frames(error.__traceback__)
 
-    def begin_iteration(self) -> None:
+    def turn(self, number: int) -> ExitStack:
+        """The block of one turn of the loop that is this statement."""
         self._run.waiting += time.perf_counter() - self._idle_since
+        loop: Any = self._sites[number].statement
+        name = getattr(getattr(loop, "target", None), "id", "")
+        counter = sys._getframe(1).f_globals.get(name)
+        self._turns[number] = self._turns.get(number, 0) + 1
+        turns = self._journal.graphs.turns
+        turns.append(Turn(loop.lineno, self._turns[number], f"{name} = {counter}" if type(counter) is int else ""))
+        block = ExitStack()
+        block.callback(self._end_turn)
+        return block
 
-    def end_iteration(self) -> None:
+    def _end_turn(self) -> None:
+        self._journal.graphs.look_at_gradients()
+        self._journal.graphs.turns.pop()
         if self._computed:
             self._computed = False
             self._run.iterations += 1
@@ -196,22 +234,23 @@ class CellRun:
     def _call_of(self, stretch: roles.Stretch, namespace: dict[str, Any], counters: frozenset[str]) -> ast.AST:
         key = "".join(ast.dump(node, include_attributes=True) for node in (*stretch.nodes, *stretch.hoisted))
         piece = self._memory.pieces.get(key)
-        if piece is None or piece.function.__globals__ is not namespace or piece.is_stale():
+        if piece is None or piece.function.__globals__ is not namespace:
             piece = self._memory.pieces[key] = Piece(
                 stretch, self._filename, namespace, self._settings.engine, counters
             )
-        piece.history.restart_counts()
         self.pieces.append(piece)
-        self._compiled_before += sum(map(compile_seconds, piece.history.segments))
-        self._callee = self._callee or stretch.callee
+        self._stretches.append(stretch)
         self._compiled_lines.update(line for node in stretch.nodes for line in _lines_of(node))
         method = ast.Attribute(ast.Name(RUNNER, ast.Load()), "call", ast.Load())
         arguments: list[Any] = [ast.Constant(len(self.pieces) - 1), *stretch.hoisted]
         return ast.copy_location(ast.Call(method, arguments, []), stretch.nodes[0])
 
+    def _seconds(self) -> float:
+        return time.perf_counter() - self._started - self._journal.graphs.seconds
+
     def _histories(self) -> list[History]:
         watched = [self._session.history] if self._session else []
-        return [*(piece.history for piece in self.pieces), self.drivers.history, *watched]
+        return [*(piece.history for piece in self._called.values()), self.drivers.history, *watched]
 
     def _program(self) -> Program:
         plain = set(range(1, len(self._lines) + 1)) - self._compiled_lines
@@ -226,10 +265,9 @@ class CellRun:
         document.run = replace(self._run, seconds=seconds, compiling=compiling, compiled=compiled)
         document.title, document.show = self._label, self._settings.show
         document.notes += dict.fromkeys(
-            [*self._notes, *(note for piece in self.pieces for note in notes_on_stores(piece))]
+            [*self._notes, *(note for piece in self._called.values() for note in notes_on_stores(piece))]
         )
         document.errors += self._errors
-        document.keep_with = keep_with(engine, self._callee)
         if not document.graphs:
             document.nothing_compiled = why_nothing_compiled(self._original, self._label, self._run.outcome)
         return document

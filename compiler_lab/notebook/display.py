@@ -138,8 +138,8 @@ class Output:
         if self.report and self.report._stopwatch:
             self.report._stopwatch.release()
             self._send_progress()
-        for piece in self.pieces:
-            piece.inputs = ()
+        if self.report and self.report._journal:
+            self.report._journal.release()
         self.pieces = ()
 
     def close(self) -> None:

@@ -28,14 +28,15 @@ from compiler_lab.notebook.calls import Purpose, model_behind, unwrapped
 from compiler_lab.notebook.patching import recompiled, running_as
 from compiler_lab.notebook.reading import purpose_of_call
 from compiler_lab.notebook.rewriting import RUNNER
+from compiler_lab.report.journal import Call
 
 
 class Drivers:
-    """`timed(function, *args, **kwargs)` makes a call, and counts its time as that of compiled code."""
+    """`recorded(call, compiled)` makes a call, and counts its time as that of compiled code."""
 
-    def __init__(self, engine: Engine, timed: Callable[..., Any]) -> None:
+    def __init__(self, engine: Engine, recorded: Callable[[Call, Any], Any]) -> None:
         self.history = engine.history()
-        self._engine, self._timed = engine, timed
+        self._engine, self._recorded = engine, recorded
         self._chosen: dict[Any, Callable[..., Any]] = {}
 
     def judged(self, callee: Any) -> Any:
@@ -57,13 +58,16 @@ class Drivers:
 
     def _choose(self, callee: Any, purpose: Purpose) -> Callable[..., Any]:
         if purpose in (Purpose.MODEL, Purpose.TRAINING):
-            return partial(self._timed, self._engine.compile(callee, self.history))
+            return partial(self._run, callee, self._engine.compile(callee, self.history))
         inner = unwrapped(callee)
         if purpose is not Purpose.DRIVER or inspect.isgeneratorfunction(inner):
             return callee
         if hasattr(inner, "__code__") and not is_library(inner.__code__.co_filename):
             return self._driven(callee, getattr(inner, "__func__", inner))
         return self._diverted(callee, model_behind(inner))
+
+    def _run(self, callee: Any, fast: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._recorded(Call(self.history, callee, args, kwargs), fast)
 
     def _driven(self, callee: Any, function: FunctionType) -> Callable[..., Any]:
         code = recompiled(function.__code__, partial(_with_calls_judged, function.__code__))
@@ -87,7 +91,7 @@ class Drivers:
 
         def call_model(*args: Any, **kwargs: Any) -> Any:
             with _calling(model, before):
-                return self._timed(fast, *args, **kwargs)
+                return self._run(model, fast, *args, **kwargs)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             with _calling(model, call_model):

@@ -139,8 +139,10 @@ class CompileMagic(Magics, ast.NodeTransformer):
 
     def _forget_old_cells(self) -> None:
         """Dropped graphs and reports hold cycles. With models loaded, Python may leave those for hundreds of runs."""
-        for key in list(self._memories)[:-_MOST_CELLS]:
-            del self._memories[key]
+        for key, memory in list(self._memories.items())[:-_MOST_CELLS]:
+            memory.pieces.clear()
+            if not memory.edits:  # Those are the user's work, and could not be made again.
+                del self._memories[key]
         self._runs += 1
         if self._runs % _RUNS_PER_COLLECTION == 0 and gc.isenabled():
             gc.collect()

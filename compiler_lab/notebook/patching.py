@@ -11,10 +11,14 @@ from types import CodeType, FunctionType
 
 def recompiled(code: CodeType, edit: Callable[[list[ast.stmt]], list[ast.stmt]]) -> CodeType:
     """`edit` is given the statements of the whole file, so that lines, closures and qualified names stay right."""
-    tree = ast.Module(edit(ast.parse("".join(linecache.getlines(code.co_filename))).body), [])
+    return compiled_from(ast.Module(edit(ast.parse("".join(linecache.getlines(code.co_filename))).body), []), code)
+
+
+def compiled_from(tree: ast.Module, code: CodeType) -> CodeType:
+    """What `code` is in `tree`, which is its whole file after an edit."""
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     module = compile(ast.fix_missing_locations(tree), code.co_filename, "exec", flags, dont_inherit=True)
-    namesakes = (inner for inner in _nested(module) if inner.co_qualname == code.co_qualname)
+    namesakes = (inner for inner in nested(module) if inner.co_qualname == code.co_qualname)
     return min(namesakes, key=lambda inner: abs(inner.co_firstlineno - code.co_firstlineno))
 
 
@@ -31,8 +35,8 @@ def running_as(functions: Sequence[FunctionType], code: CodeType) -> Iterator[No
             function.__code__ = original
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)

@@ -5,19 +5,18 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from compiler_lab.checking import Check, check_graph
 from compiler_lab.codegen.kernel import Kernel
+from compiler_lab.notebook import faults
 from compiler_lab.notebook.verify import verify
 from compiler_lab.notebook.workbench import editing, scripts
+from compiler_lab.notebook.workbench.kept import KeptEdits
 from compiler_lab.notebook.workbench.sass import sass
 from compiler_lab.notebook.workbench.trial import Edit
 from compiler_lab.pipeline.compiled import CompiledGraph
 from compiler_lab.report import Report, pages
-from compiler_lab.report.privacy import censor_for
-from compiler_lab.report.replay import ForeignGraph, disagreement
+from compiler_lab.report.replay import ForeignGraph
 
 if TYPE_CHECKING:
     from compiler_lab.notebook.display import Output
@@ -60,43 +59,34 @@ def _running_kernel(output: Output, **which: Any) -> tuple[CompiledGraph, Kernel
 
 
 def _agreement(output: Output) -> str:
+    if _report(output)._document.engine == "lab":
+        return faults.agreement(_report(output))
     for compiled, inputs in _recorded(output).values():
-        if mismatch := disagreement(compiled, inputs):
+        if isinstance(compiled, ForeignGraph) and (mismatch := compiled.disagreement(inputs)):
             return f"A graph differs from eager: {mismatch} That is expected only if it draws random numbers."
     return "Every graph that ran matches eager, up to rounding."
-
-
-def _first_fault(output: Output) -> dict[str, Any]:
-    """As `lab.check`, on the recorded inputs."""
-    report, recorded = _report(output), _recorded(output)
-    if report._options is None:
-        raise ValueError("Only the stages of the engine 'lab' can be run one by one.")
-    for index, (compiled, inputs) in recorded.items():
-        module = report._segments[index].fx
-        found = module and check_graph(module, compiled, inputs, report._options, may_hold_values=False)
-        if found:
-            text = str(Check(replace(found, filename="", script=None), 1, [], None))
-            where = report._document.label(found.filename, found.line) if found.filename else ""
-            text = censor_for(report._document)("reason", f"At {where}. {text}" if where else text)
-            return {"text": text, "segment": index, "ids": list(found.ids), "script": found.script}
-    return {"text": str(Check(None, len(recorded), [], None))}
 
 
 def _verify(output: Output, index: int) -> str:
     if _report(output)._document.engine != "lab":
         raise ValueError("Verify captures with the engine 'lab'. Make the edit here, and compare the two runs.")
-    return verify(output.pieces, _report(output).breaks[index])
+    return verify(_report(output), output.pieces, index)
 
 
 def _try(output: Output, edit: dict[str, Any], **which: Any) -> Future[dict[str, Any]]:
-    _, kernel = _running_kernel(output, **which)
+    compiled, kernel = _running_kernel(output, **which)
     if which["segment"] not in _recorded(output):
         raise ValueError("This kernel's graph was not called in this run, so there are no inputs to try it on.")
-    return editing.try_edit(*_recorded(output)[which["segment"]], kernel, Edit(**edit))
+    inputs = faults.inputs_for(_report(output), which["segment"]) or _recorded(output)[which["segment"]][1]
+    return editing.try_edit(compiled, inputs, kernel, Edit(**edit))
 
 
 def _keep(output: Output, edit: dict[str, Any] | None, **which: Any) -> str:
-    return editing.keep_edit(*_running_kernel(output, **which), Edit(**edit) if edit else None)
+    options = _report(output)._options
+    kept = options.on_built if options and isinstance(options.on_built, KeptEdits) else KeptEdits()
+    message = editing.keep_edit(*_running_kernel(output, **which), Edit(**edit) if edit else None, kept)
+    output.show_kept()
+    return message
 
 
 def _kernel_script(output: Output, **which: Any) -> str:
@@ -129,7 +119,7 @@ REQUESTS: dict[str, Callable[..., Any]] = {
     "strings": lambda output: _report(output)._concealer.hidden,
     "verify": _verify,
     "agreement": _agreement,
-    "first fault": _first_fault,
+    "first fault": lambda output: faults.first_fault(_report(output)),
     "sass": lambda output, **which: sass(_kernel(output, **which)[1]),
     "try": _try,
     "keep": _keep,

@@ -49,6 +49,9 @@ def _block(block: list[ast.stmt], counters: frozenset[str] | None, sites: list[S
     rewritten: list[ast.stmt] = []
     for number, statement in enumerate(block, start=first):
         is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant) and not number
+        if isinstance(statement, _DEFINITIONS) and counters is None:
+            statement = copy.copy(statement)
+            statement.decorator_list = [*statement.decorator_list, _at(statement, f"{RUNNER}.defining({number})").value]
         if is_docstring or isinstance(statement, (*_DEFINITIONS, ast.Import, ast.ImportFrom, ast.Global)):
             rewritten.append(statement)  # Always set-up, and nothing of ours may come before `from __future__`.
             continue
@@ -59,12 +62,12 @@ def _block(block: list[ast.stmt], counters: frozenset[str] | None, sites: list[S
             choice.value.body = statement.value
         else:
             choice = _at(statement, f"if {RUNNER}.is_plain({number}): pass")
-            choice.body = [_compound(statement, counters, sites)]
+            choice.body = [_compound(statement, number, counters, sites)]
         rewritten.append(choice)
     return rewritten
 
 
-def _compound(statement: ast.AST, counters: frozenset[str] | None, sites: list[Site]) -> Any:
+def _compound(statement: ast.AST, number: int, counters: frozenset[str] | None, sites: list[Site]) -> Any:
     """A copy of the statement, with each block inside it rewritten."""
     new = copy.copy(statement)
     if isinstance(statement, _LOOPS):
@@ -72,12 +75,13 @@ def _compound(statement: ast.AST, counters: frozenset[str] | None, sites: list[S
         counters = frozenset(stored_names(counted)) | (counters or frozenset())
     for name, value in ast.iter_fields(statement):
         if name in ("handlers", "cases"):
-            setattr(new, name, [_compound(clause, counters, sites) for clause in value])
+            setattr(new, name, [_compound(clause, number, counters, sites) for clause in value])
         elif name in ("body", "orelse", "finalbody"):
             setattr(new, name, _block(value, counters, sites))
     if isinstance(new, _LOOPS):
-        iteration = _at(statement, f"try: {RUNNER}.begin_iteration()\nfinally: {RUNNER}.end_iteration()")
-        iteration.body += new.body
+        # After a `finally`, the frame would be at the loop's last line, and IPython would point there for an error.
+        iteration = _at(statement, f"with {RUNNER}.turn({number}): pass")
+        iteration.body = new.body
         new.body = [iteration]
     return new
 

@@ -37,7 +37,6 @@ class Stretch:
 
     nodes: Sequence[ast.AST]
     hoisted: list[ast.AST]  # Sub-expressions that are evaluated outside it and passed in.
-    callee: str = ""  # The first model or function that it calls, as the user spells it.
 
 
 @dataclass
@@ -58,19 +57,18 @@ def plan(
     role, parts = _role(block[0], reader, forced_from)
     if role is not Role.COMPUTATION:
         return _plan_plain(block[0], parts, namespace, first)
-    length, everything = 1, list(parts)
+    length = 1
     for index, statement in enumerate(block[1:], start=2):
         role, later = _role(statement, reader, forced_from)
         if role is Role.SET_UP or (statement.lineno < forced_from and any(part.sets_up for part in _hoistable(later))):
             break
-        everything += later
         length = index if role is Role.COMPUTATION else length
     hoisted = [] if block[0].lineno >= forced_from else [part.node for part in _hoistable(parts)]
-    return Plan(length, [Stretch(block[:length], hoisted, _callee(everything))])
+    return Plan(length, [Stretch(block[:length], hoisted)])
 
 
 def _role(statement: ast.stmt, reader: Reader, forced_from: float) -> tuple[Role, list[Part]]:
-    if not _fits_in_function(statement):
+    if not fits_in_function(statement):
         return Role.SET_UP, []
     if isinstance(statement, ast.If) and not _depends_on_tensors(statement.test, reader):
         return Role.SET_UP, []  # Its branches are planned when they are reached.
@@ -99,9 +97,9 @@ def _plan_plain(statement: ast.stmt, parts: list[Part], namespace: Mapping[str, 
     if drivers := [part.node for part in every(parts) if part.purpose is Purpose.DRIVER]:
         return Plan(drivers=drivers)
     stretches = [
-        Stretch([part.node], [inner.node for inner in _hoistable([part])], _callee([part]))
+        Stretch([part.node], [inner.node for inner in _hoistable([part])])
         for part in _outermost_computations(parts)
-        if (first and prints) or _callee([part])
+        if (first and prints) or any(inner.purpose is Purpose.MODEL for inner in every([part]))
     ]
     return Plan(1, stretches)
 
@@ -142,17 +140,12 @@ def _draws_input(factory: Part) -> bool:
     )
 
 
-def _callee(parts: list[Part]) -> str:
-    models = (part.node for part in every(parts) if part.purpose is Purpose.MODEL)
-    return next((ast.unparse(node.func) for node in models if isinstance(node, ast.Call)), "")
-
-
 def _depends_on_tensors(test: ast.expr, reader: Reader) -> bool:
     guess, parts = reader.read(test)
     return guess.is_tensor or any(part.computes for part in every(parts))
 
 
-def _fits_in_function(statement: ast.stmt) -> bool:
+def fits_in_function(statement: ast.stmt) -> bool:
     for node in ast.walk(statement):
         if isinstance(node, ast.stmt) and not isinstance(node, (*_SIMPLE, ast.If)):
             return False

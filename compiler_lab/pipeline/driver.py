@@ -140,6 +140,8 @@ class _Driver:
         except Exception as error:  # These are for another machine, so the graph can run without them.
             self.report(error, "The Triton kernels have no PTX")
         executable = Executable(plan, self.module.forward)
+        if self.job.options.on_built:
+            self.job.options.on_built(compiled, executable)
         compiled.stages[-1].seconds += time.perf_counter() - started
         return executable
 

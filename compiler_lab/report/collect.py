@@ -25,7 +25,7 @@ from compiler_lab.pipeline.compiled import CompiledGraph
 from compiler_lab.prims.calls import USERS_KERNEL
 from compiler_lab.report import bytecode_diff
 from compiler_lab.report import document as doc
-from compiler_lab.report.fixes import suggest_fix
+from compiler_lab.report.fixes import needs_gradients, suggest_fix
 from compiler_lab.report.fx_listing import fx_listing, type_text
 from compiler_lab.report.memory import memory_steps
 from compiler_lab.report.remedies import in_words
@@ -80,6 +80,7 @@ class _Collector:
         self._disassembled: set[CodeType] = set()
 
     def add(self, history: captured.History) -> None:
+        self._needs_gradients = needs_gradients(history)
         self.document.notes += history.notes
         self.document.errors += history.errors
         for stop in history.breaks:
@@ -96,7 +97,7 @@ class _Collector:
         if key not in self._breaks:
             self._breaks[key] = len(self.document.breaks)
             stack = tuple(map(self.sources.place, stop.stack))
-            fix = suggest_fix(self.sources.text_of(key[0]), stop.line)
+            fix = suggest_fix(self.sources.text_of(key[0]), stop.line, stop.cause, self._needs_gradients)
             self.document.breaks.append(doc.Break(*key, stop.hint, stack, stop.instruction, dict(stop.live), fix=fix))
         return self._breaks[key]
 

@@ -15,6 +15,7 @@ from typing import TypeVar
 from compiler_lab.capture.history import SecondRun
 from compiler_lab.report.digest import Digest, Step, Where, shape_of
 from compiler_lab.report.document import Break, ComparedLine, Comparison, Figure, Item, Side
+from compiler_lab.report.eager_work import left_eager
 from compiler_lab.report.verdict import NOISE, duration, plural
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ T = TypeVar("T")
 ENGINE_NAMES = {"lab": "Compiler Lab", "torch": "torch.compile"}
 _COMPILE_NOISE = 0.25  # A compile is timed once, and its caches may be warm or cold.
 _MOST_LINES = 500
+_EAGER = "Operations run eagerly"  # By one engine, where the other has them in its graphs.
 
 
 def compare(a: Digest, b: Digest, labels: tuple[str, str] | None = None) -> Comparison:
@@ -81,14 +83,18 @@ def _figures(a: Digest, b: Digest) -> Iterator[Figure]:
     }
     for name, count in counts.items():
         yield _figure(name, "count", count(a), count(b), 0)
-    yield _figure("Bytes moved", "bytes", _bytes(a), _bytes(b), 0)
+    eager = [sum(left_eager(*pair).values()) for pair in ((a, b), (b, a))]
+    if a.document.engine != b.document.engine:
+        yield _figure(_EAGER, "count", eager[0], eager[1], 0)
+    # Only graphs are replayed, so an engine that left work out of its graphs would seem to do that for nothing.
+    yield _figure("Bytes moved", "bytes", None if eager[0] else _bytes(a), None if eager[1] else _bytes(b), 0)
     first, second = _compile_seconds(a), _compile_seconds(b)
     noise = math.inf if _same_code(a, b) else _COMPILE_NOISE * max(first, second)  # Then only the cache differs.
     yield _figure("Compile time", "seconds", first, second, noise)
     (time_a, spread_a), (time_b, spread_b) = _replayed(a, "compiled"), _replayed(b, "compiled")
     noise = max(NOISE * max(time_a or 0, time_b or 0), (spread_a + spread_b) / 2)
     noise = math.inf if a.document.timing.busy or b.document.timing.busy or _same_job(a, b) else noise
-    yield _figure("Run time", "seconds", time_a, time_b, noise)
+    yield _figure("Run time", "seconds", None if eager[0] else time_a, None if eager[1] else time_b, noise)
 
 
 def _figure(name: str, unit: str, a: float | None, b: float | None, noise: float) -> Figure:
@@ -173,6 +179,8 @@ def _sides(digest: Digest, other: Digest, change: str) -> dict[Where | None, Sid
     for stop in digest.breaks:
         item = Item("break", stop.reason, change=change * (stop in new_breaks))
         sides.setdefault((stop.filename, stop.line), Side()).items.append(item)
+    for where, count in left_eager(digest, other).items():
+        sides.setdefault(where, Side()).items.append(Item("eager", f"{plural(count, 'operation')} ran eagerly"))
     document, iterations = digest.document, _iterations(digest)
     times = {(m.segment, m.id): m.median_us * document.calls_of(m) / iterations for m in document.timing.measurements}
     items: dict[tuple[Where, str], Item] = {}
@@ -232,6 +240,9 @@ def _on_engines(result: Comparison, a: Digest, b: Digest) -> str:
     speed = {"more": "run {} as fast as", "less": "take {} as long as", "unmeasured": "have not been timed against"}
     cost = {"more": "compiled {} as fast", "less": "took {} as long to compile"}
     ours, theirs = result.labels
+    if left := [(name, int(n)) for name, n in ((ours, figures[_EAGER].first), (theirs, figures[_EAGER].second)) if n]:
+        counts = " ".join(f"{name} ran {plural(n, 'operation')} eagerly that the other compiled." for name, n in left)
+        return f"{counts} That work is not timed, so their speeds are not compared."
     return (
         f"{ours}'s graphs {speed.get(run.change, 'run within the noise of').format(_ratio(run))} {theirs}'s. "
         f"It {cost.get(compiling.change, 'compiled in about the same time').format(_ratio(compiling))}."

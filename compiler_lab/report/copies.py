@@ -7,9 +7,9 @@ import gc
 import io
 import logging
 import random
-import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -18,19 +18,30 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from compiler_lab.capture.breaks import is_library
-from compiler_lab.capture.history import History
-from compiler_lab.ir.boundary import copy_with_strides
+from compiler_lab.capture.history import Break, History
+from compiler_lab.ir.boundary import copy_with_strides, memory_of
+from compiler_lab.report.journal import UNBOUND, Call
 from compiler_lab.report.stopwatch import INPUT_CAP
 
-Earlier = tuple[dict[str, Any], dict[str, Any]]
+# Anything that reaches outside the process is a call that capture broke at. Calls with these causes do not.
+_HARMLESS = ("branch", "value", "print", "asked")
 
-# Anything that reaches outside the process is a call that capture broke at. These calls are known not to.
-_HARMLESS_CALL = re.compile(r"\b(print|item|tolist|numpy|from_numpy|graph_break|bool|int|float|nonzero)\b", re.I)
+
+@dataclass
+class Copies:
+    """A call's own parts, and everything else that was copied for it."""
+
+    target: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    named: dict[str, Any]  # Globals and closures' variables.
+    tensors: list[torch.Tensor]  # In the same order each time. One that autograd had made comes with a leaf behind it.
 
 
 def functions_with(codes: Sequence[CodeType]) -> list[FunctionType]:
-    wanted = set(codes)
-    return [found for found in gc.get_objects() if type(found) is FunctionType and found.__code__ in wanted]
+    wanted, names = set(codes), {code.co_name for code in codes}  # A name is much quicker to hash.
+    functions = [found for found in gc.get_objects() if type(found) is FunctionType]
+    return [found for found in functions if found.__code__.co_name in names and found.__code__ in wanted]
 
 
 def functions_in(history: History) -> list[FunctionType]:
@@ -39,9 +50,9 @@ def functions_in(history: History) -> list[FunctionType]:
     return functions_with([code for code in codes if not is_library(code.co_filename)])
 
 
-def refuse_outside_effects(history: History) -> None:
-    for stop in history.breaks:
-        if stop.instruction.startswith("CALL") and not _HARMLESS_CALL.search(stop.reason):
+def refuse_outside_effects(stops: Iterable[Break]) -> None:
+    for stop in stops:
+        if stop.instruction.startswith("CALL") and stop.cause not in _HARMLESS:
             raise ValueError(f"The call on line {stop.line} may have an effect that is not copied.")
 
 
@@ -58,49 +69,70 @@ def of_inputs(inputs: Sequence[Any], written: Collection[int] | None) -> Iterato
 
 
 @contextmanager
-def on_copies(
-    functions: Sequence[FunctionType], inputs: Sequence[Any], earlier: Earlier | None = None
-) -> Iterator[list[Any]]:
-    """Swap what these functions can reach by name or closure for copies, and give copies of `inputs`.
-
-    `earlier` is a namespace, and what its names were bound to at the moment that is to be repeated.
-    """
+def on_copies(call: Call, functions: Sequence[FunctionType]) -> Iterator[Copies]:
+    """The world as it was at `call`: its modes, and copies in place of what `functions` reach by name or closure."""
     scopes = {id(f.__globals__): (f.__globals__, dict(f.__globals__)) for f in functions}
-    bound = {key: earlier[1] if earlier and scope is earlier[0] else now for key, (scope, now) in scopes.items()}
-    named = [(f.__globals__, name, bound[id(f.__globals__)]) for f in functions for name in _names(f.__code__)]
-    names = [(scope, name, then[name]) for scope, name, then in named if name in then]
-    names = [entry for entry in names if not isinstance(entry[2], ModuleType)]
-    cells = [cell for function in functions for cell in function.__closure__ or () if _is_filled(cell)]
-    originals = ([value for _, _, value in names], [cell.cell_contents for cell in cells], list(inputs))
+    names = [
+        (f.__globals__, name, value)
+        for f in functions
+        for name in sorted(_names(f.__code__))
+        if not isinstance(value := _bound_at(call, f.__globals__, name), ModuleType)
+    ]
+    bound = [entry for entry in names if entry[2] is not UNBOUND]
+    closures = (zip(f.__code__.co_freevars, f.__closure__ or (), strict=True) for f in functions)
+    cells = [(name, cell) for closure in closures for name, cell in closure if _is_filled(cell)]
+    held = [cell.cell_contents for _, cell in cells]
     try:
-        with _CopyingTensors():
-            values, contents, copied_inputs = _deep_copy(originals)
+        parts = ([value for _, _, value in bound], held, (call.target, call.args, dict(call.kwargs)))
+        (values, contents, own), tensors = _deep_copy(parts, call)
     except Exception as error:
-        raise ValueError(f"What this code uses could not be copied: {error}") from None
+        why = f"it holds more than {INPUT_CAP >> 30} GiB" if isinstance(error, MemoryError) else type(error).__name__
+        raise ValueError(f"What this code uses could not be copied: {why}.") from None
+    named: dict[str, Any] = {}
     try:
-        for (scope, name, _), value in zip(names, values, strict=True):
-            scope[name] = value
-        for cell, content in zip(cells, contents, strict=True):
-            cell.cell_contents = content
-        with _generators_restored(), _muted():
-            yield copied_inputs
+        for scope, name, _ in names:
+            scope.pop(name, None)
+        for (scope, name, _), value in zip(bound, values, strict=True):
+            scope[name] = named[name] = value
+        for (name, cell), content in zip(cells, contents, strict=True):
+            cell.cell_contents = named[name] = content
+        with _generators_restored(), _muted(), call.modes.restored():
+            for generator, state in call.graphs[0].generators if call.graphs else ():
+                generator.set_state(state)
+            yield Copies(own[0], own[1], own[2], named, tensors)
     finally:
         for scope, before in scopes.values():
             for name in scope.keys() - before.keys():
-                del scope[name]
+                if not name.startswith("__"):  # Those are Dynamo's, which needs them until its session ends.
+                    del scope[name]
             scope.update(before)
-        for cell, content in zip(cells, originals[1], strict=True):
+        for (_, cell), content in zip(cells, held, strict=True):
             cell.cell_contents = content
 
 
-def _deep_copy(value: Any) -> Any:
-    """A parameter's own `__deepcopy__` leaves its gradient behind."""
+def _bound_at(call: Call, scope: dict[str, Any], name: str) -> Any:
+    return call.bound[name] if scope is call.namespace and name in call.bound else scope.get(name, UNBOUND)
+
+
+def _deep_copy(value: Any, call: Call) -> tuple[Any, list[torch.Tensor]]:
+    """The copy, and the tensors in it. Those that a graph was given get the values that they had then."""
     memo: dict[int, Any] = {}
-    copied = copy.deepcopy(value, memo)
-    for original in list(memo.get(id(memo), ())):
-        if isinstance(original, torch.nn.Parameter) and original.grad is not None:
-            memo[id(original)].grad = copy.deepcopy(original.grad, memo)
-    return copied
+    with _CopyingTensors() as mode, torch.inference_mode(False), torch.enable_grad():
+        copied = copy.deepcopy(value, memo)
+        originals = [x for x in memo.get(id(memo), ()) if isinstance(x, torch.Tensor)]
+        for original in originals:  # A parameter's own `__deepcopy__` leaves its gradient behind.
+            if isinstance(original, torch.nn.Parameter) and original.grad is not None:
+                memo[id(original)].grad = copy.deepcopy(original.grad, memo)
+    for held in (held for graph in reversed(call.graphs) for held in graph.held):
+        ours, earlier = memo.get(id(held.original())), held.copy
+        is_alike = isinstance(ours, torch.Tensor) and earlier is not None and _layout(ours) == _layout(earlier)
+        if is_alike:
+            memory_of(ours.data).copy_(memory_of(earlier))  # type: ignore[union-attr, arg-type]
+    return copied, [*(memo[id(original)] for original in originals if original.is_leaf), *mode.leaves]
+
+
+def _layout(x: torch.Tensor) -> object:
+    return x.shape, x.stride(), x.dtype
 
 
 class _CopyingTensors(TorchFunctionMode):
@@ -108,17 +140,17 @@ class _CopyingTensors(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
+        self.leaves: list[torch.Tensor] = []  # One behind each copy of a tensor that autograd made.
         self._bytes = 0
-        self._detached: list[torch.Tensor] = []  # Kept alive, since `deepcopy` remembers objects by address.
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.Tensor.__deepcopy__ or function is torch.Tensor.clone:
             self._bytes += args[0].numel() * args[0].element_size()
             if self._bytes > INPUT_CAP:
-                raise MemoryError(f"it holds more than {INPUT_CAP >> 30} GiB of tensors.")
+                raise MemoryError
         if function is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
-            self._detached.append(args[0].detach())
-            args = (self._detached[-1], *args[1:])
+            self.leaves.append(args[0].detach().clone().requires_grad_())
+            return self.leaves[-1].clone()
         return function(*args, **(kwargs or {}))
 
 

@@ -248,7 +248,7 @@ class Figure:
 
 @dataclass
 class Item:
-    kind: str  # "break", "kernel" or "library".
+    kind: str  # "break", "kernel", "library" or "eager".
     text: str  # A break's reason, or a name.
     operations: str = ""  # What a kernel fuses.
     count: int = 1

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from compiler_lab.pipeline.compiled import CompiledGraph
-from compiler_lab.report.agreement import difference
 from compiler_lab.runtime.executor import Executable
 from compiler_lab.timing import Timing
 
@@ -44,17 +43,3 @@ def replaying(executable: Executable, inputs: Sequence[Any]) -> Iterator[list[An
     """Inputs to run it on, in the modes that it was compiled for. The generators are put back afterwards."""
     with torch.random.fork_rng(list(executable.gpus)), executable.modes.restored():
         yield executable.safe_to_replay(inputs)
-
-
-def disagreement(compiled: CompiledGraph, inputs: Sequence[Any]) -> str | None:
-    """How the generated code's outputs and writes differ from those of the captured graph run eagerly."""
-    if isinstance(compiled, ForeignGraph):
-        return compiled.disagreement(inputs)
-    if (executable := compiled.executable) is None:
-        return None
-    results = []
-    for run in (executable.whole, executable.eager):
-        with replaying(executable, inputs) as copies:
-            outputs = list(run(*copies))
-            results.append({"output": outputs, "written input": [copies[at] for at in executable.written]})
-    return difference(results[0], results[1])

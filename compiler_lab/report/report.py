@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
     from compiler_lab.capture.history import Segment
     from compiler_lab.options import Options
+    from compiler_lab.report.journal import Journal
     from compiler_lab.report.stopwatch import Stopwatch
 
 
@@ -75,6 +76,7 @@ class Report:
         self._stopwatch = stopwatch
         self._other = Report(document.other) if document.other else None
         self._options: Options | None = None  # What our compiler was given, in a report that holds inputs.
+        self._journal: Journal | None = None  # The calls that it made, likewise.
         self._compared: tuple[Digest, Digest] | None = None
 
     @property

@@ -45,7 +45,8 @@ def comparison(compared: Comparison) -> list[str]:
         lines.append(f"  {line.label}: {line.text}")
         for label, side in zip((first, second), line.sides, strict=False):
             for item in (item for item in side.items if by_engine or item.change):
-                what = f"{item.kind} {item.text}{f' ({item.operations})' * bool(item.operations)}"
+                what = f"{item.kind} " * (item.kind != "eager") + item.text
+                what += f" ({item.operations})" * bool(item.operations)
                 lines.append(f"    {label if by_engine else item.change:<{15 if by_engine else 6}}{what}")
     if len(listed) > _MOST_LINES:
         lines.append(f"  and {plural(len(listed) - _MOST_LINES, 'more line')}")

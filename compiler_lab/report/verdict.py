@@ -11,14 +11,11 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from compiler_lab.capture.history import Aside, SecondRun
+from compiler_lab.capture.history import Aside
 from compiler_lab.report.costs import costs, total_microseconds
 from compiler_lab.report.document import Advice, Document, Verdict
 
 NOISE = 0.05  # A smaller change in speed is not claimed, nor is one within the measurements' spread.
-ON_COPIES = SecondRun(
-    "torch.compile ran the code a second time, on deep copies, with output muted and generators restored."
-)
 _TOO_NOISY = 0.25  # A spread this large could hide a real gain.
 _OUTCOMES = {"running": "Still running", "interrupted": "Interrupted", "raised": "Stopped by an exception"}
 

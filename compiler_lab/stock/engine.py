@@ -24,11 +24,15 @@ from compiler_lab.stock.frames import Recording
 from compiler_lab.stock.session import Session
 
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+# Dynamo skips a frame that has no tensor among its locals and does not name torch. A cell's variables are all globals,
+# so it would skip whatever follows a break. A function's variables are locals, and to be even a cell's code names this.
+_NAMES_TORCH = "__compiler_lab_torch__"
 
 
 @dataclass(frozen=True)
 class TorchEngine:
     name: ClassVar[str] = "torch"
+    package: ClassVar[str] = "torch"
 
     mode: str = "default"
     dynamic: bool | None = None
@@ -73,10 +77,6 @@ class TorchEngine:
     def settings(self) -> dict[str, object]:
         return {"mode": self.mode, "backend": self.backend, **self.arguments}
 
-    def call_to_compile(self, name: str) -> str:
-        arguments = (f"{key}={value!r}" for key, value in self.arguments.items() if not callable(value))
-        return f"torch.compile({', '.join([name, *arguments])})"
-
     def running(self) -> Session:
         return Session(isolated=True, backward_ahead=self.backward_ahead)
 
@@ -88,6 +88,10 @@ class TorchEngine:
     ) -> Callable[..., Any]:
         """The result is to be called inside `running()`."""
         assert isinstance(history, Recording)
+        if _is_cells(target):
+            target = FunctionType(
+                target.__code__.replace(co_names=(*target.__code__.co_names, _NAMES_TORCH)), target.__globals__
+            )
         history.own_code = target.__code__ if private else None
         return _Compiled(self, original_of(target), history, varying)
 
@@ -111,7 +115,7 @@ class _Compiled:
             if self._counters:  # A loop's counter is a global only because it is in a cell, and Dynamo would fix it.
                 config: Any = torch.compiler.config
                 settings.enter_context(config.patch(dynamic_sources=self._counters))
-            if self._history.own_code:
+            if _is_cells(self._target):
                 settings.enter_context(_names_declared(self._target))
             return self._fast(*args, **kwargs)
 
@@ -122,15 +126,20 @@ class _Compiled:
         return any(map(is_torch_compiled, [self._target, *named]))
 
 
+def _is_cells(target: Any) -> bool:
+    return isinstance(target, FunctionType) and target.__code__.co_name == "<module>"
+
+
 @contextmanager
 def _names_declared(function: FunctionType) -> Iterator[None]:
     """Dynamo takes a global that does not exist yet for a built-in, even if the function has just assigned it."""
     namespace, unset = function.__globals__, object()
     missing = [name for name in _assigned_before_use(function.__code__) if name not in namespace]
-    namespace.update(dict.fromkeys(missing, unset))
+    namespace.update(dict.fromkeys(missing, unset), **{_NAMES_TORCH: torch})
     try:
         yield
     finally:
+        namespace.pop(_NAMES_TORCH, None)
         for name in missing:
             if namespace.get(name) is unset:
                 del namespace[name]

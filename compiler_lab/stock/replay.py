@@ -22,8 +22,9 @@ from typing import Any
 import torch
 
 from compiler_lab.aten.modes import Modes
+from compiler_lab.checking.results import Results, first_difference
+from compiler_lab.checking.rounding import ShakingOperands
 from compiler_lab.ir.boundary import copy_with_strides
-from compiler_lab.report.agreement import difference
 from compiler_lab.report.replay import ForeignGraph, device_of
 from compiler_lab.runtime.clock import Laps, summarise
 from compiler_lab.stock.inductor import Step, calling_functions
@@ -105,14 +106,19 @@ class StockGraph(ForeignGraph):
             yield Timing(name, name, "graph", median, spread, round(moved) if name == "compiled" else 0)
 
     def disagreement(self, inputs: Sequence[Any]) -> str | None:
-        results = []
-        for run in (self.run, self.eager):
-            assert run is not None
+        def results(run: Any) -> Results:
             copies = self._copies(inputs)
             with self._replaying(device_of(inputs)):
                 outputs = list(run(*self._writable(copies)))
-            results.append({"output": outputs, "written input": [copies[at] for at in sorted(self.written)]})
-        return difference(results[0], results[1])
+            return {f"output {at}": value for at, value in enumerate(outputs)} | {
+                f"the new value of input {at}": copies[at] for at in sorted(self.written)
+            }
+
+        def shaken(generator: torch.Generator) -> Results:
+            with ShakingOperands(generator):
+                return results(self.eager)
+
+        return first_difference(results(self.run), results(self.eager), shaken)
 
     def _action(self, run: Callable[..., Any], copies: list[Any], backward: bool) -> Callable[[], Any]:
         if backward:

@@ -253,3 +253,14 @@ def test_a_recorded_graph_is_checked_in_its_own_modes(device):
         (segment,) = history.segments
         found = check_graph(segment.fx, segment.compiled, segment.inputs, Options(), may_hold_values=False)
     assert found.stage == "prims" and "fx:sin" in found.ids and "no_grad" in found.script
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_large_mask_hides_no_fault(dtype):
+    def scores(s, mask):
+        return (s * 0.125).masked_fill(mask, torch.finfo(dtype).min)
+
+    arguments = torch.randn(32, 32, dtype=dtype), torch.rand(32, 32) < 0.9
+    assert lab.check(scores)(*arguments).ok
+    with wrong_spelling("0.125f", "0.15f"):
+        assert lab.check(scores)(*arguments).stage == "kernel"

@@ -317,3 +317,35 @@ def test_a_long_compile_says_how_far_it_is_where_the_report_will_be(notebook, mo
     *stages, cleared, report = sent
     assert len(stages) > 3 and all(bundle["text/plain"].startswith("Compiling ") for bundle in stages)
     assert cleared == {"text/plain": ""} and MIME_TYPE in report and notebook.last.stdout == notebook.last.stderr == ""
+
+
+def test_a_definition_is_new_where_that_could_be_noticed(notebook):
+    notebook.run("""
+        registry, scale = [], 1
+        class Base(nn.Module):
+            def __init_subclass__(cls): registry.append(cls)
+    """)
+    cell = """
+        class Net(Base):
+            def forward(self, x): return x * 2
+        class Counting:
+            calls = 0
+        def f(x, k=scale, seen=[]):
+            seen.append(1)
+            return x * k * len(seen)
+        def g(x, k=scale): return x * k
+        Counting.calls += 1
+        y = g(f(Net()(torch.ones(1))))
+    """
+    for scale in (1, 3):
+        notebook.names["scale"] = scale
+        report = notebook.compile(cell, "--no-timing --backend eager")
+        assert report.graphs and report.recompiles == [] and notebook.names["y"] == 2 * scale * scale
+        assert notebook.names["Net"] is notebook.names["registry"][-1] and notebook.names["Counting"].calls == 1
+
+
+def test_a_cell_that_defines_its_model_shows_a_new_shape_as_a_recompile(notebook):
+    cell = "class Net(nn.Module):\n  def forward(self, x): return x.sin()\nnet = Net()\ny = net(x)"
+    for size, recompiles in ((4, 0), (4, 0), (7, 1)):
+        notebook.names["x"] = torch.ones(size)
+        assert len(notebook.compile(cell, "--no-timing --backend eager").recompiles) == recompiles

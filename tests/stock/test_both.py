@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import compiler_lab as lab
+from compiler_lab.report.digest import Digest
+from compiler_lab.report.eager_work import left_eager
 from compiler_lab.stock.session import Session
 
 FLAGS = "--engine both --backend aot_eager --no-timing"
@@ -115,3 +117,45 @@ def test_an_interrupt_in_the_second_run_costs_only_the_comparison(monkeypatch):
     report = lab.explain(lambda x: x + 1, engine="both", backend="eager")(torch.ones(2))
     assert report.result.tolist() == [2, 2] and report.other is None and "interrupted" in report.notes[-1]
     assert Session.current() is None
+
+
+BRANCH = "a = x.sin() + 1\nif a.sum() > 0: a = a * 2\nb = a.cos()"
+
+
+@pytest.mark.parametrize("engine", ["both", "torch"])
+def test_torch_compile_goes_on_after_a_break_in_the_cell(notebook, engine):
+    notebook.names["x"] = torch.ones(8)
+    report = notebook.compile(BRANCH, FLAGS.replace("both", engine))
+    for each in filter(None, [report, report.other]):
+        assert (len(each.graphs), len(each.breaks), each.errors) == (2, 1, []) and "cos" in each.graphs[1].stages["fx"]
+    torch.testing.assert_close(notebook.names["b"], ((torch.ones(8).sin() + 1) * 2).cos())
+    assert not [name for name in notebook.names if name.startswith("__compile")]
+
+
+def test_each_way_through_a_loop_is_repeated_on_the_values_that_it_had(notebook):
+    cell = "x = torch.full((8,), 2.5)\nfor _ in range(5):\n  x.sub_(1)\n  y = x.sin() if x.sum() > 0 else x.exp()"
+    report = notebook.compile(cell, FLAGS)
+    assert [graph.calls for graph in report.graphs] == [graph.calls for graph in report.other.graphs] == [5, 2, 3]
+
+
+def test_what_an_engine_ran_eagerly_is_counted(notebook):
+    cell = """
+        def f(x):
+            for _ in range(2):
+                x = x.sin()
+                if x.sum() > 0:
+                    x = x * 2
+            return x
+        y = f(torch.ones(8).cos()).exp()
+    """
+    report = notebook.compile(cell, FLAGS)
+    ours, theirs = Digest(report._document), Digest(report.other._document)
+    assert left_eager(ours, theirs) == {} and sorted(line for _, line in left_eager(theirs, ours)) == [4, 5, 6]
+    comparison = report._document.comparison
+    figures = {figure.name: (figure.first, figure.second) for figure in comparison.figures}
+    assert figures["Operations run eagerly"] == (0, 8) and "speeds are not compared" in comparison.headline
+    assert [line.line for line in comparison.lines if any(item.kind == "eager" for item in line.sides[1].items)] == [
+        4,
+        5,
+        6,
+    ]

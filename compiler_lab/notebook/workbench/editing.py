@@ -6,15 +6,15 @@ that the kernel is really given. Only an edit that came out right there can be k
 
 from __future__ import annotations
 
-import copy
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,35 +22,28 @@ from weakref import WeakKeyDictionary
 import torch
 
 from compiler_lab.codegen.kernel import Kernel
-from compiler_lab.notebook.workbench.trial import Edit, build, edited
+from compiler_lab.ir.names import Names
+from compiler_lab.notebook.workbench.kept import KeptEdits, as_generated
+from compiler_lab.notebook.workbench.trial import Edit
 from compiler_lab.pipeline.compiled import CompiledGraph
 from compiler_lab.plan.instructions import Launch, Plan
 from compiler_lab.report.replay import replaying
 
 TIME_LIMIT = 60.0  # Seconds for a trial, from starting Python to the last measurement.
-_KEPT_NOTE = "The kernel {} was edited by hand."
 
-
-@dataclass
-class _Bench:
-    generated: Kernel
-    passed: set[Edit] = field(default_factory=set)
-
-
-_benches: WeakKeyDictionary[Kernel, _Bench] = WeakKeyDictionary()
+_passed: WeakKeyDictionary[Kernel, set[Edit]] = WeakKeyDictionary()
 
 
 def try_edit(compiled: CompiledGraph, inputs: Sequence[Any], kernel: Kernel, edit: Edit) -> Future[dict[str, Any]]:
     """The tensors are copied now. The trial then goes on in the background, so that cells can still run."""
-    bench = _benches.setdefault(kernel, _Bench(copy.copy(kernel)))
     folder = tempfile.TemporaryDirectory(prefix="compiler-lab-")
-    _record_launch(compiled, inputs, kernel, bench.generated, edit, Path(folder.name) / "trial.pt")
+    _record_launch(compiled, inputs, kernel, as_generated(kernel), edit, Path(folder.name) / "trial.pt")
 
     def run() -> dict[str, Any]:
         with folder:
             result = _in_another_process(Path(folder.name))
         if result.get("right"):
-            bench.passed.add(edit)
+            _passed.setdefault(kernel, set()).add(edit)
         return result
 
     pool = ThreadPoolExecutor(1)
@@ -59,20 +52,13 @@ def try_edit(compiled: CompiledGraph, inputs: Sequence[Any], kernel: Kernel, edi
     return future
 
 
-def keep_edit(compiled: CompiledGraph, kernel: Kernel, edit: Edit | None) -> str:
+def keep_edit(compiled: CompiledGraph, kernel: Kernel, edit: Edit | None, kept: KeptEdits) -> str:
     """With no edit, go back to the generated kernel."""
-    executable = compiled.executables[kernel.phase == "backward"]
-    bench = _benches.setdefault(kernel, _Bench(copy.copy(kernel)))
-    if edit is not None and edit not in bench.passed:
+    if edit is not None and edit not in _passed.get(kernel, ()) and edit != kept.of(kernel):
         raise ValueError("Run this edit first. Only one that gave the right result can be kept.")
     if edit is not None and edit.programs and kernel.sizes:
         raise ValueError("This kernel serves many sizes, so it cannot be kept with a fixed number of programs.")
-    chosen = bench.generated if edit is None else edited(bench.generated, edit)
-    launch = first_launch(compiled, kernel.groups[0])
-    executable.program.namespace[kernel.name] = build(chosen, launch.group.device, edit.programs if edit else 0)
-    kernel.text, kernel.assembly = chosen.text, chosen.assembly
-    note = _KEPT_NOTE.format(kernel.name)
-    compiled.notes[:] = [other for other in compiled.notes if other != note] + [note] * (edit is not None)
+    kept.keep(compiled, kernel, edit)
     if edit is None:
         return "The generated kernel is back in place."
     return "Kept. It runs in place of the generated kernel for as long as the cell is unchanged."
@@ -100,7 +86,9 @@ def _record_launch(
         tensors, integers = _arguments(action, kernel)
         only_written = [buffer not in launch.group.reads for buffer in launch.buffers]
         portable = replace(generated, origins=[], sizes=(0,) * len(generated.sizes), programs=0, tiling=None)
-        torch.save((portable, edit, tensors, integers, only_written), path)
+        names = Names(())
+        labels = [names.fresh(buffer.node.origin.variable or buffer.node.name) for buffer in launch.buffers]
+        torch.save((portable, edit, dict(zip(labels, tensors, strict=True)), integers, only_written), path)
 
 
 def _arguments(action: Any, kernel: Kernel) -> tuple[list[torch.Tensor], list[int]]:
@@ -124,6 +112,5 @@ def _in_another_process(folder: Path) -> dict[str, Any]:
     if (folder / "result.json").exists():
         return json.loads((folder / "result.json").read_text(encoding="utf-8"))
     last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    return {
-        "message": f"It crashed its process, with status {done.returncode}. Your notebook is unharmed. {last_words}"
-    }
+    how = signal.strsignal(-done.returncode) if done.returncode < 0 else f"status {done.returncode}"
+    return {"message": f"It crashed its process ({how}). Your notebook is unharmed. {last_words}".strip()}

@@ -8,14 +8,17 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from compiler_lab.checking.results import Results, first_difference
+from compiler_lab.checking.rounding import shaken_beneath
 from compiler_lab.codegen.kernel import Kernel
+from compiler_lab.ir.boundary import memory_of
 from compiler_lab.ir.listing import Line
-from compiler_lab.report.agreement import difference
 from compiler_lab.runtime import cpp_build
 from compiler_lab.runtime.clock import sample
 from compiler_lab.runtime.executor import build_triton
@@ -27,12 +30,19 @@ class Edit:
     warps: int = 0  # With `programs`: for Triton, and 0 for what the generated kernel has.
     programs: int = 0
 
+    def __post_init__(self) -> None:
+        if not all(type(number) is int and number >= 0 for number in (self.warps, self.programs)):
+            raise ValueError("The numbers of warps and of programs must be whole and positive.")
+        if self.warps & (self.warps - 1):
+            raise ValueError("The number of warps must be a power of two.")
+
 
 def edited(kernel: Kernel, edit: Edit) -> Kernel:
     """Lines that the edit left alone keep their links to the stages."""
     known = {line.text: line for line in kernel.text}
     text = tuple(known.get(line, Line(line)) for line in edit.source.split("\n"))
-    return replace(kernel, text=text, helpers=(), body=edit.source, warps=edit.warps or kernel.warps, assembly={})
+    warps = edit.warps or kernel.warps
+    return replace(kernel, text=text, helpers=(), body=edit.source, warps=warps, assembly={}, structure="")
 
 
 def build(kernel: Kernel, device: torch.device, programs: int) -> Callable[..., None]:
@@ -43,31 +53,49 @@ def build(kernel: Kernel, device: torch.device, programs: int) -> Callable[..., 
 
 
 def trial(
-    kernel: Kernel, edit: Edit, tensors: list[torch.Tensor], integers: list[int], only_written: list[bool]
+    kernel: Kernel, edit: Edit, tensors: dict[str, torch.Tensor], integers: list[int], only_written: list[bool]
 ) -> dict[str, Any]:
-    device = tensors[0].device
-    for tensor, is_output in zip(tensors, only_written, strict=True):
+    device = next(iter(tensors.values())).device
+    for tensor, is_output in zip(tensors.values(), only_written, strict=True):
         if is_output:  # Its memory may still hold the right answer, from an earlier run.
             tensor.fill_(float("nan") if tensor.is_floating_point() else 85)
 
-    def run(launch: Callable[..., None]) -> tuple[list[torch.Tensor], float]:
+    def run(launch: Callable[..., None], generator: torch.Generator | None = None) -> Results:
         own = copy.deepcopy(tensors)
-        arguments = [*(tensor.data_ptr() for tensor in own), *integers]
-        launch(*arguments)
-        return [tensor.clone() for tensor in own], sample(lambda: launch(*arguments), device)[0]
+        for tensor in own.values() if generator else ():
+            memory_of(tensor).copy_(memory_of(shaken_beneath(tensor, generator)))  # type: ignore[arg-type]
+        launch(*(tensor.data_ptr() for tensor in own.values()), *integers)
+        return {f"`{name}`": tensor for name, tensor in own.items()}
 
-    expected, before = run(build(kernel, device, 0))
+    def timed(launch: Callable[..., None]) -> float:
+        own = copy.deepcopy(tensors)
+        return sample(partial(launch, *(tensor.data_ptr() for tensor in own.values()), *integers), device)[0]
+
+    generated = build(kernel, device, 0)
+    expected = run(generated)
     try:
-        got, after = run(build(edited(kernel, edit), device, edit.programs))
+        launch = build(edited(kernel, edit), device, edit.programs)
+        got, times = run(launch), {"median_us": timed(launch), "original_us": timed(generated)}
     except Exception as error:
-        line, message = _locate(error, edit.source)
+        line, message = _locate(error, kernel, edit.source)
         return {"line": line, "message": f"Line {line}: {message}" if line else message}
-    mismatch = difference(got, expected, "argument")
+    mismatch = first_difference(got, expected, partial(run, generated))
     message = f"The result is wrong: {mismatch}" if mismatch else "The result matches the generated kernel's."
-    return {"right": mismatch is None, "message": message, "median_us": after, "original_us": before}
+    return {"right": mismatch is None, "message": message, **times}
 
 
-def _locate(error: Exception, source: str) -> tuple[int, str]:
+def _locate(error: Exception, kernel: Kernel, source: str) -> tuple[int, str]:
+    """The line and the cause, from what the compiler, the loader or Triton says."""
+    missing = re.search(r"undefined symbol: (?:_Z(\d+))?(\w+)", str(error))
+    name = missing[2][: int(missing[1]) if missing[1] else None] if missing else ""
+    if name == kernel.name or (isinstance(error, AttributeError | KeyError) and kernel.name in str(error)):
+        head = f'extern "C" int {kernel.name}(' if kernel.language == "cpp" else f"def {kernel.name}("
+        return 0, f"The kernel must keep its name, since the graph calls it by that. Begin it with `{head}`."
+    if name:
+        line = source.count("\n", 0, max(source.find(f"{name}("), 0)) + 1
+        return line, f"`{name}` is declared but has no body."
+    if type(error) is RuntimeError and str(error) == " or ".join(kernel.problems) and kernel.language == "cpp":
+        return 0, "The kernel returned a value other than 0, which says that one of its checks failed."
     if isinstance(error, SyntaxError):
         return error.lineno or 0, error.msg
     if found := re.search(r"<stdin>:(\d+):\d+: (?:fatal )?error: (.*)", str(error)):
