@@ -53,6 +53,7 @@ def hooks_on_results(fn, inputs):
     results, calls = fn(*inputs), []
     tracked = [x for x in (*inputs, *results) if x.requires_grad]
     for position, x in enumerate(tracked):
+        _ = x.grad_fn  # Eager crashes if it has to renew a view's node while it adds a hook.
         x.register_hook(lambda gradient, position=position: (calls.append(position), doubled(gradient))[1])
         x.retain_grad()
     for last in [x for x in results if x.requires_grad][-1:]:
