@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from compiler_lab.ir import sizes
 from compiler_lab.ir.sizes import Atom
 from compiler_lab.ir.symbolic import Condition, SizeEnv
 
@@ -34,10 +33,4 @@ def expect(holds: bool, assumption: str) -> None:
 
 def assumptions(env: SizeEnv, symbol: Atom) -> list[tuple[Condition, str]]:
     """Those that can be checked once `symbol` is found and no sooner, each with its text in the user's words."""
-    given = {atom: value for atom, value in env.replacements.items() if atom not in env.found}
-    conditions = (Condition(sizes.substitute(each.difference, given), each.relation) for each in env.expected)
-    return [
-        (condition, condition.text(env.describe))
-        for condition in dict.fromkeys(conditions)
-        if env.last_found(condition.difference) == symbol
-    ]
+    return [(condition, condition.text(env.describe)) for condition in env.expected_of(symbol)]

@@ -63,9 +63,11 @@ class SizeEnv:
         self.names: dict[Atom, str] = {}  # What the user would call each symbol.
         self.guards: list[Condition] = []
         self.replacements: dict[Atom, Size] = {}  # Equalities among the guards, solved for a symbol.
-        self.found: list[Atom] = []  # The symbols whose values depend on data, in the order that they are found.
+        self.found: dict[Atom, int] = {}  # The symbols whose values depend on data, numbered in the graph's order.
         self.expected: list[Condition] = []  # What is assumed of those. The graph itself checks it.
         self.forced: list[Atom] = []  # Those of them that something has wanted as a constant.
+        self._facts: set[Condition] = set()  # All of `guards` and `expected`.
+        self._by_symbol: tuple[int, dict[Atom | None, list[Condition]]] = 0, {}
         self._floors: dict[Atom, int] = {}  # Lower bounds that guards have raised.
 
     def symbol(self, name: str, value: int, low: int | None = 2) -> torch.SymInt:
@@ -77,20 +79,35 @@ class SizeEnv:
         (atom,) = unknown.symbols
         self.names[atom] = name
         if low is not None:
-            self.guards.append(Condition(unknown - low, ">="))
+            self._assume(Condition(unknown - low, ">="))
         return torch.SymInt(IntNode(self, unknown))  # type: ignore[arg-type]
 
     def find(self, name: str, guess: int, low: int | None) -> Atom:
         """A new unknown whose value is found only while the graph runs."""
         (atom,) = sizes.symbol(f"u{len(self.found)}", low, None, guess).symbols
         self.names[atom] = name
-        self.found.append(atom)
-        self.expected += [Condition(atom.expr - low, ">=")] if low is not None else []
+        self.found[atom] = len(self.found)
+        if low is not None:
+            self._assume(Condition(atom.expr - low, ">="))
         return atom
 
     def last_found(self, size: Size) -> Atom | None:
         """Of the symbols in `size` that depend on data, the one that is found last."""
-        return next((atom for atom in reversed(self.found) if atom in sizes.symbols_of(size)), None)
+        return max(self.found.keys() & sizes.symbols_of(size), key=self.found.__getitem__, default=None)
+
+    def expected_of(self, symbol: Atom) -> list[Condition]:
+        """What can be checked once `symbol` is known, and no sooner."""
+        if self._by_symbol[0] != len(self._facts):
+            given = {atom: value for atom, value in self.replacements.items() if atom not in self.found}
+            conditions = (Condition(sizes.substitute(x.difference, given), x.relation) for x in self.expected)
+            self._by_symbol = len(self._facts), {}
+            for condition in dict.fromkeys(conditions):
+                self._by_symbol[1].setdefault(self.last_found(condition.difference), []).append(condition)
+        return self._by_symbol[1].get(symbol, [])
+
+    def _assume(self, fact: Condition) -> None:
+        self._facts.add(fact)
+        (self.expected if self.last_found(fact.difference) else self.guards).append(fact)
 
     def describe(self, atom: Atom) -> str | None:
         return self.names.get(atom)
@@ -110,9 +127,8 @@ class SizeEnv:
             return proof
         holds = condition.holds_now()
         fact = condition if holds else condition.negated()
-        facts = self.expected if self.last_found(fact.difference) else self.guards
-        if fact not in facts:
-            facts.append(fact)
+        if fact not in self._facts:
+            self._assume(fact)
             if fact.relation == "==":
                 self._solve(fact.difference)
             else:

@@ -9,11 +9,10 @@ captured code made is made again, in the state that it has when the segment ends
 from __future__ import annotations
 
 import functools
-import itertools
 import keyword
 import operator
 import re
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import CellType, FrameType, FunctionType, MemberDescriptorType, MethodType, TracebackType
@@ -54,15 +53,15 @@ class Builder:
         self.scope: dict[str, Any] = {}  # The code's globals.
         self._names: dict[int, tuple[Any, str]] = {}
         self._taken = {*reserved, *keyword.kwlist}
+        self._suffixes: Counter[str] = Counter()
         self._open: set[int] = set()  # Lists and dictionaries whose items are being built.
 
     def fresh_name(self, wish: str) -> str:
         base = self.vm.graph.identifier(wish)
-        name = next(
-            name
-            for name in itertools.chain([base], (f"{base}_{n}" for n in itertools.count(1)))
-            if name not in self._taken
-        )
+        name = base
+        while name in self._taken:
+            self._suffixes[base] += 1
+            name = f"{base}_{self._suffixes[base]}"
         self._taken.add(name)
         return name
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, reduce
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -260,6 +261,9 @@ class Recorder:
         """The ids of the proxies that nodes have given so far."""
         return set(self._nodes)
 
+    def knows(self, proxy: Proxy) -> bool:
+        return id(proxy) in self._nodes or id(proxy) in self.tensors
+
     def memories(self) -> Iterator[object]:
         """Of all the tensors so far."""
         yield from (given.example.memory for given in self.tensors.values())
@@ -342,7 +346,7 @@ class Recorder:
                 known = len(self.fx.nodes)
                 holds = self.add(TESTS[condition.relation], (self._size(condition.difference), 0), {}, True)
                 self.add(expect, (holds, text), {})
-                for node in list(self.fx.nodes)[known:]:
+                for node in islice(reversed(self.fx.nodes), len(self.fx.nodes) - known):
                     node.meta["origin"] = self._sizes[symbol.expr].meta["origin"]
 
     def finish(self, outputs: list[Proxy | torch.SymInt]) -> fx.GraphModule:

@@ -7,6 +7,8 @@ that is not ATen's own is never run.
 
 from __future__ import annotations
 
+import heapq
+from collections import defaultdict
 from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -37,7 +39,8 @@ class Sampler:
         self.inputs, self.written = inputs, written
         self.log: list[Ran] = []
         self._values: dict[int, torch.Tensor] = {}
-        self._writes_done: set[int] = set()
+        self._touching: dict[object, list[int]] = defaultdict(list)  # The log's positions, by result and by memory.
+        self._indexed = 0
 
     def result_of(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What `op` really returns for these proxies. It raises whatever the operators on the way raise."""
@@ -52,27 +55,38 @@ class Sampler:
                     raise NotImplementedError(str(ran.op))
                 results = tensors_in(self._run(ran.op, ran.args, ran.kwargs))
                 self._values.update(zip(map(id, ran.results), results, strict=True))
-                self._writes_done.add(position)
                 if position % 16 == 0:
                     self._forget([key for key in self._values if last_use.get(key, 0) <= position])
             return self._run(op, args, kwargs)
 
     def _steps_to(self, wanted: list[Any]) -> list[int]:
-        if any(ran.written and n not in self._writes_done for n, ran in enumerate(self.log)):
-            self._values.clear()  # They may be stale, or be the very inputs that are about to be written to.
-        missing = {id(x): x for x in wanted if id(x) not in self._values}
-        memories = {getattr(x, "memory", None) for x in missing.values()}
-        steps = []
-        for position, ran in reversed(list(enumerate(self.log))):
-            if any(id(x) in missing for x in ran.results) or any(x.memory in memories for x in ran.written):
-                steps.append(position)
-                for x in tensors_in(ran[1:3]):
-                    if id(x) not in self._values or getattr(x, "memory", None) in self.written:
-                        self._values.pop(id(x), None)
-                        missing[id(x)] = x
-                        memories.add(getattr(x, "memory", None))
-        self._writes_done.update(range(len(self.log)))
-        return steps[::-1]
+        for position, ran in enumerate(self.log[self._indexed :], self._indexed):
+            for key in (*map(id, ran.results), *(x.memory for x in ran.written)):
+                self._touching[key].append(position)
+            if ran.written:
+                self._values.clear()  # They may be stale, or be the very inputs that are about to be written to.
+        self._indexed = len(self.log)
+        latest: list[int] = []  # A heap of the positions still to visit, negated.
+        asked: set[object] = set()
+
+        def ask_for(x: Any, before: int) -> None:
+            for key in {id(x), getattr(x, "memory", None)} - asked:
+                asked.add(key)
+                for position in self._touching[key]:
+                    if position < before:
+                        heapq.heappush(latest, -position)
+
+        for x in wanted:
+            if id(x) not in self._values:
+                ask_for(x, len(self.log))
+        steps: dict[int, None] = {}
+        while latest:
+            steps[position := -heapq.heappop(latest)] = None
+            for x in tensors_in(self.log[position][1:3]):
+                if id(x) not in self._values or getattr(x, "memory", None) in self.written:
+                    self._values.pop(id(x), None)
+                    ask_for(x, position)
+        return list(steps)[::-1]
 
     def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return op(*map_arguments(self._real, args), **map_arguments(self._real, kwargs))

@@ -62,11 +62,11 @@ def watching(vm: Interpreter, is_changeable: Callable[[Any, bool], bool]) -> Ite
 
 def in_a_forward(vm: Interpreter, given: Collection[Any]) -> Callable[[Any, bool], bool]:
     """Its node runs the real forward, which is traced once: guards must fix every number, and no tensor may join in."""
-    known, earlier = set(map(id, given)), vm.graph.results()
+    known = set(map(id, given))
 
     def is_changeable(value: Any, by_name: bool) -> bool:
         if type(value) is Proxy:
-            return id(value) not in known and (id(value) in earlier or id(value) in vm.graph.tensors)
+            return id(value) not in known and vm.graph.knows(value)
         return type(value) is Varying and not vm.sizes.is_of_sizes(value.source)
 
     return is_changeable

@@ -106,8 +106,10 @@ def _activity(vm: Interpreter) -> tuple[Any, ...]:
     return vm.graph.mode.writes.copy(), len(vm.outside.effects), vm.outside.overlay_reads
 
 
-def _has_done_more(vm: Interpreter, before: tuple[Any, ...], memories: set[object]) -> bool:
-    return before[1:] != _activity(vm)[1:] or any(memory in memories for memory in vm.graph.mode.writes - before[0])
+def _has_done_more(vm: Interpreter, before: tuple[Any, ...]) -> bool:
+    """Muted operations leave no nodes, so the graph still knows only the tensors that were there before."""
+    written = vm.graph.mode.writes - before[0]
+    return before[1:] != _activity(vm)[1:] or (bool(written) and not written.keys().isdisjoint(vm.graph.memories()))
 
 
 # `autograd.Function`.
@@ -135,7 +137,7 @@ def apply_function(vm: Interpreter, cls: Any, /, *args: Any, **kwargs: Any) -> A
         raise _between_graphs(vm, name, "it is given a number that keeps changing. Pass that as a tensor")
     reads = _between_graphs(vm, name, "its forward reads {}, which changes. Pass that as a tensor argument")
     vm.ambient.before_operator()
-    earlier, activity, launches = set(vm.graph.memories()), _activity(vm), len(vm.user_kernels)
+    activity, launches = _activity(vm), len(vm.user_kernels)
     given = tuple(vm.sizes.fix(arg) for arg in args)
     with vm.graph.muted():  # The node runs the real methods. Interpreting them gives their guards, and the shapes.
         with _noting(reads), backward_reads.watching(vm, backward_reads.in_a_forward(vm, given)):
@@ -147,7 +149,7 @@ def apply_function(vm: Interpreter, cls: Any, /, *args: Any, **kwargs: Any) -> A
         defines_vjp = attributes.lookup(vm, cls, "vjp") is not attributes.lookup(vm, torch.autograd.Function, "vjp")
         backward = vm.call(getattr, cls, "vjp" if defines_vjp else "backward")
         _interpret_backward(vm, name, backward, context, given, gradients)
-    if _has_done_more(vm, activity, earlier):
+    if _has_done_more(vm, activity):
         raise why
     results = tuple(vm.inputs.differentiable(each) for each in results)
     result = results if type(result) is tuple else results[0]
@@ -220,7 +222,7 @@ def _check_registered_backward(
     args += tuple(kwargs[name] for name in parameters[len(args) :] if name in kwargs)
     args, keywords = fill_defaults(op._schema, tensors.operand(vm, args), kwargs)
     named = {"inputs": args, "output": result} | ({"keyword_only_inputs": keywords} if keywords else {})
-    earlier, activity = set(vm.graph.memories()), _activity(vm)
+    activity = _activity(vm)
     with vm.graph.muted():
         try:
             context = vm.call(Context, _need_gradients(vm, args, {}))
@@ -231,7 +233,7 @@ def _check_registered_backward(
             _interpret_backward(vm, op.name(), backward, context, (), gradients)
         except (Unsupported, Raised) as stop:
             raise (stop if isinstance(stop, Unsupported) and stop.kind == "noted" else why) from None
-    if _has_done_more(vm, activity, earlier):
+    if _has_done_more(vm, activity):
         raise why
 
 
