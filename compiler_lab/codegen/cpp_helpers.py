@@ -74,8 +74,9 @@ template <class To, class From> inline To bit_cast(From x) {
     __builtin_memcpy(&y, &x, sizeof y);
     return y;
 }""",
-    "maximum": "template <class T> inline T maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }  // NaN wins.",
-    "minimum": "template <class T> inline T minimum(T a, T b) { return (a < b) | (a != a) ? a : b; }  // NaN wins.",
+    # Of two zeros these give the first, so that `relu(-0.0)` keeps its sign as eager's does.
+    "maximum": "template <class T> inline T maximum(T a, T b) { return (a < b) | (b != b) ? b : a; }  // NaN wins.",
+    "minimum": "template <class T> inline T minimum(T a, T b) { return (a > b) | (b != b) ? b : a; }  // NaN wins.",
     "hidden_zero": """\
 // GCC 12 reads element -1 for `true` if it can tell that an index is a bool. A bound that it cannot see stops that.
 inline int64 hidden_zero() { int64 x = 0; asm("" : "+r"(x)); return x; }""",

@@ -217,9 +217,9 @@ def reduce(x: Value, kind: str, dims: Sequence[int]) -> TensorType:
     return _reduced(x, dims)
 
 
-@prim(lambda x, dims: (x - x.mean(dims, keepdim=True)).square().sum(dims))
+@prim(lambda x, dims: x.var(dims, correction=0))
 def deviation(x: Value, dims: Sequence[int]) -> TensorType:
-    """The sum of squared distances from the mean along `dims`."""
+    """The mean of the squared distances from the mean along `dims`."""
     return _reduced(x, dims)
 
 

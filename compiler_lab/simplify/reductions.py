@@ -6,12 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.ir.sizes import Size, ceil_divide, hint
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim, Value
-from compiler_lab.prims.lowerings.helpers import count, innermost, mean, padded, with_kept
+from compiler_lab.prims.lowerings.helpers import as_tensor, count, innermost, mean, padded, with_kept
+from compiler_lab.prims.lowerings.statistics import LONGEST_ROW, has_bits_to_spare
 from compiler_lab.prims.reductions import identity
 
 _WHOLE_ROW = 512  # A row this long is a chunk by itself, so that the reduction fuses with others along it.
@@ -60,9 +64,44 @@ class _Channels(_Chunks):
         return x
 
 
+def means_of_variances(graph: Graph) -> set[Node]:
+    """The divisions that give the mean of something whose variance is taken too, as in a normalisation."""
+    varied = {(node.args[0], *node.args[1]) for node in graph.nodes if node.op is s.deviation}
+    sums = {node: _sum_behind(*node.args) for node in graph.nodes if node.op is e.div}
+    return {node for node, found in sums.items() if found and (found[0], *found[1]) in varied}
+
+
+def _sum_behind(total: Any, divisor: Any) -> tuple[Value, Sequence[int]] | None:
+    """The terms and the dimensions, if this quotient is a mean."""
+    total = total.args[0] if isinstance(total, Value) and total.op is s.reshape else total
+    if not isinstance(total, Value) or total.op is not s.reduce or total.args[1] != "sum":
+        return None
+    x, _, dims = total.args
+    return (x, dims) if not isinstance(divisor, Value) and divisor == count(x, dims) else None
+
+
+def exact_mean(op: Prim, target: Target, total: Value, divisor: Size) -> Value | None:
+    found = _sum_behind(total, divisor)  # There is none if the sum has been split.
+    return found and s.reshape_to(_centre(target, *found), total.shape)  # type: ignore[return-value]
+
+
+def _centre(target: Target, x: Value, dims: Sequence[int]) -> Value:
+    """The mean, which for equal numbers is exact. A normalisation would blow an error in its last place up to 1."""
+    if has_bits_to_spare(x):
+        return mean(x, dims)
+    if target.language == "cpp" and x.dtype == torch.float32:
+        return s.cast(mean(s.cast(x, torch.float64), dims), x.dtype)
+    estimate = mean(x, dims)
+    return estimate + mean(x - estimate, dims) if hint(count(x, dims)) <= LONGEST_ROW else estimate
+
+
+def _squares(centred: Value, n: Size) -> Value:
+    """Each over `n` already, so that their sum overflows only if the variance does."""
+    return centred * (centred * (1 / n if isinstance(n, int) else 1 / as_tensor(n, centred.dtype, centred.device)))
+
+
 def two_pass(op: Prim, target: Target, x: Value, dims: Sequence[int]) -> Value:
-    centred = x - mean(x, dims)
-    return s.reduce(centred * centred, "sum", dims)
+    return s.reduce(_squares(x - _centre(target, x, dims), count(x, dims)), "sum", dims)
 
 
 def split(op: Prim, target: Target, x: Value, *how: Any) -> Value | None:
@@ -79,23 +118,25 @@ def split(op: Prim, target: Target, x: Value, *how: Any) -> Value | None:
 
     if op is s.reduce:
         return in_chunks(x, how[0])
-    centre = in_chunks(x, "sum") / count(x, dims)
+    n = count(x, dims)
+    centre = in_chunks(x, "sum") / n
     if chunks.shortfall(x) != 0:
-        centred = x - with_kept(centre, dims, x)
-        return in_chunks(centred * centred, "sum")
-    # Each chunk's deviation about its own mean needs no second trip to memory. Adding how far those
-    # means lie from the whole's gives the whole's deviation.
+        return in_chunks(_squares(x - with_kept(centre, dims, x), n), "sum")
+    # Each chunk's squares about its own mean need no second trip to memory. Adding how far those
+    # means lie from the whole's gives the whole's.
     pieces = chunks.of(x)
     length = count(pieces, chunks.inner)
     means = s.reduce(pieces, "sum", chunks.inner) / length
+    if has_bits_to_spare(x) and target.language == "triton":
+        within = _one_pass(pieces, chunks.inner) / n
+    else:
+        within = s.reduce(_squares(pieces - mean(pieces, chunks.inner), n), "sum", chunks.inner)
     apart = means - with_kept(centre, chunks.outer, means)
-    is_narrow = x.op is s.cast and x.args[0].dtype.itemsize == 2 and target.language == "triton"
-    within = _one_pass(pieces, chunks.inner) if is_narrow else two_pass(op, target, pieces, chunks.inner)
-    return combined(within + apart * apart * length, "sum")
+    return combined(within + _squares(apart, n) * length, "sum")
 
 
 def _one_pass(x: Value, dims: Sequence[int]) -> Value:
-    """A chunk's deviation from sums taken about the median of three of its elements.
+    """A chunk's sum of squared distances from its mean, from sums taken about the median of three of its elements.
 
     About an outlier, the subtraction would lose as many bits as count the chunk.
     """

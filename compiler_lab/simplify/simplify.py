@@ -18,7 +18,7 @@ from compiler_lab.ir.graph import Graph, Node, map_arguments
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import PRIMS, Builder, Prim, Value
-from compiler_lab.prims.elementwise import Elementwise
+from compiler_lab.prims.elementwise import Elementwise, div
 from compiler_lab.prims.quick import QUICK
 from compiler_lab.simplify import (
     column_sums,
@@ -86,6 +86,14 @@ RULES = (
         "hoist-from-broadcast", [p for p in PRIMS.values() if isinstance(p, Elementwise)], _before_broadcast, _HOISTED
     ),
     Rule("hoist-from-broadcast", (s.cast, s.narrow), _cast_before_broadcast, _HOISTED),
+    Rule(
+        "two-pass-variance",
+        (div,),
+        reductions.exact_mean,
+        "This is the mean that the variance is taken about. It is found so that equal numbers give it exactly.",
+        optional=False,
+        only_in=reductions.means_of_variances,
+    ),
     Rule(
         quick_functions.RULE,
         tuple(QUICK),

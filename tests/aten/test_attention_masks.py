@@ -184,3 +184,18 @@ def test_flash_attention_that_is_switched_off_stays_off():
         assert_agrees(observe, outside, written)
     assert_agrees(observe, fast, inside)
     assert not fired(outside) and not fired(fast)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_known_mask_beside_dropout_keeps_eagers_draws(device, autocast):
+    def fn(q, k, v):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            seen = torch.ones(128, 128, dtype=torch.bool, device=device).tril()
+            return torch.nn.functional.scaled_dot_product_attention(q * 2, k, v, seen, dropout_p=0.5).float()
+
+    leaves, fast = operands(128, device), lab.compile(fn)
+    got, want = ((torch.manual_seed(0), each(*leaves))[1] for each in (fast, fn))
+    assert_matches(got, want, floor=2**-6)  # A float64 run would draw other numbers.
+    report = lab.report_of(fast)
+    assert report.kernels and not report.errors

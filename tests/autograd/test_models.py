@@ -5,12 +5,13 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils import _pytree as pytree
 
 import compiler_lab as lab
 from benchmarks import checks
 from benchmarks.workloads import WORKLOADS
 from compiler_lab.api import history_of
+from tests.operators.compare import assert_matches
+from tests.operators.float64 import in_float64
 from tests.programs.zoo import ZOO, tensors
 
 COMPLEX = ["other/fourier_operator"]  # Gradients through complex numbers are left to eager, and reported.
@@ -39,7 +40,7 @@ def test_zoo_gradients(name):
         expected = gradients(model, model, args, kwargs)
     except RuntimeError:
         pytest.skip("eager cannot differentiate it")
-    fast = lab.compile(model, backend="aot_eager")
+    fast = lab.compile(model)
     actual = gradients(fast, model, args, kwargs)
     graphs = [segment.compiled for segment in history_of(fast).segments if segment.compiled]
     notes = [note for graph in graphs for note in graph.notes]
@@ -47,13 +48,14 @@ def test_zoo_gradients(name):
     if name in COMPLEX:
         assert notes
     else:
-        assert not notes and any(graph.stages[-1].name == "partition" for graph in graphs)
+        assert not notes and any(kernel.phase == "backward" for kernel in lab.report_of(fast).kernels)
     assert [g is None for g in actual] == [g is None for g in expected]
-    ours, theirs = (torch.cat([g.flatten() for g in found if g is not None]) for found in (actual, expected))
-    if not (ours - theirs).norm() <= checks.FLOOR * theirs.norm():
-        wide = pytree.tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, (args, kwargs))
-        exact = torch.cat([g.flatten() for g in gradients(model.double(), model, *wide) if g is not None])
-        assert checks.is_right(*(float((found - exact).norm() / exact.norm()) for found in (ours, theirs)))
+    assert_matches(joined(actual), joined(expected), lambda: joined(in_float64(gradients, model, model, args, kwargs)))
+
+
+def joined(found):
+    """Most parameters are too small for one alone to show how large rounding errors are."""
+    return torch.cat([g.flatten() for g in found if g is not None])
 
 
 TRAINING = [name for name in WORKLOADS if name.startswith("train/") or name.endswith("_train")]

@@ -3,7 +3,7 @@
 Errors are distances from the same program run in float64.
 
 1. Our error is at most twice eager's, plus a floor: both over the whole tensor, and at its worst element.
-2. Nothing is NaN or infinite where eager's value is finite. Where eager's is not, ours is the same or is float64's.
+2. A value is NaN or infinite only where eager's or float64's is the same, and finite only where one of theirs is.
 3. An element too small to count in the first rule is not lost: if eager has it right, we have it roughly right.
 
 The floor is `FLOORS` of the tensor's size. Among a few elements eager may be exact by luck, so each tensor is also
@@ -39,7 +39,7 @@ def _fault(got, want, truth, dtype, floor, cancelled):
     limits = torch.finfo(dtype)
     rounded = truth.to(dtype).double()
     is_float64s = _same(got, rounded) | (got.isfinite() & rounded.isfinite())
-    wrong = torch.where(want.isfinite(), ~got.isfinite(), ~_same(got, want) & ~is_float64s)
+    wrong = ~(_same(got, want) | (got.isfinite() & want.isfinite()) | is_float64s)
     if wrong.any():
         return _first(wrong, "differs in being finite", got, want, truth)
     truth = truth.where(truth.isfinite(), want)  # Eager's value is then the only guide.

@@ -101,10 +101,12 @@ def tensors_in(tree):
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def gradients(returned, given):
+def gradients(returned, given, change=None):
+    """Of the leaves in `given`, for fixed gradients of what is `returned`, which `change` may alter."""
     outputs, inputs = ([x for x in tensors_in(tree) if x.requires_grad] for tree in (returned, given))
     generator = torch.Generator().manual_seed(0)
     seeds = [torch.randint(-8, 9, x.shape, generator=generator).to(x) / 4 for x in outputs]
+    seeds = [*map(change, seeds)] if change else seeds
     found = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True) if outputs else ()
     return [x if x is None or x.layout != torch.strided else x.contiguous() for x in found]
 

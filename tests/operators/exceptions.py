@@ -1,5 +1,8 @@
 """The OpInfo entries whose values are not compared with eager's, and why."""
 
+import re
+from typing import NamedTuple
+
 _RANDOM = (
     *("rand", "normal", "uniform", "bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial"),
     *("svd_lowrank", "pca_lowrank", "nn.functional.rrelu", "nn.functional.fractional"),
@@ -18,3 +21,68 @@ def is_undetermined(name, sample):
     if name == "nn.functional.multi_head_attention_forward":
         return sample.args[9] > 0
     return name.startswith(_RANDOM + _UNWRITTEN) or "dropout" in name or bool(sample.kwargs.get("dropout_p"))
+
+
+class Excuse(NamedTuple):
+    """Entries that differ from eager under some of the fills in `extremes.py`. Both are regular expressions."""
+
+    entries: str
+    fills: str
+    reason: str
+    gradients: bool = False  # Whether it is only their gradients that differ.
+
+
+_NORMS = r".*(layer|group|batch|instance)_norm"
+_HUGE = r"times 1e(18|20|30|100)|every magnitude|all alike|masked by -(3|1e\+150)"
+_INFINITE = r"inf"
+EXCUSES = (
+    Excuse(_NORMS, _HUGE, "A variance, or a product with the mean, overflows, and eager's result is meaningless too."),
+    Excuse(
+        f"{_NORMS}|(var|std)_mean", _INFINITE, "One is NaN where the other is infinite, by the order of their steps."
+    ),
+    Excuse(
+        r".*cross|_softmax_backward_data|.*embedding_bag|.*hinge_embedding_loss",
+        _HUGE,
+        "Both overflow, one to NaN and the other to infinity.",
+    ),
+    Excuse(r".*var(_mean)?", r"masked by -3", "A long sum of such numbers overflows: NaN, where eager has infinity."),
+    Excuse(r".*grid_sample.*", r"NaN in float 1|inf|every magnitude", "Eager's kernels disagree on such a point."),
+    Excuse(r".*_aa|.*interpolate", _INFINITE, "Eager multiplies a pixel outside the filter by 0, which gives NaN."),
+    Excuse(r"char|short|byte", r"times|every|alike|masked", "C leaves a cast of a float that does not fit undefined."),
+    Excuse(r".*max_unpool.*", r"", "The samples write twice to one place, and either write may win."),
+    Excuse(
+        r".*quantile",
+        r"float 1|alike|zeros|masked",
+        "A fraction that is a tensor is not checked, and a tie may go to either element.",
+    ),
+    Excuse(r"fmod|remainder|__rmod__", r"every magnitude|masked", "Eager gives NaN where the quotient overflows."),
+    Excuse(r".*(var|std).*", r"all alike", "Eager's formula takes a rounded mean from each element.", gradients=True),
+    Excuse(
+        r".*prod",
+        rf"NaN|{_INFINITE}|every magnitude",
+        "Eager divides the product by each factor, and its formula for traced tensors multiplies the others.",
+        gradients=True,
+    ),
+    Excuse(
+        r"max|min|.*median",
+        r"float -1",
+        "Eager's formula for traced tensors multiplies by a mask, so an infinite gradient makes every other NaN.",
+        gradients=True,
+    ),
+    Excuse(
+        r".*(hardswish|hardtanh|relu6|shrink)", r"NaN", "Eager's vector loop and its tail disagree.", gradients=True
+    ),
+    Excuse(
+        r".*log_ndtr|log_softmax",
+        r"times|every|all ",
+        "Eager's formula cancels, and leaves only rounding.",
+        gradients=True,
+    ),
+)
+
+
+def is_excused(entry, fill, differentiated):
+    return any(
+        re.fullmatch(x.entries, entry) and re.search(x.fills, fill) and (differentiated or not x.gradients)
+        for x in EXCUSES
+    )

@@ -16,11 +16,13 @@ from contextlib import nullcontext
 import torch
 
 import compiler_lab as lab
+from compiler_lab.prims.calls import LIBRARY
+from tests.operators import extremes
 from tests.operators.compare import OUTCOMES, assert_matches, attempt, brief, copies, gradients, outcome_of, tensors_in
-from tests.operators.exceptions import EXCEPTIONS, is_undetermined
+from tests.operators.exceptions import EXCEPTIONS, is_excused, is_undetermined
 
 
-def run_sample(op, sample, arguments, determined=True):
+def run_sample(name, op, sample, arguments, determined=True):
     """The outcome of one sample, and a few words on it."""
 
     def call(first, args, kwargs):
@@ -41,8 +43,21 @@ def run_sample(op, sample, arguments, determined=True):
         assert_matches(actual, expected, lambda: results(call, precise=True))
     except Exception as error:
         return "failed", brief(error)
+    if arguments.inputs == "extreme" and determined and _is_our_arithmetic(fast):
+        given, after = (sample.input, sample.args, sample.kwargs), sample.output_process_fn_grad
+        found = extremes.faults(fast, call, given, arguments.dtype, arguments.gradients, after)
+        if found := {fill: how for fill, how in found.items() if not is_excused(name, fill, arguments.gradients)}:
+            (fill, how), *others = found.items()
+            return "failed", f"{fill}: {how}" + f" And: {', '.join(fill for fill, _ in others)}" * bool(others)
     outcome = outcome_of(fast)
     return ("generated", "") if isinstance(expected, Exception) and outcome[0] != "failed" else outcome
+
+
+def _is_our_arithmetic(fast):
+    """LAPACK may never return from a NaN, and what runs eagerly cannot differ."""
+    report = lab.report_of(fast)
+    families = {LIBRARY.get("aten::" + name.split(".")[1]) for name in report.library_calls}
+    return bool(report.kernels) and not report.fallbacks and not report.breaks and "linear algebra" not in families
 
 
 def samples_of(info, arguments):
@@ -53,6 +68,8 @@ def samples_of(info, arguments):
     samples = list(make(arguments.device, arguments.dtype, requires_grad=arguments.gradients))
     if arguments.inputs == "channels-last":
         return [sample.transform(channels_last) for sample in samples]
+    if arguments.inputs == "extreme":  # The larger half, since a reduction of one element has no arithmetic.
+        return sorted(samples, key=lambda x: -sum(y.numel() for y in tensors_in(x.input)))[: (len(samples) + 1) // 2]
     if arguments.inputs == "strided":
         dense = [x for x in samples if all(y.layout == torch.strided for y in tensors_in((x.input, x.args, x.kwargs)))]
         return [sample.noncontiguous() for sample in dense]
@@ -75,7 +92,7 @@ def run_entry(info, arguments):
     for number in sorted(rng.sample(range(len(samples)), min(arguments.samples, len(samples)))):
         determined = not is_undetermined(info.name, samples[number])
         if determined or not arguments.gradients:
-            results.append((*run_sample(info.op, samples[number], arguments, determined), number))
+            results.append((*run_sample(info.name, info.op, samples[number], arguments, determined), number))
     return max(results, key=lambda result: OUTCOMES.index(result[0]), default=None)
 
 
@@ -102,8 +119,8 @@ def parse(argv=None):
     parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default=torch.float32)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--backend", default="lab")
-    kinds = ["samples", "strided", "channels-last", "reference", "errors"]
-    parser.add_argument("--inputs", choices=kinds, default="samples", help="reference adds NaN and extreme values")
+    kinds = ["samples", "strided", "channels-last", "reference", "errors", "extreme"]
+    parser.add_argument("--inputs", choices=kinds, default="samples", help="extreme refills each as extremes.py does")
     parser.add_argument("--gradients", action="store_true", help="compare the gradients of the inputs")
     parser.add_argument("--dynamic", action="store_true", help="make every size symbolic")
     parser.add_argument("--interpret", action="store_true", help="generate Triton, and run it in the interpreter")
@@ -129,7 +146,7 @@ def main():
                 outcome = "excepted"
             table[outcome] += 1
             if outcome == "failed" or (arguments.verbose and outcome not in ("generated", "library")):
-                print(f"{outcome:9}{info.full_name} #{number}: {' '.join(why.split())[:240]}", flush=True)
+                print(f"{outcome:9}{info.full_name} #{number}: {' '.join(why.split())[:400]}", flush=True)
     for outcome in (*OUTCOMES, "excepted"):
         print(f"{table[outcome]:5} {outcome}")
     return int(table["failed"] > 0 or not table)

@@ -61,3 +61,15 @@ def test_every_sample_in_float32():
 )
 def test_other_dtypes_and_inputs(arguments):
     assert share_compiled(sweep(arguments)) > 0.7
+
+
+def test_a_sample_under_extreme_numbers():
+    names = "cumprod std cdist nn.functional.multi_margin_loss nn.functional.multilabel_margin_loss logaddexp"
+    assert sweep(f"--inputs extreme --samples 1 {names}")["generated"] >= 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["", "--interpret", pytest.param("--device cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("what", ["", "--gradients", "--dtype float64", "--dtype bfloat16", "--dtype float16"])
+def test_every_entry_under_extreme_numbers(what, how):
+    assert share_compiled(sweep(f"--inputs extreme --samples {1 if how else 2} {what} {how}")) > 0.7

@@ -137,9 +137,8 @@ def test_a_cache_is_written_where_it_lies(engine):
         return cache.sum()
 
     compiled = engine.check(step, randn(2, 16, 4), torch.tensor([5]), randn(2, 1, 4))
-    assert not any("copy" in kernel.name for kernel in compiled.kernels) and "overwrite(" not in listing(
-        compiled, "plan"
-    )
+    assert "overwrite(" not in listing(compiled, "plan")
+    assert "empty((2, 16, 4)" not in listing(compiled, "plan")
 
 
 def test_a_variance_of_narrow_floats_survives_an_outlier(engine):
@@ -169,7 +168,7 @@ def test_group_norm_of_a_channels_last_image_walks_along_channels(engine, affine
 
     x = (torch.randn(2, 16, 9, 9) + 3).contiguous(memory_format=torch.channels_last)
     compiled = engine.check(fn, x, torch.randn(16) if affine else None)
-    assert any(decision.rule == "split-reduction" for decision in compiled.decisions) or engine.device == "cuda"
+    assert any(decision.rule == "split-reduction" for decision in compiled.decisions)
 
 
 def test_pooling_saves_narrow_positions_and_stores_no_masks():

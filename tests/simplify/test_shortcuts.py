@@ -42,6 +42,10 @@ def test_quick_functions_round_as_exact_ones_do_for_every_number(engine, name, d
         lambda x: x.float().exp(),
         lambda x: x.softmax(-1, dtype=torch.float32),
         lambda x: (x.float() / x.flip(0)).floor().bfloat16(),
+        lambda x: (x / x.abs().amax()).acos(),
+        lambda x: (1 - x.abs() / x.abs().amax()).sqrt(),
+        lambda x: (x / x.amax()).float(),
+        lambda x: F.layer_norm(x[:48], (48,)),
     ],
 )
 def test_float32_results_and_steps_before_a_jump_stay_exact(engine, fn):

@@ -20,6 +20,7 @@ from compiler_lab.prims.lowerings import (  # noqa: F401 (importing them fills t
     resizing,
     scattering,
     special,
+    statistics,
     views,
 )
 from compiler_lab.prims.lowerings.helpers import find

@@ -9,7 +9,7 @@ from compiler_lab.ir.graph import TensorType
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
-from compiler_lab.prims.lowerings.helpers import aten, lowers, wide
+from compiler_lab.prims.lowerings.helpers import aten, held_below, lowers, wide
 
 
 @lowers(aten.relu)
@@ -102,7 +102,12 @@ def glu(out: TensorType, x: Value, dim: int = -1) -> Value:
 
 @lowers(aten.threshold)
 def threshold(out: TensorType, x: Value, threshold: Any, value: Any) -> Value:
-    return e.where(x <= threshold, value, x)
+    return e.where(is_under(x, threshold), value, x)
+
+
+def is_under(x: Value, threshold: Any) -> Value:
+    """Eager rounds a threshold to 16 bits on a GPU, and not on the CPU."""
+    return x <= (held_below(threshold, x.dtype) if x.device.type == "cpu" else threshold)
 
 
 @lowers(aten.softshrink_backward, aten.hardshrink_backward)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from compiler_lab.ir.boundary import SEND
 from compiler_lab.ir.graph import TensorType
 from compiler_lab.ir.sizes import Expr
 from compiler_lab.prims import elementwise as e
@@ -22,6 +23,7 @@ from compiler_lab.prims.lowerings.helpers import (
     is_nan,
     lowers,
     promoted,
+    rounded,
     select,
     to,
     truth,
@@ -78,8 +80,8 @@ _DIRECT: dict[Any, Callable[..., Value]] = {
     aten.reciprocal: lambda x: 1 / x,
     aten.maximum: larger,
     aten.minimum: smaller,
-    aten.fmax: lambda a, b: e.where(is_nan(b) | (a > b), a, b),
-    aten.fmin: lambda a, b: e.where(is_nan(b) | (a < b), a, b),
+    aten.fmax: lambda a, b: e.where(is_nan(b) | (a >= b), a, b),
+    aten.fmin: lambda a, b: e.where(is_nan(b) | (a <= b), a, b),
     aten.bitwise_and: e.and_,
     aten.bitwise_or: e.or_,
     aten.bitwise_xor: e.xor,
@@ -170,6 +172,15 @@ def _divisible(out: TensorType, a: Any, b: Any) -> tuple[Value, Value]:
     return a, b
 
 
+def _dividing(out: TensorType, a: Any, b: Any) -> tuple[Value, Value]:
+    """Eager divides 16-bit floats by a lone number in float32, and rounds neither the number nor the quotient."""
+    is_lone = not isinstance(b, Value) or (b.type.numel == 1 and (b.device.type == "cpu" or b.op is SEND))
+    if not is_lone or out.dtype == e.computed_in(out.dtype):
+        return _divisible(out, a, b)
+    b = rounded(b) if isinstance(b, Value) else b
+    return wide(rounded(as_tensor(a, out.dtype, out.device))), as_tensor(b, torch.float32, out.device)
+
+
 def _signs_differ(rest: Value, divisor: Value) -> Value:
     return e.ne(rest, 0) & e.xor(rest < 0, divisor < 0)
 
@@ -180,15 +191,14 @@ def div(out: TensorType, a: Any, b: Any, rounding_mode: str | None = None) -> Va
         return floor_divide(out, a, b)
     if rounding_mode is None:
         return _scaling(e.div)(out, a, b)
-    a, b = _divisible(out, a, b)
+    a, b = _dividing(out, a, b)
     return e.trunc(a / b) if out.dtype.is_floating_point else e.quotient(a, b)
 
 
 @lowers(aten.floor_divide)
 def floor_divide(out: TensorType, a: Any, b: Any) -> Value:
-    a, b = _divisible(out, a, b)
-    rest = wide(e.rem(a, b))
-    a, b = wide(a), wide(b)
+    a, b = (wide(rounded(x)) for x in _dividing(out, a, b))
+    rest = e.rem(a, b)
     if not out.dtype.is_floating_point:
         return e.quotient(a, b) - to(_signs_differ(rest, b), out.dtype)  # type: ignore[no-any-return]
     # As Python does it: dividing first could round up to a whole number.
@@ -205,7 +215,7 @@ def fmod(out: TensorType, a: Any, b: Any) -> Value:
 def remainder(out: TensorType, a: Any, b: Any) -> Value:
     a, b = _divisible(out, a, b)
     rest = e.rem(a, b)
-    return e.where(_signs_differ(rest, b), rest + b, rest)
+    return e.where(_signs_differ(rest, b), rest + rounded(b), rest)
 
 
 def _by_squaring(x: Value, exponent: int) -> Value:

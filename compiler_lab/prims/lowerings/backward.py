@@ -13,6 +13,7 @@ from compiler_lab.ir.sizes import Size, ceil_divide
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
+from compiler_lab.prims.lowerings.activations import is_under
 from compiler_lab.prims.lowerings.helpers import (
     NoLowering,
     along,
@@ -20,6 +21,7 @@ from compiler_lab.prims.lowerings.helpers import (
     count,
     dims_of,
     filled,
+    held_below,
     lowers,
     mean,
     positions,
@@ -34,12 +36,12 @@ from compiler_lab.prims.lowerings.views import select_scatter, slice_scatter
 
 @lowers(aten.threshold_backward)
 def threshold(out: TensorType, grad: Value, x: Value, threshold: Any) -> Value:
-    return e.where(x <= threshold, 0, grad)
+    return e.where(is_under(x, threshold), 0, grad)
 
 
 @lowers(aten.hardtanh_backward)
 def hardtanh(out: TensorType, grad: Value, x: Value, low: Any, high: Any) -> Value:
-    return e.where((x <= low) | (x >= high), 0, grad)
+    return e.where((x <= held_below(low, x.dtype)) | (x >= -held_below(-high, x.dtype)), 0, grad)
 
 
 @lowers(aten.leaky_relu_backward)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from compiler_lab.ir.graph import TensorType
@@ -12,6 +14,7 @@ from compiler_lab.prims.lowerings.helpers import (
     along,
     aten,
     filled,
+    is_nan,
     lowers,
     to,
     wide,
@@ -26,6 +29,8 @@ def cdist(out: TensorType, a: Value, b: Value, p: float, compute_mode: int | Non
     rows = s.reshape_to(wide(a), (*a.shape[:-1], 1, a.shape[-1]))
     columns = s.reshape_to(wide(b), (*b.shape[:-2], 1, *b.shape[-2:]))
     differences = rows - columns
+    if p == math.inf:  # Eager's maximum passes over a NaN.
+        differences = e.where(is_nan(differences), 0, differences)
     return norm(differences, p, [differences.ndim - 1])
 
 

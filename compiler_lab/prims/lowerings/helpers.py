@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -95,6 +96,20 @@ def promoted(*operands: Any) -> list[Any]:
 
     dtype = torch.result_type(*map(sample, operands))
     return [to(x, dtype) for x in operands]
+
+
+def rounded(x: Value) -> Value:
+    """`x` as memory would hold it. Inside a kernel, a 16-bit value otherwise keeps the bits of a float32."""
+    return x if x.dtype == e.computed_in(x.dtype) else s.cast(x, x.dtype)
+
+
+def held_below(number: Any, dtype: torch.dtype) -> Any:
+    """For a kernel of eager's that compares 16-bit floats with a float32: the largest of them that is not above it."""
+    if dtype == e.computed_in(dtype) or not isinstance(number, int | float):
+        return number
+    exact = torch.tensor(float(number), dtype=torch.float32, device="cpu")
+    held = exact.to(dtype)
+    return (held if held.float() <= exact else held.nextafter(held.new_tensor(-math.inf))).item()
 
 
 def is_nan(x: Value) -> Value:

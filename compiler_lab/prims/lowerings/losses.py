@@ -11,16 +11,19 @@ from compiler_lab.ir.sizes import Size
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
-from compiler_lab.prims.lowerings.activations import log_sigmoid
+from compiler_lab.prims.lowerings.activations import log_sigmoid, sigmoid
 from compiler_lab.prims.lowerings.helpers import (
     NoLowering,
     aten,
     flat,
     lowers,
     mean,
+    positions,
     reduced,
     to,
+    truth,
     wide,
+    with_window,
 )
 from compiler_lab.prims.lowerings.indexing import at_least_1d, checked
 
@@ -54,7 +57,7 @@ def huber_loss(out: TensorType, x: Value, target: Value, reduction: int = MEAN, 
     return _reduce(e.where(distance < delta, 0.5 * distance * distance, delta * (distance - 0.5 * delta)), reduction)
 
 
-def _spread(out: TensorType, grad: Value, slope: Value, reduction: int) -> Value:
+def _spread(out: TensorType, grad: Value, slope: Value | int, reduction: int) -> Value:
     """The gradient of a loss whose terms have this slope."""
     return slope * (wide(grad, out.dtype) / out.numel if reduction == MEAN else wide(grad, out.dtype))
 
@@ -65,7 +68,7 @@ def _clamped(x: Value, limit: float) -> Value:
 
 @lowers(aten.mse_loss_backward)
 def mse_loss_backward(out: TensorType, grad: Value, x: Value, target: Value, reduction: int) -> Value:
-    return _spread(out, grad, 2 * _difference(out, x, target), reduction)
+    return _difference(out, x, target) * _spread(out, grad, 2, reduction)  # Twice the difference may overflow.
 
 
 @lowers(aten.smooth_l1_loss_backward)
@@ -78,6 +81,50 @@ def smooth_l1_loss_backward(out: TensorType, grad: Value, x: Value, y: Value, re
 @lowers(aten.huber_loss_backward)
 def huber_loss_backward(out: TensorType, grad: Value, x: Value, y: Value, reduction: int, delta: float) -> Value:
     return _spread(out, grad, _clamped(_difference(out, x, y), delta), reduction)
+
+
+@lowers(aten.soft_margin_loss_backward)
+def soft_margin_loss_backward(out: TensorType, grad: Value, x: Value, target: Value, reduction: int) -> Value:
+    x, target = wide(x, out.dtype), wide(target, out.dtype)
+    return _spread(out, grad, -target * sigmoid(out, -target * x), reduction)
+
+
+def _hinge(shortfall: Value) -> Value:
+    """Eager's margin losses take only the terms that are above 0, which a NaN is not."""
+    return e.where(shortfall > 0, shortfall, 0)
+
+
+def _as_rows(x: Value) -> Value:
+    if x.type.numel == 0:
+        raise NoLowering
+    return x if x.ndim == 2 else s.reshape_to(x, (1, x.type.numel))
+
+
+@lowers(aten.multi_margin_loss)
+def multi_margin_loss(
+    out: TensorType, x: Value, target: Value, p: Any = 1, margin: Any = 1, weight: Any = None, reduction: int = MEAN
+) -> Value:
+    x = _as_rows(wide(x))
+    label = s.reshape_to(checked(target, x.shape[1]), (x.shape[0], 1))
+    terms = _hinge(margin - s.gather(x, [0, label]) + x)
+    terms = e.where(e.eq(positions(x.shape, 1, x.device), label), 0, terms if p == 1 else terms * terms)
+    if weight is not None:
+        terms = e.where(terms > 0, terms * wide(s.gather(flat(weight), [label])), 0)
+    return _reduce(mean(terms, [1]), reduction)
+
+
+@lowers(aten.multilabel_margin_loss_forward)
+def multilabel_margin_loss(out: Any, x: Value, target: Value, reduction: int) -> tuple[Value, Value]:
+    """The loss, and which classes are targets. A row of targets ends at its first -1."""
+    x, target = _as_rows(wide(x)), _as_rows(target)
+    rows, classes = x.shape
+    s.check((target >= -1) & (target < classes), "index out of range")
+    counts = e.eq(s.scan_of(to(target < 0, torch.int64), "sum", 1), 0)
+    label, counts, own = (with_window(each) for each in (target, counts, s.gather(x, [0, target])))
+    is_target = truth(reduced(counts & e.eq(label, s.iota(classes, x.device)), "max", [1]))
+    terms = e.where(counts & ~is_target, _hinge(1 - own + s.reshape_to(x, (rows, 1, classes))), 0)
+    losses = s.reshape_to(reduced(terms, "sum", [1, 2]), (rows,)) / classes
+    return _reduce(losses, reduction), s.reshape_to(is_target, x.shape)
 
 
 @lowers(aten.binary_cross_entropy)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from compiler_lab.ir.graph import TensorType
+from compiler_lab.ir.sizes import Size
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
 from compiler_lab.prims.lowerings.helpers import (
-    as_tensor,
     aten,
     count,
     dim_of,
@@ -26,25 +27,33 @@ from compiler_lab.prims.lowerings.helpers import (
     to,
     truth,
     wide,
-    with_kept,
 )
+from compiler_lab.prims.reductions import MOST_UNROLLED
 
 Dims = int | Sequence[int] | None
 
 
 @lowers(aten.sum)
 def sum_(out: TensorType, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
-    return reduced(to(x, out.dtype), "sum", dims_of(dims, x))
+    return _from_zero(reduced(to(x, out.dtype), "sum", dims := dims_of(dims, x)), count(x, dims))
+
+
+def _from_zero(total: Value, terms: Size) -> Value:
+    """A short sum is written out with no accumulator. Eager's starts from 0, so it is never -0."""
+    is_short = isinstance(terms, int) and terms <= MOST_UNROLLED
+    return total + 0 if is_short and total.dtype.is_floating_point else total
 
 
 @lowers(aten.prod)
 def prod(out: TensorType, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
-    return reduced(to(x, out.dtype), "prod", dims_of(dims, x))
+    """Factors that balance in eager's order may overflow in ours, so they are given the range of float64."""
+    x = to(x, out.dtype)
+    return reduced(to(x, torch.float64) if x.dtype.is_floating_point else x, "prod", dims_of(dims, x))
 
 
 @lowers(aten.mean)
 def mean_(out: TensorType, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
-    return mean(wide(x, out.dtype), dims_of(dims, x))
+    return _from_zero(mean(wide(x, out.dtype), dims := dims_of(dims, x)), count(x, dims))
 
 
 @lowers(aten.amax, aten.max.default)
@@ -88,37 +97,6 @@ lowers(aten.argmax)(lambda out, x, dim=None, keepdim=False: extreme(x, "max", di
 lowers(aten.argmin)(lambda out, x, dim=None, keepdim=False: extreme(x, "min", dim)[1])
 
 
-def variance(x: Value, dims: Sequence[int], correction: Any = 0) -> Value:
-    n = count(x, dims)
-    x = wide(x)
-    if x.type.numel == 0:
-        return mean(x, dims)  # NaN, as 0 / 0.
-    spread = x - x if n == 1 else with_kept(s.deviation(x, tuple(dims)), dims, x)
-    if isinstance(n, int):
-        return spread / max(n - correction, 0)
-    return spread / e.maximum(as_tensor(n, x.dtype, x.device) - correction, 0)
-
-
-@lowers(aten.var.correction)
-def var(out: Any, x: Value, dims: Dims = None, correction: Any = None, keepdim: bool = False) -> Value:
-    return variance(x, dims_of(dims, x), 1 if correction is None else correction)
-
-
-@lowers(aten.std.correction)
-def std(out: Any, x: Value, dims: Dims = None, **options: Any) -> Value:
-    return e.sqrt(var(out, x, dims, **options))
-
-
-@lowers(aten.var_mean.correction)
-def var_mean(out: Any, x: Value, dims: Dims = None, **options: Any) -> tuple[Value, Value]:
-    return var(out, x, dims, **options), mean(x, dims_of(dims, x))
-
-
-@lowers(aten.std_mean.correction)
-def std_mean(out: Any, x: Value, dims: Dims = None, **options: Any) -> tuple[Value, Value]:
-    return std(out, x, dims, **options), mean(x, dims_of(dims, x))
-
-
 @lowers(aten.logsumexp.default)
 def logsumexp(out: TensorType, x: Value, dims: Dims, keepdim: bool = False) -> Value:
     x, dims = wide(x, out.dtype), dims_of(dims, x)
@@ -154,7 +132,14 @@ def _scan(out: TensorType, x: Value, kind: str, dim: int) -> Value:
 
 
 lowers(aten.cumsum)(lambda out, x, dim, dtype=None: _scan(out, x, "sum", dim))
-lowers(aten.cumprod)(lambda out, x, dim, dtype=None: _scan(out, x, "prod", dim))
+
+
+@lowers(aten.cumprod)
+def cumprod(out: TensorType, x: Value, dim: int, dtype: Any = None) -> Value:
+    """On the CPU eager keeps a float32 product in float64, so that it comes back from an underflow."""
+    if out.dtype == torch.float32 and out.device.type == "cpu":
+        x, out = to(x, out.dtype), replace(out, dtype=torch.float64)
+    return _scan(out, x, "prod", dim)
 
 
 def _running_extreme(out: Any, x: Value, kind: str, dim: int) -> tuple[Value, Value | None]:

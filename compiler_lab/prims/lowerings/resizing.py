@@ -188,6 +188,8 @@ def grid_sample(out: TensorType, x: Value, grid: Value, mode: int, padding: int,
         column = s.slice_of(wide(grid), grid.ndim - 1, x.ndim - 1 - dim, 1)  # A point lists its last dimension first.
         unit = s.reshape_to(column, (out.shape[0], 1, *out.shape[2:])) + 1
         source = unit * ((size - 1) / 2) if corners else unit * (size / 2) - 0.5
+        if padding == _ZEROS and mode != _CUBIC and (x.device.type == "cuda" or x.ndim == 5):
+            source = e.where(e.abs_(source) < 2**31, source, -100)  # To those kernels, NaN and inf are outside.
         if mode == _CUBIC:
             moved = ((_inside(to(at, x.dtype), size, padding, corners), weight) for at, weight in _cubic_taps(source))
             taps[dim] = [(to(at, torch.int64), weight) for at, weight in moved]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,7 @@ from compiler_lab.prims.lowerings.helpers import (
     dim_of,
     filled,
     flat,
+    is_nan,
     lowers,
     reduced,
     to,
@@ -195,6 +197,10 @@ def embedding_bag(
     bag = e.where(e.ne(ids, padding_idx), bag, bags)  # One more bag takes all that is left out.
     rows = wide(s.gather(table, rows_at(table, 0, ids)[0]))
     rows = rows if weights is None else rows * along(wide(weights), 0, 2)
+    if mode == 2:  # Eager starts from a bag's first row, and takes a later one where it is larger, which NaN is not.
+        at = s.iota(length, ids.device)
+        first = scattered(filled(length, TensorType((bags + 1,), torch.int64, ids.device)), [bag], at, "min")
+        rows = e.where(is_nan(rows) & along(e.ne(s.gather(first, [bag]), at), 0, 2), -math.inf, rows)
     empty = filled(0, TensorType((bags + 1, width), rows.dtype, rows.device))
     target: Target = [s.broadcast_to(along(bag, 0, 2), rows.shape), 1]
     pooled = _reduced_into(empty, target, rows, ("sum", "mean", "amax")[mode], include_self=mode == 0)

@@ -95,8 +95,9 @@ def _scaled_bessel(x: Value, order: int) -> Value:
     a = e.abs_(x)
     power = polynomial(a * a / 4, [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(36)])
     terms = [math.prod(((2 * j - 1) ** 2 - 4 * order) / (8 * j) for j in range(1, k + 1)) for k in range(18)]
-    near, far = power * e.exp(-a), polynomial(1 / a, terms) * e.rsqrt(2 * math.pi * a)
-    return e.copysign(e.where(a < 18, near * a / 2, far), x) if order else e.where(a < 18, near, far)
+    near, far = power * e.exp(-a), polynomial(1 / a, terms) * (e.rsqrt(a) / (_ROOT_2 * _ROOT_PI))
+    size = e.where(a < 18, near * a / 2 if order else near, far)
+    return e.where(x < 0, -size, size) if order else size
 
 
 def _bessel(out: TensorType, x: Value, order: int) -> Value:
