@@ -101,6 +101,8 @@ class _Question:
         loops = min(pairs, key=lambda pair: (pair[0] > pair[1], abs(pair[1] - pair[0])))
         near = [[work for work in side if work.loop == loop] for side, loop in zip((early, late), loops, strict=True)]
         calls = self._calls_behind([*near[0], *near[1]])
+        if calls and near[0] == near[1]:
+            return " ".join([f"Both come down to one step: {_as_calls(calls)}.", *self._remarks])
         names = f"{_named(near[0])} and {_named(near[1])}"
         verdict = f"{_as_calls(calls)}, so there is no loop to join." if calls else obstacle(*near)
         return " ".join([f"{names} do not share a kernel.", verdict, *self._remarks])

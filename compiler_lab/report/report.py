@@ -232,7 +232,7 @@ class Report:
     def _progress(self, state: str = "finished") -> str:
         document, other, concealer = self._document, self._document.other, self._concealer
         comparison = self._shared_comparison and concealer.comparison(self._shared_comparison)
-        theirs = other and Progress(other.timing, concealer.verdict(other.verdict))
+        theirs = Progress(other.timing, concealer.verdict(other.verdict)) if other else None
         progress = Progress(document.timing, concealer.verdict(document.verdict), comparison, theirs, state)
         return json.dumps(codec.encode(progress, censor_for(document)), separators=(",", ":"))
 

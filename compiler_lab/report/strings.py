@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import takewhile
+from pathlib import Path
 
 import torch
 
@@ -150,6 +151,8 @@ class Concealer:
         """Whoever wrote it may have kept only a string's beginning."""
         text = self._known(text)
         for value, beginning in self._bare:
+            if value.isalpha() and value in text and value in _our_words():
+                continue
             if value in text:
                 text = text.replace(value, self._stand_in(value))
             if beginning in text:
@@ -225,6 +228,13 @@ def _rewritten(lines: list[doc.Line], text: Callable[[str], str], id_: Callable[
         is_same = new == (line.text, line.id, line.inputs, line.parents)
         result.append(line if is_same else doc.Line(*new, line.origins, line.mark))
     return result
+
+
+@cache
+def _our_words() -> frozenset[str]:
+    """Those that our own sentences are made of. One that a program also holds is no less ours where we wrote it."""
+    files = Path(__file__).parents[1].rglob("*.py")
+    return frozenset(word for path in files for word in _WORD.findall(path.read_text(encoding="utf-8")))
 
 
 @cache

@@ -34,7 +34,7 @@ _FORMS: tuple[tuple[str, ChangeKind], ...] = (  # Each is the form of a whole me
 
 
 def read_change(reason: str) -> Change:
-    kind = next((kind for form, kind in _FORMS if re.fullmatch(form, reason)), "unknown")
+    kind: ChangeKind = next((kind for form, kind in _FORMS if re.fullmatch(form, reason)), "unknown")
     return Change(kind, re.sub(r"^tensor '(.*'.*)' ", r"tensor \1 ", reason))  # Quotation marks cannot be nested.
 
 

@@ -134,6 +134,12 @@ def test_recompiles_and_their_warning(define, engine):
     assert_hidden(shared(report) + str([str(warning.message) for warning in warned]))
 
 
+def test_a_string_that_is_a_word_of_our_own_is_left_in_our_sentences(define):
+    f = define("def f(x, kind):\n    y = x + len(kind)\n    return y * 2 if y.sum() > 0 else y")["f"]
+    saved = lab.explain(f, backend="eager")(torch.ones(2), "function").to_json()
+    assert "outside the compiled function" in saved and "kind == <string 1>" in saved
+
+
 def test_what_the_source_spells_out_is_shown(define):
     f = define("def f(d, mode, act):\n    return act(d['pixels']) * (mode == 'bright light')")["f"]
     report = lab.explain(f, backend="eager")({"pixels": torch.ones(2)}, "bright light", nn.GELU("tanh"))

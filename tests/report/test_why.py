@@ -117,6 +117,7 @@ def test_an_operation_that_came_to_nothing_lends_no_work_to_its_line(define):
     for line in ("c = a.float", "again = x"):
         answer = ask(report, line, "a = x")
         assert answer.startswith("They are fused") and "no work of its own, so this is about `sin`" in answer
+    assert report.why_not_fused("b", "fx:matmul").startswith("Both come down to one step")
     assert "is in no kernel" in ask(report, "a = x", "unused")
 
 
