@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -54,6 +55,12 @@ def observe(workload: Workload, fn: Callable[..., Any]) -> list[Tensor]:
     return [workload.step(fn), *(leaf.grad for leaf in workload.leaves if leaf.grad is not None)]
 
 
+def grouped_product(rows: Tensor, matrices: Tensor, offs: Tensor, **unused: None) -> Tensor:
+    """The product that mixtures of experts call, which PyTorch does not have in float64."""
+    groups = rows.tensor_split(offs[:-1].tolist())
+    return torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)])
+
+
 def in_float64(workload: Workload) -> list[Tensor]:
     model = model_of(workload)
     values = (*workload.args, *captured(workload), *model.parameters(), *model.buffers())
@@ -61,7 +68,8 @@ def in_float64(workload: Workload) -> list[Tensor]:
     for tensor in originals:
         tensor.grad, tensor.data = None, tensor.data.double()
     try:
-        return observe(replace(workload, autocast=False), workload.fn)
+        with mock.patch.object(torch, "_grouped_mm", grouped_product):
+            return observe(replace(workload, autocast=False), workload.fn)
     finally:
         for tensor, original in originals.items():
             tensor.grad, tensor.data = None, original

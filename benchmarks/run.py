@@ -14,6 +14,7 @@ import fnmatch
 import importlib
 import io
 import math
+import signal
 import statistics
 import subprocess
 import sys
@@ -147,7 +148,7 @@ def figures_of(row: list[Entry], run: Run) -> Iterator[Figure]:
 def describe(row: list[Entry]) -> str:
     lines, ours = [row[0].task.label], row[0].values.get("milliseconds")
     for entry in row:
-        parts = [entry.worker.problem.upper()]
+        parts = [f"FAILED: {entry.worker.problem}" * bool(entry.worker.problem)]
         if (step := entry.values.get("milliseconds")) is not None:
             parts.append(f"{step:9.3f} ms" + (f" {step / ours:6.3f}x" if ours else ""))
         parts += [f"{value:.2f} {name}" for name, value in entry.values.items() if name != "milliseconds"]
@@ -241,21 +242,23 @@ def main(words: list[str] | None = None) -> int:
         print(f"Commit {run.commit} on {run.hardware}, with {run.software}.", flush=True)
         for tree in {contender.tree for contender in contenders if contender.tree}:
             compileall.compile_dir(tree / "compiler_lab", quiet=1)  # Or compile times would include Python's own.
-        PROCESSES.set_forkserver_preload(["benchmarks.trial", *LIBRARIES * (arguments.workloads == MODULES)])
+        libraries = LIBRARIES if any(task.module in MODULES for task in tasks) else []
+        PROCESSES.set_forkserver_preload(["benchmarks.trial", *libraries])
         if arguments.device == "cpu" and arguments.modes:
             precompile_header(Path(scratch), arguments.limit)
         figures, failed = [], set()
         for row in run_all(tasks, contenders, arguments):
             figures += (found := list(figures_of(row, run)))
             results.save(arguments.results, found)
+            tables.refresh_after(arguments.results)
             print(describe(row), flush=True)
             failed |= {entry.task.label for entry in row if entry.contender.is_checked and entry.worker.problem}
     print(summary(figures))
     if failed:
         print(f"Compiler Lab failed on {', '.join(sorted(failed))}.")
-    tables.refresh_after(arguments.results)
     return int(bool(failed))
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped. What was measured is saved."))  # Ends the workers too.
     sys.exit(main())
