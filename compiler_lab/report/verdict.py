@@ -128,9 +128,9 @@ def _costliest(document: Document) -> Iterator[Advice]:
     timing, found = document.timing, costs(document)
     if len(found) > 1 and len(timing.measurements) >= timing.expected and (total := total_microseconds(document)):
         text = f"`{found[0].name}` takes {found[0].microseconds / total:.0%} of the graphs' time."
-        if (rest := 1 - sum(cost.microseconds for cost in found) / total) > 0.5:
-            text += f" Most of that time, {rest:.0%}, goes between the steps, which are too small to hide it."
         yield Advice(text, "timing", found[0].costliest)
+        if (rest := 1 - sum(cost.microseconds for cost in found) / total) > 0.5 and not timing.busy:
+            yield Advice(f"{rest:.0%} of the graphs' time is outside any kernel or library call.", "timing", -1)
 
 
 def _first_line(text: str) -> str:

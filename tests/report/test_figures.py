@@ -24,6 +24,7 @@ def no_clock(monkeypatch):
         return (10.0 if cold else 1000.0), 0.0
 
     monkeypatch.setattr("compiler_lab.timing.replay.sample", sample)
+    monkeypatch.setattr("compiler_lab.timing.threads_are_late", lambda: False)
     monkeypatch.setattr("compiler_lab.timing.peak_bandwidth", lambda device: 1e9)
     monkeypatch.setattr("compiler_lab.timing.peak_arithmetic", lambda device, dtype: 1e9)
 
@@ -119,8 +120,10 @@ def test_shares_are_of_the_time_that_the_whole_graphs_take(notebook):  # noqa: F
         ("aten.mm", 400),
         ("sin_kernel", 200),
     ]
-    advice = report._document.verdict.advice[-1].text
-    assert advice.startswith("`aten.mm` takes 2% of the graphs' time.") and "97%, goes between" in advice
+    costliest, rest = (advice.text for advice in report._document.verdict.advice[-2:])
+    assert costliest == "`aten.mm` takes 2% of the graphs' time." and rest.startswith(
+        "97% of the graphs' time is outside"
+    )
 
 
 def test_the_advice_points_at_the_costliest_call(monkeypatch):
@@ -128,7 +131,9 @@ def test_the_advice_points_at_the_costliest_call(monkeypatch):
     monkeypatch.setattr("compiler_lab.timing.replay.sample", lambda *args, **kwargs: (next(times, 1.0), 0.0))
     report = lab.explain(lambda x, w: (x @ x).sin() @ w)(torch.ones(8, 8), torch.ones(8, 64))
     report.measure(60)
-    [advice] = [advice for advice in report._document.verdict.advice if advice.evidence == "timing"]
+    [advice] = [
+        advice for advice in report._document.verdict.advice if advice.evidence == "timing" and advice.index >= 0
+    ]
     assert advice.text.startswith("`aten.mm` takes 51%") and report.timings[advice.index].median_us == 50
 
 
