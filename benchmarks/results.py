@@ -14,7 +14,7 @@ import subprocess
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from importlib import metadata
+from importlib import import_module
 from pathlib import Path
 from typing import Literal
 
@@ -126,7 +126,7 @@ def hardware(device: str) -> str:
 
 def software(device: str) -> str:
     versions = f"Python {platform.python_version()}, torch {torch.__version__}"
-    return f"{versions}, Triton {metadata.version('triton')}" if device == "cuda" else versions
+    return f"{versions}, Triton {import_module('triton').__version__}" if device == "cuda" else versions
 
 
 def parser_for(description: str | None, devices: tuple[str, ...] = ("cpu", "cuda")) -> argparse.ArgumentParser:
