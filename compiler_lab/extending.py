@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
-from compiler_lab import api
+from compiler_lab import api, internals
 from compiler_lab.aten.rewrites import patterns
 from compiler_lab.aten.tracer import Tracer, is_surely_pure, type_of
+from compiler_lab.internals import OpOverload, OpOverloadPacket
 from compiler_lab.ir.boundary import INPUT
 from compiler_lab.ir.graph import Unsupported, map_arguments
 from compiler_lab.ir.origin import Origin, Span
@@ -105,7 +105,7 @@ def _overloads(op: Any) -> list[OpOverload]:
             "decompose(function, *example_args) shows the operators that a function calls."
         )
     every = [getattr(op, name) for name in op.overloads()] if isinstance(op, OpOverloadPacket) else [op]
-    dispatched = [x for x in every if torch._C._dispatch_has_kernel(x.name())]  # The others are TorchScript's own.
+    dispatched = [x for x in every if internals.dispatch_has_kernel(x.name())]  # The others are TorchScript's own.
     if lowered := [x for x in dispatched if not x._schema.is_mutable and not is_composite(x)]:
         return lowered
     raise ValueError(

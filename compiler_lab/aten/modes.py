@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from compiler_lab import internals
+
 _DEVICES = ("cpu", "cuda")
 
 
@@ -32,7 +34,7 @@ class Modes:
             outside.restore()
 
     def restore(self) -> None:
-        torch._C._set_grad_enabled(self.grad)
+        internals.set_grad_enabled(self.grad)
         for device, (enabled, dtype) in zip(_DEVICES, self.autocast, strict=True):
             torch.set_autocast_enabled(device, enabled)
             torch.set_autocast_dtype(device, dtype)
@@ -42,11 +44,11 @@ class Modes:
 def without_saved_tensor_hooks() -> Iterator[None]:
     """The caller's hooks, a checkpoint's among them, are for the real tensors that the compiled graph saves."""
     hooks = []
-    while top := torch._C._autograd._top_saved_tensors_default_hooks(True):
+    while top := internals.top_saved_tensors_default_hooks(True):
         hooks.append(top)
-        torch._C._autograd._pop_saved_tensors_default_hooks()
+        internals.pop_saved_tensors_default_hooks()
     try:
         yield
     finally:
         for pack, unpack in reversed(hooks):
-            torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+            internals.push_saved_tensors_default_hooks(pack, unpack)

@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from compiler_lab.internals import OpOverload
 from compiler_lab.ir.boundary import copy_with_strides, view_of
 from compiler_lab.ir.graph import Op, map_arguments
 

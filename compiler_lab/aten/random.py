@@ -12,8 +12,8 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from compiler_lab.internals import OpOverload
 from compiler_lab.ir.graph import Op
 
 aten = torch.ops.aten

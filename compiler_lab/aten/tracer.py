@@ -12,10 +12,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from compiler_lab import internals
 from compiler_lab.aten import mutation, random, views
 from compiler_lab.aten.views import Memory, Place, Step
+from compiler_lab.internals import OpOverload
 from compiler_lab.ir.boundary import ALIAS, CONSTANT, CROSSING, GETITEM, INPUT, RESULT, SEND, WRITE_BACK
 from compiler_lab.ir.data_dependent import FINDS
 from compiler_lab.ir.graph import Graph, Node, Op, TensorType, Unsupported, map_arguments
@@ -26,7 +27,7 @@ from compiler_lab.proxy import Proxy, ProxyMode, data_dependent
 from compiler_lab.proxy.mode import is_view
 from compiler_lab.proxy.tensor import Meta, tensors_in
 
-aten = torch.ops.aten
+aten = internals.aten
 
 # In training these update the running statistics, though their schemas do not say so.
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
@@ -34,7 +35,7 @@ _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, a
 
 def _rnn_for_training(*args: Any) -> Any:
     """oneDNN keeps the workspace that its backward needs only if the grad mode is on."""
-    with torch.enable_grad(), torch._C._AutoDispatchBelowAutograd():
+    with torch.enable_grad(), internals.AutoDispatchBelowAutograd():
         return aten.mkldnn_rnn_layer.default(*args)
 
 

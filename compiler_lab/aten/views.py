@@ -12,15 +12,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from compiler_lab import internals
 from compiler_lab.ir.boundary import copy_with_strides, view_of
 from compiler_lab.ir.graph import Node, Op, TensorType, Unsupported
 from compiler_lab.ir.sizes import Size, hint
 from compiler_lab.ir.symbolic import Condition
 
-aten = torch.ops.aten
+aten = internals.aten
 
 
 def _strided_scatter(base: Tensor, value: Tensor, strides: Sequence[int], offset: int) -> Tensor:

@@ -18,6 +18,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, fx
 
+from compiler_lab import internals
 from compiler_lab.aten.tracer import Tracer, place_of, type_of
 from compiler_lab.aten.views import Memory
 from compiler_lab.autograd.regions import Crossing, Edge, Region, Survey
@@ -93,7 +94,7 @@ class Differentiator:
         return value
 
     def begin(self, node: fx.Node) -> None:
-        self._starts.append(torch.autograd._get_sequence_nr())
+        self._starts.append(internals.get_sequence_nr())
         self._steps.append((node, self.tracer.origin, self.tracer.parents))
 
     def finish(self, outputs: list[Any], traced: dict[fx.Node, Any]) -> Joint | None:
@@ -161,7 +162,7 @@ class Differentiator:
         for node, crossings in survey.crossings.items():
             node.register_hook(partial(self._mark_crossings, joint, crossings))
         try:
-            with tracer, torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast():
+            with tracer, torch.autograd.set_multithreading_enabled(False), internals.DisableAutocast():
                 gradients = _gradients((exposed[number] for number in range(count)), self._leaves.values(), tangents)
         except (RuntimeError, DataDependent, NoMetadata) as error:
             raise Unsupported(f"its backward cannot be traced: {str(error).splitlines()[0]}") from error
@@ -202,7 +203,7 @@ class Differentiator:
 
     def _locate(self, survey: Survey, read: list[set[Memory]]) -> tuple[Origin, tuple[str, ...]] | None:
         """The origin of the forward operation whose derivative autograd is running. What it reads is its region's."""
-        if (node := torch._C._current_autograd_node()) is None:
+        if (node := internals.current_autograd_node()) is None:
             return None
         self.tracer.memories_read = read[survey.region_of[node]] if node in survey.region_of else set()
         _, origin, parents = self._step_of(node)
@@ -240,7 +241,7 @@ def _gradients(outputs: Iterable[Any], leaves: Iterable[Any], tangents: Iterable
     """`torch.autograd.grad` with `allow_unused`, less its check of the tangents, which imports SymPy."""
     retain_graph = create_graph = False
     arguments = (tuple(outputs), tuple(tangents), retain_graph, create_graph, tuple(leaves), True)
-    return torch.autograd.graph._engine_run_backward(*arguments, accumulate_grad=False)
+    return internals.engine_run_backward(*arguments, accumulate_grad=False)
 
 
 def _edge(tensor: Tensor) -> Edge:

@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from compiler_lab.aten.tracer import is_surely_pure
 from compiler_lab.aten.views import STRIDED
 from compiler_lab.autograd.mincut import UNCUTTABLE, Network
+from compiler_lab.internals import OpOverload
 from compiler_lab.ir import boundary
 from compiler_lab.ir.graph import Node, TensorType, ancestry
 from compiler_lab.ir.sizes import hint

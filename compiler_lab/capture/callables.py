@@ -10,9 +10,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
+from compiler_lab import internals
 from compiler_lab.capture.history import History
 from compiler_lab.capture.program import Program
 from compiler_lab.options import Options
@@ -43,8 +43,9 @@ def _present_as(wrapper: Any, target: Any) -> Any:
     functools.update_wrapper(wrapper, target, updated=("__dict__",) if type(target) is types.FunctionType else ())
     vars(wrapper).pop("_torchdynamo_orig_callable", None)
     wrapper._torchdynamo_disable = True
-    frames = torch._C._dynamo.eval_frame  # Part of PyTorch's core: using it does not load Dynamo.
-    frames.set_code_exec_strategy(wrapper.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    frames = internals.eval_frame  # Part of PyTorch's core: using it does not load Dynamo.
+    if type(frames) is not internals.Absent:
+        frames.set_code_exec_strategy(wrapper.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
     return wrapper
 
 

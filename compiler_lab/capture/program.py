@@ -13,9 +13,11 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as modules
 
+from compiler_lab import internals
 from compiler_lab.capture import breaks, hook
 from compiler_lab.capture.breaks import GraphBreakError, Unsupported
 from compiler_lab.capture.bytecode import decode, eager
@@ -57,6 +59,20 @@ def reset() -> None:
             program.points.clear()
 
 
+def why_unavailable() -> str | None:
+    """Why nothing can be compiled under this Python or this PyTorch, if that is so."""
+    if decode.VERSION not in decode.SUPPORTED:
+        versions = (decode.VERSION, min(decode.SUPPORTED), max(decode.SUPPORTED))
+        ours, oldest, newest = ("{}.{}".format(*each) for each in versions)
+        return f"Capture knows Python {oldest} to {newest}. On Python {ours} the code runs eagerly."
+    if internals.missing:
+        lacks = "; ".join(internals.missing)
+        return (
+            f"The code runs eagerly, because PyTorch {torch.__version__} lacks a private name that is needed: {lacks}."
+        )
+    return None
+
+
 class Program:
     """`varying` names the variables that are known to change between calls, such as a loop's counter."""
 
@@ -74,7 +90,7 @@ class Program:
         function, args = (target, args) if type(target) is FunctionType else _function_behind(target, args)
         code = function.__code__
         start = self.starts.get((id(code), id(function.__globals__))) or self._start(function)
-        if start is None and decode.VERSION not in decode.SUPPORTED:
+        if start is None and why_unavailable():
             return function(*args, **kwargs)
         if start is None:
             return self.call(polyfills.call, (function, *args), kwargs)
@@ -138,11 +154,8 @@ class Program:
     def _start(self, function: FunctionType) -> tuple[Point, int] | None:
         """Its point, and how many positional arguments fill its parameters. None if it must be called from another."""
         code = function.__code__
-        if decode.VERSION not in decode.SUPPORTED:
-            ours, oldest, newest = (
-                "{}.{}".format(*each) for each in (decode.VERSION, min(decode.SUPPORTED), max(decode.SUPPORTED))
-            )
-            self._warn(f"Capture knows Python {oldest} to {newest}. On Python {ours} the code runs eagerly.")
+        if reason := why_unavailable():
+            self._warn(reason)
             return None
         if code.co_flags & _NOT_PLAIN or _has_a_meaning(function):
             if code.co_flags & _NOT_PLAIN:
@@ -271,7 +284,7 @@ class Program:
 
 def _function_behind(target: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
     """The Python function that calling `target` comes down to, so that reports begin at the user's own code."""
-    if type(target).__call__ is nn.Module.__call__ and type(target)._call_impl is nn.Module._call_impl:
+    if type(target).__call__ is nn.Module.__call__ and getattr(type(target), "_call_impl", None) is internals.call_impl:
         own, shared = vars(target), vars(modules)
         if not any(map(own.get, pytorch.HOOKS)) and not any(map(shared.get, pytorch.GLOBAL_HOOKS)):
             target = target.forward

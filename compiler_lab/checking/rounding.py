@@ -15,9 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
 
+from compiler_lab.internals import TorchDispatchMode, tree_map
 from compiler_lab.ir.boundary import memory_of
 
 _PLAINLY_CLOSE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}  # Relative.

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from compiler_lab import internals
 from compiler_lab.aten.modes import Modes
 from compiler_lab.ir.boundary import memory_of
 from compiler_lab.ir.names import Names
@@ -161,7 +162,7 @@ class Script:
 
     def _path(self, target: Any) -> str:
         """The name by which a script reaches a function."""
-        if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        if isinstance(target, internals.OpOverload | internals.OpOverloadPacket):
             return f"torch.ops.{target}"
         name, own = getattr(target, "__name__", "?"), getattr(target, "__module__", None) or ""
         for module in ("torch", "torch.nn.functional", "operator", "torch.Tensor", "torch._C._nn", "torch._C", own):

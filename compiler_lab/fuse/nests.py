@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch._ops import OpOverload
-
 from compiler_lab.fuse import axes, layout
 from compiler_lab.fuse.inline import MOST_MENTIONS, Index, Inliner, Member, viewed_index
 from compiler_lab.fuse.layout import Want
 from compiler_lab.fuse.steps import Call, FusedGraph, Group, View
 from compiler_lab.fuse.storage import MOST_INLINED_PARTS
+from compiler_lab.internals import OpOverload
 from compiler_lab.ir import boundary, sizes
 from compiler_lab.ir.graph import Graph, Node, TensorType, map_arguments
 from compiler_lab.ir.loops import Buffer, axis, stride_along, volume

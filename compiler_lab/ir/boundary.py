@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from compiler_lab import internals
 from compiler_lab.ir.graph import Op
 
 
@@ -61,7 +62,7 @@ def overwrite(target: Tensor, value: Tensor, counted: bool = True) -> None:
 
 def overwrite_all(targets: Sequence[Tensor], values: list[Tensor], counted: bool = True) -> None:
     """On a GPU, in one launch where it can."""
-    torch._foreach_copy_([_writable(target, counted) for target in targets], values)
+    internals.foreach_copy_([_writable(target, counted) for target in targets], values)
 
 
 def _writable(target: Tensor, counted: bool) -> Tensor:

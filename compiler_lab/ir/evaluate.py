@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from compiler_lab import internals
 from compiler_lab.ir import sizes
 from compiler_lab.ir.boundary import INPUT, with_strides
 from compiler_lab.ir.data_dependent import FINDS, assumptions, expect, measure
@@ -44,7 +45,7 @@ def evaluate(graph: Graph, *inputs: Any, visit: Callable[[Node, Any], Any] | Non
 
     last_use: dict[Node, Node | None] = {operand: node for node in graph.nodes for operand in node.inputs}
     last_use.update(dict.fromkeys(nodes_in(graph.outputs)))
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), internals.DisableAutocast():
         for node in graph.nodes:
             if node.op is INPUT:
                 value = values[node]

@@ -19,6 +19,7 @@ from typing import Any, Literal
 
 import torch
 
+from compiler_lab import internals
 from compiler_lab.ir import sizes
 from compiler_lab.ir.sizes import Atom, Expr, Size, hint, surely_nonnegative
 
@@ -290,9 +291,9 @@ def _looks_channels_last(rank: int) -> Callable[..., BoolNode]:
     def method(self: IntNode, shape: Sequence[IntNode], strides: Sequence[IntNode]) -> BoolNode:
         if len(shape) != rank:
             return self.wrap_bool(False)
-        with torch._C._DisableTorchDispatch():
+        with internals.DisableTorchDispatch():
             sample = torch.empty_strided([n.hint for n in shape], [n.hint for n in strides], device="meta")
-            return self.wrap_bool(torch._prims_common.suggest_memory_format(sample) != torch.contiguous_format)
+            return self.wrap_bool(internals.suggest_memory_format(sample) != torch.contiguous_format)
 
     return method
 

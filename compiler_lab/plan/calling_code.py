@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
 
 from compiler_lab.fuse.steps import Call, Group, View
+from compiler_lab.internals import OpOverload
 from compiler_lab.ir import boundary, sizes
 from compiler_lab.ir.data_dependent import FINDS, assumptions, expect
 from compiler_lab.ir.evaluate import symbol_sources

@@ -9,9 +9,9 @@ from itertools import count
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from compiler_lab.aten.random import Fill, draws
+from compiler_lab.internals import OpOverload
 from compiler_lab.ir.boundary import SEND, with_strides
 from compiler_lab.ir.graph import Op, map_arguments
 from compiler_lab.ir.printer import op_name

@@ -7,10 +7,10 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
-from torch._ops import OpOverload
 
+from compiler_lab import internals
 from compiler_lab.aten.tracer import Tracer, place_of, type_of
+from compiler_lab.internals import OpOverload, decomposition_table
 from compiler_lab.ir.graph import Graph, Node, TensorType, Unsupported, map_arguments
 from compiler_lab.ir.printer import op_name, type_text
 from compiler_lab.ir.sizes import Expr, hint
@@ -58,7 +58,7 @@ def _trace(decomposition: Decomposition, node: Node, env: SizeEnv, exact: bool =
         return env.wrap(value) if isinstance(value, Expr) else value
 
     args, kwargs = map_arguments(proxy, (node.args, node.kwargs))
-    with tracer, torch.no_grad(), torch._C._DisableAutocast():
+    with tracer, torch.no_grad(), internals.DisableAutocast():
         results = decomposition(*args, **kwargs)
     if results is NotImplemented:
         return None

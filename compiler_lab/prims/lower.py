@@ -13,8 +13,8 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from compiler_lab.internals import OpOverload
 from compiler_lab.ir import boundary
 from compiler_lab.ir.data_dependent import FINDS
 from compiler_lab.ir.graph import Graph, Node, TensorType, map_arguments

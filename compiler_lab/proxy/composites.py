@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiler_lab import internals
 from compiler_lab.proxy.tensor import tensors_in
 
 aten = torch.ops.aten
@@ -73,5 +74,5 @@ def keeping_sizes(target: Any, operands: Any) -> AbstractContextManager[Any]:
     if _MATMUL_FIXES_SIZES and (reaches := _REACHES_MATMUL.get(getattr(target, "__name__", target))):
         tensors = tensors_in(operands)
         if any(isinstance(size, torch.SymInt) for x in tensors for size in x.shape) and reaches(tensors[0]):
-            return torch._C._EnablePythonDispatcher()  # type: ignore[no-any-return]
+            return internals.EnablePythonDispatcher()  # type: ignore[no-any-return]
     return nullcontext()

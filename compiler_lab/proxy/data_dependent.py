@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiler_lab import internals
 from compiler_lab.proxy.tensor import Meta, dense_strides
 
-aten = torch.ops.aten
+aten = internals.aten
 
 ITEM = aten._local_scalar_dense.default
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiler_lab import internals
 from compiler_lab.proxy import rules
 from compiler_lab.proxy.tensor import Meta, dense_strides
 
-aten = torch.ops.aten
+aten = internals.aten
 
 
 def _arange(*bounds: Any, dtype: torch.dtype | None = None, device: torch.device | None = None, **options: Any) -> Any:

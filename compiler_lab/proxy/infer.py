@@ -9,8 +9,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._ops import OpOverload
 
+from compiler_lab import internals
+from compiler_lab.internals import OpOverload
 from compiler_lab.ir.graph import map_arguments
 from compiler_lab.proxy import extra_rules, library, miniature, rehearsal, rules
 from compiler_lab.proxy.tensor import DataDependent, Meta, NoMetadata, tensors_in
@@ -18,7 +19,7 @@ from compiler_lab.proxy.tensor import DataDependent, Meta, NoMetadata, tensors_i
 if TYPE_CHECKING:
     from compiler_lab.proxy.mode import ProxyMode
 
-aten = torch.ops.aten
+aten = internals.aten
 
 _RULES = rules.RULES | extra_rules.RULES | library.RULES
 _CROSS_DEVICE = (aten.copy_, aten.copy, aten._to_copy, aten.index, aten.index_put, aten.index_put_)
@@ -43,7 +44,7 @@ def _by_meta_kernel(
     if not mode.env.names:
         return _run_meta_kernel(op, args, kwargs, device, specialise=False)
     try:
-        with torch._C._EnablePythonDispatcher():  # Its forms of the factories and views take symbolic sizes.
+        with internals.EnablePythonDispatcher():  # Its forms of the factories and views take symbolic sizes.
             return _run_meta_kernel(op, args, kwargs, device, specialise=False)
     except Exception:
         return _run_meta_kernel(op, args, kwargs, device, specialise=True)  # Not all take symbolic sizes.

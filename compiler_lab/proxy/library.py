@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiler_lab import internals
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.symbolic import SizeEnv, sizes_of
 from compiler_lab.proxy.rules import channels_last_order
@@ -65,13 +66,13 @@ def _convolution(
         for numbers in (stride, padding, dilation, output_padding)
     )
     image, filters, groups = _at_hints(x), _at_hints(weight), int(groups)
-    backend = torch._C._select_conv_backend(
+    backend = internals.select_conv_backend(
         image, filters, _at_hints(bias), stride, padding, dilation, transposed, output_padding, groups, None
     )
     if x.ndim == 3:  # Eager runs it as a 2-D convolution of a contiguous input.
         image = _at_hints(Proxy(_unsqueezed(x, contiguous=True), image.mode))
         filters = _at_hints(Proxy(_unsqueezed(weight, contiguous=False), image.mode))
-    layout = torch._C._conv_determine_backend_memory_format(image, filters, backend)
+    layout = internals.conv_determine_backend_memory_format(image, filters, backend)
 
     if x.shape[1] != (weight.shape[0] if transposed else weight.shape[1] * groups):
         return NotImplemented

@@ -10,8 +10,8 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from compiler_lab.internals import OpOverload
 from compiler_lab.ir.graph import map_arguments
 from compiler_lab.ir.sizes import Size, hint
 from compiler_lab.ir.symbolic import size_of

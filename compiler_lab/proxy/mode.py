@@ -8,9 +8,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from compiler_lab import internals
+from compiler_lab.internals import OpOverload, TorchDispatchMode
 from compiler_lab.ir.graph import map_arguments
 from compiler_lab.ir.sizes import Atom
 from compiler_lab.ir.symbolic import SizeEnv, size_of, sizes_of
@@ -69,7 +69,7 @@ class ProxyMode(TorchDispatchMode):
             return map_arguments(int, _AS_INTEGERS[op](args[0]))
         if is_composite(op):  # Reached in inference mode, which skips the layer that would have expanded it.
             with self:
-                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return op._op_dk(internals.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if data_dependent.selects_by_mask(op, args):
             return data_dependent.select(lambda op, *args: self.dispatch(op, args, {}), *args)
         return self.dispatch(op, args, kwargs)
@@ -90,7 +90,7 @@ class ProxyMode(TorchDispatchMode):
             return data_dependent.RULES[op](self.env.wrap(self.find(op, args, kwargs).expr), *args, **kwargs)
         key = (op, _signature(args), _signature(kwargs), torch.get_default_dtype())
         if key not in self._memo:
-            with torch._C._DisableAutocast():
+            with internals.DisableAutocast():
                 self._memo[key] = infer(op, args, kwargs, self)
         return self._memo[key]
 
@@ -105,7 +105,7 @@ class ProxyMode(TorchDispatchMode):
         memory = getattr(args[0], "memory", None)
         if not op.is_view or args[0].is_inference() == torch.is_inference_mode_enabled():
             return self._proxies(metas, memory)
-        with torch._C._InferenceMode(args[0].is_inference()):  # A view is an inference tensor if its base is.
+        with internals.InferenceMode(args[0].is_inference()):  # A view is an inference tensor if its base is.
             return self._proxies(metas, memory)
 
     def _proxies(self, metas: Any, memory: object | None) -> Any:
@@ -115,13 +115,13 @@ class ProxyMode(TorchDispatchMode):
 @cache
 def is_view(op: OpOverload) -> bool:
     """Whether the results of `op` share memory with its first argument."""
-    undeclared = (torch.ops.aten._unsafe_view, torch.ops.aten.unsafe_split, torch.ops.aten.unsafe_split_with_sizes)
+    undeclared = (internals.aten._unsafe_view, torch.ops.aten.unsafe_split, torch.ops.aten.unsafe_split_with_sizes)
     return bool(op.is_view) or op.overloadpacket in undeclared
 
 
 @cache
 def is_composite(op: OpOverload) -> bool:
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    has_kernel = internals.dispatch_has_kernel_for_dispatch_key
     return has_kernel(op.name(), "CompositeImplicitAutograd") and not has_kernel(op.name(), "CPU")  # type: ignore[no-any-return]
 
 

@@ -12,8 +12,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from compiler_lab import internals
+from compiler_lab.internals import OpOverload
 from compiler_lab.ir.graph import map_arguments
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.symbolic import size_of
@@ -39,7 +40,7 @@ _READ_THEIR_VALUES = (
 # Code that all devices share lays the result out, and the meta kernel gets that wrong.
 _ALIKE_ON_EVERY_DEVICE = (torch.ops.aten.index.Tensor,)
 # Tagged as random for the sake of a dropout that this kernel refuses.
-_DRAW_NOTHING_ON_THE_CPU = (torch.ops.aten._scaled_dot_product_flash_attention_for_cpu,)
+_DRAW_NOTHING_ON_THE_CPU = (internals.aten._scaled_dot_product_flash_attention_for_cpu,)
 
 
 def applies(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> bool:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from compiler_lab import internals
+
 if TYPE_CHECKING:
     from compiler_lab.proxy.mode import ProxyMode
 
@@ -50,11 +52,11 @@ class Proxy(torch.Tensor):
     mode: ProxyMode  # type: ignore[assignment]
     memory: object
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = internals.disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: type[Proxy], meta: Meta, mode: ProxyMode, memory: object | None = None) -> Proxy:
-        proxy: Proxy = torch.Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        proxy: Proxy = internals.make_wrapper_subclass(  # type: ignore[assignment]
             cls, meta.shape, strides=meta.strides, storage_offset=meta.offset, dtype=meta.dtype, device=meta.device
         )
         proxy.mode, proxy.memory = mode, memory or object()
@@ -74,9 +76,9 @@ class Proxy(torch.Tensor):
 
     def set_geometry(self, meta: Meta) -> None:
         """Change the shape and strides in place, as `unsqueeze_` does."""
-        with torch._C._DisableTorchDispatch(), torch._C._PreserveDispatchKeyGuard(), torch.no_grad():
-            torch._C._set_meta_in_tls_dispatch_include(True)
-            with torch._C._AutoDispatchBelowADInplaceOrView():
+        with internals.DisableTorchDispatch(), internals.PreserveDispatchKeyGuard(), torch.no_grad():
+            internals.set_meta_in_tls_dispatch_include(True)
+            with internals.AutoDispatchBelowADInplaceOrView():
                 torch.ops.aten.set_.source_Storage_storage_offset(
                     self, self.untyped_storage(), meta.offset, meta.shape, meta.strides
                 )

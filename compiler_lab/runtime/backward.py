@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from compiler_lab import internals
 from compiler_lab.autograd.joint import Joint
 from compiler_lab.autograd.pieces import Piece
 from compiler_lab.ir.graph import Graph, Unsupported
@@ -86,10 +87,10 @@ class Call:
     def running_backward(self) -> Backward:
         if self.backwards.is_one_node:
             return Backward(self)
-        if (task := torch._C._current_graph_task_id()) not in self._running:
+        if (task := internals.current_graph_task_id()) not in self._running:
             mine = weakref.ref(backward := Backward(self))
             if self._running.setdefault(task, mine) is mine:  # The engine alone holds it, so a failure frees it too.
-                torch.autograd.Variable._execution_engine.queue_callback(partial(self._end, task, backward))
+                internals.execution_engine.queue_callback(partial(self._end, task, backward))
         return self._running[task]()  # type: ignore[return-value]
 
     def _end(self, task: int, backward: Backward) -> None:
@@ -133,7 +134,7 @@ class Backward:
         return [self.of_inputs.pop(n, None) for n in positions]  # Autograd copies a gradient that another holds.
 
     def _compute(self, stages: int) -> None:
-        with torch._C._DisableAutocast():
+        with internals.DisableAutocast():
             if self.regions:
                 list(self.stages_left)
                 self.stages_left, self.stages_done = self._run_piece(), 0

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from compiler_lab import internals
+
 _FEWEST, _MOST = 3, 15  # Samples.
 _SECONDS = 0.01  # More than the fewest samples are taken only while they fit in this.
 
@@ -83,7 +85,7 @@ def _empty_cache(filler: torch.Tensor) -> None:
     """Reading through the cache empties it without leaving writes behind, and hides the time to launch."""
     with torch.cuda.device(filler.device):
         filler.sum()
-        torch.cuda._sleep(100_000)
+        internals.cuda_sleep(100_000)
 
 
 def _on_gpu(action: Callable[[], Any], device: torch.device, count: int, cold: bool) -> list[float]:

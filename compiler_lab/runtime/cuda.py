@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from compiler_lab import internals
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.runtime import extensions
 from compiler_lab.runtime.triton_build import Binary, compile_kernel
@@ -84,7 +85,7 @@ def launcher(kernel: Kernel, binary: Binary, device: int) -> Callable[..., None]
     function = _function(kernel.name, binary.cubin, binary.shared_bytes, device)
     entry = ctypes.cast(driver().cuLaunchKernel, ctypes.c_void_p).value
     facts = (entry, function, 32 * kernel.warps, binary.shared_bytes, len(kernel.pointers), binary.parameters)
-    stream = partial(torch._C._cuda_getCurrentRawStream, device)
+    stream = partial(internals.cuda_getCurrentRawStream, device)
     return partial(extension.launch, struct.pack("6Q", *facts), stream, in_python)
 
 
@@ -93,7 +94,7 @@ def _in_python(kernel: Kernel, binary: Binary, device: int, aligned: bool = True
     pointers, threads, shared = len(kernel.pointers), 32 * kernel.warps, binary.shared_bytes
     room = _Arguments(binary.parameters, device)
     pack = struct.Struct(f"{pointers}Q{len(kernel.sizes)}q").pack_into
-    stream, launch_kernel = torch._C._cuda_getCurrentRawStream, driver().cuLaunchKernel
+    stream, launch_kernel = internals.cuda_getCurrentRawStream, driver().cuLaunchKernel
 
     @cache
     def unaligned() -> Callable[..., None]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from compiler_lab import internals
 from compiler_lab.ir.boundary import with_strides
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -28,7 +29,7 @@ class Layout(NamedTuple):
 
 def is_plain(tensor: Tensor) -> bool:
     """A sparse tensor is not, nor one of a subclass, nor one that `vmap` has batched. No kernel can read those."""
-    return type(tensor) in _PLAIN and torch._C._has_storage(tensor)
+    return type(tensor) in _PLAIN and internals.has_storage(tensor)
 
 
 def in_memory(tensor: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from compiler_lab import internals
 from compiler_lab.aten.modes import Modes
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.fuse.steps import Call
@@ -66,7 +67,7 @@ class Executable:
         """What must hold while any part of the plan runs."""
         stack = ExitStack()
         stack.enter_context(torch.no_grad())
-        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(internals.DisableAutocast())
         for device in self.gpus:
             stack.enter_context(torch.cuda.device(device))
         return stack
@@ -83,7 +84,7 @@ class Executable:
         is_simple = not autocasts and (not self.gpus or torch.cuda.device_count() == 1)
         if is_simple and not (calls and self.modes.grad):
             return run
-        set_grad_enabled = torch._C._set_grad_enabled
+        set_grad_enabled = internals.set_grad_enabled
 
         def run_without_grad(*inputs: Any) -> Sequence[Any]:
             before = torch.is_grad_enabled()

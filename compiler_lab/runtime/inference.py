@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import torch
-
+from compiler_lab import internals
 from compiler_lab.ir.boundary import same_memory
 from compiler_lab.runtime.calling import Run
 
@@ -14,7 +13,7 @@ from compiler_lab.runtime.calling import Run
 def with_inference_outputs(run: Run, positions: Collection[int]) -> Run:
     def marked(*inputs: Any) -> Sequence[Any]:
         outputs = list(run(*inputs))
-        with torch._C._InferenceMode(True):
+        with internals.InferenceMode(True):
             for position in positions:
                 outputs[position] = same_memory(outputs[position])
         return outputs

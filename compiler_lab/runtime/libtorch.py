@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from functools import cache
 
 import torch
 
+from compiler_lab import internals
+
 
 @cache
 def library() -> ctypes.CDLL:
-    return ctypes.CDLL(torch._C.__file__)  # A symbol is also looked for in the libraries that this one needs.
+    return ctypes.CDLL(
+        sys.modules["torch._C"].__file__
+    )  # A symbol is also looked for in the libraries that this one needs.
 
 
 def address_of(name: str) -> int:
@@ -21,5 +26,5 @@ def address_of(name: str) -> int:
 def handle_offset() -> int:
     """Where a tensor's Python object keeps the pointer to its implementation. It differs between versions."""
     sample, word = torch.empty(0, device="cpu"), ctypes.sizeof(ctypes.c_void_p)
-    words = (ctypes.c_void_p * (torch._C.TensorBase.__basicsize__ // word)).from_address(id(sample))
+    words = (ctypes.c_void_p * (internals.TensorBase.__basicsize__ // word)).from_address(id(sample))
     return list(words).index(sample._cdata) * word

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from compiler_lab import internals
 from compiler_lab.autograd.partition import Partition
 from compiler_lab.autograd.regions import Region
 from compiler_lab.ir.boundary import ALIAS, GETITEM, SAVE
@@ -70,12 +71,12 @@ class Training:
         if torch.is_anomaly_enabled():
             self.backwards.report(Unsupported("anomaly detection was on"), "A call ran eagerly")
             return self.replayer.eager(*inputs)
-        grad_mode, set_grad_mode = torch.is_grad_enabled(), torch._C._set_grad_enabled
+        grad_mode, set_grad_mode = torch.is_grad_enabled(), internals.set_grad_enabled
         try:
             set_grad_mode(True)
             replay, kept = self.replayer.remember(inputs)
             set_grad_mode(False)
-            is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+            is_hooked = internals.top_saved_tensors_default_hooks(True) is not None
             # A hook on saved tensors may keep them for longer than the lease.
             if isinstance(self.forward, Recorder) and not is_hooked:
                 results, lease = self.forward.lease(inputs)
@@ -198,7 +199,7 @@ class _Head(torch.autograd.Function):
         wiring, holding = context.wiring, context.holding
         region, backward = wiring.region, context.call.running_backward()
         saved = context.saved_tensors if wiring.saved or region.holds_tensors else ()
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not internals.get_current_graph_task_keep_graph():
             context.call.leasing.discard(holding and weakref.ref(holding))
             context.holding = None
             context.maybe_clear_saved_tensors()
@@ -232,7 +233,7 @@ _apply_sink = super(torch.autograd.Function, _Sink).apply  # type: ignore[misc]
 def _noting_hooks(name: str) -> Callable[..., Any]:
     def register(node: Any, hook: Any) -> Any:
         node.is_hooked = True
-        return getattr(torch._C._FunctionBase, name)(node, hook)
+        return getattr(internals.FunctionBase, name)(node, hook)
 
     return register
 

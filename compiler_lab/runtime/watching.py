@@ -12,9 +12,9 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from compiler_lab import internals
 from compiler_lab.autograd.regions import Edge
 
 
@@ -41,13 +41,13 @@ class Watch:
         return bool(self.hooks or (tensor is not None and tensor.retains_grad) or getattr(self.edge[0], "is_hooked", 0))
 
 
-_same_without_being_a_view = torch.ops.aten._unsafe_view.default
+_same_without_being_a_view = internals.aten._unsafe_view.default
 
 
 def watched(watches: dict[int, weakref.ref[Watch]]) -> frozenset[int]:
     """Those whose gradient the running backward must hand to autograd."""
     alive = {number: watch for number, reference in watches.items() if (watch := reference())}
-    named = _named_edges() if alive and not torch.autograd._is_checkpoint_valid() else ()
+    named = _named_edges() if alive and not internals.is_checkpoint_valid() else ()
     return frozenset(n for n, watch in alive.items() if named is None or watch.is_hooked() or watch.edge in named)
 
 
@@ -61,7 +61,7 @@ def _named_edges() -> set[Edge] | None:
     return {(x.grad_fn if isinstance(x, Tensor) else x.node, x.output_nr) for x in inputs} or None
 
 
-_run_backward: Any = torch.autograd.graph._engine_run_backward
+_run_backward: Any = internals.engine_run_backward
 
 
 def _frames() -> Iterable[FrameType]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from compiler_lab import internals
 from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.ir.sizes import Size, hint, product
 from compiler_lab.ir.strides import row_major
@@ -31,7 +32,7 @@ _FEWEST_CHANNELS = 16
 
 def _applies(target: Target, x: Value, weight: Value, transposed: bool, groups: int) -> bool:
     is_plain = x.ndim == 4 and not transposed and groups == 1 and x.dtype == torch.float32
-    is_exact = torch._C._get_fp32_precision_getter("mkldnn", "matmul") in ("none", "ieee")  # Products have their own.
+    is_exact = internals.get_fp32_precision_getter("mkldnn", "matmul") in ("none", "ieee")  # Products have their own.
     is_wide = min(map(hint, weight.shape[:2])) >= _FEWEST_CHANNELS and hint(x.type.numel) > 0
     return target.language == "cpp" and is_plain and is_exact and is_wide
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from compiler_lab import internals
 from compiler_lab.ir.graph import TensorType
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.strides import row_major
@@ -85,7 +86,7 @@ def by_onednn(op: Extern, target: Target, *operands: Value) -> Value | None:
         return None
     bias = added.pop() if added and added[0].shape == (columns,) else None
     strides = (row_major(a.shape), (1, columns) if b_by_rows else (inner, 1), *[(1,)] * (bias is not None))
-    linear = extern(torch.ops.mkldnn._linear_pointwise.default, strides)
+    linear = extern(internals.mkldnn._linear_pointwise.default, strides)
     type_ = TensorType((rows, columns), a.dtype, a.device, row_major((rows, columns)))
     product = current().emit(linear, (a, s.permute_to(b, (1, 0)), bias, "none", [], ""), {}, type_)
     return product + added[0] if added else product

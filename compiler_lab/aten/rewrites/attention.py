@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
-from torch.utils._python_dispatch import _disable_current_modes
 
+from compiler_lab import internals
 from compiler_lab.aten.tracer import Tracer
+from compiler_lab.internals import disable_current_modes
 from compiler_lab.ir.boundary import INPUT
 from compiler_lab.ir.evaluate import evaluate
 from compiler_lab.ir.graph import Graph, Node, Op, ancestry, map_arguments
@@ -38,8 +39,8 @@ def chosen_kernel(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = No
     if torch.is_autocast_enabled(device):
         dtype, eligible = torch.get_autocast_dtype(device), (torch.float32, torch.float16, torch.bfloat16)
         operands = [x.to(dtype) if x is not None and x.dtype in eligible else x for x in operands]
-    choose = torch.ops.aten._fused_sdp_choice.default
-    return SDPBackend(choose._op_dk(getattr(torch._C.DispatchKey, device.upper()), *operands, **settings))
+    choose = internals.aten._fused_sdp_choice.default
+    return SDPBackend(choose._op_dk(getattr(internals.DispatchKey, device.upper()), *operands, **settings))
 
 
 def draws_alike(before: dict[str, Any], after: dict[str, Any]) -> bool:
@@ -82,7 +83,7 @@ def row_maxima(mask: Any) -> list[float] | None:
     """The distinct ones, if the mask that is being traced is the same in every call."""
     tracer = mask.mode
     node = tracer.value_of(mask)
-    with _disable_current_modes():
+    with disable_current_modes():
         values = _values_of(tracer, node)
         return None if values is None else values.amax(-1).unique().tolist()
 

@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiler_lab import internals
+
 ORDINARY = 64.0  # Up to here, the rounding of a log-sum-exp changes a weight by less than that of a score does.
 
-_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_FLASH = internals.aten._scaled_dot_product_flash_attention_for_cpu.default
+_FLASH_BACKWARD = internals.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 def _rows_with(marked: Tensor) -> Tensor:
@@ -35,7 +37,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float)
     out, log_sums = _FLASH(q, k, v, attn_mask=bias, scale=scale)
     rows = _rows_with(~(log_sums + out.sum(-1)).isfinite())  # Its sum of values may overflow before it divides.
     if len(rows):
-        with torch._C._DisableAutocast():
+        with internals.DisableAutocast():
             out[:, :, rows] = _weights(q, k, bias, scale, rows) @ v
         log_sums[:, :, rows] = math.inf
     return out, log_sums
@@ -48,9 +50,9 @@ def _backward(
     log_sums = log_sums.index_fill(2, rows, math.inf)  # The kernel then gives those rows no weight.
     into_q, into_k, into_v = _FLASH_BACKWARD(gradient, q, k, v, out, log_sums, 0.0, False, attn_mask=bias, scale=scale)
     if len(rows):
-        with torch._C._DisableAutocast():
+        with internals.DisableAutocast():
             weights, gradient = _weights(q, k, bias, scale, rows), gradient[:, :, rows]
-            into_scores = torch._softmax_backward_data(gradient @ v.mT, weights, -1, weights.dtype).mul_(scale)
+            into_scores = internals.softmax_backward_data(gradient @ v.mT, weights, -1, weights.dtype).mul_(scale)
             into_q[:, :, rows] = into_scores @ k
             into_k += into_scores.mT @ q[:, :, rows]
             into_v += weights.mT @ gradient

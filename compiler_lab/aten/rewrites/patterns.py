@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 
+from compiler_lab import internals
 from compiler_lab.aten.tracer import Tracer, is_surely_pure
 from compiler_lab.ir.boundary import INPUT
 from compiler_lab.ir.graph import Graph, Node, TensorType, Unsupported, map_arguments
 from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.symbolic import SizeEnv
 
-aten = torch.ops.aten
+aten = internals.aten
 
 Function = Callable[..., torch.Tensor]
 
@@ -38,7 +39,7 @@ REGISTERED: dict[str, Pattern] = {}  # By the pattern's text, so that running a 
 def traced(fn: Function, types: Sequence[TensorType], env: SizeEnv, origin: Origin) -> Graph:
     tracer = Tracer(env, origin, ("pattern",))
     inputs = [tracer.add_input("x", type_) for type_ in types]
-    with tracer, torch.no_grad(), torch._C._DisableAutocast():
+    with tracer, torch.no_grad(), internals.DisableAutocast():
         result = fn(*inputs)
     if not isinstance(result, torch.Tensor) or any(map(tracer.has_written, inputs)):
         raise ValueError("it must return one tensor, and write to none of its inputs")

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from compiler_lab import internals
 from compiler_lab.capture.guarding.guards import (
     DISTINCT,
     EMPTY,
@@ -51,7 +52,7 @@ _MODES = (
     torch.is_inference_mode_enabled,
     torch.is_autocast_enabled,
     torch.get_autocast_dtype,
-    torch._C._is_any_autocast_enabled,
+    internals.is_any_autocast_enabled,
     ambient.inference_modes,
     ambient.autocast_nesting,
 )

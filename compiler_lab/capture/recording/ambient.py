@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
+from compiler_lab import internals
 from compiler_lab.capture.guarding.guards import EQUALS, IS
 from compiler_lab.capture.guarding.sources import Source
 from compiler_lab.capture.interpreting.outside import Effect
@@ -40,7 +41,7 @@ def set_inference_modes(modes: tuple[bool, ...]) -> None:
     while inference_modes() != modes[: len(contexts)]:
         contexts.pop()[1].__exit__(None, None, None)
     for mode in modes[len(contexts) :]:
-        contexts.append((mode, torch._C._InferenceMode(mode)))
+        contexts.append((mode, internals.InferenceMode(mode)))
         contexts[-1][1].__enter__()
 
 
@@ -62,23 +63,20 @@ class Setting(NamedTuple):
 
 
 INFERENCE = Setting(inference_modes, set_inference_modes)
-GRAD = Setting(torch.is_grad_enabled, torch._C._set_grad_enabled)
+GRAD = Setting(torch.is_grad_enabled, internals.set_grad_enabled)
 AUTOCAST_CACHE = Setting(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
 AUTOCAST_NESTING = Setting(autocast_nesting, set_autocast_nesting)
-ATTENTION_KERNELS = [
-    Setting(getattr(torch._C, f"_get_{kernel}_sdp_enabled"), getattr(torch._C, f"_set_sdp_use_{kernel}"))
-    for kernel in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
-]
+ATTENTION_KERNELS = [Setting(*switch) for switch in internals.attention_switches]
 ATTENTION_KERNELS += [
-    Setting(torch._C._get_math_sdp_allow_fp16_bf16_reduction, torch._C._set_math_sdp_allow_fp16_bf16_reduction),
+    Setting(internals.get_math_sdp_allow_fp16_bf16_reduction, internals.set_math_sdp_allow_fp16_bf16_reduction),
 ]
 
 
 def attention_order() -> tuple[int, ...]:
-    return tuple(torch._C._get_sdp_priority_order())
+    return tuple(internals.get_sdp_priority_order())
 
 
-ATTENTION_ORDER = Setting(attention_order, torch._C._set_sdp_priority_order)
+ATTENTION_ORDER = Setting(attention_order, internals.set_sdp_priority_order)
 AUTOCAST_DEVICES = ("cpu", "cuda")
 
 State = dict[Setting, Any]
@@ -106,14 +104,14 @@ def apply(state: State) -> None:
 
 def active_modes() -> tuple[Any, ...]:
     """The modes that intercept operators: a device for each `torch.device` context, and a name for any other."""
-    modes = [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
-    modes += [torch._C._get_dispatch_stack_at(i) for i in range(torch._C._len_torch_dispatch_stack())]
+    modes = [internals.get_function_stack_at(i) for i in range(internals.len_torch_function_stack())]
+    modes += [internals.get_dispatch_stack_at(i) for i in range(internals.len_torch_dispatch_stack())]
     return tuple(m.device if type(m).__module__ == "torch.utils._device" else type(m).__name__ for m in modes)
 
 
 # Looked up once, since the guards of every call ask them.
-_function_modes, _dispatch_modes = torch._C._len_torch_function_stack, torch._C._len_torch_dispatch_stack
-_is_transformed, _is_tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
+_function_modes, _dispatch_modes = internals.len_torch_function_stack, internals.len_torch_dispatch_stack
+_is_transformed, _is_tracing = internals.are_functorch_transforms_active, internals.is_tracing
 
 
 def obstacle() -> str | None:
@@ -160,12 +158,12 @@ class Ambient:
             return
         self._guarded = True
         self.get(GRAD)
-        questions = [torch.is_inference_mode_enabled, torch.get_default_dtype, torch._C._get_deterministic_algorithms]
-        questions += [torch._C._is_any_autocast_enabled]
-        questions += [active_modes] if active_modes() else [torch._C._len_torch_function_stack]
+        questions = [torch.is_inference_mode_enabled, torch.get_default_dtype, internals.get_deterministic_algorithms]
+        questions += [internals.is_any_autocast_enabled]
+        questions += [active_modes] if active_modes() else [internals.len_torch_function_stack]
         for question in (obstacle, *questions):
             self._guard(question, value=question())
-        for device in AUTOCAST_DEVICES if torch._C._is_any_autocast_enabled() else ():
+        for device in AUTOCAST_DEVICES if internals.is_any_autocast_enabled() else ():
             self.get(autocast_enabled(device))
             self.get(autocast_dtype(device))
 
@@ -187,5 +185,5 @@ class Ambient:
 
     def restore(self) -> None:
         apply(self.entry)
-        if torch._C._is_any_autocast_enabled() or AUTOCAST_NESTING in self.entry:
+        if internals.is_any_autocast_enabled() or AUTOCAST_NESTING in self.entry:
             torch.clear_autocast_cache()  # It holds proxies.

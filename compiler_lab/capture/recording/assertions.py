@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from compiler_lab import internals
 from compiler_lab.capture.bytecode.decode import Decoded
 
 if TYPE_CHECKING:
@@ -49,4 +50,4 @@ def _may_be_caught(decoded: Decoded, handler: object) -> bool:
 def check(vm: Interpreter, tensor: Proxy, expected: bool) -> None:
     """On the CPU, so that a failure is an exception that can be recovered from and not a device assert."""
     condition = vm.call(torch.Tensor.cpu, tensor if expected else vm.call(torch.logical_not, tensor))
-    vm.call(torch._assert_async, condition, "A check that the program makes has failed.")
+    vm.call(internals.assert_async, condition, "A check that the program makes has failed.")

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from torch._ops import OpOverload
-
 from compiler_lab.capture.breaks import USE_A_MASK, Unsupported, users_span
 from compiler_lab.capture.recording.sampling import Sampler
+from compiler_lab.internals import OpOverload
 from compiler_lab.ir.data_dependent import measure
 from compiler_lab.ir.sizes import Atom
 from compiler_lab.proxy import DataDependent

@@ -19,9 +19,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
-from compiler_lab import progress
+from compiler_lab import internals, progress
 from compiler_lab.capture import limits
 from compiler_lab.capture.breaks import Unsupported, is_library
 from compiler_lab.capture.guarding.guards import IS
@@ -30,6 +29,7 @@ from compiler_lab.capture.interpreting.values import Varying
 from compiler_lab.capture.recording import overflow
 from compiler_lab.capture.recording.data_dependent import Finder
 from compiler_lab.capture.recording.sampling import Ran
+from compiler_lab.internals import OpOverload
 from compiler_lab.ir.data_dependent import assumptions, expect
 from compiler_lab.ir.names import operation_name
 from compiler_lab.ir.origin import Origin
@@ -111,11 +111,11 @@ class Watcher(ProxyMode):
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As `with self: function(...)`, which costs ten times as much to enter."""
         self.made = 0
-        torch._C._push_on_torch_dispatch_stack(self)
+        internals.push_on_torch_dispatch_stack(self)
         try:
             return function(*args, **kwargs)
         finally:
-            torch._C._pop_torch_dispatch_stack(None)
+            internals.pop_torch_dispatch_stack(None)
 
     def find(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Atom:
         self.risks += 1

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from compiler_lab import internals
 from compiler_lab.capture.breaks import users_span
 from compiler_lab.capture.guarding.guards import IS, LENGTH, MATCHES, SHAPE
 from compiler_lab.capture.guarding.sources import Source
@@ -29,7 +30,7 @@ def why_opaque(tensor: torch.Tensor) -> str | None:
     """What keeps a proxy from standing for `tensor`, if anything does."""
     kind = type(tensor)
     if kind is not torch.Tensor and (
-        kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+        kind.__torch_function__ is not internals.disabled_torch_function_impl
         or kind.__torch_dispatch__ is not _DEFAULT_DISPATCH
     ):
         return f"a {kind.__name__}, a subclass that gives operators a meaning of its own"

@@ -11,9 +11,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._ops import OpOverload
 
 from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.internals import OpOverload
 from compiler_lab.ir.sizes import Size, hint, symbols_of
 from compiler_lab.ir.symbolic import size_of
 from compiler_lab.proxy.tensor import tensors_in

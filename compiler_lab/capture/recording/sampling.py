@@ -13,8 +13,9 @@ from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
 
+from compiler_lab import internals
+from compiler_lab.internals import OpOverload
 from compiler_lab.ir.graph import map_arguments
 from compiler_lab.proxy import Proxy
 from compiler_lab.proxy.tensor import tensors_in
@@ -48,7 +49,7 @@ class Sampler:
         last_use = {id(x): n for n in steps for x in tensors_in(self.log[n][1:3])}
         last_use |= dict.fromkeys(map(id, tensors_in((args, kwargs))), len(self.log))
         gpus = {x.device for n in steps for x in self.log[n].results if x.is_cuda}
-        with torch.no_grad(), torch._C._DisableAutocast(), torch.random.fork_rng(gpus):
+        with torch.no_grad(), internals.DisableAutocast(), torch.random.fork_rng(gpus):
             for position in steps:
                 ran = self.log[position]
                 if ran.op.namespace != "aten":

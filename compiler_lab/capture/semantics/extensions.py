@@ -8,9 +8,6 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._library.custom_ops import CustomOpDef
-from torch._library.utils import fill_defaults
-from torch._ops import OpOverload, OpOverloadPacket
 
 from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.interpreting.values import Raised
@@ -19,6 +16,7 @@ from compiler_lab.capture.recording.graph import identifier
 from compiler_lab.capture.semantics import attributes, backward_reads, data, floats, tensors
 from compiler_lab.capture.semantics.backward_reads import Changeable
 from compiler_lab.capture.semantics.registry import calls, handles
+from compiler_lab.internals import CustomOpDef, OpOverload, OpOverloadPacket, fill_defaults
 from compiler_lab.proxy import NoMetadata, Proxy
 from compiler_lab.proxy.tensor import tensors_in
 

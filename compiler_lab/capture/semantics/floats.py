@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from compiler_lab import internals
 from compiler_lab.capture.interpreting.values import UNHANDLED, Later, Varying, words
 from compiler_lab.capture.semantics import numbers
 from compiler_lab.proxy import Proxy
@@ -141,7 +142,7 @@ def _rewritten(vm: Interpreter, name: str, args: Args, kwargs: Kwargs, tensors: 
         del rest[1]
     if len(rest) != 1 or not set(kwargs) <= {keyword, "inplace"} or not is_unfixed(vm, number := rest[0]):
         return None
-    if dtype.itemsize < 4 and name in ("pow", "addcmul", "addcdiv") and vm.call(torch._C._is_any_autocast_enabled):
+    if dtype.itemsize < 4 and name in ("pow", "addcmul", "addcdiv") and vm.call(internals.is_any_autocast_enabled):
         return None  # Autocast may choose another dtype for these.
     if type(number) is Varying and not _may_place(vm, number, dtype):
         return None

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from compiler_lab import internals
 from compiler_lab.capture.breaks import MOVE_IT, Unsupported
 from compiler_lab.capture.history import Cause
 from compiler_lab.capture.interpreting import polyfills
@@ -106,7 +107,7 @@ def _try_method(vm: Interpreter, method: Any, args: Args, kwargs: Kwargs) -> Any
         return attributes.getattribute(vm, method, *args)
     if name in ("__setattr__", "__delattr__"):
         return attributes.write(vm, method, *args)
-    if home is torch._C.TensorBase:
+    if home is internals.TensorBase:
         return tensors.call_method(vm, method, name, args, kwargs)
     if home in _CONTAINERS:
         return containers.call_method(vm, method, *args, **kwargs)

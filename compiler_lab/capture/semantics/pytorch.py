@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch._ops import OpOverloadPacket, _OpNamespace
 from torch.nn.modules import module as modules
 
+from compiler_lab import internals
 from compiler_lab.capture.breaks import Unsupported, users_span
 from compiler_lab.capture.guarding.guards import EMPTY
 from compiler_lab.capture.history import Aside
@@ -20,6 +20,7 @@ from compiler_lab.capture.recording import ambient, assertions
 from compiler_lab.capture.recording.ambient import Setting
 from compiler_lab.capture.semantics import attributes, data, iteration
 from compiler_lab.capture.semantics.registry import always, handles
+from compiler_lab.internals import OpNamespace, OpOverloadPacket
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def _call_module(vm: Interpreter, module: nn.Module, /, *args: Any, **kwargs: An
     outside = vm.outside
     if not (_all_empty(vm, module, HOOKS) and _all_empty(vm, modules, GLOBAL_HOOKS)):
         result = vm.dispatch(vm.call(getattr, module, "_call_impl"), *args, **kwargs)
-    elif attributes.lookup(vm, type(module), "_call_impl") is nn.Module._call_impl:
+    elif attributes.lookup(vm, type(module), "_call_impl") is internals.call_impl:
         result = vm.dispatch(vm.call(getattr, module, "forward"), *args, **kwargs)
     else:
         return UNHANDLED
@@ -75,7 +76,7 @@ def _move_module(vm: Interpreter, module: nn.Module, /, *args: Any, **kwargs: An
     why = vm.break_here("This changes the device or the type of a module.", "Do it once, before the compiled call.")
     if not data.is_plain(vm, (args, kwargs)) or "memory_format" in kwargs:
         raise why
-    device, dtype, *_ = vm.native(torch._C._nn._parse_to, *data.plain(vm, args), **data.plain(vm, kwargs))
+    device, dtype, *_ = vm.native(internals.parse_to, *data.plain(vm, args), **data.plain(vm, kwargs))
     for members in (nn.Module.parameters, nn.Module.buffers):
         for tensor in iteration.items(vm, vm.call(members, module)):
             if device not in (None, tensor.device) or (
@@ -86,7 +87,7 @@ def _move_module(vm: Interpreter, module: nn.Module, /, *args: Any, **kwargs: An
 
 
 # A recurrent module keeps weak references to its weights, to notice when one has been replaced.
-@handles(nn.RNNBase._update_flat_weights)
+@handles(internals.update_flat_weights)
 def _refresh_weights(vm: Interpreter, module: nn.Module) -> Any:
     names = iteration.items(vm, vm.call(getattr, module, "_flat_weights_names"))
     weights = [vm.call(getattr, module, name, None) for name in names]
@@ -96,7 +97,7 @@ def _refresh_weights(vm: Interpreter, module: nn.Module) -> Any:
 
 
 # It compares the mask with a causal one, only to pass on a hint. The mask applies with or without that.
-handles(nn.modules.transformer._detect_is_causal_mask)(lambda vm, mask, is_causal=None, size=None: is_causal is True)
+handles(internals.detect_is_causal_mask)(lambda vm, mask, is_causal=None, size=None: is_causal is True)
 
 
 @handles(nn.RNNBase.flatten_parameters)
@@ -129,8 +130,8 @@ def _device_setting(make: Any) -> None:
 
 for _each in (ambient.GRAD, ambient.INFERENCE, ambient.AUTOCAST_CACHE, *ambient.ATTENTION_KERNELS):
     _setting(_each)
-handles(torch._C._get_sdp_priority_order)(lambda vm: list(vm.ambient.get(ambient.ATTENTION_ORDER)))
-handles(torch._C._set_sdp_priority_order)(
+handles(internals.get_sdp_priority_order)(lambda vm: list(vm.ambient.get(ambient.ATTENTION_ORDER)))
+handles(internals.set_sdp_priority_order)(
     lambda vm, order: vm.ambient.set(ambient.ATTENTION_ORDER, tuple(data.plain(vm, order)))
 )
 _device_setting(ambient.autocast_enabled)
@@ -164,7 +165,7 @@ def _ask_current_state(question: Any) -> None:
 
 for _question in (
     torch.is_inference_mode_enabled,
-    torch._C._is_any_autocast_enabled,
+    internals.is_any_autocast_enabled,
     torch.is_autocast_cpu_enabled,
     torch.get_autocast_cpu_dtype,
     torch.get_autocast_gpu_dtype,
@@ -185,12 +186,12 @@ class InferenceMode:
 
     def __exit__(self, *error: Any) -> None:
         ambient.set_inference_modes(ambient.inference_modes()[:-1])
-        torch._C._set_grad_enabled(self.grad)
+        internals.set_grad_enabled(self.grad)
         for device, enabled in zip(ambient.AUTOCAST_DEVICES, self.casting, strict=True):
             torch.set_autocast_enabled(device, enabled)
 
 
-handles(torch._C._InferenceMode)(lambda vm, mode: vm.dispatch(InferenceMode, mode))
+handles(internals.InferenceMode)(lambda vm, mode: vm.dispatch(InferenceMode, mode))
 
 # Questions.
 
@@ -216,24 +217,24 @@ handles(torch.overrides.has_torch_function)(lambda vm, values: _overrides_operat
 
 
 @handles(
-    torch._C._get_tracing_state,
-    torch._C._is_tracing,
-    torch._C._is_torch_function_mode_enabled,
-    torch._C._are_functorch_transforms_active,
+    internals.get_tracing_state,
+    internals.is_tracing,
+    internals.is_torch_function_mode_enabled,
+    internals.are_functorch_transforms_active,
 )
 def _is_intercepted(vm: Interpreter) -> bool:
     vm.ambient.guard_operators()
     return False
 
 
-@handles(torch._check_tensor_all_with)
+@handles(internals.check_tensor_all_with)
 def _check_all(vm: Interpreter, error_type: Any, condition: Any, message: Any = None) -> Any:
     if type(condition) is not Proxy or condition.dtype is not torch.bool:
         return UNHANDLED
     return assertions.check(vm, vm.call(torch.all, condition), True)
 
 
-always(None, torch._C._log_api_usage_once)
+always(None, internals.log_api_usage_once)
 always(None, ("torch._dynamo.mutation_guard", "GenerationTracker.tag"))  # Dynamo puts it in every module's __init__.
 always(False, torch.jit.is_scripting, torch.cuda.is_current_stream_capturing)
 
@@ -258,7 +259,7 @@ for _about_gpu in (torch.cuda.is_bf16_supported, torch.cuda.get_device_capabilit
     handles(_about_gpu)(lambda vm, *args, _f=_about_gpu, **named: vm.outside.query(_f, *args, *named.values()))
 
 
-@handles(_OpNamespace.__getattr__, OpOverloadPacket.__getattr__, type(torch.ops).__getattr__)
+@handles(OpNamespace.__getattr__, OpOverloadPacket.__getattr__, type(torch.ops).__getattr__)
 def _find_operator(vm: Interpreter, namespace: Any, name: str) -> Any:
     """PyTorch makes these on first use, and keeps them."""
     return vm.outside.query(getattr, namespace, name)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from compiler_lab import internals
 from compiler_lab.capture.breaks import KEEP_A_TENSOR, MOVE_IT, USE_A_MASK, USE_WHERE, Unsupported
 from compiler_lab.capture.guarding.guards import MATCHES
 from compiler_lab.capture.guarding.sources import quoting
@@ -84,7 +85,7 @@ class _NotAnOperand(Exception):
 def is_builtin_operator(function: Any) -> bool:
     if function.__module__ in _OPERATOR_MODULES:
         return not function.__name__.startswith("_parse")
-    return getattr(torch._C._VariableFunctions, function.__name__, None) is function
+    return getattr(internals.VariableFunctions, function.__name__, None) is function
 
 
 def is_python_operator(function: FunctionType) -> bool:
@@ -302,7 +303,7 @@ def _guard_attention_kernels(vm: Interpreter, name: str, args: Args, kwargs: Kwa
 def _settle_attention_order() -> None:
     """PyTorch changes its order of preference when it first chooses a kernel for a GPU."""
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(RuntimeError):  # None may be switched on.
-        torch._fused_sdp_choice(*torch.empty(3, 1, 1, 8, 8, dtype=torch.float16, device="cuda"))
+        internals.fused_sdp_choice(*torch.empty(3, 1, 1, 8, 8, dtype=torch.float16, device="cuda"))
 
 
 _PRECAUTIONS = {

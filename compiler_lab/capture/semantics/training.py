@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, Optimizer
-from torch.optim.optimizer import _use_grad_for_differentiable
 
+from compiler_lab import internals
 from compiler_lab.capture.breaks import Unsupported, is_plumbing
 from compiler_lab.capture.interpreting.values import UNHANDLED
 from compiler_lab.capture.semantics.registry import handles
@@ -50,7 +50,7 @@ def _describe_adam(optimizer: Any, group: dict[str, Any]) -> Any:
     params, _, means, squares, peaks, steps = lists = [[] for _ in range(6)]  # type: ignore[var-annotated]
     optimizer._init_group(group, *lists)
     if steps:
-        torch._foreach_add_(steps, 1)
+        internals.foreach_add_(steps, 1)
     lr, decay, (beta1, beta2) = float(group["lr"]), float(group["weight_decay"]), map(float, group["betas"])
     for position, param in enumerate(params):
         step = steps[position].item()
@@ -118,7 +118,8 @@ def _is_ordinary(optimizer: Any) -> bool:
     groups = optimizer.param_groups
     if any(group.get(option) for group in groups for option in ("fused", "capturable", "differentiable")):
         return False
-    if isinstance(optimizer, SGD) and getattr(optimizer._init_group, "__func__", None) is not SGD._init_group:
+    chooses = inspect.getattr_static(optimizer, "_init_group", None)  # It picks the parameters and makes their state.
+    if isinstance(optimizer, SGD) and chooses is not vars(SGD).get("_init_group"):
         return False
     params = [param for group in groups for param in group["params"]]
     return all(
@@ -128,7 +129,7 @@ def _is_ordinary(optimizer: Any) -> bool:
 
 
 def is_step(function: FunctionType) -> bool:
-    return function.__code__ is _DECORATED
+    return (function.__globals__.get("__name__"), function.__code__.co_qualname) == _DECORATED
 
 
 def call_step(vm: Interpreter, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -151,7 +152,7 @@ def _in_its_grad_mode(step: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -
         return step(optimizer, *args, **kwargs)
 
 
-_DECORATED = _use_grad_for_differentiable(_step).__code__
+_DECORATED = "torch.optim.optimizer", "_use_grad_for_differentiable.<locals>._use_grad"
 _UPDATES = {inspect.unwrap(Adam.step): _update_adam, inspect.unwrap(SGD.step): _update_sgd}
 
 

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from compiler_lab import internals
 from compiler_lab.runtime.cuda import bind_context, check, driver
 from compiler_lab.runtime.garbage import without_collections
 
@@ -78,9 +79,9 @@ def _side_stream(device: int, thread: int, replayed_on: int) -> tuple[torch.cuda
 def _make_workspaces(device: int, pool: Any) -> None:
     """A product with a bias and one without use different libraries."""
     sample, product = torch.zeros(2, 8, 8, dtype=torch.float32, device=torch.device("cuda", device))
-    torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool)
+    internals.cuda_beginAllocateCurrentThreadToPool(device, pool)
     try:
         torch.addmm(sample[0], sample, sample, out=product)
         torch.mm(sample, sample, out=product)
     finally:
-        torch._C._cuda_endAllocateToPool(device, pool)
+        internals.cuda_endAllocateToPool(device, pool)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from compiler_lab import internals
 from compiler_lab.fuse.steps import Call, FusedGraph
 from compiler_lab.fuse.work import flops, traffic
 from compiler_lab.ir.data_dependent import FINDS
@@ -18,25 +19,25 @@ from compiler_lab.prims.calls import Extern, family_of
 
 RULE = "cuda-graphs"
 
-_EFFICIENT_ATTENTION = torch.ops.aten._scaled_dot_product_efficient_attention.default
+_EFFICIENT_ATTENTION = internals.aten._scaled_dot_product_efficient_attention.default
 _MOST_OF_MEMORY = 1 / 8  # The share of the card that the recordings of one graph may hold.
 # Rough figures for a current data-centre card, in microseconds. They decide only whether to record.
 _TO_CALL_A_LIBRARY, _TO_LAUNCH_A_KERNEL = 40.0, 15.0
 _BYTES, _FLOPS, _SHORTEST = 2.5e6, 5e8, 2.0  # What the GPU does in one, and its shortest kernel.
 _SETTINGS: dict[str, tuple[Callable[[], Any], ...]] = {
     "product": (
-        partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"),
-        torch._C._get_cublas_allow_fp16_accumulation,
-        torch._C._get_cublas_allow_fp16_reduced_precision_reduction,
-        torch._C._get_cublas_allow_bf16_reduced_precision_reduction,
-        torch._C._get_blas_preferred_backend,
+        partial(internals.get_fp32_precision_getter, "cuda", "matmul"),
+        internals.get_cublas_allow_fp16_accumulation,
+        internals.get_cublas_allow_fp16_reduced_precision_reduction,
+        internals.get_cublas_allow_bf16_reduced_precision_reduction,
+        internals.get_blas_preferred_backend,
     ),
 }
 _SETTINGS["convolution"] = (
-    partial(torch._C._get_fp32_precision_getter, "cuda", "conv"),
-    torch._C._get_cudnn_enabled,
-    torch._C._get_cudnn_deterministic,
-    torch._C._get_cudnn_benchmark,
+    partial(internals.get_fp32_precision_getter, "cuda", "conv"),
+    internals.get_cudnn_enabled,
+    internals.get_cudnn_deterministic,
+    internals.get_cudnn_benchmark,
     *_SETTINGS["product"],  # Without cuDNN, it is one.
 )
 

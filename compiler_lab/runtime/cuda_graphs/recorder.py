@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiler_lab import internals
 from compiler_lab.ir.boundary import WRITE_BACK
 from compiler_lab.ir.graph import Graph, TensorType
 from compiler_lab.runtime import addresses
@@ -83,7 +84,7 @@ class Recorder:
 
     def _recording_for(self, inputs: tuple[Any, ...]) -> Recording | None:
         sizes = [(x.shape, x.stride()) if isinstance(x := inputs[n], Tensor) else x for n in self.varying]
-        key = (torch._C._cuda_getCurrentRawStream(self.device.index), *[ask() for ask in self.settings], *sizes)
+        key = (internals.cuda_getCurrentRawStream(self.device.index), *[ask() for ask in self.settings], *sizes)
         may_record = self.recordings < self.most_recordings and self._room > 0
         if (shape := self.shapes.get(key)) is None:
             if not may_record or len(self.shapes) > 1024:

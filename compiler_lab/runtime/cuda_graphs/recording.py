@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from compiler_lab import internals
 from compiler_lab.ir.boundary import memory_of, view_of
 from compiler_lab.runtime.calling import Run
 from compiler_lab.runtime.cuda_graphs.capture import capture
@@ -44,7 +45,7 @@ class Recording:
     def replay(self, inputs: Sequence[Any]) -> Sequence[Any]:
         self.replays += 1
         if self.contiguous:
-            torch._foreach_copy_(
+            internals.foreach_copy_(
                 list(self.contiguous.values()), [inputs[position].detach() for position in self.contiguous]
             )
         for position, memory in self.strided.items():
@@ -91,7 +92,7 @@ class _Outputs:
 
     def made_from(self, inputs: Sequence[Any]) -> list[Any]:
         known, originals = [*inputs, *self.fixed], list(self.copied.values())
-        copies = torch._foreach_mul(originals, 1) if self.is_batch else [y.clone() for y in originals]
+        copies = internals.foreach_mul(originals, 1) if self.is_batch else [y.clone() for y in originals]
         for position, copy in zip(self.copied, copies, strict=True):
             known[len(inputs) + position] = copy
         for position, base, geometry in self.derived:

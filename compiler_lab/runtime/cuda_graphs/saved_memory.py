@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from compiler_lab import internals
+
 
 class Lent:
     def __init__(self, graph: torch.cuda.CUDAGraph, values: Sequence[Any], staying: Iterable[Tensor]) -> None:
@@ -40,7 +42,7 @@ def _start_of(value: Any) -> int:
 
 
 def _pointer_to(owner: UntypedStorage, graph: torch.cuda.CUDAGraph) -> UntypedStorage:
-    pointer: Any = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), owner.device, owner.nbytes())
+    pointer: Any = internals.construct_storage_from_data_pointer(owner.data_ptr(), owner.device, owner.nbytes())
     pointer.graph = graph  # Its pool lasts as long as it does.
     return pointer  # type: ignore[no-any-return]
 

@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 
+from compiler_lab import internals
+
 # PyTorch's own threads, which pin memory, wait for its compiler's workers or watch other processes, do no harm.
 _HARMLESS = ("torch.utils.data.", "torch._inductor.", "torch._dynamo.", "torch.distributed.")
 _WAITING_FOR_A_BACKWARD = "_engine_run_backward"
@@ -35,7 +37,7 @@ def others_at_work() -> bool:
 
 def _is_autograds_thread() -> bool:
     """On a GPU, a backward runs in a thread that Python did not start, while its caller waits."""
-    if torch._C._current_graph_task_id() == -1 or threading.get_ident() == threading.main_thread().ident:
+    if internals.current_graph_task_id() == -1 or threading.get_ident() == threading.main_thread().ident:
         return False
     return list(_stack(sys._getframe(1)))[-1].f_globals is not vars(threading)
 
