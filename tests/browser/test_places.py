@@ -66,6 +66,33 @@ def test_the_editor_keeps_its_keys_and_its_text(notebook):
     expect(editor).to_contain_text("oops")
 
 
+def test_the_listing_shows_the_kernel_that_runs(notebook):
+    explorer = notebook.run(notebook.add(TRIPLE))
+    cpp = pane(explorer, "cpp")
+    with notebook.page.expect_download() as download:
+        press(cpp, "Download")
+    assert "import torch" in download.value.path().read_text()
+    editor, status = open_editor(explorer)
+    editor.press("Control+End")
+    notebook.page.keyboard.insert_text("\n// The same.")
+    for action, text in (("Keep", "Run this edit first"), ("Run", "before."), ("Keep", "Kept")):
+        press(cpp, action)
+        expect(status).to_contain_text(text)
+    press(cpp.locator(".cl-footer"), "Close")
+    cpp.get_by_role("listbox").press("End")
+    expect(cpp.get_by_role("listbox")).to_contain_text("// The same.")
+    pane(explorer, "source").get_by_text("y = x").click()
+    expect(marked(explorer, "cpp").filter(has_text="3.0")).to_be_visible()
+
+    editor, status = open_editor(explorer)
+    press(cpp, "Revert")
+    expect(status).to_contain_text("generated kernel")
+    expect(editor).not_to_contain_text("// The same.")
+    press(cpp.locator(".cl-footer"), "Close")
+    expect(cpp.get_by_role("listbox")).to_contain_text("3.0")
+    expect(cpp.get_by_role("listbox")).not_to_contain_text("// The same.")
+
+
 @pytest.fixture(scope="module")
 def two_breaks(notebook):
     index = notebook.add(TWO_ON_A_LINE)
@@ -161,7 +188,7 @@ def panel(notebook):
 
 
 def test_the_panel_names_its_cell_and_shows_only_what_that_has(notebook, panel):
-    index = notebook.add(TRIPLE)
+    _, index, _ = map(notebook.add, ("# Plain.", TRIPLE, "# Plain."))  # Deleting a cell activates its neighbours.
     more(notebook.run(index), "Open in a panel")
     headline = panel.locator(".cl-headline")
     expect(headline).to_contain_text("1 graph")
@@ -179,7 +206,6 @@ def test_the_panel_names_its_cell_and_shows_only_what_that_has(notebook, panel):
     notebook.edit(index, TRIPLE)
     notebook.run(index)
     expect(headline).to_be_visible()
-    notebook.add("# The cell that is active next.")
     notebook.command("notebook:delete-cell")
     expect(panel).to_contain_text("That cell is gone")
     expect(headline).to_be_hidden()

@@ -55,6 +55,7 @@ export class KernelEditor {
       liveButton(model, "Revert", this.status, () => this.revert()),
       button("Close", close),
       ...this.settings.map((input) => h("label", {}, `${input.name} `, input)),
+      h("span", "cl-muted", kernel.name),
     );
     this.element = h("div", "cl-stack", this.editor.element, h("div", "cl-padded cl-footer", actions, this.status));
   }
