@@ -9,6 +9,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from compiler_lab.options import __version__ as __version__
+
 if TYPE_CHECKING:
     from compiler_lab.api import GraphBreakError, compile, disable, graph_break, mark_dynamic, reset
     from compiler_lab.checking import check
@@ -16,8 +18,6 @@ if TYPE_CHECKING:
     from compiler_lab.extending import decompose, register_decomposition, register_pattern
     from compiler_lab.pipeline.backends import list_backends, register_backend
     from compiler_lab.report import Report, diff, load, report_of
-
-__version__ = "0.1.0"
 
 __all__ = [
     "GraphBreakError",

@@ -4,17 +4,19 @@ The interpreter runs the program's bytecode on real Python values. Only tensors 
 Whatever it reads from outside becomes a guard, whatever it writes there becomes an effect, and whatever
 it does to tensors becomes a graph. Where it cannot go on, CPython runs one instruction and capture resumes.
 
-Read the modules in this order:
+Read the folders in this order:
 
-    decode, liveness                        CPython's bytecode, as a few instructions of our own
-    values, sources, guards                 what the interpreter holds, where it came from, what is assumed of it
-    outside, inputs                         reading and writing the world beyond the captured code
-    frames, generators, interpreter         the machine
-    steps, operations                       what each instruction does
-    calls, semantics/, polyfills            what calls, attributes, operators, containers and PyTorch mean
-    graph, sizes, ambient, assertions       the FX graph, its symbolic sizes, its modes and its checks
-    breaks, points, rebuild, rewrite        stopping, and the code that runs in the program's place
-    segment, program, transaction           compiling, caching and running that code
-    eager, hook                             handing frames to CPython, and catching the frames that it starts
-    callables, history                      what `compile` returns, and the record that reports are made from
+    bytecode/decode, liveness       CPython's bytecode, as a few instructions of our own
+    interpreting/                   the machine: its values, frames and instructions, and the world outside it
+    guarding/                       where each value came from, what is assumed of it, and how that is checked
+    semantics/                      what calls, attributes, operators, containers and PyTorch mean
+    recording/                      the FX graph, its inputs, symbolic sizes and modes, and undoing it
+    breaks, points, limits          why capture stops, and where it goes on
+    bytecode/rebuild, rewrite       the code that runs in the program's place
+    segment, program                compiling, caching and running that code
+    bytecode/eager, hook            handing frames to CPython, and catching the frames that it starts
+    callables, history              what `compile` returns, and the record that reports are made from
+
+In `interpreting/`, start at `interpreter`; in `guarding/`, at `sources`; in `semantics/`, at `registry`; and in
+`recording/`, at `graph`.
 """

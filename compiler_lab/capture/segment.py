@@ -129,6 +129,8 @@ def _finish(
     segment.seconds = time.perf_counter() - started
     history.segments.append(segment)
     program.note(*vm.notes)
+    if reason := guard_machine.why_slow():
+        program.note(f"Guards are checked in Python, which takes several times as long: {reason}")
     entry = Entry(check, function, segment, vm.guards, inputs, [following for following, _ in rewriter.exits])
     return _under_locks(entry, point, list(vm.locks)) if vm.locks else entry
 

@@ -11,7 +11,6 @@ from types import CodeType
 
 import torch
 
-from compiler_lab import __version__
 from compiler_lab.capture import history as captured
 from compiler_lab.capture.guarding.sources import QUOTED, identifiers_of, spell, strings_in
 from compiler_lab.capture.semantics.triton_kernels import launched_by
@@ -20,7 +19,7 @@ from compiler_lab.fuse.steps import Call
 from compiler_lab.fuse.work import AS_COMPILED, Symbols, value_of
 from compiler_lab.ir.listing import Listing
 from compiler_lab.ir.origin import Origin
-from compiler_lab.options import Options
+from compiler_lab.options import Options, __version__
 from compiler_lab.pipeline.compiled import CompiledGraph
 from compiler_lab.prims.calls import USERS_KERNEL
 from compiler_lab.report import bytecode_diff

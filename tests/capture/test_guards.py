@@ -20,9 +20,9 @@ from tests.programs.cases import same
 @pytest.fixture(autouse=True, params=["python", "machine"])
 def executor(request, monkeypatch):
     """Every test runs with each of the two ways to check guards."""
-    assert guard_machine.load()
+    assert guard_machine.why_slow() is None
     if request.param == "python":
-        monkeypatch.setattr(guard_machine, "load", lambda: None)
+        monkeypatch.setattr(guard_machine, "load", lambda: "the guard machine is switched off.")
 
 
 WORLD = """
@@ -330,3 +330,10 @@ def test_each_property_of_a_tensor_is_guarded(other):
     assert not recompiles(fast)
     fast(other(x))
     assert len(recompiles(fast)) == 1 and graphs(fast)[0].calls == 2
+
+
+def test_the_report_says_when_guards_are_checked_in_python():
+    fast = compiled(lambda x: x + 1)
+    fast(ramp(2))
+    noted = [note for note in history_of(fast).notes if "checked in Python" in note and "switched off" in note]
+    assert len(noted) == (guard_machine.why_slow() is not None)

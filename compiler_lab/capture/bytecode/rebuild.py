@@ -76,7 +76,7 @@ class Builder:
         return self._names[key][1]
 
     def fetch(self, source: Source) -> str:
-        if source.code == "{0}":
+        if source.is_constant:
             return self.constant(source.operands[0], source.label)
         if source not in self.parameters:
             self.parameters[source] = self.fresh_name(source.label)

@@ -8,7 +8,6 @@ instruction for is a call to a Python function. `guard_program` turns the instru
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
@@ -22,23 +21,22 @@ from compiler_lab.capture.guarding.guard_program import Instruction, Op, assembl
 from compiler_lab.capture.guarding.guards import Guard, Guards
 from compiler_lab.capture.guarding.sources import Source, as_function
 from compiler_lab.capture.interpreting.values import same
-from compiler_lab.capture.recording.inputs import IS_LAZY
+from compiler_lab.capture.recording.inputs import is_lazy
 from compiler_lab.runtime import extensions, libtorch
 
-_ATTRIBUTE = re.compile(r"\{0\}\.(\w+)(\(\))?")
 _CPU, _CUDA = 0, 1  # PyTorch's numbering.
 _QUESTIONS = ("dim", "sizes", "strides", "layout", "device_type", "device_index", "dtype", "data_ptr", "numel")
 # These have no C interface, and go by the names that C++ compilers on Linux and macOS give them.
 _FLAGS = {
-    "{0}.requires_grad": (Op.REQUIRES_GRAD, "_ZNK3c1010TensorImpl13requires_gradEv"),
-    IS_LAZY: (Op.IS_LAZY, "_ZN2at6native6is_negERKNS_6TensorE"),
+    Op.REQUIRES_GRAD: "_ZNK3c1010TensorImpl13requires_gradEv",
+    Op.IS_LAZY: "_ZN2at6native6is_negERKNS_6TensorE",
 }
 _TESTS = {guards.IS: Op.IS, guards.TYPE: Op.TYPE, guards.LACKS: Op.LACKS}
 
 
 def executor(checks: Guards, inputs: Sequence[Source], wanted: Iterable[Source]) -> Callable[..., Any]:
     """As `Guards.executor`, which also stands in where the machine cannot be built."""
-    if (machine := load()) is None:
+    if isinstance(machine := load(), str):
         return checks.executor(inputs, wanted)
     writer = _Writer(inputs)
     for guard in checks:
@@ -58,15 +56,21 @@ def start_loading() -> Callable[[], Any]:
 
 @cache
 def load() -> Any:
+    """The machine, or the reason why there is none."""
     if isinstance(machine := start_loading()(), str):
-        return None
+        return f"the guard machine {machine}"
     try:
         functions = [libtorch.address_of(f"aoti_torch_get_{name}") for name in _QUESTIONS]
-        flags = [libtorch.address_of(name) if hasattr(libtorch.library(), name) else 0 for _, name in _FLAGS.values()]
+        flags = [libtorch.address_of(name) if hasattr(libtorch.library(), name) else 0 for name in _FLAGS.values()]
         machine.connect_to_torch((*functions, *flags, libtorch.handle_offset()))
-    except (OSError, AttributeError, ValueError):
-        return None
+    except (OSError, AttributeError, ValueError) as error:
+        return f"the guard machine cannot call into this build of PyTorch ({error})."
     return machine
+
+
+def why_slow() -> str | None:
+    """Why guards are checked in Python, if they are."""
+    return machine if isinstance(machine := load(), str) else None
 
 
 @cache
@@ -92,11 +96,10 @@ class _Writer:
                 self._constants[id(value)] = ~len(self.constants)
                 self.constants.append(value)
             return self._constants[id(value)]
-        if value.code == "{0}":
+        if value.is_constant:
             return self.operand(value.operands[0])
         if value not in self.values:
-            op, extra = _fetch(value.code, len(value.operands))
-            operands = (extra, *value.operands) if op is Op.CALL else (*value.operands, extra)[:2]
+            op, *operands = _fetch(value)
             numbered = list(map(self.operand, operands))
             self.emit(op, *numbered, makes=self.values.setdefault(value, len(self.values)))
         return self.values[value]
@@ -105,8 +108,9 @@ class _Writer:
         check, source, expected = guard
         if check is guards.TYPE and issubclass(expected, torch.Tensor):
             self._tensors.add(source)
-        if layout := self._of_a_tensor(guard):
-            self.emit(layout[0], self.operand(source.operands[0]), numbers=layout[1:])
+        tensor = next(iter(source.arguments_of(is_lazy) or source.operands), None)
+        if type(tensor) is Source and tensor in self._tensors and (layout := _of_a_tensor(guard)):
+            self.emit(layout[0], self.operand(tensor), numbers=layout[1:])
         elif check in _TESTS:
             self.emit(_TESTS[check], self.operand(source), self.operand(expected))
         elif check is guards.LENGTH:
@@ -121,32 +125,35 @@ class _Writer:
         else:
             self.emit(Op.HOLDS, *map(self.operand, (as_function(check.test, 2), source, expected)))
 
-    def _of_a_tensor(self, guard: Guard) -> tuple[Any, ...] | None:
-        """The instruction for a guard on a tensor's layout. It asks PyTorch's C++, and so makes no Python object."""
-        check, source, expected = guard
-        if not source.operands or type(source.operands[0]) is not Source or source.operands[0] not in self._tensors:
-            return None
-        match source.code:
-            case "{0}.shape" if check is guards.SHAPE:
-                return Op.SIZES, *expected
-            case "{0}.stride()" if check is guards.MATCHES:
-                return Op.STRIDES, *expected
-            case "{0}.dtype" if check is guards.IS and (number := _number_of(expected)) is not None:
-                return Op.DTYPE, number
-            case "{0}.is_cpu" if check is guards.IS and expected:
-                return Op.DEVICE, _CPU, -1
-            case "{0}.device" if check is guards.MATCHES and expected.type == "cuda":
-                return Op.DEVICE, _CUDA, expected.index
-            case code if check is guards.IS and code in _FLAGS and hasattr(libtorch.library(), _FLAGS[code][1]):
-                return _FLAGS[code][0], expected
-        return None
+
+def _of_a_tensor(guard: Guard) -> tuple[Any, ...] | None:
+    """The instruction for a guard on a tensor's layout. It asks PyTorch's C++, and so makes no Python object."""
+    check, source, expected = guard
+    match source.kind, source.name, check:
+        case "attribute", "shape", guards.SHAPE:
+            return Op.SIZES, *expected
+        case "method", "stride", guards.MATCHES:
+            return Op.STRIDES, *expected
+        case "attribute", "dtype", guards.IS if (number := _number_of(expected)) is not None:
+            return Op.DTYPE, number
+        case "attribute", "is_cpu", guards.IS if expected:
+            return Op.DEVICE, _CPU, -1
+        case "attribute", "device", guards.MATCHES if expected.type == "cuda":
+            return Op.DEVICE, _CUDA, expected.index
+        case "attribute", "requires_grad", guards.IS if hasattr(libtorch.library(), _FLAGS[Op.REQUIRES_GRAD]):
+            return Op.REQUIRES_GRAD, expected
+        case "call", _, guards.IS if source.arguments_of(is_lazy) and hasattr(libtorch.library(), _FLAGS[Op.IS_LAZY]):
+            return Op.IS_LAZY, expected
+    return None
 
 
-@cache
-def _fetch(code: str, operands: int) -> tuple[Any, Any]:
-    """The operation for a source's code, and the name or the function that it needs."""
-    if code == "{0}[{1}]":
-        return Op.ITEM, None
-    if found := _ATTRIBUTE.fullmatch(code):
-        return Op.METHOD if found[2] else Op.ATTRIBUTE, sys.intern(found[1])
-    return Op.CALL, as_function(code, operands)
+def _fetch(source: Source) -> tuple[Any, ...]:
+    """The operation that gets its value, and that operation's operands."""
+    match source.kind:
+        case "item":
+            return Op.ITEM, *source.operands
+        case "attribute" | "method":
+            return Op.METHOD if source.kind == "method" else Op.ATTRIBUTE, *source.operands, sys.intern(source.name)
+        case "call":
+            return Op.CALL, *source.operands
+    return Op.CALL, as_function(source.name, len(source.operands)), *source.operands

@@ -58,7 +58,7 @@ class Guard(NamedTuple):
 
     def failure(self, known: dict[Source, Any]) -> Failure | None:
         """The slow way to check it. `known` is as for `evaluate`."""
-        test = Source(self.check.test.replace("{same}", "{2}"), (self.source, self.expected, same), "")
+        test = Source.formula(self.check.test.replace("{same}", "{2}"), (self.source, self.expected, same), "")
         try:
             if evaluate(test, known):
                 return None
@@ -173,7 +173,7 @@ class _Writer:
             return self._constant(operand)
         if (name := self.variables.get(operand)) is None:
             text = operand.code.format(*map(self.name, operand.operands))
-            name = self.variables[operand] = text if operand.code == "{0}" else f"v{len(self.variables)}"
+            name = self.variables[operand] = text if operand.is_constant else f"v{len(self.variables)}"
             if name is not text:
                 self.lines.append(f"{name}={text}")
         return name

@@ -34,18 +34,17 @@ from compiler_lab.capture.history import Change, ChangeKind, Recompile
 from compiler_lab.capture.interpreting.values import is_constant
 from compiler_lab.capture.points import Entry
 from compiler_lab.capture.recording import ambient
-from compiler_lab.capture.recording.inputs import IS_LAZY
+from compiler_lab.capture.recording.inputs import is_lazy
 from compiler_lab.ir.origin import Span
 
 _MOST_OF_A_KIND = 3  # `model.half()` changes every weight.
 _HIDES_OTHERS = ("rank", "type", "container")  # The guards on its parts are not even tried.
-_FETCHES_AN_ITEM = ("{0}[{1}]", "{2}({0}, {1})")
 _TENSOR_FIELDS: dict[str, ChangeKind] = {
-    "{0}.shape": "size",
-    "{0}._version": "weights",
-    **dict.fromkeys(("{0}.dtype", "{0}.device", "{0}.is_cpu"), "dtype"),
-    **dict.fromkeys(("{0}.requires_grad", "{0}.is_leaf", "{0}.is_inference()"), "gradient"),
-    **dict.fromkeys(("{0}.stride()", "{0}.storage_offset()", IS_LAZY, "{0}.is_conj()"), "layout"),
+    "shape": "size",
+    "_version": "weights",
+    **dict.fromkeys(("dtype", "device", "is_cpu"), "dtype"),
+    **dict.fromkeys(("requires_grad", "is_leaf", "is_inference"), "gradient"),
+    **dict.fromkeys(("stride", "storage_offset", "is_conj"), "layout"),
 }
 _MODES = (
     torch.is_grad_enabled,
@@ -148,7 +147,9 @@ def _telling(failures: Iterator[Failure], known: dict[Source, Any]) -> Iterator[
 
 def _tensor_of(source: Source, known: dict[Source, Any]) -> Source | None:
     """The tensor that `source` is a field of."""
-    is_field = source.code in _TENSOR_FIELDS and issubclass(type(known.get(source.operands[0])), torch.Tensor)
+    if asked := source.arguments_of(is_lazy):
+        return asked[0]  # type: ignore[no-any-return]
+    is_field = source.name in _TENSOR_FIELDS and issubclass(type(known.get(source.operands[0])), torch.Tensor)
     return source.operands[0] if is_field else None
 
 
@@ -157,7 +158,7 @@ def _kind(failure: Failure, known: dict[Source, Any]) -> ChangeKind:
     check, source, old = guard
     if field := next((part for part in beneath([source]) if _tensor_of(part, known)), None):
         is_rank = check is LENGTH or (check is SHAPE and len(old) != len(new))
-        return "rank" if is_rank else _TENSOR_FIELDS[field.code]
+        return "rank" if is_rank else _TENSOR_FIELDS.get(field.name, "layout")
     if check in (HAS, LACKS):
         return "container" if source.prefix is None else "attribute"
     if by_check := {EMPTY: "hooks", DISTINCT: "identity", LENGTH: "container", TYPE: "type"}.get(check):
@@ -165,7 +166,7 @@ def _kind(failure: Failure, known: dict[Source, Any]) -> ChangeKind:
     if check is HOLDS:
         return "number" if old else "unknown"
     if type(old) is Source:
-        return "code" if old.code == "{0}" else "identity"
+        return "code" if old.is_constant else "identity"
     return _kind_by_owner(guard, known) or _kind_by_value(old, new)
 
 
@@ -173,10 +174,10 @@ def _kind_by_owner(guard: Guard, known: dict[Source, Any]) -> ChangeKind | None:
     source = guard.source
     parts = [operand for operand in source.operands if type(operand) is Source]
     if not parts:
-        is_call = source.code not in ("", "{0}")
+        is_call = source.kind == "call"
         return None if not is_call else "mode" if any(source.operands[0] is get for get in _MODES) else "setting"
-    if source.code in _FETCHES_AN_ITEM:
-        is_of_module = any(issubclass(type(known.get(x)), torch.nn.Module) for x in beneath(parts[0].operands[:1]))
+    if source.is_item:
+        is_of_module = any(issubclass(type(known.get(x)), torch.nn.Module) for x in beneath(parts[0].operands[:2]))
         return "training" if source.operands[1] == "training" and is_of_module and guard.check is IS else None
     if issubclass(type(known.get(parts[0])), dict | list | set) and type(guard.expected) in (int, tuple):
         return "container"  # Its length, or its keys.

@@ -1,7 +1,7 @@
 """Where a value came from: an expression over a segment's inputs that fetches it again in a later call.
 
     weight = Source.input("self").namespace().item("_parameters").item("weight")
-    weight.code, weight.label    # '{0}[{1}]', 'self.weight'
+    weight.kind, weight.label    # 'item', 'self.weight'
 
 Guards test sources, the graph's inputs are sources, and rewritten code refers to outside objects by them.
 """
@@ -13,7 +13,7 @@ import reprlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache, lru_cache
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -30,49 +30,92 @@ _MOST_ITEMS_SPELLED = 12
 _KEY = re.compile(rf"{QUOTED.pattern}|(?<=\.)\w+")
 
 
-class Source:
-    """`code` is Python with a hole for each operand. An operand is another source, or a constant.
+# How a value is had. The guard machine has an instruction for each but the last, which it calls as a function.
+Kind = Literal["input", "constant", "attribute", "method", "item", "call", "formula"]
 
-    `label` is the same in the user's words. `prefix` is set on a namespace, and starts its items' labels.
+
+class Source:
+    """One step from its operands, each of which is another source or a constant.
+
+    `name` is the attribute's or the method's. For a formula it is Python, with a hole for each operand.
+    `label` is the whole in the user's words. `prefix` is set on a namespace, and starts its items' labels.
     Asking a source twice for the same part gives the same object, so that it is fetched and guarded once.
     """
 
-    __slots__ = ("_parts", "code", "label", "operands", "prefix")
+    __slots__ = ("_parts", "kind", "label", "name", "operands", "prefix")
 
-    def __init__(self, code: str, operands: tuple[Any, ...], label: str, prefix: str | None = None) -> None:
-        self.code, self.operands, self.label, self.prefix = code, operands, label, prefix
+    def __init__(
+        self, kind: Kind, operands: tuple[Any, ...], label: str, name: str = "", prefix: str | None = None
+    ) -> None:
+        self.kind, self.operands, self.label, self.name, self.prefix = kind, operands, label, name, prefix
         self._parts: dict[Any, Source] = {}
 
     def __repr__(self) -> str:
         return self.label
 
+    @property
+    def is_constant(self) -> bool:
+        return self.kind == "constant"
+
+    @property
+    def code(self) -> str:
+        """As Python, with a hole for each operand."""
+        if self.kind == "call":
+            return f"{{0}}({', '.join(f'{{{position}}}' for position in range(1, len(self.operands)))})"
+        return _CODES[self.kind].replace("name", self.name)
+
+    def arguments_of(self, function: Any) -> tuple[Any, ...]:
+        """What it passes, if it is a call of `function`."""
+        return self.operands[1:] if self.kind == "call" and self.operands[0] is function else ()
+
     @classmethod
     def input(cls, label: str) -> Source:
-        return cls("", (), label)
+        return cls("input", (), label)
 
     @classmethod
     def constant(cls, value: Any, label: str | None = None, prefix: str | None = None) -> Source:
-        return cls("{0}", (value,), spell(value) if label is None else label, prefix)
+        return cls("constant", (value,), spell(value) if label is None else label, prefix=prefix)
 
     @classmethod
     def call(cls, function: Callable[..., Any], *args: Any, label: str | None = None) -> Source:
-        holes = ", ".join(f"{{{position}}}" for position in range(1, len(args) + 1))
-        return cls(f"{{0}}({holes})", (function, *args), label or f"{spell(function)}({', '.join(map(spell, args))})")
+        return cls("call", (function, *args), label or f"{spell(function)}({', '.join(map(spell, args))})")
 
-    def part(self, code: str, label: str, *constants: Any, prefix: str | None = None) -> Source:
-        key = (code, label, *constants)
-        if (found := self._parts.get(key)) is None:
-            found = self._parts[key] = Source(code, (self, *constants), label, prefix)
-        return found
+    @classmethod
+    def formula(cls, code: str, operands: tuple[Any, ...], label: str) -> Source:
+        return cls("formula", operands, label, code)
 
-    def attribute(self, name: str) -> Source:
-        """For names of our own choosing, which are safe to put into code."""
-        return self.part(f"{{0}}.{name}", f"{self.label}.{name}")
+    def _part(
+        self, kind: Kind, operands: tuple[Any, ...], label: str, name: str = "", prefix: str | None = None
+    ) -> Source:
+        key = (kind, name, label, *operands)
+        if key not in self._parts:
+            self._parts[key] = Source(kind, operands, label, name, prefix)
+        return self._parts[key]
+
+    def attribute(self, name: str, label: str | None = None) -> Source:
+        """For identifiers alone, which are safe to put into code."""
+        return self._part("attribute", (self,), label or f"{self.label}.{name}", name)
+
+    def method(self, name: str) -> Source:
+        return self._part("method", (self,), f"{self.label}.{name}()", name)
+
+    def called(self, label: str, *args: Any) -> Source:
+        return self._part("call", (self, *args), label)
+
+    def passed_to(self, function: Any, label: str, *args: Any) -> Source:
+        """`function(self, *args)`"""
+        return self._part("call", (function, self, *args), label)
+
+    def within(self, code: str, label: str, *constants: Any) -> Source:
+        """A formula whose first operand is this."""
+        return self._part("formula", (self, *constants), label, code)
 
     def namespace(self, plain: bool = True) -> Source:
         """The object's `__dict__`. Unless `plain`, its class intercepts attribute reads, and we go around that."""
-        code = "{0}.__dict__" if plain else "object.__getattribute__({0}, '__dict__')"
-        return self.part(code, f"vars({self.label})", prefix=f"{self.label}.")
+        label, prefix = f"vars({self.label})", f"{self.label}."
+        if plain:
+            return self._part("attribute", (self,), label, "__dict__", prefix)
+        return self._part("call", (object.__getattribute__, self, "__dict__"), label, prefix=prefix)
 
     def item(self, key: Any, getter: Any = None) -> Source:
         """`getter` is the built-in `__getitem__` to use on an instance of a subclass."""
@@ -80,8 +123,17 @@ class Source:
         label = f"{self.prefix}{key}" if named else f"{self.label}[{spell(key)}]"
         prefix = self.prefix if named and key in _MODULE_TABLES else None
         if getter is None:
-            return self.part("{0}[{1}]", label, key, prefix=prefix)
-        return self.part("{2}({0}, {1})", label, key, getter, prefix=prefix)
+            return self._part("item", (self, key), label, prefix=prefix)
+        return self._part("formula", (self, key, getter), label, _BY_A_GETTER, prefix)
+
+    @property
+    def is_item(self) -> bool:
+        """Its first two operands are then the container and the key."""
+        return self.kind == "item" or self.name is _BY_A_GETTER
+
+
+_BY_A_GETTER = "{2}({0}, {1})"
+_CODES = {"constant": "{0}", "attribute": "{0}.name", "method": "{0}.name()", "item": "{0}[{1}]", "formula": "name"}
 
 
 def evaluate(source: Any, known: dict[Source, Any]) -> Any:

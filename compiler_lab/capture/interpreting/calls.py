@@ -76,7 +76,7 @@ def inline(vm: Interpreter, function: FunctionType, args: Args, kwargs: Kwargs) 
         raise Unsupported(f"{code.co_qualname} is asynchronous.", "Compile the functions that it calls instead.")
     cells: list[Any] = list(function.__closure__ or ())
     if record:
-        if record.source.code != "{0}":
+        if not record.source.is_constant:
             vm.guards.add(
                 IS, record.source.attribute("__globals__"), Source.constant(function.__globals__, "its globals")
             )
@@ -95,7 +95,7 @@ def inline(vm: Interpreter, function: FunctionType, args: Args, kwargs: Kwargs) 
 
 
 def cell_source(source: Source, function: FunctionType, index: int) -> Source:
-    return source.part("{0}.__closure__[{1}]", f"{function.__code__.co_freevars[index]}.cell", index)
+    return source.within("{0}.__closure__[{1}]", f"{function.__code__.co_freevars[index]}.cell", index)
 
 
 def _defaults(vm: Interpreter, function: FunctionType, is_outside: bool) -> tuple[Any, Any]:

@@ -208,16 +208,15 @@ class Outside:
 
     def fix_identity(self, value: Any) -> None:
         """Guard that an outside object is this very one."""
-        if (record := self.records.get(id(value))) and record.source.code != "{0}":
+        if (record := self.records.get(id(value))) and not record.source.is_constant:
             self.guards.add(IS, record.source, value)
 
     def query(self, function: Any, *args: Any, label: str | None = None) -> Any:
         """The result of a call that changes nothing. The guards call it again."""
         operands = [record.source if (record := self.records.get(id(arg))) else arg for arg in args]
         source = self.record(self.adopt(function)).source  # type: ignore[union-attr]
-        holes = ", ".join(f"{{{position}}}" for position in range(1, len(args) + 1))
         label = label or f"{source.label}({', '.join(map(spell, operands))})"
-        source = source.part(f"{{0}}({holes})", label, *operands)
+        source = source.called(label, *operands)
         if source not in self._values:
             real = [record.value if (record := self.records.get(id(arg))) else arg for arg in args]
             self.read(self.vm.native(function, *real), source)
@@ -260,9 +259,9 @@ class Outside:
             if type(owner) is CellType:
                 label = record.source.label.removesuffix(".cell")
             if value is not MISSING and is_immutable_type(type(owner)) and name.isidentifier():
-                source = record.source.part(f"{{0}}.{name}", label)
+                source = record.source.attribute(name, label)
             else:
-                source = record.source.part("{2}({1}, {0})", label, descriptor, peek)
+                source = record.source.within("{2}({1}, {0})", label, descriptor, peek)
             record.fields[name] = self.read(value, source)
         return record.fields[name]
 
@@ -311,7 +310,7 @@ class Outside:
             self.guards.add(LACKS, source, key)
             return MISSING
         present = dict.__contains__(mapping, key)
-        self.guards.add(HAS if present else LACKS, source.part("dict.keys({0})", source.label), key)
+        self.guards.add(HAS if present else LACKS, source.passed_to(dict.keys, source.label), key)
         return self.read(dict.get(mapping, key), source.item(key, dict.get)) if present else MISSING
 
     def set_entry(self, mapping: Any, key: Any, value: Any, effect: Effect | None = None) -> None:
@@ -339,7 +338,7 @@ class Outside:
         if type(container) is base:
             self.guards.add(LENGTH, record.source, len(container))
         else:
-            source = record.source.part("{1}({0})", f"len({record.source})", base.__len__)
+            source = record.source.passed_to(base.__len__, f"len({record.source})")
             self.guards.add(MATCHES, source, base.__len__(container))
         record.entries.setdefault(MISSING, MISSING)  # Its size was read, so a write to any key would matter.
         return int(base.__len__(container))
@@ -352,7 +351,7 @@ class Outside:
         if record.pending and type(container) is not list:
             return self.length(container)
         record.entries.setdefault(MISSING, MISSING)
-        size = self.read(len(container), record.source.part("len({0})", f"len({record.source})"))
+        size = self.read(len(container), record.source.passed_to(len, f"len({record.source})"))
         return self.vm.call(operator.add, size, len(record.appended())) if record.pending else size
 
     def contents(self, container: Any) -> Any:
@@ -377,14 +376,14 @@ class Outside:
             items = [self.read(item, source.item(index, getter)) for index, item in enumerate(base.__iter__(container))]
             return items if base is list else deque(items, self.field(container, deque.maxlen))
         keys = tuple(base.__iter__(container))
-        listed = source.part("tuple({1}({0}))", f"tuple({source})", base.__iter__)
+        listed = source.within("tuple({1}({0}))", f"tuple({source})", base.__iter__)
         if is_constant(keys):
             self.guards.add(EQUALS, listed, keys)
             pairs = ((key, self._read_entry(record, key)) for key in keys)
         else:
             keys = tuple(self.vm.sizes.fix(key) for key in self.read(keys, listed))
             if base is not set:
-                values = source.part("tuple({1}({0}))", f"tuple({source}.values())", base.values)
+                values = source.within("tuple({1}({0}))", f"tuple({source}.values())", base.values)
                 pairs = zip(keys, self.read(tuple(base.values(container)), values), strict=True)  # type: ignore[assignment]
             self.compared.update(map(self.vm.type_of, keys))
         record.order = keys
@@ -429,11 +428,11 @@ class Outside:
                 records = [
                     record for record in records if any(_may_see(record, other, other.entries) for other in written)
                 ]
-            if len(records) > 1 and any(record.source.code != "{0}" for record in records):
+            if len(records) > 1 and any(not record.source.is_constant for record in records):
                 labels = [record.source.label for record in records]
                 label = ", ".join(labels if len(labels) < 5 else [*labels[:3], f"and {len(labels) - 3} more"])
                 code = f"({''.join(f'{{{position}}},' for position in range(len(records)))})"
-                self.guards.add(DISTINCT, Source(code, tuple(r.source for r in records), label), len(records))
+                self.guards.add(DISTINCT, Source.formula(code, tuple(r.source for r in records), label), len(records))
 
 
 def _may_see(reader: Record, writer: Record, keys: Iterable[Any]) -> bool:

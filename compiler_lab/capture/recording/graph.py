@@ -154,7 +154,7 @@ class Watcher(ProxyMode):
         return result
 
     def _check_writable(self, given: Input) -> None:
-        self.guards.add(IS, given.source.attribute("is_inference()"), given.value.is_inference())
+        self.guards.add(IS, given.source.method("is_inference"), given.value.is_inference())
         if given.value.is_inference():
             raise Unsupported("This writes to a tensor that was made in inference mode.", "", "fails")
 

@@ -20,10 +20,13 @@ if TYPE_CHECKING:
     from compiler_lab.capture.interpreting.interpreter import Interpreter
 
 MARKED_DIMS = "_compiler_lab_dynamic_dims"  # The attribute that `mark_dynamic` puts on a tensor.
-# Whether a tensor is negated without its memory being so, or has no memory: all zeros, or freed.
-IS_LAZY = "({0}.is_neg() or not ({0}.data_ptr() or {0}.is_meta or not {0}.numel()))"
 _MARKS = (MARKED_DIMS, "_dynamo_dynamic_indices")
 _DEFAULT_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether it is negated without its memory being so, or has no memory: all zeros, or freed."""
+    return tensor.is_neg() or not (tensor.data_ptr() or tensor.is_meta or not tensor.numel())
 
 
 def why_opaque(tensor: torch.Tensor) -> str | None:
@@ -62,7 +65,7 @@ class Inputs:
         """A proxy for `tensor`. Where there can be none it is an opaque object, and operators on it are breaks."""
         vm, label = self.vm, source.label
         if why_opaque(tensor):
-            vm.guards.add(IS, source.part("bool({1}({0}))", f"is_opaque({label})", why_opaque), True)
+            vm.guards.add(IS, source.within("bool({1}({0}))", f"is_opaque({label})", why_opaque), True)
             return tensor
         known = len(vm.sizes.env.names)
         proxy = vm.graph.mode.from_real(tensor, label, self._dynamic_dims(tensor, source))
@@ -73,8 +76,8 @@ class Inputs:
             vm.guards.add(MATCHES, source.attribute("device"), tensor.device)
         vm.guards.add(IS, source.attribute("requires_grad"), tensor.requires_grad)
         if tensor.is_complex():
-            vm.guards.add(IS, source.attribute("is_conj()"), False)
-        vm.guards.add(IS, source.part(IS_LAZY, f"is_lazy({label})"), False)
+            vm.guards.add(IS, source.method("is_conj"), False)
+        vm.guards.add(IS, source.passed_to(is_lazy, f"is_lazy({label})"), False)
         if tensor.requires_grad and not tensor.is_leaf:
             vm.guards.add(IS, source.attribute("is_leaf"), False)
             proxy = self.differentiable(proxy)
@@ -130,7 +133,7 @@ class Inputs:
 
     def _guard_geometry(self, proxy: Proxy, source: Source, symbols: list[Any]) -> None:
         guards, sizes = self.vm.guards, self.vm.sizes
-        shape, strides = source.attribute("shape"), source.attribute("stride()")
+        shape, strides = source.attribute("shape"), source.method("stride")
         if not symbols:
             guards.add(SHAPE, shape, tuple(proxy.shape))
             guards.add(MATCHES, strides, proxy.stride())
@@ -153,7 +156,7 @@ class Inputs:
     def scalar(self, number: Varying, device: torch.device) -> Proxy:
         """A float that keeps changing, as an input of the graph."""
         code, label = "{1}({0}, dtype={2}, device={3})", number.source.label
-        source = number.source.part(code, label, torch.scalar_tensor, torch.float64, device)
+        source = number.source.within(code, label, torch.scalar_tensor, torch.float64, device)
         if source not in self._scalars:
             tensor = torch.scalar_tensor(number.value, dtype=torch.float64, device=device)
             self._scalars[source] = self.vm.graph.mode.from_real(tensor, label)

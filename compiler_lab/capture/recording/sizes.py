@@ -99,7 +99,7 @@ class Sizes:
         used: dict[Atom, int] = {}
         code = text(lambda atom: f"{{{used.setdefault(atom, len(used))}}}" if atom.kind == "symbol" else None)
         operands = tuple(self.sources[atom] for atom in used)
-        return operands[0] if code == "{0}" else Source(code, operands, text(self.env.describe))
+        return operands[0] if code == "{0}" else Source.formula(code, operands, text(self.env.describe))
 
     def guard_all(self) -> None:
         """Add what has been assumed of sizes, here or in a later stage, to the guards."""
@@ -155,5 +155,7 @@ def _source_of_call(function: Any, operands: list[Any]) -> Source:
     source = Source.call(function, *operands)
     if function in _SYMBOLS and len(operands) == 2:
         left, right = (Source.constant(operand).label for operand in operands)
-        return Source(f"{{0}} {_SYMBOLS[function]} {{1}}", tuple(operands), f"({left} {_SYMBOLS[function]} {right})")
+        return Source.formula(
+            f"{{0}} {_SYMBOLS[function]} {{1}}", tuple(operands), f"({left} {_SYMBOLS[function]} {right})"
+        )
     return source

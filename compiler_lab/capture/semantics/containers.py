@@ -189,7 +189,7 @@ def _read_one(vm: Interpreter, container: Any, key: Any) -> Any:
         return MISSING
     record.entries.setdefault(MISSING, MISSING)
     if changing:
-        return vm.outside.read(item, Source("{0}[{1}]", (record.source, key.source), f"{record.source}[{key.source}]"))
+        return vm.outside.read(item, Source("item", (record.source, key.source), f"{record.source}[{key.source}]"))
     return vm.outside.read(item, record.source.item(key))
 
 

@@ -108,8 +108,8 @@ def identical(vm: Interpreter, left: Any, right: Any) -> bool:
     first, second = vm.outside.records.get(id(left)), vm.outside.records.get(id(right))
     if first is None or second is None or first is second or type(first.value) is not type(second.value):
         return left is right
-    if first.source.code != "{0}" or second.source.code != "{0}":
-        source = Source("({0} is {1})", (first.source, second.source), f"({first.source} is {second.source})")
+    if not first.source.is_constant or not second.source.is_constant:
+        source = Source.call(operator.is_, first.source, second.source, label=f"({first.source} is {second.source})")
         vm.guards.add(IS, source, first.value is second.value)
     return first.value is second.value
 

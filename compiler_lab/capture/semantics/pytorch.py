@@ -53,7 +53,7 @@ def _all_empty(vm: Interpreter, owner: Any, names: tuple[str, ...]) -> bool:
     if record and not vm.outside.wrote_entries and not any(namespace.get(name, True) for name in names):
         code = " or ".join(f"{{0}}[{name!r}]" for name in names)
         label = f"{(record.source.prefix or '').rstrip('.')}'s hooks"
-        vm.guards.add(EMPTY, record.source.part(code, label), names)
+        vm.guards.add(EMPTY, record.source.within(code, label), names)
         return True
     tables = [vm.outside.entry(namespace, name) for name in names]
     return not any(table is MISSING or vm.outside.length(table) for table in tables)

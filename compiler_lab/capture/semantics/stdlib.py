@@ -80,7 +80,7 @@ def _refer_to(vm: Interpreter, target: Any, *callback: Any) -> Any:
     if record is None or callback:
         return UNHANDLED
     reference = weakref.ref(record.value)  # A new one in each call, unless someone keeps the last.
-    return vm.outside.read(reference, record.source.part("{1}({0})", f"ref({record.source})", weakref.ref))
+    return vm.outside.read(reference, record.source.passed_to(weakref.ref, f"ref({record.source})"))
 
 
 @calls(weakref.ref)

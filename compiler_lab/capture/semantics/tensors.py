@@ -285,7 +285,7 @@ def _guard_offset(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -> Non
         if given.example.memory is args[0].memory:
             if given.value.storage_offset():
                 raise Unsupported(f"{name} is given an offset into the storage of an input that is itself a view.")
-            vm.guards.add(MATCHES, given.source.attribute("storage_offset()"), 0)
+            vm.guards.add(MATCHES, given.source.method("storage_offset"), 0)
 
 
 def _guard_attention_kernels(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -> None:
