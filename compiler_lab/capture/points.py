@@ -59,7 +59,9 @@ class Point:
     eager: bool = False  # CPython runs the rest of the call from here.
     resumes: Break | None = None
     entries: list[Entry] = field(default_factory=list)  # Newest first.
-    finds_sizes: bool = True  # No longer, once what was assumed of sizes that depend on data has often been wrong.
+    captures_data_dependent: bool = (
+        True  # No longer, once what was assumed of sizes that depend on data has often been wrong.
+    )
     redefinition: Recompile | None = None  # The latest time that code which it calls was replaced.
     closed: bool = False  # Nothing more is compiled from here.
     # A module that one of its own methods calls, as `generate` does, is about to see sequences of many lengths.

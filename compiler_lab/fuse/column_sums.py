@@ -27,7 +27,7 @@ from compiler_lab.simplify.column_sums import (
 )
 
 
-def turned(columns: Group, rows: Group, target: Target) -> Group | None:
+def transposed(columns: Group, rows: Group, target: Target) -> Group | None:
     """`columns` as loops over rows like those of `rows`, if it sums chunks that can be taken in passing."""
     width, height = volume(rows.reduced), volume(columns.reduced)
     across = [x for x in columns.outer if extent(x) == width and _along_memory(columns) == x.expr]

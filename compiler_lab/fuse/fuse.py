@@ -28,12 +28,12 @@ def fuse(
     log: list[Decision],
     is_recorded: Callable[[FusedGraph], bool],
 ) -> FusedGraph:
-    turned = set() if "channels-last" in off else convolutions.convolutions_to_turn(graph)
-    if turned:
-        ids = tuple(node.id for node in graph.nodes if node in turned)
+    channels_last = set() if "channels-last" in off else convolutions.channels_last_convolutions(graph)
+    if channels_last:
+        ids = tuple(node.id for node in graph.nodes if node in channels_last)
         reason = f"All {len(ids)} convolutions run channels-last, and the values between them stay in that layout."
         log.append(Decision("rewritten", "channels-last", ids, reason))
-    schedule = make_nests(graph, choose_stored(graph, target_of, "fusion" not in off, log), turned)
+    schedule = make_nests(graph, choose_stored(graph, target_of, "fusion" not in off, log), channels_last)
     if "fusion" not in off:
         schedule.unfused = partial(fuse, graph, target_of, {*off, "fusion"}, [], lambda schedule: False)
         schedule.fuser = Fuser(target_of, turns=ROWS_AND_COLUMNS not in off)

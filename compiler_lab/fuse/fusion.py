@@ -41,7 +41,7 @@ class Joined(NamedTuple):
 @dataclass(frozen=True)
 class Fuser:
     target_of: Callable[[Any], Target]
-    turns: bool  # Whether a sum down columns may join a reduction along rows.
+    sums_columns: bool  # Whether a sum down columns may join a reduction along rows.
 
     def join(self, order: Dependences, first: int, second: int) -> Joined | str:
         """The two groups as one, or else why they cannot be. This is the only test, and "Why not fused?" uses it."""
@@ -50,8 +50,12 @@ class Fuser:
         if between := order.between(first, second) or order.between(second, first):
             return f"{name_of(between)} has to run between them"
         outcome = _too_heavy(a, b, self.target_of) or merge(a, b)
-        if isinstance(outcome, str) and self.turns and (turned := _crosswise(a, b, self.target_of(a.device))):
-            return Joined(*turned, ROWS_AND_COLUMNS)
+        if (
+            isinstance(outcome, str)
+            and self.sums_columns
+            and (transposed := _with_column_sums(a, b, self.target_of(a.device)))
+        ):
+            return Joined(*transposed, ROWS_AND_COLUMNS)
         return outcome if isinstance(outcome, str) else Joined(*outcome)
 
 
@@ -105,8 +109,8 @@ def _tiny_and_alike(order: Dependences, target_of: Callable[[Any], Target]) -> l
         if isinstance(step, Group):
             shape = (volume(step.outer), volume(step.reduced))
             if hint(shape[0] * shape[1]) * 4 < target_of(step.device).launch_bytes:
-                company = step.members[0].buffer if _is_one_element(step) else order.waits_for(position)
-                alike[step.device, shape, company].append(position)
+                batch = step.members[0].buffer if _is_one_element(step) else order.waits_for(position)
+                alike[step.device, shape, batch].append(position)
     return [pair for positions in alike.values() for pair in pairwise(positions)]
 
 
@@ -120,10 +124,10 @@ def _try(order: Dependences, first: int, second: int, fuser: Fuser) -> tuple[Gro
     return outcome.group, Decision("fused", outcome.rule, nodes, reason, outcome.bytes_saved)
 
 
-def _crosswise(a: Group, b: Group, target: Target) -> tuple[Group, str, int] | None:
+def _with_column_sums(a: Group, b: Group, target: Target) -> tuple[Group, str, int] | None:
     for rows, columns in ((a, b), (b, a)):
-        if (turned := column_sums.turned(columns, rows, target)) and not isinstance(
-            outcome := merge(rows, turned), str
+        if (transposed := column_sums.transposed(columns, rows, target)) and not isinstance(
+            outcome := merge(rows, transposed), str
         ):
             return outcome
     return None

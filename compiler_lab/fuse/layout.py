@@ -55,9 +55,9 @@ def following_reads(shape: Sequence[Size], at: Sequence[Size], reads: Sequence[R
     return row_major(shape)
 
 
-def wants_of(call: Any, turned: bool) -> list[Want]:
+def wants_of(call: Any, is_channels_last: bool) -> list[Want]:
     """One for each tensor operand of a call."""
-    if turned:
+    if is_channels_last:
         return [Want(channels_last(x.shape) if x.ndim == 4 else row_major(x.shape)) for x in call.inputs]
     if call.op.target in (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default):
         # On the CPU a product with a few columns is several times as quick if each of them lies along memory.

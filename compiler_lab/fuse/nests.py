@@ -24,8 +24,8 @@ from compiler_lab.prims.reductions import is_unrolled
 from compiler_lab.proxy.mode import is_view
 
 
-def make_nests(graph: Graph, stored: set[Node], turned: set[Node]) -> FusedGraph:
-    return _Nests(graph, stored, turned).schedule
+def make_nests(graph: Graph, stored: set[Node], channels_last: set[Node]) -> FusedGraph:
+    return _Nests(graph, stored, channels_last).schedule
 
 
 def _axes_over(shape: Sequence[Size], reduced: Sequence[int] = ()) -> tuple[Index, list[Atom], list[Atom]]:
@@ -45,9 +45,9 @@ def _is_pointwise(node: Node) -> bool:
 
 
 class _Nests:
-    def __init__(self, graph: Graph, stored: set[Node], turned: set[Node]) -> None:
+    def __init__(self, graph: Graph, stored: set[Node], channels_last: set[Node]) -> None:
         self.schedule = FusedGraph(graph, {}, [], [], [])
-        self.homes, self.steps, self.turned = self.schedule.homes, self.schedule.steps, turned
+        self.homes, self.steps, self.channels_last = self.schedule.homes, self.schedule.steps, channels_last
         self.wishes = self._wishes(graph)
         self.copies: dict[tuple[Node, Want], View] = {}
         self.parts: dict[Node, tuple[Call, tuple[int, ...]]] = {}  # Where each call's results are.
@@ -78,7 +78,7 @@ class _Nests:
         wishes: dict[Node, Want] = {}
         for node in reversed(graph.nodes):
             if isinstance(node.op, Extern):
-                wishes.update(zip(node.inputs, layout.wants_of(node, node in self.turned), strict=True))
+                wishes.update(zip(node.inputs, layout.wants_of(node, node in self.channels_last), strict=True))
             elif node.op is boundary.RESULT:
                 wishes[node.args[0]] = Want(node.type.strides)
             elif node.op is boundary.WRITE_BACK:
@@ -205,7 +205,7 @@ class _Nests:
         return self.copies[node, want]
 
     def _call(self, node: Node) -> None:
-        wants = iter(layout.wants_of(node, node in self.turned))
+        wants = iter(layout.wants_of(node, node in self.channels_last))
 
         def operand(value: Any) -> Any:
             return self._tensor(value, next(wants)) if isinstance(value, Node) else value
@@ -222,7 +222,7 @@ class _Nests:
         self.parts[node] = call, path
         if isinstance(node.type, TensorType):
             type_ = node.type
-            if call.node in self.turned and len(type_.shape) == 4:
+            if call.node in self.channels_last and len(type_.shape) == 4:
                 type_ = replace(type_, strides=channels_last(type_.shape))
             self.homes[node] = call.results[path] = Buffer(node, type_, "library")
             if isinstance(target := call.node.op.target, OpOverload) and is_view(target):

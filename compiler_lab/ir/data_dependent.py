@@ -1,4 +1,4 @@
-"""Sizes that are found only when the graph runs, such as the number of elements that a mask selects.
+"""Data-dependent sizes, which are known only when the graph runs, such as how many elements a mask selects.
 
     nonzero: i64[u0, 1] = aten.nonzero(mask, finds=u0)
 

@@ -83,8 +83,8 @@ class SizeEnv:
             self._assume(Condition(unknown - low, ">="))
         return torch.SymInt(IntNode(self, unknown))  # type: ignore[arg-type]
 
-    def find(self, name: str, guess: int, low: int | None) -> Atom:
-        """A new unknown whose value is found only while the graph runs."""
+    def data_dependent_symbol(self, name: str, guess: int, low: int | None) -> Atom:
+        """A new unknown whose value is known only while the graph runs."""
         (atom,) = sizes.symbol(f"u{len(self.found)}", low, None, guess).symbols
         self.names[atom] = name
         self.found[atom] = len(self.found)

@@ -1,4 +1,4 @@
-"""Metadata for the operators whose result has a size that depends on values. See `ir.found` for such sizes.
+"""Metadata for the operators whose result has a size that depends on values. See `ir.data_dependent` for such sizes.
 
 A rule takes that size and then the operator's arguments. Selecting by a mask is first written with `nonzero`.
 """

@@ -91,7 +91,7 @@ def backward(op: Extern, target: Target, gradient: Value, x: Value, weight: Valu
     return tuple(each if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True))
 
 
-def convolutions_to_turn(graph: Graph) -> set[Node]:
+def channels_last_convolutions(graph: Graph) -> set[Node]:
     """Those to run channels-last, as the libraries' fast kernels want. One alone does not repay the copies."""
     found = {
         node

@@ -21,8 +21,9 @@ ONEDNN = "onednn-products"
 _ALIGNMENT = 8  # 16-bit elements. Tensor cores' fast kernels need rows that start on 16 bytes.
 _LEAST_SIDE = 384  # Below this, copying the operands costs more than the faster kernel saves.
 _FEWEST_ROWS, _FEWEST_WEIGHTS = 16, 1 << 22  # For a second call to pay.
-_FEWEST_TO_TURN = 1 << 19  # Weights.
-_ROWS_TO_TURN_ON_INTEL = range(8, 49)  # With fewer or more, turning gains little, or takes up to twice as long.
+_FEWEST_TO_TRANSPOSE = 1 << 19  # Weights.
+# With fewer or more, transposing gains little, or takes up to twice as long.
+_ROWS_TO_TRANSPOSE_ON_INTEL = range(8, 49)
 _LEAST_FOR_ONEDNN = 1 << 25  # Multiplications. It lays the weights out on each call.
 _FEWEST_TO_COPY = 512  # Columns, for oneDNN to repay a transposed copy of the first operand.
 
@@ -97,16 +98,16 @@ def weights_first(op: Extern, target: Target, *operands: Value) -> Value | None:
     *added, a, b = operands
     (rows, inner), columns = map(hint, a.shape), hint(b.shape[1])
     a_by_rows, b_by_rows = (strides[1] == 1 for strides in op.operand_strides[-2:])
-    is_large = inner * columns >= _FEWEST_TO_TURN and columns >= 2 * rows
+    is_large = inner * columns >= _FEWEST_TO_TRANSPOSE and columns >= 2 * rows
     if target.has_intel_blas:
-        suits = not b_by_rows and rows in _ROWS_TO_TURN_ON_INTEL
+        suits = not b_by_rows and rows in _ROWS_TO_TRANSPOSE_ON_INTEL
     else:  # The rows then run along the vectors, and a last vector that is partly filled takes back much of the gain.
         suits = rows % 16 == 0 or (not b_by_rows and (rows % 8 == 0 or rows < 128))
     if not (b.dtype == torch.float32 and a_by_rows and is_large and rows > 1 and suits):
         return None
-    turned_op = extern(torch.ops.aten.mm.default, (op.operand_strides[-1][::-1], row_major(a.shape)[::-1]))
-    turned = s.permute_to(product_of(turned_op, s.permute_to(b, (1, 0)), s.permute_to(a, (1, 0))), (1, 0))
-    return turned + added[0] if added else turned
+    transposed_op = extern(torch.ops.aten.mm.default, (op.operand_strides[-1][::-1], row_major(a.shape)[::-1]))
+    transposed = s.permute_to(product_of(transposed_op, s.permute_to(b, (1, 0)), s.permute_to(a, (1, 0))), (1, 0))
+    return transposed + added[0] if added else transposed
 
 
 def _grown(x: Value, *amounts: int) -> Value:

@@ -172,7 +172,7 @@ RULES = (
 def simplify(prims: Graph, target_of: TargetOf, off: Collection[str], decisions: list[Decision]) -> Graph:
     values: dict[Node, Value] = {}
     rules: dict[Any, list[Rule]] = {}
-    if "channels-last" in off or not convolutions.convolutions_to_turn(prims):
+    if "channels-last" in off or not convolutions.channels_last_convolutions(prims):
         off = {*off, convolutions.RULE}
     survey = cache(lambda find: find(prims))
     for rule in RULES:

@@ -93,7 +93,7 @@ def test_jupyters_own_threads_do_not_stop_a_cuda_graph_from_being_recorded(tmp_p
     cells = [
         "%load_ext compiler_lab\nimport torch\nx = torch.randn(64)",
         "%%compile\nx.cos().sin()",
-        "import threading\nfrom compiler_lab.runtime.company import others_at_work",
+        "import threading\nfrom compiler_lab.runtime.cuda_graphs.thread_safety import others_at_work",
         "assert threading.active_count() > 1 and not others_at_work()",
         EVERY_NOTEBOOK,
     ]

@@ -58,7 +58,7 @@ def wait_for_a_third_thread(gate):
 
 
 JOINING = "join" if sys.version_info >= (3, 13) else "_wait_for_tstate_lock"
-COMPANY = {
+OTHER_THREADS = {
     compute: "compute",
     wait_on_a_lock: "wait",
     wait_in_a_backward: "_engine_run_backward",
@@ -67,14 +67,14 @@ COMPANY = {
 
 
 def wait_to_be_joined(caller):
-    """Until then the thread that started this one is company."""
+    """Until then the thread that started this one counts as at work."""
     while sys._current_frames()[caller].f_code.co_name != JOINING:
         time.sleep(0.001)
 
 
-@pytest.mark.parametrize("work", COMPANY)
+@pytest.mark.parametrize("work", OTHER_THREADS)
 def test_a_thread_is_company_whether_it_works_or_waits(work):
-    with beside(work, COMPANY[work]):
+    with beside(work, OTHER_THREADS[work]):
         assert others_at_work()
     assert not others_at_work()
 

@@ -23,9 +23,9 @@ def processor(monkeypatch):
     return lambda **traits: monkeypatch.setattr(Target, "of", lambda device: replace(of(device), **traits))
 
 
-@pytest.mark.parametrize(("rows", "turned"), [(1, False), (3, True), (48, True), (197, False), (1024, False)])
+@pytest.mark.parametrize(("rows", "transposed"), [(1, False), (3, True), (48, True), (197, False), (1024, False)])
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_product_of_few_rows_is_computed_as_its_transpose(cpp, processor, rows, turned, dynamic):
+def test_a_product_of_few_rows_is_computed_as_its_transpose(cpp, processor, rows, transposed, dynamic):
     processor(has_slow_blas=False, has_intel_blas=False)
 
     def fn(x, w, b):
@@ -33,7 +33,7 @@ def test_a_product_of_few_rows_is_computed_as_its_transpose(cpp, processor, rows
         return hidden, F.linear(hidden, w), torch.addmm(x, hidden, w)
 
     compiled = cpp.check(fn, torch.randn(rows, 768), torch.randn(768, 768) / 30, torch.randn(768), dynamic=dynamic)
-    assert ("weights-first" in rules_fired(compiled)) == turned
+    assert ("weights-first" in rules_fired(compiled)) == transposed
 
 
 @pytest.mark.parametrize("rows", [2, 7, 8, 48, 63, 256])

@@ -214,7 +214,7 @@ class Interpreter:
         """Let go of the program's values now. The graph's proxies outlive us, and they lead back here."""
         self.graph.mode.inputs.clear()
         self.graph.mode.by_memory.clear()
-        self.graph.mode.finder = None
+        self.graph.mode.data_dependent = None
         for part in (self.outside, self.graph, self.inputs, self.dropping, self):
             vars(part).clear()
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _LEAST = 2  # As for any other symbolic size: 0 and 1 decide broadcasting and contiguity.
 
 
-class Finder:
+class DataDependentSizes:
     def __init__(self, graph: Recorder, mode: Watcher) -> None:
         self.graph, self.mode = graph, mode
         self.sampler = Sampler(graph.tensors, mode.writes)
@@ -43,7 +43,12 @@ class Finder:
 
     def symbol_for(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Atom:
         graph, x = self.graph, args[0]
-        if graph.is_muted or graph.gate or not graph.vm.point.finds_sizes or (op is ITEM and self._item is None):
+        if (
+            graph.is_muted
+            or graph.gate
+            or not graph.vm.point.captures_data_dependent
+            or (op is ITEM and self._item is None)
+        ):
             raise DataDependent(str(op))
         # One mask selects as many elements each time that it is used.
         key = (op, id(x), self.mode.writes[getattr(x, "memory", None)]) if len(args) == 1 else object()
@@ -65,7 +70,9 @@ class Finder:
         name = f"{'item' if op is ITEM else 'size'}_on_line_{users_span(why.stack).line}"
         name += f"_{len(vm.sizes.breaks)}" * (name in vm.sizes.env.names.values())
         symbol = (
-            vm.sizes.env.find(name, guess, None) if op is ITEM else vm.sizes.env.find(name, max(guess, _LEAST), _LEAST)
+            vm.sizes.env.data_dependent_symbol(name, guess, None)
+            if op is ITEM
+            else vm.sizes.env.data_dependent_symbol(name, max(guess, _LEAST), _LEAST)
         )
         vm.sizes.breaks[symbol] = why
         vm.sizes.numbers.update([symbol] * (op is ITEM))

@@ -27,7 +27,7 @@ from compiler_lab.capture.guarding.guards import IS
 from compiler_lab.capture.guarding.sources import Source, without_data
 from compiler_lab.capture.interpreting.values import Varying
 from compiler_lab.capture.recording import overflow
-from compiler_lab.capture.recording.data_dependent import Finder
+from compiler_lab.capture.recording.data_dependent import DataDependentSizes
 from compiler_lab.capture.recording.sampling import Ran
 from compiler_lab.internals import OpOverload
 from compiler_lab.ir.data_dependent import assumptions, expect
@@ -106,7 +106,7 @@ class Watcher(ProxyMode):
         self.frozen: dict[object, Unsupported] = {}  # Memory that an effect has yet to read, and the break to take.
         self.random_on: Counter[torch.device] = Counter()  # Where random numbers are drawn.
         self.risks = 0  # Operators that may raise, depending on values.
-        self.finder: Finder | None = Finder(recorder, self)
+        self.data_dependent: DataDependentSizes | None = DataDependentSizes(recorder, self)
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As `with self: function(...)`, which costs ten times as much to enter."""
@@ -119,7 +119,9 @@ class Watcher(ProxyMode):
 
     def find(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Atom:
         self.risks += 1
-        return self.finder.symbol_for(op, args, kwargs) if self.finder else super().find(op, args, kwargs)
+        return (
+            self.data_dependent.symbol_for(op, args, kwargs) if self.data_dependent else super().find(op, args, kwargs)
+        )
 
     def dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         traits = _traits(op)
@@ -137,9 +139,9 @@ class Watcher(ProxyMode):
             self.written_before_risk.update(self.writes, (tensor.memory for tensor in targets))
         before = [(tensor.shape, tensor.stride()) for tensor in targets]
         result = super().dispatch(op, args, kwargs)
-        if self.finder:
+        if self.data_dependent:
             overflow.guard_numbers(self.sizes, op, args, kwargs, result)
-            self.finder.sampler.log.append(Ran(op, args, kwargs, tensors_in(result), targets))
+            self.data_dependent.sampler.log.append(Ran(op, args, kwargs, tensors_in(result), targets))
         if traits.random:
             self.random_on.update(tensor.device for tensor in tensors_in(result))
         for tensor, geometry in zip(targets, before, strict=True):
@@ -242,9 +244,9 @@ class Recorder:
 
     def item(self, tensor: Proxy, otherwise: Unsupported) -> Any:
         """The integer in `tensor`, as a size."""
-        assert self.mode.finder is not None
+        assert self.mode.data_dependent is not None
         self.vm.ambient.before_operator()
-        with self.mode.finder.taking_items(otherwise):
+        with self.mode.data_dependent.taking_items(otherwise):
             size = self.mode.call(torch.Tensor.item, (tensor,), {})
         self.count += 1
         self.add("item", (tensor,), {}, size)

@@ -122,8 +122,8 @@ class Sizes:
             result = self.vm.native(_ON_SIZES[function], *operands)
             if type(result) in (bool, torch.SymBool):
                 difference = size_of(operands[0]) - sum(map(size_of, operands[1:]))
-                if found := self.env.last_found(difference):
-                    raise self.breaks[found]
+                if symbol := self.env.last_found(difference):
+                    raise self.breaks[symbol]
             return bool(result) if type(result) is torch.SymBool else settled(result)
         if any(map(self.is_unknown, args)):
             return UNHANDLED

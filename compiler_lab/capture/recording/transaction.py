@@ -77,7 +77,7 @@ class Transaction:
         """A graph that is often wrong about its sizes gives way to ones that break where those are found."""
         self.mispredictions += 1
         if self.point and self.mispredictions >= max(_FEWEST_MISPREDICTIONS, self.segment.calls / 4):
-            self.point.finds_sizes = False
+            self.point.captures_data_dependent = False
             self.point.entries = [entry for entry in self.point.entries if entry.segment is not self.segment]
 
     def _save(self, inputs: Sequence[Any]) -> list[tuple[Callable[[Any], Any], Any]]:

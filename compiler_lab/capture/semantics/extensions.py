@@ -83,8 +83,8 @@ def _interpret_backward(
     draws = _between_graphs(vm, name, "its backward draws random numbers")
     fails = _between_graphs(vm, name, "its backward raises an exception")
     may_be_absent = _between_graphs(vm, name, "its backward may be given None")
-    assert vm.graph.mode.finder is not None
-    log = vm.graph.mode.finder.sampler.log
+    assert vm.graph.mode.data_dependent is not None
+    log = vm.graph.mode.data_dependent.sampler.log
     start, is_changeable = len(log), backward_reads.in_a_backward(vm, given, context.saved_tensors)
     try:
         with _noting(reads), backward_reads.watching(vm, is_changeable):

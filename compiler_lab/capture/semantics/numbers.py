@@ -1,7 +1,7 @@
 """Python's arithmetic on numbers that come out of tensors, such as `count.item() + 1`.
 
 The result is another `Later`, worked out by Python after the graph. Only if it reaches a tensor operation does the
-graph work it out too: an int as a size that is found at run time, and a float as a float64 tensor of no dimensions.
+graph work it out too: an int as a data-dependent size, and a float as a float64 tensor of no dimensions.
 An int on its way to a float is worked out in int64, since float64 would lose the difference of two timestamps.
 """
 

@@ -74,11 +74,11 @@ class Recorder:
             return self.run(*inputs), None
         try:
             recording = self._recording_for(inputs)
-            lending = recording if isinstance(recording, _Lending) else None
-            if recording is None or (lending and lending.lease()):
+            saving = recording if isinstance(recording, _SavingRecording) else None
+            if recording is None or (saving and saving.lease()):
                 return self.run(*inputs), None
             self.replays += 1
-            return recording.replay(inputs), Lease(lending) if lending else None
+            return recording.replay(inputs), Lease(saving) if saving else None
         finally:
             self._lock.release()
 
@@ -141,10 +141,10 @@ class ForwardRecorder(Recorder):
     most_recordings = _MOST_RECORDINGS
 
     def _record(self, inputs: tuple[Any, ...], shape: _Shape, stream: Any) -> Recording:
-        return _Lending(self, inputs, shape)
+        return _SavingRecording(self, inputs, shape)
 
 
-class _Lending(Recording):
+class _SavingRecording(Recording):
     def __init__(self, recorder: ForwardRecorder, inputs: tuple[Any, ...], shape: _Shape) -> None:
         super().__init__(recorder.halves, inputs, sorted(shape.moving), recorder.counted, None)
         self.lent = Lent(self.graph, self.outputs.fixed, [inputs[n] for n in shape.staying])
@@ -156,7 +156,7 @@ class _Lending(Recording):
 class Lease:
     """Held for as long as the values that a replay saved are needed."""
 
-    def __init__(self, recording: _Lending) -> None:
+    def __init__(self, recording: _SavingRecording) -> None:
         self.recording, recording.lease = recording, weakref.ref(self)
 
     def backward(self, run: BackwardRun, graph: Graph, halves: Halves | None, is_last: bool) -> Recorder:
@@ -172,7 +172,9 @@ class _BackwardRecorder(Recorder):
 
     most_recordings = _MOST_RECORDINGS
 
-    def __init__(self, run: BackwardRun, graph: Graph, halves: Halves | None, forward: _Lending, is_last: bool) -> None:
+    def __init__(
+        self, run: BackwardRun, graph: Graph, halves: Halves | None, forward: _SavingRecording, is_last: bool
+    ) -> None:
         def from_a_list(inputs: list[Any]) -> list[Any]:
             return next(iter(run(inputs)))
 

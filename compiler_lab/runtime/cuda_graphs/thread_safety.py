@@ -1,7 +1,7 @@
 """Whether another thread might use PyTorch during a recording.
 
 While one thread records a CUDA graph, another that draws random numbers on the GPU, or waits for all of it, gets an
-error. So nothing is recorded in such company. A thread that waits may wake at any moment, so it counts too, unless
+error. So nothing is recorded beside such a thread. A thread that waits may wake at any moment, so it counts too, unless
 it waits for ours.
 """
 
