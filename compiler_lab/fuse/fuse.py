@@ -36,7 +36,7 @@ def fuse(
     schedule = make_nests(graph, choose_stored(graph, target_of, "fusion" not in off, log), channels_last)
     if "fusion" not in off:
         schedule.unfused = partial(fuse, graph, target_of, {*off, "fusion"}, [], lambda schedule: False)
-        schedule.fuser = Fuser(target_of, turns=ROWS_AND_COLUMNS not in off)
+        schedule.fuser = Fuser(target_of, sums_columns=ROWS_AND_COLUMNS not in off)
         schedule.steps = fuse_nests(schedule.steps, schedule.fuser, log)
 
     needed = schedule.kept_to_the_end() | {buffer for step in schedule.steps for buffer in step.reads}
