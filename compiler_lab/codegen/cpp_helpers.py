@@ -111,10 +111,10 @@ inline float16 to_float16(float x) {  // To the nearest, and ties to even.
     unsigned tiny = bit_cast<unsigned>(bit_cast<float>(rest) + 0.5f) - 0x3F000000;  // The addition rounds.
     return sign | (rest > 0x7F800000 ? 0x7E00 : rest >= 0x47800000 ? 0x7C00 : rest < 0x38800000 ? tiny : normal);
 }""",
-    "load_turned": """\
-// tile[i][j] = from[j * stride + i]. Three rounds of interleaving turn a block of 8 x 8 in registers.
+    "load_transposed": """\
+// tile[i][j] = from[j * stride + i]. Three rounds of interleaving transpose a block of 8 x 8 in registers.
 template <class T, int WIDTH>
-inline void load_turned(T (*tile)[WIDTH], const T* from, int64 stride, int64 height, int64 width) {
+inline void load_transposed(T (*tile)[WIDTH], const T* from, int64 stride, int64 height, int64 width) {
     int64 done_down = 0, done_across = 0;
 #if defined(__clang__) || __GNUC__ >= 12
     typedef T Row __attribute__((vector_size(8 * sizeof(T))));

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from compiler_lab.ir.listing import Line, Listing
 from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.sizes import Size
-from compiler_lab.tile.tiling import Tiling
+from compiler_lab.tile.schedule import Schedule
 
 
 @dataclass(eq=False)
@@ -37,13 +37,13 @@ class Kernel:
     sizes: tuple[Size, ...] = ()
     programs: Size = 1
     warps: int = 0
-    tiling: Tiling | None = None
+    schedule: Schedule | None = None
     problems: tuple[str, ...] = ()  # What it checks for.
 
-    def become(self, retiled: Kernel) -> None:
-        """Take the code of the same kernel with other tiles."""
-        for name in ("text", "helpers", "body", "programs", "warps", "tiling"):
-            setattr(self, name, getattr(retiled, name))
+    def become(self, other: Kernel) -> None:
+        """Take the code of the same kernel under another schedule."""
+        for name in ("text", "helpers", "body", "sizes", "programs", "warps", "schedule"):
+            setattr(self, name, getattr(other, name))
 
     @property
     def source(self) -> str:
@@ -54,9 +54,5 @@ class Kernel:
         return {line for origin in self.origins for line in origin.lines}
 
     def listing(self) -> Listing:
-        return Listing("python" if self.language == "triton" else "cpp", tuple(map(self._for_every_use, self.text)))
-
-    def _for_every_use(self, line: Line) -> Line:
-        twins = {id_: origin for parent in line.parents for id_, origin in self.twins.get(parent, {}).items()}
-        parents, origins = dict.fromkeys((*line.parents, *twins)), dict.fromkeys((*line.origins, *twins.values()))
-        return replace(line, parents=tuple(parents), origins=tuple(origins)) if twins else line
+        lines = tuple(line.for_every_use(self.twins) for line in self.text)
+        return Listing("python" if self.language == "triton" else "cpp", lines)

@@ -8,11 +8,11 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+from compiler_lab.fuse.access import weighted_accesses
 from compiler_lab.fuse.inline import Inliner
 from compiler_lab.fuse.steps import Group
-from compiler_lab.ir import sizes
 from compiler_lab.ir.graph import Node
-from compiler_lab.ir.loops import Buffer, Loop, Scalar, average_step, axis, extent, stride_along, volume
+from compiler_lab.ir.loops import Buffer, Loop, average_step, axis, extent, stride_along, volume
 from compiler_lab.ir.sizes import Atom, Size
 
 
@@ -28,26 +28,14 @@ def build_loop(group: Group, homes: Mapping[Node, Buffer]) -> Loop:
             # Readers in this kernel must see what readers of the buffer see.
             dtype = member.buffer.type.dtype
             body.held[member.buffer] = body.rounded(store.value, dtype, member.node) if is_stored else store.value
-    live: set[Scalar] = {scalar for store in stores for scalar in store.uses}
-    for scalar in reversed(body.scalars):
-        if scalar in live:
-            live.update(scalar.uses)
-    loop = Loop(group.outer, group.reduced, [scalar for scalar in body.scalars if scalar in live], stores)
+    loop = Loop(group.outer, group.reduced, body.scalars, stores)
+    loop.drop_unused()
     if all(not store.positions for store in stores):  # Of two writes to one place, the later must win.
         loop.outer = _by_stride(loop, loop.outer)
     loop.outer = sorted(loop.outer, key=loop.chunk_axes().__contains__)
     loop.reduced = _by_stride(loop, loop.reduced)
     _join_axes(loop)
     return loop
-
-
-def weighted_accesses(loop: Loop) -> list[tuple[Size, int]]:
-    """Each address, with roughly the bytes that it touches."""
-    weighted = []
-    for buffer, address in loop.accesses():
-        points = sizes.hint(volume(atom for atom in sizes.symbols_of(address) if atom.high is not None))
-        weighted.append((address, min(points * buffer.type.dtype.itemsize, buffer.type.bytes)))
-    return weighted
 
 
 def _by_stride(loop: Loop, axes: list[Atom]) -> list[Atom]:

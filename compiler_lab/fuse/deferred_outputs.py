@@ -18,24 +18,24 @@ RULE = "results-last"
 _LEAST_FOR_A_KERNEL, _LEAST_FOR_A_CALL = 2 << 20, 32 << 20
 
 
-def defer(schedule: FusedGraph, log: list[Decision]) -> None:
-    """Move those steps to the end, and set `schedule.deferred`."""
-    if schedule.write_backs:
+def defer(fused: FusedGraph, log: list[Decision]) -> None:
+    """Move those steps to the end, and set `fused.deferred`."""
+    if fused.write_backs:
         return
-    writers = Counter(buffer for step in schedule.steps for buffer in step.writes)
+    writers = Counter(buffer for step in fused.steps for buffer in step.writes)
     needed, recorded, deferred = set(), list[Step](), list[Step]()
-    for step in reversed(schedule.steps):
+    for step in reversed(fused.steps):
         results = step.stored if isinstance(step, Group) else step.writes
         written = sum(buffer.type.bytes for buffer in results)
         is_result = all(x.role == "escaping" and writers[x] == 1 and x not in needed for x in results)
         is_last = not recorded
-        if is_result and _is_worth_it(step, written) and (is_last or _held(schedule, step) <= written):
+        if is_result and _is_worth_it(step, written) and (is_last or _held(fused, step) <= written):
             deferred.append(step)
         else:
             recorded.append(step)
             needed.update(step.reads)
     if recorded and deferred:
-        schedule.steps, schedule.deferred = [*recorded[::-1], *deferred[::-1]], len(deferred)
+        fused.steps, fused.deferred = [*recorded[::-1], *deferred[::-1]], len(deferred)
         nodes = tuple((step.members[-1] if isinstance(step, Group) else step).node.id for step in deferred)
         saved = sum(x.type.bytes for step in deferred for x in step.writes if x.role == "escaping")
         reason = f"It is launched after the CUDA graph, which saves copying {bytes_text(saved)} of results out of that."
@@ -48,7 +48,7 @@ def _is_worth_it(step: Step, written: int) -> bool:
     return bool(step.node.op.pure) and written >= _LEAST_FOR_A_CALL
 
 
-def _held(schedule: FusedGraph, step: Step) -> int:
+def _held(fused: FusedGraph, step: Step) -> int:
     """The bytes that would have to stay in memory until the end."""
-    callers = ("constant",) if schedule.graph.phase == "backward" else ("constant", "input")
+    callers = ("constant",) if fused.graph.phase == "backward" else ("constant", "input")
     return sum(buffer.type.bytes for buffer in step.reads if buffer.role not in callers)

@@ -1,4 +1,4 @@
-"""The pass from prims to a schedule of kernels and calls, and the invariants of its result."""
+"""The pass from prims to kernels and calls, and the invariants of its result."""
 
 from __future__ import annotations
 
@@ -33,32 +33,32 @@ def fuse(
         ids = tuple(node.id for node in graph.nodes if node in channels_last)
         reason = f"All {len(ids)} convolutions run channels-last, and the values between them stay in that layout."
         log.append(Decision("rewritten", "channels-last", ids, reason))
-    schedule = make_nests(graph, choose_stored(graph, target_of, "fusion" not in off, log), channels_last)
+    fused = make_nests(graph, choose_stored(graph, target_of, "fusion" not in off, log), channels_last)
     if "fusion" not in off:
-        schedule.unfused = partial(fuse, graph, target_of, {*off, "fusion"}, [], lambda schedule: False)
-        schedule.fuser = Fuser(target_of, sums_columns=ROWS_AND_COLUMNS not in off)
-        schedule.steps = fuse_nests(schedule.steps, schedule.fuser, log)
+        fused.unfused = partial(fuse, graph, target_of, {*off, "fusion"}, [], lambda fused: False)
+        fused.fuser = Fuser(target_of, sums_columns=ROWS_AND_COLUMNS not in off)
+        fused.steps = fuse_nests(fused.steps, fused.fuser, log)
 
-    needed = schedule.kept_to_the_end() | {buffer for step in schedule.steps for buffer in step.reads}
-    for step in schedule.steps:
+    needed = fused.kept_to_the_end() | {buffer for step in fused.steps for buffer in step.reads}
+    for step in fused.steps:
         if isinstance(step, Group):
             step.stored = [buffer for buffer in step.writes if buffer in needed]
-    schedule.steps = [step for step in schedule.steps if not isinstance(step, Group) or _has_effect(step)]
-    if is_recorded(schedule) and deferred_outputs.RULE not in off:
-        deferred_outputs.defer(schedule, log)
-    for number, step in enumerate(schedule.steps):
+    fused.steps = [step for step in fused.steps if not isinstance(step, Group) or _has_effect(step)]
+    if is_recorded(fused) and deferred_outputs.RULE not in off:
+        deferred_outputs.defer(fused, log)
+    for number, step in enumerate(fused.steps):
         step.id = f"{graph.stage_name('fuse')}:{'group' if isinstance(step, Group) else 'call'}{number}"
-    return schedule
+    return fused
 
 
 def _has_effect(group: Group) -> bool:
     return bool(group.stored) or any(member.role == "check" for member in group.members)
 
 
-def verify_schedule(schedule: FusedGraph) -> None:
+def verify_fused(fused: FusedGraph) -> None:
     """Each buffer is complete before it is read, and each step leads back to a prim."""
-    unwritten = {buffer for step in schedule.steps for buffer in step.writes}
-    for step in schedule.steps:
+    unwritten = {buffer for step in fused.steps for buffer in step.writes}
+    for step in fused.steps:
         if early := [buffer for buffer in step.reads if buffer in unwritten]:
             raise VerifierError("fuse", step.id, f"reads {early[0]} before it is written")
         if isinstance(step, Group) and not all(member.node.origin.stack for member in step.members):

@@ -21,7 +21,7 @@ from compiler_lab.ir.sizes import Atom, Expr, Size, surely_nonnegative
 from compiler_lab.ir.strides import row_major
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
-from compiler_lab.prims.reductions import COMBINE, is_unrolled
+from compiler_lab.prims.reductions import COMBINE, PLAIN, is_unrolled
 from compiler_lab.prims.spelling import DTYPES
 
 Index: TypeAlias = tuple[Size, ...]
@@ -314,7 +314,7 @@ class Inliner:
     def _reduce(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:
         x, kind, dims = node.args
         if not is_unrolled(node):
-            return self.make("reduce", x.dtype, node, (self.value(x, at, mask),), kind)
+            return self.make("reduce", x.dtype, node, (self.value(x, at, mask),), PLAIN[kind])
         result = None
         for inner in itertools.product(*(range(x.shape[dim]) for dim in dims)):
             kept, taken = iter(at), iter(inner)
@@ -324,7 +324,7 @@ class Inliner:
         return result
 
     def _scan(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:
-        return self.make("scan", node.dtype, node, (self.value(node.args[0], at, mask),), node.args[1])
+        return self.make("scan", node.dtype, node, (self.value(node.args[0], at, mask),), PLAIN[node.args[1]])
 
 
 _RULES: dict[Any, Callable[[Inliner, Any, Index, Scalar | None], Scalar]] = {

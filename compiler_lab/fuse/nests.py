@@ -1,4 +1,4 @@
-"""The schedule before fusion: a loop nest for each stored value, and a call for each library call and fallback."""
+"""The fused graph before fusion: a loop nest for each stored value, and a call for each library call and fallback."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from compiler_lab.proxy.mode import is_view
 
 
 def make_nests(graph: Graph, stored: set[Node], channels_last: set[Node]) -> FusedGraph:
-    return _Nests(graph, stored, channels_last).schedule
+    return _Nests(graph, stored, channels_last).fused
 
 
 def _axes_over(shape: Sequence[Size], reduced: Sequence[int] = ()) -> tuple[Index, list[Atom], list[Atom]]:
@@ -46,8 +46,8 @@ def _is_pointwise(node: Node) -> bool:
 
 class _Nests:
     def __init__(self, graph: Graph, stored: set[Node], channels_last: set[Node]) -> None:
-        self.schedule = FusedGraph(graph, {}, [], [], [])
-        self.homes, self.steps, self.channels_last = self.schedule.homes, self.schedule.steps, channels_last
+        self.fused = FusedGraph(graph, {}, [], [], [])
+        self.homes, self.steps, self.channels_last = self.fused.homes, self.fused.steps, channels_last
         self.wishes = self._wishes(graph)
         self.copies: dict[tuple[Node, Want], View] = {}
         self.parts: dict[Node, tuple[Call, tuple[int, ...]]] = {}  # Where each call's results are.
@@ -71,7 +71,7 @@ class _Nests:
                 self._call(node)
             elif node in stored:
                 self._store(node)
-        self.schedule.outputs = [self.handed.get(x, x.type) if isinstance(x, Node) else x for x in graph.outputs]
+        self.fused.outputs = [self.handed.get(x, x.type) if isinstance(x, Node) else x for x in graph.outputs]
 
     def _wishes(self, graph: Graph) -> dict[Node, Want]:
         """For each node, the layout that would save its first fussy reader a copy."""
@@ -255,4 +255,4 @@ class _Nests:
     def _write_back(self, node: Node) -> None:
         target, value = node.args
         want = Want(target.type.strides) if layout.is_dense(target.type) else Want()
-        self.schedule.write_backs.append((self.homes[target], self._own(value, want, whole=False), node))
+        self.fused.write_backs.append((self.homes[target], self._own(value, want, whole=False), node))

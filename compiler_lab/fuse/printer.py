@@ -1,4 +1,4 @@
-"""A schedule as text: each kernel with the prims that it computes, and each call."""
+"""A fused graph as text: each kernel with the prims that it computes, and each call."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from compiler_lab.ir.loops import Buffer
 from compiler_lab.ir.printer import bytes_text, node_text
 
 
-def print_schedule(schedule: FusedGraph) -> Listing:
+def print_fused(fused: FusedGraph) -> Listing:
     writers: dict[Buffer, list[str]] = {}
     lines = []
-    for step in schedule.steps:
+    for step in fused.steps:
         inputs = tuple(dict.fromkeys(writer for buffer in step.reads for writer in writers.get(buffer, ())))
         lines += _group_lines(step, inputs) if isinstance(step, Group) else [_call_line(step, inputs)]
         for buffer in step.writes:

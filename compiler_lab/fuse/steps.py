@@ -1,4 +1,4 @@
-"""A schedule: the kernels and calls of one graph, in the order that they run."""
+"""A fused graph: the kernels and calls of one graph, in the order that they run."""
 
 from __future__ import annotations
 
@@ -104,16 +104,16 @@ class FusedGraph:
     outputs: list[Any]  # Views, whole buffers, sizes and constants.
     deferred: int = 0  # This many steps at the end are left out of a CUDA graph.
     fuser: Fuser | None = None  # What merged its groups, unless fusion is off.
-    unfused: Callable[[], FusedGraph] | None = None  # Makes the schedule that there would be with fusion off.
+    unfused: Callable[[], FusedGraph] | None = None  # Makes the fused graph that there would be with fusion off.
 
     def kept_to_the_end(self) -> set[Buffer]:
         returned = {output for output in self.outputs if isinstance(output, Buffer)}
         return returned | {view.buffer for view in views_in((self.outputs, self.write_backs))}
 
     def listing(self) -> Listing:
-        from compiler_lab.fuse.printer import print_schedule
+        from compiler_lab.fuse.printer import print_fused
 
-        return print_schedule(self)
+        return print_fused(self)
 
 
 def views_in(value: Any) -> Iterator[View]:

@@ -1,4 +1,4 @@
-"""How much each step of a schedule has to do: at the sizes that were compiled, or at those of a later call."""
+"""How much each step of a fused graph has to do: at the sizes that were compiled, or at those of a later call."""
 
 from __future__ import annotations
 

@@ -10,7 +10,8 @@ Lines that make up one thing, such as a fusion group, may share an id.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from compiler_lab.ir.origin import Origin
@@ -25,6 +26,12 @@ class Line:
     inputs: tuple[str, ...] = ()  # Lines of this listing whose results it reads: the edges of a picture.
     parents: tuple[str, ...] = ()  # Lines of the previous stage that it was made from.
     origins: tuple[Origin, ...] = ()
+
+    def for_every_use(self, twins: Mapping[str, Mapping[str, Origin]]) -> Line:
+        """Where one text serves many places. `twins` has, for a parent, those that stand for it in the other places."""
+        others = {id_: origin for parent in self.parents for id_, origin in twins.get(parent, {}).items()}
+        parents, origins = dict.fromkeys((*self.parents, *others)), dict.fromkeys((*self.origins, *others.values()))
+        return replace(self, parents=tuple(parents), origins=tuple(origins)) if others else self
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""The loop IR: what one kernel computes at one point of its loops. Both printers read it and nothing else.
+"""The loop IR: what one kernel computes at one point of its loops. How it runs is a schedule's to say.
 
     for i0 < 8, reducing r0 < 128:
         x = load(x, 128 * i0 + r0);  total = reduce(sum, x);  store(out, i0, total)
@@ -13,8 +13,9 @@ Every cast, mask and index is decided here. The kinds of scalar are:
     apply      the elementwise prim `detail`
     cast       to `dtype`
     round      its float32 operand, rounded to the 16-bit float `detail` and still held as float32
-    reduce     its operand, combined over the reduced axes by the kind `detail`
-    scan       likewise, but running
+    reduce     its operand, combined over the reduced axes by the `Reduction` in `detail`; of several results, the first
+    result     the result number `detail` of its operand, a reduction
+    scan       as a reduction, but running
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ from compiler_lab.ir.sizes import Atom, Size, hint
 from compiler_lab.ir.strides import row_major
 
 Role = Literal["input", "constant", "scratch", "escaping", "saved", "library"]
-Kind = Literal["constant", "index", "test", "position", "load", "apply", "cast", "round", "reduce", "scan"]
+Kind = Literal["constant", "index", "test", "position", "load", "apply", "cast", "round", "reduce", "result", "scan"]
 
 COLUMNS = "columns"  # A store of the sum over the outer axes that its address lacks. They run through a chunk of rows.
 
@@ -70,6 +71,14 @@ class Scalar:
     @property
     def uses(self) -> tuple[Scalar, ...]:
         return (*self.operands, self.mask) if self.mask else self.operands
+
+    def label(self, result: int = 0) -> str:
+        """What to call it, or that result of it. Empty where the name of its prim will do."""
+        if self.kind == "result":
+            return self.operands[0].label(self.detail)
+        if self.kind == "reduce" and (result or self.node.label == "reduce"):
+            return self.detail.state[result]  # type: ignore[no-any-return]
+        return {"test": "inside", "position": "at"}.get(self.kind, "")
 
 
 @dataclass(eq=False)
@@ -111,6 +120,13 @@ class Loop:
 
     def indexed(self) -> list[Scalar | Store]:
         return [*self.scalars, *self.stores]
+
+    def drop_unused(self) -> None:
+        live = {scalar for store in self.stores for scalar in store.uses}
+        for scalar in reversed(self.scalars):
+            if scalar in live:
+                live.update(scalar.uses)
+        self.scalars = [scalar for scalar in self.scalars if scalar in live]
 
     def substitute(self, values: Mapping[Atom, Size]) -> None:
         for item in self.indexed():

@@ -7,6 +7,7 @@ import operator
 import re
 import unicodedata
 from collections.abc import Iterable
+from typing import Any
 
 
 class Names:
@@ -23,6 +24,17 @@ class Names:
             name = f"{base}_{self._counts[base]}"
         self._taken.add(name)
         return name
+
+    def copy(self) -> Names:
+        return Names(self._taken)
+
+
+def short_label(node: Any) -> str:
+    """`model_layer1_0_bn1_weight` is `weight`, so that a kernel reads the same for every layer that it serves."""
+    label = identifier(node.label)
+    if node.op.name == "input" and len(label) > 16:
+        return next((word for word in reversed(label.split("_")) if word.isalpha()), label)
+    return label.removeprefix("scaled_dot_product_")
 
 
 def operation_name(target: object) -> str:

@@ -1,47 +1,103 @@
-"""The machine that a graph is compiled for, as the few figures that the heuristics need."""
+"""The machine that a graph is compiled for: its own rates and sizes, from which costs are estimated."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
 
 import torch
 
+_ACHIEVED = 0.89  # The share of a card's nominal bandwidth that a large copy reaches.
+
 
 @dataclass(frozen=True)
 class Target:
-    language: Literal["triton", "cpp"]
+    """Rates are for one microsecond."""
+
+    name: str
     architecture: str  # "cpu", or a GPU's, such as "sm_90".
     processors: int
-    operations_per_byte: float  # The arithmetic that takes as long as moving one byte.
-    launch_bytes: int  # The traffic that takes as long as one more launch.
+    bytes_rate: float
+    operations_rate: float  # Of plain float32 instructions, on all processors.
+    product_rate: float = 0  # Of the floating-point operations of a 16-bit matrix product.
+    shared_bytes: int = 0  # The most shared memory that one program may have.
+    launch_time: float = 1.4  # What one more kernel costs, however little it does.
     has_slow_blas: bool = False  # MKL, which multiplies PyTorch's matrices, leaves AVX-512 unused on AMD's processors.
     has_intel_blas: bool = False  # On Intel's it has other kernels, which suit other shapes.
+
+    @property
+    def language(self) -> Literal["triton", "cpp"]:
+        return "cpp" if self.architecture == "cpu" else "triton"
+
+    @property
+    def operations_per_byte(self) -> int:
+        """The arithmetic that takes as long as moving one byte."""
+        return round(self.operations_rate / self.bytes_rate)
+
+    @property
+    def launch_bytes(self) -> int:
+        """The traffic that takes as long as one more launch."""
+        return int(float(f"{self.launch_time * self.bytes_rate:.2g}"))
+
+    @property
+    def longest_in_registers(self) -> int:
+        """Elements of a row: a quarter of a multiprocessor's registers. A longer row is read again for each sweep."""
+        return 1 << 14
 
     @property
     def has_bfloat16(self) -> bool:
         return capability_of(self.architecture) >= 80
 
     @classmethod
-    def gpu(cls, architecture: str, processors: int = 132) -> Target:
-        return cls("triton", architecture, processors, operations_per_byte=8, launch_bytes=6_000_000)
+    def gpu(cls, architecture: str) -> Target:
+        """A common card of that architecture, or else of the nearest older one."""
+        older = [x for x in _CARDS if capability_of(x.architecture) <= capability_of(architecture)] or _CARDS[:1]
+        return replace(older[-1], architecture=architecture)
 
     @classmethod
     def of(cls, device: torch.device) -> Target:
         if device.type == "cuda":
-            card = torch.cuda.get_device_properties(device)
-            architecture = f"{'gfx' if torch.version.hip else 'sm_'}{card.major}{card.minor}"
-            return cls.gpu(architecture, card.multi_processor_count)
+            return _attached(device)
         return cls(
-            "cpp",
+            "CPU",
             "cpu",
             torch.get_num_threads(),
-            operations_per_byte=1,
-            launch_bytes=20_000,
+            bytes_rate=2e4,
+            operations_rate=2e4,
+            launch_time=1,
             has_slow_blas=_is_mkl_on("AMD") and torch.backends.cpu.get_cpu_capability() == "AVX512",
             has_intel_blas=_is_mkl_on("Intel"),
         )
+
+
+# From the makers' data sheets.
+_CARDS = [
+    Target("T4", "sm_75", 40, 0.32e6 * _ACHIEVED, 4.1e6, 65e6, 64 << 10),
+    Target("A100", "sm_80", 108, 2.04e6 * _ACHIEVED, 9.7e6, 312e6, 163 << 10),
+    Target("A10", "sm_86", 72, 0.6e6 * _ACHIEVED, 15.6e6, 125e6, 99 << 10),
+    Target("L40S", "sm_89", 142, 0.86e6 * _ACHIEVED, 45.8e6, 362e6, 99 << 10),
+    Target("H200", "sm_90", 132, 4.8e6 * _ACHIEVED, 33.5e6, 989e6, 227 << 10),
+    Target("B200", "sm_100", 148, 7.7e6 * _ACHIEVED, 37.2e6, 2250e6, 227 << 10),
+    Target("RTX 5090", "sm_120", 170, 1.79e6 * _ACHIEVED, 52.4e6, 210e6, 99 << 10),
+]
+
+
+def _attached(device: torch.device) -> Target:
+    """Its rates follow from the clock and the widths that it reports. Timing it would make kernels vary by the day."""
+    card = torch.cuda.get_device_properties(device)
+    like = Target.gpu(f"{'gfx' if torch.version.hip else 'sm_'}{card.major}{card.minor}")
+    if torch.version.hip:
+        return like
+    share = card.multi_processor_count / like.processors
+    return replace(
+        like,
+        name=card.name,
+        processors=card.multi_processor_count,
+        bytes_rate=2 * card.memory_clock_rate / 1e3 * card.memory_bus_width / 8 * _ACHIEVED or like.bytes_rate,
+        operations_rate=like.operations_rate * share,
+        product_rate=like.product_rate * share,
+    )
 
 
 def capability_of(architecture: str) -> int:

@@ -15,7 +15,7 @@ Backend = Callable[..., Callable[..., Any]]
 
 # Each built-in back end is a choice among the pipeline's passes.
 _BUILT_IN = {
-    "lab": ("aten", "prims", "simplify", "freeze", "partition", "fuse", "plan"),
+    "lab": ("aten", "prims", "simplify", "freeze", "partition", "fuse", "loops", "tiles", "plan"),
     "eager": (),
     "aot_eager": ("aten", "partition"),
     "prims": ("aten", "prims", "partition"),

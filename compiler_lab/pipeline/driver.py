@@ -34,7 +34,12 @@ from compiler_lab.runtime.higher_order import Replayer
 from compiler_lab.runtime.inference import with_inference_outputs
 from compiler_lab.runtime.training import Training, choose_stages
 
-_FOR_EACH_GRAPH = {"fuse", "plan"}  # In training these run twice, for the forward and for the backward.
+_FOR_EACH_GRAPH = {
+    "fuse",
+    "loops",
+    "tiles",
+    "plan",
+}  # In training these run twice, for the forward and for the backward.
 _IN_PIECES = (
     "The program watches the gradient of a tensor that this graph returns and also uses. So the backward has run in "
     "compiled pieces that stop there. The stages show it whole."
@@ -97,30 +102,30 @@ class _Driver:
         run = with_inference_outputs(run, compiled.stages[0].artifact.inference_outputs)  # type: ignore[attr-defined]
         return unless_overlapping(run, self.module.forward, written, compiled.notes)
 
-    def _is_recorded(self, result: Graph | Partition, schedule: FusedGraph) -> bool:
+    def _is_recorded(self, result: Graph | Partition, fused: FusedGraph) -> bool:
         """A backward is recorded if its forward is, unless it runs in stages."""
-        return self._records(result, schedule) and len(self.job.stages) <= 1
+        return self._records(result, fused) and len(self.job.stages) <= 1
 
-    def _records(self, result: Graph | Partition, schedule: FusedGraph | None = None) -> bool:
-        """It is decided once, by the forward's schedule if the back end makes one."""
+    def _records(self, result: Graph | Partition, fused: FusedGraph | None = None) -> bool:
+        """It is decided once, by the fused forward if the back end makes one."""
         if self._decision is None:
-            self._decision = self._should_record(result, schedule)
+            self._decision = self._should_record(result, fused)
         return self._decision
 
-    def _should_record(self, result: Graph | Partition, schedule: FusedGraph | None) -> bool:
+    def _should_record(self, result: Graph | Partition, fused: FusedGraph | None) -> bool:
         """Whether to run it as a CUDA graph. Either way, the reason goes on record."""
         options = self.job.options
         graphs = [result.forward, result.backward] if isinstance(result, Partition) else [result]
         asked = options.mode == "reduce-overhead" or options.backend == "cudagraphs"
         allowed = choice.RULE not in options.off and options.mode != "max-autotune-no-cudagraphs"
         on_gpu = any(isinstance(x.type, TensorType) and x.type.device.type == "cuda" for x in graphs[0].nodes)
-        if not (allowed and on_gpu and (asked or schedule)):
+        if not (allowed and on_gpu and (asked or fused)):
             return False
         pays, reason = False, next(filter(None, map(choice.obstacle, graphs)), None)
         if reason is None and asked:
             pays, reason = True, "that was asked for"
-        elif reason is None and schedule:
-            pays, reason = choice.weigh(schedule)
+        elif reason is None and fused:
+            pays, reason = choice.weigh(fused)
         verdict = f"It runs as a CUDA graph: {reason}." if pays else f"It is not a CUDA graph: {reason}."
         self.compiled.decisions.append(Decision("rewritten" if pays else "not fused", choice.RULE, (), verdict))
         return pays
@@ -148,7 +153,7 @@ class _Driver:
     def _training(self, parts: Partition, forward: Callable[..., Sequence[Any]]) -> Training:
         joint, compiled = parts.joint, self.compiled
         if compiled.executable:  # The forward has chosen the layouts of what it saves.
-            passed = compiled.executable.plan.schedule.outputs[joint.outputs :]
+            passed = compiled.executable.plan.fused.outputs[joint.outputs :]
             for node, value in zip(parts.backward.inputs, passed, strict=False):
                 if isinstance(node.type, TensorType):
                     node.type = replace(node.type, strides=value.strides)

@@ -16,7 +16,7 @@ from compiler_lab.aten import trace
 from compiler_lab.aten.rewrites.patterns import apply_patterns
 from compiler_lab.autograd.joint import Differentiator, Joint
 from compiler_lab.autograd.partition import Partition, partition
-from compiler_lab.fuse import fuse
+from compiler_lab.fuse import fuse, loops, online_softmax
 from compiler_lab.fuse.steps import FusedGraph
 from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.graph import Graph, Node
@@ -29,7 +29,8 @@ from compiler_lab.prims.lower import lower
 from compiler_lab.runtime import tuning
 from compiler_lab.runtime.cuda_graphs import choice
 from compiler_lab.simplify import freezing, products, simplify
-from compiler_lab.tile import odd_rows
+from compiler_lab.tile import proposals, tile
+from compiler_lab.tile.verify import verify_tiles
 
 
 @dataclass
@@ -44,7 +45,7 @@ class Job:
     joint: Joint | None = None  # Set by the first pass, if anything needs a gradient.
     stages: list[list[int]] = field(default_factory=list)  # In which a backward hands over its gradients.
     may_guard: bool = True  # No longer, once capture has collected the guards.
-    is_recorded: Callable[[FusedGraph], bool] = lambda schedule: False  # As a CUDA graph.
+    is_recorded: Callable[[FusedGraph], bool] = lambda fused: False  # As a CUDA graph.
 
     def target_of(self, device: torch.device) -> Target:
         target = Target.of(device)
@@ -93,13 +94,11 @@ def _partition(graph: Graph, job: Job) -> Partition:
     return parts
 
 
-def _plan(steps: FusedGraph, job: Job) -> instructions.Plan:
-    stages = job.stages if steps.graph.phase == "backward" else []
-    made = instructions.make_plan(steps, job.target_of, job.shown_target, job.options.off, stages, job.may_guard)
-    for launch in (x for x in made.instructions if isinstance(x, instructions.Launch)):
-        if launch.kernel.tiling and launch.kernel.tiling.sides[-1].slack:
-            nodes = (launch.group.members[-1].node.id,)
-            job.decisions.append(Decision("rewritten", odd_rows.RULE, nodes, odd_rows.REASON))
+def _plan(tiles: tile.Tiles, job: Job) -> instructions.Plan:
+    stages = job.stages if tiles.loops.fused.graph.phase == "backward" else []
+    target = job.shown_target
+    shown = tile.tile(tiles.loops, lambda device: target, job.options.off, [], job.may_guard) if target else None
+    made = instructions.make_plan(tiles, shown, job.options.off, stages)
     tuning.fit(made, job.decisions)
     if job.options.mode.startswith("max-autotune") and tuning.RULE not in job.options.off:
         tuning.tune(made, job.decisions, job.notes)
@@ -151,8 +150,23 @@ PASSES = (
         "fuse",
         "Fusion groups",
         lambda graph, job: fuse.fuse(graph, job.target_of, job.options.off, job.decisions, job.is_recorded),
-        fuse.verify_schedule,
+        fuse.verify_fused,
         "Prims that can share a loop form a group, which becomes one kernel. Only what is stored touches memory.",
+    ),
+    Pass(
+        "loops",
+        "Loops",
+        lambda fused, job: loops.make_loops(fused, job.target_of, job.options.off, job.decisions),
+        loops.verify_loops,
+        "What each kernel computes at one point of its loops, with every index, mask and cast. It does not say how.",
+    ),
+    Pass(
+        "tiles",
+        "Tiles",
+        lambda nests, job: tile.tile(nests, job.target_of, job.options.off, job.decisions, job.may_guard),
+        verify_tiles,
+        "Each kernel's loops under its schedule: the tile that a program takes, and the order of its work. "
+        "The Triton and the C++ only spell this.",
     ),
     Pass(
         "plan",
@@ -166,6 +180,8 @@ PASSES = (
 RULES = (
     *fuse.RULES,
     *dict.fromkeys(rule.name for rule in simplify.RULES if rule.optional),
+    online_softmax.RULE,
+    proposals.ODD_ROWS,
     *instructions.RULES,
     *trace.RULES,
     tuning.RULE,

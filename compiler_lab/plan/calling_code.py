@@ -75,7 +75,7 @@ def print_plan(plan: Plan) -> Program:
 
 class _Printer:
     def __init__(self, plan: Plan) -> None:
-        graph, self.program = plan.schedule.graph, Program()
+        graph, self.program = plan.fused.graph, Program()
         symbols = symbol_sources(graph.inputs)
         reserved = [
             *_NAMESPACE,
@@ -90,9 +90,9 @@ class _Printer:
         self.variables: dict[Any, str] = {node: self.names.fresh(node.name) for node in graph.inputs}
         self.constants: dict[Any, str] = {}
         self.fresh: set[Buffer] = set()  # Those whose tensor is surely no view of another.
-        self.read = plan.schedule.kept_to_the_end() | {b for step in plan.schedule.steps for b in step.reads}
+        self.read = plan.fused.kept_to_the_end() | {b for step in plan.fused.steps for b in step.reads}
 
-        self.used_by_kernels = {b for step in plan.schedule.steps if isinstance(step, Group) for b in step.reads}
+        self.used_by_kernels = {b for step in plan.fused.steps if isinstance(step, Group) for b in step.reads}
         self.plan, self.is_backward = plan, graph.phase == "backward"
 
         parameters = ", ".join(self.variables.values())
@@ -104,7 +104,7 @@ class _Printer:
             source = self.variables[graph.inputs[position]]
             self._line(f"{atom.name} = {source if kind == 'value' else f'{source}.{kind}({dim})'}")
         for tangent in (node for node in graph.inputs if node.origin.backward):
-            self._conform(plan.schedule.homes[tangent], self.variables[tangent])
+            self._conform(plan.fused.homes[tangent], self.variables[tangent])
         handlers: dict[type, Any] = {
             Allocate: self._allocate,
             Launch: self._launch,
@@ -123,7 +123,7 @@ class _Printer:
     def _return(self) -> None:
         """An output is a view to autograd only if it is one in eager. One that appears twice is one object."""
         returned = []
-        for node, output in zip(self.plan.schedule.graph.outputs, self.plan.schedule.outputs, strict=True):
+        for node, output in zip(self.plan.fused.graph.outputs, self.plan.fused.outputs, strict=True):
             op, code = getattr(node, "op", None), self._value(output)
             if op is boundary.ALIAS:
                 code = f"alias_of({self._name(output.buffer)}, {self._geometry_of(output)})"
@@ -138,15 +138,15 @@ class _Printer:
         self._line(f"return ({', '.join(returned)}{',' if len(returned) == 1 else ''})")
 
     def _hand_over(self, instruction: HandOver) -> None:
-        outputs = [self.plan.schedule.outputs[position] for position in instruction.positions]
+        outputs = [self.plan.fused.outputs[position] for position in instruction.positions]
         self._line(f"results = {self._value(outputs)}")
         self._release(Release([x.buffer if isinstance(x, View) else x for x in outputs if x is not None]))
         self._line("yield results")
 
     def _end_recording(self, symbols: list[str], instruction: EndRecording) -> None:
-        schedule = self.plan.schedule
-        later = schedule.steps[-schedule.deferred :]
-        needed = schedule.kept_to_the_end() | {buffer for step in later for buffer in step.reads}
+        fused = self.plan.fused
+        later = fused.steps[-fused.deferred :]
+        needed = fused.kept_to_the_end() | {buffer for step in later for buffer in step.reads}
         needed -= {buffer for step in later for buffer in step.writes}
         results, others = (
             sorted(self._name(x) for x in needed if x.role in roles)
@@ -158,7 +158,7 @@ class _Printer:
     def _line(self, code: str, *nodes: Node, step: str = "") -> None:
         origins = tuple(dict.fromkeys(node.origin for node in nodes))
         parents = (step,) if step else tuple(node.id for node in nodes)
-        id_ = f"{self.plan.schedule.graph.stage_name('plan')}:{len(self.program.lines)}" if nodes else ""
+        id_ = f"{self.plan.fused.graph.stage_name('plan')}:{len(self.program.lines)}" if nodes else ""
         self.program.lines.append(Line(f"    {code}", id_, (), parents, origins))
 
     def _conform(self, buffer: Buffer, code: str, step: str = "") -> None:
@@ -271,7 +271,7 @@ class _Printer:
             self._line("del results")
 
     def _expect(self, found: Atom | None, call: Call) -> None:
-        for condition, text in assumptions(self.plan.schedule.graph.env, found) if found else ():
+        for condition, text in assumptions(self.plan.fused.graph.env, found) if found else ():
             self._line(f"expect({condition.text()}, {text!r})", call.node, step=call.id)
 
     def _release(self, release: Release) -> None:

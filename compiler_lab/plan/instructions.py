@@ -9,7 +9,7 @@ memory of a dead buffer of the same size, as long as holding on to that does not
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, TypeAlias
@@ -18,19 +18,17 @@ import torch
 
 from compiler_lab.codegen.generate import KernelTable
 from compiler_lab.codegen.kernel import Kernel
-from compiler_lab.fuse.body import build_loop
 from compiler_lab.fuse.steps import Call, FusedGraph, Group, View
 from compiler_lab.ir.graph import Node
 from compiler_lab.ir.listing import Listing
 from compiler_lab.ir.loops import Buffer, Loop
 from compiler_lab.ir.strides import same_layout
-from compiler_lab.ir.target import Target
-from compiler_lab.tile import odd_rows
 from compiler_lab.tile.phases import Phases
+from compiler_lab.tile.tile import Tiles
 
 aten = torch.ops.aten
 
-RULES = ("reuse-buffers", odd_rows.RULE)
+RULES = ("reuse-buffers",)
 # These write into memory that we give them.
 TAKE_OUT = {
     aten.mm.default: "mm",
@@ -82,7 +80,7 @@ Instruction: TypeAlias = Allocate | Launch | Call | Release | WriteBack | HandOv
 
 @dataclass
 class Plan:
-    schedule: FusedGraph
+    fused: FusedGraph
     table: KernelTable
     instructions: list[Instruction] = field(default_factory=list)
 
@@ -96,46 +94,39 @@ class Plan:
         return print_plan(self).listing
 
 
-def make_plan(
-    schedule: FusedGraph,
-    target_of: Callable[[Any], Target],
-    shown: Target | None,
-    off: Collection[str],
-    stages: Sequence[list[int]] = (),
-    may_guard: bool = True,
-) -> Plan:
-    """`shown` is a GPU to generate Triton for as well. A backward hands over its outputs in `stages`."""
-    loops = {step: build_loop(step, schedule.homes) for step in schedule.steps if isinstance(step, Group)}
-    memory = _Memory(schedule, loops, reuse="reuse-buffers" not in off)
-    table = KernelTable(schedule.graph, may_guard, skews=odd_rows.RULE not in off)
-    plan = Plan(schedule, table)
+def make_plan(tiles: Tiles, shown: Tiles | None, off: Collection[str], stages: Sequence[list[int]] = ()) -> Plan:
+    """`shown` are for a GPU to generate Triton for as well. A backward hands over its outputs in `stages`."""
+    fused, loops = tiles.loops.fused, tiles.loops.of_group
+    memory = _Memory(fused, loops, reuse="reuse-buffers" not in off)
+    table = KernelTable(fused.graph)
+    plan = Plan(fused, table)
     waiting = list(stages)
 
     def launches(group: Group) -> list[Launch]:
-        loop, target = loops[group], target_of(group.device)
+        loop, tiled = loops[group], tiles.of_group(group)
         shared = {buffer: memory.donors[buffer] for buffer in group.stored if buffer in memory.overwrites}
         shared = {buffer: donor for buffer, donor in shared.items() if donor in loop.buffers()}
         if all(x.value.kind == "load" and x.buffer and shared.get(x.buffer) is x.value.detail for x in loop.stores):
             return []  # It would copy memory onto itself, as before a scatter that works in place.
-        kernel = table.kernel_for(group, loop, shared, target)
-        if shown and shown.architecture != target.architecture:
-            table.kernel_for(group, loop, shared, shown, runs=False)
+        kernel = table.kernel_for(group, loop, shared, tiled)
+        if shown and (other := shown.of_group(group)).target.architecture != tiled.target.architecture:
+            table.kernel_for(group, loop, shared, other, runs=False)
         return [Launch(group, kernel, [buffer for buffer in loop.buffers() if buffer not in shared])]
 
-    for position, step in enumerate(schedule.steps):
+    for position, step in enumerate(fused.steps):
         plan.instructions += [EndRecording()] * (position == memory.recorded)
         plan.instructions += [Allocate(buffer, memory.donors.get(buffer)) for buffer in memory.born[position]]
         plan.instructions += launches(step) if isinstance(step, Group) else [step]
         if dead := [buffer for buffer in memory.dying[position] if buffer not in memory.donated]:
             plan.instructions.append(Release(dead))
-        while len(waiting) > 1 and all(memory.last_use(schedule.outputs[n]) <= position for n in waiting[0]):
+        while len(waiting) > 1 and all(memory.last_use(fused.outputs[n]) <= position for n in waiting[0]):
             plan.instructions.append(HandOver(waiting.pop(0)))
     plan.instructions += map(HandOver, waiting)
     for buffer in memory.never_written:  # As early as its sizes are known.
-        symbol = schedule.graph.env.last_found(sum(buffer.type.shape))
+        symbol = fused.graph.env.last_found(sum(buffer.type.shape))
         finders = (n + 1 for n, x in enumerate(plan.instructions) if isinstance(x, Call) and x.finds(symbol))
         plan.instructions.insert(next(finders, 0), Allocate(buffer))
-    for target_buffer, value, node in schedule.write_backs:
+    for target_buffer, value, node in fused.write_backs:
         in_place = memory.donors.get(value.buffer) is target_buffer
         plan.instructions.append(WriteBack(target_buffer, None if in_place else value, node))
     return plan
@@ -148,9 +139,9 @@ def writes_to_our_memory(call: Call) -> bool:
 class _Memory:
     """When each buffer is born and dies, and whose memory it takes."""
 
-    def __init__(self, schedule: FusedGraph, loops: dict[Group, Loop], reuse: bool) -> None:
-        self.schedule, self.loops = schedule, loops
-        self.recorded = len(schedule.steps) - schedule.deferred  # Later steps must write to new memory.
+    def __init__(self, fused: FusedGraph, loops: dict[Group, Loop], reuse: bool) -> None:
+        self.fused, self.loops = fused, loops
+        self.recorded = len(fused.steps) - fused.deferred  # Later steps must write to new memory.
         self.born: dict[int, list[Buffer]] = defaultdict(list)
         self.dying: dict[int, list[Buffer]] = defaultdict(list)
         self.donors: dict[Buffer, Buffer] = {}
@@ -160,7 +151,7 @@ class _Memory:
 
         self.first: dict[Buffer, int] = {}
         self.last: dict[Buffer, int] = {}
-        for position, step in enumerate(schedule.steps):
+        for position, step in enumerate(fused.steps):
             for buffer in step.stored if isinstance(step, Group) else step.writes:
                 if self.first.setdefault(buffer, position) == position:
                     self.born[position] += [buffer] * (isinstance(step, Group) or writes_to_our_memory(step))
@@ -168,17 +159,15 @@ class _Memory:
             self.last.update(dict.fromkeys(step.reads, position))
             if isinstance(step, Call) and step.node.op.family not in ("product", "convolution", "attention"):
                 self.pinned.update(step.reads, step.writes)
-        self.pinned.update(
-            buffer for buffer in self.last if buffer.role == "input" and schedule.graph.phase == "backward"
-        )
-        self.kept = schedule.kept_to_the_end()
+        self.pinned.update(buffer for buffer in self.last if buffer.role == "input" and fused.graph.phase == "backward")
+        self.kept = fused.kept_to_the_end()
         # Buffers with no elements have no kernel.
         self.never_written = [
             b for b in (*self.last, *self.kept) if b not in self.first and b.role in ("scratch", "escaping", "saved")
         ]
         self.never_written = sorted(set(self.never_written), key=lambda buffer: buffer.node.name)
         for buffer, position in self.last.items():
-            is_ours = buffer in self.first or (buffer.role == "input" and schedule.graph.phase == "backward")
+            is_ours = buffer in self.first or (buffer.role == "input" and fused.graph.phase == "backward")
             if is_ours and buffer not in self.kept:
                 self.dying[position].append(buffer)
         if reuse:
@@ -197,9 +186,9 @@ class _Memory:
 
     def _write_inputs_in_place(self) -> None:
         """An input's new value goes straight to it once nothing needs the old one and nothing can still fail."""
-        steps = self.schedule.steps
+        steps = self.fused.steps
         safe_from = max((position + 1 for position, step in enumerate(steps) if _may_fail(step)), default=0)
-        for target, value, _ in self.schedule.write_backs:
+        for target, value, _ in self.fused.write_backs:
             buffer, position = value.buffer, self.first.get(value.buffer, -1)
             if position < safe_from or self.last.get(target, 0) > position or {target, buffer} & self.pinned:
                 continue
@@ -210,7 +199,7 @@ class _Memory:
 
     def _overwrite_operands(self) -> None:
         """Only floats, since timing runs a kernel on its own results, and an index must stay in range."""
-        for position, step in enumerate(self.schedule.steps[: self.recorded]):
+        for position, step in enumerate(self.fused.steps[: self.recorded]):
             if not isinstance(step, Group):
                 continue
             spent = [x for x in self.dying[position] if x not in self.pinned and self.first[x] < position]
@@ -224,7 +213,7 @@ class _Memory:
                     self._donate(operand, buffer, overwrites=True)
 
     def _reuse_dead(self) -> None:
-        live = [0] * len(self.schedule.steps)
+        live = [0] * len(self.fused.steps)
         for buffer, first in self.first.items():
             for position in range(
                 first + (buffer in self.overwrites), len(live) if buffer in self.kept else self.last[buffer] + 1
@@ -268,4 +257,4 @@ def _can_overwrite(loop: Loop, old: Buffer, new: Buffer) -> bool:
     loads = {scalar.index for scalar in loop.scalars if scalar.kind == "load" and scalar.detail is old}
     if len(stores) != 1 or stores[0].combine or not loads <= {stores[0].index} or new.type.reach != new.type.numel:
         return False
-    return not (loop.reduced and loads) or all(stores[0] in Phases(loop, on).phases[-1].stores for on in (False, True))
+    return not (loop.reduced and loads) or stores[0] in Phases(loop).phases[-1].stores

@@ -6,7 +6,7 @@ operand may also be a number or a size, which takes that dtype. Kernels compute 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -206,3 +206,12 @@ where = Elementwise(
     Template("{} ? {} : {}"),
     summary="The second operand where the first, a bool, holds, and the third elsewhere.",
 )
+
+
+def misuse(prim: Elementwise, operands: Sequence[torch.dtype], result: torch.dtype) -> str | None:
+    """What is wrong with these dtypes for it, inside a kernel."""
+    *first, last = operands
+    wanted = [torch.bool, last] if prim is where else [last] * len(first)
+    if first != wanted or kind_of(last) not in prim.accepts or result != (prim.gives or last):
+        return f"applies {prim.name} to {', '.join(map(str, operands))} for a {result}"
+    return None

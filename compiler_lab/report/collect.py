@@ -233,6 +233,6 @@ def _settings(chosen: Mapping[str, object]) -> dict[str, str]:
 
 def _launches_of(kernel: Kernel, compiled: CompiledGraph | None) -> list[str]:
     """The steps that launch one of the user's own kernels, whose times are therefore its time."""
-    steps = compiled.executable.plan.schedule.steps if compiled and compiled.executable else []
+    steps = compiled.executable.plan.fused.steps if compiled and compiled.executable else []
     calls = (step for step in steps if isinstance(step, Call) and step.node.op.family == USERS_KERNEL)
     return [call.id for call in calls if launched_by(call.args[0]).source == kernel.source]

@@ -1,4 +1,4 @@
-"""Why two steps of a finished schedule are not one kernel. The fuser itself is asked."""
+"""Why two steps of a fused graph are not one kernel. The fuser itself is asked."""
 
 from __future__ import annotations
 
@@ -9,24 +9,24 @@ from compiler_lab.pipeline.compiled import CompiledGraph
 
 
 def why_not_fused(compiled: CompiledGraph, a: str, b: str) -> str:
-    """`a` and `b` are the ids of steps in one schedule, or of prims that those compute."""
-    for schedule in (stage.artifact for stage in compiled.stages if isinstance(stage.artifact, FusedGraph)):
-        places = [[n for n, step in enumerate(schedule.steps) if wanted in _ids(step)] for wanted in (a, b)]
+    """`a` and `b` are the ids of steps in one fused graph, or of prims that those compute."""
+    for fused in (stage.artifact for stage in compiled.stages if isinstance(stage.artifact, FusedGraph)):
+        places = [[n for n, step in enumerate(fused.steps) if wanted in _ids(step)] for wanted in (a, b)]
         if set(places[0]) & set(places[1]):
             return "They are fused: one kernel computes both."
         if all(places):
-            obstacle = _obstacle(schedule, *sorted((places[0][0], places[1][0])))
+            obstacle = _obstacle(fused, *sorted((places[0][0], places[1][0])))
             return f"{obstacle[0].upper()}{obstacle[1:]}."
     raise ValueError("This graph has been compiled again since the report was made. Run the code again.")
 
 
-def _obstacle(schedule: FusedGraph, first: int, second: int) -> str:
-    early, late = schedule.steps[first], schedule.steps[second]
+def _obstacle(fused: FusedGraph, first: int, second: int) -> str:
+    early, late = fused.steps[first], fused.steps[second]
     if not (isinstance(early, Group) and isinstance(late, Group)):
         return f"{name_of(early if isinstance(early, Call) else late)} has no loop of ours to join"
-    if schedule.fuser is None:
+    if fused.fuser is None:
         return "fusion is switched off"
-    if isinstance(outcome := schedule.fuser.join(Dependences(schedule.steps), first, second), str):
+    if isinstance(outcome := fused.fuser.join(Dependences(fused.steps), first, second), str):
         return outcome
     if not {*early.writes, *early.reads} & set(late.reads):
         return "they have no tensor in common, so one kernel would move no fewer bytes"

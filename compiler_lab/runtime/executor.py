@@ -27,7 +27,7 @@ class Executable:
         launches = [instruction for instruction in plan.instructions if isinstance(instruction, Launch)]
         self.program.namespace |= {"conform": entry.conform, "empty_large": memory.empty_large}
         self.program.namespace |= _build({launch.kernel: launch.group.device for launch in launches})
-        graph = plan.schedule.graph
+        graph = plan.fused.graph
         self.written = [graph.inputs.index(x.target.node) for x in plan.instructions if isinstance(x, WriteBack)]
         self.gpus = {launch.group.device for launch in launches if launch.group.device.type == "cuda"}
         if len(self.gpus) > 1:
@@ -44,7 +44,7 @@ class Executable:
         lines, variables = [line.text for line in self.program.lines], ", ".join(seam.variables)
         first = self._define([*lines[: seam.line], f"    return [{variables}]"])
         rest = self._define([f"def run({variables}):", *lines[seam.line :]])
-        if self.plan.schedule.graph.phase == "forward":
+        if self.plan.fused.graph.phase == "forward":
             return Halves(self._in_context(first), self._in_context(rest), seam.results)
         return Halves(first, lambda *values: next(rest(*values)), seam.results)
 
@@ -55,7 +55,7 @@ class Executable:
             if number in self.program.work:
                 lines.append(f"    yield {number}, lambda: {self.program.work[number][1]}")
             lines.append("    yield from ()" if line.text.startswith(("    return ", "    yield ")) else line.text)
-        arguments = inputs if self.plan.schedule.graph.phase == "forward" else [list(inputs)]
+        arguments = inputs if self.plan.fused.graph.phase == "forward" else [list(inputs)]
         for number, action in self._define(lines)(*arguments):
             yield self.program.work[number][0], action
 

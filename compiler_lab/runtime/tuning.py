@@ -1,114 +1,104 @@
-"""Changing the tiles of a plan's Triton kernels: to fit the card, and under `max-autotune` to be faster.
+"""Changing the schedules of a plan's Triton kernels: to fit the card, and under `max-autotune` to be faster.
 
-The search starts from the rules' choice and moves to the fastest neighbour until none is faster. It runs on
-buffers of its own, so it never touches the user's tensors, and what it finds goes into the disk cache.
+Candidates run on buffers of their own, so they never touch the user's tensors, and their times go into the disk cache.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from functools import partial
 
 import torch
 
 from compiler_lab import progress
-from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.fuse.work import traffic
 from compiler_lab.ir.decisions import Decision
-from compiler_lab.ir.graph import Unsupported
 from compiler_lab.ir.sizes import hint
 from compiler_lab.plan.instructions import Launch, Plan
 from compiler_lab.runtime import cache as disk
 from compiler_lab.runtime import clock, executor, triton_build
-from compiler_lab.tile.tiling import Tiling
+from compiler_lab.tile import search
+from compiler_lab.tile.schedule import Schedule
+from compiler_lab.tile.tile import Tiled
 
 RULE = "tune-tiles"
 
-# The most shared memory that one program may have, in KiB. A card that is not listed gets the least of recent ones.
-_SHARED_MEMORY = {"sm_70": 96, "sm_75": 64, "sm_80": 163, "sm_90": 227, "sm_100": 227}
-_USUAL_SHARED_MEMORY = 99
 _LEAST_TRAFFIC = 1 << 20  # A kernel that moves fewer bytes takes as long as its launch, whatever its tile.
-_MOST_ROUNDS = 4
-_NOISE = 0.98  # A neighbour has to take less than this share of the time.
 
 
-def _launches(plan: Plan) -> list[Launch]:
-    """One for each Triton kernel that runs."""
-    return list({x.kernel: x for x in plan.instructions if isinstance(x, Launch) and x.kernel.tiling}.values())
-
-
-def _shared_memory(kernel: Kernel) -> int:
-    return _SHARED_MEMORY.get(kernel.target, _USUAL_SHARED_MEMORY) * 1024
+def _launches(plan: Plan) -> dict[Tiled, Launch]:
+    """One for each nest that runs as Triton."""
+    launches = (x for x in plan.instructions if isinstance(x, Launch) and x.kernel.language == "triton")
+    return {plan.table.tiled(launch.kernel): launch for launch in launches}
 
 
 def fit(plan: Plan, log: list[Decision]) -> None:
-    """Halve each tile that needs more shared memory than the card has. Too few registers only make a kernel spill."""
-    for kernel in (launch.kernel for launch in _launches(plan)):
-        first = kernel.tiling
+    """Refuse each schedule that needs more shared memory than the card has. Too few registers only cost time."""
+    for tiled, launch in _launches(plan).items():
+        most = tiled.target.shared_bytes
         # No more than a tile or two of float64 passes through shared memory, so most need not be built to know.
-        while kernel.tiling and 16 * kernel.tiling.elements > _shared_memory(kernel):
-            if triton_build.compile_all([kernel])[0].shared_bytes <= _shared_memory(kernel):
+        while 16 * tiled.schedule.elements > most:
+            if (needed := triton_build.compile_all([launch.kernel])[0].shared_bytes) <= most:
                 break
-            if kernel.tiling.elements == 1:
-                raise Unsupported(f"{kernel.name} needs more shared memory than the card has")
-            kernel.become(plan.table.retiled(kernel, kernel.tiling.halved()))
-        if kernel.tiling != first:
-            reason = f"{kernel.name} needs too much shared memory with {first}, so it is built with {kernel.tiling}."
-            log.append(Decision("rewritten", "fit-tiles", (), reason))
+            tiled.refuse(tiled.schedule, f"it needs {needed} bytes of shared memory, and the card has {most}", log)
+            tiled.use_the_next(log)
+            plan.table.follow(tiled)
 
 
 def tune(plan: Plan, log: list[Decision], notes: list[str]) -> None:
-    # Made-up values would fail a kernel's checks, and send all of a scatter to one place.
-    launches = [x for x in _launches(plan) if traffic(x.group) >= _LEAST_TRAFFIC and not x.kernel.problems]
-    launches = [x for x in launches if all(member.role != "scatter" for member in x.group.members)]
-    for done, launch in enumerate(launches):
-        kernel = launch.kernel
-        progress.reached(f"tuning {kernel.name} {progress.bar(done, len(launches))}")
+    launches = {tiled: launch for tiled, launch in _launches(plan).items() if _can_be_timed(launch)}
+    for done, (tiled, launch) in enumerate(launches.items()):
+        name = launch.kernel.name
+        progress.reached(f"tuning {name} {progress.bar(done, len(launches))}")
         try:
-            times = _remembered(launch, partial(_search, launch, partial(plan.table.retiled, kernel)))
+            times = _remembered(plan, tiled, launch)
         except torch.OutOfMemoryError:
-            notes.append(f"There was too little memory to tune {kernel.name}, so it keeps the default tile.")
+            notes.append(f"There was too little memory to tune {name}, so it keeps the default schedule.")
             continue
-        best = _fastest(times)
-        tried = "; ".join(f"{tiling}: {time:.1f} µs" for tiling, time in sorted(times.items(), key=lambda x: x[1]))
-        nodes = tuple(member.node.id for member in launch.group.members)
-        log.append(Decision("rewritten", RULE, nodes, f"{kernel.name} runs with {best}. The candidates were {tried}."))
-        kernel.become(plan.table.retiled(kernel, best))
+        tiled.use(search.fastest(times))
+        plan.table.follow(tiled)
+        tried = "; ".join(f"{schedule}: {time:.1f} µs" for schedule, time in sorted(times.items(), key=lambda x: x[1]))
+        log.append(
+            Decision("rewritten", RULE, tiled.nodes, f"{name} runs with {tiled.schedule}. The candidates were {tried}.")
+        )
 
 
-def _fastest(times: dict[Tiling, float]) -> Tiling:
-    """Of those within the noise of the fastest, the one that was tried first."""
-    return next(tiling for tiling, time in times.items() if time * _NOISE <= min(times.values()))
+def _can_be_timed(launch: Launch) -> bool:
+    """Made-up values would fail a kernel's checks, and send all of a scatter to one place."""
+    scatters = any(member.role == "scatter" for member in launch.group.members)
+    return traffic(launch.group) >= _LEAST_TRAFFIC and not launch.kernel.problems and not scatters
 
 
-def _remembered(launch: Launch, search: Callable[[], dict[Tiling, float]]) -> dict[Tiling, float]:
-    kernel, device = launch.kernel, launch.group.device
-    assert kernel.tiling is not None
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else kernel.target
-    key = disk.key_of(triton_build.version(), card, kernel.source, kernel.pointers, list(map(hint, kernel.sizes)))
+def _remembered(plan: Plan, tiled: Tiled, launch: Launch) -> dict[Schedule, float]:
+    kernel, sizes = launch.kernel, [hint(x.type.reach) for x in launch.buffers]
+    key = disk.key_of(
+        triton_build.version(), tiled.target.name, kernel.source, kernel.pointers, sizes, str(tiled.schedule)
+    )
     entry = disk.directory("tuning") / key
     if (stored := disk.read(entry)) is not None:
-        return {kernel.tiling.resized(blocks, warps): time for blocks, warps, time in json.loads(stored)}
-    times = search()
-    disk.write(entry, json.dumps([(tiling.blocks, tiling.warps, time) for tiling, time in times.items()]).encode())
+        return {replace(Schedule(**x), blocks=tuple(x["blocks"])): time for x, time in json.loads(stored)}
+    buffers = [
+        torch.ones(size, dtype=x.type.dtype, device=launch.group.device)
+        for x, size in zip(launch.buffers, sizes, strict=True)
+    ]
+    times = search.climb(tiled.nest.loop, tiled.schedule, tiled.target, partial(_measure, plan, launch, buffers))
+    disk.write(entry, json.dumps([(asdict(schedule), time) for schedule, time in times.items()]).encode())
     return times
 
 
-def _search(launch: Launch, retiled: Callable[[Tiling], Kernel]) -> dict[Tiling, float]:
-    device, best = launch.group.device, launch.kernel.tiling
-    assert best is not None
-    buffers = [torch.ones(hint(x.type.reach), dtype=x.type.dtype, device=device) for x in launch.buffers]
-    arguments = [*(buffer.data_ptr() for buffer in buffers), *map(hint, launch.kernel.sizes)]
-    times: dict[Tiling, float] = {}
-    for _ in range(_MOST_ROUNDS):
-        kernels = [retiled(tiling) for tiling in (best, *best.neighbours()) if tiling not in times]
-        binaries = triton_build.compile_all(kernels)
-        kernels = [k for k, binary in zip(kernels, binaries, strict=True) if binary.shared_bytes <= _shared_memory(k)]
-        for kernel, run in zip(kernels, executor.build_triton(kernels, [device] * len(kernels)), strict=True):
-            assert kernel.tiling is not None
-            times[kernel.tiling] = clock.sample(partial(run, *arguments, hint(kernel.programs)), device)[0]
-        best, before = _fastest(times), best
-        if best == before:
-            break
-    return times
+def _measure(
+    plan: Plan, launch: Launch, buffers: list[torch.Tensor], schedules: Sequence[Schedule]
+) -> dict[Schedule, float]:
+    """Those that need too much shared memory are left out."""
+    device, most = launch.group.device, plan.table.tiled(launch.kernel).target.shared_bytes
+    kernels = {schedule: plan.table.under(launch.kernel, schedule) for schedule in schedules}
+    binaries = triton_build.compile_all(list(kernels.values()))
+    kernels = {x: kernels[x] for x, binary in zip(schedules, binaries, strict=True) if binary.shared_bytes <= most}
+    runs = executor.build_triton(list(kernels.values()), [device] * len(kernels))
+    addresses = [buffer.data_ptr() for buffer in buffers]
+    return {
+        schedule: clock.sample(partial(run, *addresses, *map(hint, (*kernel.sizes, kernel.programs))), device)[0]
+        for (schedule, kernel), run in zip(kernels.items(), runs, strict=True)
+    }

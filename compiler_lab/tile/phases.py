@@ -4,8 +4,7 @@
     sweep: total = sum(exp(x - top))
     scale = 1 / total; sweep: out = exp(x - top) * scale
 
-What does not vary along the row is computed once, between sweeps. Online, the first two sweeps are one: the total is
-kept about the largest value so far, and rescaled when that grows.
+What does not vary along the row is computed once, between sweeps.
 """
 
 from __future__ import annotations
@@ -15,8 +14,6 @@ from dataclasses import dataclass
 
 from compiler_lab.ir.loops import Loop, Scalar, Store
 from compiler_lab.ir.sizes import Atom, symbols_of
-from compiler_lab.prims import elementwise as e
-from compiler_lab.prims.quick import QUICK
 
 
 @dataclass
@@ -40,28 +37,15 @@ def varying_along(loop: Loop, axes: Collection[Atom]) -> set[Scalar]:
     return varying
 
 
-def _shift_of(total: Scalar) -> Scalar | None:
-    """`max(x)`, if this is `sum(exp(x - max(x)))`."""
-    if total.kind != "reduce" or total.detail != "sum" or total.operands[0].detail not in (e.exp, QUICK[e.exp]):
-        return None
-    if (shifted := total.operands[0].operands[0]).detail is not e.sub:
-        return None
-    x, largest = shifted.operands
-    return largest if largest.kind == "reduce" and largest.detail == "max" and largest.operands[0] is x else None
-
-
 class Phases:
     """The last phase may have no sweep. `row_stores` come after it."""
 
-    def __init__(self, loop: Loop, online: bool = False) -> None:
+    def __init__(self, loop: Loop) -> None:
         self.loop = loop
-        # Each sum of exponentials that is found in the same sweep as its maximum, with that maximum.
-        self.online = {x: largest for x in loop.scalars if online and (largest := _shift_of(x))}
         self.varying: set[Scalar] = set()
         level: dict[Scalar, int] = {}
         for scalar in loop.scalars:
             level[scalar] = max((level[x] for x in scalar.uses), default=0) + (scalar.kind == "reduce")
-            level[scalar] -= scalar in self.online
             if scalar.kind == "scan" or (scalar.kind != "reduce" and self._varies(scalar)):
                 self.varying.add(scalar)
         self.row_stores = [store for store in loop.stores if not self._varies(store)]
@@ -80,8 +64,7 @@ class Phases:
 
     def sweep(self, phase: Phase, kept: Collection[Scalar] = ()) -> list[Scalar]:
         """What a phase computes for each element, given that `kept` are remembered from earlier sweeps."""
-        plain = [x for x in phase.reductions if x not in self.online]
-        return self.needed(used_by([*plain, *phase.stores]), kept)
+        return self.needed(used_by([*phase.reductions, *phase.stores]), kept)
 
     def needed(self, results: Iterable[Scalar], kept: Collection[Scalar] = ()) -> list[Scalar]:
         wanted = set(results)

@@ -22,7 +22,7 @@ from compiler_lab.runtime.executor import Executable
 
 @dataclass(frozen=True)
 class Timing:
-    id: str  # A step of the schedule, or "compiled" or "eager" for the whole graph.
+    id: str  # A step of the fused graph, or "compiled" or "eager" for the whole graph.
     name: str
     kind: Literal["kernel", "library", "fallback", "graph"]
     median_us: float
@@ -55,8 +55,8 @@ def measure(compiled: CompiledGraph, inputs: Sequence[Any], backwards: float = 1
 
     moved, unfused = 0.0, 0
     for each, times in zip(compiled.executables[: 1 + bool(backward)], (1.0, backwards), strict=False):
-        schedule = each.plan.schedule
-        apart = schedule.unfused() if schedule.unfused else schedule
+        fused = each.plan.fused
+        apart = fused.unfused() if fused.unfused else fused
         moved += times * sum(traffic(step, symbols) for step in _steps_of(each))
         unfused += sum(traffic(step, symbols) for step in apart.steps if isinstance(step, Group))
     for name, run in (("compiled", executable.whole), ("eager", executable.eager)):
@@ -78,7 +78,7 @@ def sample_mean_call(
 
 def symbols_in(executable: Executable, inputs: Sequence[Any]) -> Symbols:
     """What a graph's symbolic sizes are when it is called on `inputs`."""
-    sources = symbol_sources(executable.plan.schedule.graph.inputs).items()
+    sources = symbol_sources(executable.plan.fused.graph.inputs).items()
     return {
         atom: inputs[at] if kind == "value" else getattr(inputs[at], kind)(dim) for atom, (at, kind, dim) in sources
     }
@@ -135,7 +135,7 @@ def device_name(device: CompiledGraph | torch.device) -> str:
 
 
 def _device(executable: Executable) -> torch.device:
-    devices = (buffer.type.device for buffer in executable.plan.schedule.homes.values())
+    devices = (buffer.type.device for buffer in executable.plan.fused.homes.values())
     return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
 
 

@@ -119,7 +119,7 @@ def test_a_planted_fault_is_named_and_reproduced(fault, tmp_path):
 
 def test_a_fault_between_kernels_is_the_plans():
     def forgetful(self, position_of=instructions._Memory._write_inputs_in_place):
-        self.schedule.write_backs.clear()
+        self.fused.write_backs.clear()
 
     def update(x):
         x += x.sum()

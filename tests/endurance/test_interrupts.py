@@ -12,7 +12,20 @@ import compiler_lab as lab
 from tests.endurance.support import graphs_that_ran
 
 PACKAGE = Path(lab.__file__).parent
-STAGES = ("capture", "proxy", "autograd", "prims", "fuse", "codegen", "runtime", "ir")
+STAGES = (
+    "capture",
+    "proxy",
+    "aten",
+    "autograd",
+    "prims",
+    "simplify",
+    "fuse",
+    "tile",
+    "codegen",
+    "plan",
+    "runtime",
+    "ir",
+)
 
 
 def step(x, w):

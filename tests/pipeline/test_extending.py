@@ -20,7 +20,7 @@ def gate(x):
 
 
 def test_a_pattern_fires_at_any_size_until_it_is_removed(cpp):
-    register, x = patterns.register_pattern(gate, torch.ones(4)), torch.randn(5, 6)
+    register, x = lab.register_pattern(gate, torch.ones(4)), torch.randn(5, 6)
     register(lambda x: F.gelu(x))
 
     def fn(x):
@@ -34,7 +34,7 @@ def test_a_pattern_fires_at_any_size_until_it_is_removed(cpp):
 
 
 def test_a_replacement_that_does_not_fit_is_reported():
-    patterns.register_pattern(gate, torch.ones(4))(lambda x: x.sum())
+    lab.register_pattern(gate, torch.ones(4))(lambda x: x.sum())
     report = lab.explain(gate)(x := torch.randn(5))
     torch.testing.assert_close(report.result, gate(x))
     assert "another shape or dtype" in report.to_json()
@@ -42,9 +42,9 @@ def test_a_replacement_that_does_not_fit_is_reported():
 
 def test_a_bad_pattern_is_refused():
     with pytest.raises(ValueError, match="use each of its inputs"):
-        patterns.register_pattern(lambda x, y: x.sin(), torch.ones(2), torch.ones(2))
+        lab.register_pattern(lambda x, y: x.sin(), torch.ones(2), torch.ones(2))
     with pytest.raises(ValueError, match="cannot be traced"):
-        patterns.register_pattern(lambda x: x if x.sum() > 0 else -x, torch.ones(2))
+        lab.register_pattern(lambda x: x if x.sum() > 0 else -x, torch.ones(2))
 
 
 def test_as_a_back_end_of_torch_compile():

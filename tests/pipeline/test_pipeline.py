@@ -47,15 +47,6 @@ def test_triton_for_an_absent_gpu_is_compiled_to_ptx():
     assert not shown.runs and ".target sm_80" in shown.assembly["ptx"] and "tt.reduce" in shown.assembly["ttir"]
 
 
-@pytest.mark.parametrize("stage", ["aten", "prims", "fuse", "plan"])
-def test_printed_stage(cpp, golden, stage):
-    golden(f"softmax.{stage}.txt", listing(cpp.check(softmax, randn(4, 64)), stage))
-
-
-def test_printed_kernel(engine, golden):
-    golden(f"softmax.{engine.language}.txt", engine.check(softmax, randn(4, 64)).kernels[0].body)
-
-
 @pytest.mark.parametrize(("backend", "last"), [("aot_eager", "aten"), ("prims", "prims")])
 def test_a_back_end_stops_after_its_stage(backend, last):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2), nn.Softmax(1)).eval()

@@ -154,9 +154,9 @@ def test_one_transposed_operand_does_not_turn_a_residual_stream(engine):
             x = x + torch.nn.functional.layer_norm(x, (32,)) @ weight
         return x.mean(1)
 
-    schedule = engine.check(fn, torch.randn(2, 32, 5, 5), torch.randn(32, 32) / 6).executable.plan.schedule
+    fused = engine.check(fn, torch.randn(2, 32, 5, 5), torch.randn(32, 32) / 6).executable.plan.fused
     stream = [
-        buffer for step in schedule.steps for buffer in getattr(step, "stored", ()) if buffer.type.shape == (2, 25, 32)
+        buffer for step in fused.steps for buffer in getattr(step, "stored", ()) if buffer.type.shape == (2, 25, 32)
     ]
     assert stream and all(buffer.strides[-1] == 1 for buffer in stream)
 

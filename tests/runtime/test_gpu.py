@@ -31,7 +31,7 @@ def test_the_two_halves_of_a_plan_make_the_whole(cpp, dynamic):
     with mock.patch.object(_Driver, "_is_recorded", return_value=True):
         compiled = cpp.check(large_results, x, w, dynamic=dynamic, tolerance=1e-3)
     recorded, rest, results = compiled.executable.halves
-    inputs = [{"x": x, "w": w}.get(node.name, 512) for node in compiled.executable.plan.schedule.graph.inputs]
+    inputs = [{"x": x, "w": w}.get(node.name, 512) for node in compiled.executable.plan.fused.graph.inputs]
     passed = recorded(*inputs)
     first, second = rest(*passed), rest(*passed)
     assert_same((first, second), (compiled.executable.run(*inputs),) * 2)

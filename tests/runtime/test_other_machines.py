@@ -46,7 +46,9 @@ def test_a_recording_is_keyed_on_the_settings_of_its_libraries():
 
 @pytest.mark.parametrize(("hip", "major", "minor"), [("7.0", 9, 4), (None, 6, 1)])
 def test_a_gpu_that_triton_cannot_build_for_runs_eagerly(monkeypatch, hip, major, minor):
-    card = SimpleNamespace(major=major, minor=minor, multi_processor_count=304)
+    card = SimpleNamespace(
+        major=major, minor=minor, multi_processor_count=304, name="", memory_clock_rate=0, memory_bus_width=0
+    )
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     target = Target.of(torch.device("cuda"))

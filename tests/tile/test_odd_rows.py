@@ -2,7 +2,7 @@
 
 import re
 from contextlib import nullcontext
-from functools import partial
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -15,6 +15,7 @@ from compiler_lab.ir.target import Target
 from tests.operators.compare import assert_agrees, with_gradients
 from tests.support.engine import rules_fired
 
+ONE_PROCESSOR = replace(Target.gpu("sm_90"), processors=1)
 PROGRAMS = {
     "softmax": lambda x, b: (x + b).softmax(-1) * 1e4,
     "reductions": lambda x, b: (x.argmax(-1), x.amin(-1), (x > 2).sum(-1), x.float().var(-1)),
@@ -53,7 +54,7 @@ def test_many_rows_are_fetched_ahead(engine, stores):
         return x.softmax(-1) * 1e4 if stores else x.logsumexp(-1)
 
     rows = 1200 if engine.device == "cuda" else 8
-    with mock.patch.object(Target, "gpu", partial(Target.gpu, processors=1)) if rows == 8 else nullcontext():
+    with mock.patch.object(Target, "gpu", lambda name: ONE_PROCESSOR) if rows == 8 else nullcontext():
         (kernel,) = engine.check(fn, randn(rows, 16387)).kernels
     assert ("num_stages=3" in kernel.source) == (engine.language == "triton")
 

@@ -2,12 +2,18 @@
 
 import ctypes
 import struct
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 import compiler_lab as lab
+from compiler_lab.ir.target import Target
 from compiler_lab.runtime import clock, cuda, tuning
+from compiler_lab.tile import search
+from compiler_lab.tile.schedule import neighbours
+from tests.support.engine import listing
 
 PROGRAMS = {
     "pointwise": lambda x: x.sin() * 2,
@@ -41,9 +47,11 @@ def test_the_fastest_candidate_runs_and_is_remembered(triton, monkeypatch, name)
         return 1.0 if len(samples) == 2 else 5.0, 0.0
 
     monkeypatch.setattr(clock, "sample", sample)
-    monkeypatch.setattr(tuning, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(search, "_MOST_ROUNDS", 1)
     tuned = triton.check(fn, x, mode="max-autotune-no-cudagraphs")
-    assert tuned.kernels[0].tiling == default.tiling.neighbours()[0]
+    tiled = tuned.executable.plan.table.tiled(tuned.kernels[0])
+    assert tuned.kernels[0].schedule == neighbours(tiled.nest.loop, default.schedule, tiled.target)[0]
+    assert str(tuned.kernels[0].schedule) in listing(tuned, "tiles")
     assert reasons(tuned, "tune-tiles")[0].count("µs") == len(samples) > 1
     samples.clear()
     assert triton.check(fn, x, mode="max-autotune-no-cudagraphs").kernels[0].source == tuned.kernels[0].source
@@ -65,7 +73,7 @@ def test_too_little_memory_to_tune_is_noted(triton, monkeypatch):
     def out_of_memory(*args):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(tuning, "_search", out_of_memory)
+    monkeypatch.setattr(search, "climb", out_of_memory)
     x = triton.place(torch.randn(40, 300))
     report = lab.explain(PROGRAMS["rows"], mode="max-autotune-no-cudagraphs")(x)
     torch.testing.assert_close(report.result, x.softmax(-1))
@@ -75,9 +83,11 @@ def test_too_little_memory_to_tune_is_noted(triton, monkeypatch):
 def test_a_tile_too_large_for_the_card_is_built_smaller(triton, monkeypatch):
     fn, x = (lambda x: x + x.t()), torch.randn(64, 64)
     (default,) = triton.check(fn, x).kernels
-    monkeypatch.setattr(tuning, "_shared_memory", lambda kernel: 1024)
-    fitted = triton.check(fn, x)
-    assert fitted.kernels[0].tiling.elements < default.tiling.elements and reasons(fitted, "fit-tiles")
+    small = replace(Target.of(torch.device(triton.device)), shared_bytes=1024)
+    with mock.patch.object(Target, "of", lambda device: small):
+        fitted = triton.check(fn, x)
+    assert fitted.kernels[0].schedule.elements < default.schedule.elements
+    assert "shared memory" in reasons(fitted, "fit-tiles")[0]
 
 
 def test_the_launcher_passes_what_the_driver_expects_and_leaves_the_rest_to_python():

@@ -85,7 +85,7 @@ def _record_launch(
         launch, action = next((w, act) for w, act in steps if isinstance(w, Launch) and w.kernel is kernel)
         tensors, integers = _arguments(action, kernel)
         only_written = [buffer not in launch.group.reads for buffer in launch.buffers]
-        portable = replace(generated, origins=[], sizes=(0,) * len(generated.sizes), programs=0, tiling=None)
+        portable = replace(generated, origins=[], sizes=(0,) * len(generated.sizes), programs=0, schedule=None)
         names = Names(())
         labels = [names.fresh(buffer.node.origin.variable or buffer.node.name) for buffer in launch.buffers]
         torch.save((portable, edit, dict(zip(labels, tensors, strict=True)), integers, only_written), path)

@@ -67,14 +67,14 @@ def settings_of(graph: Graph) -> list[Callable[[], Any]]:
     return list(dict.fromkeys(ask for family, asks in _SETTINGS.items() if family in families for ask in asks))
 
 
-def weigh(schedule: FusedGraph) -> tuple[bool, str]:
+def weigh(fused: FusedGraph) -> tuple[bool, str]:
     """Whether recording pays, and the figures."""
-    host = sum(_TO_CALL_A_LIBRARY if isinstance(step, Call) else _TO_LAUNCH_A_KERNEL for step in schedule.steps)
-    device = sum(max(traffic(step) / _BYTES, flops(step) / _FLOPS, _SHORTEST) for step in schedule.steps)
-    kept = schedule.kept_to_the_end()
+    host = sum(_TO_CALL_A_LIBRARY if isinstance(step, Call) else _TO_LAUNCH_A_KERNEL for step in fused.steps)
+    device = sum(max(traffic(step) / _BYTES, flops(step) / _FLOPS, _SHORTEST) for step in fused.steps)
+    kept = fused.kept_to_the_end()
     copying = 30 + sum(8 + 2 * buffer.type.bytes / _BYTES for buffer in kept if buffer.role == "escaping")
     held = sum(buffer.type.bytes for buffer in kept if buffer.role != "input")
-    if held > room_on(device_of(schedule.graph)):
+    if held > room_on(device_of(fused.graph)):
         return False, f"its recording would hold {bytes_text(held)} for good"
     figures = f"launching it takes about {host:.0f} µs, and the GPU is busy for about {device:.0f} µs"
     return host > 0.5 * device + copying, figures

@@ -7,20 +7,18 @@ from __future__ import annotations
 
 from collections import Counter
 
-from compiler_lab.codegen import cpp_helpers, triton
 from compiler_lab.ir.loops import Loop
 from compiler_lab.ir.names import identifier
 from compiler_lab.prims.elementwise import HEAVY
 
 _MOST_WORDS = 4
-_TAKEN = {*cpp_helpers.HELPERS, *triton.HELPERS, "and_eq", "or_eq", "xor_eq", "not_eq"}
 
 
 def kernel_name(loop: Loop) -> str:
     """Where there are many operations, it is named after those that do the most."""
     work: Counter[str] = Counter()
     for scalar in loop.scalars:
-        if scalar.kind in ("apply", "cast", "position", "reduce", "scan"):
+        if scalar.kind in ("apply", "cast", "position", "reduce", "result", "scan"):
             cost = scalar.detail.cost if scalar.kind == "apply" else 0 if scalar.kind == "cast" else HEAVY
             work[scalar.node.origin.operation or scalar.node.op.name] += cost
     for store in loop.stores:
@@ -29,4 +27,4 @@ def kernel_name(loop: Loop) -> str:
     chosen = {word for word, _ in work.most_common(_MOST_WORDS)}
     name = identifier("_".join(word for word in work if word in chosen) or "copy")
     # A single word, such as `exp` or `index`, may be a function of C's or Python's own.
-    return name if "_" in name and name not in _TAKEN else f"{name}_kernel"
+    return name if "_" in name else f"{name}_kernel"

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
-from compiler_lab.fuse.body import weighted_accesses
 from compiler_lab.ir import sizes
-from compiler_lab.ir.loops import Loop, average_step
-from compiler_lab.ir.sizes import Atom
+from compiler_lab.ir.loops import Loop, average_step, extent, stride_along, volume
+from compiler_lab.ir.sizes import Atom, Size
+
+
+def weighted_accesses(loop: Loop) -> list[tuple[Size, int]]:
+    """Each address, with roughly the bytes that it touches."""
+    weighted = []
+    for buffer, address in loop.accesses():
+        points = sizes.hint(volume(atom for atom in sizes.symbols_of(address) if atom.high is not None))
+        weighted.append((address, min(points * buffer.type.dtype.itemsize, buffer.type.bytes)))
+    return weighted
 
 
 def transposed_axis(loop: Loop) -> Atom | None:
@@ -32,3 +40,16 @@ def reduces_columns(loop: Loop) -> bool:
         for innermost in (loop.outer[-1], loop.reduced[-1])
     )
     return across > along
+
+
+def ordered_axes(loop: Loop) -> set[Atom]:
+    """Those along which two points of a scatter may write to one address, and so must take turns."""
+
+    def keeps_apart(address: Size, along: Atom) -> bool:
+        if not (stride := stride_along(address, along)) or not sizes.surely_nonnegative(stride):
+            return False
+        _, inner = sizes.split(address - stride * along.expr, stride * extent(along))
+        return sizes.surely_within(inner, stride)
+
+    scatters = [store.index for store in loop.stores if store.positions or store.combine]
+    return {x for x in loop.outer if not all(keeps_apart(address, x) for address in scatters)}

@@ -1,0 +1,179 @@
+"""The schedules that rules propose for a loop nest, the most promising first."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from compiler_lab.fuse.access import ordered_axes, reduces_columns, transposed_axis
+from compiler_lab.ir.loops import Loop, Scalar, extent, volume
+from compiler_lab.ir.sizes import Atom, Size, hint, symbols_of
+from compiler_lab.ir.target import Target
+from compiler_lab.tile.schedule import ALIGNMENT, Schedule, halved, is_a_stream, power_of_two, refusal, sides_of
+
+ODD_ROWS = "odd-rows"
+ALIGNED = "Its rows have an odd length, so its tiles start on the boundary before each row, where accesses can be wide."
+
+_MOST_STREAMS = 4  # Loads in a loop. With more, there is enough under way without fetching ahead.
+_LONG_ROW = 8192
+
+_WORTH_THREADS = 100_000  # Operations. Below this, waking a CPU's threads takes longer than the work.
+_LANES, _STRETCH = 256, 4096
+_LONGEST_FLOAT_SUM = {False: 8192, True: 256}  # Along rows, and along columns. Longer ones add up in double.
+_LONGEST_PART = 1024  # Of a sum over several axes, whose innermost loop adds up in float and the rest in double.
+_LONGEST_REMEMBERED = 32768
+
+
+def proposed(loop: Loop, target: Target, off: Collection[str], wide_indices: bool) -> Iterator[Schedule]:
+    """After the first come ever smaller tiles, in case it cannot be run."""
+    if target.language == "cpp":
+        yield _for_a_cpu(loop)
+        return
+    schedule = replace(_for_a_gpu(loop, target), wide_indices=wide_indices)
+    if ODD_ROWS not in off and (aligned := _with_aligned_loads(loop, schedule)) and not refusal(loop, aligned, target):
+        yield aligned
+    while min(schedule.blocks):
+        yield schedule
+        schedule = halved(schedule)
+
+
+# For a CPU.
+
+
+def _for_a_cpu(loop: Loop) -> Schedule:
+    cost = sum(x.detail.cost if x.kind == "apply" else 1 for x in loop.scalars)
+    schedule = Schedule((0,), threads_from=_WORTH_THREADS // max(cost, 1) + 1)
+    outer, rows = loop.outer, hint(volume(loop.outer[:-1]))
+    if not loop.reduced:
+        if not outer or ordered_axes(loop):
+            return schedule
+        if tiled := transposed_axis(loop):
+            return replace(schedule, blocks=(32, _LANES), cut=outer.index(tiled) + 1, loads="transposed")
+        return replace(schedule, blocks=(_STRETCH,)) if rows < 64 and hint(extent(outer[-1])) > _STRETCH else schedule
+    length, last = volume(loop.reduced), extent(loop.reduced[-1])
+    is_long = not isinstance(length, int) or length > _LONGEST_FLOAT_SUM[reduces_columns(loop)]
+    schedule = replace(schedule, blocks=(0, 0), sums="double" if is_long and _sums_floats(loop) else "float")
+    if reduces_columns(loop) and not ordered_axes(loop):
+        return replace(schedule, blocks=(_LANES if hint(volume(outer)) >= 8 * _LANES else _LANES // 4, 0))
+    # After each turn of an outer loop its lanes join the total one by one, which in float rounds as a serial sum does.
+    if len(loop.reduced) > 1 and _sums_floats(loop):
+        schedule = replace(schedule, sums="parts" if isinstance(last, int) and last <= _LONGEST_PART else "double")
+    return replace(schedule, remembered=4) if isinstance(length, int) and length <= _LONGEST_REMEMBERED else schedule
+
+
+def _sums_floats(loop: Loop) -> bool:
+    return any(x.kind == "reduce" and x.detail.kind == "sum" and x.dtype == torch.float32 for x in loop.scalars)
+
+
+# For a GPU.
+
+
+def _for_a_gpu(loop: Loop, target: Target) -> Schedule:
+    if loop.chunk_axes():
+        return _chunks_of_rows(loop, target)
+    if loop.reduced:
+        return (_columns if reduces_columns(loop) else _rows)(loop, target)
+    if tiled := transposed_axis(loop):
+        return _transposing(loop, tiled)
+    return _pointwise(loop, target)
+
+
+def _pointwise(loop: Loop, target: Target) -> Schedule:
+    outer, points = loop.outer, hint(volume(loop.outer))
+    if len(outer) > 1 and _is_odd(length := extent(outer[-1])) and hint(length) >= _LONG_ROW:
+        # A flat tile would straddle rows, and load what belongs to a row once for each element.
+        return Schedule((1, 2048), cut=len(outer) - 1, warps=4)
+    streams = _loads_along(loop, outer[-1:])
+    is_light = _is_plain(loop) and all(x.mask is None for x in streams) and _has_16_bit_loads(streams)
+    if is_light and points >= 63_000 * target.processors:
+        return Schedule((2048,), warps=4)
+    block = min(max(power_of_two(points // (2 * target.processors)), 128), 1024, power_of_two(points))
+    return Schedule((block,), warps=_warps(block, 8 if block == 1024 else 2))
+
+
+def _transposing(loop: Loop, tiled: Atom) -> Schedule:
+    """Each side ends in an axis that some buffer is contiguous along."""
+    cut = loop.outer.index(tiled) + 1
+    height, width = (power_of_two(hint(volume(axes))) for axes in (loop.outer[:cut], loop.outer[cut:]))
+    if (short := hint(extent(tiled))) <= 4 and width >= 256:  # As an image's three channels are.
+        down, across = power_of_two(short), min(width, 2048 // power_of_two(short))
+    else:
+        down = max(min(64, height), min(1024 // min(64, width), height))
+        across = max(min(64, width), min(1024 // down, width))
+    return Schedule((down, across), cut, warps=_warps(down * across, 16))
+
+
+def _rows(loop: Loop, target: Target) -> Schedule:
+    rows, length, most = hint(volume(loop.outer)), volume(loop.reduced), target.longest_in_registers
+    if isinstance(length, int) and length <= most:
+        width = power_of_two(length)
+    elif hint(length) > most and rows >= 8 * target.processors and _has_one_plain_stream(loop):
+        return Schedule((1, 2048), warps=4, unrolled=2)
+    else:
+        width = min(max(power_of_two(hint(length)), 128), 4096)
+    block = min(max(1024 // width, 1), power_of_two(rows // (2 * target.processors)))
+    return Schedule((block, width), warps=_warps(block * width, 16 if hint(length) <= width else 8))
+
+
+def _columns(loop: Loop, target: Target) -> Schedule:
+    rows, length = hint(volume(loop.outer)), hint(volume(loop.reduced))
+    block = min(64, power_of_two(hint(extent(loop.outer[-1]))), max(power_of_two(rows // target.processors), 8))
+    streams = _loads_along(loop, loop.reduced)
+    is_light = _is_plain(loop) and len(streams) <= _MOST_STREAMS and not _is_odd(extent(loop.outer[-1]))
+    if is_light and block == 64 and rows // block >= 6 * target.processors and length > 8:
+        return Schedule((block, 8), warps=1, stages=3)  # A warp on its own adds up its lanes with no barrier.
+    # Many small tiles keep more loads in flight than a few large ones.
+    width = min(power_of_two(length), (2048 if rows // block >= 2 * target.processors else 8192) // block)
+    return Schedule((block, width), warps=_warps(block * width, 16))
+
+
+def _chunks_of_rows(loop: Loop, target: Target) -> Schedule:
+    chunk, width = hint(volume(loop.chunk_axes())), power_of_two(hint(volume(loop.reduced)))
+    block = min(max(1024 // width, 1), power_of_two(chunk))
+    streams = set(_loads_along(loop, loop.reduced)).intersection(_loads_along(loop, loop.outer))
+    fetched = block * width * sum(x.detail.type.dtype.itemsize for x in streams)
+    # With more of the shared memory than this, fewer programs run at once.
+    ahead = min(target.shared_bytes // 7 // max(fetched, 1), 3) * _is_plain(loop)
+    return Schedule((block, width), warps=_warps(block * width, 8), stages=1 + ahead)
+
+
+def _with_aligned_loads(loop: Loop, schedule: Schedule) -> Schedule | None:
+    length = sides_of(loop, schedule)[-1].size
+    if not isinstance(length, int) or length < _LONG_ROW or not _is_odd(length) or len(schedule.blocks) != 2:
+        return None
+    if schedule.blocks[0] != 1 or schedule.blocks[1] >= length or not any(is_a_stream(x, loop) for x in loop.indexed()):
+        return None
+    # One group of 8 for each thread, where there are rows enough. State for more would take too many registers.
+    if not loop.reduced or schedule.unrolled > 1:
+        return replace(
+            schedule, blocks=(1, 1024), loads="aligned", warps=4, stages=3 if loop.reduced else 1, unrolled=1
+        )
+    return replace(schedule, loads="aligned")
+
+
+def _loads_along(loop: Loop, axes: Sequence[Atom]) -> list[Scalar]:
+    return [x for x in loop.scalars if x.kind == "load" and not symbols_of(x.index).isdisjoint(axes)]
+
+
+def _has_16_bit_loads(loads: list[Scalar]) -> bool:
+    return any(x.detail.type.dtype.itemsize == 2 for x in loads)
+
+
+def _has_one_plain_stream(loop: Loop) -> bool:
+    return _is_plain(loop) and [x.mask for x in _loads_along(loop, loop.reduced)] == [None]
+
+
+def _is_plain(loop: Loop) -> bool:
+    """No address depends on data, and nothing is checked or scanned."""
+    return all(x.kind not in ("position", "scan") for x in loop.scalars) and all(x.buffer for x in loop.stores)
+
+
+def _is_odd(length: Size) -> bool:
+    """Whether rows of this length may start off the boundaries that wide loads need."""
+    return length % ALIGNMENT != 0
+
+
+def _warps(elements: int, per_thread: int) -> int:
+    return min(max(elements // (32 * per_thread), 1), 16)

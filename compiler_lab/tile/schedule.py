@@ -1,0 +1,155 @@
+"""A schedule says how a loop nest runs. It is a small value that rules propose, a search changes and the cache stores.
+
+To add a knob, give it a field here, and a place in `neighbours` if the search should turn it. Then read it in
+`gpu.py` or `cpu.py`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Literal
+
+from compiler_lab.fuse.access import ordered_axes
+from compiler_lab.ir.loops import Loop, Scalar, Store, dot, extent, volume
+from compiler_lab.ir.sizes import Atom, Size, ceil_divide, hint
+from compiler_lab.ir.strides import row_major
+from compiler_lab.ir.target import Target
+
+ALIGNMENT = 8  # In elements. Under `loads="aligned"`, each row's tiles start at the multiple of this before it.
+_MOST_IN_A_BLOCK = 1 << 20  # Triton's limit.
+_MOST_ON_THE_STACK = 1 << 16  # Elements of one array of a C++ kernel.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    blocks: tuple[int, ...]  # For each side of the tile. On a CPU, 0 leaves a side whole.
+    cut: int = 0  # If not 0, the outer axes make two sides, of which the second starts at this one.
+    loads: Literal["plain", "aligned", "transposed"] = "plain"
+    # On a GPU.
+    warps: int = 0
+    stages: int = 1  # With more than one, a loop fetches its next tiles while it works on this one.
+    unrolled: int = 1  # The same aim, for loads too narrow to be fetched ahead.
+    wide_indices: bool = False  # 64 bits rather than 32.
+    # On a CPU.
+    threads_from: int = 0  # The number of points from which threads share the work.
+    remembered: int = 0  # How many costly values of a row may be kept from one sweep to the next.
+    sums: Literal["float", "parts", "double"] = "float"  # With "parts", only the innermost loop adds in float.
+
+    @property
+    def elements(self) -> int:
+        return math.prod(block or 1 for block in self.blocks)
+
+    def __str__(self) -> str:
+        changed = (x.name for x in fields(self) if getattr(self, x.name) != x.default)
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)
+
+
+@dataclass(frozen=True)
+class Side:
+    """One dimension of a GPU's tile. It runs over its axes as if they were one."""
+
+    axes: tuple[Atom, ...]
+    block: int
+    chunk: int = 0  # If not zero, a program takes this many rows, a block at a time.
+    slack: int = 0  # If not zero, its first tile starts up to this many elements early.
+
+    @property
+    def size(self) -> Size:
+        return volume(self.axes)
+
+    @property
+    def tiles(self) -> Size:
+        return ceil_divide(self.size + self.slack, self.chunk or self.block)
+
+    @property
+    def is_ragged(self) -> bool:
+        return bool(self.slack) or (self.chunk or self.size) % self.block != 0
+
+
+def sides_of(loop: Loop, schedule: Schedule) -> list[Side]:
+    """The outer axes as one side or two, and then the reduced ones if there are any."""
+    families = [loop.outer[: schedule.cut], loop.outer[schedule.cut :]] if schedule.cut else [loop.outer]
+    families += [loop.reduced] * bool(loop.reduced)
+    sides = [Side(tuple(axes), block) for axes, block in zip(families, schedule.blocks, strict=True)]
+    if chunk_axes := loop.chunk_axes():
+        sides[0] = replace(sides[0], chunk=hint(volume(chunk_axes)))
+    if schedule.loads == "aligned":
+        sides[-1] = replace(sides[-1], slack=ALIGNMENT - 1)
+    return sides
+
+
+def is_a_stream(item: Scalar | Store, loop: Loop) -> bool:
+    """Whether it is a plain load or store that goes through all the rows, which lie end to end."""
+    is_plain = not item.combine and item.buffer if isinstance(item, Store) else item.kind == "load" and not item.mask
+    axes = (*loop.outer, *loop.reduced)
+    return bool(is_plain) and item.index == dot([x.expr for x in axes], row_major([extent(x) for x in axes]))
+
+
+def refusal(loop: Loop, schedule: Schedule, target: Target) -> str | None:
+    """Why the loop cannot run with this schedule. How much shared memory it needs is known only once it is built."""
+    expected = 1 + bool(schedule.cut) + bool(loop.reduced)
+    if not 0 <= schedule.cut < max(len(loop.outer), 1) or (schedule.cut and loop.reduced):
+        return "only the outer axes of a loop that reduces nothing can be cut in two"
+    if len(schedule.blocks) != expected:
+        return f"its tile has {expected} sides"
+    return (_refusal_on_a_cpu if target.language == "cpp" else _refusal_on_a_gpu)(loop, schedule)
+
+
+def _refusal_on_a_cpu(loop: Loop, schedule: Schedule) -> str | None:
+    length = volume(loop.reduced)
+    if min(schedule.blocks) < 0 or schedule.elements > _MOST_ON_THE_STACK:
+        return f"a block has from 0 to {_MOST_ON_THE_STACK} elements, which must fit on the stack"
+    if schedule.cut and 0 in schedule.blocks:
+        return "a tile with two sides needs both cut into blocks"
+    if loop.reduced and schedule.blocks[-1]:
+        return "a row is swept whole"
+    if any(schedule.blocks) and (loop.chunk_axes() or ordered_axes(loop)):
+        return "points that write to one address must keep their order"
+    if loop.reduced and schedule.blocks[0] and (schedule.remembered or schedule.sums == "parts"):
+        return "a block of columns keeps one running result for each, and nothing else"
+    if schedule.remembered and not (isinstance(length, int) and length <= _MOST_ON_THE_STACK):
+        return "values are remembered only for a row that is known to fit on the stack"
+    return None
+
+
+def _refusal_on_a_gpu(loop: Loop, schedule: Schedule) -> str | None:
+    if not all(number > 0 and number.bit_count() == 1 for number in (*schedule.blocks, schedule.warps)):
+        return "Triton takes only powers of two, for the sides of a tile and for warps"
+    if schedule.elements > _MOST_IN_A_BLOCK or schedule.warps > 32:
+        return f"Triton takes at most {_MOST_IN_A_BLOCK} elements in a tile, and 32 warps"
+    sides = sides_of(loop, schedule)
+    if sides[0].chunk and sides[-1].tiles != 1:
+        return "a kernel that also sums columns must hold each row whole"
+    if schedule.loads == "aligned":
+        is_regular = isinstance(sides[-1].size, int) and volume((*loop.outer, *loop.reduced)) % ALIGNMENT == 0
+        if len(sides) != 2 or sides[0].chunk or sides[0].block != 1 or sides[-1].tiles == 1 or not is_regular:
+            return (
+                f"aligned loads need one row at a time, in several tiles, and a multiple of {ALIGNMENT} elements in all"
+            )
+    return None
+
+
+def halved(schedule: Schedule) -> Schedule:
+    longest = schedule.blocks.index(max(schedule.blocks))
+    return replace(schedule, blocks=tuple(block >> (n == longest) for n, block in enumerate(schedule.blocks)))
+
+
+def neighbours(loop: Loop, schedule: Schedule, target: Target) -> list[Schedule]:
+    """On a GPU, the sensible schedules that have a side, the warps or both doubled or halved."""
+    found = []
+    for side, with_warps in itertools.product((None, *range(len(schedule.blocks))), (False, True)):
+        for factor in (2, 0.5) if side is not None or with_warps else ():
+            blocks = tuple(int(block * factor) if n == side else block for n, block in enumerate(schedule.blocks))
+            found.append(replace(schedule, blocks=blocks, warps=int(schedule.warps * (factor if with_warps else 1))))
+    return [x for x in found if not refusal(loop, x, target) and _is_sensible(loop, x)]
+
+
+def _is_sensible(loop: Loop, schedule: Schedule) -> bool:
+    fits = all(side.block <= power_of_two(side.chunk or hint(side.size)) for side in sides_of(loop, schedule))
+    return fits and 32 * schedule.warps <= schedule.elements <= min(4096 * schedule.warps, 1 << 15)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
