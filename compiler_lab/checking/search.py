@@ -23,6 +23,7 @@ from compiler_lab.ir.boundary import ALIAS, INPUT, RESULT, SAVE
 from compiler_lab.ir.data_dependent import Mispredicted
 from compiler_lab.ir.graph import Graph, Node, Op, ancestry
 from compiler_lab.ir.printer import op_name
+from compiler_lab.runtime.replay import replaying
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def _narrow(
     values = _record(earlier if earlier is stages[0] else reference)
     tolerance = _tolerance(reference, values)
     if later.name == "plan":
-        with call.isolated():
+        with replaying(call.modes):
             wrong = kernels.first_wrong(call.compiled, reference.nodes, values, tolerance)
         if wrong:
             launch, node, words = wrong

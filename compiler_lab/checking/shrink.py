@@ -12,8 +12,9 @@ from torch import Tensor, fx
 from compiler_lab.capture.breaks import users_span
 from compiler_lab.checking.script import Script, Unwritable
 from compiler_lab.checking.search import Finding
-from compiler_lab.checking.stages import Call, snapshot
+from compiler_lab.checking.stages import Call
 from compiler_lab.options import Options
+from compiler_lab.runtime.replay import copy_of, replaying, with_history
 
 MOST_ATTEMPTS = 60  # At taking one more operation out.
 
@@ -32,7 +33,7 @@ def with_script(found: Finding, call: Call, options: Options, examine: Examine, 
         namespace: dict[str, Any] = {"__name__": "reproduction"}
         try:
             script = Script(dict.fromkeys(part), values, with_values, call.modes, options)
-            with call.isolated(), warnings.catch_warnings(action="ignore"):
+            with replaying(call.modes), warnings.catch_warnings(action="ignore"):
                 exec(compile(script.definitions(), "<reproduction>", "exec"), namespace)
                 again = examine(namespace["program"], script.settings(), namespace["inputs"])
         except Unwritable as why:
@@ -78,10 +79,7 @@ def _values(call: Call) -> dict[str, Any]:
     def copied(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [*map(copied, value)]
-        if not isinstance(value, Tensor):
-            return value
-        copy = snapshot(value, value.stride()).requires_grad_(value.requires_grad)
-        return copy if value.is_leaf else copy.view_as(copy)
+        return with_history(copy_of(value), value.requires_grad, value.is_leaf) if isinstance(value, Tensor) else value
 
     def keep(node: Any, value: Any) -> Any:
         values[node.id] = copied(value)

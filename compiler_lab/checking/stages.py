@@ -5,8 +5,7 @@ Every stage gives the same `Outcome`, so any two can be compared: its outputs, t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -14,13 +13,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from compiler_lab.aten.modes import Modes, without_saved_tensor_hooks
+from compiler_lab.aten.modes import Modes
 from compiler_lab.autograd.partition import Partition
 from compiler_lab.autograd.pieces import Piece, specialise
-from compiler_lab.ir.boundary import ALIAS, INPUT, WRITE_BACK, copy_with_strides, memory_of, view_of
+from compiler_lab.ir.boundary import ALIAS, INPUT, WRITE_BACK, copy_with_strides, view_of
 from compiler_lab.ir.evaluate import evaluate
 from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.pipeline.compiled import CompiledGraph
+from compiler_lab.runtime.replay import computed_from, copy_of, replaying, safe_inputs
 
 
 class Result(NamedTuple):
@@ -81,20 +81,9 @@ class Call:
             stages.append(Stage(last, (), lambda visit: self._run_under_autograd(self.compiled.run)))
         return stages
 
-    @contextmanager
-    def isolated(self) -> Iterator[None]:
-        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        with torch.random.fork_rng(gpus), self.modes.restored(), without_saved_tensor_hooks():
-            yield
-
     def _copies(self) -> list[Any]:
         """Until it is known which inputs are written, all are copied."""
-        copies = [x.detach() if isinstance(x, Tensor) else x for x in self.inputs]
-        for position, x in enumerate(copies):
-            if isinstance(x, Tensor) and (self.written is None or position in self.written):
-                with torch.inference_mode(False):
-                    copies[position] = snapshot(x, x.stride())
-        return copies
+        return safe_inputs([x.detach() if isinstance(x, Tensor) else x for x in self.inputs], self.written)
 
     # The stages that autograd differentiates.
 
@@ -114,13 +103,12 @@ class Call:
         return self._run_under_autograd(run)
 
     def _run_under_autograd(self, run: Callable[..., Sequence[Any]]) -> Outcome:
-        with self.isolated():
+        with replaying(self.modes):
             given = self._copies()
             leaves = {n: given[n].requires_grad_() for n, x in enumerate(self.inputs) if getattr(x, "requires_grad", 0)}
-            with torch.enable_grad():
-                for position, leaf in leaves.items():
-                    if not self.inputs[position].is_leaf:  # It may be written to, which a leaf may not.
-                        given[position] = _Computed.apply(leaf)
+            for position, leaf in leaves.items():
+                if not self.inputs[position].is_leaf:  # It may be written to, which a leaf may not.
+                    given[position] = computed_from(leaf)
             outputs = list(run(*given))
             if self.written is None:
                 # Batch norm writes its statistics without counting a version, so values are compared too.
@@ -160,14 +148,14 @@ class Call:
                 else value.new_zeros(()).expand_as(value)
             )
 
-        with self.isolated():
+        with replaying(self.modes):
             given = self._copies()
             results = _evaluate(graph, [*given, *self._tangents()], visit_present)
             count = self.joint.outputs if self.joint else len(results)
             return self._outcome_of_results(results[:count], given, results[count:])
 
     def _run_parts(self, parts: Partition, backward: Graph, visit: Visit) -> Outcome:
-        with self.isolated():
+        with replaying(self.modes):
             given, count = self._copies(), parts.joint.outputs
             results = _evaluate(parts.forward, given, visit)
             tangents = [x for x, is_present in zip(self._tangents(), self.present, strict=True) if is_present]
@@ -206,26 +194,12 @@ class Call:
         return {name: value.detach() if isinstance(value, Tensor) else value for name, value in outcome.items()}
 
 
-class _Computed(torch.autograd.Function):
-    """A copy with a history. Unlike `clone`, it keeps any strides."""
-
-    @staticmethod
-    def forward(context: Any, leaf: Tensor) -> Tensor:
-        return snapshot(leaf, leaf.stride())
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> Tensor:
-        return gradients[0]
-
-
 def snapshot(x: Tensor, strides: Sequence[int] | None = None) -> Tensor:
     """A copy of the values that `x` has now. What a broadcast repeats is stored once."""
     x = x.detach()
     if strides is None:
         return x[tuple(slice(1 if stride == 0 else None) for stride in x.stride())].clone().expand_as(x)
-    if tuple(strides) != x.stride():
-        return copy_with_strides(x, strides)
-    return memory_of(x).clone().as_strided(x.shape, strides).detach()
+    return copy_of(x) if tuple(strides) == x.stride() else copy_with_strides(x, strides)
 
 
 def _evaluate(graph: Graph, inputs: list[Any], visit: Visit) -> Sequence[Any]:

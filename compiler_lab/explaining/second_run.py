@@ -24,6 +24,7 @@ from compiler_lab.report.journal import Call
 from compiler_lab.report.live import live_report
 from compiler_lab.report.report import Report
 from compiler_lab.report.sources import Program
+from compiler_lab.runtime.replay import safe_inputs
 from compiler_lab.stock.engine import TorchEngine
 
 ON_COPIES = "torch.compile ran the code a second time, on deep copies, with output muted and generators restored."
@@ -94,9 +95,9 @@ def _from_graphs(real: History, engine: TorchEngine) -> list[History]:
         history, executable = engine.history(), segment.compiled and segment.compiled.executable
         histories.append(history)
         modes = executable.modes if executable else Modes.current()
-        copied = copies.of_inputs(segment.inputs, executable.written if executable else None)
+        inputs = safe_inputs(segment.inputs, executable.written if executable else None, history=True)
         try:
-            with copied as inputs, modes.restored(), engine.running() as session:
+            with copies.unnoticed(modes), engine.running() as session:
                 session.standing_for = _origins_by_line(segment.fx)
                 replace(engine, fullgraph=False).compile(segment.fx.forward, history)(*inputs)
         except Exception as error:

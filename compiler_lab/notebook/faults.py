@@ -12,6 +12,7 @@ from compiler_lab.report import Report
 from compiler_lab.report.graph_calls import MOST_BYTES, GraphCall, GraphCalls
 from compiler_lab.report.privacy import censor_for
 from compiler_lab.report.verdict import plural
+from compiler_lab.runtime.replay import generators_at
 
 _NO_INPUTS = "This report no longer holds its inputs. Run its cell again."
 
@@ -21,7 +22,7 @@ def agreement(report: Report) -> str:
     kept, lost = _with_inputs(calls)
     for call, inputs in kept:
         assert call.segment.fx is not None and call.segment.compiled is not None
-        with call.same_random_numbers(), call.modes.restored():
+        with generators_at(call.generators), call.modes.restored():
             if mismatch := disagreement(call.segment.fx, call.segment.compiled, inputs):
                 return f"A graph differs from eager{_in(call)}: {mismatch}"
     if not kept:
@@ -84,7 +85,7 @@ def _with_inputs(calls: GraphCalls) -> tuple[list[tuple[GraphCall, list[Any]]], 
 def _examine(call: GraphCall, options: Options, shrinks: bool) -> Finding | None:
     module, compiled, inputs = call.segment.fx, call.segment.compiled, call.inputs()
     assert module is not None and compiled is not None and inputs is not None
-    with call.same_random_numbers(), call.modes.restored():
+    with generators_at(call.generators), call.modes.restored():
         return check_graph(module, compiled, inputs, options, shrinks=shrinks, may_hold_values=False)
 
 

@@ -7,7 +7,7 @@ import gc
 import io
 import logging
 import random
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -17,11 +17,13 @@ import numpy
 import torch
 from torch.overrides import TorchFunctionMode
 
+from compiler_lab.aten.modes import Modes
 from compiler_lab.capture.breaks import is_library
 from compiler_lab.capture.history import Break, History
-from compiler_lab.ir.boundary import copy_with_strides, memory_of
+from compiler_lab.ir.boundary import memory_of
 from compiler_lab.report.journal import UNBOUND, Call
 from compiler_lab.report.stopwatch import INPUT_CAP
+from compiler_lab.runtime.replay import generators_at, replaying
 
 # Anything that reaches outside the process is a call that capture broke at. Calls with these causes do not.
 _HARMLESS = ("branch", "value", "print", "asked")
@@ -57,18 +59,6 @@ def refuse_outside_effects(stops: Iterable[Break]) -> None:
 
 
 @contextmanager
-def of_inputs(inputs: Sequence[Any], written: Collection[int] | None) -> Iterator[list[Any]]:
-    """A graph's inputs, with a copy of each that it writes to. If it is not known which those are, all are copied."""
-    copied = list(inputs)
-    for position, value in enumerate(inputs):
-        if isinstance(value, torch.Tensor) and (written is None or position in written):
-            copy_ = copy_with_strides(value.detach(), value.stride()).requires_grad_(value.requires_grad)
-            copied[position] = copy_ if value.is_leaf else copy_.clone()
-    with _generators_restored(), _muted():
-        yield copied
-
-
-@contextmanager
 def on_copies(call: Call, functions: Sequence[FunctionType]) -> Iterator[Copies]:
     """The world as it was at `call`: its modes, and copies in place of what `functions` reach by name or closure."""
     scopes = {id(f.__globals__): (f.__globals__, dict(f.__globals__)) for f in functions}
@@ -96,9 +86,7 @@ def on_copies(call: Call, functions: Sequence[FunctionType]) -> Iterator[Copies]
             scope[name] = named[name] = value
         for (name, cell), content in zip(cells, contents, strict=True):
             cell.cell_contents = named[name] = content
-        with _generators_restored(), _muted(), call.modes.restored():
-            for generator, state in call.graphs[0].generators if call.graphs else ():
-                generator.set_state(state)
+        with unnoticed(call.modes), generators_at(call.graphs[0].generators if call.graphs else {}):
             yield Copies(own[0], own[1], own[2], named, tensors)
     finally:
         for scope, before in scopes.values():
@@ -168,10 +156,11 @@ def _muted() -> Iterator[None]:
 
 
 @contextmanager
-def _generators_restored() -> Iterator[None]:
+def unnoticed(modes: Modes) -> Iterator[None]:
+    """A replay of the user's Python, which may also print, log, and draw from Python's and NumPy's generators."""
     python, legacy = random.getstate(), numpy.random.get_state()
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
+        with replaying(modes), _muted():
             yield
     finally:
         random.setstate(python)

@@ -19,8 +19,8 @@ from torch import Tensor
 
 from compiler_lab.aten.modes import Modes
 from compiler_lab.capture.history import Segment
-from compiler_lab.checking.stages import snapshot
 from compiler_lab.ir.boundary import reach_of
+from compiler_lab.runtime.replay import States, copy_of, generator_states, with_history
 
 MOST_BYTES = 256 << 20  # Of the copies that the calls of one report hold.
 FREE_SECONDS, SHARE = 1.0, 0.05  # Watching takes at most this long, and this share of the run's time besides.
@@ -41,16 +41,14 @@ class Held:
         self.original, self._stamp, self.copy = weakref.ref(tensor), _stamp(tensor), None
         self._requires_grad, self._is_leaf = tensor.requires_grad, tensor.is_leaf
         if copies and _is_plain(tensor):
-            with torch.inference_mode(False), suppress(torch.OutOfMemoryError):
-                self.copy = snapshot(tensor, tensor.stride())
+            with suppress(torch.OutOfMemoryError):
+                self.copy = copy_of(tensor)
 
     def value(self) -> Tensor | None:
         if self.copy is None:
             tensor = self.original()
             return tensor if tensor is not None and _stamp(tensor) == self._stamp else None
-        with torch.enable_grad():
-            leaf = self.copy.detach().requires_grad_(self._requires_grad)
-            return leaf if self._is_leaf else leaf.as_strided(leaf.shape, leaf.stride())
+        return with_history(self.copy, self._requires_grad, self._is_leaf)
 
 
 @dataclass(eq=False)
@@ -60,7 +58,7 @@ class GraphCall:
     number: int  # Among those of this graph, from 1.
     turns: tuple[Turn, ...]  # Of the cell's loops around it, outermost first.
     given: list[Any] = field(default_factory=list)  # The inputs, with a `Held` for each tensor.
-    generators: list[tuple[torch.Generator, Tensor]] = field(default_factory=list)
+    generators: States = field(default_factory=dict)
     modes: Modes = field(default_factory=Modes.current)
     bytes: int = 0
 
@@ -74,17 +72,6 @@ class GraphCall:
         if any(value is None for value in values.values()):
             return None
         return [values[value] if isinstance(value, Held) else value for value in self.given]
-
-    @contextmanager
-    def same_random_numbers(self) -> Iterator[None]:
-        now = [(generator, generator.get_state()) for generator, _ in self.generators]
-        try:
-            for generator, state in self.generators:
-                generator.set_state(state)
-            yield
-        finally:
-            for generator, state in now:
-                generator.set_state(state)
 
 
 class GraphCalls:
@@ -170,9 +157,7 @@ class GraphCalls:
         copied = next(choice for choice in choices if sum(sizes[at] for at in choice) <= room)
         call.given = [Held(x, at in copied) if isinstance(x, Tensor) else x for at, x in enumerate(inputs)]
         call.bytes = sum(sizes[at] for at in copied)
-        gpus = {x.device.index for x in inputs if isinstance(x, Tensor) and x.is_cuda}
-        generators = [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
-        call.generators = [(generator, generator.get_state()) for generator in generators]
+        call.generators = generator_states()
 
 
 def _written(segment: Segment) -> Sequence[int]:

@@ -12,7 +12,6 @@ from compiler_lab import internals
 from compiler_lab.aten.modes import Modes
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.fuse.steps import Call
-from compiler_lab.ir.boundary import copy_with_strides
 from compiler_lab.ir.graph import Unsupported
 from compiler_lab.plan.calling_code import Seam, print_plan
 from compiler_lab.plan.instructions import Launch, Plan, WriteBack
@@ -58,10 +57,6 @@ class Executable:
         arguments = inputs if self.plan.fused.graph.phase == "forward" else [list(inputs)]
         for number, action in self._define(lines)(*arguments):
             yield self.program.work[number][0], action
-
-    def safe_to_replay(self, inputs: Sequence[Any]) -> list[Any]:
-        """The inputs, with a copy in place of each that the graph writes to."""
-        return [copy_with_strides(x.detach(), x.stride()) if n in self.written else x for n, x in enumerate(inputs)]
 
     def context(self) -> ExitStack:
         """What must hold while any part of the plan runs."""

@@ -16,12 +16,13 @@ import torch
 from torch import Tensor, fx
 
 from compiler_lab.aten.modes import Modes
-from compiler_lab.aten.random import draws, generator_of
+from compiler_lab.aten.random import draws
 from compiler_lab.aten.tracer import is_surely_pure
 from compiler_lab.autograd.partition import Partition
 from compiler_lab.autograd.regions import members
 from compiler_lab.ir import boundary, sizes
 from compiler_lab.ir.graph import Node, TensorType, map_arguments
+from compiler_lab.runtime.replay import States, generator_states, generators_at
 
 
 @dataclass(eq=False)
@@ -53,8 +54,7 @@ class Replayer:
         for positions, region in zip(self.needs, self.joint.regions, strict=True):
             tensors = [inputs[position] for position in positions]
             kept.append(Kept(tensors, _versions(tensors), [kept[number] for number in region.next_down]))
-        generators = {device: generator_of(device).get_state() for device in self.devices}
-        return Replay(self, list(map(weakref.ref, kept)), generators), kept
+        return Replay(self, list(map(weakref.ref, kept)), generator_states(self.devices)), kept
 
 
 def _needs(parts: Partition) -> list[list[int]]:
@@ -87,7 +87,7 @@ def _versions(tensors: list[Tensor]) -> list[int]:
 class Replay:
     replayer: Replayer
     kept: list[weakref.ref[Kept]]
-    generators: dict[torch.device, Tensor]
+    generators: States
     symbols: Sequence[int] = ()
 
     def check_unchanged(self, regions: int) -> None:
@@ -103,15 +103,8 @@ class Replay:
 
     def run(self, handles: dict[int, Tensor], watched: Collection[int]) -> Replayed:
         """`handles` lead to the histories of the exposed tensors. No gradient flows past those that are watched."""
-        now = {device: generator_of(device).get_state() for device in self.generators}
-        try:
-            for device, state in self.generators.items():
-                generator_of(device).set_state(state)
-            with torch.enable_grad():
-                return Replayed(self, self._inputs(), handles, watched)
-        finally:
-            for device, state in now.items():
-                generator_of(device).set_state(state)
+        with generators_at(self.generators), torch.enable_grad():
+            return Replayed(self, self._inputs(), handles, watched)
 
     def _inputs(self) -> list[Any]:
         replayer, known = self.replayer, dict[int, Any]()

@@ -24,12 +24,12 @@ import torch
 from compiler_lab.aten.modes import Modes
 from compiler_lab.checking.results import Results, first_difference
 from compiler_lab.checking.rounding import ShakingOperands
-from compiler_lab.ir.boundary import copy_with_strides
 from compiler_lab.report.replay import ForeignGraph, device_of
 from compiler_lab.runtime.clock import Laps, summarise
+from compiler_lab.runtime.replay import copy_of, replaying, safe_inputs
 from compiler_lab.stock.inductor import Step, calling_functions
 from compiler_lab.timing import Timing
-from compiler_lab.timing.replay import forward_and_backward, generators_kept, sample_mean_call
+from compiler_lab.timing.replay import forward_and_backward, sample_mean_call
 
 _FEWEST_PASSES, _MOST_PASSES, _SECONDS = 3, 15, 0.1
 _CLOCK = "__compiler_lab_clock__"
@@ -87,7 +87,7 @@ class StockGraph(ForeignGraph):
             if done >= _FEWEST_PASSES and time.perf_counter() - started > _SECONDS:
                 break
             laps = Laps(device)
-            with self._replaying(device), ExitStack() as clocks:
+            with self._replaying(), ExitStack() as clocks:
                 for file in self.files:
                     clocks.enter_context(_with_clock(file, laps))
                 self._action(self.run, copies, backwards > 0)()
@@ -100,7 +100,7 @@ class StockGraph(ForeignGraph):
             kind: Any = "kernel" if step.generated else "library"
             yield Timing(step.id, step.name, kind, *summarise(times[step.id]), step.bytes * known)
         for name, run in (("compiled", self.run), ("eager", self.eager)):
-            with self._replaying(device):
+            with self._replaying():
                 actions = self._action(run, copies, False), self._action(run, copies, True)
                 median, spread = sample_mean_call(*actions, backwards, device)
             yield Timing(name, name, "graph", median, spread, round(moved) if name == "compiled" else 0)
@@ -108,8 +108,8 @@ class StockGraph(ForeignGraph):
     def disagreement(self, inputs: Sequence[Any]) -> str | None:
         def results(run: Any) -> Results:
             copies = self._copies(inputs)
-            with self._replaying(device_of(inputs)):
-                outputs = list(run(*self._writable(copies)))
+            with self._replaying():
+                outputs = list(run(*copies))
             return {f"output {at}": value for at, value in enumerate(outputs)} | {
                 f"the new value of input {at}": copies[at] for at in sorted(self.written)
             }
@@ -121,36 +121,24 @@ class StockGraph(ForeignGraph):
         return first_difference(results(self.run), results(self.eager), shaken)
 
     def _action(self, run: Callable[..., Any], copies: list[Any], backward: bool) -> Callable[[], Any]:
-        if backward:
-            return partial(forward_and_backward, run, copies, self._non_leaves(copies))
-        return partial(run, *self._writable(copies))
-
-    def _non_leaves(self, copies: list[Any]) -> list[int]:
-        """Autograd lets nobody write to a leaf, unless gradients are off, as in an optimizer's step."""
-        grad = self.modes is not None and self.modes.grad
-        return [at for at in self.written if grad and copies[at].requires_grad]
-
-    def _writable(self, copies: list[Any]) -> list[Any]:
-        non_leaves = self._non_leaves(copies)
-        return [value.clone() if at in non_leaves else value for at, value in enumerate(copies)]
+        if not backward:
+            return partial(run, *copies)
+        return partial(forward_and_backward, run, copies, [at for at in self.written if not copies[at].is_leaf])
 
     def _copies(self, inputs: Sequence[Any]) -> list[Any]:
-        copies = list(inputs)
-        for at, value in enumerate(inputs):
-            if _may_change(value, at in self.written):
-                copies[at] = _copy(value).requires_grad_(value.requires_grad)
-        return copies
+        written = {at for at, value in enumerate(inputs) if _may_change(value, at in self.written)}
+        return safe_inputs(inputs, written, history=True)
 
     @contextmanager
-    def _replaying(self, device: torch.device) -> Iterator[None]:
+    def _replaying(self) -> Iterator[None]:
         """What the graph holds cannot be passed in as a copy, so it is given other memory for a while."""
         assert self.modes is not None
-        with ExitStack() as undo, generators_kept(device):
+        with ExitStack() as undo:
             for tensor in self.held:
                 undo.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
                 undo.callback(setattr, tensor, "data", tensor.data)
-                tensor.data = _copy(tensor)
-            with self.modes.restored():
+                tensor.data = copy_of(tensor)
+            with replaying(self.modes):
                 yield
 
 
@@ -161,11 +149,6 @@ def _sizes(inputs: Sequence[Any]) -> list[Any]:
 def _may_change(value: Any, was_written: bool) -> bool:
     """Batch normalisation writes to its statistics unannounced, so only an untouched parameter is safe."""
     return isinstance(value, torch.Tensor) and (was_written or not isinstance(value, torch.nn.Parameter))
-
-
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    plain = tensor.layout == torch.strided and not tensor.is_nested
-    return copy_with_strides(tensor.detach(), tensor.stride()) if plain else tensor.detach().clone()
 
 
 def _versions(inputs: Sequence[Any]) -> dict[int, int]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -18,6 +17,7 @@ from compiler_lab.pipeline.compiled import CompiledGraph
 from compiler_lab.plan.instructions import Launch
 from compiler_lab.runtime.clock import sample
 from compiler_lab.runtime.executor import Executable
+from compiler_lab.runtime.replay import generators_kept, replaying, safe_inputs
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ def measure(compiled: CompiledGraph, inputs: Sequence[Any], backwards: float = 1
         return
     # A kernel that writes over its operand is timed on its own results. Only floats are overwritten, so
     # no index goes out of range.
-    device, copies = _device(executable), executable.safe_to_replay(inputs)
+    device, copies = _device(executable), safe_inputs(inputs, executable.written)
     symbols, backward = symbols_in(executable, inputs), compiled.backward if backwards else None
 
     yield from _steps(executable, copies, device, symbols)
     if backward:
-        with generators_kept(device), executable.context():
+        with generators_kept(), executable.context():
             results = executable.run(*copies)
             tangents = [torch.ones_like(results[position]) for position in backward.tangents]
         yield from _steps(backward.executable, [*results[backward.passed], *tangents], device, symbols)
@@ -60,7 +60,7 @@ def measure(compiled: CompiledGraph, inputs: Sequence[Any], backwards: float = 1
         moved += times * sum(traffic(step, symbols) for step in _steps_of(each))
         unfused += sum(traffic(step, symbols) for step in apart.steps if isinstance(step, Group))
     for name, run in (("compiled", executable.whole), ("eager", executable.eager)):
-        with generators_kept(device), executable.modes.restored():
+        with replaying(executable.modes):
             both = partial(forward_and_backward, run, copies, executable.written)
             median, spread = sample_mean_call(partial(run, *copies), both, backwards if backward else 0.0, device)
         moves = (round(moved), 0, unfused) if name == "compiled" else ()
@@ -93,7 +93,7 @@ def _steps(executable: Executable, inputs: Sequence[Any], device: torch.device, 
     known: dict[Any, tuple[float, float]] = {}  # Repeated layers are timed once.
     steps = executable.steps(*inputs)
     while True:
-        with generators_kept(device), executable.context():
+        with generators_kept(), executable.context():
             if (found := next(steps, None)) is None:
                 return
             work, action = found
@@ -137,12 +137,6 @@ def device_name(device: CompiledGraph | torch.device) -> str:
 def _device(executable: Executable) -> torch.device:
     devices = (buffer.type.device for buffer in executable.plan.fused.homes.values())
     return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
-
-
-@contextmanager
-def generators_kept(device: torch.device) -> Iterator[None]:
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        yield
 
 
 def _describe(call: Call) -> tuple[str, str]:

@@ -19,6 +19,7 @@ from compiler_lab.internals import OpOverload
 from compiler_lab.ir.graph import map_arguments
 from compiler_lab.proxy import Proxy
 from compiler_lab.proxy.tensor import tensors_in
+from compiler_lab.runtime.replay import generators_kept
 
 if TYPE_CHECKING:
     from compiler_lab.capture.recording.graph import Input
@@ -48,8 +49,7 @@ class Sampler:
         steps = self._steps_to(tensors_in((args, kwargs)))
         last_use = {id(x): n for n in steps for x in tensors_in(self.log[n][1:3])}
         last_use |= dict.fromkeys(map(id, tensors_in((args, kwargs))), len(self.log))
-        gpus = {x.device for n in steps for x in self.log[n].results if x.is_cuda}
-        with torch.no_grad(), internals.DisableAutocast(), torch.random.fork_rng(gpus):
+        with torch.no_grad(), internals.DisableAutocast(), generators_kept():
             for position in steps:
                 ran = self.log[position]
                 if ran.op.namespace != "aten":

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compiler_lab.aten.random import generator_of
 from compiler_lab.capture.history import History, Segment
 from compiler_lab.capture.recording import ambient
 from compiler_lab.ir.data_dependent import Mispredicted
 from compiler_lab.proxy import Proxy
 from compiler_lab.runtime.calling import is_the_programs
+from compiler_lab.runtime.replay import generator_states, generators_kept, safe_inputs
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreting.interpreter import Interpreter
@@ -84,7 +84,7 @@ class Transaction:
         saved: list[Any] = [
             (inputs[i].data.copy_, inputs[i].detach().clone()) for i in self.at_risk if not self.compiled.atomic
         ]
-        saved += [(generator.set_state, generator.get_state()) for generator in map(generator_of, self.random_on)]
+        saved += [(generator.set_state, state) for generator, state in generator_states(self.random_on).items()]
         return saved
 
     def _undo(self, saved: Sequence[tuple[Callable[[Any], Any], Any]]) -> None:
@@ -100,8 +100,8 @@ class Transaction:
             return
         if any(inputs[i].requires_grad and inputs[i]._is_view() for i in self.written):
             return  # Autograd forbids writing to some views, and would let us write to their copies.
-        with contextlib.suppress(Exception), torch.random.fork_rng([d for d in self.random_on if d.type == "cuda"]):
-            graph.forward(*(value.clone() if i in self.written else value for i, value in enumerate(inputs)))
+        with contextlib.suppress(Exception), generators_kept(self.random_on):
+            graph.forward(*safe_inputs(inputs, self.written, history=True))
             compiled.errors.append(f"The compiled graph raised {message}. It now runs without the back end.")
             compiled.run, compiled.executable, compiled.atomic = graph.forward, None, False
         ambient.apply(self.state)

@@ -27,7 +27,7 @@ from compiler_lab.notebook.workbench.kept import KeptEdits, as_generated
 from compiler_lab.notebook.workbench.trial import Edit
 from compiler_lab.pipeline.compiled import CompiledGraph
 from compiler_lab.plan.instructions import Launch, Plan
-from compiler_lab.report.replay import replaying
+from compiler_lab.runtime.replay import replaying, safe_inputs
 
 TIME_LIMIT = 60.0  # Seconds for a trial, from starting Python to the last measurement.
 
@@ -76,7 +76,8 @@ def _record_launch(
     """Replay the graph up to the kernel's first launch, and save what it would be given."""
     executable = compiled.executable
     assert executable is not None
-    with replaying(executable, inputs) as copies, executable.context():
+    copies = safe_inputs(inputs, executable.written)
+    with replaying(executable.modes), executable.context():
         if kernel.phase == "backward" and (backward := compiled.backward):
             results = executable.run(*copies)
             tangents = [torch.randn_like(results[position]) for position in backward.tangents]
