@@ -200,7 +200,7 @@ class Tracer(ProxyMode):
         if op is aten.as_strided.default:
             geometry = (sizes_of(result.shape), sizes_of(result.stride()), size_of(result.storage_offset()))
             step = Step(views.STRIDED, (*geometry, base.memory.type.strides), {}, type_of(result))
-            if result.dtype != base.memory.type.dtype or not _is_dense(base.memory.type) or _overruns(step, base):
+            if result.dtype != base.memory.type.dtype or not base.memory.type.is_dense or _overruns(step, base):
                 raise Unsupported("as_strided reads memory outside the elements of its tensor")
             self._place(
                 result, self.emit(step.op, (base.memory.value, *step.args), {}, step.type), base.memory, (step,)
@@ -261,7 +261,7 @@ class Tracer(ProxyMode):
         def operand(value: Any) -> Any:
             if not isinstance(value, Proxy) or (memory := place_of(value).memory) not in memories:
                 return self.value_of(value)
-            if value.dtype != memory.type.dtype or not _is_dense(memory.type):
+            if value.dtype != memory.type.dtype or not memory.type.is_dense:
                 raise Unsupported(f"{op} writes to memory that it is given twice, with gaps or as two dtypes")
             geometry = sizes_of(value.shape), sizes_of(value.stride()), size_of(value.storage_offset())
             return {mutation.PART_OF: memories.index(memory), "geometry": geometry}
@@ -406,10 +406,6 @@ def _split_into_steps(op: OpOverload, named: dict[str, Any], pieces: list[Proxy]
     return steps
 
 
-def _is_dense(type_: TensorType) -> bool:
-    return not views.may_overlap(type_) and type_.reach == type_.numel
-
-
 def _overruns(step: Step, base: Place) -> bool:
     return hint(step.args[2] + step.type.reach) > hint(base.memory.type.numel)
 
@@ -434,5 +430,5 @@ def _refuse_partial_overlap(op: OpOverload, targets: list[torch.Tensor], operand
             if isinstance(operand, Proxy) and place_of(operand).memory is place_of(target).memory:
                 (a, b), (c, d) = span(target), span(operand)
                 same = a == c and replace(type_of(operand), dtype=target.dtype) == type_of(target)
-                if not same and a < d and c < b and _is_dense(type_of(target)) and _is_dense(type_of(operand)):
+                if not same and a < d and c < b and type_of(target).is_dense and type_of(operand).is_dense:
                     raise Unsupported(f"{op} reads memory that it also writes")

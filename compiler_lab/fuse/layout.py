@@ -10,7 +10,6 @@ import torch
 
 from compiler_lab.fuse.inline import Read
 from compiler_lab.fuse.steps import View
-from compiler_lab.ir.graph import TensorType
 from compiler_lab.ir.loops import average_step
 from compiler_lab.ir.sizes import Expr, Size, hint
 from compiler_lab.ir.strides import Strides, channels_last, row_major, same_layout
@@ -33,12 +32,6 @@ class Want:
             by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
             return by_rows or ((down == 1 or rows == 1) and (across >= rows or columns == 1))
         return True
-
-
-def is_dense(type_: TensorType) -> bool:
-    assert type_.strides is not None
-    order = sorted(range(len(type_.shape)), key=lambda dim: -hint(type_.strides[dim]))  # type: ignore[index]
-    return same_layout(type_.shape, type_.strides, row_major(type_.shape, order))
 
 
 def following_reads(shape: Sequence[Size], at: Sequence[Size], reads: Sequence[Read], want: Want) -> Strides:

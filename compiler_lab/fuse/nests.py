@@ -16,7 +16,7 @@ from compiler_lab.ir import boundary, sizes
 from compiler_lab.ir.graph import Graph, Node, TensorType, map_arguments
 from compiler_lab.ir.loops import Buffer, axis, stride_along, volume
 from compiler_lab.ir.sizes import Atom, Size
-from compiler_lab.ir.strides import channels_last, row_major
+from compiler_lab.ir.strides import channels_last, is_dense, row_major
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.elementwise import Elementwise
@@ -123,7 +123,7 @@ class _Nests:
 
     def _wish(self, node: Node) -> Want:
         wish = self.wishes.get(node, Want())
-        return wish if wish.strides is None or layout.is_dense(replace(node.type, strides=wish.strides)) else Want()
+        return wish if wish.strides is None or is_dense(node.type.shape, wish.strides) else Want()
 
     def _store(self, node: Any) -> None:
         want = self._wish(node)
@@ -254,5 +254,5 @@ class _Nests:
 
     def _write_back(self, node: Node) -> None:
         target, value = node.args
-        want = Want(target.type.strides) if layout.is_dense(target.type) else Want()
+        want = Want(target.type.strides) if target.type.is_dense else Want()
         self.fused.write_backs.append((self.homes[target], self._own(value, want, whole=False), node))

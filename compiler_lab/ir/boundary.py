@@ -10,6 +10,7 @@ from torch import Tensor
 
 from compiler_lab import internals
 from compiler_lab.ir.graph import Op
+from compiler_lab.ir.strides import reach
 
 
 def copy_with_strides(x: Tensor, strides: Sequence[int]) -> Tensor:
@@ -35,12 +36,11 @@ def view_of(base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: 
 
 
 def reach_of(x: Tensor) -> int:
-    """The number of elements of memory from its first element to its last. There may be gaps, and overlaps."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
+    return reach(x.shape, x.stride()) if x.numel() else 0
 
 
 def memory_of(x: Tensor) -> Tensor:
-    """Those elements, as a vector."""
+    """The elements of memory from its first to its last, as a vector."""
     return view_of(x, (reach_of(x),), (1,), 0)
 
 

@@ -23,6 +23,7 @@ from compiler_lab.ir.listing import Listing
 from compiler_lab.ir.names import Names
 from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.sizes import Size
+from compiler_lab.ir.strides import is_dense, reach
 from compiler_lab.ir.symbolic import SizeEnv
 
 
@@ -46,7 +47,11 @@ class TensorType:
         """The number of elements of memory from its first element to its last."""
         if self.strides is None or self.numel == 0:
             return self.numel
-        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return reach(self.shape, self.strides)  # type: ignore[no-any-return]
+
+    @property
+    def is_dense(self) -> bool:
+        return self.strides is None or is_dense(self.shape, self.strides)
 
     @property
     def bytes(self) -> int:

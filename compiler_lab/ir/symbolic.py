@@ -22,6 +22,7 @@ import torch
 from compiler_lab import internals
 from compiler_lab.ir import sizes
 from compiler_lab.ir.sizes import Atom, Expr, Size, hint, surely_nonnegative
+from compiler_lab.ir.strides import is_dense
 
 Relation = Literal["==", "!=", ">=", "<"]
 TESTS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge, "<": operator.lt}
@@ -268,19 +269,16 @@ def _on_values(compute: Any) -> Callable[..., Any]:
 def _dense_in(order: Callable[[int], Sequence[int] | None]) -> Callable[..., BoolNode]:
     def method(self: IntNode, shape: Sequence[IntNode], strides: Sequence[IntNode]) -> BoolNode:
         dims = order(len(shape))
-        return self.wrap_bool(dims is not None and _is_dense(shape, strides, dims))
+        return self.wrap_bool(dims is not None and _decided_dense(shape, strides, dims))
 
     return method
 
 
-def _is_dense(shape: Sequence[IntNode], strides: Sequence[IntNode], innermost_first: Sequence[int]) -> bool:
-    env, expected = shape[0].env, sizes.product([])
-    for dim in innermost_first:
-        if env.decide(Condition(shape[dim].expr - 1, "!=")):
-            if env.decide(Condition(strides[dim].expr - expected, "!=")):
-                return any(size.expr == 0 for size in shape)
-            expected = expected * shape[dim].expr
-    return True
+def _decided_dense(shape: Sequence[IntNode], strides: Sequence[IntNode], innermost_first: Sequence[int]) -> bool:
+    def differ(a: Any, b: Any) -> bool:
+        return shape[0].env.decide(Condition(a - b, "!="))
+
+    return is_dense([size.expr for size in shape], [stride.expr for stride in strides], innermost_first, differ)
 
 
 def _channels_last(rank: int) -> Callable[[int], Sequence[int] | None]:
@@ -376,7 +374,7 @@ class IntNode(_Node):
     is_channels_last_strides_2d, is_channels_last_strides_3d = map(_looks_channels_last, (4, 5))
 
     def is_non_overlapping_and_dense(self, shape: Sequence[IntNode], strides: Sequence[IntNode]) -> BoolNode:
-        return self.wrap_bool(_is_dense(shape, strides, sorted(range(len(shape)), key=lambda d: strides[d].hint)))
+        return self.wrap_bool(_decided_dense(shape, strides, sorted(range(len(shape)), key=lambda d: strides[d].hint)))
 
 
 def _on_whole_numbers(symbolic: Callable[[IntNode, IntNode], Any], compute: Any) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from compiler_lab import internals
+from compiler_lab.ir.strides import is_dense
 from compiler_lab.proxy import rules
 from compiler_lab.proxy.tensor import Meta, dense_strides
 
@@ -54,17 +55,15 @@ def _inverse_of(view: Any) -> Any:
 
     def rule(x: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Any:
         seen = view(x, *args, **kwargs)
-        if seen is NotImplemented or seen.shape != tuple(source.shape) or not _is_dense(x):
+        if seen is NotImplemented or seen.shape != tuple(source.shape) or not _fills_its_memory(x):
             return NotImplemented
         return Meta(tuple(x.shape), x.stride(), x.dtype, x.device)
 
     return rule
 
 
-def _is_dense(x: Tensor) -> bool:
-    order: Sequence[int] = sorted(range(x.ndim), key=x.stride().__getitem__)
-    steps = zip(x.shape, x.stride(), dense_strides(x.shape, order), strict=True)
-    return all(size == 1 or stride == dense for size, stride, dense in steps)
+def _fills_its_memory(x: Tensor) -> bool:
+    return is_dense(x.shape, x.stride(), sorted(range(x.ndim), key=x.stride().__getitem__))
 
 
 def _gradient(shape: Sequence[Any], like: Tensor) -> Meta:
@@ -116,7 +115,7 @@ def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, 
 
 
 def _random_like(x: Tensor, **options: Any) -> Any:
-    is_plain = x.is_floating_point() and not any(options.values()) and _is_dense(x)
+    is_plain = x.is_floating_point() and not any(options.values()) and _fills_its_memory(x)
     return Meta(tuple(x.shape), x.stride(), x.dtype, x.device) if is_plain else NotImplemented
 
 

@@ -13,6 +13,7 @@ import torch
 from compiler_lab import internals
 from compiler_lab.internals import OpOverload
 from compiler_lab.ir.graph import map_arguments
+from compiler_lab.ir.strides import reach
 from compiler_lab.proxy import extra_rules, library, miniature, rehearsal, rules
 from compiler_lab.proxy.tensor import DataDependent, Meta, NoMetadata, tensors_in
 
@@ -90,7 +91,7 @@ def _run_meta_kernel(
         shape, strides, offset = map_arguments(number, (tuple(value.shape), value.stride(), value.storage_offset()))
         if offset == 0:
             return torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")
-        extent = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        extent = offset + reach(shape, strides)
         extent = torch.sym_max(extent, 0)  # The sum may be anything for a tensor with no elements.
         return torch.empty(extent, dtype=value.dtype, device="meta").as_strided(shape, strides, offset)
 
