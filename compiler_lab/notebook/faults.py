@@ -71,6 +71,8 @@ def inputs_for(report: Report, segment: int) -> list[Any] | None:
 
 
 def _calls(report: Report) -> GraphCalls:
+    if report._journal and not report._journal.graphs.count:
+        raise ValueError("No graph ran, so there is nothing to check.")
     if report._journal is None or not report._journal.graphs.kept:
         raise ValueError(_NO_INPUTS)
     return report._journal.graphs

@@ -296,10 +296,10 @@ class _StructuredLog(logging.Handler):
                     frame.add_stage(stage, frame.lineage.listing(stage, module, heading), seconds)
 
 
-# Dynamo is still watching for frames when a backward logs, and would compile the handler.
-eval_frame.set_code_exec_strategy(
-    _StructuredLog.emit.__code__, eval_frame._FrameExecStrategy(*[eval_frame._FrameAction.SKIP] * 2)
-)
+# Dynamo is still watching for frames while a backward runs, and would compile the log's handler and our hooks.
+for _code in (_StructuredLog.emit.__code__, *watch_backward.__code__.co_consts, *_counted.__code__.co_consts):
+    if isinstance(_code, CodeType) and _code.co_name != "run":
+        eval_frame.set_code_exec_strategy(_code, eval_frame._FrameExecStrategy(*[eval_frame._FrameAction.SKIP] * 2))
 
 
 # Inductor.

@@ -1,11 +1,13 @@
 """The `compiler-lab` command."""
 
+import io
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import compiler_lab as lab
 from compiler_lab.cli import main
@@ -141,3 +143,14 @@ def test_with_no_cpp_compiler_the_stages_show_and_the_code_runs(tmp_path):
     assert "torch.Size([4])" in done.stdout and "g++" in done.stdout
     report = lab.load(tmp_path / "out.json")
     assert report.kernels and not any(kernel.runs for kernel in report.kernels) and not report.errors
+
+
+def test_a_report_prints_where_the_output_is_ascii(tmp_path, monkeypatch):
+    report = lab.explain(lambda x: x + 1, backend="eager")(torch.ones(2))
+    report._document.settings["größe"] = "1"
+    report.save(tmp_path / "a.json")
+    report._document.settings["größe"] = "2"
+    report.save(tmp_path / "b.json")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(raw := io.BytesIO(), "ascii", write_through=True))
+    main(["diff", str(tmp_path / "a.json"), str(tmp_path / "b.json")])
+    assert rb"gr\xf6\xdfe" in raw.getvalue()

@@ -97,3 +97,9 @@ def test_inputs_that_are_too_large_to_copy_are_not_passed_off_as_checked(noteboo
     assert first_fault(notebook, "x = torch.ones(4)\ny = (x - 2).sqrt()").startswith("At line 3.")
     notebook.names["x"].data = torch.ones(4).half()
     assert "could not be replayed" in notebook.ask("first fault")["text"]
+
+
+def test_a_cell_without_a_graph_has_nothing_to_check(notebook):
+    notebook.compile("k = 1")
+    with pytest.raises(ValueError, match="No graph ran"):
+        notebook.ask("first fault")
