@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -78,12 +78,15 @@ def check_graph(
     *,
     shrinks: bool = True,
     may_hold_values: bool = True,
+    tangents: Mapping[int, Any] | None = None,
 ) -> Finding | None:
     """Examine one call of one graph, in the grad mode and autocast that it was compiled for. Nothing is written to.
 
     If it `shrinks`, a finding has a script, which holds the inputs' values only if it needs them and may.
+    `tangents` are the gradients to start the backward from, by output, where they are known.
     """
     call = Call(module, compiled, inputs)
+    call.tangents = tangents or {}
     call.modes = compiled.executable.modes if compiled.executable else call.modes
     try:
         expected = call.stages()[0].run(unchanged)

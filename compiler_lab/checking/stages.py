@@ -5,7 +5,7 @@ Every stage gives the same `Outcome`, so any two can be compared: its outputs, t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -66,6 +66,7 @@ class Call:
         # Known once the first stage has run: the inputs that it writes to, and the outputs that may have a tangent.
         self.written: set[int] | None = None
         self._tracked: dict[int, Tensor] = {}
+        self.tangents: Mapping[int, Tensor] = {}  # Those that the real call's outputs were given, if any are known.
 
     def stages(self) -> list[Stage]:
         stages = [Stage("capture", list(self.captured.values()), self._run_captured)]
@@ -114,7 +115,7 @@ class Call:
                 # Batch norm writes its statistics without counting a version, so values are compared too.
                 pairs = enumerate(zip(given, self.inputs, strict=True))
                 self.written = {n for n, (x, old) in pairs if isinstance(x, Tensor) and _has_changed(x, old)}
-            seeded = [(y, _tangent(y, position)) for position, y in self._differentiated(outputs, given).items()]
+            seeded = [(y, self._tangent(y, position)) for position, y in self._differentiated(outputs, given).items()]
             gradients: Any = [None] * len(leaves)
             if seeded and leaves:
                 ends, tangents = zip(*seeded, strict=True)
@@ -164,7 +165,18 @@ class Call:
 
     def _tangents(self) -> list[Tensor]:
         tracked = self.joint.tracked if self.joint else []
-        return [_tangent(self._tracked[position], position) for position in tracked]
+        return [self._tangent(self._tracked[position], position) for position in tracked]
+
+    def _tangent(self, like: Tensor, position: int) -> Tensor:
+        """The real one. Failing that 1 for a loss, or else random, so that a gradient sent to a wrong element shows."""
+        returns = enumerate(self.joint.returns) if self.joint else ()
+        same = (n for n, how in returns if (how.source, how.position) == ("output", position) and not how.geometry)
+        if (real := self.tangents.get(next(same, -1) if self.joint else position)) is not None:
+            return real.clone()
+        if like.numel() == 1:
+            return torch.ones_like(like)
+        generator = torch.Generator().manual_seed(position)
+        return torch.randn(like.shape, generator=generator, device="cpu").to(like.detach())
 
     def _outcome_of_results(self, results: Sequence[Any], given: list[Any], gradients: Sequence[Any]) -> Outcome:
         if not self.joint:
@@ -220,13 +232,6 @@ def _evaluate(graph: Graph, inputs: list[Any], visit: Visit) -> Sequence[Any]:
 
 def _has_changed(copy: Tensor, old: Tensor) -> bool:
     return copy._version > 0 or bool(((copy != old) & (old == old)).any())
-
-
-def _tangent(like: Tensor, position: int) -> Tensor:
-    """One for a loss, and otherwise random, so that a gradient that is sent to the wrong element shows."""
-    if like.numel() == 1:
-        return torch.ones_like(like)
-    return torch.randn(like.shape, generator=torch.Generator().manual_seed(position), device="cpu").to(like.detach())
 
 
 def _as_nodes(module: fx.GraphModule) -> dict[fx.Node, Node]:

@@ -88,7 +88,9 @@ def _examine(call: GraphCall, options: Options, shrinks: bool) -> Finding | None
     module, compiled, inputs = call.segment.fx, call.segment.compiled, call.inputs()
     assert module is not None and compiled is not None and inputs is not None
     with generators_at(call.generators), call.modes.restored():
-        return check_graph(module, compiled, inputs, options, shrinks=shrinks, may_hold_values=False)
+        return check_graph(
+            module, compiled, inputs, options, shrinks=shrinks, may_hold_values=False, tangents=call.tangents
+        )
 
 
 def _describe(report: Report, call: GraphCall, options: Options, more: list[str]) -> dict[str, Any]:

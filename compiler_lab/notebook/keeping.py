@@ -41,7 +41,7 @@ def code_to_keep(
         if (model := _only_call(stretch, statements[at])) is not None:
             definition, calls[model] = f"{name} = {call_to_compile(engine, ast.unparse(model))}", ast.Name(name)
         else:
-            function, call = _as_function(stretch, name, namespace)
+            function, call = _as_function(stretch, name, namespace, is_shown=stretch.nodes[-1] is statements[-1])
             definition = f"@{decorator}\n{ast.unparse(function)}"
             calls |= {node: _Gone() for node in stretch.nodes[1:]} | {stretch.nodes[0]: call}
         definitions.setdefault(at, []).append(definition)
@@ -74,13 +74,15 @@ def _only_call(stretch: Stretch, holder: ast.stmt) -> ast.expr | None:
     return None
 
 
-def _as_function(stretch: Stretch, name: str, namespace: Mapping[str, Any]) -> tuple[ast.AST, ast.AST]:
+def _as_function(stretch: Stretch, name: str, namespace: Mapping[str, Any], is_shown: bool) -> tuple[ast.AST, ast.AST]:
     """The definition, and what calls it in the stretch's place. A name that is only sometimes bound stays global."""
     body, hoisted = body_of(stretch), parameter_names(stretch)
     stored, bound, read = dict.fromkeys(_assigned(body)), set(hoisted), dict[str, None]()
     _follow(body, bound, read)
     last: Any = stretch.nodes[-1]
-    has_value = isinstance(last, ast.expr | ast.Expr)
+    has_value = isinstance(last, ast.expr) or (isinstance(last, ast.Expr) and is_shown)
+    if isinstance(last, ast.Expr) and not is_shown:
+        body[-1] = ast.Expr(body[-1].value)
     returned = [] if has_value else [each for each in stored if each in bound or (each in read and each in namespace)]
     shared = [each for each in stored if each not in returned]
     given = [x for x in read if x in returned or (x not in stored and holds_tensors(namespace.get(x)))]

@@ -74,7 +74,8 @@ def verify(report: Report, pieces: Sequence[Piece], index: int) -> str:
     if trial.doubt:
         return f"Not verified. {trial.doubt}"
     total = sum(call.times for call in calls)
-    sample = f"{done} of the run's {plural(total, 'call')}" if total > 1 else "the run's one call"
+    share = f"{done} of" if done < total else "all"
+    sample = f"{share} the run's {plural(total, 'call')}" if total > 1 else "the run's one call"
     left = f"the graph breaks go from {len(old)} to {len(new)}" if new else "no graph break is left"
     return f"Verified on copies, for {sample}: {left}, and the results and gradients match eager."
 

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +60,7 @@ class GraphCall:
     turns: tuple[Turn, ...]  # Of the cell's loops around it, outermost first.
     given: list[Any] = field(default_factory=list)  # The inputs, with a `Held` for each tensor.
     generators: States = field(default_factory=dict)
+    tangents: dict[int, Tensor] = field(default_factory=dict)  # The gradients that autograd gave its outputs.
     modes: Modes = field(default_factory=Modes.current)
     bytes: int = 0
 
@@ -108,6 +110,7 @@ class GraphCalls:
         with self._own_time():
             calls.append(call)
             keep.append(call)
+            self._keep_tangents(call, outputs)
             leaves = (x for x, _ in tensors if x.requires_grad and x.is_leaf)
             self._leaves[id(segment)] = [(weakref.ref(x), _stamp(x.grad)) for x in leaves]
             written = [
@@ -149,15 +152,32 @@ class GraphCalls:
         finally:
             self.seconds += time.perf_counter() - start
 
+    def _keep_tangents(self, call: GraphCall, outputs: Sequence[Any]) -> None:
+        """Whether a backward overflows depends on the gradients that it starts from."""
+        ends = {at: y for at, y in enumerate(outputs) if _is_plain(y) and y.grad_fn}
+        size = sum(y.numel() * y.element_size() for y in ends.values())
+        if size <= self._room():
+            call.bytes += size
+            for at, y in ends.items():
+                y.grad_fn.register_prehook(partial(_note_tangent, weakref.ref(call), at, y.output_nr))
+
+    def _room(self) -> int:
+        return MOST_BYTES - sum(kept.bytes for calls in self._by_graph.values() for kept in calls)
+
     def _hold(self, call: GraphCall, inputs: Sequence[Any]) -> None:
         """Where not all fit, only those that the graph writes are copied."""
         sizes = {at: reach_of(x) * x.element_size() for at, x in enumerate(inputs) if _is_plain(x)}
-        room = MOST_BYTES - sum(kept.bytes for calls in self._by_graph.values() for kept in calls)
+        room = self._room()
         choices = (set(sizes), sizes.keys() & _written(call.segment), set[int]())
         copied = next(choice for choice in choices if sum(sizes[at] for at in choice) <= room)
         call.given = [Held(x, at in copied) if isinstance(x, Tensor) else x for at, x in enumerate(inputs)]
         call.bytes = sum(sizes[at] for at in copied)
         call.generators = generator_states()
+
+
+def _note_tangent(known: weakref.ref[GraphCall], position: int, slot: int, gradients: Sequence[Any]) -> None:
+    if (call := known()) and _is_plain(gradients[slot]):
+        call.tangents[position] = gradients[slot].detach().clone()
 
 
 def _written(segment: Segment) -> Sequence[int]:

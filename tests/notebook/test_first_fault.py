@@ -103,3 +103,16 @@ def test_a_cell_without_a_graph_has_nothing_to_check(notebook):
     notebook.compile("k = 1")
     with pytest.raises(ValueError, match="No graph ran"):
         notebook.ask("first fault")
+
+
+def test_a_backward_is_replayed_from_the_gradients_that_it_was_given(notebook):
+    cell = """
+        w = torch.zeros(2, requires_grad=True)
+        for scale in (1.0, 3e38, 1.0):
+            w.grad = None
+            y = w.square() * 1e4
+            for _ in [0]:
+                y.backward(torch.full((2,), scale))
+    """
+    text = first_fault(notebook, cell)
+    assert text.startswith("At line 5, in turn 2 of the loop on line 3.") and "in the backward" in text
