@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from compiler_lab import api, internals
+from compiler_lab.aten.libraries import is_pure
 from compiler_lab.aten.rewrites import patterns
-from compiler_lab.aten.tracer import Tracer, is_surely_pure, type_of
+from compiler_lab.aten.tracer import Tracer, type_of
 from compiler_lab.internals import OpOverload, OpOverloadPacket
 from compiler_lab.ir.boundary import INPUT
 from compiler_lab.ir.graph import Unsupported, map_arguments
@@ -59,7 +60,7 @@ def decompose(op: Callable[..., Any], /, *example_args: Any, **example_kwargs: A
         with tracer, torch.no_grad():
             results = op(*args, **kwargs)
         tracer.hand_back(tensors_in(results))
-        aten = tracer.graph.finish(is_surely_pure)
+        aten = tracer.graph.finish(is_pure)
         prims = lower(aten)
     except (DataDependent, NoMetadata) as error:
         raise ValueError(f"{name} has no prims, because the result of {error} is unknown until it runs.") from None
@@ -70,8 +71,8 @@ def decompose(op: Callable[..., Any], /, *example_args: Any, **example_kwargs: A
         str(aten.listing()),
         str(prims.listing()),
         tuple(dict.fromkeys(op.name for op in ops if isinstance(op, Prim))),
-        tuple(op.name for op in ops if isinstance(op, Extern) and op.family),
-        tuple(op.name for op in ops if isinstance(op, Extern) and not op.family),
+        tuple(op.name for op in ops if isinstance(op, Extern) and op.library),
+        tuple(op.name for op in ops if isinstance(op, Extern) and not op.library),
     )
 
 

@@ -10,6 +10,7 @@ import torch
 
 from compiler_lab.internals import OpOverload
 from compiler_lab.ir.boundary import copy_with_strides, view_of
+from compiler_lab.ir.effects import UNKNOWN
 from compiler_lab.ir.graph import Op, map_arguments
 
 aten = torch.ops.aten
@@ -68,7 +69,7 @@ def on_copies(op: OpOverload) -> Op:
         results = op(*positional, **keyword)
         return (*copies, *(results if isinstance(results, list | tuple) else [results]))
 
-    return Op(str(op).removesuffix(".default"), run, pure=False)
+    return Op(str(op).removesuffix(".default"), run, effects=UNKNOWN)
 
 
 @cache
@@ -89,7 +90,7 @@ def on_shared_copies(op: OpOverload) -> Op:
         results = op(*map(real, args), **{name: real(value) for name, value in kwargs.items()})
         return (*copies, *(results if isinstance(results, list | tuple) else [results]))
 
-    return Op(str(op).removesuffix(".default"), run, pure=False)
+    return Op(str(op).removesuffix(".default"), run, effects=UNKNOWN)
 
 
 def is_for_several(op: OpOverload, args: tuple[Any, ...]) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from compiler_lab.internals import OpOverload
+from compiler_lab.ir.effects import Effects
 from compiler_lab.ir.graph import Op
 
 aten = torch.ops.aten
@@ -57,10 +58,6 @@ def dtype_drawn(fill: Fill, dtype: torch.dtype, device: torch.device) -> torch.d
     return torch.bool if fill is _fill(aten.bernoulli_.float) and device.type == "cpu" else dtype
 
 
-def draws(op: Any) -> bool:
-    return isinstance(op, Fill) or torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-
-
 def generator_of(device: torch.device) -> torch.Generator:
     if device.type == "cpu":
         return torch.default_generator
@@ -72,4 +69,4 @@ def _fill(op: Callable[..., torch.Tensor]) -> Fill:
     def fill(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: Any, *parameters: Any) -> Any:
         return op(torch.empty_strided(shape, strides, dtype=dtype, device=device), *parameters)
 
-    return Fill(str(op).rpartition(".")[0], fill, pure=False)
+    return Fill(str(op).rpartition(".")[0], fill, effects=Effects(draws=True, shares_memory=True))

@@ -15,6 +15,7 @@ import torch
 
 from compiler_lab import internals
 from compiler_lab.aten import mutation, random, views
+from compiler_lab.aten.libraries import RNN
 from compiler_lab.aten.views import Memory, Place, Step
 from compiler_lab.internals import OpOverload
 from compiler_lab.ir.boundary import ALIAS, CONSTANT, CROSSING, GETITEM, INPUT, RESULT, SEND, WRITE_BACK
@@ -39,7 +40,7 @@ def _rnn_for_training(*args: Any) -> Any:
         return aten.mkldnn_rnn_layer.default(*args)
 
 
-_RNN_FOR_TRAINING = Op("aten.mkldnn_rnn_layer", _rnn_for_training, pure=False)
+_RNN_FOR_TRAINING = Op("aten.mkldnn_rnn_layer", _rnn_for_training, effects=RNN.effects)
 
 
 def type_of(value: Any) -> Any:
@@ -380,11 +381,6 @@ def _same(a: Node, b: Node) -> bool:
     """Whether they are one value, or one pointwise operation on the same values."""
     is_pointwise = isinstance(a.op, OpOverload) and torch.Tag.pointwise in a.op.tags
     return a is b or (is_pointwise and (a.op, a.args, a.kwargs) == (b.op, b.args, b.kwargs))
-
-
-def is_surely_pure(op: Any) -> bool:
-    """Among ATen's operators, only views are known never to fail. Lowering knows more."""
-    return is_view(op) or op is aten.reshape.default if isinstance(op, OpOverload) else op.pure
 
 
 def _takes_numbers(op: Any) -> bool:

@@ -8,7 +8,6 @@ and then the gradients. `Joint` says how those relate to what the user passed an
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
@@ -19,7 +18,9 @@ import torch
 from torch import Tensor, fx
 
 from compiler_lab import internals
-from compiler_lab.aten.tracer import Tracer, place_of, type_of
+from compiler_lab.aten.tape import Tape
+from compiler_lab.aten.trace import Forward, record
+from compiler_lab.aten.tracer import place_of, type_of
 from compiler_lab.aten.views import Memory
 from compiler_lab.autograd.regions import Crossing, Edge, Region, Survey
 from compiler_lab.ir.boundary import CROSSING
@@ -27,8 +28,7 @@ from compiler_lab.ir.graph import Graph, TensorType, Unsupported
 from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.strides import row_major
-from compiler_lab.proxy import DataDependent, NoMetadata, Proxy
-from compiler_lab.proxy.tensor import Meta
+from compiler_lab.proxy import DataDependent, NoMetadata
 
 
 @dataclass(frozen=True)
@@ -66,40 +66,31 @@ class Joint:
     sources: list[int] = field(default_factory=list)
 
 
-class Differentiator:
-    """Follows a forward trace, and adds the backward to it."""
+def differentiate(forward: Forward) -> tuple[Graph, Joint | None]:
+    """The whole ATen graph. It is a joint graph if anything that it gives back needs a gradient."""
+    tape, copies = forward.take()
+    while True:
+        with tape.recording():
+            joint = _Differentiator(tape).finish(tape.outputs, tape.values)
+        if not tape.is_stale:
+            break
+        tape = record(tape.module, tape.overrides)
+    graph = tape.tracer.graph.finish(tape.may_drop)
+    for node in graph.nodes:
+        if node in copies and copies[node].id:
+            node.parents += (copies[node].id,)
+    return graph, joint
 
-    def __init__(self, tracer: Tracer) -> None:
-        self.tracer = tracer
-        self.inputs: list[Any] = []
-        self._leaves: dict[int, Tensor] = {}
-        self._histories: list[Any] = []
-        self._entries: dict[Any, int] = {}  # The node through which each input gets its gradient.
-        self._starts: list[int] = []  # The number of autograd's next node, as each FX node began.
-        self._steps: list[tuple[fx.Node, Origin, tuple[str, ...]]] = []
 
-    def add_input(self, value: Any, example: Any) -> Any:
-        if isinstance(value, Proxy) and example.requires_grad:
-            with torch.inference_mode(False), torch.enable_grad():
-                if example.is_leaf:
-                    self._leaves[len(self.inputs)] = value.requires_grad_()
-                    above = _Computed.apply(value, [torch.empty(0, device="meta")])
-                    entry = above.grad_fn.next_functions[0][0]
-                else:  # It may be written to, which a leaf may not.
-                    self._leaves[len(self.inputs)] = leaf = Proxy(Meta.of(value), self.tracer).requires_grad_()
-                    entry = (value := _Computed.apply(leaf, [value])).grad_fn
-            self._entries[entry] = len(self.inputs)
-        self.inputs.append(value)
-        self._histories.append(getattr(value, "grad_fn", None))
-        return value
+class _Differentiator:
+    """Has autograd run the backward of a tape, under the same tracer."""
 
-    def begin(self, node: fx.Node) -> None:
-        self._starts.append(internals.get_sequence_nr())
-        self._steps.append((node, self.tracer.origin, self.tracer.parents))
+    def __init__(self, tape: Tape) -> None:
+        self.tape, self.tracer, self.inputs = tape, tape.tracer, tape.inputs
 
     def finish(self, outputs: list[Any], traced: dict[fx.Node, Any]) -> Joint | None:
         """Complete the tracer's graph. Returns None if nothing that it gives back needs a gradient."""
-        updated = [n for n, x in enumerate(self.inputs) if getattr(x, "grad_fn", None) is not self._histories[n]]
+        updated = [n for n, x in enumerate(self.inputs) if getattr(x, "grad_fn", None) is not self.tape.histories[n]]
         made = [x for x in outputs if isinstance(x, Tensor) and self._input_position(x) is None]
         if not updated and not any(x.requires_grad for x in made):
             self.tracer.hand_back(outputs)
@@ -150,7 +141,9 @@ class Differentiator:
     def _trace_backward(self, joint: Joint, values: list[Any], exposed: dict[int, Tensor]) -> None:
         tracer, count = self.tracer, len(joint.tracked)
         edges = [_edge(exposed[number]) for number in range(count)]
-        survey = Survey(edges, {_edge(x): number for number, x in exposed.items() if number >= count}, self._entries)
+        survey = Survey(
+            edges, {_edge(x): number for number, x in exposed.items() if number >= count}, self.tape.entries
+        )
         joint.regions = survey.regions
         tangents = []
         for position in joint.tracked:
@@ -163,7 +156,7 @@ class Differentiator:
             node.register_hook(partial(self._mark_crossings, joint, crossings))
         try:
             with tracer, torch.autograd.set_multithreading_enabled(False), internals.DisableAutocast():
-                gradients = _gradients((exposed[number] for number in range(count)), self._leaves.values(), tangents)
+                gradients = _gradients((exposed[number] for number in range(count)), self.tape.leaves, tangents)
         except (RuntimeError, DataDependent, NoMetadata) as error:
             raise Unsupported(f"its backward cannot be traced: {str(error).splitlines()[0]}") from error
         tracer.locate, tracer.memories_read = None, set()
@@ -173,7 +166,7 @@ class Differentiator:
         for region, memories in zip(joint.regions, read, strict=True):
             region.saved_inputs = sorted(inputs[x] for x in memories if x in inputs and x.value is x.source)
             region.saved_outputs = [n for n, memory in results.items() if memory in memories and not memory.source]
-        for (entry, position), gradient in zip(self._entries.items(), gradients, strict=True):
+        for (entry, position), gradient in zip(self.tape.entries.items(), gradients, strict=True):
             if gradient is not None:
                 joint.gradients.append(position)
                 joint.regions[survey.region_of[entry]].inputs.append(position)
@@ -196,30 +189,15 @@ class Differentiator:
         for number in {number for region in joint.regions for number in region.feeds}:
             if holder := holders.get(id(tensor := exposed[number])):
                 saves_itself = any(name.startswith("_raw_saved_result") for name in dir(tensor.grad_fn))
-                joint.births[number] = Birth(holder, self._step_of(tensor.grad_fn)[0], saves_itself)
-
-    def _step_of(self, node: Any) -> tuple[fx.Node, Origin, tuple[str, ...]]:
-        return self._steps[max(bisect_right(self._starts, node._sequence_nr()) - 1, 0)]
+                joint.births[number] = Birth(holder, self.tape.maker_of(tensor.grad_fn), saves_itself)
 
     def _locate(self, survey: Survey, read: list[set[Memory]]) -> tuple[Origin, tuple[str, ...]] | None:
         """The origin of the forward operation whose derivative autograd is running. What it reads is its region's."""
         if (node := internals.current_autograd_node()) is None:
             return None
         self.tracer.memories_read = read[survey.region_of[node]] if node in survey.region_of else set()
-        _, origin, parents = self._step_of(node)
-        return replace(origin, backward=True, variable=""), parents
-
-
-class _Computed(torch.autograd.Function):
-    """Gives a proxy a history, through which its gradient passes unchanged."""
-
-    @staticmethod
-    def forward(ctx: Any, leaf: Tensor, boxed: list[Tensor]) -> Tensor:
-        return boxed.pop()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return gradients[0], None
+        maker = self.tape.maker_of(node)
+        return replace(maker.meta["origin"], backward=True, variable=""), (f"fx:{maker.name}",)
 
 
 def _position_in(values: list[Any], value: Any) -> int:

@@ -15,7 +15,7 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-from compiler_lab.aten.tracer import is_surely_pure
+from compiler_lab.aten.libraries import is_pure
 from compiler_lab.autograd.joint import Joint
 from compiler_lab.autograd.regions import members
 from compiler_lab.autograd.saving import choose_saved, is_view
@@ -52,7 +52,7 @@ class Partition:
 
 def partition(graph: Graph, joint: Joint, target_of: Callable[[Any], Target], budget: float) -> Partition:
     tangents, gradients = graph.inputs[joint.inputs :], graph.outputs[joint.outputs :]
-    effects = [node for node in graph.nodes if not is_surely_pure(node.op)]
+    effects = [node for node in graph.nodes if not is_pure(node)]
     returned = [*graph.inputs[: joint.inputs], *nodes_in(graph.outputs[: joint.outputs])]
     forward = ancestry(graph.nodes, [*returned, *(node for node in effects if not node.origin.backward)])
     late = {*tangents, *(node for node in effects if node.origin.backward)}

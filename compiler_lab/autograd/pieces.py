@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from compiler_lab.aten.tracer import is_surely_pure
+from compiler_lab.aten.libraries import is_pure
 from compiler_lab.autograd.joint import Joint
 from compiler_lab.autograd.partition import Partition, copied
 from compiler_lab.ir.boundary import CROSSING, INPUT, RESULT
@@ -79,7 +79,7 @@ def specialise(parts: Partition, piece: Piece) -> Graph:
     effects = [
         node
         for node in backward.nodes
-        if node.op not in (RESULT, CROSSING) and not is_surely_pure(node.op) and flows.get(node, node not in used)
+        if node.op not in (RESULT, CROSSING) and not is_pure(node) and flows.get(node, node not in used)
     ]
     graph = copied(backward, nodes, inputs, [*outputs, *results.values(), *effects], swaps)
     live = ancestry(graph.nodes, [*graph.inputs, *filter(None, graph.outputs)])

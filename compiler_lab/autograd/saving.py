@@ -13,22 +13,23 @@ from typing import Any
 
 import torch
 
-from compiler_lab.aten.tracer import is_surely_pure
 from compiler_lab.aten.views import STRIDED
 from compiler_lab.autograd.mincut import UNCUTTABLE, Network
 from compiler_lab.internals import OpOverload
 from compiler_lab.ir import boundary
-from compiler_lab.ir.graph import Node, TensorType, ancestry
+from compiler_lab.ir.graph import Node, Op, TensorType, ancestry
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim
 from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.elementwise import Elementwise, computed_in
+from compiler_lab.proxy import mode
 
 _HIDDEN = 4  # Arithmetic in a kernel that waits for memory costs about this many times less than on its own.
 _LIBRARY_PASSES = 16  # Running a library call again, as a multiple of the bytes of its result.
 _DEAREST = 1 << 12
+_RESHAPE = torch.ops.aten.reshape.default
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,9 @@ def choose_saved(
 
 
 def is_view(node: Node) -> bool:
-    return node.op in (*s.VIEWS, STRIDED) or (isinstance(node.op, OpOverload) and is_surely_pure(node.op))
+    return node.op in (*s.VIEWS, STRIDED) or (
+        isinstance(node.op, OpOverload) and (mode.is_view(node.op) or node.op is _RESHAPE)
+    )
 
 
 def _price(
@@ -148,7 +151,7 @@ def _fragile_comparisons(nodes: list[Node]) -> list[Node]:
 
 
 def _can_repeat(node: Node) -> bool:
-    return getattr(node.op, "pure", False)
+    return isinstance(node.op, Op) and node.op.effects.is_pure
 
 
 def _in_memory(nodes: list[Node]) -> set[Node]:

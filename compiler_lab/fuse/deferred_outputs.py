@@ -45,7 +45,7 @@ def defer(fused: FusedGraph, log: list[Decision]) -> None:
 def _is_worth_it(step: Step, written: int) -> bool:
     if isinstance(step, Group):
         return written >= _LEAST_FOR_A_KERNEL
-    return bool(step.node.op.pure) and written >= _LEAST_FOR_A_CALL
+    return bool(step.node.op.effects.is_pure) and written >= _LEAST_FOR_A_CALL
 
 
 def _held(fused: FusedGraph, step: Step) -> int:

@@ -144,7 +144,7 @@ def _too_heavy(a: Group, b: Group, target_of: Callable[[Any], Target]) -> str | 
 def name_of(step: Step) -> str:
     """As in the listings, and in the user's words, such as "`scores` (matmul, a library call)"."""
     node = step.members[-1].node if isinstance(step, Group) else step.node
-    call = "" if isinstance(step, Group) else "a library call" if node.op.family else "a fallback"
+    call = "" if isinstance(step, Group) else "a library call" if node.op.library else "a fallback"
     about = ", ".join(filter(None, [node.origin.operation * (node.origin.operation != node.label), call]))
     return f"`{node.name}` ({about})" if about else f"`{node.name}`"
 

@@ -25,7 +25,7 @@ class Dependences:
         for position, step in self.steps.items():
             before = {writer for buffer in step.reads for writer in self.writers[buffer]}.union(finder)
             finder = [position] if isinstance(step, Call) and FINDS in step.kwargs else finder
-            if isinstance(step, Call) and not step.node.op.pure:
+            if isinstance(step, Call) and not step.node.op.effects.is_pure:
                 before.update(effects)
                 effects = [position]
             elif isinstance(step, Group) and step.members[0].role == "check" and step.device.type == "cpu":

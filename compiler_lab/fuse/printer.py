@@ -35,6 +35,6 @@ def _group_lines(group: Group, inputs: tuple[str, ...]) -> list[Line]:
 
 
 def _call_line(call: Call, inputs: tuple[str, ...]) -> Line:
-    kind = "library call" if call.node.op.family else "fallback"
+    kind = "library call" if call.node.op.library else "fallback"
     parents = tuple(dict.fromkeys([call.node.id, *(buffer.node.id for buffer in call.writes)]))
     return Line(f"{node_text(call.node)}  # {kind}", call.id, inputs, parents, (call.node.origin,))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from compiler_lab import internals
+from compiler_lab.ir.effects import UNKNOWN, Effects
 from compiler_lab.ir.graph import Op
 from compiler_lab.ir.strides import reach
 
@@ -71,19 +72,23 @@ def _writable(target: Tensor, counted: bool) -> Tensor:
     return target.data if not counted else target.detach() if target.requires_grad else target
 
 
+_SEEN_OUTSIDE = Effects(writes=True)
+
 INPUT = Op("input", lambda: None)
 CONSTANT = Op("constant", lambda tensor: tensor)
 GETITEM = Op("getitem", operator.getitem)
 # send(number, device): a CPU tensor of no dimensions on a GPU. It travels as an argument, so nothing waits.
 SEND = Op("send", lambda number, device: torch.full((), number.item(), dtype=number.dtype, device=device))
+# call(body, *operands): the one output of the graph `body`, given those inputs. `evaluate` passes it as a function.
+CALL = Op("call", lambda body, *operands: body(*operands)[0], effects=UNKNOWN)
 
 # result(value, strides): new memory that holds the value, for the caller to keep.
-RESULT = Op("result", copy_with_strides, pure=False)
+RESULT = Op("result", copy_with_strides, effects=_SEEN_OUTSIDE)
 # save(value): the value in any layout, for the backward. Nothing that the caller holds shares its memory.
-SAVE = Op("save", lambda value: value, pure=False)
+SAVE = Op("save", lambda value: value, effects=_SEEN_OUTSIDE)
 # alias(input or result, shape, strides, offset): an output that shares memory with its base.
 ALIAS = Op("alias", alias_of)
 # crossing(gradient, number, strides): a place where a backward may be cut in two. `specialise` removes it.
-CROSSING = Op("crossing", lambda gradient, number, strides: with_strides(gradient, strides), pure=False)
+CROSSING = Op("crossing", lambda gradient, number, strides: with_strides(gradient, strides), effects=_SEEN_OUTSIDE)
 # write_back(input, value): the graph's only effect on what the caller holds. These come last.
-WRITE_BACK = Op("write_back", overwrite, pure=False)
+WRITE_BACK = Op("write_back", overwrite, effects=_SEEN_OUTSIDE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from compiler_lab.ir.data_dependent import FINDS, assumptions, expect, measure
 from compiler_lab.ir.graph import Graph, Node, Op, TensorType, map_arguments, nodes_in
 from compiler_lab.ir.sizes import Atom, Expr, Size
 from compiler_lab.ir.symbolic import Condition
+
+Visit = Callable[[Node, Any], Any]
 
 
 def symbol_sources(inputs: Sequence[Node]) -> dict[Atom, tuple[int, str, int]]:
@@ -30,17 +33,23 @@ def symbol_sources(inputs: Sequence[Node]) -> dict[Atom, tuple[int, str, int]]:
     return sources
 
 
-def evaluate(graph: Graph, *inputs: Any, visit: Callable[[Node, Any], Any] | None = None) -> tuple[Any, ...]:
+def evaluate(graph: Graph, *inputs: Any, visit: Visit | None = None) -> tuple[Any, ...]:
     """`visit` is shown each node's value, and returns the one to go on with."""
     symbols: dict[Atom, Size] = {
         atom: inputs[position] if kind == "value" else getattr(inputs[position], kind)(dim)
         for atom, (position, kind, dim) in symbol_sources(graph.inputs).items()
     }
+    return _evaluate(graph, symbols, visit, *inputs)
+
+
+def _evaluate(graph: Graph, symbols: dict[Atom, Size], visit: Visit | None, *inputs: Any) -> tuple[Any, ...]:
     values = dict(zip(graph.inputs, inputs, strict=True))
 
     def concrete(value: Any) -> Any:
         if isinstance(value, Node):
             return values[value]
+        if isinstance(value, Graph):
+            return partial(_evaluate, value, symbols, None)
         return sizes.substitute(value, symbols) if isinstance(value, Expr) else value
 
     last_use: dict[Node, Node | None] = {operand: node for node in graph.nodes for operand in node.inputs}

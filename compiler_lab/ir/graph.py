@@ -12,13 +12,15 @@ operations in `boundary`.
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import filterfalse
 from typing import Any, Literal
 
 import torch
 
 from compiler_lab.ir import sizes
+from compiler_lab.ir.effects import NONE, Effects
 from compiler_lab.ir.listing import Listing
 from compiler_lab.ir.names import Names
 from compiler_lab.ir.origin import Origin
@@ -65,7 +67,7 @@ class Op:
 
     name: str
     reference: Callable[..., Any]
-    pure: bool = field(default=True, kw_only=True)  # If not, it is never dropped, merged or reordered.
+    effects: Effects = field(default=NONE, kw_only=True)
 
     def __repr__(self) -> str:
         return self.name
@@ -73,7 +75,7 @@ class Op:
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """Arguments may be nodes, sizes, other constants, and lists of those."""
+    """Arguments may be nodes, sizes, other constants, and lists of those. One may be a graph: see `boundary.CALL`."""
 
     op: Any
     args: tuple[Any, ...]
@@ -92,8 +94,12 @@ class Node:
     def inputs(self) -> list[Node]:
         return list(nodes_in((*self.args, *self.kwargs.values())))
 
+    @property
+    def subgraphs(self) -> list[Graph]:
+        return [argument for argument in self.args if isinstance(argument, Graph)]
 
-@dataclass
+
+@dataclass(eq=False, repr=False)
 class Graph:
     stage: str
     env: SizeEnv
@@ -107,17 +113,27 @@ class Graph:
         """What a later stage of this graph is called, in ids and in reports."""
         return stage if self.phase == "forward" else f"backward_{stage}"
 
-    def finish(self, is_pure: Callable[[Any], bool]) -> Graph:
-        """Drop the pure nodes that nothing uses, and name the rest."""
-        live = ancestry(
-            self.nodes, [*self.inputs, *nodes_in(self.outputs), *(x for x in self.nodes if not is_pure(x.op))]
-        )
+    def finish(self, may_drop: Callable[[Node], bool]) -> Graph:
+        """Drop those of the nodes that nothing uses, and name the rest."""
+        live = ancestry(self.nodes, [*self.inputs, *nodes_in(self.outputs), *filterfalse(may_drop, self.nodes)])
         self.nodes = [node for node in self.nodes if node in live]
         names = Names(atom.name for atom in self.env.names)
         for node in self.nodes:
             node.name = names.fresh(node.label)
             node.id = f"{self.stage}:{node.name}"
         return self
+
+    def copy(self, stage: str) -> Graph:
+        """The same graph in nodes of its own, which are yet to be named."""
+        copies: dict[Node, Node] = {}
+
+        def copied(value: Any) -> Any:
+            return map_arguments(lambda x: copies[x] if isinstance(x, Node) else x, value)
+
+        for node in self.nodes:
+            copies[node] = replace(node, args=copied(node.args), kwargs=copied(node.kwargs))
+        ends = {"inputs": copied(self.inputs), "outputs": copied(self.outputs)}
+        return replace(self, stage=stage, nodes=list(copies.values()), **ends)
 
     def users(self) -> dict[Node, list[Node]]:
         users: dict[Node, list[Node]] = {node: [] for node in self.nodes}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -21,14 +22,29 @@ def print_graph(graph: Graph) -> Listing:
         if node is first_backward:
             lines.append(Line("# The backward."))
         inputs = tuple(dict.fromkeys(operand.id for operand in node.inputs))
+        lines += [Line(text, origins=(node.origin,)) for text in _bodies(node)]
         lines.append(Line(node_text(node), node.id, inputs, node.parents, (node.origin,)))
     returned = tuple(node.id for node in nodes_in(graph.outputs))
     lines.append(Line(f"return {', '.join(map(argument_text, graph.outputs))}".rstrip(), inputs=returned))
     return Listing("python", tuple(lines))
 
 
+def _bodies(node: Node) -> Iterator[str]:
+    """Each graph that `node` holds, as a function that is defined just before it."""
+    for body in node.subgraphs:
+        yield f"def {_name_of(body, node)}({', '.join(f'{x.name}: {type_text(x.type)}' for x in body.inputs)}):"
+        for inner in (x for x in body.nodes if x.op is not INPUT):
+            yield from (f"    {text}" for text in (*_bodies(inner), node_text(inner)))
+        yield f"    return {', '.join(map(argument_text, body.outputs))}"
+
+
+def _name_of(body: Graph, holder: Node) -> str:
+    return f"{holder.name}_body{holder.subgraphs.index(body) or ''}"
+
+
 def node_text(node: Node) -> str:
-    arguments = [*map(argument_text, node.args), *(f"{k}={argument_text(v)}" for k, v in node.kwargs.items())]
+    positional = (_name_of(x, node) if isinstance(x, Graph) else argument_text(x) for x in node.args)
+    arguments = [*positional, *(f"{k}={argument_text(v)}" for k, v in node.kwargs.items())]
     call = f"{op_name(node.op)}({', '.join(arguments)})"
     if node.type is None:
         return call

@@ -15,11 +15,24 @@ Backend = Callable[..., Callable[..., Any]]
 
 # Each built-in back end is a choice among the pipeline's passes.
 _BUILT_IN = {
-    "lab": ("aten", "prims", "simplify", "freeze", "partition", "fuse", "loops", "tiles", "plan"),
+    "lab": (
+        "trace",
+        "rewrite",
+        "aten",
+        "patterns",
+        "prims",
+        "simplify",
+        "freeze",
+        "partition",
+        "fuse",
+        "loops",
+        "tiles",
+        "plan",
+    ),
     "eager": (),
-    "aot_eager": ("aten", "partition"),
-    "prims": ("aten", "prims", "partition"),
-    "cudagraphs": ("aten", "partition"),  # Eager's kernels, recorded and replayed.
+    "aot_eager": ("trace", "aten", "partition"),
+    "prims": ("trace", "rewrite", "aten", "patterns", "prims", "partition"),
+    "cudagraphs": ("trace", "aten", "partition"),  # Eager's kernels, recorded and replayed.
 }
 _RENAMED = {"aot_cudagraphs": "cudagraphs"}
 _ALIASES = {"inductor": "lab"}

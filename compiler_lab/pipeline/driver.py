@@ -63,7 +63,7 @@ def compile_with_passes(passes: Collection[str], module: GraphModule, options: O
 class _Driver:
     def __init__(self, passes: Collection[str], module: GraphModule, options: Options) -> None:
         self.passes, self.module = set(passes), module
-        self.job = Job(options, lowers="prims" in passes)
+        self.job = Job(options)
         inputs = (node for node in module.graph.nodes if node.op == "placeholder")
         self.job.weights = {n: node.meta["frozen"] for n, node in enumerate(inputs) if "frozen" in node.meta}
         self.compiled = CompiledGraph(module.forward, decisions=self.job.decisions, notes=self.job.notes)
@@ -99,7 +99,7 @@ class _Driver:
             run, written = self._training(result, run), [*written, *result.joint.updates]
         if compiled.executable:
             compiled.executable.whole, compiled.executable.written = run, written
-        run = with_inference_outputs(run, compiled.stages[0].artifact.inference_outputs)  # type: ignore[attr-defined]
+        run = with_inference_outputs(run, compiled.stages[0].artifact.graph.inference_outputs)  # type: ignore[attr-defined]
         return unless_overlapping(run, self.module.forward, written, compiled.notes)
 
     def _is_recorded(self, result: Graph | Partition, fused: FusedGraph) -> bool:
@@ -133,7 +133,7 @@ class _Driver:
     def _build(self, graph: Graph, compiled: CompiledGraph) -> Executable | None:
         """Generate and build a graph's kernels, if this back end goes that far. They go on record in `compiled`."""
         for op in (node.op for node in graph.nodes if isinstance(node.op, Extern) and node.op.is_listed):
-            (compiled.library_calls if op.family else compiled.fallbacks).append(op.name)
+            (compiled.library_calls if op.library else compiled.fallbacks).append(op.name)
         if not self.passes >= _FOR_EACH_GRAPH:
             return None
         plan = run_passes(_FOR_EACH_GRAPH, graph, self.job, compiled.stages)

@@ -5,16 +5,15 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
-from torch import fx
 
 from compiler_lab import progress
-from compiler_lab.aten import trace
+from compiler_lab.aten.rewrites import rewrite
 from compiler_lab.aten.rewrites.patterns import apply_patterns
-from compiler_lab.autograd.joint import Differentiator, Joint
+from compiler_lab.aten.trace import Forward, trace
+from compiler_lab.autograd.joint import Joint, differentiate
 from compiler_lab.autograd.partition import Partition, partition
 from compiler_lab.fuse import fuse, loops, online_softmax
 from compiler_lab.fuse.steps import FusedGraph
@@ -41,8 +40,7 @@ class Job:
     decisions: list[Decision] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     weights: dict[int, torch.Tensor] = field(default_factory=dict)  # The inputs that are frozen, by position.
-    lowers: bool = True  # If not, tracing keeps to eager's own operators.
-    joint: Joint | None = None  # Set by the first pass, if anything needs a gradient.
+    joint: Joint | None = None  # Set by differentiation, if anything needs a gradient.
     stages: list[list[int]] = field(default_factory=list)  # In which a backward hands over its gradients.
     may_guard: bool = True  # No longer, once capture has collected the guards.
     is_recorded: Callable[[FusedGraph], bool] = lambda fused: False  # As a CUDA graph.
@@ -66,20 +64,17 @@ class Pass:
     applies: Callable[[Job], bool] = lambda job: True
 
 
-def _trace(module: fx.GraphModule, job: Job) -> Graph:
-    fired: trace.Fired = {}
-    rules = set(trace.RULES) - job.options.off if job.lowers else set()
-    graph, job.joint = trace.trace(module, Differentiator, rules, fired)
-    job.decisions += [Decision("rewritten", rule, (f"fx:{node.name}",), why) for (node, rule), why in fired.items()]
+def _verify_forward(forward: Forward) -> None:
+    verify_graph(forward.graph)
+
+
+def _differentiate(forward: Forward, job: Job) -> Graph:
+    graph, job.joint = differentiate(forward)
     return graph
 
 
-def _lower(graph: Graph, job: Job) -> Graph:
-    def announce(rule: str, node: Node, reason: str) -> None:
-        job.decisions.append(Decision("rewritten", rule, (node.id,), reason))
-
-    graph = apply_patterns(graph, partial(announce, "registered-pattern"))
-    return lower(graph, partial(announce, "registered-decomposition"))
+def _announcer(rule: str, job: Job) -> Callable[[Node, str], None]:
+    return lambda node, reason: job.decisions.append(Decision("rewritten", rule, (node.id,), reason))
 
 
 def _verify_partition(parts: Partition) -> None:
@@ -107,16 +102,39 @@ def _plan(tiles: tile.Tiles, job: Job) -> instructions.Plan:
 
 PASSES = (
     Pass(
+        "trace",
+        "Traced forward",
+        lambda module, job: trace(module),
+        _verify_forward,
+        "The operators that would reach PyTorch's kernels. Writes have become new values, so the order is free.",
+    ),
+    # Before differentiation, so that one call of attention has one call as its backward.
+    Pass(
+        "rewrite",
+        "Rewritten forward",
+        lambda forward, job: rewrite.rewrite(forward, job.options.off, job.decisions),
+        _verify_forward,
+        "The forward after the rules that must come before its backward is derived, such as those for attention.",
+    ),
+    Pass(
         "aten",
         "ATen graph",
-        _trace,
+        _differentiate,
         verify_graph,
-        "The operators that would reach PyTorch's kernels. Writes have become new values, so the order is free.",
+        "The forward, what it hands back as memory, and its backward if anything needs a gradient.",
+    ),
+    # After differentiation, so that gradients are those of what the user wrote.
+    Pass(
+        "patterns",
+        "Your patterns",
+        lambda graph, job: apply_patterns(graph, _announcer("registered-pattern", job)),
+        verify_graph,
+        "Each match of a registered pattern has become a call of its replacement.",
     ),
     Pass(
         "prims",
         "Prims",
-        _lower,
+        lambda graph, job: lower(graph, _announcer("registered-decomposition", job)),
         verify_graph,
         "Each operator in a small closed set of primitives, with broadcasts and casts explicit. "
         "Matrix products, convolutions and attention stay whole, as library calls.",
@@ -183,7 +201,7 @@ RULES = (
     online_softmax.RULE,
     proposals.ODD_ROWS,
     *instructions.RULES,
-    *trace.RULES,
+    *rewrite.RULES,
     tuning.RULE,
     choice.RULE,
 )
@@ -199,7 +217,9 @@ def run_passes(names: Collection[str], artifact: Any, job: Job, shown: list[Stag
                 name, title = f"backward_{name}", f"Backward {title.lower()}"
             progress.reached(title.lower())
             started = time.perf_counter()
-            artifact = pass_.run(artifact, job)
+            given, artifact = artifact, pass_.run(artifact, job)
+            if artifact is given:  # It found nothing to do.
+                continue
             if pass_.verify:
                 pass_.verify(artifact)
             shown.append(Stage(name, title, pass_.summary, artifact, time.perf_counter() - started))

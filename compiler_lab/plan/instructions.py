@@ -157,7 +157,7 @@ class _Memory:
                     self.born[position] += [buffer] * (isinstance(step, Group) or writes_to_our_memory(step))
                 self.last[buffer] = position
             self.last.update(dict.fromkeys(step.reads, position))
-            if isinstance(step, Call) and step.node.op.family not in ("product", "convolution", "attention"):
+            if isinstance(step, Call) and step.node.op.effects.shares_memory:
                 self.pinned.update(step.reads, step.writes)
         self.pinned.update(buffer for buffer in self.last if buffer.role == "input" and fused.graph.phase == "backward")
         self.kept = fused.kept_to_the_end()
@@ -242,7 +242,7 @@ def _footprint(buffer: Buffer) -> Any:
 
 def _may_fail(step: Group | Call) -> bool:
     if isinstance(step, Call):
-        return not step.node.op.pure and step.node.op.family != "attention"
+        return bool(step.node.op.effects.may_fail)
     return step.device.type == "cpu" and any(member.role == "check" for member in step.members)
 
 

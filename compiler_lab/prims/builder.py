@@ -140,7 +140,7 @@ class Builder:
             self._known = {key: value for key, value in self._known.items() if value not in dropped}
 
     def emit(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], type_: Any, share: bool = True) -> Value:
-        key = (op, _key(args), _key(tuple(kwargs.items()))) if share and op.pure else None
+        key = (op, _key(args), _key(tuple(kwargs.items()))) if share and op.effects.is_pure else None
         if key in self._known:
             return self._known[key]
         node = Value(op, args, kwargs, type_, self._origin, (self._parent,), op.name.rpartition(".")[2])
@@ -150,7 +150,7 @@ class Builder:
         return node
 
     def finish(self) -> Graph:
-        return self.graph.finish(lambda op: op.pure)
+        return self.graph.finish(lambda node: node.op.effects.is_pure)
 
 
 def current() -> Builder:

@@ -11,10 +11,12 @@ import torch
 from compiler_lab import internals
 from compiler_lab.aten.tracer import Tracer, place_of, type_of
 from compiler_lab.internals import OpOverload, decomposition_table
-from compiler_lab.ir.graph import Graph, Node, TensorType, Unsupported, map_arguments
+from compiler_lab.ir.graph import Graph, Node, Unsupported, map_arguments
 from compiler_lab.ir.printer import op_name, type_text
-from compiler_lab.ir.sizes import Expr, hint
+from compiler_lab.ir.sizes import Expr
 from compiler_lab.ir.symbolic import SizeEnv
+from compiler_lab.ir.verify import outline
+from compiler_lab.proxy.faults import is_our_bug
 from compiler_lab.proxy.tensor import tensors_in
 
 Decomposition = Callable[..., Any]
@@ -27,8 +29,10 @@ def by_pytorch(node: Node, env: SizeEnv) -> Graph | None:
         return None
     try:
         return _trace(decomposition, node, env)
-    except Exception:  # It covers only some arguments, or needs values. The operator itself still works.
-        return None
+    except Exception as error:
+        if is_our_bug(error):
+            raise
+        return None  # It covers only some arguments, or needs values. The operator itself still works.
 
 
 def by_user(node: Node, env: SizeEnv) -> Graph | None:
@@ -42,7 +46,7 @@ def by_user(node: Node, env: SizeEnv) -> Graph | None:
         raise Unsupported(f"the decomposition that was registered for {op_name(node.op)} {problem}") from error
 
 
-class _Misfit(Exception):
+class _Misfit(Unsupported):
     pass
 
 
@@ -64,17 +68,10 @@ def _trace(decomposition: Decomposition, node: Node, env: SizeEnv, exact: bool =
         return None
     if any(place_of(tensor).memory.value is not place_of(tensor).memory.source for tensor in inputs):
         raise _Misfit("writes to an argument")
-    if not tensors_in(results) or (exact and _outline(type_of(results)) != _outline(node.type)):
+    if not tensors_in(results) or (exact and outline(type_of(results)) != outline(node.type)):
         raise _Misfit(f"returns {type_text(type_of(results))}, where the operator returns {type_text(node.type)}")
     tracer.graph.outputs = [map_arguments(tracer.value_of, results)]
-    return tracer.graph.finish(lambda op: not isinstance(op, OpOverload) or bool(op._schema.returns))
-
-
-def _outline(type_: Any) -> Any:
-    """All of a type but its strides, which a value does not keep."""
-    return map_arguments(
-        lambda x: ([*map(hint, x.shape)], x.dtype, x.device) if isinstance(x, TensorType) else x, type_
-    )
+    return tracer.graph.finish(lambda node: not isinstance(node.op, OpOverload) or bool(node.op._schema.returns))
 
 
 @cache

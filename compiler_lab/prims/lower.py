@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from compiler_lab.aten.libraries import library_of
 from compiler_lab.internals import OpOverload
 from compiler_lab.ir import boundary
 from compiler_lab.ir.data_dependent import FINDS
@@ -67,6 +68,12 @@ class _Lowerer:
         self._settled: dict[Size, Size] = {}
 
     def lower_or_fall_back(self, node: Node, values: Values) -> Any:
+        if node.op is boundary.CALL:  # Each node of its body may fall back alone.
+            body, inner = _entered(node.args[0], node, values)
+            for step in body:
+                self.builder.at(node)
+                inner[step] = self._kept(step, inner) if step.op in _KEPT else self.lower_or_fall_back(step, inner)
+            return inner[node.args[0].outputs[0]]
         try:
             return self._lower(node, values, within=())
         except NoLowering:
@@ -83,7 +90,7 @@ class _Lowerer:
         if node.op not in within and (graph := decompose.by_user(node, self.env)):
             self.announce(self.parent, f"{op_name(node.op)} is replaced by the decomposition registered for it.")
             return self._inline(graph, node, values, within)
-        if isinstance(node.op, OpOverload) and node.op._schema.name in calls.LIBRARY:
+        if isinstance(node.op, OpOverload) and library_of(node.op):
             return self._call(node, values)
         _require_plain(_tensor_types(type_) + [operand.type for operand in node.inputs])
         if isinstance(type_, TensorType) and type_.numel == 0 and _is_aten(node.op) and not _may_refuse(node):
@@ -96,13 +103,13 @@ class _Lowerer:
 
     def _inline(self, graph: Graph, node: Node, values: Values, within: tuple[Any, ...]) -> Any:
         self.builder.results_used = None
-        inner: Values = dict(zip(graph.inputs, (values[operand] for operand in node.inputs), strict=True))
-        for step in graph.nodes:
-            if step.op is boundary.CONSTANT:
-                inner[step] = self.builder.emit(step.op, step.args, {}, step.type, share=False)
-            elif step.op is not boundary.INPUT:
-                inner[step] = self._lower(step, inner, (*within, node.op))
+        body, inner = _entered(graph, node, values)
+        for step in body:
+            inner[step] = self._kept(step, inner) if step.op in _KEPT else self._lower(step, inner, (*within, node.op))
         return settle(_operands(graph.outputs[0], inner), self.type_of(node))
+
+    def _kept(self, constant: Node, values: Values) -> Value:
+        return self.builder.emit(constant.op, _operands(constant.args, values), {}, constant.type, share=False)
 
     def _call(self, node: Node, values: Values) -> Value:
         op = calls.extern(node.op, tuple(operand.type.strides for operand in node.inputs))
@@ -123,6 +130,12 @@ class _Lowerer:
             self.env.decide(Condition(size - 1, ">="))
             self._settled[size] = size if hint(size) > 1 else self.env.specialise(size)
         return self._settled[size]
+
+
+def _entered(graph: Graph, node: Node, values: Values) -> tuple[list[Node], Values]:
+    """The steps of a graph that stands for `node`, and what its inputs have become."""
+    inner: Values = dict(zip(graph.inputs, (values[operand] for operand in node.inputs), strict=True))
+    return [step for step in graph.nodes if step not in inner], inner
 
 
 def _operands(arguments: Any, values: Values) -> Any:

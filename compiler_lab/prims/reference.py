@@ -8,9 +8,9 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 
+from compiler_lab.aten.libraries import LIBRARIES, Library
 from compiler_lab.prims import lowerings, quick  # noqa: F401 (with these, every prim is defined)
 from compiler_lab.prims.builder import PRIMS, Prim
-from compiler_lab.prims.calls import LIBRARY
 from compiler_lab.prims.elementwise import Elementwise
 from compiler_lab.prims.spelling import Call, Infix, Spellings
 
@@ -57,7 +57,7 @@ def page() -> str:
                 for x in elementwise
             ),
         ),
-        library=_table(("Family", "Operators"), ((x, _members(x)) for x in dict.fromkeys(LIBRARY.values()))),
+        library=_table(("Family", "Operators"), ((x.name, _members(x)) for x in LIBRARIES)),
     )
 
 
@@ -80,8 +80,8 @@ def _spelled(spelling: Spellings) -> str:
     return f"`{spelling.text.format(*'abc')}`"
 
 
-def _members(family: str) -> str:
-    return ", ".join(f"`{name.removeprefix('aten::')}`" for name, its in LIBRARY.items() if its == family)
+def _members(library: Library) -> str:
+    return ", ".join(f"`{name}`" for name in library.operators.split())
 
 
 if __name__ == "__main__":

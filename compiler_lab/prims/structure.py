@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from compiler_lab.ir.effects import NONE, Effects
 from compiler_lab.ir.graph import TensorType
 from compiler_lab.ir.sizes import Size, hint, product
 from compiler_lab.prims.builder import Prim, Value
@@ -21,9 +22,9 @@ Shape: TypeAlias = Sequence[Size]
 Coordinates: TypeAlias = Sequence[Value | int]
 
 
-def prim(reference: Callable[..., Any], pure: bool = True) -> Callable[[Callable[..., Any]], Prim]:
+def prim(reference: Callable[..., Any], effects: Effects = NONE) -> Callable[[Callable[..., Any]], Prim]:
     """Make a prim of its type rule, which also gives it its name and summary."""
-    return lambda infer: Prim(infer.__name__.rstrip("_"), reference, infer, summary=infer.__doc__ or "", pure=pure)
+    return lambda rule: Prim(rule.__name__.rstrip("_"), reference, rule, summary=rule.__doc__ or "", effects=effects)
 
 
 def _like(x: Value, shape: Shape | None = None, dtype: torch.dtype | None = None) -> TensorType:
@@ -192,7 +193,7 @@ def _check(condition: Tensor, problem: str) -> None:
         raise RuntimeError(problem)
 
 
-@prim(_check, pure=False)
+@prim(_check, Effects(may_fail=True))
 def check(condition: Value, problem: str) -> None:
     """Fail unless the condition holds everywhere."""
     _require(condition.dtype == torch.bool, "check takes a condition")

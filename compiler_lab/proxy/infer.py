@@ -15,6 +15,7 @@ from compiler_lab.internals import OpOverload
 from compiler_lab.ir.graph import map_arguments
 from compiler_lab.ir.strides import reach
 from compiler_lab.proxy import extra_rules, library, miniature, rehearsal, rules
+from compiler_lab.proxy.faults import is_our_bug
 from compiler_lab.proxy.tensor import DataDependent, Meta, NoMetadata, tensors_in
 
 if TYPE_CHECKING:
@@ -47,7 +48,9 @@ def _by_meta_kernel(
     try:
         with internals.EnablePythonDispatcher():  # Its forms of the factories and views take symbolic sizes.
             return _run_meta_kernel(op, args, kwargs, device, specialise=False)
-    except Exception:
+    except Exception as error:
+        if is_our_bug(error):
+            raise
         return _run_meta_kernel(op, args, kwargs, device, specialise=True)  # Not all take symbolic sizes.
 
 

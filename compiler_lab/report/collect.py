@@ -11,6 +11,7 @@ from types import CodeType
 
 import torch
 
+from compiler_lab.aten.libraries import USERS_KERNEL
 from compiler_lab.capture import history as captured
 from compiler_lab.capture.guarding.sources import QUOTED, identifiers_of, spell, strings_in
 from compiler_lab.capture.semantics.triton_kernels import launched_by
@@ -21,7 +22,6 @@ from compiler_lab.ir.listing import Listing
 from compiler_lab.ir.origin import Origin
 from compiler_lab.options import Options, __version__
 from compiler_lab.pipeline.compiled import CompiledGraph
-from compiler_lab.prims.calls import USERS_KERNEL
 from compiler_lab.report import bytecode_diff
 from compiler_lab.report import document as doc
 from compiler_lab.report.fixes import needs_gradients, suggest_fix
@@ -234,5 +234,5 @@ def _settings(chosen: Mapping[str, object]) -> dict[str, str]:
 def _launches_of(kernel: Kernel, compiled: CompiledGraph | None) -> list[str]:
     """The steps that launch one of the user's own kernels, whose times are therefore its time."""
     steps = compiled.executable.plan.fused.steps if compiled and compiled.executable else []
-    calls = (step for step in steps if isinstance(step, Call) and step.node.op.family == USERS_KERNEL)
+    calls = (step for step in steps if isinstance(step, Call) and step.node.op.library is USERS_KERNEL)
     return [call.id for call in calls if launched_by(call.args[0]).source == kernel.source]

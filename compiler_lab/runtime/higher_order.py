@@ -15,9 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from compiler_lab.aten.libraries import effects_of
 from compiler_lab.aten.modes import Modes
-from compiler_lab.aten.random import draws
-from compiler_lab.aten.tracer import is_surely_pure
 from compiler_lab.autograd.partition import Partition
 from compiler_lab.autograd.regions import members
 from compiler_lab.ir import boundary, sizes
@@ -43,7 +42,7 @@ class Replayer:
         self.written = {forward.inputs.index(x.args[0]) for x in forward.nodes if x.op is boundary.WRITE_BACK}
         self.written |= set(joint.updates)
         self.copied = {*parts.overwritten, *joint.updates}
-        self.devices = {_first_type(x.type).device for x in forward.nodes if getattr(x.op, "draws", draws(x.op))}
+        self.devices = {_first_type(x.type).device for x in forward.nodes if effects_of(x.op).draws and x.type}
         self.needs = _needs(parts)
 
     def remember(self, inputs: Sequence[Any]) -> tuple[Replay, list[Kept]]:
@@ -75,8 +74,7 @@ def _needs(parts: Partition) -> list[list[int]]:
 
 
 def _may_refuse_zeros(node: Node) -> bool:
-    is_harmless = node.op in (boundary.RESULT, boundary.SAVE, boundary.WRITE_BACK) or is_surely_pure(node.op)
-    return not is_harmless and getattr(node.op, "family", "") not in ("attention", "random", "rnn")
+    return effects_of(node.op).may_fail
 
 
 def _versions(tensors: list[Tensor]) -> list[int]:

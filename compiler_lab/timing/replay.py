@@ -140,7 +140,7 @@ def _device(executable: Executable) -> torch.device:
 
 
 def _describe(call: Call) -> tuple[str, str]:
-    return call.node.op.name, "library" if call.node.op.family else "fallback"
+    return call.node.op.name, "library" if call.node.op.library else "fallback"
 
 
 def _call_key(call: Call) -> Any:

@@ -16,7 +16,7 @@ from contextlib import nullcontext
 import torch
 
 import compiler_lab as lab
-from compiler_lab.prims.calls import LIBRARY
+from compiler_lab.aten.libraries import LIBRARIES
 from tests.operators import extremes
 from tests.operators.compare import OUTCOMES, assert_matches, attempt, brief, copies, gradients, outcome_of, tensors_in
 from tests.operators.exceptions import EXCEPTIONS, is_excused, is_undetermined
@@ -56,8 +56,9 @@ def run_sample(name, op, sample, arguments, determined=True):
 def _is_our_arithmetic(fast):
     """LAPACK may never return from a NaN, and what runs eagerly cannot differ."""
     report = lab.report_of(fast)
-    families = {LIBRARY.get("aten::" + name.split(".")[1]) for name in report.library_calls}
-    return bool(report.kernels) and not report.fallbacks and not report.breaks and "linear algebra" not in families
+    lapack = next(library for library in LIBRARIES if library.name == "linear algebra").operators.split()
+    calls_lapack = any(name.split(".")[1] in lapack for name in report.library_calls)
+    return bool(report.kernels) and not report.fallbacks and not report.breaks and not calls_lapack
 
 
 def samples_of(info, arguments):

@@ -11,10 +11,11 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.nn.attention import SDPBackend
 
 from compiler_lab import internals
+from compiler_lab.aten.tape import Tape
 from compiler_lab.aten.tracer import Tracer
 from compiler_lab.internals import disable_current_modes
 from compiler_lab.ir.boundary import INPUT
@@ -23,6 +24,10 @@ from compiler_lab.ir.graph import Graph, Node, Op, ancestry, map_arguments
 from compiler_lab.ir.sizes import Expr
 
 RULE = "known-mask"
+REASONS = {
+    "open": "Its mask hides nothing, so it is dropped.",
+    "causal": "Its mask is causal, so a flag takes its place.",
+}
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _MOST_ELEMENTS = 1 << 27
@@ -50,26 +55,26 @@ def draws_alike(before: dict[str, Any], after: dict[str, Any]) -> bool:
     return before["query"].is_cuda and chosen_kernel(**before) == chosen_kernel(**after)
 
 
-class MaskSimplifier:
-    def __init__(self, tracer: Tracer) -> None:
-        self.tracer = tracer
-        self._kind = cache(self._classify)
+def without_mask(named: dict[str, Any], kind: str) -> dict[str, Any] | None:
+    """The arguments of `scaled_dot_product_attention` without a mask of this kind, if that is the same."""
+    if kind == "causal" and named["attn_mask"].shape[-2:] != (named["query"].shape[-2], named["key"].shape[-2]):
+        return None
+    simpler = named | {"attn_mask": None, "is_causal": kind == "causal"}
+    return simpler if draws_alike(named, simpler) else None
 
-    def simplified(self, named: dict[str, Any]) -> tuple[dict[str, Any], str] | None:
-        """The arguments of `scaled_dot_product_attention` without their mask, and why that is the same."""
+
+class KnownMasks:
+    def __init__(self, tape: Tape) -> None:
+        self.tape, self.tracer = tape, tape.tracer
+        self._kind = cache(self._classify)  # Layers share their mask.
+
+    def kind(self, call: fx.Node) -> str | None:
+        """One of `REASONS`, if the mask of this call of attention is known and of that kind."""
+        named, given = by_name(*self.tape.arguments(call)), by_name(call.args, call.kwargs).get("attn_mask")
         mask = named.get("attn_mask")
         if not isinstance(mask, Tensor) or mask.ndim < 2 or named.get("is_causal"):
             return None
-        kind = self._kind(self.tracer.value_of(mask))
-        if kind == "open":
-            changes, reason = {}, "Its mask hides nothing, so it is dropped."
-        elif kind == "causal" and mask.shape[-2:] == (named["query"].shape[-2], named["key"].shape[-2]):
-            changes, reason = {"is_causal": True}, "Its mask is causal, so a flag takes its place."
-        else:
-            return None
-        simpler = named | changes | {"attn_mask": None}
-        with self.tracer:
-            return (simpler, reason) if draws_alike(named, simpler) else None
+        return None if self.tape.was_written([given], since=call) else self._kind(self.tracer.value_of(mask))
 
     def _classify(self, mask: Node) -> str | None:
         if (values := _values_of(self.tracer, mask)) is None:
@@ -103,6 +108,6 @@ def _is_known(node: Node) -> bool:
     if node.op is INPUT or any(isinstance(value, Expr) for value in found):
         return False
     if isinstance(node.op, Op):
-        return node.op.pure
+        return node.op.effects.is_pure
     is_random = torch.Tag.nondeterministic_seeded in node.op.tags
     return node.op.namespace == "aten" and not is_random and "empty" not in node.op.__name__

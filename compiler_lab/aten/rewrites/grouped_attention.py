@@ -5,13 +5,13 @@ k[:, :, None].expand(b, h, 4, n, d).reshape(b, 4 * h, n, d)   ->   k, with enabl
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from compiler_lab.aten.rewrites.attention import draws_alike
+from compiler_lab.aten.tape import Tape
 
 RULE = "grouped-attention"
 REASON = "Its keys and values only repeat their heads, so the kernel is given each head once."
@@ -37,9 +37,14 @@ def _is_method(node: Any, *names: str) -> bool:
     return isinstance(node, fx.Node) and node.op == "call_method" and node.target in names and len(node.users) == 1
 
 
-def ungrouped(named: dict[str, Any], sources: list[Any], value_of: Callable[[Any], Tensor]) -> dict[str, Any] | None:
-    """The arguments with the keys and values as they were before, if a fast kernel takes them so."""
-    key, value = (x.squeeze(2) if x.ndim == 5 else x for x in map(value_of, sources))
+def ungrouped(named: dict[str, Any], copies: list[fx.Node], tape: Tape) -> dict[str, Any] | None:
+    """The arguments with the keys and values as they were before those copies, if a fast kernel takes them so."""
+    sources, values = list(map(repeated, copies)), tape.values
+    if tape.was_written((*sources, *copies), since=min(copies)):
+        return None
+    if any(values[a].requires_grad != values[b].requires_grad for a, b in zip(sources, copies, strict=True)):
+        return None  # The grad mode has changed on the way.
+    key, value = (x.squeeze(2) if x.ndim == 5 else x for x in map(values.__getitem__, sources))
     query = named["query"]
     if not query.ndim == key.ndim == value.ndim == 4 or key.shape[1] != value.shape[1]:
         return None

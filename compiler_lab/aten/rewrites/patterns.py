@@ -1,4 +1,6 @@
-"""Users' own rewrites: wherever the ATen graph computes a pattern, a replacement is lowered in its place.
+"""Users' own rewrites: wherever the ATen graph computes a pattern, it calls a replacement instead.
+
+They are applied after differentiation, so gradients are those of the original.
 
 @register_pattern(lambda x: x * torch.sigmoid(x), torch.ones(4))
 def silu(x):
@@ -9,14 +11,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import torch
 
 from compiler_lab import internals
-from compiler_lab.aten.tracer import Tracer, is_surely_pure
-from compiler_lab.ir.boundary import INPUT
-from compiler_lab.ir.graph import Graph, Node, TensorType, Unsupported, map_arguments
+from compiler_lab.aten.libraries import is_pure
+from compiler_lab.aten.tracer import Tracer
+from compiler_lab.ir.boundary import CALL, INPUT
+from compiler_lab.ir.graph import Graph, Node, TensorType, Unsupported
 from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.symbolic import SizeEnv
 
@@ -44,37 +48,31 @@ def traced(fn: Function, types: Sequence[TensorType], env: SizeEnv, origin: Orig
     if not isinstance(result, torch.Tensor) or any(map(tracer.has_written, inputs)):
         raise ValueError("it must return one tensor, and write to none of its inputs")
     tracer.graph.outputs = [tracer.value_of(result)]
-    return tracer.graph.finish(is_surely_pure)
+    return tracer.graph.finish(is_pure)
 
 
 def apply_patterns(graph: Graph, announce: Callable[[Node, str], object]) -> Graph:
-    """A copy of `graph` with every match replaced. A new node takes the id of the one that it helps to replace."""
-    if not REGISTERED:
+    """A copy of `graph` in which each match is a call of its replacement, or else `graph` itself."""
+    calls: dict[Node, tuple[Graph, list[Node]]] = {}
+    matched: set[Node] = set()
+    for node, pattern in product(graph.nodes, REGISTERED.values()):
+        bound: dict[Node, Node] = {}
+        if node not in calls and _matches(pattern.graph.outputs[0], node, bound):
+            operands = [bound[wildcard] for wildcard in pattern.graph.inputs]
+            calls[node] = _replacement(pattern, operands, node, graph.env), operands
+            matched.update(found for wanted, found in bound.items() if wanted.op is not INPUT)
+            announce(node, f"{node.name} matches a registered pattern, and {_name(pattern)} takes its place.")
+    if not calls:
         return graph
-    copies: dict[Node, Node] = {}
-    nodes: list[Node] = []
-
-    def add(node: Node, known: dict[Node, Node], **changes: Any) -> None:
-        args, kwargs = map_arguments(lambda x: known[x] if isinstance(x, Node) else x, (node.args, node.kwargs))
-        known[node] = replace(node, args=args, kwargs=kwargs, **changes)
-        nodes.append(known[node])
-
-    for node in graph.nodes:
-        for pattern in REGISTERED.values():
-            bound: dict[Node, Node] = {}
-            if _matches(pattern.graph.outputs[0], node, bound):
-                operands = [bound[wildcard] for wildcard in pattern.graph.inputs]
-                new = _replacement(pattern, operands, node, graph.env)
-                inner = {given: copies[operand] for given, operand in zip(new.inputs, operands, strict=True)}
-                for step in new.nodes[len(new.inputs) :]:
-                    add(step, inner, id=node.id, label=node.label)
-                copies[node] = inner[new.outputs[0]]
-                announce(node, f"{node.name} matches a registered pattern, and {_name(pattern)} takes its place.")
-                break
-        else:
-            add(node, copies)
-    inputs, outputs = map_arguments(lambda x: copies[x] if isinstance(x, Node) else x, (graph.inputs, graph.outputs))
-    return Graph(graph.stage, graph.env, nodes, inputs, outputs)
+    copy = graph.copy("patterns")
+    copies = dict(zip(graph.nodes, copy.nodes, strict=True))
+    for node, new in copies.items():
+        new.parents = (node.id,)
+        if node in calls:
+            body, operands = calls[node]
+            new.op, new.args, new.kwargs = CALL, (body, *map(copies.get, operands)), {}
+    replaced = {copies[node] for node in matched}
+    return copy.finish(lambda node: node in replaced or is_pure(node))
 
 
 def _matches(wanted: Any, found: Any, bound: dict[Node, Node]) -> bool:

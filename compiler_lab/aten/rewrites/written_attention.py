@@ -42,6 +42,13 @@ class Written:
         """What the call would read later than the program does."""
         return [*self.scores.args, self.bias]
 
+    def steps(self, last: fx.Node) -> list[fx.Node]:
+        """From the first product to the last. Each has one user."""
+        steps = [self.scores]
+        while steps[-1] is not last:
+            steps += steps[-1].users
+        return steps
+
 
 def _name(node: Any) -> str:
     """Of its method, or of its function if that is Python's or PyTorch's own."""

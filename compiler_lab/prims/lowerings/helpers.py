@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from compiler_lab.aten.libraries import CONVOLUTION
 from compiler_lab.ir.boundary import GETITEM
 from compiler_lab.ir.graph import TensorType
 from compiler_lab.ir.sizes import Expr, Size, hint, product
@@ -197,7 +198,7 @@ def innermost(x: Value) -> int:
     while pending and len(seen) < 64:
         node = pending.popleft()
         call = node.args[0] if node.op is GETITEM else node
-        if getattr(call.op, "family", "") == "convolution" and node.ndim == 4:
+        if getattr(call.op, "library", None) is CONVOLUTION and node.ndim == 4:
             return 1
         if node.type.strides is not None:
             return min(long, key=lambda dim: hint(node.type.strides[dim]) or 1 << 62)

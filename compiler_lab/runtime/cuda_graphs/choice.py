@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from compiler_lab import internals
+from compiler_lab.aten.libraries import CONVOLUTION, PRODUCT, Library, library_of
 from compiler_lab.fuse.steps import Call, FusedGraph
 from compiler_lab.fuse.work import flops, traffic
 from compiler_lab.ir.data_dependent import FINDS
 from compiler_lab.ir.graph import Graph, TensorType
 from compiler_lab.ir.printer import bytes_text
-from compiler_lab.prims.calls import Extern, family_of
+from compiler_lab.prims.calls import Extern
 
 RULE = "cuda-graphs"
 
@@ -24,8 +25,8 @@ _MOST_OF_MEMORY = 1 / 8  # The share of the card that the recordings of one grap
 # Rough figures for a current data-centre card, in microseconds. They decide only whether to record.
 _TO_CALL_A_LIBRARY, _TO_LAUNCH_A_KERNEL = 40.0, 15.0
 _BYTES, _FLOPS, _SHORTEST = 2.5e6, 5e8, 2.0  # What the GPU does in one, and its shortest kernel.
-_SETTINGS: dict[str, tuple[Callable[[], Any], ...]] = {
-    "product": (
+_SETTINGS: dict[Library, tuple[Callable[[], Any], ...]] = {
+    PRODUCT: (
         partial(internals.get_fp32_precision_getter, "cuda", "matmul"),
         internals.get_cublas_allow_fp16_accumulation,
         internals.get_cublas_allow_fp16_reduced_precision_reduction,
@@ -33,12 +34,12 @@ _SETTINGS: dict[str, tuple[Callable[[], Any], ...]] = {
         internals.get_blas_preferred_backend,
     ),
 }
-_SETTINGS["convolution"] = (
+_SETTINGS[CONVOLUTION] = (
     partial(internals.get_fp32_precision_getter, "cuda", "conv"),
     internals.get_cudnn_enabled,
     internals.get_cudnn_deterministic,
     internals.get_cudnn_benchmark,
-    *_SETTINGS["product"],  # Without cuDNN, it is one.
+    *_SETTINGS[PRODUCT],  # Without cuDNN, it is one.
 )
 
 
@@ -54,7 +55,7 @@ def obstacle(graph: Graph) -> str | None:
             return f"{node.name} is on a second GPU"
         if FINDS in node.kwargs:
             return f"the size of {node.name} is read from the GPU"
-        if isinstance(node.op, Extern) and node.op.family not in ("product", "convolution", "attention", "random"):
+        if isinstance(node.op, Extern) and node.op.effects.waits:
             return f"{node.op.name} may wait for the GPU"
         if getattr(node.op, "target", node.op) is _EFFICIENT_ATTENTION and any(node.args[5:6]):
             return "this attention kernel keeps its dropout's seed on the host"
@@ -63,8 +64,8 @@ def obstacle(graph: Graph) -> str | None:
 
 def settings_of(graph: Graph) -> list[Callable[[], Any]]:
     """What its library calls ask of PyTorch each time they run. A recording holds the answers of one time."""
-    families = {family_of(node.op) for node in graph.nodes}
-    return list(dict.fromkeys(ask for family, asks in _SETTINGS.items() if family in families for ask in asks))
+    libraries = {library_of(node.op) for node in graph.nodes}
+    return list(dict.fromkeys(ask for library, asks in _SETTINGS.items() if library in libraries for ask in asks))
 
 
 def weigh(fused: FusedGraph) -> tuple[bool, str]:

@@ -1,0 +1,91 @@
+"""The pass that rewrites a forward before it is differentiated, so that the backward is that of the new operators.
+
+Autograd's history cannot be edited. So where a rule matches, the FX graph is traced again, with an override.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import fx
+
+from compiler_lab.aten.rewrites import attention, grouped_attention, written_attention
+from compiler_lab.aten.tape import Override, Tape
+from compiler_lab.aten.trace import Forward, record
+from compiler_lab.ir.decisions import Decision
+from compiler_lab.ir.graph import Graph, Node
+
+RULES = (attention.RULE, grouped_attention.RULE, written_attention.RULE)
+
+# How an override says that it has fired. It may decline, by modes that hold only while its node runs.
+Announce = Callable[[fx.Node, str, str], None]
+
+
+def rewrite(forward: Forward, off: Collection[str], decisions: list[Decision]) -> Forward:
+    """`forward` itself if no rule fires."""
+    assert forward.tape is not None
+    fired: dict[tuple[str, str], str] = {}
+
+    def announce(node: fx.Node, rule: str, reason: str) -> None:
+        fired[f"fx:{node.name}", rule] = reason
+
+    module, masks = forward.tape.module, attention.KnownMasks(forward.tape)
+    overrides = {node: found for node in module.graph.nodes if (found := _match(node, masks, off, announce))}
+    tape = record(module, overrides) if overrides else None
+    if tape is None or not fired:
+        return forward
+    decisions += [Decision("rewritten", rule, (node,), reason) for (node, rule), reason in fired.items()]
+    forward.take()
+    rewritten = Forward.of(tape, "rewrite")
+    _link_the_unchanged(rewritten.graph, forward.graph)
+    return rewritten
+
+
+def _match(node: fx.Node, masks: attention.KnownMasks, off: Collection[str], announce: Announce) -> Override | None:
+    if node.target is F.scaled_dot_product_attention:
+        named = attention.by_name(node.args, node.kwargs)
+        mask = None if attention.RULE in off else masks.kind(node)
+        copies = [named["key"], named["value"]]
+        is_grouped = grouped_attention.RULE not in off and all(map(grouped_attention.repeated, copies))
+        return partial(_simpler_call, mask, copies * is_grouped, announce) if mask or is_grouped else None
+    written = None if written_attention.RULE in off else written_attention.find(node)
+    return partial(_one_call, written, announce) if written else None
+
+
+def _simpler_call(mask: str | None, copies: list[fx.Node], announce: Announce, tape: Tape, node: fx.Node) -> Any:
+    named = attention.by_name(*tape.arguments(node))
+    with tape.tracer:
+        if mask and (simpler := attention.without_mask(named, mask)):
+            named = simpler
+            announce(node, attention.RULE, attention.REASONS[mask])
+        if copies and (simpler := grouped_attention.ungrouped(named, copies, tape)):
+            named = simpler
+            announce(node, grouped_attention.RULE, grouped_attention.REASON)
+    return tape.run(node, (), named)
+
+
+def _one_call(written: written_attention.Written, announce: Announce, tape: Tape, node: fx.Node) -> Any:
+    result = tape.run(node, *tape.arguments(node))
+    if tape.was_written(written.read_early, since=written.scores):
+        return result
+    with tape.tracer:
+        fused = written_attention.attend(written, lambda arg: tape.values.get(arg, arg), result)
+    if fused is None:
+        return result
+    tape.superseded.update(f"fx:{step.name}" for step in written.steps(node))
+    announce(node, written_attention.RULE, written_attention.REASON)
+    return fused
+
+
+def _link_the_unchanged(after: Graph, before: Graph) -> None:
+    """A node's second parent is the one that the same FX node made with the same operator in the first trace."""
+    earlier: dict[tuple[str, Any], deque[Node]] = defaultdict(deque)
+    for node in before.nodes:
+        earlier[node.parents[0], node.op].append(node)
+    for node in after.nodes:
+        if same := earlier[node.parents[0], node.op]:
+            node.parents += (same.popleft().id,)
