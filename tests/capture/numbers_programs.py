@@ -81,6 +81,7 @@ WITH_AN_INT = {
     "fill": lambda x, n: x.clone().fill_(n),
     "full": lambda x, n: torch.full((2,), n, dtype=x.dtype),
     "tensor": lambda x, n: torch.tensor([n], dtype=x.dtype),
+    "new_tensor": lambda x, n: x.new_tensor([n]),
     "masked_fill": lambda x, n: x.masked_fill(x > 1, n),
     "where": lambda x, n: torch.where(x > 1, x, n),
     "store": lambda x, n: operator.setitem(y := x.clone(), 0, n) or y,

@@ -12,6 +12,7 @@ import traceback
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch import nn
@@ -125,6 +126,50 @@ def backward_reads_a_default_argument(compile):
     settings = SimpleNamespace(gain=1.0)
     custom = function_with(lambda ctx, g, settings=settings: g * settings.gain)
     return gradients_while(lambda v: setattr(settings, "gain", v), compile(lambda x: custom.apply(x) * 2))
+
+
+@case
+def backward_imports_a_setting(compile):
+    def backward(ctx, g):
+        from tests.capture.timing_programs import GAIN
+
+        return g * GAIN
+
+    custom, home = function_with(backward), importlib.import_module("tests.capture.timing_programs")
+    return gradients_while(lambda v: setattr(home, "GAIN", v), compile(lambda x: custom.apply(x) * 2))
+
+
+@case
+def backward_reads_a_cache(compile):
+    @functools.cache
+    def gain():
+        return GAIN
+
+    custom = function_with(lambda ctx, g: g * gain())
+    fn = compile(lambda x: custom.apply(x) * 2)
+    return gradients_while(lambda v: (globals().update(GAIN=v), gain.cache_clear()), fn)
+
+
+@case
+def backward_reads_through_what_its_context_holds(compile):
+    gains = [1.0]
+    by_a_method = function_with(
+        lambda ctx, g: g * ctx.settings(0), lambda ctx, x: keep_settings(ctx, x, gains.__getitem__)
+    )
+    in_a_list = function_with(lambda ctx, g: g * sum(*ctx.settings), lambda ctx, x: keep_settings(ctx, x, [gains]))
+    fn = compile(lambda x: by_a_method.apply(x) * 2 + in_a_list.apply(x))
+    return gradients_while(lambda v: gains.__setitem__(0, v), fn)
+
+
+@case
+def backward_counts_on_its_context(compile):
+    def backward(ctx, g):
+        ctx.settings += 1
+        return g * ctx.settings
+
+    custom, x = function_with(backward, lambda ctx, x: keep_settings(ctx, x, 0)), ramp(2).requires_grad_()
+    y = compile(lambda x: custom.apply(x) * 2)(x).sum()
+    return [torch.autograd.grad(y, x, retain_graph=True) for _ in range(3)]
 
 
 @case
@@ -324,6 +369,18 @@ def import_writes_what_was_read_before(compile):
 
 
 @case
+def implementation_registered_between_two_calls(compile):
+    factor = functools.singledispatch(lambda value: 1)
+
+    def fn(x):
+        before = factor(1)
+        factor.register(int, lambda value: 5)
+        return x * before + factor(1)
+
+    return compile(fn)(ramp(2))
+
+
+@case
 def level_of_a_logger_after_a_write(compile):
     logger = logging.Logger("timing", logging.ERROR)
 
@@ -496,6 +553,20 @@ for _leave in (*LEAVINGS, by_an_exception_from_c, that_fails, of_an_object, of_a
     _cleans_up(_leave, "in_one_piece", lambda: None)
     _cleans_up(_leave, "after_a_break", lab.graph_break)
     _cleans_up(_leave, "run_eagerly", lambda: locals())
+
+
+@case
+def attribute_that_holds_a_generator_only_in_later_calls(compile):
+    def fn(x, state):
+        state["held"] = None
+        return x * state["scale"]
+
+    fn, seen = compile(fn), []
+    for is_running in (False, True, True):
+        state = {"scale": 1.0, "order": []}
+        state["held"] = scaled_steps(state) if is_running else None
+        seen.append((is_running and next(state["held"]), fn(ramp(2), state)))
+    return seen
 
 
 @case
@@ -689,3 +760,12 @@ def nested_regions_with_gradients(compile):
 
     x = ramp(3).requires_grad_()
     return torch.autograd.grad(compile(lambda x: block(block(x, scale=2), scale=3).sum())(x), x)
+
+
+@case
+def step_whose_update_has_been_replaced(compile):
+    def update(params, *lists, **settings):
+        torch._foreach_add_(params, 1)
+
+    with mock.patch.object(sys.modules["torch.optim.sgd"], "sgd", update):
+        return trained_by(lambda params, log: torch.optim.SGD(params, 0.1), compile)

@@ -326,6 +326,10 @@ class Outside:
         if record is not None:
             if isinstance(record.value, dict) and is_constant(key):
                 self.vm.dropping.follow_if_needed([dict.get(record.value, key)])
+                if (value is None or value is MISSING) and not is_library(self.vm.site().span.filename):
+                    # This is how a program lets go of something, which in another call may have clean-up.
+                    source = record.source.passed_to(_cleans_up, f"has_clean_up({record.source.item(key)})", key)
+                    self.guards.add(IS, source, _cleans_up(record.value, key))
             self.wrote_entries = True
             self._note_write(record)
             self.effects.append(effect or Effect(write, (mapping, *args)))
@@ -433,6 +437,10 @@ class Outside:
                 label = ", ".join(labels if len(labels) < 5 else [*labels[:3], f"and {len(labels) - 3} more"])
                 code = f"({''.join(f'{{{position}}},' for position in range(len(records)))})"
                 self.guards.add(DISTINCT, Source.formula(code, tuple(r.source for r in records), label), len(records))
+
+
+def _cleans_up(mapping: dict[Any, Any], key: Any) -> bool:
+    return hasattr(type(dict.get(mapping, key)), "__del__")
 
 
 def _may_see(reader: Record, writer: Record, keys: Iterable[Any]) -> bool:

@@ -11,14 +11,18 @@ So capture interprets each backward under a `Watch`, and leaves any that reads m
 
 from __future__ import annotations
 
+import functools
+import gc
+import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from compiler_lab.capture.breaks import is_plumbing
+from compiler_lab.capture.breaks import is_library, is_plumbing
+from compiler_lab.capture.interpreting import polyfills
 from compiler_lab.capture.interpreting.values import NULL, Varying, is_literal, is_static, words
 from compiler_lab.proxy import Proxy
 
@@ -29,6 +33,7 @@ if TYPE_CHECKING:
 
 _LOOK_UP_A_NAME = words("load_global load_cell load_attribute load_method")
 _LOOK_UP_ANY_NAME = (getattr, hasattr, vars, globals)
+_DEEPEST = 4  # Containers within containers that are looked into.
 _WITH_CONSTANTS = sys.stdlib_module_names | words("torch numpy triton")
 
 
@@ -37,13 +42,19 @@ class Changeable(BaseException):
 
 
 @contextmanager
-def watching(vm: Interpreter, is_changeable: Callable[[Any, bool], bool]) -> Iterator[None]:
+def watching(vm: Interpreter, is_changeable: Callable[[Any, bool], bool], context: Any = NULL) -> Iterator[None]:
     """`is_changeable` is asked of each value that the user's code gets, and told if it was found by name outside."""
 
     def watched(step: Any, vm: Interpreter, frame: Frame, i: Instruction) -> Any:
         if is_plumbing(frame.decoded.code, frame.globals):
             return step(vm, frame, i)
         by_name = i.op in _LOOK_UP_A_NAME and _is_shared(vm, _owner(vm, frame, i))
+        if i.op == "peek" and i.arg[0] is polyfills.import_from and _is_shared(vm, frame.stack[-1]):
+            imported = vm.call(polyfills.import_from, frame.stack[-1], name := i.arg[2])
+            if is_changeable(imported, not _is_text(imported, name)):
+                raise Changeable(name)
+        if i.op == "store_attribute" and frame.stack[-1] is context:  # A second backward would see it.
+            raise Changeable(i.arg)
         left = step(vm, frame, i)
         for value in frame.stack[-2:][::-1] if left is None else ():
             if value is not NULL:
@@ -77,13 +88,17 @@ def in_a_backward(vm: Interpreter, given: Collection[Any], saved: Collection[Any
     containers = {id(value) for value in given if type(value) in (list, dict, set)}
     checked = {value.memory for value in saved if type(value) is Proxy}
 
-    def is_changeable(value: Any, by_name: bool) -> bool:
+    def is_changeable(value: Any, by_name: bool, depth: int = 0) -> bool:
         if by_name or id(value) in containers:
             return True
         if type(value) is Proxy:
             return value.memory in vm.graph.mode.by_memory and value.memory not in checked
-        is_outside = id(value) in vm.outside.records and not is_static(value) and type(value) is not tuple
-        return is_outside and not _is_text(value, None)
+        if type(value) is functools._lru_cache_wrapper:  # It may be cleared.
+            return not is_library(inspect.getfile(inspect.unwrap(value)))
+        if id(value) in vm.outside.records and type(value) is not tuple:
+            return not is_static(value) and not _is_text(value, None)
+        is_holder = type(value) in (tuple, list, dict, MethodType, partial) and depth < _DEEPEST
+        return is_holder and any(is_changeable(part, False, depth + 1) for part in gc.get_referents(value))
 
     return is_changeable
 

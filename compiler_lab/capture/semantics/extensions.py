@@ -87,7 +87,7 @@ def _interpret_backward(
     log = vm.graph.mode.data_dependent.sampler.log
     start, is_changeable = len(log), backward_reads.in_a_backward(vm, given, context.saved_tensors)
     try:
-        with _noting(reads), backward_reads.watching(vm, is_changeable):
+        with _noting(reads), backward_reads.watching(vm, is_changeable, context):
             vm.call(_without_grad, backward, (context, *gradients), {})
             for absent in range(len(gradients)) if len(gradients) > 1 and not context._materialises else ():
                 some = (*gradients[:absent], None, *gradients[absent + 1 :])

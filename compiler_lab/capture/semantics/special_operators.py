@@ -78,6 +78,14 @@ for _function in (torch.tensor, torch.as_tensor, torch.asarray):
     _makes_tensors(_function)
 
 
+@handles(torch.Tensor.new_tensor)
+def _new_tensor(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch checks that a number fits the dtype only if it is a constant."""
+    if len(args) != 2 or type(args[0]) is not Proxy or not data.is_plain(vm, args[1]):
+        return UNHANDLED
+    return call_operator(vm, "new_tensor", (args[0], map_arguments(_as_element, data.plain(vm, args[1]))), kwargs)
+
+
 def _as_element(number: Any) -> Any:
     return number.item() if type(number) in NUMPY_SCALARS else number
 

@@ -54,6 +54,9 @@ def find_implementation(vm: Interpreter, function: FunctionType, args: Args, kwa
         or function.__code__.co_qualname != "singledispatch.<locals>.dispatch"
     ):
         return UNHANDLED
+    registry = vm.outside.records.get(id(inspect.getclosurevars(function).nonlocals["registry"]))
+    if registry and registry.written:
+        raise Unsupported("An implementation has just been registered.", "", "quiet")
     return vm.outside.query(function, *args)
 
 

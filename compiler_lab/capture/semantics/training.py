@@ -8,6 +8,7 @@ at a time, with their hyperparameters in a tensor. So they fuse, and a schedule 
 from __future__ import annotations
 
 import inspect
+import sys
 from collections import defaultdict
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -115,6 +116,10 @@ def _step(optimizer: Any, update: Any, closure: Any = None) -> Any:
 
 def _is_ordinary(optimizer: Any) -> bool:
     """Whether the updates above cover it."""
+    name = "adam" if isinstance(optimizer, Adam) else "sgd"
+    home = sys.modules[f"torch.optim.{name}"]
+    if getattr(vars(home)[name], "__module__", None) != home.__name__:  # Someone has replaced PyTorch's update.
+        return False
     groups = optimizer.param_groups
     if any(group.get(option) for group in groups for option in ("fused", "capturable", "differentiable")):
         return False
