@@ -32,22 +32,17 @@ class KernelTable:
         self.graph = graph
         self.kernels: dict[Any, Kernel] = {}
         self._recipes: dict[Kernel, _Recipe] = {}
-        # Those that run share one namespace. One for an absent GPU may have the name of its twin.
-        self._names = {True: Names(_TAKEN), False: Names(_TAKEN)}
+        self._names = Names(_TAKEN)
 
-    def kernel_for(
-        self, group: Group, loop: Loop, shared: Mapping[Buffer, Buffer], tiled: Tiled, runs: bool = True
-    ) -> Kernel:
+    def kernel_for(self, group: Group, loop: Loop, shared: Mapping[Buffer, Buffer], tiled: Tiled) -> Kernel:
         """`shared` maps a buffer that the loop writes to one that it reads, whose memory it takes."""
         buffers = loop.buffers()
         key = (tiled, *(buffers.index(shared.get(buffer, buffer)) for buffer in buffers))
         if key not in self.kernels:
             recipe = _Recipe(tiled, loop, shared)
-            kernel = self.kernels[key] = self._generate(
-                self._names[runs].fresh(tiled.nest.name), recipe, tiled.schedule
-            )
+            kernel = self.kernels[key] = self._generate(self._names.fresh(tiled.nest.name), recipe, tiled.schedule)
             described = repr((tiled.target.architecture, tiled.nest.structure, key[1:]))
-            kernel.structure, kernel.runs = hashlib.sha256(described.encode()).hexdigest()[:16], runs
+            kernel.structure = hashlib.sha256(described.encode()).hexdigest()[:16]
             self._recipes[kernel] = recipe
         kernel = self.kernels[key]
         for id_, twins in twins_of(self._recipes[kernel].loop, [loop]).items():

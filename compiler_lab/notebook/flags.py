@@ -63,8 +63,10 @@ def _split(values: list[str]) -> tuple[str, ...]:
 
 
 def _pane_names() -> list[str]:
-    from compiler_lab.pipeline.passes import PASSES
+    from compiler_lab.pipeline.passes import FOR_EACH_GRAPH, PASSES
+    from compiler_lab.report.previews import for_the_gpu
 
-    backward = ("backward_prims", "backward_fuse", "backward_plan")
+    stages = [row.name for row in PASSES] + [f"backward_{row.name}" for row in PASSES if row.name in FOR_EACH_GRAPH]
+    stages = [*dict.fromkeys([*stages, "backward_prims", *map(for_the_gpu, stages)])]
     tools = ("breaks", "recompiles", "timing", "why", "passes", "details", "compare")
-    return ["source", "bytecode", "guards", "fx", *(row.name for row in PASSES), *backward, "kernels", *tools]
+    return ["source", "bytecode", "guards", "fx", *stages, "kernels", *tools]

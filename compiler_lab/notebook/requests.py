@@ -91,7 +91,7 @@ def _keep(output: Output, edit: dict[str, Any] | None, **which: Any) -> str:
 
 def _kernel_script(output: Output, **which: Any) -> str:
     compiled, kernel = _kernel(output, **which)
-    return scripts.kernel_script(kernel, editing.first_launch(compiled, kernel.groups[0]))
+    return scripts.kernel_script(kernel, editing.first_launch(compiled, kernel))
 
 
 def _graph_script(output: Output, segment: int) -> str:

@@ -30,6 +30,16 @@ class Stage:
 
 
 @dataclass
+class Preview:
+    """What a GPU that is not here would run."""
+
+    target: str
+    stages: list[Stage] = field(default_factory=list)  # From the ATen graph on, which it shares with what runs.
+    kernels: list[Kernel] = field(default_factory=list)  # They are among the graph's own, too.
+    decisions: list[Decision] = field(default_factory=list)
+
+
+@dataclass
 class Backward:
     executable: Executable
     passed: slice  # The forward's results that are its first inputs.
@@ -52,6 +62,11 @@ class CompiledGraph:
     errors: list[str] = field(default_factory=list)  # Faults of ours, after which it runs eagerly.
     executable: Executable | None = None  # Present when generated code is what runs.
     backward: Backward | None = None  # Likewise, for the whole backward that was compiled last.
+    preview: Preview | None = None
+
+    @property
+    def all_stages(self) -> list[Stage]:
+        return [*self.stages, *(self.preview.stages if self.preview else ())]
 
     @property
     def executables(self) -> list[Executable]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,8 +19,10 @@ from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.evaluate import evaluate
 from compiler_lab.ir.graph import Graph, TensorType, Unsupported
 from compiler_lab.options import Options
+from compiler_lab.pipeline.backward import likeliest_piece, take_saved_layouts
 from compiler_lab.pipeline.compiled import Backward, CompiledGraph
-from compiler_lab.pipeline.passes import Job, run_passes
+from compiler_lab.pipeline.passes import FOR_EACH_GRAPH, Job, run_passes
+from compiler_lab.pipeline.preview import preview
 from compiler_lab.prims.calls import Extern
 from compiler_lab.runtime import addresses, triton_build
 from compiler_lab.runtime.aliasing import unless_overlapping
@@ -34,12 +35,6 @@ from compiler_lab.runtime.higher_order import Replayer
 from compiler_lab.runtime.inference import with_inference_outputs
 from compiler_lab.runtime.training import Training, choose_stages
 
-_FOR_EACH_GRAPH = {
-    "fuse",
-    "loops",
-    "tiles",
-    "plan",
-}  # In training these run twice, for the forward and for the backward.
 _IN_PIECES = (
     "The program watches the gradient of a tensor that this graph returns and also uses. So the backward has run in "
     "compiled pieces that stop there. The stages show it whole."
@@ -82,13 +77,17 @@ class _Driver:
 
     def compile(self) -> Callable[..., Sequence[Any]]:
         compiled = self.compiled
-        result = run_passes(self.passes - _FOR_EACH_GRAPH, self.module, self.job, compiled.stages)
+        result = run_passes(self.passes - FOR_EACH_GRAPH, self.module, self.job, compiled.stages)
         graph = result.forward if isinstance(result, Partition) else result
         written = [graph.inputs.index(node.args[0]) for node in graph.nodes if node.op is WRITE_BACK]
         if written:
             addresses.expect(len(graph.inputs))
         self.job.is_recorded = partial(self._is_recorded, result)
-        compiled.executable = executable = self._build(graph, compiled)
+        try:
+            compiled.executable = executable = self._build(graph, compiled)
+        finally:  # On a machine with no compiler, too.
+            if self.job.options.target and self.passes >= FOR_EACH_GRAPH:
+                self._preview(self.job.options.target)
         run, halves = (executable.run, executable.halves) if executable else (partial(evaluate, graph), None)
         if self._records(result) and isinstance(result, Partition):
             halves = halves or Halves(run, None, result.joint.outputs)
@@ -101,6 +100,20 @@ class _Driver:
             compiled.executable.whole, compiled.executable.written = run, written
         run = with_inference_outputs(run, compiled.stages[0].artifact.graph.inference_outputs)  # type: ignore[attr-defined]
         return unless_overlapping(run, self.module.forward, written, compiled.notes)
+
+    def _preview(self, target: str) -> None:
+        """It is for another machine, so the graph runs whatever becomes of this."""
+        compiled, outcome = self.compiled, f"There are no kernels for {target}"
+        try:
+            compiled.preview = preview(compiled.stages, self.job, target)
+            if compiled.preview:
+                compiled.kernels += compiled.preview.kernels
+                outcome, started = "The Triton kernels have no PTX", time.perf_counter()
+                progress.reached(f"building {len(compiled.preview.kernels)} kernels for {target}")
+                triton_build.compile_all([kernel for kernel in compiled.preview.kernels if kernel.language == "triton"])
+                compiled.preview.stages[-1].seconds += time.perf_counter() - started
+        except Exception as error:
+            self.report(error, outcome)
 
     def _is_recorded(self, result: Graph | Partition, fused: FusedGraph) -> bool:
         """A backward is recorded if its forward is, unless it runs in stages."""
@@ -134,16 +147,12 @@ class _Driver:
         """Generate and build a graph's kernels, if this back end goes that far. They go on record in `compiled`."""
         for op in (node.op for node in graph.nodes if isinstance(node.op, Extern) and node.op.is_listed):
             (compiled.library_calls if op.library else compiled.fallbacks).append(op.name)
-        if not self.passes >= _FOR_EACH_GRAPH:
+        if not self.passes >= FOR_EACH_GRAPH:
             return None
-        plan = run_passes(_FOR_EACH_GRAPH, graph, self.job, compiled.stages)
+        plan = run_passes(FOR_EACH_GRAPH, graph, self.job, compiled.stages)
         started = time.perf_counter()
         compiled.kernels += plan.kernels
         progress.reached(f"building {len(plan.kernels)} kernels")
-        try:
-            triton_build.compile_all([kernel for kernel in plan.kernels if not kernel.runs])
-        except Exception as error:  # These are for another machine, so the graph can run without them.
-            self.report(error, "The Triton kernels have no PTX")
         executable = Executable(plan, self.module.forward)
         if self.job.options.on_built:
             self.job.options.on_built(compiled, executable)
@@ -152,18 +161,13 @@ class _Driver:
 
     def _training(self, parts: Partition, forward: Callable[..., Sequence[Any]]) -> Training:
         joint, compiled = parts.joint, self.compiled
-        if compiled.executable:  # The forward has chosen the layouts of what it saves.
-            passed = compiled.executable.plan.fused.outputs[joint.outputs :]
-            for node, value in zip(parts.backward.inputs, passed, strict=False):
-                if isinstance(node.type, TensorType):
-                    node.type = replace(node.type, strides=value.strides)
+        if compiled.executable:
+            take_saved_layouts(parts, compiled.executable.plan)
         self.job.stages = stages = choose_stages(parts)
         shown = [len(x) for x in (compiled.stages, compiled.kernels, compiled.library_calls, compiled.fallbacks)]
         backwards = Backwards(joint, stages, partial(self._piece, parts, stages, shown), self.report, self._count)
-        # Ahead of time, for the likeliest use: where there is a loss, the other outputs are only looked at.
-        is_loss = tuple(parts.forward.outputs[position].type.numel == 1 for position in joint.tracked)
-        if is_loss:
-            backwards.compiled(Piece.whole(joint, is_loss if any(is_loss) else (True,) * len(is_loss)))
+        if piece := likeliest_piece(parts):
+            backwards.compiled(piece)
         return Training(parts, forward, backwards, Replayer(parts, self.module))
 
     def _count(self) -> None:

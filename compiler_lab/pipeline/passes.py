@@ -44,14 +44,11 @@ class Job:
     stages: list[list[int]] = field(default_factory=list)  # In which a backward hands over its gradients.
     may_guard: bool = True  # No longer, once capture has collected the guards.
     is_recorded: Callable[[FusedGraph], bool] = lambda fused: False  # As a CUDA graph.
+    absent: Target | None = None  # The GPU to compile for, if the result is only to be shown.
 
     def target_of(self, device: torch.device) -> Target:
-        target = Target.of(device)
+        target = self.absent if self.absent and device.type == "cuda" else Target.of(device)
         return replace(target, has_slow_blas=False) if products.ONEDNN in self.options.off else target
-
-    @property
-    def shown_target(self) -> Target | None:
-        return Target.gpu(self.options.target) if self.options.target else None
 
 
 @dataclass(frozen=True)
@@ -91,9 +88,7 @@ def _partition(graph: Graph, job: Job) -> Partition:
 
 def _plan(tiles: tile.Tiles, job: Job) -> instructions.Plan:
     stages = job.stages if tiles.loops.fused.graph.phase == "backward" else []
-    target = job.shown_target
-    shown = tile.tile(tiles.loops, lambda device: target, job.options.off, [], job.may_guard) if target else None
-    made = instructions.make_plan(tiles, shown, job.options.off, stages)
+    made = instructions.make_plan(tiles, job.options.off, stages)
     tuning.fit(made, job.decisions)
     if job.options.mode.startswith("max-autotune") and tuning.RULE not in job.options.off:
         tuning.tune(made, job.decisions, job.notes)
@@ -194,6 +189,7 @@ PASSES = (
         "The function that runs on every call: it allocates buffers, launches the kernels and calls the libraries.",
     ),
 )
+FOR_EACH_GRAPH = frozenset({"fuse", "loops", "tiles", "plan"})  # In training they run for the forward and the backward.
 
 RULES = (
     *fuse.RULES,

@@ -94,8 +94,8 @@ class Plan:
         return print_plan(self).listing
 
 
-def make_plan(tiles: Tiles, shown: Tiles | None, off: Collection[str], stages: Sequence[list[int]] = ()) -> Plan:
-    """`shown` are for a GPU to generate Triton for as well. A backward hands over its outputs in `stages`."""
+def make_plan(tiles: Tiles, off: Collection[str], stages: Sequence[list[int]] = ()) -> Plan:
+    """A backward hands over its outputs in `stages`."""
     fused, loops = tiles.loops.fused, tiles.loops.of_group
     memory = _Memory(fused, loops, reuse="reuse-buffers" not in off)
     table = KernelTable(fused.graph)
@@ -109,8 +109,6 @@ def make_plan(tiles: Tiles, shown: Tiles | None, off: Collection[str], stages: S
         if all(x.value.kind == "load" and x.buffer and shared.get(x.buffer) is x.value.detail for x in loop.stores):
             return []  # It would copy memory onto itself, as before a scatter that works in place.
         kernel = table.kernel_for(group, loop, shared, tiled)
-        if shown and (other := shown.of_group(group)).target.architecture != tiled.target.architecture:
-            table.kernel_for(group, loop, shared, other, runs=False)
         return [Launch(group, kernel, [buffer for buffer in loop.buffers() if buffer not in shared])]
 
     for position, step in enumerate(fused.steps):

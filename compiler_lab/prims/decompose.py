@@ -11,6 +11,7 @@ import torch
 from compiler_lab import internals
 from compiler_lab.aten.tracer import Tracer, place_of, type_of
 from compiler_lab.internals import OpOverload, decomposition_table
+from compiler_lab.ir.devices import CPU, GPU, devices_of, moved, moved_alone
 from compiler_lab.ir.graph import Graph, Node, Unsupported, map_arguments
 from compiler_lab.ir.printer import op_name, type_text
 from compiler_lab.ir.sizes import Expr
@@ -52,6 +53,9 @@ class _Misfit(Unsupported):
 
 def _trace(decomposition: Decomposition, node: Node, env: SizeEnv, exact: bool = False) -> Graph | None:
     """A graph with an input for each tensor operand of `node`, and its results as the one output."""
+    if GPU in devices_of(node, *node.inputs) and not torch.cuda.is_initialized():  # It is only shown, under `target`.
+        graph = _trace(decomposition, moved_alone(node, GPU, CPU), env, exact)
+        return graph and moved(graph, CPU, GPU)
     tracer = Tracer(env, node.origin, node.parents)
     inputs = []
 

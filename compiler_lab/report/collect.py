@@ -18,15 +18,17 @@ from compiler_lab.capture.semantics.triton_kernels import launched_by
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.fuse.steps import Call
 from compiler_lab.fuse.work import AS_COMPILED, Symbols, value_of
+from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.listing import Listing
 from compiler_lab.ir.origin import Origin
 from compiler_lab.options import Options, __version__
-from compiler_lab.pipeline.compiled import CompiledGraph
+from compiler_lab.pipeline.compiled import CompiledGraph, Stage
 from compiler_lab.report import bytecode_diff
 from compiler_lab.report import document as doc
 from compiler_lab.report.fixes import needs_gradients, suggest_fix
 from compiler_lab.report.fx_listing import fx_listing, type_text
 from compiler_lab.report.memory import memory_steps
+from compiler_lab.report.previews import add_preview, previewed
 from compiler_lab.report.remedies import in_words
 from compiler_lab.report.replay import ForeignGraph
 from compiler_lab.report.sources import Program, Sources
@@ -63,12 +65,12 @@ def reread_kernels(document: doc.Document, segments: Sequence[captured.Segment])
     collector.sources.origins = {origin: index for index, origin in enumerate(document.origins)}
     for shown, segment in zip(document.segments, segments, strict=True):
         if shown.graph and segment.compiled:
-            shown.graph.kernels = [collector.kernel(kernel) for kernel in segment.compiled.kernels]
+            shown.graph.kernels = collector.kernels(segment.compiled)
     document.places, document.origins = list(collector.sources.places), list(collector.sources.origins)
 
 
 def compile_seconds(segment: captured.Segment) -> float:
-    return segment.seconds + sum(stage.seconds for stage in (segment.compiled.stages if segment.compiled else ()))
+    return segment.seconds + sum(stage.seconds for stage in (segment.compiled.all_stages if segment.compiled else ()))
 
 
 class _Collector:
@@ -130,16 +132,12 @@ class _Collector:
         executable = compiled and compiled.executable
         symbols = symbols_in(executable, segment.inputs) if executable and segment.inputs else AS_COMPILED
         graph = doc.Graph([self._stage("fx", "FX graph", _FX_SUMMARY, 0.0, fx_listing(fx))])
-        graph.user_kernels = [self.kernel(replace(kernel, groups=_launches_of(kernel, compiled))) for kernel in users]
+        graph.user_kernels = [self._kernel(replace(kernel, groups=_launches_of(kernel, compiled))) for kernel in users]
         if compiled:
-            for stage in compiled.stages:
-                listing = stage.artifact.listing()
-                graph.stages.append(self._stage(stage.name, stage.title, stage.summary, stage.seconds, listing))
-            graph.kernels = [self.kernel(kernel, symbols) for kernel in compiled.kernels]
-            graph.decisions = [
-                doc.Decision(made.outcome, made.rule, made.reason, made.nodes, int(made.bytes_saved))
-                for made in compiled.decisions
-            ]
+            graph.stages += self._stages(compiled.stages)
+            graph.kernels, graph.decisions = self.kernels(compiled, symbols), _decisions(compiled.decisions)
+            if preview := compiled.preview:
+                add_preview(graph, preview.target, self._stages(preview.stages), _decisions(preview.decisions))
             graph.library_calls, graph.fallbacks = list(compiled.library_calls), list(compiled.fallbacks)
             graph.generated = bool(compiled.executable or (isinstance(compiled, ForeignGraph) and compiled.generated))
             graph.memory = memory_steps(
@@ -149,10 +147,18 @@ class _Collector:
             self.document.errors += compiled.errors
         return graph
 
+    def _stages(self, stages: list[Stage]) -> list[doc.Stage]:
+        return [self._stage(x.name, x.title, x.summary, x.seconds, x.artifact.listing()) for x in stages]
+
+    def kernels(self, compiled: CompiledGraph, symbols: Symbols = AS_COMPILED) -> list[doc.Kernel]:
+        absent = set(compiled.preview.kernels if compiled.preview else ())
+        made = ((kernel, self._kernel(kernel, symbols)) for kernel in compiled.kernels)
+        return [previewed(shown) if kernel in absent else shown for kernel, shown in made]
+
     def _stage(self, name: str, title: str, summary: str, seconds: float, listing: Listing) -> doc.Stage:
         return doc.Stage(name, title, summary, listing.language, seconds, self._lines(listing))
 
-    def kernel(self, kernel: Kernel, symbols: Symbols = AS_COMPILED) -> doc.Kernel:
+    def _kernel(self, kernel: Kernel, symbols: Symbols = AS_COMPILED) -> doc.Kernel:
         return doc.Kernel(
             kernel.name,
             kernel.language,
@@ -178,6 +184,10 @@ class _Collector:
             )
             for line in listing.lines
         ]
+
+
+def _decisions(decisions: list[Decision]) -> list[doc.Decision]:
+    return [doc.Decision(made.outcome, made.rule, made.reason, made.nodes, int(made.bytes_saved)) for made in decisions]
 
 
 def _shapes(inputs: Sequence[object]) -> str:

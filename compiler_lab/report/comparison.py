@@ -152,7 +152,7 @@ def _bytes(digest: Digest) -> int | None:
 def _compile_seconds(digest: Digest) -> float:
     """Of the code that this run used, whenever that was compiled."""
     used = [s for index, s in enumerate(digest.document.segments) if index in digest.segments or not s.graph]
-    return sum(s.seconds + sum(stage.seconds for stage in (s.graph.stages if s.graph else ())) for s in used)
+    return sum(s.seconds + sum(stage.seconds for stage in (s.graph.own_stages if s.graph else ())) for s in used)
 
 
 # By source line.

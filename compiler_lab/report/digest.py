@@ -52,7 +52,7 @@ class Digest:
         kernels = {group: kernel for kernel in ran for group in kernel.groups}
         identities = {id(kernel): self._identity(kernel) for kernel in ran if kernel.groups}
         groups: dict[str, list[Line]] = {}
-        for line in (line for stage in segment.graph.stages if stage.name.endswith("fuse") for line in stage.lines):
+        for line in (line for stage in segment.graph.own_stages if stage.name.endswith("fuse") for line in stage.lines):
             if line.id:
                 groups.setdefault(line.id, []).append(line)
         for id_, lines in groups.items():

@@ -72,6 +72,7 @@ class Stage:
     language: str = "text"
     seconds: float = 0.0
     lines: list[Line] = field(default_factory=list)
+    target: str = ""  # The absent GPU that it was made for. Empty for a stage of what runs.
 
 
 @dataclass
@@ -114,6 +115,11 @@ class Graph:
     fallbacks: list[str] = field(default_factory=list)
     generated: bool = False  # Whether generated code is what ran.
     memory: list[MemoryStep] = field(default_factory=list)
+
+    @property
+    def own_stages(self) -> list[Stage]:
+        """Those of what runs."""
+        return [stage for stage in self.stages if not stage.target]
 
 
 @dataclass

@@ -14,11 +14,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from compiler_lab.report.document import Document, Graph, Line
+from compiler_lab.report.previews import SHARED
 
 _VIEWS = (
     "alias as_strided broadcast detach expand getitem permute reshape select slice split split_with_sizes squeeze "
     "strided t transpose unbind unsqueeze view _unsafe_view windows"
 )
+AFTER_FUSION = ("loops", "tiles", "plan")
 FREE = frozenset(_VIEWS.split())
 _BOUNDARY = frozenset({"result", "save", "input", ""})
 _PASSING = "contiguous to type type_as float half bfloat16 double long cpu cuda dropout flatten index getattr chunk"
@@ -42,7 +44,8 @@ class Work:
 
 
 class Lineage:
-    def __init__(self, document: Document, graph: Graph) -> None:
+    def __init__(self, document: Document, graph: Graph, gpu: bool = False) -> None:
+        """With `gpu`, it follows the stages for an absent GPU, and not those of what runs."""
         self.lines: dict[str, Line] = {}
         self.steps: dict[str, list[Work]] = defaultdict(list)
         self._origins = document.origins
@@ -52,7 +55,8 @@ class Lineage:
         kernels = {group: kernel.name for kernel in graph.kernels for group in kernel.groups}
         fallbacks = {part for name in graph.fallbacks for part in name.split(".")[1:2] or [name]}
         loop, step = 0, ""
-        for stage in (stage for stage in graph.stages if not stage.name.endswith("plan")):
+        stages = (stage for stage in graph.stages if stage.name in SHARED or bool(stage.target) == gpu)
+        for stage in (stage for stage in stages if not stage.name.endswith(AFTER_FUSION)):
             for line in (line for line in stage.lines if line.id):
                 if not stage.name.endswith("fuse"):
                     self.lines.setdefault(line.id, line)
@@ -68,6 +72,9 @@ class Lineage:
                     work = Work(node, operator, operation, step, loop, kernels.get(step, ""), operator in fallbacks)
                     self._work[node].append(work)
                     self.steps[step].append(work)
+
+    def knows(self, id_: str) -> bool:
+        return id_ in self.lines or id_ in self.steps or id_ in self._work
 
     def work_of(self, id_: str) -> list[Work]:
         """Of a node in any stage, or of a step."""

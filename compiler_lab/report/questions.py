@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from compiler_lab.report import why
 from compiler_lab.report.document import Document, Graph
-from compiler_lab.report.lineage import Lineage, Work, operator_of, real
+from compiler_lab.report.lineage import AFTER_FUSION, Lineage, Work, operator_of, real
+from compiler_lab.report.previews import SHARED, as_compiled, is_for_the_gpu
 
 if TYPE_CHECKING:
     from compiler_lab.capture.history import Segment
@@ -38,15 +39,19 @@ def why_not_fused(document: Document, live: Sequence[Segment], a: str, b: str) -
     if not (shared := [index for index in first if index in second]):
         return "They are in different graphs, and a kernel never spans two. Remove the break or set-up between them."
     index = max(reversed(shared), key=lambda index: document.segments[index].calls > 0)
-    lineage = Lineage(document, graphs[index])
+    on_the_gpu = any(is_for_the_gpu(id_) for side in (first, second) for use in side[index] for id_ in use.ids)
+    lineage = Lineage(document, graphs[index], on_the_gpu)
+    if not all(lineage.knows(id_) for side in (first, second) for use in side[index] for id_ in use.ids):
+        return "One is in the code that runs here, and the other in the code for the absent GPU. Pick both in one."
     if not lineage.steps:
         return "This graph has no kernels and no calls: it did not reach the fusion stage, or it only makes views."
 
     def obstacle(early: list[Work], late: list[Work]) -> str:
         if document.engine == "torch":
             return _as_inductor_recorded(graphs[index], early, late)
-        if live and (compiled := live[index].compiled):
-            return why.why_not_fused(compiled, early[0].step, late[0].step)
+        compiled = live[index].compiled if live else None
+        if record := compiled.preview if compiled and on_the_gpu else compiled:
+            return why.why_not_fused(record, as_compiled(early[0].step), as_compiled(late[0].step))
         raise ValueError("Only a report made in this process can answer this. Run the code again, and ask that report.")
 
     pairs = _meetings(first[index], second[index])
@@ -179,13 +184,19 @@ def _line_names(document: Document, filename: str, line: int) -> tuple[str, str]
 
 def _names(document: Document, graph: Graph) -> dict[str, list[_Use]]:
     """Every way to name a node, a step or a source line. A variable means the last value that it was given."""
-    ids = [line.id for stage in graph.stages if not stage.name.endswith("plan") for line in stage.lines if line.id]
-    early = ("fx:", "aten:")  # A bare name is a prim's, if there is one.
-    ids.sort(key=lambda id_: id_.startswith(early))
+    ids = [
+        line.id for stage in graph.stages if not stage.name.endswith(AFTER_FUSION) for line in stage.lines if line.id
+    ]
+    early = tuple(f"{name}:" for name in SHARED)  # A bare name is a prim's, if there is one.
+    ids.sort(key=lambda id_: (is_for_the_gpu(id_), id_.startswith(early)))
     names = {name: id_ for id_ in reversed(ids) for name in (id_, id_.partition(":")[2])}
     captured = [line for stage in graph.stages[:1] for line in stage.lines if line.origins and line.id != "fx:output"]
     names |= {document.origins[line.origins[0]].variable: line.id for line in captured}
-    names |= {kernel.name: kernel.groups[0] for kernel in graph.kernels if kernel.groups}
+    names |= {
+        kernel.name: kernel.groups[0]
+        for kernel in sorted(graph.kernels, key=lambda kernel: kernel.runs)
+        if kernel.groups
+    }
     uses = {name: [_Use(f"`{name.rpartition(':')[2]}`", (id_,))] for name, id_ in names.items() if name}
 
     operations = [line for line in captured if operator_of(line) != "input"]

@@ -46,8 +46,7 @@ def duration(seconds: float) -> str:
 
 
 def _counts(document: Document) -> str:
-    # A kernel may be there in two languages. It is counted in the one that its graph uses first.
-    kernels = sum(max(Counter(k.language for k in graph.kernels).values(), default=0) for graph in document.graphs)
+    kernels = sum(sum(kernel.runs for kernel in graph.kernels) or len(graph.kernels) for graph in document.graphs)
     parts = [plural(len(document.graphs), "graph"), plural(kernels, "kernel")]
     if calls := sum(len(graph.library_calls) for graph in document.graphs):
         parts.append(plural(calls, "library call"))
@@ -82,7 +81,7 @@ def _replayed(document: Document, kind: str) -> tuple[float, float]:
 
 def _payback(document: Document, compiled_us: float, eager_us: float) -> str:
     calls = max(document.run.iterations if document.run else 1, 1)
-    stages = sum(stage.seconds for graph in document.graphs for stage in graph.stages)
+    stages = sum(stage.seconds for graph in document.graphs for stage in graph.own_stages)
     cost = stages + sum(segment.seconds for segment in document.segments)
     needed = math.ceil(cost / ((eager_us - compiled_us) / calls / 1e6))
     return f"The compile is repaid after {plural(needed, 'iteration' if calls > 1 else 'call')}."

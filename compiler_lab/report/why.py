@@ -5,10 +5,10 @@ from __future__ import annotations
 from compiler_lab.fuse.fusion import name_of
 from compiler_lab.fuse.order import Dependences
 from compiler_lab.fuse.steps import Call, FusedGraph, Group, Step
-from compiler_lab.pipeline.compiled import CompiledGraph
+from compiler_lab.pipeline.compiled import CompiledGraph, Preview
 
 
-def why_not_fused(compiled: CompiledGraph, a: str, b: str) -> str:
+def why_not_fused(compiled: CompiledGraph | Preview, a: str, b: str) -> str:
     """`a` and `b` are the ids of steps in one fused graph, or of prims that those compute."""
     for fused in (stage.artifact for stage in compiled.stages if isinstance(stage.artifact, FusedGraph)):
         places = [[n for n, step in enumerate(fused.steps) if wanted in _ids(step)] for wanted in (a, b)]

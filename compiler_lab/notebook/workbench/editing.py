@@ -64,10 +64,10 @@ def keep_edit(compiled: CompiledGraph, kernel: Kernel, edit: Edit | None, kept: 
     return "Kept. It runs in place of the generated kernel for as long as the cell is unchanged."
 
 
-def first_launch(compiled: CompiledGraph, group: str) -> Launch:
-    plans = [stage.artifact for stage in compiled.stages if isinstance(stage.artifact, Plan)]
+def first_launch(compiled: CompiledGraph, kernel: Kernel) -> Launch:
+    plans = [stage.artifact for stage in compiled.all_stages if isinstance(stage.artifact, Plan)]
     launches = (step for plan in plans for step in plan.instructions if isinstance(step, Launch))
-    return next(launch for launch in launches if launch.group.id == group)
+    return next(launch for launch in launches if launch.kernel is kernel)
 
 
 def _record_launch(

@@ -72,6 +72,7 @@ export const readStage = object({
   language: text("text"),
   seconds: numeric(),
   lines: list(readLine),
+  target: text(),
 });
 export type Stage = ReturnType<typeof readStage>;
 

@@ -48,7 +48,8 @@ export class WhyPane implements Pane {
       const found = lines.find(({ number: line }) => placeKey({ filename, line }) === source?.place);
       if (found && source) return [`file ${index}, line ${found.number}`, source];
     }
-    const isNode = row.id && !row.sheet.endsWith("plan") && !(row.sheet.endsWith("fuse") && row.parents.length);
+    const isNode =
+      row.id && !/(loops|tiles|plan)$/.test(row.sheet) && !(row.sheet.endsWith("fuse") && row.parents.length);
     const node = isNode ? row : links.parents(row)[0];
     return node && [nodeKey(node.segment, node.id), node];
   }
