@@ -9,7 +9,7 @@ A node that is recomputed is in both, under one id.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
@@ -28,6 +28,7 @@ from compiler_lab.ir.printer import bytes_text, type_text
 from compiler_lab.ir.strides import row_major
 from compiler_lab.ir.target import Target
 from compiler_lab.prims.builder import Prim
+from compiler_lab.prims.structure import check
 
 
 @dataclass
@@ -83,7 +84,7 @@ def partition(graph: Graph, joint: Joint, target_of: Callable[[Any], Target], bu
     for node in chosen.intersection(carriers):  # Unless each backward that reads it runs one for which eager keeps it.
         if not all(joint.regions[number].reach & keepers[node] for number in members(readers[node])):
             del carriers[node]
-    symbols = [atom.expr for atom in (*symbol_sources(graph.inputs[: joint.inputs]), *graph.env.found)]
+    symbols = [atom.expr for atom in (*symbol_sources(graph.inputs[: joint.inputs]), *graph.env.data_dependent)]
 
     savers = {node: carriers.get(node) or _saver(node) for node in saved}
     early = ordered(ancestry(graph.nodes, [*forward, *saved]))
@@ -123,6 +124,8 @@ def _readers(graph: Graph, joint: Joint, late: set[Node], saved: set[Node]) -> d
             flowing[node], needing[node] = 1 << crossing.target, 1 << crossing.source
         elif node in late and node not in flowing:
             flowing[node] = reduce(or_, (flowing.get(operand, 0) for operand in node.inputs), 0)
+    for effect, guarded in companions(graph, {node for node, bits in flowing.items() if bits}).items():
+        flowing[effect] = flowing[guarded]
     for node in reversed(graph.nodes):
         if node in late and node.op is not boundary.CROSSING:
             needing[node] = flowing[node] or needing.get(node) or (1 << len(joint.regions)) - 1
@@ -130,6 +133,17 @@ def _readers(graph: Graph, joint: Joint, late: set[Node], saved: set[Node]) -> d
             if operand.op is not boundary.CROSSING:
                 needing[operand] = needing.get(operand, 0) | needing[node]
     return needing
+
+
+def companions(graph: Graph, flowing: Container[Node]) -> dict[Node, Node]:
+    """A backward's check of its indices depends on no gradient. It runs with the step that follows, which uses them."""
+    found, following = {}, None
+    for node in reversed(graph.nodes):
+        if node in flowing:
+            following = node
+        elif node.op is check and following and node.origin == following.origin:
+            found[node] = following
+    return found
 
 
 def _saver(node: Node) -> Node:

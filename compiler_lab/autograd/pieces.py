@@ -14,7 +14,7 @@ import torch
 
 from compiler_lab.aten.libraries import is_pure
 from compiler_lab.autograd.joint import Joint
-from compiler_lab.autograd.partition import Partition, copied
+from compiler_lab.autograd.partition import Partition, companions, copied
 from compiler_lab.ir.boundary import CROSSING, INPUT, RESULT
 from compiler_lab.ir.graph import Graph, Node, TensorType, ancestry
 from compiler_lab.prims import structure as s
@@ -76,6 +76,7 @@ def specialise(parts: Partition, piece: Piece) -> Graph:
             swaps[node] = _zeros(node)
         nodes.append(swaps.get(node, node))
     used = {operand for node in backward.nodes for operand in node.inputs}
+    flows |= {check: flows[guarded] for check, guarded in companions(backward, flows).items()}
     effects = [
         node
         for node in backward.nodes

@@ -209,6 +209,16 @@ def test_a_shared_trunk_is_freed_by_the_first_backward():
     like_eager(scenario, lambda x: ((trunk := x.sin()).sum(), (trunk + 1).sum()))
 
 
+def test_a_trunk_that_holds_nothing_serves_twice_though_a_head_checks_indices():
+    def scenario(fn):
+        x = leaf(4)
+        for result in fn(x):
+            result.sum().backward()
+        return x.grad
+
+    like_eager(scenario, lambda x: (trunk := x.roll(3), trunk.index_fill(0, trunk.argmax()[None], 1)))
+
+
 def test_a_gradient_that_ignores_the_one_above_it():
     class Auxiliary(torch.autograd.Function):
         @staticmethod

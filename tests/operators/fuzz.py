@@ -7,6 +7,7 @@ that is not is returned and never used again, so rounding cannot flip a later co
 
 import math
 import random
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -152,6 +153,8 @@ def generate(seed, device="cpu", motif=None):
         line = random_line(rng, usable, f"v{number}", any(program.exponents), program.differentiated)
         if ".data" in line and program.observer is observers.saved_tensors_moved:
             continue  # Autograd cannot see a write through it, so a gradient depends on when the hook made its copy.
+        if program.differentiated and re.search(r"_foreach_\w+\(\[(\w+), \1\]", line):
+            continue  # Eager's gradient leaves out one of the two updates.
         longer = replace(program, lines=(*program.lines, line))
         found = attempt(longer.variables, sizes) if _is_small(longer, sizes, most) else Exception()
         if not isinstance(found, Exception) and all(x.numel() <= most for x in found.values()):

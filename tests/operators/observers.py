@@ -68,7 +68,8 @@ def saved_tensors_moved(fn, inputs):
         moved = x.new_empty(x.numel() + 1)[1:].view(x.shape[::-1]).permute(tuple(range(x.ndim))[::-1])
         return moved.copy_(x)
 
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+    # Eager's are only copied: its attention on a CPU gives wrong gradients from tensors that lie so.
+    with torch.autograd.graph.saved_tensors_hooks(pack if hasattr(fn, "__wrapped__") else torch.clone, lambda x: x):
         results = fn(*inputs)
     return results, gradients(results, inputs)
 
