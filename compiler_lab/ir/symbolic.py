@@ -65,7 +65,7 @@ class SizeEnv:
         self.names: dict[Atom, str] = {}  # What the user would call each symbol.
         self.guards: list[Condition] = []
         self.replacements: dict[Atom, Size] = {}  # Equalities among the guards, solved for a symbol.
-        self.found: dict[Atom, int] = {}  # The symbols whose values depend on data, numbered in the graph's order.
+        self.data_dependent: dict[Atom, int] = {}  # Those symbols, numbered in the graph's order.
         self.expected: list[Condition] = []  # What is assumed of those. The graph itself checks it.
         self.forced: list[Atom] = []  # Those of them that something has wanted as a constant.
         self._facts: set[Condition] = set()  # All of `guards` and `expected`.
@@ -86,30 +86,31 @@ class SizeEnv:
 
     def data_dependent_symbol(self, name: str, guess: int, low: int | None) -> Atom:
         """A new unknown whose value is known only while the graph runs."""
-        (atom,) = sizes.symbol(f"u{len(self.found)}", low, None, guess).symbols
+        (atom,) = sizes.symbol(f"u{len(self.data_dependent)}", low, None, guess).symbols
         self.names[atom] = name
-        self.found[atom] = len(self.found)
+        self.data_dependent[atom] = len(self.data_dependent)
         if low is not None:
             self._assume(Condition(atom.expr - low, ">="))
         return atom
 
-    def last_found(self, size: Size) -> Atom | None:
+    def last_data_dependent(self, size: Size) -> Atom | None:
         """Of the symbols in `size` that depend on data, the one that is found last."""
-        return max(self.found.keys() & sizes.symbols_of(size), key=self.found.__getitem__, default=None)
+        order = self.data_dependent
+        return max(order.keys() & sizes.symbols_of(size), key=order.__getitem__, default=None)
 
     def expected_of(self, symbol: Atom) -> list[Condition]:
         """What can be checked once `symbol` is known, and no sooner."""
         if self._by_symbol[0] != len(self._facts):
-            given = {atom: value for atom, value in self.replacements.items() if atom not in self.found}
+            given = {atom: value for atom, value in self.replacements.items() if atom not in self.data_dependent}
             conditions = (Condition(sizes.substitute(x.difference, given), x.relation) for x in self.expected)
             self._by_symbol = len(self._facts), {}
             for condition in dict.fromkeys(conditions):
-                self._by_symbol[1].setdefault(self.last_found(condition.difference), []).append(condition)
+                self._by_symbol[1].setdefault(self.last_data_dependent(condition.difference), []).append(condition)
         return self._by_symbol[1].get(symbol, [])
 
     def _assume(self, fact: Condition) -> None:
         self._facts.add(fact)
-        (self.expected if self.last_found(fact.difference) else self.guards).append(fact)
+        (self.expected if self.last_data_dependent(fact.difference) else self.guards).append(fact)
 
     def describe(self, atom: Atom) -> str | None:
         return self.names.get(atom)
@@ -138,7 +139,7 @@ class SizeEnv:
         return holds
 
     def specialise(self, size: Size) -> int:
-        self.forced += filter(None, [self.last_found(self.resolve(size))])
+        self.forced += filter(None, [self.last_data_dependent(self.resolve(size))])
         self.decide(Condition(size - hint(size), "=="))
         return hint(size)
 
@@ -174,7 +175,8 @@ class SizeEnv:
 
     def _solve(self, zero: Size) -> None:
         newest_first = sorted(sizes.symbols_of(zero), key=list(self.names).index, reverse=True)
-        for atom in [last] if (last := self.last_found(zero)) else newest_first:  # None may stand for one known sooner.
+        last = self.last_data_dependent(zero)  # None may stand for one known sooner.
+        for atom in [last] if last else newest_first:
             coefficient = sizes.terms_of(zero).get((atom,), 0)
             value = sizes.exact_quotient(coefficient * atom.expr - zero, coefficient)
             if value is not None and atom not in sizes.symbols_of(value):

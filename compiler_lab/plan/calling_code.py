@@ -84,7 +84,7 @@ class _Printer:
             "results",
             "inputs",
             *(kernel.name for kernel in plan.kernels),
-            *(x.name for x in (*symbols, *graph.env.found)),
+            *(x.name for x in (*symbols, *graph.env.data_dependent)),
         ]
         self.names = Names(reserved)
         self.variables: dict[Any, str] = {node: self.names.fresh(node.name) for node in graph.inputs}

@@ -121,7 +121,7 @@ def make_plan(tiles: Tiles, off: Collection[str], stages: Sequence[list[int]] = 
             plan.instructions.append(HandOver(waiting.pop(0)))
     plan.instructions += map(HandOver, waiting)
     for buffer in memory.never_written:  # As early as its sizes are known.
-        symbol = fused.graph.env.last_found(sum(buffer.type.shape))
+        symbol = fused.graph.env.last_data_dependent(sum(buffer.type.shape))
         finders = (n + 1 for n, x in enumerate(plan.instructions) if isinstance(x, Call) and x.finds(symbol))
         plan.instructions.insert(next(finders, 0), Allocate(buffer))
     for target_buffer, value, node in fused.write_backs:
@@ -213,10 +213,9 @@ class _Memory:
     def _reuse_dead(self) -> None:
         live = [0] * len(self.fused.steps)
         for buffer, first in self.first.items():
-            for position in range(
-                first + (buffer in self.overwrites), len(live) if buffer in self.kept else self.last[buffer] + 1
-            ):
-                live[position] += buffer.type.bytes
+            size, end = buffer.type.bytes, len(live) if buffer in self.kept else self.last[buffer] + 1
+            for position in range(first + (buffer in self.overwrites), end):
+                live[position] += size
         peak = max(live, default=0)
         dead: dict[Any, list[tuple[int, Buffer]]] = defaultdict(list)
         for position in range(self.recorded):
@@ -224,11 +223,11 @@ class _Memory:
                 # What the caller keeps must not be a view of something else.
                 candidates = dead[_footprint(buffer)] if buffer not in self.donors else []
                 if candidates and (buffer.role != "escaping" or candidates[-1][1].type == buffer.type):
-                    died, donor = candidates.pop()
-                    if max(live[died + 1 : position], default=0) + buffer.type.bytes <= peak:
+                    (died, donor), size = candidates.pop(), buffer.type.bytes
+                    if max(live[died + 1 : position], default=0) + size <= peak:
                         self._donate(donor, buffer, overwrites=False)
                         for waiting in range(died + 1, position):
-                            live[waiting] += buffer.type.bytes
+                            live[waiting] += size
             for buffer in self.dying[position]:
                 if buffer not in self.donated and buffer not in self.pinned:
                     dead[_footprint(buffer)].append((position, buffer))

@@ -98,5 +98,5 @@ def _needs_wide_indices(loop: Loop, env: SizeEnv, may_guard: bool) -> bool:
         peaks += [upper_bound(sign * part) for part in parts for sign in (1, -1)]
     if any(symbol.high is not None for peak in peaks for symbol in symbols_of(peak)):
         return True
-    holds = env.decide if may_guard and not any(map(env.last_found, peaks)) else Condition.proof
+    holds = env.decide if may_guard and not any(map(env.last_data_dependent, peaks)) else Condition.proof
     return not all(holds(Condition(peak - _MOST_NARROW, "<")) for peak in dict.fromkeys(peaks))

@@ -343,7 +343,7 @@ class Recorder:
     def _check_assumptions(self) -> None:
         """For back ends other than ours, which would not know what Python has been told about sizes."""
         env = self.vm.sizes.env
-        for symbol in env.found:
+        for symbol in env.data_dependent:
             for condition, text in assumptions(env, symbol):
                 known = len(self.fx.nodes)
                 holds = self.add(TESTS[condition.relation], (self._size(condition.difference), 0), {}, True)

@@ -53,7 +53,9 @@ class Sizes:
 
     def is_unknown(self, value: Any) -> bool:
         """Whether it depends on the values in a tensor."""
-        return type(value) is Later or (type(value) is torch.SymInt and bool(self.env.last_found(size_of(value))))
+        return type(value) is Later or (
+            type(value) is torch.SymInt and bool(self.env.last_data_dependent(size_of(value)))
+        )
 
     def is_of_sizes(self, source: Source) -> bool:
         """Whether a `Varying` with this source is made from the sizes of tensors alone."""
@@ -63,7 +65,9 @@ class Sizes:
 
     def break_for(self, unknown: Any) -> Unsupported:
         """The break to take if Python needs to know it."""
-        return unknown.otherwise if type(unknown) is Later else self.breaks[self.env.last_found(size_of(unknown))]  # type: ignore[index]
+        if type(unknown) is Later:
+            return unknown.otherwise
+        return self.breaks[self.env.last_data_dependent(size_of(unknown))]  # type: ignore[index]
 
     def fix(self, value: Any) -> Any:
         """The constant that `value` is in this call, guarded."""
@@ -122,7 +126,7 @@ class Sizes:
             result = self.vm.native(_ON_SIZES[function], *operands)
             if type(result) in (bool, torch.SymBool):
                 difference = size_of(operands[0]) - sum(map(size_of, operands[1:]))
-                if symbol := self.env.last_found(difference):
+                if symbol := self.env.last_data_dependent(difference):
                     raise self.breaks[symbol]
             return bool(result) if type(result) is torch.SymBool else settled(result)
         if any(map(self.is_unknown, args)):

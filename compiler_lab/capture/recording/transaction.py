@@ -34,7 +34,9 @@ class Transaction:
         mode, self.segment, self.compiled, self.history = vm.graph.mode, segment, segment.compiled, history
         memories = [given.example.memory if type(given.example) is Proxy else None for given in vm.graph.placeholders]
         self.written = [i for i, memory in enumerate(memories) if memory in mode.writes]
-        self.at_risk = [i for i in self.written if memories[i] in mode.written_before_risk or vm.sizes.env.found]
+        self.at_risk = [
+            i for i in self.written if memories[i] in mode.written_before_risk or vm.sizes.env.data_dependent
+        ]
         self.can_fail, self.random_on = bool(mode.risks), set(mode.random_on)
         self.state = vm.ambient.entry
         self.point, self.mispredictions = None if vm.options.fullgraph else vm.point, 0
