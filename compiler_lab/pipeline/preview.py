@@ -2,7 +2,8 @@
 
     x: f32[8] on the CPU    ->    x: f32[8] on a GPU    ->    its own prims, groups, schedules and Triton
 
-It starts after tracing and differentiation, which need the real device. Nothing that it makes is run, and it adds no guard.
+It starts after tracing and differentiation, which need the real device. Nothing that it makes is run, and it
+adds no guard.
 """
 
 from __future__ import annotations
