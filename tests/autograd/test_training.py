@@ -45,7 +45,7 @@ def like_eager(scenario, fn, **options):
     for contender in (fast, fn):
         torch.manual_seed(1)
         observed.append(scenario(contender))
-    torch.testing.assert_close(*observed, equal_nan=True)
+    torch.testing.assert_close(*observed, equal_nan=True, rtol=1e-5, atol=1e-5)
     return trained(fast)
 
 

@@ -16,15 +16,15 @@ from compiler_lab.fuse.work import flops, traffic
 from compiler_lab.ir.data_dependent import FINDS
 from compiler_lab.ir.graph import Graph, TensorType
 from compiler_lab.ir.printer import bytes_text
+from compiler_lab.ir.target import Target
 from compiler_lab.prims.calls import Extern
 
 RULE = "cuda-graphs"
 
 _EFFICIENT_ATTENTION = internals.aten._scaled_dot_product_efficient_attention.default
 _MOST_OF_MEMORY = 1 / 8  # The share of the card that the recordings of one graph may hold.
-# Rough figures for a current data-centre card, in microseconds. They decide only whether to record.
-_TO_CALL_A_LIBRARY, _TO_LAUNCH_A_KERNEL = 40.0, 15.0
-_BYTES, _FLOPS, _SHORTEST = 2.5e6, 5e8, 2.0  # What the GPU does in one, and its shortest kernel.
+_TO_CALL_A_LIBRARY, _TO_LAUNCH_A_KERNEL, _SHORTEST_KERNEL = 40.0, 15.0, 2.0  # Microseconds.
+_OF_BANDWIDTH, _OF_PRODUCT_RATE = 0.585, 0.5  # The shares of a card's rates that a model's kernels reach on average.
 _SETTINGS: dict[Library, tuple[Callable[[], Any], ...]] = {
     PRODUCT: (
         partial(internals.get_fp32_precision_getter, "cuda", "matmul"),
@@ -70,10 +70,12 @@ def settings_of(graph: Graph) -> list[Callable[[], Any]]:
 
 def weigh(fused: FusedGraph) -> tuple[bool, str]:
     """Whether recording pays, and the figures."""
+    target = Target.of(device_of(fused.graph))
+    moving, multiplying = _OF_BANDWIDTH * target.bytes_rate, _OF_PRODUCT_RATE * target.product_rate
     host = sum(_TO_CALL_A_LIBRARY if isinstance(step, Call) else _TO_LAUNCH_A_KERNEL for step in fused.steps)
-    device = sum(max(traffic(step) / _BYTES, flops(step) / _FLOPS, _SHORTEST) for step in fused.steps)
+    device = sum(max(traffic(step) / moving, flops(step) / multiplying, _SHORTEST_KERNEL) for step in fused.steps)
     kept = fused.kept_to_the_end()
-    copying = 30 + sum(8 + 2 * buffer.type.bytes / _BYTES for buffer in kept if buffer.role == "escaping")
+    copying = 30 + sum(8 + 2 * buffer.type.bytes / moving for buffer in kept if buffer.role == "escaping")
     held = sum(buffer.type.bytes for buffer in kept if buffer.role != "input")
     if held > room_on(device_of(fused.graph)):
         return False, f"its recording would hold {bytes_text(held)} for good"
