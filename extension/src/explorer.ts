@@ -15,7 +15,7 @@ import { BreaksPane } from "./panes/breaks";
 import { catalogue } from "./panes/catalogue";
 
 const MAIN_STAGES = ["source", "bytecode", "fx", "prims", "fuse"];
-const IN_THE_STRIP = [...MAIN_STAGES, "partition"];
+const IN_THE_STRIP = [...MAIN_STAGES, "partition", "loops", "tiles"];
 const TOOLS = ["recompiles", "why", "passes", "details"];
 
 export class Explorer {

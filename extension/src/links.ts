@@ -84,7 +84,7 @@ export class Links {
   private family(rows: Row[]): Set<Row> {
     const whole = rows.flatMap((row) => {
       const node = this.rowsOf(row.segment, row.id);
-      return node[0] === row ? node : row.mark === "heading" ? [row, ...this.parents(row)] : [row];
+      return row.mark === "heading" ? [row, ...this.parents(row)] : node[0] === row ? node : [row];
     });
     // Kernels and fusion groups are both made from prims, so each finds the other through their parents.
     const cousins = whole

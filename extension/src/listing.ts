@@ -169,7 +169,7 @@ export class Listing {
       { class: STYLES.has(row.mark) ? `cl-row cl-${row.mark}` : "cl-row", role: "option" },
       row.mark !== "heading" && h("span", "cl-gutter", row.gutter),
       h("span", "cl-text", ...coloured(row.text.slice(0, LONGEST_ROW), row.colours)),
-      row.detail && h("span", "cl-row-detail", row.detail),
+      row.detail && h("span", { class: "cl-row-detail", title: row.detail }, row.detail),
       this.badge(row),
     );
   }

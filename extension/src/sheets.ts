@@ -83,6 +83,11 @@ export function opensGroup(row: Row): boolean {
   return row.sheet.endsWith("fuse") && row.id !== "" && !row.parents.length;
 }
 
+/** The heading of one kernel's loops or tiles. Its parents are the fusion groups that use it. */
+export function opensNest(row: Row): boolean {
+  return row.mark === "heading" && row.id !== "";
+}
+
 export function sourceOf(kernel: Kernel): string {
   return kernel.text.map((line) => line.text).join("\n");
 }
@@ -142,11 +147,18 @@ function stages(report: Report): Sheet[] {
   const all = report.segments.flatMap((segment) => segment.graph?.stages ?? []);
   return [...groupBy(all, (stage) => stage.name)].map(([name, [first]]) => {
     const rows = bySegment(report, name, ({ graph }) =>
-      withInputsFolded(graph?.stages.find((stage) => stage.name === name)?.lines ?? []),
+      withInputsFolded(graph?.stages.find((stage) => stage.name === name)?.lines ?? []).map(asNestHeading),
     );
-    const count = rows.filter((row, index) => row.id && row.id !== rows[index - 1]?.id).length;
+    const nodes = rows.filter((row, index) => row.id && row.id !== rows[index - 1]?.id);
+    const count = nodes.filter(opensNest).length || nodes.length;
     return { name, title: first?.title ?? name, summary: first?.summary ?? "", count, rows };
   });
+}
+
+/** In the loops and the tiles, a line such as "add_relu:  # blocks=(1024,)" opens what becomes one kernel. */
+function asNestHeading(line: Partial<Row>): Partial<Row> {
+  const [, text, detail] = (line.parents?.length && /^(\w+): {2}# (.*)$/.exec(line.text ?? "")) || [];
+  return text ? { ...line, text, detail, mark: "heading", colours: "" } : line;
 }
 
 function kernels(report: Report): Sheet[] {

@@ -129,13 +129,27 @@ def test_passes_shows_only_real_changes_and_takes_marks(show):
         )
         assert not added & removed
         rows += len(added)
-        screenshot(explorer, f"passes-{_}")
         passes.get_by_role("slider").press("ArrowRight")
     assert rows > 0
     passes.get_by_role("slider").press("Home")
     pane(explorer, "source").get_by_text("kept = x").click()
     expect(marked(explorer, "passes").filter(has_text="aten.sin")).to_be_visible()
     expect(marked(explorer, "passes").filter(has_text="cos")).to_have_count(0)
+
+
+def test_loops_and_tiles_link_to_the_source_and_to_each_other(show, step):
+    explorer = show(step)
+    for name in ("Side by side", "Loops", "Tiles"):
+        press(explorer, name)
+    pane(explorer, "source").get_by_text("scaled = ").click()
+    for name in ("loops", "tiles"):
+        expect(marked(explorer, name).filter(has_text="sin(")).to_be_visible()
+    marked(explorer, "tiles").filter(has_text="sin(").click()
+    expect(marked(explorer, "source").filter(has_text="scaled = ")).to_have_count(1)
+    expect(marked(explorer, "source").filter(has_text="hidden = ")).to_have_count(0)
+    expect(marked(explorer, "loops").filter(has_text="sin(")).to_be_visible()
+    expect(pane(explorer, "tiles").locator(".cl-heading", has_text="blocks=").first).to_be_visible()
+    screenshot(explorer, "loops-and-tiles")
 
 
 def test_guards_take_marks(show, step):

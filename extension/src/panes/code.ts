@@ -160,7 +160,7 @@ function badge(model: Model, row: Row): Child {
   }
   if (row.kernel && row.mark === "heading" && !row.kernel.runs) return h("span", "cl-badge", "not run");
   const opensNode = row.id && model.links.rowsOf(row.segment, row.id)[0] === row;
-  const groups = row.mark === "heading" ? (row.kernel?.groups ?? []) : opensNode ? [row.id] : [];
+  const groups = row.mark === "heading" ? row.parents : opensNode ? [row.id] : [];
   const time = model.times.ofGroups(row.segment, groups);
   return time && heat(duration(time.microseconds), time.share);
 }

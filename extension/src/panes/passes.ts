@@ -7,7 +7,7 @@ import { h } from "../dom";
 import { type Links } from "../links";
 import { Listing } from "../listing";
 import { type Model } from "../model";
-import { isInput, type Row, type Sheet } from "../sheets";
+import { isInput, opensNest, type Row, type Sheet } from "../sheets";
 import { followMarks } from "./code";
 import { type Pane } from "./pane";
 
@@ -25,9 +25,11 @@ export function passesPane(model: Model): Pane {
     slider.max = `${stages.length - 1}`;
     const after = stages[slider.valueAsNumber];
     // It is not always the stage just before: the backward's fusion starts again from the partition.
+    const earlier = stages.slice(0, slider.valueAsNumber);
     const parents = new Set(after?.rows.flatMap(model.links.parents).map((row) => row.sheet));
-    const before = stages.slice(0, slider.valueAsNumber).findLast((stage) => parents.has(stage.name));
-    const changes = before && after ? diff(model.links, before, after) : [];
+    const hasNests = after?.rows.some(opensNest);
+    const before = hasNests ? earlier.at(-1) : earlier.findLast((stage) => parents.has(stage.name));
+    const changes = before && after ? (hasNests ? diffOfNests : diff)(model.links, before, after) : [];
     const idle = changes.every(([, change]) => change === "same") ? ": no change" : "";
     caption.textContent = before && after ? `${before.title} → ${after.title}${idle}` : "No pass ran after capture.";
     slider.setAttribute("aria-valuetext", caption.textContent);
@@ -41,6 +43,36 @@ export function passesPane(model: Model): Pane {
   listing.show(rows());
   const body = h("div", "cl-stack", h("div", "cl-actions cl-padded", slider, caption), listing.element);
   return { body, tools: [followMarks(model, listing)] };
+}
+
+/** Loops and tiles are rewritten a kernel at a time. Each follows its earlier nest, or else its first fusion group. */
+function diffOfNests(links: Links, before: Sheet, after: Sheet): [Row, Change][] {
+  const keyOf = ({ segment, parents }: Row) => `${segment} ${parents[0]}`;
+  const nests = new Map([...sectionsOf(before)].flatMap(([row, body]) => (opensNest(row) ? [[keyOf(row), body]] : [])));
+  return [...sectionsOf(after)].flatMap(([heading, body]): [Row, Change][] => {
+    const old = nests.get(keyOf(heading)) ?? links.rowsOf(heading.segment, heading.parents[0] ?? "");
+    const [was, is] = [new Set(old.map(codeOf)), new Set(body.map(codeOf))];
+    return [
+      [heading, "same"],
+      ...old.filter((row) => !is.has(codeOf(row))).map((row): [Row, Change] => [row, "removed"]),
+      ...body.map((row): [Row, Change] => [row, was.has(codeOf(row)) ? "same" : "added"]),
+    ];
+  });
+}
+
+/** The rows under each heading. */
+function sectionsOf({ rows }: Sheet): Map<Row, Row[]> {
+  const sections = new Map<Row, Row[]>();
+  let body: Row[] = [];
+  for (const row of rows) {
+    if (row.mark === "heading") sections.set(row, (body = []));
+    else body.push(row);
+  }
+  return sections;
+}
+
+function codeOf({ text }: Row): string {
+  return text.trim().replace(/ {2}# .*/, "");
 }
 
 function diff(links: Links, before: Sheet, after: Sheet): [Row, Change][] {
@@ -73,7 +105,6 @@ function diff(links: Links, before: Sheet, after: Sheet): [Row, Change][] {
 /** Each new row that says what an old one said. Each stage names its values afresh, and a new name or remark is no change. */
 function unchanged(links: Links, before: Sheet, after: Sheet): Map<Row, Row> {
   const nameOf = ({ segment, id }: Row) => `${segment} ${id.slice(id.indexOf(":") + 1)}`;
-  const codeOf = ({ text }: Row) => text.trim().replace(/ {2}# .*/, "");
   const [formerly, kept] = [new Map<string, string>(), new Map<Row, Row>()];
   const remarks = before.rows.filter((row) => !row.id && !row.mark); // Comments, and `return`.
   for (const row of after.rows.filter(({ mark }) => !mark)) {
