@@ -8,24 +8,26 @@ that neither pays for imports. Times are processor time on one thread, which oth
 
 from __future__ import annotations
 
-import argparse
 import fnmatch
 import statistics
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 import compiler_lab as lab
+from benchmarks import results, tables
+from benchmarks.timing import race
 from compiler_lab.api import history_of
 from tests.programs import zoo
 
-COMPILERS: dict[str, Callable[..., Any]] = {"lab": lab.compile, "torch": torch.compile}
+COMPILERS: dict[str, Callable[..., Any]] = {"ours": lab.compile, "torch.compile": torch.compile}
 
 
-def seconds(function: Callable[[], Any], repeats: int = 1) -> float:
+def processor_seconds(function: Callable[[], Any], repeats: int = 1) -> float:
     start = time.process_time()
     for _ in range(repeats):
         function()
@@ -37,12 +39,12 @@ def first_calls(name: str) -> tuple[dict[str, float], int]:
     times, graphs = {}, 0
     for label, compiler in COMPILERS.items():
         model, args, kwargs = zoo.ZOO[name]()
-        fast, results = compiler(model, backend="eager"), []
-        times[label] = seconds(lambda: results.append(fast(*args, **kwargs)))  # noqa: B023
-        if label == "lab":
+        fast, returned = compiler(model, backend="eager"), []
+        times[label] = processor_seconds(lambda: returned.append(fast(*args, **kwargs)))  # noqa: B023
+        if label == "ours":
             history = history_of(fast)
             assert not history.errors, history.errors
-            torch.testing.assert_close(zoo.tensors(results[0]), zoo.tensors(model(*args, **kwargs)))
+            torch.testing.assert_close(zoo.tensors(returned[0]), zoo.tensors(model(*args, **kwargs)))
             graphs = sum(segment.fx is not None for segment in history.segments)
     torch.compiler.reset()
     return times, graphs
@@ -52,44 +54,47 @@ def call_costs(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], rep
     """What a call costs apart from its graph, in microseconds. The graph only hands back its first results."""
 
     def remembering(graph: Any, example_inputs: Any) -> Any:
-        results = graph(*example_inputs)
-        return lambda *inputs: results
+        outputs = graph(*example_inputs)
+        return lambda *inputs: outputs
 
     contenders = {label: compiler(function, backend=remembering) for label, compiler in COMPILERS.items()}
-    rounds: dict[str, list[float]] = {label: [] for label in contenders}
-    for _ in range(8):
-        for label, fast in contenders.items():
-            rounds[label].append(seconds(lambda: fast(*args, **kwargs), repeats))  # noqa: B023
-    return {label: statistics.median(times[1:]) * 1e6 for label, times in rounds.items()}
+    turns = {
+        label: partial(processor_seconds, partial(fn, *args, **kwargs), repeats) for label, fn in contenders.items()
+    }
+    return {label: taken * 1e6 for label, taken in race(turns, rounds=9).items()}
 
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = results.parser_for(__doc__, devices=("cpu",))
     parser.add_argument("patterns", nargs="*", default=["*"], help="names of models, with wildcards")
-    patterns = parser.parse_args().patterns
-    names = [name for name in zoo.ZOO if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
+    arguments = parser.parse_args()
+    names = [name for name in zoo.ZOO if any(fnmatch.fnmatch(name, pattern) for pattern in arguments.patterns)]
     if not names:
         parser.error("No model has such a name. The names are in tests/programs/zoo.py.")
     torch.set_num_threads(1)
+    run = results.start_run(parser, arguments)
     warnings.simplefilter("ignore")
     first_calls("other/dcgan")
 
-    print(f"{'a later call, without its graph (µs)':50}{'lab':>9}{'torch':>9}")
-    samples = {"sin(x) + y": (lambda x, y: x.sin() + y, (torch.ones(4), torch.ones(4)), {}, 20_000)}
+    samples: dict[str, Any] = {"sin(x) + y": (lambda x, y: x.sin() + y, (torch.ones(4), torch.ones(4)), {}, 20_000)}
     samples |= {name: (*zoo.ZOO[name](), 200) for name in ("other/resnet18", "hf/BertForMaskedLM")}
     for name, sample in samples.items():
-        costs = call_costs(*sample)
-        print(f"{name:50}{costs['lab']:9.1f}{costs['torch']:9.1f}", flush=True)
+        figures = results.compared(f"capture/a later call of {name}", "microseconds", call_costs(*sample), run)
+        tables.publish(figures, arguments.results)
 
-    print(f"\n{'the first call (s)':50}{'lab':>9}{'torch':>9}{'ratio':>9}{'graphs':>9}")
-    rows = []
+    found = {}
     for name in names:
-        times, graphs = first_calls(name)
-        rows.append((times["lab"], times["torch"], times["torch"] / times["lab"]))
-        print(f"{name:50}{rows[-1][0]:9.2f}{rows[-1][1]:9.2f}{rows[-1][2]:9.1f}{graphs:9}", flush=True)
-    medians = [statistics.median(column) for column in zip(*rows, strict=True)]
-    print(f"{f'median of {len(rows)}':50}{medians[0]:9.2f}{medians[1]:9.2f}{medians[2]:9.1f}")
+        found[name] = times, graphs = first_calls(name)
+        print(
+            f"{name:50}ours {times['ours']:.2f} s, theirs {times['torch.compile']:.2f} s, {graphs} graphs", flush=True
+        )
+    subset = results.departures(parser, arguments, "patterns")
+    medians = {label: statistics.median(times[label] for times, _ in found.values()) for label in COMPILERS}
+    whole: dict[str, float] = {"ours": sum(graphs == 1 for _, graphs in found.values()), "the whole zoo": len(names)}
+    figures = results.compared(f"capture/the median first call{subset}", "seconds", medians, run)
+    figures += results.compared(f"capture/captured as one graph{subset}", "models", whole, run)
+    tables.publish(figures, arguments.results)
 
 
 if __name__ == "__main__":

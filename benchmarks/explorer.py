@@ -1,6 +1,6 @@
 """How large a report is in a notebook, and how soon the explorer paints it and answers a click.
 
-    python benchmarks/explorer.py
+    python -m benchmarks.explorer
 
 It needs the built viewer, Playwright and Chromium, all of which `make test` sets up.
 """
@@ -20,6 +20,7 @@ from playwright.sync_api import Page, sync_playwright
 from transformers import BertConfig, BertForMaskedLM
 
 import compiler_lab as lab
+from benchmarks import results, tables
 from compiler_lab.report import packing, pages
 
 REPEATS = 5
@@ -66,30 +67,22 @@ def with_more_nodes(fields: dict[str, Any], nodes: int) -> dict[str, Any]:
     return fields | {"segments": fields["segments"] * math.ceil(nodes / prims)}
 
 
-def measure(page: Page, fields: dict[str, Any]) -> None:
-    """Prints the wall time, and the CPU time of the page's thread, which other work on the machine does not add to."""
-    packed, devtools = packing.pack(json.dumps(fields)), page.context.new_cdp_session(page)
-    devtools.send("Performance.enable", {"timeDomain": "threadTicks"})
-
-    def busy_ms() -> float:
-        metrics = devtools.send("Performance.getMetrics")["metrics"]
-        return next(metric["value"] * 1e3 for metric in metrics if metric["name"] == "TaskDuration")
-
-    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in ACTIONS}
+def measure(page: Page, fields: dict[str, Any]) -> dict[str, float]:
+    """Each action's median time, in milliseconds."""
+    packed = packing.pack(json.dumps(fields))
+    samples: dict[str, list[float]] = {name: [] for name in ACTIONS}
     for _ in range(REPEATS):
         page.goto("about:blank")
         page.set_content(f'<main style="height: 100vh"></main><script type="text/plain" id="report">{packed}</script>')
         for name, action in ACTIONS.items():
-            before = busy_ms()
-            wall = page.evaluate(TIMED, [action, pages.bundle("page.js") if "viewer" in action else ""])
-            samples[name].append((wall, busy_ms() - before))
+            samples[name].append(page.evaluate(TIMED, [action, pages.bundle("page.js") if "viewer" in action else ""]))
             page.wait_for_timeout(300)
-    for name, times in samples.items():
-        wall, cpu = map(statistics.median, zip(*times, strict=True))
-        print(f"  {name:<30}{wall:>6.0f} ms{cpu:>6.0f} ms of CPU")
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def main() -> None:
+    arguments = (parser := results.parser_for(__doc__, devices=("cpu",))).parse_args()
+    run = results.start_run(parser, arguments)
     report = bert_report()
     start = time.perf_counter()
     bundle = report._repr_mimebundle_()
@@ -102,9 +95,10 @@ def main() -> None:
             args=["--disable-gpu", "--disable-background-networking", "--disable-component-update"],
         )
         page = browser.new_page(viewport={"width": 1920, "height": 1080})
-        for name, shown in (("BERT-base", fields), ("20,000 prims", with_more_nodes(fields, 20_000))):
-            print(name)
-            measure(page, shown)
+        found = {"ours": measure(page, fields), "20,000 prims": measure(page, with_more_nodes(fields, 20_000))}
+    for action in ACTIONS:
+        times = {name: each[action] for name, each in found.items()}
+        tables.publish(results.compared(f"viewer/{action}", "milliseconds", times, run), arguments.results)
 
 
 if __name__ == "__main__":

@@ -237,7 +237,7 @@ def per_sample_gradients(device: str) -> Workload:
 
     def fn(x: Tensor, y: Tensor) -> Tensor:
         gradients = torch.vmap(torch.func.grad(loss), (None, 0, 0))(weights, x, y)
-        return sum(g.flatten(1).square().sum(1) for g in gradients.values()).sqrt()
+        return sum(g.flatten(1).square().sum(1) for g in gradients.values()).sqrt()  # type: ignore[union-attr]
 
     n = size(device, 8192, 64)
     return Workload(fn, (torch.randn(n, 32, device=device), torch.randint(10, (n,), device=device)))

@@ -33,6 +33,7 @@ Measure = Literal[
     "microseconds",
     "seconds",
     "megabytes",
+    "models",
     "tokens_per_second",
 ]
 
@@ -121,7 +122,8 @@ def hardware(device: str) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()
     (name, *_) = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
-    return f"{name}, {torch.get_num_threads()} cores, {torch.backends.cpu.get_cpu_capability()}"
+    cores = torch.get_num_threads()
+    return f"{name}, {cores} core{'s' * (cores > 1)}, {torch.backends.cpu.get_cpu_capability()}"
 
 
 def software(device: str) -> str:

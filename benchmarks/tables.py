@@ -22,9 +22,10 @@ Results = dict[str, list[Figure]]  # By device.
 Rows = list[list[str]]  # The first is the heading.
 
 DEVICES = {"cuda": "GPU", "cpu": "CPU"}
-PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md"]
+PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("performance", "capture", "explorer"))]
 TABLE = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
-SINGLE = ("lengths", "generation", "explorer", "overheads")  # The groups that are not from `benchmarks.run`.
+ELSEWHERE = ("capture", "viewer")  # The groups that other pages show.
+SINGLE = ("lengths", "generation", "explorer", "overheads", *ELSEWHERE)  # Those that are not from `benchmarks.run`.
 BEST = "torch best"  # For each workload, the faster of these two:
 BEST_OF = ("torch default", "torch reduce-overhead")
 RIVALS = {
@@ -42,6 +43,7 @@ UNITS = {
     "microseconds": "µs",
     "seconds": "s",
     "megabytes": "MB",
+    "models": "models",
     "tokens_per_second": "tokens a second",
 }
 HEADLINES = {"kernel": "Fused kernels", "infer": "Inference on a batch", "train": "Training steps"}
@@ -53,7 +55,7 @@ MEMORY_GOAL = 1.1
 
 
 def number(value: float | str) -> str:
-    return value if isinstance(value, str) else f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+    return value if isinstance(value, str) else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def times(ratio: float) -> str:
@@ -161,11 +163,25 @@ def singles(groups: Sequence[str], everything: Results) -> Rows:
     return rows
 
 
+def labelled(group: str, headings: list[str], everything: Results) -> Rows:
+    """For a page with no table of runs."""
+    rows, last = [[*headings, "Measured at"]], None
+    for figure in (figure for figure in everything["cpu"] if figure.group == group):
+        name, run = figure.workload.partition("/")[2], figure.run
+        values = [f"{number(value)} {UNITS[figure.measure]}" for value in (figure.ours, figure.theirs)]
+        if figure.measure == "models":
+            values = [f"{figure.ours} of {figure.theirs} models", ""]
+        where = "The same" if run == last else f"{run.commit} on {run.date}; {run.hardware}; {run.software}"
+        rows.append([name[0].upper() + name[1:], *values, where])
+        last = run
+    return rows
+
+
 def runs(everything: Results) -> Rows:
     """Where each figure comes from."""
     rows = [["Commit", "Date", "Hardware", "Software", "Figures"]]
     for figures in everything.values():
-        shown = [figure for figure in figures if not figure.rival.startswith(EARLIER)]
+        shown = [figure for figure in figures if not figure.rival.startswith(EARLIER) and figure.group not in ELSEWHERE]
         for run in dict.fromkeys(figure.run for figure in shown):
             own = [figure for figure in shown if figure.run == run]
             others = {figure.key for figure in shown if figure.run != run}
@@ -204,20 +220,24 @@ TABLES: dict[str, Callable[[Results], Rows]] = {
     "explorer": partial(singles, ["explorer"]),
     "other": partial(singles, ["lengths", "generation", "overheads"]),
     "runs": runs,
+    "capture": partial(labelled, "capture", ["", "Compiler Lab", "`torch.compile`"]),
+    "viewer": partial(labelled, "viewer", ["", "BERT-base training step", "Repeated to 20,000 prims"]),
 }
 
 
 def markdown(rows: Rows) -> str:
     """A column with no figure in it is left out."""
+
+    def escaped(cell: str) -> str:
+        return " ".join(cell.split()).replace("|", r"\|").replace("<", r"\<")
+
     kept = [index for index in range(len(rows[0])) if len(rows) == 1 or any(row[index] for row in rows[1:])]
-    lines = [
-        "| " + " | ".join(re.sub(r"[|<]", r"\\\g<0>", " ".join(row[i].split())) for i in kept) + " |" for row in rows
-    ]
+    lines = [f"| {' | '.join(escaped(row[index]) for index in kept)} |" for row in rows]
     return "\n".join([lines[0], "|---" * len(kept) + "|", *lines[1:]])
 
 
 def filled(page: str, everything: Results) -> str:
-    return TABLE.sub(lambda found: f"{found[1]}{markdown(TABLES[found[2]](everything))}\n{found[3]}", page)
+    return TABLE.sub(lambda found: f"{found[1]}\n{markdown(TABLES[found[2]](everything))}\n\n{found[3]}", page)
 
 
 def read_all() -> Results:
@@ -239,7 +259,7 @@ def publish(figures: list[Figure], path: Path) -> None:
     """Saves and prints the figures of a benchmark of its own."""
     results.save(path, figures)
     for f in figures:
-        print(f"{f.workload:28}{f.measure:20}ours {number(f.ours):>8}  {f.rival} {number(f.theirs)}", flush=True)
+        print(f"{f.workload:28} {f.measure:20} ours {number(f.ours):>8}  {f.rival} {number(f.theirs)}", flush=True)
     refresh_after(path)
 
 

@@ -12,7 +12,7 @@ from benchmarks.worker import Worker
 
 # An earlier commit that is eager under another name, and that writes down which caches it was given.
 EARLIER = """
-import os, pathlib, types
+import os, pathlib, torch, types
 
 def compile(fn):
     names = ("COMPILER_LAB_CACHE_DIR", "TRITON_CACHE_DIR")
@@ -73,6 +73,15 @@ def test_a_rival_that_fails_leaves_the_others_to_report(command, tmp_path, fault
     assert status == 0 and figures["tiny/waves", "milliseconds", "eager"].ratio > 0
     assert figures["tiny/waves", "milliseconds", "commit abc1234"].theirs == problem
     assert ("tiny/waves", "compile_seconds", "commit abc1234") not in figures
+
+
+def test_a_workload_that_runs_out_of_memory_in_a_batch_is_tried_again_alone(command, tmp_path):
+    marker = str(tmp_path / "has run")
+    act = f"if not os.path.exists({marker!r}): open({marker!r}, 'w'); raise torch.OutOfMemoryError"
+    words = ["tiny/waves", "tiny/dropout_train", "--jobs", "3", "--against", earlier_tree(tmp_path, act)]
+    status, figures = command(*words)
+    assert status == 0 and all(figures[name, "milliseconds", "commit abc1234"].ratio for name in words[:2])
+    assert len((tmp_path / "abc1234" / "caches").read_text().splitlines()) > 4
 
 
 def test_a_wrong_result_gets_no_time_and_fails_the_command(command):

@@ -49,7 +49,7 @@ def test_each_speed_up_uses_our_time_from_its_own_run():
         step("k/a", "torch default", 2.0, 3.0),
         step("k/a", "eager", 1.0, 5.0, NEW),
     ]
-    assert table("GPU steps", *figures) == [["`k/a`", "1.00", "5.00", "1.50", "", ""]]
+    assert table("GPU steps", *figures) == [["`k/a`", "1", "5.00", "1.50", "", ""]]
     assert [(row[0], row[-1]) for row in table("runs", *figures)] == [
         ("bbbbbbb", "`k/*` beside eager"),
         ("aaaaaaa", "`k/*` beside their `default`"),
@@ -66,7 +66,7 @@ def test_a_mean_takes_their_faster_mode_and_says_what_it_lacks():
 
 
 def test_a_workload_that_we_left_to_eager_is_marked():
-    assert table("GPU steps", replace(step("k/a", "eager", 1.0, 1.0), kernels=0))[0][1] == "1.00 (no kernel generated)"
+    assert table("GPU steps", replace(step("k/a", "eager", 1.0, 1.0), kernels=0))[0][1] == "1 (no kernel generated)"
 
 
 def test_a_groups_own_figure_stands_until_each_member_has_one():
@@ -75,11 +75,11 @@ def test_a_groups_own_figure_stands_until_each_member_has_one():
 
     figures = [step("k/a", "eager", 1.0, 1.0), step("k/b", "eager", 1.0, 1.0), cold("k/*", "torch default", 2.0, 10.0)]
     figures += [cold("k/a", "eager", 1.0, 0.0), cold("k/a", "torch default", 1.0, 3.0)]
-    assert table("compiling", *figures)[0][2:4] == ["2.00", "5.00"]
+    assert table("compiling", *figures)[0][2:4] == ["2", "5.00"]
     figures += [cold("k/b", "eager", 9.0, 0.0)]
-    assert table("compiling", *figures)[0][2:4] == ["3.00", "5.00"]
+    assert table("compiling", *figures)[0][2:4] == ["3", "5.00"]
     figures += [cold("k/b", "torch default", 9.0, 27.0)]
-    assert table("compiling", *figures)[0][2:4] == ["3.00", "3.00"]
+    assert table("compiling", *figures)[0][2:4] == ["3", "3.00"]
 
 
 def test_only_the_last_earlier_commit_is_kept():
