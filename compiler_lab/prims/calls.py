@@ -31,7 +31,7 @@ class Extern(Op):
 
     def is_private(self, result: int) -> bool:
         """Whether a result is only for the library's own backward. Its meta kernel may not describe it truly."""
-        first = self.library and self.library.public_results
+        first = self.library.public_results if self.library else None
         return first is not None and result >= first and not self.name.endswith(("backward", "backward_impl"))
 
 

@@ -46,6 +46,8 @@ EXCUSES = (
         "Both overflow, one to NaN and the other to infinity.",
     ),
     Excuse(r".*var(_mean)?", r"masked by -3", "A long sum of such numbers overflows: NaN, where eager has infinity."),
+    Excuse(r"masked.(var|std)", r"all alike", "PyTorch writes these as sums, whose rounding is then squared."),
+    Excuse(r".*soft_margin_loss", r"times|every|inf|masked", "Eager's exponential overflows to NaN.", gradients=True),
     Excuse(r".*grid_sample.*", r"NaN in float 1|inf|every magnitude", "Eager's kernels disagree on such a point."),
     Excuse(r".*_aa|.*interpolate", _INFINITE, "Eager multiplies a pixel outside the filter by 0, which gives NaN."),
     Excuse(r"char|short|byte", r"times|every|alike|masked", "C leaves a cast of a float that does not fit undefined."),
@@ -56,7 +58,7 @@ EXCUSES = (
         "A fraction that is a tensor is not checked, and a tie may go to either element.",
     ),
     Excuse(r"fmod|remainder|__rmod__", r"every magnitude|masked", "Eager gives NaN where the quotient overflows."),
-    Excuse(r".*(var|std).*", r"all alike", "Eager's formula takes a rounded mean from each element.", gradients=True),
+    Excuse(r".*(var|std).*", r"all alike|masked by -3", "Eager's formula subtracts a rounded mean.", gradients=True),
     Excuse(
         r".*prod",
         rf"NaN|{_INFINITE}|every magnitude",
