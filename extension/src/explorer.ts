@@ -7,7 +7,7 @@
 
 import { Board } from "./board";
 import { button, type Child, h, icon, iconButton, patch, prose } from "./dom";
-import { duration, plural, sum } from "./format";
+import { duration, groupBy, plural, sum } from "./format";
 import { type FullWindow } from "./fullwindow";
 import { isForText } from "./keys";
 import { type Model } from "./model";
@@ -17,6 +17,10 @@ import { catalogue } from "./panes/catalogue";
 const MAIN_STAGES = ["source", "bytecode", "fx", "prims", "fuse"];
 const IN_THE_STRIP = [...MAIN_STAGES, "partition", "loops", "tiles"];
 const TOOLS = ["recompiles", "why", "passes", "details"];
+
+function column(label: string, ...items: Child[]): HTMLElement {
+  return h("div", { role: "group", "aria-label": label }, h("div", "cl-label", label), ...items);
+}
 
 export class Explorer {
   readonly element: HTMLElement;
@@ -142,7 +146,7 @@ export class Explorer {
     this.drawStrip();
     if (this.touched || this.model.report.breaks.length) return;
     const [step] = this.model.times.costs.find((cost) => cost.steps[0]?.kind === "kernel")?.steps ?? [];
-    if (step) for (const name of this.kernelPanes) this.board.pane(name)?.scrollTo?.(step.segment, step.id);
+    if (step) for (const name of this.kernelPanes) this.board.pane(name)?.scrollTo?.(step);
   }
 
   private drawVerdict(): void {
@@ -236,16 +240,17 @@ export class Explorer {
 
   private drawMenu(): void {
     const { sheets, report } = this.model;
-    const stages = sheets
-      .filter(({ name }) => ![...IN_THE_STRIP, ...this.kernelPanes].includes(name))
-      .map(({ name, title, count }) => this.chip(title, count, [name]));
+    const rest = sheets.filter(({ name }) => ![...IN_THE_STRIP, ...this.kernelPanes].includes(name));
+    const stages = [...groupBy(rest, ({ absent }) => (absent ? `For ${absent}` : "Stages"))].map(([label, sheets]) =>
+      column(label, ...sheets.map(({ name, title, count }) => this.chip(title, count, [name]))),
+    );
     const tools = this.board.kinds
       .filter(({ name }) => TOOLS.includes(name))
       .map(({ name, title }) => this.chip(title, name === "recompiles" ? report.recompiles.length : "", [name]));
-    const items: Child[] = [...stages, h("hr"), ...tools];
     const { openInPanel } = this.model.host;
     const toPanel = () => (this.setMenu(false), this.fullWindow.leave(), openInPanel?.());
-    patch(this.menu, [...items, openInPanel && button("Open in a panel", toPanel, { class: "cl-chip" })]);
+    const panel = openInPanel && button("Open in a panel", toPanel, { class: "cl-chip" });
+    patch(this.menu, [column("Tools", ...tools, panel), ...stages]);
   }
 
   private chip(title: string, count: number | string, names: string[]): HTMLElement {

@@ -13,6 +13,7 @@ const NONE: Row[] = [];
 
 export class Links {
   private rows: Row[];
+  private absent: Set<string>; // The sheets that are for a GPU which is not there.
   private byId = once(() => this.perSegment((row) => (row.id && !row.kernel ? row.id : [])));
   private byParent = once(() => this.perSegment((row) => row.parents));
   private byOrigin = once(() => groupBy(this.rows, (row) => row.origins));
@@ -26,6 +27,7 @@ export class Links {
     sheets: Sheet[],
   ) {
     this.rows = NONE.concat(...sheets.map((sheet) => sheet.rows));
+    this.absent = new Set(sheets.filter((sheet) => sheet.absent).map((sheet) => sheet.name));
   }
 
   /** Build the indices between frames, so that the first click does not have to. */
@@ -77,7 +79,7 @@ export class Links {
   /** A graph's backward in every stage: its own stages and kernels, and what they alone were made from. */
   private backward(segment: number): Row[] {
     const rows = this.rows.filter((row) => row.segment === segment);
-    const forward = this.ancestors(rows.filter((row) => ["fuse", "plan", "partition"].includes(row.sheet)));
+    const forward = this.ancestors(rows.filter((row) => !isBackward(row) && /(fuse|plan|partition)$/.test(row.sheet)));
     return [...this.ancestors(rows.filter(isBackward))].filter((row) => !forward.has(row) && row.sheet !== "fx");
   }
 
@@ -96,7 +98,16 @@ export class Links {
     const origins = new Set([...whole.flatMap((part) => this.origins(part)), ...callers]);
     const places = placesOf(this.report, [...origins]).map(placeKey);
     const written = this.rowsAt(new Set(places)).filter(({ sheet }) => sheet === "source" || sheet === "bytecode");
-    return new Set([...this.ancestors(whole), ...closure([...whole, ...cousins], this.children), ...written]);
+    const ancestors = this.ancestors(whole);
+    const descendants = closure([...whole, ...cousins], this.children);
+    return new Set([...ancestors, ...descendants, ...written, ...this.onTheOtherMachine(rows[0], ancestors)]);
+  }
+
+  /** An absent GPU has stages of its own. Its rows and those that ran are related through where the two part. */
+  private onTheOtherMachine(row: Row | undefined, ancestors: Set<Row>): Row[] {
+    const isAbsent = ({ sheet }: Row) => this.absent.has(sheet);
+    const forks = [...ancestors].filter((next) => !isAbsent(next) && this.children(next).some(isAbsent));
+    return [...closure(forks, this.children)].filter((next) => row && isAbsent(next) !== isAbsent(row));
   }
 
   private rowsAt(places: Set<string>): Row[] {

@@ -22,6 +22,7 @@ export interface Sheet {
   title: string;
   summary: string;
   count: number;
+  absent?: string; // The GPU that it is for, if that is not there.
   rows: Row[];
 }
 
@@ -145,14 +146,28 @@ function guards(report: Report): Sheet {
 
 function stages(report: Report): Sheet[] {
   const all = report.segments.flatMap((segment) => segment.graph?.stages ?? []);
-  return [...groupBy(all, (stage) => stage.name)].map(([name, [first]]) => {
+  return inPipelineOrder(report).map((name) => {
+    const first = all.find((stage) => stage.name === name);
     const rows = bySegment(report, name, ({ graph }) =>
       withInputsFolded(graph?.stages.find((stage) => stage.name === name)?.lines ?? []).map(asNestHeading),
     );
     const nodes = rows.filter((row, index) => row.id && row.id !== rows[index - 1]?.id);
     const count = nodes.filter(opensNest).length || nodes.length;
-    return { name, title: first?.title ?? name, summary: first?.summary ?? "", count, rows };
+    return { name, title: first?.title ?? name, summary: first?.summary ?? "", count, absent: first?.target, rows };
   });
+}
+
+/** A stage that only some graphs have goes after the one that it follows there. */
+function inPipelineOrder({ segments }: Report): string[] {
+  const order: string[] = [];
+  for (const { graph } of segments) {
+    let at = -1;
+    for (const { name } of graph?.stages ?? []) {
+      if (!order.includes(name)) order.splice(at + 1, 0, name);
+      at = order.indexOf(name);
+    }
+  }
+  return order;
 }
 
 /** In the loops and the tiles, a line such as "add_relu:  # blocks=(1024,)" opens what becomes one kernel. */
@@ -163,7 +178,7 @@ function asNestHeading(line: Partial<Row>): Partial<Row> {
 
 function kernels(report: Report): Sheet[] {
   const all = report.segments.flatMap((segment) => kernelsOf(segment));
-  return [...groupBy(all, (kernel) => kernel.language)].map(([language, { length: count }]) => {
+  return [...groupBy(all, (kernel) => kernel.language)].map(([language, all]) => {
     const rows = report.segments.flatMap((segment, index) =>
       kernelsOf(segment)
         .filter((kernel) => kernel.language === language)
@@ -176,7 +191,8 @@ function kernels(report: Report): Sheet[] {
         .map((fields) => makeRow(language, index, fields)),
     );
     const [title, summary] = language === "cpp" ? ["C++", SUMMARIES.cpp] : ["Triton", SUMMARIES.triton];
-    return { name: language, title, summary, count, rows };
+    const absent = all.find(({ runs, target }) => !runs && target !== "cpu")?.target;
+    return { name: language, title, summary, count: all.length, absent, rows };
   });
 }
 

@@ -133,6 +133,19 @@ class Notebook:
         self.page.evaluate("() => jupyterapp.serviceManager.sessions.shutdownAll()")
 
 
+@contextlib.contextmanager
+def running_notebook(browser, server, name, set_up, width=1280, height=900):
+    """One whose first cell has run. Its page must raise no error."""
+    page = browser.new_page(viewport={"width": width, "height": height})
+    server.write(name, set_up)
+    notebook = Notebook(page, server, name)
+    notebook.run(0)
+    yield notebook
+    notebook.shut_down()
+    page.context.close()
+    assert notebook.errors == []
+
+
 def pane(explorer, name):
     return explorer.locator(f"[data-pane={name}]")
 

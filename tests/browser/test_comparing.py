@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.jupyter import Notebook, marked, pane, press, screenshot
+from tests.browser.jupyter import marked, pane, press, running_notebook, screenshot
 
 BOTH = """%%compile --engine both
 def block(x, w):
@@ -29,14 +29,15 @@ WHERE = BRANCH.replace("if y.sum() > 0:\n        y = y * 2", "y = torch.where(y.
 
 @pytest.fixture(scope="module")
 def notebook(browser, server):
-    page = browser.new_page(viewport={"width": 1100, "height": 1000})
-    server.write("comparing.ipynb", "%load_ext compiler_lab\nimport torch\nx, w = torch.randn(2, 256, 256)")
-    notebook = Notebook(page, server, "comparing.ipynb")
-    notebook.run(0)
-    yield notebook
-    notebook.shut_down()
-    page.context.close()
-    assert notebook.errors == []
+    with running_notebook(
+        browser,
+        server,
+        "comparing.ipynb",
+        "%load_ext compiler_lab\nimport torch\nx, w = torch.randn(2, 256, 256)",
+        1100,
+        1000,
+    ) as notebook:
+        yield notebook
 
 
 def in_both_themes(notebook, explorer, name):

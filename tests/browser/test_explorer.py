@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.jupyter import Notebook, marked, more, open_panes, pane, press, screenshot
+from tests.browser.jupyter import marked, more, open_panes, pane, press, running_notebook, screenshot
 
 LAYERS = """%%compile
 model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.LayerNorm(64)) for _ in range(12)))
@@ -36,14 +36,10 @@ after = product.tanh()
 
 @pytest.fixture(scope="module")
 def notebook(browser, server):
-    page = browser.new_page(viewport={"width": 1280, "height": 900})
-    server.write("explorer.ipynb", "%load_ext compiler_lab\nimport time, torch\nfrom torch import nn")
-    notebook = Notebook(page, server, "explorer.ipynb")
-    notebook.run(0)
-    yield notebook
-    notebook.shut_down()
-    page.context.close()
-    assert notebook.errors == []
+    with running_notebook(
+        browser, server, "explorer.ipynb", "%load_ext compiler_lab\nimport time, torch\nfrom torch import nn"
+    ) as notebook:
+        yield notebook
 
 
 @pytest.fixture(scope="module")

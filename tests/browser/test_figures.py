@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.jupyter import Notebook, pane, press, screenshot
+from tests.browser.jupyter import pane, press, running_notebook, screenshot
 
 SET_UP = """%load_ext compiler_lab
 import torch
@@ -18,14 +18,8 @@ fc = nn.Linear(64, 64)
 
 @pytest.fixture(scope="module")
 def notebook(browser, server):
-    page = browser.new_page(viewport={"width": 1280, "height": 900})
-    server.write("figures.ipynb", SET_UP)
-    notebook = Notebook(page, server, "figures.ipynb")
-    notebook.run(0)
-    yield notebook
-    notebook.shut_down()
-    page.context.close()
-    assert notebook.errors == []
+    with running_notebook(browser, server, "figures.ipynb", SET_UP) as notebook:
+        yield notebook
 
 
 def show(notebook, panes, code):

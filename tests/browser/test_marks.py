@@ -199,6 +199,15 @@ def test_what_triton_makes_takes_marks(show, level, instruction, other):
     screenshot(explorer, f"marks-{level.lower()}")
 
 
+def test_an_absent_gpus_kernels_are_linked_with_those_that_ran(show):
+    pytest.importorskip("triton")
+    explorer = show(lab.explain(lambda x: x.sin() + x.sqrt(), target="sm_90")(torch.ones(64)))
+    for clicked, other in (("cpp", "triton"), ("triton", "cpp")):
+        pane(explorer, clicked).locator(".cl-row:not(.cl-heading)", has_text=re.compile(r" = .*sqrt")).last.click()
+        expect(marked(explorer, other).filter(has_text=re.compile(r" = .*sqrt")).last).to_be_visible()
+        explorer.page.keyboard.press("Escape")
+
+
 def test_a_cost_marks_every_call_with_the_costliest_in_view(show):
     def program(x, a, b, c):
         small = x @ a

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.jupyter import Notebook, marked, more, open_panes, pane, press, screenshot
+from tests.browser.jupyter import Notebook, marked, more, open_panes, pane, press, running_notebook, screenshot
 
 SET_UP = "%load_ext compiler_lab\nimport os, time, torch\nimport compiler_lab as lab\nx = torch.ones(4096)"
 TRIPLE = "%%compile --show source,kernels\ny = x * 3 + 1"
@@ -21,14 +21,8 @@ while True:
 
 @pytest.fixture(scope="module")
 def notebook(browser, server):
-    page = browser.new_page(viewport={"width": 1280, "height": 900})
-    server.write("places.ipynb", SET_UP)
-    notebook = Notebook(page, server, "places.ipynb")
-    notebook.run(0)
-    yield notebook
-    notebook.shut_down()
-    page.context.close()
-    assert notebook.errors == []
+    with running_notebook(browser, server, "places.ipynb", SET_UP) as notebook:
+        yield notebook
 
 
 def open_editor(explorer):

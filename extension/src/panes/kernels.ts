@@ -1,5 +1,6 @@
 /** The kernels of one language: their source, what Triton makes of it, and a way into the editor. */
 
+import { type Measurement } from "../document";
 import { download, fill, h, iconButton } from "../dom";
 import { groupBy } from "../format";
 import { type Model } from "../model";
@@ -32,9 +33,13 @@ export class KernelPane extends CodePane {
     model.replaced.connect(() => this.editing?.takeReport());
   }
 
-  scrollTo(segment: number, group: string): void {
-    const launches = (row: Row) => row.segment === segment && row.kernel?.groups.includes(group);
-    this.listing.scrollTo(this.listing.rows.findIndex(launches));
+  /** An absent GPU has other fusion groups, so there it is the first kernel for any of the same operations. */
+  scrollTo({ segment, id, origins }: Measurement): void {
+    const headings = this.headings.filter((row) => row.segment === segment);
+    const heading =
+      headings.find(({ kernel }) => kernel.groups.includes(id)) ??
+      headings.find(({ kernel }) => kernel.origins.some((origin) => origins.includes(origin)));
+    if (heading) this.listing.scrollTo(this.listing.rows.indexOf(heading));
   }
 
   protected override allRows(): Row[] {

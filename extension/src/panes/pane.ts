@@ -1,6 +1,7 @@
 /** What every pane is, and the parts that several share. */
 
 import { DISCONNECTED } from "../channel";
+import { type Measurement } from "../document";
 import { button, type Child, fill, h, prose } from "../dom";
 import { type Model } from "../model";
 
@@ -9,7 +10,7 @@ export interface Pane {
   tools?: Child[]; // For its title bar.
   /** Go to a break or a measurement, for a piece of advice that points here. */
   goTo?(index: number): void;
-  scrollTo?(segment: number, group: string): void; // To the kernel of a fusion group.
+  scrollTo?(step: Measurement): void; // To the kernel that does its work.
 }
 
 /** A pane before it is built. Most never are. */
