@@ -30,6 +30,7 @@ from compiler_lab.proxy.tensor import Meta, tensors_in
 
 aten = internals.aten
 
+_OF_A_WHOLE_TENSOR = ("MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0")
 # In training these update the running statistics, though their schemas do not say so.
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
 
@@ -104,6 +105,9 @@ class Tracer(ProxyMode):
             op, args = aten.native_batch_norm_backward.default, (gradient, x, *statistics, True, eps, [True] * 3)
         if op in (aten.mul.Tensor, aten.mul.Scalar) and _is_quotient(args[1]) and args[0].is_floating_point():
             return self._scale_by_sizes(args[0], *args[1].node.number)
+        if op is aten.mul.Tensor and self.locate and _selects_an_extreme(args[0]):
+            with self:
+                return torch.where(args[0], args[1], 0)
         if op is aten.as_strided_copy.default:  # It reads memory, which only a view here knows about.
             view = self.dispatch(aten.as_strided.default, args, kwargs)
             return self.dispatch(aten.clone.default, (view,), {"memory_format": torch.contiguous_format})
@@ -371,6 +375,13 @@ class Tracer(ProxyMode):
 
 def place_of(tensor: torch.Tensor) -> Place:
     return tensor.place  # type: ignore[attr-defined, no-any-return]
+
+
+def _selects_an_extreme(mask: Any) -> bool:
+    """For a proxy autograd multiplies by this mask, which spreads an infinity as NaN. On the CPU eager selects."""
+    node = internals.current_autograd_node()
+    is_a_mask = isinstance(mask, torch.Tensor) and mask.dtype == torch.bool and mask.is_cpu
+    return is_a_mask and node is not None and node.name() in _OF_A_WHOLE_TENSOR
 
 
 def _is_quotient(value: Any) -> bool:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import compiler_lab as lab
 from compiler_lab.api import history_of
+from tests.operators.compare import assert_agrees, with_gradients
 from tests.support.engine import assert_same, listing
 
 
@@ -87,11 +88,7 @@ def test_gradients(engine, name, dynamic, monkeypatch):
     fn, shapes = PROGRAMS[name]
     inputs = [randn(shape, device=engine.device, requires_grad=True) for shape in shapes]
     fast = lab.compile(fn, fullgraph=True, dynamic=dynamic)
-    ours, theirs = fast(*inputs), fn(*inputs)
-    tangent = torch.randn_like(theirs)
-    torch.testing.assert_close(
-        *((y, torch.autograd.grad(y, inputs, tangent)) for y in (ours, theirs)), rtol=1e-4, atol=1e-4
-    )
+    assert_agrees(with_gradients(inputs, *inputs), fast, fn)
     trained(fast)
 
 
@@ -100,9 +97,7 @@ def test_gradients(engine, name, dynamic, monkeypatch):
 def test_gradients_of_the_earlier_stages(name, backend):
     fn, shapes = PROGRAMS[name]
     inputs, fast = [leaf(*shape) for shape in shapes], lab.compile(fn, backend=backend)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(f(*inputs).sin().sum(), inputs) for f in (fast, fn)), rtol=1e-4, atol=1e-4
-    )
+    assert_agrees(with_gradients(inputs, *inputs), fast, fn)
     (segment,) = history_of(fast).segments
     assert segment.compiled.stages[-1].name == "partition" and segment.compiled.atomic
 

@@ -66,12 +66,6 @@ EXCUSES = (
         gradients=True,
     ),
     Excuse(
-        r"max|min|.*median",
-        r"float -1",
-        "Eager's formula for traced tensors multiplies by a mask, so an infinite gradient makes every other NaN.",
-        gradients=True,
-    ),
-    Excuse(
         r".*(hardswish|hardtanh|relu6|shrink)", r"NaN", "Eager's vector loop and its tail disagree.", gradients=True
     ),
     Excuse(

@@ -96,3 +96,20 @@ def test_zeros_keep_eagers_signs(cpp):
     fast, x = lab.compile(fn), torch.tensor([0.0, 0.0, -0.0, -0.0] * 8)
     assert [y.signbit().tolist() for y in fast(x)] == [y.signbit().tolist() for y in fn(x)]
     cpp.graphs(fast)
+
+
+@pytest.mark.parametrize("select", [torch.max, torch.min, torch.median])
+def test_an_infinite_gradient_reaches_only_the_selected_element(cpp, select):
+    fast, x = lab.compile(lambda x: select(x * 2)), torch.arange(5.0, requires_grad=True)
+    with torch.enable_grad():
+        got, want = (torch.autograd.grad(y, x, torch.tensor(torch.inf))[0] for y in (fast(x), select(x * 2)))
+    assert torch.equal(got, want) and cpp.graphs(fast)
+
+
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+@pytest.mark.parametrize("shape", [(), (1,), (3, 1), (0, 4), (4, 0)])
+def test_the_spread_of_one_number_or_none(cpp, shape):
+    def fn(x):
+        return x + 1, [f(x, -1, correction=n) for f in (torch.var, torch.std_mean) for n in (0, 1)], x.sum(), x.prod()
+
+    cpp.check(fn, randn(shape))

@@ -54,7 +54,7 @@ def variance(x: Value, dims: Sequence[int], correction: Any = 0) -> Value:
 def _near_zero(x: Value, dims: Sequence[int]) -> Value:
     """`x` less one number for each row, which leaves its variance as it was."""
     is_on_cpu = x.device.type == "cpu"
-    if x.type.numel == 0 or (has_bits_to_spare(x) and (x.dtype == torch.float64 or not is_on_cpu)):
+    if x.type.numel in (0, 1) or (has_bits_to_spare(x) and (x.dtype == torch.float64 or not is_on_cpu)):
         return x
     if innermost(x) in dims and hint(count(x, dims)) <= LONGEST_ROW:  # Reading one element would undo its fusion.
         return x - reduced(x, "max", dims) if is_on_cpu else x
