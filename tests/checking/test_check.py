@@ -66,6 +66,20 @@ def swap(old, new, part=None):
     return spoil
 
 
+def cos_for_sin(values):
+    for value in values:
+        if getattr(value, "detail", None) is PRIMS["sin"]:
+            value.detail = PRIMS["cos"]
+
+
+def wrong_scalars(loops):
+    cos_for_sin(scalar for loop in loops.of_group.values() for scalar in loop.scalars)
+
+
+def wrong_tiles(tiles):
+    cos_for_sin(statement for tiled in tiles.of_nest.values() for statement in tiled.program.statements())
+
+
 def wrong_hoist():
     def rewrite(op, target, *operands):
         return simplify._before_broadcast(PRIMS["tanh"] if op is PRIMS["exp"] else op, target, *operands)
@@ -94,6 +108,8 @@ FAULTS = {
         "backward",
         "wave =",
     ),
+    "loops": (lambda: after_pass("loops", wrong_scalars), "kernel", "forward", "wave ="),
+    "tiles": (lambda: after_pass("tiles", wrong_tiles), "kernel", "forward", "wave ="),
     "kernel": (lambda: mock.patch.dict(cpp._OPERATORS, {"sum": "*"}), "kernel", "forward", "total ="),
     "kernel backward": (lambda: wrong_spelling("* cosf(", "* -cosf("), "kernel", "backward", "wave ="),
 }

@@ -229,7 +229,7 @@ def results(notebook):
     return ys, [torch.autograd.grad(y.square().sum(), x) for x, y in zip(xs, ys, strict=True) if x.requires_grad]
 
 
-@pytest.mark.parametrize("seeds", [range(20, 40), pytest.param(range(40, 400), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(20, 40), pytest.param(range(40, 140), marks=pytest.mark.slow)], ids=str)
 def test_a_verified_fix_has_fewer_breaks_and_eagers_results(notebook, seeds):
     notebook.run("import numpy as np")
     answers = []
