@@ -7,12 +7,24 @@ kind, recurrences, scientific code, float32 as it comes, and newer models.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.workloads import Builder, Workload, dtype_on, first_output, hf_model, images, randn, timm_model, tokens
+from benchmarks.workloads import (
+    Builder,
+    Model,
+    Workload,
+    dtype_on,
+    first_output,
+    hf_model,
+    images,
+    randn,
+    timm_model,
+    tokens,
+)
 
 WORKLOADS: dict[str, Builder] = {}
 
@@ -254,38 +266,20 @@ def complex_rotation(device: str) -> Workload:
     return Workload(fn, (q, torch.polar(torch.ones_like(angles), angles)))
 
 
-def add(
-    name: str,
-    build: Callable[[], nn.Module],
-    sample: Callable[[int], Tensor],
-    batch: int,
-    call: Callable[[nn.Module, Tensor], Tensor] = lambda model, x: model(x),
-) -> None:
+def add(name: str, batch: int, model: Model) -> None:
     """A name that ends in `_train` is a training step. `float32/` has no autocast, and PyTorch's default TF32."""
-    train, exact = name.endswith("_train"), name.startswith("float32/")
-
-    def make(device: str) -> Workload:
-        torch.manual_seed(0)
-        dtype = torch.float32 if train or exact else dtype_on(device)
-        model = build().to(device, dtype).train(train)
-        x = sample(size(device, batch, min(batch, 2)))
-        x = x.to(device, dtype if x.is_floating_point() else None)
-        if not train:
-            return Workload(lambda x: call(model, x), (x,))
-        autocast = device == "cuda" and not exact
-        return Workload(lambda x: call(model, x).float().square().mean(), (x,), list(model.parameters()), autocast)
-
-    WORKLOADS[name] = make
+    train, float32 = name.endswith("_train"), name.startswith("float32/")
+    WORKLOADS[name] = partial(model.workload, batch, 2, train=train, float32=float32)
 
 
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 SMALL = {"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 4, "vocab_size": 32000}
 EXPERTS = {**SMALL, "num_hidden_layers": 2, "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 384}
 
-add("float32/bert", hf_model("BertModel"), tokens, 32, first_output)
-add("float32/gpt2_train", hf_model("GPT2LMHeadModel", n_layer=6, **NO_DROPOUT), tokens, 16, first_output)
-add("float32/vit_train", timm_model("vit_small_patch16_224"), images, 64)
-add("model/swin", timm_model("swin_tiny_patch4_window7_224"), images, 64)
-add("model/mobilenet_train", timm_model("mobilenetv2_100"), images, 64)
-add("model/experts", hf_model("Qwen3MoeForCausalLM", **EXPERTS), tokens, 16, first_output)
-add("model/t5_train", hf_model("T5EncoderModel", dropout_rate=0.0), tokens, 32, first_output)
+add("float32/bert", 32, Model(hf_model("BertModel"), tokens, first_output))
+add("float32/gpt2_train", 16, Model(hf_model("GPT2LMHeadModel", n_layer=6, **NO_DROPOUT), tokens, first_output))
+add("float32/vit_train", 64, Model(timm_model("vit_small_patch16_224"), images))
+add("model/swin", 64, Model(timm_model("swin_tiny_patch4_window7_224"), images))
+add("model/mobilenet_train", 64, Model(timm_model("mobilenetv2_100"), images))
+add("model/experts", 16, Model(hf_model("Qwen3MoeForCausalLM", **EXPERTS), tokens, first_output))
+add("model/t5_train", 32, Model(hf_model("T5EncoderModel", dropout_rate=0.0), tokens, first_output))
