@@ -7,6 +7,9 @@ from playwright.sync_api import expect
 
 from tests.browser.jupyter import pane, press, running_notebook, screenshot
 
+
+from tests.browser.jupyter import Notebook, marked, pane, press, screenshot
+
 SET_UP = """%load_ext compiler_lab
 import torch
 from torch import nn
@@ -70,3 +73,13 @@ def test_a_recompile_lists_each_cause_and_fetches_its_strings(notebook):
     expect(recompiles).to_contain_text("it was 'first secret' and is now 'second secret'")
     screenshot(recompiles, "recompiles")
     assert "secret" not in str(notebook.save().cells[cell].outputs)
+
+
+def test_an_absent_gpu_has_stages_of_its_own_that_take_marks(notebook):
+    cell = "%%compile --no-timing --show source,gpu_fuse,gpu_tiles\nh = x.sin()\ny = h.sum() * 2"
+    explorer = notebook.run(notebook.add(cell))
+    expect(pane(explorer, "gpu_fuse")).to_contain_text("Fusion groups · sm_90")
+    pane(explorer, "source").locator(".cl-row", has_text="x.sin()").click()
+    for name in ("gpu_fuse", "gpu_tiles"):
+        expect(marked(explorer, name).filter(has_text="sin(").first).to_be_visible()
+    screenshot(explorer, "absent-gpu")
