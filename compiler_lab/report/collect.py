@@ -216,7 +216,7 @@ def _strings(histories: Sequence[captured.History], document: doc.Document) -> d
             if linecache.getline(code.co_filename, code.co_firstlineno):  # Literals may be written in pieces.
                 strings.code.update(each for text in strings_in(code.co_consts) for each in (text, spell(text)[1:-1]))
         for node in segment.fx.graph.nodes if segment.fx else ():
-            strings.values.update(strings_in((node.args, tuple(node.kwargs.values()))))
+            strings.values.update(strings_in((node.args, [*node.kwargs.values()]), arguments=True))
             if node.op in ("placeholder", "get_attr"):
                 strings.inputs.add(node.name)
     return strings

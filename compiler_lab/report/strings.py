@@ -21,7 +21,7 @@ from pathlib import Path
 
 import torch
 
-from compiler_lab.capture.guarding.sources import QUOTED
+from compiler_lab.capture.guarding.sources import QUOTED, spell
 from compiler_lab.report import document as doc
 from compiler_lab.report.colours import colour_instruction
 
@@ -118,6 +118,10 @@ class Concealer:
         return {word for strings in self._strings for text in strings.files for word in _WORD.findall(text)}
 
     @cached_property
+    def _spellings(self) -> dict[str, str]:
+        return {spelled(value): value for value in self._values for spelled in (repr, json.dumps, spell)}
+
+    @cached_property
     def _bare(self) -> list[tuple[str, str]]:
         """The strings to look for where nothing marks them, each with as much of it as tells it."""
         given = {value for value in os.environ.values() if len(value) >= _SHORTEST_BARE and not self._is_public(value)}
@@ -141,25 +145,27 @@ class Concealer:
 
     def _known(self, text: str) -> str:
         """Generated code has strings of its own, so there only those that came from the program are hidden."""
-        for value in self._values if "'" in text or '"' in text else ():
-            for spelling in (repr(value), json.dumps(value)):
-                if spelling in text:
-                    text = text.replace(spelling, self._stand_in(value))
-        return text
+
+        def hidden(found: re.Match[str]) -> str:
+            if found[0] in self._spellings:
+                return self._stand_in(self._spellings[found[0]])
+            return found[0].replace(found[2], self._known(found[2]), 1)  # It may be quoted inside one of ours.
+
+        return QUOTED.sub(hidden, text) if self._spellings and ("'" in text or '"' in text) else text
 
     def _unquoted(self, text: str) -> str:
-        """Whoever wrote it may have kept only a string's beginning."""
+        """Whoever wrote it may have kept only a long string's beginning. A short one counts only as a whole word."""
         text = self._known(text)
         for value, beginning in self._bare:
-            if value.isalpha() and value in text and value in _our_words():
+            if beginning not in text or (value.isalpha() and value in _our_words()):
                 continue
-            if value in text:
-                text = text.replace(value, self._stand_in(value))
-            if beginning in text:
-                before, *after = text.split(beginning)
-                rest = value[len(beginning) :]
-                tails = (part[sum(takewhile(bool, map(str.__eq__, part, rest))) :] for part in after)
-                text = self._stand_in(value).join([before, *tails])
+            if len(value) < _TELLING:
+                text = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", lambda found: self._stand_in(found[0]), text)
+                continue
+            before, *after = text.split(beginning)
+            rest = value[len(beginning) :]
+            tails = (part[sum(takewhile(bool, map(str.__eq__, part, rest))) :] for part in after)
+            text = self._stand_in(value).join([before, *tails])
         return text
 
     def _dynamos_inputs(self, document: doc.Document) -> dict[str, str]:

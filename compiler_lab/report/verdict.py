@@ -65,9 +65,14 @@ def _speed(document: Document) -> tuple[str, str, bool]:
     ratio = f"{eager / compiled:.1f}\N{MULTIPLICATION SIGN} as fast as"
     if eager > compiled + noise:
         return ratio, _payback(document, compiled, eager), True
-    if eager >= compiled - noise and noise > _TOO_NOISY * compiled:
+    if eager >= compiled - noise and _is_noisy(document):
         return "too noisy to compare with", "The machine may be busy.", False
     return f"only {ratio}" if eager < compiled - noise else "no faster than", "Compiling will not help here.", False
+
+
+def _is_noisy(document: Document) -> bool:
+    (compiled, compiled_spread), (_, eager_spread) = _replayed(document, "compiled"), _replayed(document, "eager")
+    return document.timing.busy or (compiled_spread + eager_spread) / 2 > _TOO_NOISY * compiled
 
 
 def _replayed(document: Document, kind: str) -> tuple[float, float]:
@@ -128,7 +133,7 @@ def _costliest(document: Document) -> Iterator[Advice]:
     if len(found) > 1 and len(timing.measurements) >= timing.expected and (total := total_microseconds(document)):
         text = f"`{found[0].name}` takes {found[0].microseconds / total:.0%} of the graphs' time."
         yield Advice(text, "timing", found[0].costliest)
-        if (rest := 1 - sum(cost.microseconds for cost in found) / total) > 0.5 and not timing.busy:
+        if (rest := 1 - sum(cost.microseconds for cost in found) / total) > 0.5 and not _is_noisy(document):
             yield Advice(f"{rest:.0%} of the graphs' time is outside any kernel or library call.", "timing", -1)
 
 

@@ -140,6 +140,17 @@ def test_a_string_that_is_a_word_of_our_own_is_left_in_our_sentences(define):
     assert "outside the compiled function" in saved and "kind == <string 1>" in saved
 
 
+def test_a_short_string_is_hidden_only_as_a_whole_word(define):
+    report = lab.explain(define("def f(x, s):\n    return x + len(s)")["f"], backend="eager")(torch.ones(2), "_drop")
+    report._document.notes.append("gelu_dropout raised _drop.")
+    assert "gelu_dropout raised <string 1>." in report.to_json()
+
+
+def test_the_strings_of_a_namespace_that_capture_looks_into_are_not_gathered(define):
+    f = define("def f(x):\n    return F.relu(x) * SCALE", SCALE=2, TABLE={str(n): n for n in range(1000)})["f"]
+    assert len(lab.explain(f, backend="eager")(torch.ones(2))._document.strings.values) < 20
+
+
 def test_what_the_source_spells_out_is_shown(define):
     f = define("def f(d, mode, act):\n    return act(d['pixels']) * (mode == 'bright light')")["f"]
     report = lab.explain(f, backend="eager")({"pixels": torch.ones(2)}, "bright light", nn.GELU("tanh"))

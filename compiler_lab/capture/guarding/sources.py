@@ -189,19 +189,18 @@ def beneath(roots: Iterable[Any]) -> Iterator[Source]:
                 found.append(operand)
 
 
-def strings_in(value: Any) -> Iterator[str]:
-    if issubclass(type(value), tuple | list | frozenset):
-        for item in value:
-            yield from strings_in(item)
-    elif issubclass(type(value), dict):
-        yield from strings_in([*dict.items(value)])
-    elif issubclass(type(value), str):
+def strings_in(value: Any, arguments: bool = False) -> Iterator[str]:
+    """A constant's. Lists and dictionaries count only in a call's `arguments`: elsewhere they are whole namespaces."""
+    if issubclass(type(value), str):
         yield str.__str__(value)
+    elif issubclass(type(value), tuple | frozenset) or (arguments and issubclass(type(value), list | dict)):
+        for item in dict.items(value) if issubclass(type(value), dict) else value:
+            yield from strings_in(item, arguments)
 
 
 def quoting(message: str, arguments: Any) -> str:
     """The first line of what a call raised, with its string arguments in quotation marks, where reports find them."""
-    for text in filter(None, strings_in(arguments)):
+    for text in filter(None, strings_in(arguments, arguments=True)):
         message = re.sub(rf"(?<![\w'\"]){re.escape(text)}(?!\w)", spell(text).replace("\\", "\\\\"), message)
     return message.strip().partition("\n")[0]
 
