@@ -5,10 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.jupyter import pane, press, running_notebook, screenshot
-
-
-from tests.browser.jupyter import Notebook, marked, pane, press, screenshot
+from tests.browser.jupyter import marked, pane, press, running_notebook, screenshot
 
 SET_UP = """%load_ext compiler_lab
 import torch
