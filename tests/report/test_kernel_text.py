@@ -53,7 +53,7 @@ def test_so_it_does_in_a_random_program(define, seeds):
         (lambda x: F.relu(F.batch_norm(x, x[0], x[1])), ["batch_norm_relu"]),
         (lambda x: F.silu(x) * x, ["silu_mul"]),
         (lambda x: x.exp(), ["exp_kernel"]),  # C has an `exp`,
-        (lambda x: x.floor() / 3, ["floor_div_kernel"]),  # kernels have a `floor_div`,
+        (lambda x: x.floor() / 3, ["floor_div_1"]),  # kernels have a `floor_div`,
         (lambda x: ((x > 0) & (x < 1)) == (x > 2), ["gt_lt_and_eq"]),
         (lambda x: x.clone().add_(1).softmax(1), ["add_softmax"]),
     ],
