@@ -83,6 +83,7 @@ _CARDS = [
 ]
 
 
+@cache  # Asking for the clock takes milliseconds.
 def _attached(device: torch.device) -> Target:
     """Its rates follow from the clock and the widths that it reports. Timing it would make kernels vary by the day."""
     card = torch.cuda.get_device_properties(device)

@@ -13,7 +13,7 @@ from compiler_lab.ir.boundary import INPUT
 from compiler_lab.ir.graph import Graph, Node, TensorType
 from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.symbolic import SizeEnv
-from compiler_lab.ir.target import Target
+from compiler_lab.ir.target import Target, _attached
 from compiler_lab.prims.calls import extern
 from compiler_lab.runtime.cuda_graphs import choice
 
@@ -51,7 +51,7 @@ def test_a_gpu_that_triton_cannot_build_for_runs_eagerly(monkeypatch, hip, major
     )
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
-    target = Target.of(torch.device("cuda"))
+    target = _attached.__wrapped__(torch.device("cuda"))
     monkeypatch.setattr(Target, "of", lambda device: target)
     x = torch.randn(8, 5120)
     report = lab.explain(lambda x: x.softmax(-1))(x)

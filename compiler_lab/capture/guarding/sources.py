@@ -210,15 +210,20 @@ def identifiers_of(code: CodeType) -> frozenset[str]:
     return frozenset((*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars))
 
 
+@lru_cache(maxsize=1024)
+def _strings_of(code: CodeType) -> frozenset[str]:
+    return frozenset(strings_in(code.co_consts))
+
+
 def without_data(label: str, codes: Collection[CodeType]) -> str:
     """`label` without the keys that `codes` do not spell out. Generated names are made from it, and get shared."""
 
     def kept(found: re.Match[str]) -> str:
         if found[1]:
-            return found[0] if any(found[2] in strings_in(code.co_consts) for code in codes) else ""
+            return found[0] if any(found[2] in _strings_of(code) for code in codes) else ""
         name = found[0]
         is_ours = (name.isdigit() and len(name) <= 3) or name == "cell" or hasattr(torch.Tensor, name)
-        is_written = is_ours or any(name in identifiers_of(c) or name in strings_in(c.co_consts) for c in codes)
+        is_written = is_ours or any(name in identifiers_of(c) or name in _strings_of(c) for c in codes)
         return name if is_written else ""
 
     return _KEY.sub(kept, label)
