@@ -8,6 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import compiler_lab as lab
+from compiler_lab.api import history_of
 from compiler_lab.aten.rewrites import gpu_attention, written_attention
 from tests.aten.test_attention import fired
 from tests.operators.compare import assert_agrees, assert_matches, with_gradients
@@ -199,3 +200,16 @@ def test_a_known_mask_beside_dropout_keeps_eagers_draws(device, autocast):
     assert_matches(got, want, floor=2**-6)  # A float64 run would draw other numbers.
     report = lab.report_of(fast)
     assert report.kernels and not report.errors
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bert_trains_without_the_mask_that_it_builds_only_when_compiled(device):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(hidden_size=128, num_hidden_layers=1, num_attention_heads=2, intermediate_size=64)
+    model, ids = transformers.BertModel(config).to(device).train(), torch.randint(50, (2, 128), device=device)
+    fast = lab.compile(lambda ids: model(ids, attention_mask=None)[0], backend="prims")
+    with torch.autocast(device, torch.bfloat16):
+        fast(ids)
+    (segment,) = history_of(fast).segments
+    assert segment.fx.meta["asked_if_compiling"] and not segment.compiled.errors
+    assert device == "cpu" or "aten.bmm" not in segment.compiled.library_calls

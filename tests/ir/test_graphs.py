@@ -11,7 +11,7 @@ from compiler_lab.aten.libraries import effects_of
 from compiler_lab.ir.boundary import CALL, RESULT
 from compiler_lab.ir.evaluate import evaluate
 from compiler_lab.ir.verify import VerifierError, verify_graph
-from compiler_lab.prims.builder import PRIMS
+from compiler_lab.prims.elementwise import neg, sin
 from tests.support.engine import listing
 
 aten = torch.ops.aten
@@ -21,7 +21,7 @@ def artifact(compiled, stage):
     return next(found.artifact for found in compiled.stages if found.name == stage)
 
 
-@pytest.mark.parametrize("op", [PRIMS["sin"], RESULT], ids=str)
+@pytest.mark.parametrize("op", [sin, RESULT], ids=str)
 @pytest.mark.parametrize("wrong", [{"shape": (3, 5)}, {"dtype": torch.int8}, {"device": torch.device("meta")}], ids=str)
 def test_a_wrong_type_is_named(cpp, op, wrong):
     graph = artifact(cpp.check(lambda x: x.sin(), torch.ones(8)), "prims")
@@ -33,7 +33,7 @@ def test_a_wrong_type_is_named(cpp, op, wrong):
 
 def test_operands_of_the_wrong_kind_are_named(cpp):
     graph = artifact(cpp.check(lambda x: -x, torch.arange(8)), "prims")
-    next(node for node in graph.nodes if node.op is PRIMS["neg"]).op = PRIMS["sin"]
+    next(node for node in graph.nodes if node.op is neg).op = sin
     with pytest.raises(VerifierError, match=r"sin does not take torch\.int64"):
         verify_graph(graph)
 

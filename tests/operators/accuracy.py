@@ -30,12 +30,14 @@ def inaccuracy(got, want, truth, floor=None, scale=1.0):
         return _first(~_same(got, want), "differs", got, want, want)
     floor = FLOORS[dtype] if floor is None else floor
     cancelled = _CANCELLED * FLOORS[torch.promote_types(dtype, torch.float32)] * scale
+    if truth is None:  # Nothing then shows which of eager's small numbers are only rounding.
+        return _fault(got, want, want, dtype, floor, cancelled, small=False)
     if _fault(got, want, want, dtype, floor, cancelled) is None:  # It is within the floor of eager itself.
         return None
     return _fault(got, want, _flat(truth()), dtype, floor, cancelled)
 
 
-def _fault(got, want, truth, dtype, floor, cancelled):
+def _fault(got, want, truth, dtype, floor, cancelled, small=True):
     limits = torch.finfo(dtype)
     rounded = truth.to(dtype).double()
     is_float64s = _same(got, rounded) | (got.isfinite() & rounded.isfinite())
@@ -54,7 +56,7 @@ def _fault(got, want, truth, dtype, floor, cancelled):
             return _first(ours == ours.max(), errors, got, want, truth)
     is_small = (size >= limits.tiny) & ((size <= _TOO_SMALL_TO_COUNT * size.max()) | (size.max() <= 4 * cancelled))
     lost = is_small & want.isfinite() & (eagers <= 2 * floor * size) & (ours > size / 2)
-    return _first(lost, "loses a small number", got, want, truth) if lost.any() else None
+    return _first(lost, "loses a small number", got, want, truth) if small and lost.any() else None
 
 
 def _norm(x):

@@ -58,7 +58,7 @@ def assert_matches(actual, expected, precise=None, *, floor=None, scale=1.0):
     assert len(ours) == len(eagers), f"it gives {len(ours)} values, and eager {len(eagers)}"
     truths = functools.cache(lambda: pytree.tree_leaves(precise()))
     for position, (got, want) in enumerate(zip(ours, eagers, strict=True)):
-        truth = (lambda n=position: truths()[n]) if precise else (lambda want=want: want)
+        truth = (lambda n=position: truths()[n]) if precise else None
         fault = _difference(got, want, truth, floor, scale)
         assert fault is None, f"value {position} {fault}"
 

@@ -17,7 +17,8 @@ def network(device="cpu"):
     return model.to(device).eval(), torch.randn(2, 3, 9, 9, device=device)
 
 
-def test_what_depends_on_weights_alone_leaves_the_kernels(engine):
+def test_what_depends_on_weights_alone_leaves_the_kernels(engine, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # cuDNN uses it in some layouts and not in others.
     model, x = network(engine.device)
     plain, frozen = lab.compile(model), lab.compile(model, **FREEZE)
     for fast in (plain, frozen):

@@ -48,19 +48,25 @@ def chosen_kernel(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = No
     return SDPBackend(choose._op_dk(getattr(internals.DispatchKey, device.upper()), *operands, **settings))
 
 
-def draws_alike(before: dict[str, Any], after: dict[str, Any]) -> bool:
-    """Whether two calls drop the same weights. Each kernel draws in an order of its own."""
+def draws_alike(before: dict[str, Any], after: dict[str, Any], tape: Tape) -> bool:
+    """Whether two calls drop the same weights. Each kernel draws in an order of its own.
+
+    A library that asks `is_compiling()` builds a mask, or repeats heads, where its eager code does not. So there it is
+    the simpler call that draws as eager does.
+    """
+    if tape.module.meta.get("asked_if_compiling"):
+        return True
     if not before.get("dropout_p") or before["query"].is_cpu:  # There only one kernel has dropout.
         return True
     return before["query"].is_cuda and chosen_kernel(**before) == chosen_kernel(**after)
 
 
-def without_mask(named: dict[str, Any], kind: str) -> dict[str, Any] | None:
+def without_mask(named: dict[str, Any], kind: str, tape: Tape) -> dict[str, Any] | None:
     """The arguments of `scaled_dot_product_attention` without a mask of this kind, if that is the same."""
     if kind == "causal" and named["attn_mask"].shape[-2:] != (named["query"].shape[-2], named["key"].shape[-2]):
         return None
     simpler = named | {"attn_mask": None, "is_causal": kind == "causal"}
-    return simpler if draws_alike(named, simpler) else None
+    return simpler if draws_alike(named, simpler, tape) else None
 
 
 class KnownMasks:

@@ -51,7 +51,7 @@ def ungrouped(named: dict[str, Any], copies: list[fx.Node], tape: Tape) -> dict[
     if query.shape[1] != named["key"].shape[1] or query.shape[1] != named["value"].shape[1]:
         return None
     simpler = named | {"key": key, "value": value, "enable_gqa": True}
-    return simpler if _has_fast_kernel(simpler) and draws_alike(named, simpler) else None
+    return simpler if _has_fast_kernel(simpler) and draws_alike(named, simpler, tape) else None
 
 
 def _has_fast_kernel(named: dict[str, Any]) -> bool:

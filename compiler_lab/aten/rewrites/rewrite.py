@@ -59,7 +59,7 @@ def _match(node: fx.Node, masks: attention.KnownMasks, off: Collection[str], ann
 def _simpler_call(mask: str | None, copies: list[fx.Node], announce: Announce, tape: Tape, node: fx.Node) -> Any:
     named = attention.by_name(*tape.arguments(node))
     with tape.tracer:
-        if mask and (simpler := attention.without_mask(named, mask)):
+        if mask and (simpler := attention.without_mask(named, mask, tape)):
             named = simpler
             announce(node, attention.RULE, attention.REASONS[mask])
         if copies and (simpler := grouped_attention.ungrouped(named, copies, tape)):

@@ -166,6 +166,7 @@ class Recorder:
         self.vm = vm
         self.fx = fx.Graph()
         self.is_muted = False
+        self.asked_if_compiling = False  # If so, the graph may not be what eager code runs.
         self.gate: Callable[[Any], Any] | None = None  # Inside a branch of torch.cond, each operand passes through it.
         self.count = 0  # Of tensor operations.
         self.tensors: dict[int, Input] = {}  # By the proxy's id.
@@ -366,7 +367,9 @@ class Recorder:
         for given in self.placeholders:
             if given.node and type(given.example) is Proxy and given.example.requires_grad != given.value.requires_grad:
                 given.node.meta["example_value"] = Proxy(Meta.of(given.example), self.mode)  # As it was on entry.
-        return fx.GraphModule({}, self.fx)
+        module = fx.GraphModule({}, self.fx)
+        module.meta["asked_if_compiling"] = self.asked_if_compiling
+        return module
 
 
 def _overlaps(tensor: torch.Tensor, *others: torch.Tensor) -> bool:

@@ -200,6 +200,7 @@ handles(internals.InferenceMode)(lambda vm, mode: vm.dispatch(InferenceMode, mod
     torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, ("torch._dynamo.external_utils", "is_compiling")
 )
 def _is_compiling(vm: Interpreter) -> bool:
+    vm.graph.asked_if_compiling = True
     span = users_span(vm.spans() or vm.point.spans())
     vm.notes.append(
         Aside(f"{span.filename}:{span.line}: torch.compiler.is_compiling() was true here, and eager code sees false.")
