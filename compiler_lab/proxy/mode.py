@@ -72,7 +72,10 @@ class ProxyMode(TorchDispatchMode):
                 return op._op_dk(internals.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if data_dependent.selects_by_mask(op, args):
             return data_dependent.select(lambda op, *args: self.dispatch(op, args, {}), *args)
-        return self.dispatch(op, args, kwargs)
+        result = self.dispatch(op, args, kwargs)
+        if op._schema.is_mutable and op._schema.name.startswith("aten::_foreach_") and "out" not in kwargs:
+            torch.autograd.graph.increment_version(args[0])  # These count their writes in the kernel, not above it.
+        return result
 
     def find(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Atom:
         """The symbol for the size that `op` finds in its arguments' values."""

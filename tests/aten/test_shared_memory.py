@@ -91,3 +91,16 @@ def test_batch_norm_may_train_between_a_forward_and_its_backward():
     fast(x)
     earlier.backward()
     assert x.grad is not None and lab.report_of(fast).kernels
+
+
+def test_a_write_to_a_list_of_tensors_counts_as_a_new_version():
+    def spoil(x):
+        y = (h := x * 1).sin()
+        torch._foreach_mul_([y, h], 2)
+        return y
+
+    fast, x = lab.compile(lambda x: torch._foreach_add_([x], 1)), torch.ones(2)
+    fast(x)
+    assert x._version > 0 and lab.report_of(fast).kernels
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        lab.compile(spoil)(torch.ones(2, requires_grad=True)).sum().backward()
