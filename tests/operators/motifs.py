@@ -109,7 +109,7 @@ MOTIFS = (
         "(p, q), (r, q), (r,)",
         ((130, 200), (512,), (512, 520)),
         ("f32",),
-        "m0 = <F.linear(a, b, c)|a @ b.mT|torch.addmm(a[:, :1], a, b.mT)>.<relu()|mT>",
+        "m0 = <F.linear(a, b, c)|(a @ b.mT)|torch.addmm(a[:, :1], a, b.mT)>.<relu()|mT>",
         machine=(("has_slow_blas", True),),
     ),
     Motif(
