@@ -2,7 +2,7 @@
 
 import { DISCONNECTED } from "../channel";
 import { type Kernel } from "../document";
-import { button, type Child, h } from "../dom";
+import { button, type Child, h, prose } from "../dom";
 import { type createEditor, type Editor } from "../editor";
 import { duration } from "../format";
 import { type Model } from "../model";
@@ -90,7 +90,7 @@ export class KernelEditor {
     const speed =
       result.median_us > 0 && `${duration(result.median_us)}, against ${duration(result.original_us)} before.`;
     return [
-      h("div", `cl-wrapped ${result.right ? "cl-success" : "cl-problem"}`, result.message),
+      h("div", `cl-wrapped ${result.right ? "cl-success" : "cl-problem"}`, ...prose(result.message)),
       speed && paragraph(speed),
     ];
   }
