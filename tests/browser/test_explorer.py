@@ -58,7 +58,7 @@ def test_the_first_screen_gives_a_verdict_and_links_to_its_evidence(layers):
     expect(layers.locator(".cl-headline")).to_contain_text("eager (graphs only)")
     expect(layers.locator(".cl-detail")).to_contain_text(re.compile("compiling, .* in compiled code, .* other Python"))
     assert 1 <= layers.locator(".cl-advice").count() <= 3
-    layers.locator(".cl-advice", has_text="of the graphs' time").click()
+    layers.locator(".cl-advice", has_text=re.compile("takes .* of the graphs' time")).click()
     assert open_panes(layers) == ["source", "timing"]
     expect(marked(layers, "source").first).to_be_visible()
     more(layers, "Details")
@@ -233,6 +233,8 @@ def test_recompiles_are_grouped_by_cause(notebook):
 def test_hidden_strings_come_from_the_kernel_and_stay_out_of_the_notebook(notebook):
     notebook.run(notebook.add("token = 'tok-' + 'abcd' * 3"))
     guards = pane(notebook.run(notebook.add("%%compile --show guards\ny = torch.ones(4).sin() * len(token)")), "guards")
+    press(guards, "Find")
+    guards.get_by_role("searchbox").fill("token ==")
     expect(guards).to_contain_text("token == <string 1>")
     press(guards, "Show the hidden strings")
     expect(guards).to_contain_text('token == "tok-abcdabcdabcd"')
