@@ -62,7 +62,7 @@ def test_the_first_screen_gives_a_verdict_and_links_to_its_evidence(layers):
     assert open_panes(layers) == ["source", "timing"]
     expect(marked(layers, "source").first).to_be_visible()
     more(layers, "Details")
-    for heading in ("Compile time by stage", "Before fusion", "fast = compiler_lab.compile(model)"):
+    for heading in ("Compile time by stage", "Before fusion", "hidden, scores = fast(x)"):
         expect(pane(layers, "details")).to_contain_text(heading)
     press(layers, "Check")
     expect(pane(layers, "details").get_by_role("status").first).to_contain_text("matches eager")
