@@ -138,9 +138,8 @@ class _Printer(Writer):
                 return Text(f"tl.sum({x.code}, {value.index}){_KEPT_DIMENSION[value.index]}", ATOM, x.nodes)  # type: ignore[index]
             case "reduce":
                 function = "multiply" if value.detail == "prod" else COMBINE[value.detail].name
-                return Text(
-                    f"tl.reduce({x.code}, {value.index}, {function}){_KEPT_DIMENSION[value.index]}", ATOM, x.nodes
-                )  # type: ignore[index]
+                kept = _KEPT_DIMENSION[value.index]  # type: ignore[index]
+                return Text(f"tl.reduce({x.code}, {value.index}, {function}){kept}", ATOM, x.nodes)
             case "scan" if value.detail in ("max", "min"):
                 return Text(
                     f"tl.associative_scan({x.code}, {value.index}, {COMBINE[value.detail].name})", ATOM, x.nodes

@@ -20,6 +20,7 @@ from torch import Tensor
 from compiler_lab import internals
 from compiler_lab.autograd.joint import Joint
 from compiler_lab.autograd.pieces import Piece
+from compiler_lab.autograd.regions import members
 from compiler_lab.ir.graph import Graph, Unsupported
 from compiler_lab.runtime import entry
 from compiler_lab.runtime.cuda_graphs.recorder import Lease, Recorder
@@ -53,6 +54,17 @@ class Backwards:
         self.have_run: set[BackwardRun] = set()  # Their libraries have set themselves up, so they can be recorded.
         self._compile, self._lock = compile_piece, threading.Lock()
         self._compiled: dict[Piece, CompiledPiece] = {}
+        self._asked: dict[tuple[Any, ...], CompiledPiece] = {}
+
+    def for_tangents(
+        self, numbers: tuple[int, ...], regions: int, given: tuple[int, ...], seen: frozenset[int]
+    ) -> CompiledPiece:
+        """`seen` are all the exposed tensors that the program watches."""
+        if (found := self._asked.get(key := (numbers, regions, given, seen))) is None:
+            present = tuple(number in numbers for number in range(len(self.joint.tracked)))
+            fed = (number for region in members(regions) for number in self.joint.regions[region].feeds)
+            found = self._asked[key] = self.compiled(Piece(present, regions, given, seen.intersection(fed)))
+        return found
 
     def compiled(self, piece: Piece) -> CompiledPiece:
         with self._lock:
@@ -72,8 +84,11 @@ class Holding:
 class Call:
     """What the nodes of one call share. It holds no tensor, so that each head can free its own."""
 
-    def __init__(self, backwards: Backwards, replay: Replay, layouts: list[Layout | None]) -> None:
+    def __init__(
+        self, backwards: Backwards, replay: Replay, layouts: list[Layout | None], at_risk: Sequence[int]
+    ) -> None:
         self.backwards, self.replay, self.layouts = backwards, replay, layouts
+        self.at_risk = at_risk  # The saved values that the program can reach, and so may have changed.
         self.watches: dict[int, weakref.ref[Watch]] = {}
         self.leasing: set[weakref.ref[Holding]] = set()  # Of the heads that may yet run.
         self._running: dict[int, weakref.ref[Backward]] = {}
@@ -125,7 +140,7 @@ class Backward:
 
     def gradients_of_exposed(self, numbers: list[int]) -> list[Tensor | None]:
         """None for one that nobody watches, whose gradient stays with us."""
-        if not self.watched.isdisjoint(numbers):
+        if self.watched and not self.watched.isdisjoint(numbers):
             self._compute(len(self.call.backwards.stages))
         return [self.of_exposed.pop(number, None) for number in numbers]
 
@@ -147,25 +162,23 @@ class Backward:
     def _run_piece(self) -> Iterator[None]:
         regions, tangents, saved = self.regions, self.tangents, self.saved
         self.regions, self.tangents, self.saved = 0, {}, {}
-        given = sorted(n for n in self.at_crossings if regions >> self.joint.crossings[n].target & 1)
+        given = tuple(sorted([n for n in self.at_crossings if regions >> self.joint.crossings[n].target & 1]))
         if not given and (torch.is_grad_enabled() or not all(map(entry.is_plain, tangents.values()))):
             if not torch.is_grad_enabled():
                 reason = Unsupported("a gradient was sparse, batched or of a subclass")
                 self.call.backwards.report(reason, "A backward ran eagerly")
             return self._eagerly(regions, tangents, ())
-        present = tuple(number in tangents for number in range(len(self.joint.tracked)))
-        piece = self.call.backwards.compiled(Piece(present, regions, tuple(given), self._watched_from(regions)))
+        call, numbers = self.call, tuple(sorted(tangents))
+        piece = call.backwards.for_tangents(numbers, regions, given, self.watched)
+        for position in call.at_risk:
+            saved[position] = entry.restore(saved.get(position), call.layouts[position])
         inputs = [
-            *self.call.replay.symbols,
-            *[entry.restore(saved.pop(n, None), layout) for n, layout in enumerate(self.call.layouts)],
-            *[entry.in_memory(tangents[number].to_dense()) for number in sorted(tangents)],
+            *call.replay.symbols,
+            *map(saved.get, range(len(call.layouts))),
+            *[entry.in_memory(tangents[number].to_dense()) for number in numbers],
             *map(self.at_crossings.pop, given),
         ]
         return self._compiled(piece, inputs, None if given else partial(self._eagerly, regions, tangents))
-
-    def _watched_from(self, regions: int) -> frozenset[int]:
-        feeding = (region for number, region in enumerate(self.joint.regions) if regions >> number & 1)
-        return self.watched and self.watched.intersection(number for region in feeding for number in region.feeds)
 
     def _compiled(self, piece: CompiledPiece, inputs: list[Any], eagerly: Any) -> Iterator[None]:
         """A fault in the compiled backward must not cost the user their gradients."""

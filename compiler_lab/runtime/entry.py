@@ -53,6 +53,7 @@ def restore(saved: Tensor | None, layout: Layout | None) -> Tensor | None:
     """A saved value as the forward left it. The program's hooks may have moved it, or have taken a mask for numbers."""
     if saved is None or layout is None:
         return saved
-    if saved.dtype is not layout.dtype or saved.device != layout.device:
-        saved = saved.to(layout.device, layout.dtype)
-    return conform(saved, layout.shape, layout.strides, layout.dtype)
+    shape, strides, dtype, device = layout
+    if saved.dtype is not dtype or saved.device != device:
+        saved = saved.to(device, dtype)
+    return conform(saved, shape, strides, dtype)

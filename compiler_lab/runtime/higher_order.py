@@ -53,7 +53,7 @@ class Replayer:
         for positions, region in zip(self.needs, self.joint.regions, strict=True):
             tensors = [inputs[position] for position in positions]
             kept.append(Kept(tensors, _versions(tensors), [kept[number] for number in region.next_down]))
-        return Replay(self, list(map(weakref.ref, kept)), generator_states(self.devices)), kept
+        return Replay(self, list(map(weakref.ref, kept)), generator_states(self.devices) if self.devices else {}), kept
 
 
 def _needs(parts: Partition) -> list[list[int]]:

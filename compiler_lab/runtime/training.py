@@ -19,8 +19,8 @@ from torch import Tensor
 from compiler_lab import internals
 from compiler_lab.autograd.partition import Partition
 from compiler_lab.autograd.regions import Region
-from compiler_lab.ir.boundary import ALIAS, GETITEM, SAVE
-from compiler_lab.ir.graph import Node, Unsupported
+from compiler_lab.ir.boundary import ALIAS, GETITEM, RESULT, SAVE
+from compiler_lab.ir.graph import Node, Unsupported, nodes_in
 from compiler_lab.prims.calls import Extern, extern
 from compiler_lab.runtime.backward import Backwards, Call
 from compiler_lab.runtime.calling import Run, mark_as_the_programs
@@ -63,8 +63,10 @@ class Training:
         }
         self.wirings = [_wiring(parts, n, [] if n else groups.pop((0, 0))) for n in range(len(regions))]
         self.sinks = [(stage, number, positions) for (stage, number), positions in groups.items() if positions]
-        savers = enumerate(outputs[self.joint.outputs + self.symbols :])
-        self._private = {n for n, saver in savers if _is_private(saver)}
+        savers = outputs[self.joint.outputs + self.symbols :]
+        self._private = {n for n, saver in enumerate(savers) if _is_private(saver)}
+        known = {*parts.forward.inputs, *nodes_in(outputs[: self.joint.outputs])}
+        self._reachable = [n for n, saver in enumerate(savers) if saver in known or saver.op not in (SAVE, RESULT)]
         self._layouts: list[Layout | None] | None = None
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
@@ -84,7 +86,8 @@ class Training:
                 results, lease = getattr(self.forward, "run", self.forward)(*inputs), None
             set_grad_mode(True)
             replay.symbols = results[self.joint.outputs :][: self.symbols]
-            call = Call(self.backwards, replay, self._layouts_of(results))
+            layouts = self._layouts_of(results)
+            call = Call(self.backwards, replay, layouts, range(len(layouts)) if is_hooked else self._reachable)
             try:
                 return _Nodes(self, call, inputs, list(results), lease).make(kept)
             except Exception as error:
@@ -206,7 +209,7 @@ class _Head(torch.autograd.Function):
         with backward.lock:
             backward.arrive(wiring.number, tangents, dict(zip(wiring.saved, saved, strict=False)), holding)
             del saved, holding  # The backward frees each value after its last use.
-            fed = backward.gradients_of_exposed(region.feeds)
+            fed = backward.gradients_of_exposed(region.feeds) if region.feeds else ()
             handed = backward.gradients_of_inputs(0, wiring.handed) if wiring.handed else ()
         return None, None, None, *handed, *fed, *[None] * (len(context.next_functions) - len(handed) - len(fed))
 
@@ -240,6 +243,15 @@ def _noting_hooks(name: str) -> Callable[..., Any]:
 
 for _name in ("register_hook", "register_prehook"):  # A hook on an output's `grad_fn` sees its gradient too.
     setattr(_Head._backward_cls, _name, _noting_hooks(_name))
+
+
+def _raw_saved_tensors(node: Any) -> Any:
+    """Through these a program can hook any one saved value."""
+    node.call.at_risk = range(len(node.call.layouts))
+    return internals.FunctionBase._raw_saved_tensors.__get__(node)
+
+
+_Head._backward_cls._raw_saved_tensors = property(_raw_saved_tensors)
 
 
 def choose_stages(parts: Partition) -> list[list[int]]:

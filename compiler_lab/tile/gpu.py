@@ -137,7 +137,9 @@ class _Tiler(Builder):
         return tuple(side.block if number in span else 1 for number, side in enumerate(self.sides))
 
     def _mask(self, span: frozenset[int], extra: Scalar | None = None) -> Value | None:
-        return self.all_of([*(self.masks.get(number) for number in sorted(span)), extra and self.values[extra]])
+        return self.all_of(
+            [*(self.masks.get(number) for number in sorted(span)), self.values[extra] if extra else None]
+        )
 
     def _spread(self, x: Value, *shapes: Shape) -> Value:
         shape = common_shape(x.shape, *shapes)

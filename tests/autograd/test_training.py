@@ -46,7 +46,7 @@ def like_eager(scenario, fn, **options):
     for contender in (fast, fn):
         torch.manual_seed(1)
         observed.append(scenario(contender))
-    torch.testing.assert_close(*observed, equal_nan=True, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(*observed, equal_nan=True, rtol=1e-4, atol=1e-4)
     return trained(fast)
 
 

@@ -42,11 +42,19 @@ def test_saved_values_come_back_in_another_form(name):
 
     def scenario(fn):
         leaves = leaf(2, 3, 6, 7), leaf(4, 3, 1, 1), leaf(5, 4, 2, 2)
-        with HOOKS[name]():
+        with HOOKS[name](), torch.device("cpu"):
             y = fn(leaves[0] / 4, *leaves[1:])
-        return [x.half() for x in grad(y.square().sum(), leaves)]
+        return grad(y.square().sum(), leaves)
 
     like_eager(repeated(scenario), fn)
+
+
+def test_a_hook_on_one_saved_value():
+    x = leaf(3, 4)
+    y = lab.compile(lambda x: (x @ x.t() @ x).sin().sum())(x)
+    for saved in y.grad_fn._raw_saved_tensors:
+        saved.register_hooks(lambda x: reverse(x).contiguous(), reverse)
+    torch.testing.assert_close(grad(y, x), grad((x @ x.t() @ x).sin().sum(), x), rtol=1e-4, atol=1e-4)
 
 
 def test_a_weight_is_moved_between_the_forward_and_the_backward():
