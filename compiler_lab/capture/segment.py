@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compiler_lab import progress
+from compiler_lab import internals, progress
 from compiler_lab.aten.modes import without_saved_tensor_hooks
 from compiler_lab.capture import breaks
 from compiler_lab.capture.breaks import GraphBreakError, Unsupported
@@ -101,14 +101,16 @@ def _finish(
         if program.options.freeze:
             vm.inputs.freeze_weights(rewriter.build.outputs.values())
         before = time.perf_counter()
-        try:
-            segment.compiled = compile_graph(
-                segment.fx, [given.value for given in vm.graph.placeholders], program.options
-            )
-        except Exception as error:
-            raise Passed(error) from None
-        finally:
-            vm.ambient.restore()  # A trace that failed has left the graph's modes as they were at that point.
+        # A trace that fails leaves the graph's modes as they then are. Leaving an inference mode that the tracer
+        # entered brings back the tracer's dispatch keys, so those are put right last.
+        with internals.PreserveDispatchKeyGuard():
+            try:
+                examples = [given.value for given in vm.graph.placeholders]
+                segment.compiled = compile_graph(segment.fx, examples, program.options)
+            except Exception as error:
+                raise Passed(error) from None
+            finally:
+                vm.ambient.restore()
         started += time.perf_counter() - before
         runner = Transaction(vm, segment, history).runner()
     vm.sizes.guard_all()

@@ -88,6 +88,18 @@ def test_a_numpy_number_on_the_left_is_no_break():
     agrees(lambda x: np.sqrt(2) * x + np.float32(1) / x, ramp(3))
 
 
+def test_a_trace_that_fails_in_inference_mode_leaves_the_dispatcher_as_it_was():
+    @torch.inference_mode()
+    def overlapping_write(x):
+        y = x + 1
+        y.unfold(0, 2, 1).mul_(1)
+        return y
+
+    before, fast = torch._C._dispatch_tls_local_include_set(), compiled(overlapping_write, backend="lab")
+    assert fast(ramp(3)).tolist() == [2, 3, 4] and graphs(fast)[0].compiled.notes
+    assert torch._C._dispatch_tls_local_include_set() == before and not torch.is_inference_mode_enabled()
+
+
 @pytest.mark.gpu
 def test_flatten_parameters_packs_the_weights_once():
     rnn = nn.GRU(4, 4).cuda()
