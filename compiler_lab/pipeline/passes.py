@@ -28,7 +28,7 @@ from compiler_lab.prims.lower import lower
 from compiler_lab.runtime import tuning
 from compiler_lab.runtime.cuda_graphs import choice
 from compiler_lab.simplify import freezing, products, simplify
-from compiler_lab.tile import proposals, tile
+from compiler_lab.tile import cost, proposals, tile
 from compiler_lab.tile.verify import verify_tiles
 
 
@@ -196,6 +196,7 @@ RULES = (
     *dict.fromkeys(rule.name for rule in simplify.RULES if rule.optional),
     online_softmax.RULE,
     proposals.ODD_ROWS,
+    cost.RULE,
     *instructions.RULES,
     *rewrite.RULES,
     tuning.RULE,

@@ -60,9 +60,7 @@ def tune(plan: Plan, log: list[Decision], notes: list[str]) -> None:
         tiled.use(search.fastest(times))
         plan.table.follow(tiled)
         tried = "; ".join(f"{schedule}: {time:.1f} µs" for schedule, time in sorted(times.items(), key=lambda x: x[1]))
-        log.append(
-            Decision("rewritten", RULE, tiled.nodes, f"{name} runs with {tiled.schedule}. The candidates were {tried}.")
-        )
+        tiled.note(log, RULE, f"{name} runs with {tiled.schedule}. The candidates were {tried}.")
 
 
 def _can_be_timed(launch: Launch) -> bool:

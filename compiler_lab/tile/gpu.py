@@ -93,11 +93,10 @@ class _Tiler(Builder):
     def _count(self, number: int, start: Size) -> None:
         """Give a side's counter the places from `start` on."""
         side, name = self.sides[number], self.names[number]
-        places = self.cast(Value("lanes", torch.int32, self._shape({number}), detail=number), self.program.index_dtype)
-        places = self.apply(e.add, self.index(start), places) if start != 0 else places
+        lanes = self.cast(Value("lanes", torch.int32, self._shape({number}), detail=number), self.program.index_dtype)
+        places = self.apply(e.add, self.index(start), lanes) if start != 0 else lanes
         if side.slack:
-            places = self.let(places, "places")
-            self.aligned = self._aligned(side, start, places)
+            self.aligned = self._aligned(side, start, lanes)
         counter = self.let(
             self.apply(e.sub, places, self.skew) if side.slack else places, name, None, self.counters[number]
         )
@@ -108,16 +107,16 @@ class _Tiler(Builder):
             self.masks[number] = self.let(inside, f"{name}_ok")
         self._name_axes(number)
 
-    def _aligned(self, side: Side, start: Size, places: Value) -> _Aligned:
+    def _aligned(self, side: Side, start: Size, lanes: Value) -> _Aligned:
         def rounded_down(size: Size) -> Value:  # Spelled out, so that Triton can see that it is a multiple.
             return self.apply(e.mul, self.apply(e.quotient, self.index(size), ALIGNMENT), ALIGNMENT)
 
         first = side.size * self.counters[0].expr
-        address = self.let(self.apply(e.add, rounded_down(first), places), "aligned")
+        corner = self.apply(e.add, rounded_down(first), self.index(start))
+        address = self.let(self.apply(e.add, corner, lanes), "aligned")
         near = self.let(self.apply(e.lt, address, rounded_down(first + side.size + ALIGNMENT - 1)), "near")
-        return _Aligned(
-            address, near, self.apply(e.and_, self.test(start - 1), self.test(side.size - side.block - start))
-        )
+        is_inside = self.apply(e.and_, self.test(start - 1), self.test(side.size - side.block - start))
+        return _Aligned(address, near, self.let(is_inside, "is_inside"))  # Named here, it takes 8 registers fewer.
 
     def _name_axes(self, number: int) -> None:
         if len(axes := self.sides[number].axes) > 1:

@@ -1,8 +1,11 @@
-"""The schedules that rules propose for a loop nest, the most promising first."""
+"""The schedules that are proposed for a loop nest, the most promising first.
+
+The way that a nest goes through memory decides the kind of tile and a first size. `cost` then looks for a better size.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -11,10 +14,11 @@ from compiler_lab.fuse.access import ordered_axes, reduces_columns, transposed_a
 from compiler_lab.ir.loops import Loop, Scalar, extent, volume
 from compiler_lab.ir.sizes import Atom, Size, hint, symbols_of
 from compiler_lab.ir.target import Target
+from compiler_lab.tile import cost
 from compiler_lab.tile.schedule import ALIGNMENT, Schedule, halved, is_a_stream, power_of_two, refusal, sides_of
 
 ODD_ROWS = "odd-rows"
-ALIGNED = "Its rows have an odd length, so its tiles start on the boundary before each row, where accesses can be wide."
+_ALIGNED = "Its rows have an odd length, so its tiles start on the boundary before each row, where loads can be wide."
 
 _MOST_STREAMS = 4  # Loads in a loop. With more, there is enough under way without fetching ahead.
 _LONG_ROW = 8192
@@ -26,14 +30,20 @@ _LONGEST_PART = 1024  # Of a sum over several axes, whose innermost loop adds up
 _LONGEST_REMEMBERED = 32768
 
 
-def proposed(loop: Loop, target: Target, off: Collection[str], wide_indices: bool) -> Iterator[Schedule]:
-    """After the first come ever smaller tiles, in case it cannot be run."""
+def proposed(
+    loop: Loop, target: Target, off: Collection[str], wide_indices: bool, note: Callable[[str, str], None]
+) -> Iterator[Schedule]:
+    """After the first come ever smaller tiles, in case it cannot be run. `note` takes a rule's name and its reason."""
     if target.language == "cpp":
         yield _for_a_cpu(loop)
         return
     schedule = replace(_for_a_gpu(loop, target), wide_indices=wide_indices)
     if ODD_ROWS not in off and (aligned := _with_aligned_loads(loop, schedule)) and not refusal(loop, aligned, target):
+        note(ODD_ROWS, _ALIGNED)
         yield aligned
+    elif cost.RULE not in off and (found := cost.improved(loop, schedule, target)):
+        note(cost.RULE, f"With {found[0]}, it is estimated to take {found[1]:.0%} of its time with {schedule}.")
+        yield found[0]
     while min(schedule.blocks):
         yield schedule
         schedule = halved(schedule)
@@ -43,8 +53,8 @@ def proposed(loop: Loop, target: Target, off: Collection[str], wide_indices: boo
 
 
 def _for_a_cpu(loop: Loop) -> Schedule:
-    cost = sum(x.detail.cost if x.kind == "apply" else 1 for x in loop.scalars)
-    schedule = Schedule((0,), threads_from=_WORTH_THREADS // max(cost, 1) + 1)
+    operations = sum(x.detail.cost if x.kind == "apply" else 1 for x in loop.scalars)
+    schedule = Schedule((0,), threads_from=_WORTH_THREADS // max(operations, 1) + 1)
     outer, rows = loop.outer, hint(volume(loop.outer[:-1]))
     if not loop.reduced:
         if not outer or ordered_axes(loop):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from compiler_lab.fuse.loops import Loops, Nest
@@ -51,11 +52,14 @@ class Tiled:
 
     def refuse(self, schedule: Schedule, reason: str, log: list[Decision]) -> None:
         text = f"{self.nest.name} cannot run with {schedule}, because {reason}. The next schedule is tried."
-        log.append(Decision("rewritten", REFUSED, self.nodes, text))
+        self.note(log, REFUSED, text)
 
-    @property
-    def nodes(self) -> tuple[str, ...]:
-        return tuple(group.members[-1].node.id for group in self.nest.uses)
+    def note(self, log: list[Decision], rule: str, reason: str) -> None:
+        _note(log, self.nest, rule, reason)
+
+
+def _note(log: list[Decision], nest: Nest, rule: str, reason: str) -> None:
+    log.append(Decision("rewritten", rule, tuple(group.members[-1].node.id for group in nest.uses), reason))
 
 
 @dataclass
@@ -81,11 +85,9 @@ def tile(
     for nest in loops.nests:
         target, env = target_of(nest.device), loops.fused.graph.env
         wide = target.language == "triton" and any(_needs_wide_indices(x, env, may_guard) for x in nest.uses.values())
-        candidates = proposals.proposed(nest.loop, target, off, wide)
-        tiled = tiles.of_nest[nest] = Tiled(nest, target, candidates)
-        tiled.use_the_next(log)
-        if tiled.schedule.loads == "aligned":
-            log.append(Decision("rewritten", proposals.ODD_ROWS, tiled.nodes, proposals.ALIGNED))
+        candidates = proposals.proposed(nest.loop, target, off, wide, partial(_note, log, nest))
+        tiles.of_nest[nest] = Tiled(nest, target, candidates)
+        tiles.of_nest[nest].use_the_next(log)
     return tiles
 
 

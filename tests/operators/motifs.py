@@ -90,6 +90,14 @@ MOTIFS = (
         machine=(("processors", 2),),
     ),
     Motif(
+        "estimate-tiles",
+        "(p, 1, r), (1, q, r), (q,)",
+        ((24, 40), (30, 40), (60, 64)),
+        ("f32", "bf16"),
+        "m0 = (a - b).abs().<sum(2)|amax(2)> * c",
+        machine=(("processors", 1),),
+    ),
+    Motif(
         "quick-functions",
         "(p, q), (p, q), (q,)",
         ((2, 7), (3, 33), (1,)),

@@ -90,6 +90,23 @@ def test_a_reduction_with_a_pair_of_state(engine, monkeypatch, whole):
     assert listing(compiled, "tiles").count("for start") == (0 if whole else 2)
 
 
+@pytest.mark.parametrize("engine", ["interpreter"], indirect=True)
+def test_the_cost_model_takes_more_rows_where_they_share_their_loads(engine, monkeypatch):
+    card = replace(Target.gpu("sm_90"), processors=1, operations_rate=2.5e5)
+    monkeypatch.setattr(Target, "of", lambda device: card)
+
+    def rows(fn, **options):
+        compiled = engine.check(fn, randn(16, 256), options=options)
+        (tiled,) = artifact(compiled, "tiles").of_nest.values()
+        assert ("estimate-tiles" in rules_fired(compiled)) == (not options)
+        return tiled.schedule.blocks[0]
+
+    def distances(x):
+        return (x[:, None] - x).abs().sum(-1)
+
+    assert rows(distances) > rows(distances, off="estimate-tiles")
+
+
 def test_each_card_has_its_own_rates():
     t4, h200 = Target.gpu("sm_75"), Target.gpu("sm_90")
     assert t4.operations_per_byte > h200.operations_per_byte and t4.launch_bytes < h200.launch_bytes / 10
