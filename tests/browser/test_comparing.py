@@ -86,7 +86,7 @@ def test_both_engines_are_aligned_by_line_and_each_can_be_explored(notebook, bot
     compare = pane(explorer, "compare")
     expect(compare.get_by_role("status")).to_contain_text(re.compile("graphs (run|take) .* torch.compile's. It"))
     totals = compare.get_by_role("table", name="Totals").get_by_role("row")
-    expect(totals.nth(2).get_by_role("cell")).to_have_text(["torch.compile", "2", "1", *[re.compile(r"^\d")] * 6])
+    expect(totals.nth(2).get_by_role("cell")).to_have_text(["torch.compile", "2", "1", *[re.compile(r"^\d")] * 7])
     _, ours, theirs = compare.get_by_role("row").filter(has_text="h.softmax").get_by_role("cell").all()
     expect(ours).to_contain_text(re.compile(r"softmax.*\d .?s$"))
     expect(theirs).to_contain_text(re.compile(r"^cpp_fused.*softmax.*\d .?s$"))
