@@ -45,10 +45,14 @@ class Job:
     may_guard: bool = True  # No longer, once capture has collected the guards.
     is_recorded: Callable[[FusedGraph], bool] = lambda fused: False  # As a CUDA graph.
     absent: Target | None = None  # The GPU to compile for, if the result is only to be shown.
+    _targets: dict[torch.device, Target] = field(default_factory=dict, init=False)
 
     def target_of(self, device: torch.device) -> Target:
-        target = self.absent if self.absent and device.type == "cuda" else Target.of(device)
-        return replace(target, has_slow_blas=False) if products.ONEDNN in self.options.off else target
+        if device not in self._targets:
+            target = self.absent if self.absent and device.type == "cuda" else Target.of(device)
+            is_off = products.ONEDNN in self.options.off
+            self._targets[device] = replace(target, has_slow_blas=False) if is_off else target
+        return self._targets[device]
 
 
 @dataclass(frozen=True)
