@@ -15,7 +15,7 @@ from compiler_lab.notebook.workbench.kept import KeptEdits
 from compiler_lab.notebook.workbench.sass import sass
 from compiler_lab.notebook.workbench.trial import Edit
 from compiler_lab.pipeline.compiled import CompiledGraph
-from compiler_lab.report import Report, pages
+from compiler_lab.report import Report
 from compiler_lab.report.replay import ForeignGraph
 
 if TYPE_CHECKING:
@@ -111,7 +111,6 @@ def answer(output: Output, request: str, /, of_other: bool = False, **parameters
 
 
 REQUESTS: dict[str, Callable[..., Any]] = {
-    "layout": lambda output: pages.bundle("layout.js"),
     "measure": lambda output: output.time_more(),
     "stop": lambda output: output.stop_timing(),
     "why": lambda output, a, b: _report(output).why_not_fused(a, b),
