@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from compiler_lab import internals
+
 Edge = tuple[Any, int]  # One of eager's autograd nodes, and which of its results.
 
 
@@ -56,7 +58,7 @@ class Survey:
             self.regions[self.region_of[node]].tangents.append(number)
         exposed = {edge: number for number, edge in enumerate(tracked)} | dict(views)
         for node, source in self.region_of.items():
-            self.regions[source].holds_tensors |= node not in inputs and _holds_tensors(node.__class__)
+            self.regions[source].holds_tensors |= node not in inputs and _holds_tensors(node)
             for position, edge in self._edges(node):
                 if (target := self.region_of[edge[0]]) != source or edge in views:
                     self.crossings.setdefault(node, {})[position] = Crossing(source, target, exposed.get(edge))
@@ -108,6 +110,11 @@ def _by_source(crossing: Crossing) -> tuple[int, int, int]:
     return crossing.source, crossing.target, -1 if crossing.exposed is None else crossing.exposed
 
 
+def _holds_tensors(node: Any) -> bool:
+    return bool(node._raw_saved_tensors) if isinstance(node, internals.FunctionBase) else _is_freed(type(node))
+
+
 @lru_cache(maxsize=1024)
-def _holds_tensors(kind: Any) -> bool:
-    return any(name.startswith("_raw_saved_") for name in dir(kind))
+def _is_freed(kind: Any) -> bool:
+    """A write to a view lets go of the node that it wraps."""
+    return kind.__name__ == "CopySlices" or any(name.startswith("_raw_saved_") for name in dir(kind))

@@ -251,7 +251,7 @@ def _raw_saved_tensors(node: Any) -> Any:
     return internals.FunctionBase._raw_saved_tensors.__get__(node)
 
 
-_Head._backward_cls._raw_saved_tensors = property(_raw_saved_tensors)
+_Head._backward_cls._raw_saved_tensors = property(_raw_saved_tensors)  # type: ignore[attr-defined]
 
 
 def choose_stages(parts: Partition) -> list[list[int]]:

@@ -51,7 +51,7 @@ KEPT = {
 
 
 def operands(device):
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    dtype = torch.float16 if device == "cuda" else torch.float32
     shapes = [(2, 4, 128, 16)] * 3 + [(4, 128, 128)]
     return [torch.randn(shape, device=device, dtype=dtype) / 2 for shape in shapes]
 

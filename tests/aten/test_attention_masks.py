@@ -81,7 +81,7 @@ def test_rows_that_see_nothing_on_a_gpu(dtype, hidden, length, trains):
     leaves, fast = operands(length, "cuda", dtype), lab.compile(written)
     assert_agrees(observer(trains, *leaves, mask := left_padded(leaves[0], HIDDEN[hidden])), fast, written)
     prefers_cudnn = torch._fused_sdp_choice(*leaves, mask) == CUDNN.value
-    assert fired(fast) == (prefers_cudnn and not (trains and length == 192))
+    assert fired(fast) == (prefers_cudnn and not (trains and (length == 192 or dtype == torch.bfloat16)))
 
 
 def spoil_the_mask(q, k, v, mask):
@@ -106,6 +106,16 @@ def test_extreme_operands(name):
         SPOILERS[name](*leaves, mask := left_padded(leaves[0]))
     assert_agrees(observer(name != "large values", *leaves, mask), fast, written)
     assert fired(fast)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [1e4, 1e15])
+def test_large_scores_on_a_gpu(size):
+    leaves, fast = operands(128, "cuda", torch.bfloat16), lab.compile(written)
+    with torch.no_grad():
+        leaves[0].mul_(size), leaves[1].mul_(size)
+    assert_agrees(observer(True, *leaves, left_padded(leaves[0])), fast, written)
+    assert not fired(fast)
 
 
 @pytest.mark.gpu

@@ -219,6 +219,21 @@ def test_a_trunk_that_holds_nothing_serves_twice_though_a_head_checks_indices():
     like_eager(scenario, lambda x: (trunk := x.roll(3), trunk.index_fill(0, trunk.argmax()[None], 1)))
 
 
+class Negated(torch.autograd.Function):
+    forward = backward = staticmethod(lambda context, x: -x)
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: torch.nn.functional.pad(x[None], (1, 1), "circular"), lambda x: Negated.apply(x)]
+)
+def test_a_second_backward_fails_where_eagers_does(fn):
+    def scenario(fn):
+        total = fn(leaf(4)).sum()
+        return [outcome(total.backward) == "RuntimeError" for _ in range(2)]
+
+    like_eager(scenario, fn)
+
+
 def test_a_gradient_that_ignores_the_one_above_it():
     class Auxiliary(torch.autograd.Function):
         @staticmethod

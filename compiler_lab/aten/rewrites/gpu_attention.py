@@ -8,6 +8,9 @@ Looking for such rows would wait for the device, so the operands are put in a fo
     -1e4 throughout              the row less its maximum, which a softmax does not notice
     finfo.min throughout         the same, and scores of 0, since in eager the mask has rounded them away
     -inf throughout              a NaN, where the kernel would give zeros
+
+Scores beyond about 1e7 spoil a backward in the same way, and nothing shows them beforehand. Only float16 cannot hold
+such a score, so in any other dtype training keeps the program's own products.
 """
 
 from __future__ import annotations
@@ -30,7 +33,7 @@ _CUDNN_TILE = 128  # Keys.
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor | None:
     """None where no kernel is both right and faster."""
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
-    if trains and torch.are_deterministic_algorithms_enabled():
+    if trains and (torch.are_deterministic_algorithms_enabled() or q.dtype != torch.float16):
         return None
     if bias is not None:
         if (maxima := row_maxima(bias)) is None or any(abs(top) >= _SWAMPS for top in maxima):
