@@ -169,7 +169,17 @@ def test_the_gutter_is_marked_under_other_first_lines_until_the_output_goes(note
 def test_the_gutter_is_marked_in_a_reopened_notebook(notebook, two_breaks, page):
     notebook.save()
     (notebook.server.folder / "again.ipynb").write_bytes((notebook.server.folder / notebook.name).read_bytes())
-    reopened = Notebook(page, notebook.server, "again.ipynb")
+    settings = next(notebook.server.folder.glob("settings/*/notebook-extension/tracker.*"))
+    hidden = settings.rename(settings.with_name("hidden"))  # By default, JupyterLab builds a cell only when it is due.
+    try:
+        reopened = Notebook(page, notebook.server, "again.ipynb")
+    finally:
+        hidden.rename(settings)
+    page.evaluate("""async () => {
+        panel.dispose();
+        window.panel = await jupyterapp.commands.execute("docmanager:open", { path: "again.ipynb" });
+        await panel.sessionContext.ready;
+    }""")
     reopened.cell(two_breaks).scroll_into_view_if_needed()
     expect_one_mark_beside(reopened.cell(two_breaks), "z = y")
     page.evaluate("() => panel.sessionContext.shutdown()")
