@@ -111,7 +111,7 @@ def _by_source(crossing: Crossing) -> tuple[int, int, int]:
 
 
 def _holds_tensors(node: Any) -> bool:
-    return bool(node._raw_saved_tensors) if isinstance(node, internals.FunctionBase) else _is_freed(type(node))
+    return bool(node._raw_saved_tensors) if isinstance(node, internals.FunctionBase) else _is_freed(node.__class__)
 
 
 @lru_cache(maxsize=1024)

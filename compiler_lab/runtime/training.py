@@ -248,10 +248,10 @@ for _name in ("register_hook", "register_prehook"):  # A hook on an output's `gr
 def _raw_saved_tensors(node: Any) -> Any:
     """Through these a program can hook any one saved value."""
     node.call.at_risk = range(len(node.call.layouts))
-    return internals.FunctionBase._raw_saved_tensors.__get__(node)
+    return vars(internals.FunctionBase)["_raw_saved_tensors"].__get__(node)
 
 
-_Head._backward_cls._raw_saved_tensors = property(_raw_saved_tensors)  # type: ignore[attr-defined]
+_Head._backward_cls._raw_saved_tensors = property(_raw_saved_tensors)
 
 
 def choose_stages(parts: Partition) -> list[list[int]]:
