@@ -21,7 +21,7 @@ from compiler_lab import internals
 from compiler_lab.aten.tape import Tape
 from compiler_lab.aten.trace import Forward, record
 from compiler_lab.aten.tracer import place_of, type_of
-from compiler_lab.aten.views import Memory
+from compiler_lab.aten.views import Memory, may_overlap
 from compiler_lab.autograd.regions import Crossing, Edge, Region, Survey
 from compiler_lab.ir.boundary import CROSSING
 from compiler_lab.ir.graph import Graph, TensorType, Unsupported
@@ -134,6 +134,9 @@ class _Differentiator:
         values += numbers
         geometry = range(len(values) - len(numbers), len(values))
         through = _nearest_view(output, {_edge(x): n for n, x in relatives.items() if x is not base})
+        if may_overlap(type_of(base if through is None else outputs[through]), self.tracer.env.decide):
+            # Strides cannot say which of the elements at one address a gradient belongs to.
+            raise Unsupported("it returns a view of a tensor whose elements share memory, which the program also holds")
         if position is not None:
             return Return("input", position, geometry, through)
         return Return("output", _position_in(values, base), geometry, through)

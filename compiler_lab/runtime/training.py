@@ -191,7 +191,7 @@ class _Head(torch.autograd.Function):
             saved[position] = saved[position].detach()
         context.save_for_backward(*saved, *[nodes.inputs[n] for n in wiring.inputs])
         context.set_materialize_grads(False)
-        context.call, context.wiring = nodes.call, wiring
+        context.call, context.wiring, context.spare = nodes.call, wiring, None
         context.holding = nodes.call.hold(kept, nodes.lease if wiring.saved else None)
         context.watches = [nodes.watches[number] for number in region.feeds]
         outputs = [results[nodes.joint.tracked[number]] for number in region.tangents]
@@ -201,8 +201,10 @@ class _Head(torch.autograd.Function):
     def backward(context: Any, *tangents: Tensor | None) -> Any:
         wiring, holding = context.wiring, context.holding
         region, backward = wiring.region, context.call.running_backward()
-        saved = context.saved_tensors if wiring.saved or region.holds_tensors else ()
-        if not internals.get_current_graph_task_keep_graph():
+        saved = context.spare or (context.saved_tensors if wiring.saved or region.holds_tensors else ())
+        if wiring.saved and not region.holds_tensors:  # Eager could run it again, though autograd frees what it saved.
+            context.spare = [x if x is None else x.detach() for x in saved]
+        elif not internals.get_current_graph_task_keep_graph():
             context.call.leasing.discard(holding and weakref.ref(holding))
             context.holding = None
             context.maybe_clear_saved_tensors()

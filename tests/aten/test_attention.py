@@ -75,6 +75,18 @@ def test_values_and_gradients_are_eagers(name, device):
     assert fired(fast) == (name in FUSED)
 
 
+def test_repeated_keys_that_no_flash_kernel_takes_as_they_lie():
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(
+            q * 2, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), is_causal=True
+        )
+
+    q, k, v = torch.randn(1, 4, 16, 8), torch.randn(1, 2, 8, 16).mT, torch.randn(1, 2, 16, 8)
+    k[:, :, -1] = math.nan
+    assert_agrees(lambda fn: fn(q, k, v), fast := lab.compile(fn), fn)
+    assert lab.report_of(fast).kernels and not lab.report_of(fast).errors
+
+
 def test_the_rule_can_be_switched_off_and_takes_symbolic_sizes():
     fn, (q, k, v, bias) = FUSED["bias"], operands("cpu")
     plain, dynamic = lab.compile(fn, options={"off": "written-attention"}), lab.compile(fn, dynamic=True)

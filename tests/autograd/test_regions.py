@@ -219,6 +219,31 @@ def test_a_trunk_that_holds_nothing_serves_twice_though_a_head_checks_indices():
     like_eager(scenario, lambda x: (trunk := x.roll(3), trunk.index_fill(0, trunk.argmax()[None], 1)))
 
 
+def test_a_trunk_that_holds_nothing_serves_twice_though_it_is_empty():
+    def scenario(fn):
+        x = leaf(3, 1)
+        for result in fn(x):
+            result.sum().backward()
+        return x.grad
+
+    like_eager(repeated(scenario), lambda x: (trunk := x.diff(), trunk.maximum(trunk)))
+
+
+@pytest.mark.parametrize("is_an_input", [False, True])
+def test_a_view_of_a_tensor_that_overlaps_itself(is_an_input):
+    def fn(x):
+        wide = x if is_an_input else x.sin().expand(4, 3)
+        return wide, wide[::3], x.cos()
+
+    def scenario(fn):
+        wide, part, _ = fn(torch.ones(3).expand(4, 3).requires_grad_() if is_an_input else leaf(3))
+        return grad(part.sum(), wide)
+
+    torch.testing.assert_close(scenario(fast := lab.compile(fn)), scenario(fn))
+    report = lab.report_of(fast)
+    assert not report.errors and any("share memory" in note for note in report.notes)
+
+
 class Negated(torch.autograd.Function):
     forward = backward = staticmethod(lambda context, x: -x)
 

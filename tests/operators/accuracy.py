@@ -41,7 +41,7 @@ def _fault(got, want, truth, dtype, floor, cancelled, small=True):
     limits = torch.finfo(dtype)
     rounded = truth.to(dtype).double()
     is_float64s = _same(got, rounded) | (got.isfinite() & rounded.isfinite())
-    overflows = want.isnan() & truth.isfinite() & rounded.isinf() & got.isinf()  # The order of a sum decides which way.
+    overflows = got.isinf() & ~want.isfinite() & truth.isfinite()  # As eager did. The order of a sum decides the sign.
     wrong = ~(_same(got, want) | (got.isfinite() & want.isfinite()) | is_float64s | overflows)
     if wrong.any():
         return _first(wrong, "differs in being finite", got, want, truth)

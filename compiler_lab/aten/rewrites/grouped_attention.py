@@ -57,7 +57,7 @@ def ungrouped(named: dict[str, Any], copies: list[fx.Node], tape: Tape) -> dict[
 def _has_fast_kernel(named: dict[str, Any]) -> bool:
     query, dropout = named["query"], named.get("dropout_p", 0.0)
     if query.device.type != "cuda":
-        return bool(query.is_cpu and not dropout)
+        return query.is_cpu and not dropout and all(named[x].stride(-1) == 1 for x in ("key", "value"))
     cuda, mask, is_causal = torch.backends.cuda, named.get("attn_mask"), named.get("is_causal", False)
     operands = cuda.SDPAParams(query, named["key"], named["value"], mask, dropout, is_causal, True)
     return bool(cuda.flash_sdp_enabled() and cuda.can_use_flash_attention(operands))
