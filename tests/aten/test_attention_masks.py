@@ -45,6 +45,7 @@ def card(monkeypatch):
 
     monkeypatch.setattr(written_attention, "_is_on_a_gpu", lambda x: True)
     monkeypatch.setattr(gpu_attention, "_able", lambda q, k, v, bias: [CUDNN] + [FLASH] * (bias is None))
+    monkeypatch.setattr(gpu_attention, "_SAFE_TO_TRAIN", torch.float32)
     monkeypatch.setattr(gpu_attention, "chosen_kernel", lambda *operands: Card.choice)
     monkeypatch.setattr(gpu_attention, "sdpa_kernel", lambda backend: nullcontext(Card.asked.append(backend)))
     return Card

@@ -312,7 +312,9 @@ def test_a_long_compile_says_how_far_it_is_where_the_report_will_be(notebook, mo
     monkeypatch.setattr("compiler_lab.progress.QUIET_SECONDS", 0)
     monkeypatch.setattr("compiler_lab.notebook.display._open_channel", lambda output: None)
     monkeypatch.setattr("compiler_lab.notebook.display.Output._send", lambda self, bundle: sent.append(bundle))
-    notebook.shell.magics_manager.registry["CompileMagic"]._outputs.has_kernel = True
+    outputs = notebook.shell.magics_manager.registry["CompileMagic"]._outputs
+    outputs.has_kernel = True
+    monkeypatch.setattr(type(outputs), "has_user", True)
     notebook.compile("y = torch.ones(4).sin()")
     *stages, cleared, report = sent
     assert len(stages) > 3 and all(bundle["text/plain"].startswith("Compiling ") for bundle in stages)

@@ -82,6 +82,14 @@ MOTIFS = (
         machine=(("processors", 2),),
     ),
     Motif(
+        "online-softmax",
+        "(p, q), (q,), (p, 1)",
+        ((4, 8), (16_392, 20_000), (1,)),
+        ("f32", "bf16"),
+        "m0 = (a + <b|c>).<softmax|log_softmax>(1)",
+        machine=(("processors", 2),),
+    ),
+    Motif(
         "odd-rows",
         "(p, q), (q,), (p, 1)",
         ((4, 8), (16_385, 16_390), (1,)),

@@ -53,7 +53,7 @@ def test_random_programs_match_eager(engine, seeds):
     assert outcomes["eager"] + outcomes["untried"] < 0.4 * len(seeds), outcomes
 
 
-ONLY_IN_TRITON = {"odd-rows", "estimate-tiles", "quick-functions", "pad-products", "few-channels"}
+ONLY_IN_TRITON = {"odd-rows", "online-softmax", "estimate-tiles", "quick-functions", "pad-products", "few-channels"}
 ONLY_ON_A_GPU = {"cuda-graphs", "tune-tiles"}
 
 

@@ -26,6 +26,7 @@ from compiler_lab.aten.rewrites.attention import chosen_kernel, row_maxima
 from compiler_lab.aten.rewrites.cpu_attention import ORDINARY
 
 _SWAMPS = 2.0**24  # A float32 this large has no bits left for a score.
+_SAFE_TO_TRAIN = torch.float16
 _WIDEST = 128  # With wider heads the kernels' backward is slower, where there is one.
 _CUDNN_TILE = 128  # Keys.
 
@@ -33,7 +34,7 @@ _CUDNN_TILE = 128  # Keys.
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor | None:
     """None where no kernel is both right and faster."""
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
-    if trains and (torch.are_deterministic_algorithms_enabled() or q.dtype != torch.float16):
+    if trains and (torch.are_deterministic_algorithms_enabled() or q.dtype != _SAFE_TO_TRAIN):
         return None
     if bias is not None:
         if (maxima := row_maxima(bias)) is None or any(abs(top) >= _SWAMPS for top in maxima):
