@@ -1,6 +1,7 @@
 import sys
 from dataclasses import dataclass
 from textwrap import dedent
+from unittest import mock
 
 import pytest
 
@@ -62,5 +63,6 @@ def notebook(monkeypatch, tmp_path):
     notebook = Notebook(shell)
     assert notebook.run("%load_ext compiler_lab\nimport torch\nfrom torch import nn").error is None
     yield notebook
-    shell.reset(new_session=False)
+    with mock.patch("gc.collect"):  # Looking through a worker's whole heap takes longer than most tests.
+        shell.reset(new_session=False)
     InteractiveShell.clear_instance()
