@@ -10,7 +10,7 @@ import torch
 from compiler_lab.codegen.cpp_helpers import HELPERS
 from compiler_lab.ir.listing import Line
 from compiler_lab.ir.loops import Buffer
-from compiler_lab.ir.tiles import Check, For, If, Program, Store, Transpose, Value, Variable
+from compiler_lab.ir.tiles import Check, For, Program, Store, Transpose, Value, Variable
 from compiler_lab.prims.elementwise import ceil, floor, round_
 from compiler_lab.prims.reductions import COMBINE
 from compiler_lab.prims.spelling import Call, choose
@@ -49,6 +49,7 @@ def print_cpp(name: str, program: Program, shared: Mapping[Buffer, Buffer]) -> t
 
 class _Printer(Writer):
     comment, closing, quotes_source = "//", "}", True
+    opens_if, opens_else = "if ({}) {{", "else {"
 
     def __init__(self, name: str, program: Program, shared: Mapping[Buffer, Buffer]) -> None:
         super().__init__(program, shared, [*_KEYWORDS.split(), *HELPERS, name])
@@ -97,15 +98,6 @@ class _Printer(Writer):
         name, (start, end) = self.counter(statement), (self.index(x).code for x in (statement.start, statement.end))
         step = f"{name}++" if statement.step == 1 else f"{name} += {statement.step}"
         self.write_loop(statement, f"for (int64 {name} = {start}; {name} < {end}; {step}) {{")
-
-    def branch(self, statement: If) -> None:
-        for head, body in (
-            (f"if ({self.operand(statement.condition).code}) {{", statement.body),
-            ("else {", statement.otherwise),
-        ):
-            if body:
-                with self.block(head):
-                    self.write(body)
 
     def store(self, statement: Store) -> None:
         value, dtype = self.operand(statement.value), statement.buffer.type.dtype

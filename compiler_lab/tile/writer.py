@@ -70,6 +70,8 @@ class Writer:
     comment: ClassVar[str] = "#"
     closing: ClassVar[str] = ""  # What ends a body.
     quotes_source: ClassVar[bool] = False
+    opens_if: ClassVar[str] = "if {}:"
+    opens_else: ClassVar[str] = "else:"
 
     def __init__(self, program: Program, shared: Mapping[Buffer, Buffer], reserved: Iterable[str]) -> None:
         """`shared` maps a buffer to another whose memory it takes, and which then has the only pointer to it."""
@@ -236,8 +238,8 @@ class Writer:
 
     def branch(self, statement: If) -> None:
         for head, body in (
-            (f"if {self.operand(statement.condition).code}:", statement.body),
-            ("else:", statement.otherwise),
+            (self.opens_if.format(self.operand(statement.condition).code), statement.body),
+            (self.opens_else, statement.otherwise),
         ):
             if body:
                 with self.block(head):
