@@ -39,14 +39,14 @@ def trained(fast):
     return graphs
 
 
-def like_eager(scenario, fn, **options):
+def like_eager(scenario, fn, tolerance=None, **options):
     """Run `scenario` on `fn` and on its compiled form, and compare what it observes."""
     fast = lab.compile(fn, **options)
     observed = []
     for contender in (fast, fn):
         torch.manual_seed(1)
         observed.append(scenario(contender))
-    torch.testing.assert_close(*observed, equal_nan=True, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(*observed, equal_nan=True, rtol=tolerance, atol=tolerance)
     return trained(fast)
 
 

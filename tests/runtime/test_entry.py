@@ -46,7 +46,7 @@ def test_saved_values_come_back_in_another_form(name):
             y = fn(leaves[0] / 4, *leaves[1:])
         return grad(y.square().sum(), leaves)
 
-    like_eager(repeated(scenario), fn)
+    like_eager(repeated(scenario), fn, tolerance=1e-4)
 
 
 def test_a_hook_on_one_saved_value():
