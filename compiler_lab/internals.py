@@ -126,6 +126,10 @@ disable_current_modes = _needed(lambda: torch.utils._python_dispatch._disable_cu
 tree_map = _needed(lambda: torch.utils._pytree.tree_map)
 execution_engine = _needed(lambda: torch.autograd.Variable._execution_engine)
 make_wrapper_subclass = _needed(lambda: torch.Tensor._make_wrapper_subclass)
+RecordFunctionFast = _needed(lambda: torch._C._profiler._RecordFunctionFast)
+profiler, IS_PROFILING = torch.autograd.profiler, "_is_profiler_enabled"  # A flag, which generated code reads itself.
+_needed(lambda: torch.autograd.profiler._is_profiler_enabled)
+is_profiling = partial(getattr, profiler, IS_PROFILING)
 # For each kernel of attention, the functions that get and set whether it may be used.
 attention_switches = [
     (

@@ -17,6 +17,14 @@ class Span:
     end_column: int | None = None
 
 
+@dataclass(eq=False, slots=True)
+class Scope:
+    """One `with record_function(name)`. If the name changes between calls, each call sets it."""
+
+    name: str
+    order: int  # Among those of its graph, as they were entered.
+
+
 @dataclass(frozen=True, slots=True)
 class Origin:
     """The inlined calls that led to an operation, outermost first, and the module that was running."""
@@ -26,6 +34,7 @@ class Origin:
     variable: str = ""  # The name that the program gave the result, if it gave one.
     backward: bool = False  # The node belongs to the derivative of what the program does there.
     operation: str = ""  # What the program calls the operation, such as "batch_norm" or "add".
+    scopes: tuple[Scope, ...] = ()  # The profiler's, outermost first.
 
     @property
     def lines(self) -> frozenset[tuple[str, int]]:

@@ -15,7 +15,7 @@ from compiler_lab.fuse.steps import Call
 from compiler_lab.ir.graph import Unsupported
 from compiler_lab.plan.calling_code import Seam, print_plan
 from compiler_lab.plan.instructions import Launch, Plan, WriteBack
-from compiler_lab.runtime import cpp_build, cuda, entry, memory, triton_build
+from compiler_lab.runtime import cpp_build, cuda, entry, memory, profiling, triton_build
 from compiler_lab.runtime.calling import Run
 from compiler_lab.runtime.cuda_graphs.recording import Halves
 
@@ -33,7 +33,7 @@ class Executable:
             raise Unsupported("it computes on several GPUs")
         # The plan has made its own casts, and needs no gradients. Capture guards these modes, so they are known now.
         self.modes = Modes.current()
-        self.run = self._define([line.text for line in self.program.lines])
+        self.run = self._define(profiling.with_a_twin(self.program, graph.phase == "backward", self._define))
         if graph.phase == "forward":  # Autograd sets the device and the grad mode for a backward.
             self.run = self._in_context(self.run)
         self.whole = self.run  # Takes and returns what `eager` does. In training that is more than `run`.

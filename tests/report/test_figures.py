@@ -57,8 +57,8 @@ def test_bytes_and_counts_equal_the_plans(notebook, monkeypatch, seeds):  # noqa
 
     def counting(self, lines):
         """The calling code itself counts its launches and calls."""
-        for number, (work, _) in self.program.work.items() if len(lines) == len(self.program.lines) else ():
-            lines[number] += f"; ran[{(work.group if isinstance(work, Launch) else work).id!r}] += 1"
+        for number, (work, _) in self.program.work.items() if len(lines) == len(self.program.lines) + 1 else ():
+            lines[number + 1] += f"; ran[{(work.group if isinstance(work, Launch) else work).id!r}] += 1"
         self.program.namespace["ran"] = ran
         return define(self, lines)
 

@@ -30,6 +30,7 @@ from compiler_lab.capture.points import Place
 from compiler_lab.capture.semantics import classes, containers
 from compiler_lab.capture.semantics.iteration import Adapter
 from compiler_lab.capture.semantics.stdlib import Token
+from compiler_lab.ir.origin import Scope
 from compiler_lab.ir.symbolic import size_of
 from compiler_lab.proxy import Proxy
 
@@ -301,7 +302,7 @@ def _fillings(value: Any, base: Any) -> list[tuple[Any, ...]]:
     return calls
 
 
-_UNCHANGING = (operator.attrgetter, operator.itemgetter, re.Match, FrameType)
+_UNCHANGING = (operator.attrgetter, operator.itemgetter, re.Match, FrameType, Scope)
 _SAMPLES: tuple[Any, ...] = ([], (), "", "é", b"", range(0), range(1 << 64), set())
 _BUILDERS: dict[type, Callable[[Builder, Any], str]] = {
     Proxy: Builder.output,

@@ -100,6 +100,7 @@ class Rewriter:
         if self.vm.outside.cache_hits:
             self.vm.outside.effects.append(Effect(once.consult_caches, tuple(self.vm.outside.cache_hits)))
         self.vm.ambient.finish()
+        self.vm.outside.effects += self.vm.graph.scopes.values()
         for function, args, kwargs, site in self.vm.outside.effects:
             if site is not None:
                 function, args = (
@@ -218,6 +219,7 @@ class Rewriter:
         if graph is not None:
             inputs = ", ".join(build.fetch(given.source) for given in self.vm.graph.placeholders)
             body.insert(0, f"({''.join(f'{name}, ' for name in build.outputs)}) = {GRAPH}({inputs})")
+        body[:0] = [build.call(effect.function, effect.args) for effect in self.vm.outside.before_graph]
         tree = ast.parse("\n ".join([f"def rewritten({', '.join(build.parameters.values())}):", *body]))
         line = self.vm.frames[0].current.span.line if self.vm.frames else self.vm.point.spans()[0].line
         for node in ast.walk(tree):

@@ -99,6 +99,7 @@ class Outside:
         self.vm, self.guards = vm, vm.guards
         self.records: dict[int, Record] = {}
         self.effects: list[Effect] = []
+        self.before_graph: list[Effect] = []  # Calls that the program cannot observe, and that need no undoing.
         self.cache_hits: list[tuple[Any, ...]] = []  # Calls of cached functions, which nothing has to wait for.
         self.compared: set[type] = set()  # Types whose instances were told apart by identity.
         self.wrote_entries = False  # To any outside dictionary.

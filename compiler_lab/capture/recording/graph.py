@@ -32,7 +32,7 @@ from compiler_lab.capture.recording.sampling import Ran
 from compiler_lab.internals import OpOverload
 from compiler_lab.ir.data_dependent import assumptions, expect
 from compiler_lab.ir.names import operation_name
-from compiler_lab.ir.origin import Origin
+from compiler_lab.ir.origin import Origin, Scope
 from compiler_lab.ir.sizes import Atom, Size, hint, terms_of
 from compiler_lab.ir.symbolic import TESTS, size_of, sizes_of
 from compiler_lab.proxy import Proxy, ProxyMode
@@ -42,6 +42,7 @@ from compiler_lab.runtime.addresses import may_share_memory
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreting.frames import Frame
     from compiler_lab.capture.interpreting.interpreter import Interpreter
+    from compiler_lab.capture.interpreting.outside import Effect
 
 aten = torch.ops.aten
 
@@ -168,6 +169,7 @@ class Recorder:
         self.is_muted = False
         self.asked_if_compiling = False  # If so, the graph may not be what eager code runs.
         self.gate: Callable[[Any], Any] | None = None  # Inside a branch of torch.cond, each operand passes through it.
+        self.scopes: dict[Scope, Effect] = {}  # The profiler's that are open, each with the call that really opens it.
         self.count = 0  # Of tensor operations.
         self.tensors: dict[int, Input] = {}  # By the proxy's id.
         self.placeholders: list[Input] = []
@@ -211,7 +213,8 @@ class Recorder:
 
     def origin(self) -> Origin:
         frames = self.vm.frames
-        return Origin(self.vm.spans() or self.vm.point.spans(), frames[-1].module if frames else "")
+        stack = self.vm.spans() or self.vm.point.spans()
+        return Origin(stack, frames[-1].module if frames else "", scopes=tuple(self.scopes))
 
     def add(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any = None) -> Any:
         """`target` is a function, or the name of a method."""

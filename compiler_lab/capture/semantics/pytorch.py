@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -238,13 +237,6 @@ def _check_all(vm: Interpreter, error_type: Any, condition: Any, message: Any = 
 always(None, internals.log_api_usage_once)
 always(None, ("torch._dynamo.mutation_guard", "GenerationTracker.tag"))  # Dynamo puts it in every module's __init__.
 always(False, torch.jit.is_scripting, torch.cuda.is_current_stream_capturing)
-
-
-class Scope(contextlib.nullcontext[None], contextlib.ContextDecorator):
-    """Stands for the profiler's `record_function`. A graph has no scopes to time."""
-
-
-handles(torch.autograd.profiler.record_function)(lambda vm, *args, **kwargs: vm.dispatch(Scope))
 
 for _class in (torch.device, torch.finfo, torch.iinfo):
     handles(_class)(lambda vm, *args, _class=_class, **kwargs: data.compute(vm, _class, *args, **kwargs))

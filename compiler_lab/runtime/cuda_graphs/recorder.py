@@ -26,6 +26,7 @@ from compiler_lab.runtime.cuda_graphs.choice import device_of, room_on, settings
 from compiler_lab.runtime.cuda_graphs.recording import BackwardRun, Halves, Recording
 from compiler_lab.runtime.cuda_graphs.saved_memory import Lent
 from compiler_lab.runtime.cuda_graphs.thread_safety import others_at_work
+from compiler_lab.runtime.profiling import OpenScopes, scopes_of
 
 _WARM_CALLS = 2  # Before recording. They let the libraries set themselves up, and show which inputs move.
 _MOST_RECORDINGS = 8  # For one graph, over all its sizes, streams and moved weights,
@@ -58,7 +59,10 @@ class Recorder:
         self.tensors = [n for n, node in enumerate(graph.inputs) if isinstance(node.type, TensorType)]
         # Guards fix the layout of the other inputs, but autograd may pass a tangent in any.
         self.varying = [n for n, node in enumerate(graph.inputs) if _has_symbols(node.type) or node.origin.backward]
-        self.device, self.settings = device_of(graph), settings_of(graph)
+        self.device, self.settings, inputs = device_of(graph), settings_of(graph), set(graph.inputs)
+        # The profiler's scopes. A replay can be inside one path of them, and cannot go from one to another.
+        self.paths = {scopes_of([node]) for node in graph.nodes if graph.phase == "forward" and node not in inputs}
+        self.is_scoped = any(self.paths)
         self.shapes: dict[Any, _Shape] = {}
         self.recordings = self.replays = 0
         self._room = room_on(self.device)
@@ -75,9 +79,14 @@ class Recorder:
         try:
             recording = self._recording_for(inputs)
             saving = recording if isinstance(recording, _SavingRecording) else None
-            if recording is None or (saving and saving.lease()):
+            is_profiled = self.is_scoped and internals.is_profiling()
+            if recording is None or (saving and saving.lease()) or (is_profiled and len(self.paths) > 1):
                 return self.run(*inputs), None
             self.replays += 1
+            if is_profiled:
+                with OpenScopes() as scopes:
+                    scopes.move_to(*self.paths)
+                    return recording.replay(inputs), Lease(saving) if saving else None
             return recording.replay(inputs), Lease(saving) if saving else None
         finally:
             self._lock.release()
