@@ -62,6 +62,7 @@ class SourceFile:
     label: str
     library: bool = False
     lines: list[SourceLine] = field(default_factory=list)
+    is_cell: bool = False  # Of a notebook, where an explorer can edit it.
 
 
 @dataclass

@@ -88,6 +88,7 @@ class Sources:
     def _file(self, filename: str, wanted: set[int]) -> SourceFile:
         program = self.program if self.program and filename == self.program.filename else None
         file = SourceFile(filename, program.label if program else _label(filename), is_library(filename))
+        file.is_cell = file.label == "Cell" or bool(_CELL_NAME.search(filename))
         text = self.text_of(filename)
         for stretch in _stretches(sorted(number for number in wanted if 1 <= number <= len(text))):
             lines = [text[number - 1] for number in stretch]

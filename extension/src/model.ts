@@ -1,7 +1,15 @@
 /** What the panes of one explorer share: the report, the selection, the times and the live channel. */
 
 import { type Channel, DISCONNECTED } from "./channel";
-import { type Measurement, placesOf, readComparison, readProgress, type Report } from "./document";
+import {
+  type Fix,
+  type Measurement,
+  placesOf,
+  readComparison,
+  readProgress,
+  type Report,
+  type SourceFile,
+} from "./document";
 import { Signal } from "./dom";
 import { type createEditor } from "./editor";
 import { groupBy } from "./format";
@@ -23,6 +31,7 @@ export interface Host {
   loadEditor?(): Promise<{ createEditor: typeof createEditor }>; // Where there can be a kernel to try an edit in.
   fills?: boolean; // It has a panel or a page to itself.
   openInPanel?: () => void;
+  apply?: (file: SourceFile, fixes: Fix[]) => Promise<string>; // Where the cells can be edited.
 }
 
 export class Model {

@@ -35,6 +35,7 @@ export const readSourceFile = object({
   label: text(),
   library: flag(),
   lines: list(readSourceLine),
+  is_cell: flag(),
 });
 export type SourceFile = ReturnType<typeof readSourceFile>;
 

@@ -6,6 +6,7 @@ import { button, type Child, fill, h, icon, iconButton, patch } from "../dom";
 import { duration, plural } from "../format";
 import { type Model } from "../model";
 import { functionName, type Row, segmentTitle } from "../sheets";
+import { applyButton, diffOf } from "./fix";
 import { facts, liveButton, type Pane, paragraph, section, statusArea } from "./pane";
 
 /** Its `key` is the same in a later state of the run, where its index may not be. */
@@ -139,23 +140,17 @@ export class BreaksPane implements Pane {
     ];
   }
 
-  private describeFix(key: string, { fix }: Break): Child[] {
+  private describeFix(key: string, { fix, filename }: Break): Child[] {
     if (!fix) return [];
-    const indent = /^\s*/.exec(fix.before)?.[0].length ?? 0;
-    const side = (text: string, sign: string, style: string) =>
-      text.split("\n").map((line) => h("div", style, `${sign} ${line.slice(indent)}`));
     const status = statusArea();
     const verify = liveButton(this.model, "Verify", status, async () => {
       const index = this.stops.find((stop) => stop.key === key)?.index;
       return [paragraph(String(await this.model.ask("verify", { index })))];
     });
-    return [
-      h("div", "cl-code cl-diff", ...side(fix.before, "−", "cl-removed"), ...side(fix.after, "+", "cl-added")),
-      this.model.report.engine === "lab"
-        ? h("div", "cl-actions", verify, paragraph(`${fix.caveat} Verify runs your code again, on copies.`, "cl-muted"))
-        : paragraph(fix.caveat, "cl-muted"),
-      status,
-    ];
+    const isOurs = this.model.report.engine === "lab";
+    const caveat = paragraph(isOurs ? `${fix.caveat} Verify runs your code again, on copies.` : fix.caveat, "cl-muted");
+    const apply = applyButton(this.model, filename, [fix], status);
+    return [diffOf(fix), h("div", "cl-actions", isOurs && verify, apply, caveat), status];
   }
 
   private describeSegment(index: number, segment: Segment): Child[] {

@@ -8,6 +8,7 @@ import { CodeMirrorEditor } from "@jupyterlab/codemirror";
 import { type Report } from "../../document";
 import { h, icon } from "../../dom";
 import { groupBy } from "../../format";
+import { isAt, offsetOf } from "./cells";
 
 const marks = new Compartment();
 
@@ -35,7 +36,8 @@ export async function markBreaks(cell: Cell, report: Report, goToBreak: (index: 
   const file = report.files.find(({ label }) => label === "Cell");
   if (!file) return;
   await configure(cell, (text) => {
-    const offset = offsetOf(file.lines, text);
+    const lines = text.toJSON();
+    const offset = offsetOf(file, lines);
     const breaks = report.breaks.map((stop, index) => {
       // A break in code from elsewhere is marked at the call that led to it.
       const frames = [...stop.stack.flatMap((at) => report.places[at] ?? []), stop];
@@ -44,7 +46,7 @@ export async function markBreaks(cell: Cell, report: Report, goToBreak: (index: 
     const byLine = groupBy(breaks, ({ line }) => line ?? []);
     const ranges = file.lines.flatMap((line) => {
       const here = byLine.get(line.number);
-      if (!here || !isAt(line, text, offset)) return [];
+      if (!here || !isAt(line, lines, offset)) return [];
       return new BreakMarker(here, goToBreak).range(text.line(line.number + offset).from);
     });
     const markers = RangeSet.of(ranges, true);
@@ -65,18 +67,4 @@ async function configure(cell: Cell, extensionFor: (text: Text) => Extension): P
   view.dispatch({
     effects: installed ? marks.reconfigure(extension) : StateEffect.appendConfig.of(marks.of(extension)),
   });
-}
-
-type SourceLine = Report["files"][number]["lines"][number];
-
-function isAt({ number, text: wanted }: SourceLine, text: Text, offset: number): boolean {
-  const at = number + offset;
-  return at >= 1 && at <= text.lines && text.line(at).text.trim() === wanted.trim();
-}
-
-/** How far down the editor the compiled lines stand. IPython takes off leading blank lines, and magics such as %%time. */
-function offsetOf(lines: SourceLine[], text: Text): number {
-  const offsets = Array.from({ length: Math.abs(text.lines - lines.length) + 1 }, (_, offset) => offset);
-  const agreeing = offsets.map((offset) => lines.filter((line) => isAt(line, text, offset)).length);
-  return agreeing.indexOf(Math.max(...agreeing));
 }

@@ -7,6 +7,7 @@ import { Widget } from "@lumino/widgets";
 import { button, h, patch } from "../../dom";
 import style from "../../style.css";
 import { Viewer } from "../../viewer";
+import { applyFixes } from "./cells";
 import { LAB, outputsOf } from "./renderer";
 
 const IS_COMPILED = /^\s*%%compile/m;
@@ -15,7 +16,11 @@ export class ExplorerPanel extends Widget {
   private caption = h("div", "cl-panel-caption");
   private message = h("div", { class: "cl-panel-message", role: "status" });
   private stage = h("div", "cl-panel-stage");
-  readonly viewer = new Viewer(this.stage, { ...LAB, fills: true });
+  readonly viewer = new Viewer(this.stage, {
+    ...LAB,
+    fills: true,
+    apply: (file, fixes) => applyFixes(this.cell, file, fixes),
+  });
   private cell: CodeCell | null = null;
   private notebook: NotebookPanel | null = null;
   private index = -1; // Which of the cell's reports, as for `Array.at`.

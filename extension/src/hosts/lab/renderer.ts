@@ -7,6 +7,7 @@ import { Widget } from "@lumino/widgets";
 import { MIME_TYPE } from "../../document";
 import { type Host } from "../../model";
 import { Viewer } from "../../viewer";
+import { applyFixes } from "./cells";
 import { clearBreaks, markBreaks } from "./gutter";
 
 export const LAB: Host = {
@@ -23,7 +24,8 @@ export class ReportRenderer extends Widget implements IRenderMime.IRenderer {
     super();
     this.addClass("cl-output");
     const toPanel = () => openInPanel?.(this.cell, renderersOf(this.cell).indexOf(this));
-    this.viewer = new Viewer(this.node, { ...LAB, openInPanel: openInPanel && toPanel });
+    const apply: Host["apply"] = (file, fixes) => applyFixes(this.cell, file, fixes);
+    this.viewer = new Viewer(this.node, { ...LAB, apply, openInPanel: openInPanel && toPanel });
     this.viewer.shown.connect(() => this.markBreaks());
   }
 
