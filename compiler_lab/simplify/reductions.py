@@ -132,6 +132,7 @@ def split(op: Prim, target: Target, x: Value, *how: Any) -> Value | None:
     else:
         within = s.reduce(_squares(pieces - mean(pieces, chunks.inner), n), "sum", chunks.inner)
     apart = means - with_kept(centre, chunks.outer, means)
+    apart = e.where(e.eq(apart, apart), apart, 0)  # Two sums that overflow. A NaN among the elements is in `within`.
     return combined(within + _squares(apart, n) * length, "sum")
 
 

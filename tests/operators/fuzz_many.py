@@ -23,6 +23,7 @@ from contextlib import nullcontext
 
 BATCH = 250  # Programs for one worker. A kernel is never unloaded, and a process can map only so many.
 PATIENCE = 600  # Seconds for one program, with its shrinking.
+_GENERATING = "generating"  # Which runs only eager.
 _RECORD = "\x1e"  # Starts a line that is meant for the parent. Anything else is what a crash has to say.
 
 
@@ -55,7 +56,7 @@ def work(flags):
     with context():
         for seed in flags.seeds:
             faulthandler.dump_traceback_later(PATIENCE, exit=True)
-            tell(seed, None, f"# Seed {seed}, while it was being generated")
+            tell(seed, None, _GENERATING)
             program = fuzz.generate(seed, flags.device)
             tell(seed, None, f"# Seed {seed}\n{program.source()}")
             outcome, why = fuzz.run(program, flags.backend)
@@ -86,7 +87,10 @@ def supervise(seeds, environment, verbose):
                         print(f"{running}\n" if outcome == "failed" else f"seed {seed} {outcome} {running[:160]}")
         if seeds and running is None:
             raise SystemExit(f"A worker could not start:\n{''.join(said)}")
-        if seeds:
+        if seeds and running == _GENERATING:
+            print(f"# Seed {seeds[0]} crashed eager itself, before anything was compiled.\n")
+            table["untried"], seeds = table["untried"] + 1, seeds[1:]
+        elif seeds:
             print(f"{running}\n# The process ended with status {worker.returncode}:\n{''.join(said[:30])}")
             table["failed"], seeds = table["failed"] + 1, seeds[1:]
     return table

@@ -89,6 +89,21 @@ def test_a_row_of_equal_numbers_has_no_spread(engine, number):
     engine.graphs(fast)
 
 
+@pytest.mark.parametrize("spoiled", [torch.finfo(torch.float32).min, torch.inf, torch.nan])
+def test_a_long_variance_overflows_as_eagers_does(cpp, spoiled):
+    x = randn(4096, 256)
+    x[1::2, ::2] = spoiled
+    assert "split-reduction" in rules_fired(cpp.check(lambda x: x.var(0), x))
+
+
+def test_a_quantile_checks_a_fraction_that_is_a_tensor(cpp):
+    fast, x = lab.compile(lambda x, q: (x * 2).quantile(q)), torch.arange(5.0)
+    assert fast(x, torch.tensor([0.5])) == 4
+    with pytest.raises(RuntimeError, match="must be in the range"):
+        fast(x, torch.tensor([1.5]))
+    assert lab.report_of(fast).kernels and not lab.report_of(fast).errors
+
+
 def test_zeros_keep_eagers_signs(cpp):
     def fn(x):
         return x.relu(), x.clamp(0, 1), x.clamp(max=0), x.fmax(-x), x.view(-1, 2).sum(1), torch.special.i1(x)

@@ -17,10 +17,22 @@ from tests.support.engine import listing, rules_fired
 def test_a_mask_made_from_sizes_is_dropped_where_it_can_be(engine, hides):
     def fn(q):
         at = torch.arange(q.shape[2], device=q.device)
+        if hides == "the future" and not torch.compiler.is_compiling():  # As libraries do.
+            return F.scaled_dot_product_attention(q * 2, q, q, is_causal=True)
         mask = {"nothing": at[:, None] + at >= 0, "the future": at[:, None] >= at, "the past": at[:, None] <= at}[hides]
         return F.scaled_dot_product_attention(q * 2, q, q, mask)
 
     assert ("known-mask" in rules_fired(engine.check(fn, randn(2, 2, 16, 8)))) == (hides != "the past")
+
+
+@pytest.mark.parametrize("spoiled", [1, 2], ids=["key", "value"])
+def test_a_nan_behind_a_causal_mask_spreads_as_in_eager(cpp, spoiled):
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(q * 2, k, v, torch.ones(600, 600, dtype=torch.bool).tril())
+
+    operands = randn(3, 1, 1, 600, 8)
+    operands[spoiled, 0, 0, -1, 0] = torch.nan
+    cpp.check(fn, *(x.clone() for x in operands))
 
 
 def test_a_misaligned_product_is_padded(engine):

@@ -36,6 +36,24 @@ def _one_hot(vm: Interpreter, tensor: Any, num_classes: Any = -1) -> Any:
     return call_operator(vm, torch.nn.functional.one_hot, (vm.call(torch.Tensor.contiguous, tensor), num_classes), {})
 
 
+def _are_fractions(q: torch.Tensor) -> torch.Tensor:
+    return ((q >= 0) & (q <= 1)).all()
+
+
+def _quantile(function: Any) -> None:
+    @handles(function)
+    def checked(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
+        """PyTorch checks the fractions only if they are a real tensor on the CPU."""
+        q = args[1] if len(args) > 1 else kwargs.get("q")
+        if type(q) is Proxy and q.is_cpu:
+            assertions.check(vm, vm.call(_are_fractions, q), True)
+        return UNHANDLED
+
+
+for _function in (torch.quantile, torch.nanquantile, torch.Tensor.quantile, torch.Tensor.nanquantile):
+    _quantile(_function)
+
+
 @handles(torch.nn.functional.interpolate)
 def _interpolate(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
     """PyTorch's own would turn symbolic sizes into constants."""
