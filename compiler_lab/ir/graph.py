@@ -28,6 +28,8 @@ from compiler_lab.ir.sizes import Size
 from compiler_lab.ir.strides import is_dense, reach
 from compiler_lab.ir.symbolic import SizeEnv
 
+_NESTED = (list, tuple, dict)
+
 
 class Unsupported(Exception):
     """The graph is valid, but has to run eagerly. The message tells the user why."""
@@ -167,9 +169,9 @@ def nodes_in(value: Any) -> Iterator[Node]:
 
 def map_arguments(convert: Callable[[Any], Any], value: Any) -> Any:
     """Apply `convert` to everything in `value` that is not a list, tuple or dict."""
-    if isinstance(value, list | tuple):
-        items = [map_arguments(convert, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
+    if not isinstance(value, _NESTED):
+        return convert(value)
     if isinstance(value, dict):
         return {key: map_arguments(convert, item) for key, item in value.items()}
-    return convert(value)
+    items = [map_arguments(convert, item) if isinstance(item, _NESTED) else convert(item) for item in value]
+    return items if isinstance(value, list) else tuple(items)

@@ -28,7 +28,7 @@ import torch
 
 from compiler_lab.ir import sizes
 from compiler_lab.ir.graph import Node, TensorType
-from compiler_lab.ir.sizes import Atom, Size, hint
+from compiler_lab.ir.sizes import Atom, Size, hint, memoised
 from compiler_lab.ir.strides import row_major
 
 Role = Literal["input", "constant", "scratch", "escaping", "saved", "library"]
@@ -133,6 +133,7 @@ class Loop:
             item.index = sizes.substitute(item.index, values)
 
 
+@memoised
 def axis(name: str, size: Size) -> Atom:
     (atom,) = sizes.symbol(name, 0, size - 1).symbols
     return atom
@@ -148,6 +149,11 @@ def volume(axes: Iterable[Atom]) -> Size:
 
 
 def dot(coordinates: Sequence[Size], strides: Sequence[Size]) -> Size:
+    return _dot(tuple(coordinates), tuple(strides))
+
+
+@memoised
+def _dot(coordinates: tuple[Size, ...], strides: tuple[Size, ...]) -> Size:
     return sizes.recombine(sum(at * stride for at, stride in zip(coordinates, strides, strict=True)))
 
 
@@ -160,6 +166,7 @@ def unflatten(flat: Size, shape: Sequence[Size]) -> tuple[Size, ...]:
     )
 
 
+@memoised
 def stride_along(index: Size, along: Atom) -> Size | None:
     """How much `index` grows for each step along an axis, if that is the same everywhere."""
     stride: Size = 0
@@ -172,6 +179,7 @@ def stride_along(index: Size, along: Atom) -> Size | None:
     return stride
 
 
+@memoised
 def average_step(index: Size, along: Atom) -> float:
     """Roughly how far `index` moves for each step along an axis, for heuristics."""
     if (stride := stride_along(index, along)) is not None:

@@ -7,6 +7,7 @@ import operator
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 
@@ -45,6 +46,7 @@ def operation_name(target: object) -> str:
     return {"truediv": "div", "getitem": "index", "setitem": "index_put"}.get(name, name)
 
 
+@lru_cache(maxsize=4096)
 def identifier(text: str) -> str:
     """ASCII letters, digits and single underscores, starting with a letter."""
     plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()

@@ -22,7 +22,7 @@ Size: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"  # A product. A square names its atom twice, and () is the number one.
 Kind = Literal["symbol", "//", "%", "min", "max"]
 
-_memoised = lru_cache(maxsize=1 << 16)
+memoised = lru_cache(maxsize=1 << 16)
 
 
 class Atom:
@@ -56,6 +56,7 @@ class Atom:
         return repr(self.expr)
 
     @property
+    @memoised
     def expr(self) -> Expr:
         return Expr({(self,): 1})
 
@@ -120,6 +121,7 @@ class Expr:
         return _modulo(other, self)
 
 
+@memoised
 def symbol(name: str, low: int | None = None, high: Size | None = None, hint: int = 0) -> Expr:
     """An unknown integer. `hint` is the value that it had when first seen, and guides only heuristics."""
     return Atom("symbol", (), low, high, hint, name).expr
@@ -182,7 +184,7 @@ def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
     return _substitute(size, relevant) if relevant else size
 
 
-@_memoised
+@memoised
 def _substitute(size: Expr, pairs: tuple[tuple[Atom, Size], ...]) -> Size:
     values = dict(pairs)
 
@@ -218,7 +220,7 @@ def _extreme(atom: Atom, highest: bool) -> Size:
     return atom.expr if atom.low is None else atom.low
 
 
-@_memoised
+@memoised
 def lower_bound(size: Size) -> int | None:
     """A number that `size` is never below, if we can find one."""
     # Write each remaining atom as its least value plus an excess. If no product of excesses is
@@ -249,7 +251,7 @@ def _key(size: Size | None) -> str:
     return size.key if isinstance(size, Expr) else str(size)
 
 
-@_memoised
+@memoised
 def _add(a: Expr, b: Size) -> Size:
     terms = dict(a.terms)
     for monomial, coefficient in terms_of(b).items():
@@ -257,7 +259,7 @@ def _add(a: Expr, b: Size) -> Size:
     return from_terms(terms)
 
 
-@_memoised
+@memoised
 def _multiply(a: Expr, b: Size) -> Size:
     terms: dict[Monomial, int] = {}
     for left, p in a.terms.items():
@@ -319,7 +321,7 @@ def _lone(size: Size, kind: Kind) -> Atom | None:
     return atom if atom and atom.kind == kind and surely_nonnegative(atom.args[1] - 1) else None
 
 
-@_memoised
+@memoised
 def _floor_divide(a: Size, b: Size) -> Size:
     if isinstance(a, int) and isinstance(b, int):
         return a // b
@@ -346,7 +348,7 @@ def _floor_divide(a: Size, b: Size) -> Size:
     return q + Atom("//", (r, b), least, None if top == r else top // b, guess - hint(q)).expr
 
 
-@_memoised
+@memoised
 def _modulo(a: Size, b: Size) -> Size:
     if isinstance(a, int) and isinstance(b, int):
         return a % b
@@ -396,7 +398,7 @@ _BUILDERS: dict[Kind, Callable[[Size, Size], Size]] = {
 }
 
 
-@_memoised
+@memoised
 def recombine(size: Size) -> Size:
     """Put digits back together: `b * (x // b) + x % b` is `x`, and `b * (x // b % m) + x % b` is `x % (b * m)`."""
     terms = terms_of(size)

@@ -54,7 +54,7 @@ def _type_problem(node: Node) -> str | None:
         inferred = infer(*node.args)
     except TypeError as error:
         return f"has operands that it cannot take: {error}"
-    if outline(inferred) != outline(node.type):
+    if inferred != node.type and outline(inferred) != outline(node.type):
         return f"is typed {type_text(node.type)}, but gives {type_text(inferred)}"
     return None
 
