@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from compiler_lab import internals
 from compiler_lab.aten.libraries import is_pure
 from compiler_lab.aten.modes import Modes, without_saved_tensor_hooks
+from compiler_lab.aten.traced_function import TracedFunction, traced_function
 from compiler_lab.aten.tracer import Tracer, place_of, plain, type_of
 from compiler_lab.internals import OpOverload
 from compiler_lab.ir.boundary import INPUT
@@ -39,6 +40,7 @@ class Tape:
         self.superseded: set[str] = (
             set()
         )  # The ids of the FX nodes whose work an override has done again in another way.
+        self.functions: dict[fx.Node, TracedFunction] = {}
         self._starts: list[int] = []  # The number of autograd's next node, as each FX node began.
         self._writes_before: dict[fx.Node, int] = {}
         self._replacements = len(env.replacements)
@@ -85,6 +87,10 @@ class Tape:
                     result = node.target(*args, **kwargs)  # type: ignore[operator]
         except (DataDependent, NoMetadata) as error:
             raise Unsupported(f"the result of {error} is not known without running it") from error
+        if hasattr(node.target, "materialises") and (
+            traced := traced_function(tracer, node.target, args, first_new, result)
+        ):
+            self.functions[node] = traced
         if tracer.origin.variable and isinstance(result, Proxy):
             value = place_of(result).value
             if value.op is not INPUT and value in tracer.graph.nodes[first_new:]:

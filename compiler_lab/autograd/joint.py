@@ -20,6 +20,7 @@ from torch import Tensor, fx
 from compiler_lab import internals
 from compiler_lab.aten.tape import Tape
 from compiler_lab.aten.trace import Forward, record
+from compiler_lab.aten.traced_function import TracedFunction
 from compiler_lab.aten.tracer import place_of, type_of
 from compiler_lab.aten.views import Memory, may_overlap
 from compiler_lab.autograd.regions import Crossing, Edge, Region, Survey
@@ -61,6 +62,7 @@ class Joint:
     regions: list[Region] = field(default_factory=list)
     crossings: list[Crossing] = field(default_factory=list)
     births: dict[int, Birth] = field(default_factory=dict)
+    functions: dict[fx.Node, TracedFunction] = field(default_factory=dict)
     # For each gradient and then each crossing, a bit for each tangent and then each crossing that it comes straight
     # from. Lowering loses that where a tensor is empty.
     sources: list[int] = field(default_factory=list)
@@ -98,7 +100,7 @@ class _Differentiator:
         if any(x.requires_grad and x.grad_fn is None for x in made):
             raise Unsupported("it returns a new leaf of autograd's graph")
 
-        joint, values = Joint(len(self.inputs)), list[Any]()
+        joint, values = Joint(len(self.inputs), functions=self.tape.functions), list[Any]()
         for position in updated:
             with self.tracer:
                 joint.updates[position] = _position_in(values, self.inputs[position].detach().clone())

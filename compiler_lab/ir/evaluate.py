@@ -39,17 +39,17 @@ def evaluate(graph: Graph, *inputs: Any, visit: Visit | None = None) -> tuple[An
         atom: inputs[position] if kind == "value" else getattr(inputs[position], kind)(dim)
         for atom, (position, kind, dim) in symbol_sources(graph.inputs).items()
     }
-    return _evaluate(graph, symbols, visit, *inputs)
+    return evaluate_with(graph, symbols, *inputs, visit=visit)
 
 
-def _evaluate(graph: Graph, symbols: dict[Atom, Size], visit: Visit | None, *inputs: Any) -> tuple[Any, ...]:
+def evaluate_with(graph: Graph, symbols: dict[Atom, Size], *inputs: Any, visit: Visit | None = None) -> tuple[Any, ...]:
     values = dict(zip(graph.inputs, inputs, strict=True))
 
     def concrete(value: Any) -> Any:
         if isinstance(value, Node):
             return values[value]
         if isinstance(value, Graph):
-            return partial(_evaluate, value, symbols, None)
+            return partial(evaluate_with, value, symbols)
         return sizes.substitute(value, symbols) if isinstance(value, Expr) else value
 
     last_use: dict[Node, Node | None] = {operand: node for node in graph.nodes for operand in node.inputs}

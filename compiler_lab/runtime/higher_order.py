@@ -21,6 +21,7 @@ from compiler_lab.autograd.partition import Partition
 from compiler_lab.autograd.regions import members
 from compiler_lab.ir import boundary, sizes
 from compiler_lab.ir.graph import Node, TensorType, map_arguments
+from compiler_lab.ir.sizes import Atom, Size
 from compiler_lab.runtime.replay import States, generator_states, generators_at
 
 
@@ -88,6 +89,10 @@ class Replay:
     generators: States
     symbols: Sequence[int] = ()
 
+    @property
+    def sizes(self) -> dict[Atom, Size]:
+        return dict(zip(self.replayer.symbols, self.symbols, strict=True))
+
     def check_unchanged(self, regions: int) -> None:
         replayer = self.replayer
         for number in {n for top in members(regions) for n in members(replayer.joint.regions[top].reach)}:
@@ -108,7 +113,7 @@ class Replay:
         replayer, known = self.replayer, dict[int, Any]()
         for positions, reference in zip(replayer.needs, self.kept, strict=True):
             known.update(zip(positions, kept.inputs, strict=True) if (kept := reference()) else ())
-        numbers: Any = partial(sizes.substitute, values=dict(zip(replayer.symbols, self.symbols, strict=True)))
+        numbers: Any = partial(sizes.substitute, values=self.sizes)
 
         def stand_in(position: int, type_: Any) -> Any:
             if not isinstance(type_, TensorType):
@@ -129,7 +134,7 @@ class Replayed:
         # Through aliases, so that no gradient reaches one input by way of another that was computed from it.
         self.aliases = [x.view_as(x) if isinstance(x, Tensor) else x for x in inputs]
         given = [x.clone() if n in replayer.written else x for n, x in enumerate(self.aliases)]
-        runner = _Runner(replayer, self.route, {n: x for n, x in handles.items() if n in joint.births}, watched)
+        runner = _Runner(replay, self.route, {n: x for n, x in handles.items() if n in joint.births}, watched)
         with replayer.modes.restored():
             returned = runner.run(*given)
         outputs = {output: given[position] for position, output in joint.updates.items()}
@@ -192,9 +197,11 @@ class _Junction(torch.autograd.Function):
 
 
 class _Runner(fx.Interpreter):
-    def __init__(self, replayer: Replayer, route: _Route, handles: dict[int, Tensor], watched: Collection[int]) -> None:
+    def __init__(self, replay: Replay, route: _Route, handles: dict[int, Tensor], watched: Collection[int]) -> None:
+        replayer = replay.replayer
         super().__init__(replayer.module, garbage_collect_values=not handles)
         self.extra_traceback = False
+        self.functions, self.sizes = replayer.joint.functions, replay.sizes
         self.route, self.handles, self.watched = route, handles, watched
         self.beneath: dict[int, Tensor] = {}  # Each exposed tensor as eager made it,
         self.joined: dict[int, Tensor] = {}  # and as what follows sees it.
@@ -218,7 +225,10 @@ class _Runner(fx.Interpreter):
         return _Junction.apply(partial(self.route.at_an_operand, number), value, self.handles[number])
 
     def run_node(self, n: fx.Node) -> Any:
-        self.env[n] = super().run_node(n)
+        if n in self.functions:
+            self.env[n] = self.functions[n](self.sizes, *self.fetch_args_kwargs_from_env(n)[0])
+        else:
+            self.env[n] = super().run_node(n)
         for number in self.born_at.get(n, ()):
             birth = self.births[number]
             tensor = self.beneath[number] = self.env[birth.holder]

@@ -259,6 +259,44 @@ def test_a_second_backward_fails_where_eagers_does(fn):
     like_eager(scenario, fn)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("separately", [False, True], ids=["ctx", "setup_context"])
+def test_a_second_derivative_sees_the_settings_that_the_forward_saw(dynamic, separately):
+    settings = {}
+
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, power):
+            y = (x * settings["gain"] + torch.rand_like(x)).exp()
+            context.save_for_backward(y, x, x.detach(), None)
+            context.notes, context.finish = {"gain": settings["gain"], "shape": x.shape, "half": x / 2}, torch.sin
+            return y, x
+
+        @staticmethod
+        def backward(context, gradient, direct):
+            (y, x, fixed, _), notes = context.saved_tensors, context.notes
+            slope = y * notes["gain"] + x * fixed + context.finish(notes["half"])
+            return (gradient * slope + direct).view(notes["shape"]), None
+
+    class Separate(torch.autograd.Function):
+        forward = staticmethod(lambda x, power: (x**power * settings["gain"], x + 1))
+        backward = staticmethod(lambda context, a, b: (a * context.saved_tensors[0] + b, None))
+
+        @staticmethod
+        def setup_context(context, inputs, output):
+            context.save_for_backward(output[0])
+
+    def scenario(fn):
+        settings["gain"], x = 0.5, leaf(3, 5)
+        total = fn(x)
+        settings["gain"] = 2.0
+        (first,) = grad(total, x, create_graph=True)
+        return first, grad(first.square().sum(), x)
+
+    function = Separate if separately else Scaled
+    like_eager(scenario, lambda x: torch.mul(*function.apply(x.sin(), 2)).tanh().sum(), dynamic=dynamic)
+
+
 def test_a_gradient_that_ignores_the_one_above_it():
     class Auxiliary(torch.autograd.Function):
         @staticmethod

@@ -153,7 +153,7 @@ def apply_function(vm: Interpreter, cls: Any, /, *args: Any, **kwargs: Any) -> A
     result = results if type(result) is tuple else results[0]
     operands = tuple(arg if type(arg) is Proxy else data.plain(vm, arg) for arg in args)
     vm.graph.count += 1
-    vm.graph.add(_as_node(cls, traceable=len(vm.user_kernels) == launches), operands, {}, result)
+    vm.graph.add(_as_node(cls, context._materialises, len(vm.user_kernels) == launches), operands, {}, result)
     return result
 
 
@@ -168,7 +168,7 @@ def _run_forward(forward: Any, setup: Any, context: Context, args: Args, kwargs:
         return result
 
 
-def _as_node(cls: Any, traceable: bool) -> Any:
+def _as_node(cls: Any, materialises: bool, traceable: bool) -> Any:
     def apply(*args: Any) -> Any:
         if not traceable and Proxy in map(type, args):
             raise NoMetadata(f"{cls.__name__}, which launches Triton kernels")
@@ -176,6 +176,7 @@ def _as_node(cls: Any, traceable: bool) -> Any:
 
     apply.__name__ = apply.__qualname__ = identifier(cls.__name__)
     apply.__module__ = "autograd"
+    vars(apply).update(function=cls, materialises=materialises)
     return apply
 
 
