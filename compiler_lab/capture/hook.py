@@ -70,6 +70,11 @@ def _has_tensors(value: Any, depth: int) -> bool:
     return is_ordinary and _has_tensors(value.__dict__, depth)
 
 
+def call_with_result(skipped: FunctionType, result: Any, function: Any, /, *args: Any) -> Any:
+    """`function(*args)`, during which a call of `skipped` returns `result` without running."""
+    return load().call(lambda called: (lambda *_: result) if called is skipped else AS_IS, function, *args)
+
+
 def unavailable_reason() -> str | None:
     """Why the hook cannot be used here, and what to install. None if it can."""
     return extension if isinstance(extension := load(), str) else None

@@ -24,6 +24,7 @@ from compiler_lab.capture.interpreting.interpreter import Interpreter
 from compiler_lab.capture.interpreting.values import NULL, Later, Unread, Varying
 from compiler_lab.capture.points import Entry, Point
 from compiler_lab.capture.recording.transaction import Transaction
+from compiler_lab.capture.semantics.caches import forget_promises
 from compiler_lab.ir.printer import dtype_text
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.symbolic import sizes_of
@@ -42,7 +43,11 @@ def compile_segment(program: Program, point: Point, state: Sequence[Any]) -> Ent
     """Raises `Unsupported` if not even a part can be captured."""
     guard_machine.start_loading()
     with without_collections(), progress.compiling(point.places[0].decoded.code.co_qualname):
-        return _compile(program, point, state)
+        try:
+            return _compile(program, point, state)
+        except BaseException:
+            forget_promises()
+            raise
 
 
 def _compile(program: Program, point: Point, state: Sequence[Any]) -> Entry:
@@ -61,6 +66,7 @@ def _compile(program: Program, point: Point, state: Sequence[Any]) -> Entry:
         except Unsupported as why:
             why.__traceback__ = why.__context__ = None
             _check_stop(why, stop, program)
+            forget_promises()
             guards, stop = Guards(), why
             if why.kind in ("fails", "raises", "once"):  # Keep the reason, so that a better call compiles anew.
                 vm.sizes.guard_all()

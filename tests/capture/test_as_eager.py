@@ -84,6 +84,15 @@ def test_a_first_call_of_a_pure_cached_function_is_no_boundary():
     assert fast(ramp(3)).tolist() == [0, 4, 12] and len(graphs(fast)) == 1
 
 
+@pytest.mark.parametrize("make", [int, torch.arange])
+def test_nor_is_it_behind_an_operator_that_may_fail(make):
+    table = functools.cache(lambda n: make(n))
+    fast = compiled(lambda x, index: (x[index], table(3)))
+    results = [fast(ramp(3), torch.tensor([1]))[1] for _ in range(2)]
+    assert table.cache_info()[:2] == (1, 1) and results[0] is results[1] is table(3)
+    assert [graph.calls for graph in graphs(fast)] == [2]
+
+
 def test_a_numpy_number_on_the_left_is_no_break():
     agrees(lambda x: np.sqrt(2) * x + np.float32(1) / x, ramp(3))
 

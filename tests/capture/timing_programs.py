@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import io
 import itertools
 import logging
 import math
@@ -313,6 +314,20 @@ def cached_function_under_no_grad(compile):
     doubled = functools.cache(lambda: weight * 2)
     fn = compile(lambda x: x * torch.no_grad()(doubled)())
     return fn(ramp(2)), doubled.cache_clear(), fn(ramp(2))
+
+
+@case
+def cached_function_behind_a_graph_that_fails(compile):
+    settings, seen = {"base": 1}, []
+    for maxsize, make in itertools.product((None, 4), (lambda n: n * settings["base"], torch.arange, print)):
+        cached = functools.lru_cache(maxsize)(lambda n, make=make: make(n + settings["base"]))
+        fn = compile(lambda x, index, cached=cached: (x[index] * 2, cached(2), cached(2), settings.update(base=7)))
+        for index in (9, 1, 9, 0):
+            settings["base"] += index
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
+                seen += [outcome(lambda: fn(ramp(3), torch.tensor([index]))), tuple(cached.cache_info())]  # noqa: B023
+            seen.append(printed.getvalue())
+    return seen
 
 
 @case
@@ -634,6 +649,39 @@ def traceback_through_a_break(compile):
         return x * 2
 
     return compile(fn)(ramp(2), log := []), log
+
+
+def variables_of(error):
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name in ("fn", "inner")]
+    return [{k: v for k, v in frame.f_locals.items() if k in ("unused", "shared", "y", "sizes")} for frame in frames]
+
+
+@case
+def tracebacks_have_variables(compile):
+    def inner(y, how):
+        unused, sizes, shared = y.sin(), [3, y.shape[0]], 5  # noqa: F841
+        return (lambda: shared)() + (1 / 0 if how == "python" else y @ torch.ones(7))
+
+    def fn(x, how, log):
+        y = x * 2
+        try:
+            return inner(y + 1, how)
+        except Exception as error:
+            if log is None:
+                raise
+            log += [error, error.__traceback__.tb_next.tb_frame.f_locals["sizes"] if log else None]
+        return y
+
+    fn, seen = compile(fn), []
+    for how, log, scale in itertools.product(("python", "shapes"), ([], [0]), (1, 2)):
+        log = list(log)
+        seen += [fn(ramp(2) * scale, how, log), variables_of(log[-2]), log[-1]]
+    for how in ("python", "shapes"):
+        try:
+            compile(inner)(ramp(2), how)
+        except Exception as error:
+            seen.append(variables_of(error))
+    return seen
 
 
 @case

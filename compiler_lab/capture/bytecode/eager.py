@@ -12,6 +12,7 @@ from functools import lru_cache, partial
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
+from compiler_lab.capture.breaks import is_hidden
 from compiler_lab.capture.bytecode.decode import NULL_ABOVE_CALLABLE, VERSION, Decoded, takes_a_bool
 from compiler_lab.capture.bytecode.liveness import is_live
 from compiler_lab.capture.interpreting import operations
@@ -65,6 +66,12 @@ def release_frame(error: BaseException, rewritten: CodeType) -> None:
     if (top := error.__traceback__) and top.tb_frame.f_code is rewritten:
         error.__traceback__ = top.tb_next
         top.tb_frame.clear()
+        # What made the call for the program goes too. The program's own frame is added where the error is taken up.
+        entry = top.tb_next
+        while entry and is_hidden(entry.tb_frame.f_code):
+            entry = entry.tb_next
+        if entry and ".function" in entry.tb_frame.f_code.co_varnames:
+            error.__traceback__ = entry.tb_next
 
 
 def _without_our_frames(error: BaseException) -> BaseException:
@@ -96,6 +103,8 @@ def _with_prologue(decoded: Decoded, position: int, empty: tuple[bool, ...], act
     restore += [("DELETE_FAST", slot) for slot in needed if empty[slot]]
     for slot, is_empty in enumerate(empty):
         if not is_empty:
+            if slot < own and decoded.names[slot] in code.co_cellvars:  # Or else `f_locals` would show the cell itself.
+                restore.append(("MAKE_CELL", slot))
             restore += [("LOAD_CONST", len(code.co_consts) + slot), ("UNPACK_SEQUENCE", 1)]
             restore += [("STORE_FAST", slot)] if slot < own else []
         elif slot >= own:

@@ -21,11 +21,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler_lab.capture.breaks import Unsupported
-from compiler_lab.capture.bytecode import eager
+from compiler_lab.capture.bytecode import eager, tracebacks
 from compiler_lab.capture.guarding.sources import Source, spell
 from compiler_lab.capture.interpreting.generators import Generator
 from compiler_lab.capture.interpreting.outside import container_base, peek
-from compiler_lab.capture.interpreting.values import C_METHODS, MISSING, Later, Unread, Varying, is_constant
+from compiler_lab.capture.interpreting.values import C_METHODS, MISSING, NULL, Later, Unread, Varying, is_constant
 from compiler_lab.capture.points import Place
 from compiler_lab.capture.semantics import classes, containers
 from compiler_lab.capture.semantics.iteration import Adapter
@@ -130,6 +130,17 @@ class Builder:
             self.lines.append(f"{self(value)}.{fill}({code})")
         return self.assign(value, code)
 
+    def if_possible(self, value: Any) -> Any:
+        """For a variable that only a debugger would look at. NULL if it cannot be made again."""
+        if value is NULL or type(value) in (Unread, Proxy):
+            return value
+        lines, names, building = len(self.lines), dict(self._names), set(self._open)
+        try:
+            return Expression(self(value))
+        except Unsupported:
+            self._names, self._open, self.lines[lines:] = names, building, []
+            return NULL
+
     def refuse(self, value: Any) -> Unsupported:
         made = self.vm.made.get(id(value))
         reason = (
@@ -224,6 +235,23 @@ def _generator(build: Builder, generator: Generator) -> str:
     )
 
 
+def _frame(build: Builder, stand_in: FrameType) -> str:
+    """One of a traceback. A frame that is still running will drop the exception, so it does not lead back to that."""
+    if id(stand_in) not in build.vm.traceback_frames:
+        return build.constant(stand_in)
+    _, frame, exception = build.vm.traceback_frames[id(stand_in)]
+    code, namespace = frame.decoded.code, Expression(build.constant(frame.globals, "namespace"))
+    name = build.assign(stand_in, build.call(tracebacks.blank_frame, (stand_in.f_code, namespace)))
+    slots = [NULL if _is(value, exception) else build.if_possible(value) for value in frame.slots]
+    variables = {key: value for key, value in zip(frame.decoded.names, slots, strict=False) if value is not NULL}
+    build.lines.append(build.call(tracebacks.fill, (stand_in, (*code.co_cellvars, *code.co_freevars)), variables))
+    return name
+
+
+def _is(value: Any, other: Any) -> bool:
+    return (value.value if type(value) is Unread else value) is other
+
+
 def _reducible(build: Builder, iterator: Any) -> str:
     """A built-in iterator, which says for the sake of pickle how to make it again."""
     function, args, *state = iterator.__reduce__()
@@ -302,7 +330,7 @@ def _fillings(value: Any, base: Any) -> list[tuple[Any, ...]]:
     return calls
 
 
-_UNCHANGING = (operator.attrgetter, operator.itemgetter, re.Match, FrameType, Scope)
+_UNCHANGING = (operator.attrgetter, operator.itemgetter, re.Match, Scope)
 _SAMPLES: tuple[Any, ...] = ([], (), "", "é", b"", range(0), range(1 << 64), set())
 _BUILDERS: dict[type, Callable[[Builder, Any], str]] = {
     Proxy: Builder.output,
@@ -318,6 +346,7 @@ _BUILDERS: dict[type, Callable[[Builder, Any], str]] = {
     slice: lambda build, value: build.call(slice, (value.start, value.stop, value.step)),
     super: lambda build, value: build.call(super, (value.__thisclass__, value.__self__)),
     TracebackType: lambda build, tb: build.call(TracebackType, (tb.tb_next, tb.tb_frame, tb.tb_lasti, tb.tb_lineno)),
+    FrameType: _frame,
     MethodType: _method,
     CellType: _cell,
     FunctionType: _function,

@@ -32,7 +32,7 @@ from compiler_lab.capture.history import Break
 from compiler_lab.capture.interpreting import operations
 from compiler_lab.capture.interpreting.frames import STAND_IN, Frame, parameter_count
 from compiler_lab.capture.interpreting.generators import Generator
-from compiler_lab.capture.interpreting.outside import VARIES, Effect, peek
+from compiler_lab.capture.interpreting.outside import VARIES, peek
 from compiler_lab.capture.interpreting.values import (
     BUILTINS,
     C_METHODS,
@@ -47,7 +47,7 @@ from compiler_lab.capture.interpreting.values import (
     is_static,
 )
 from compiler_lab.capture.points import Place, Point
-from compiler_lab.capture.semantics import once
+from compiler_lab.capture.semantics import caches
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
@@ -97,8 +97,7 @@ class Rewriter:
 
     def _replay_effects(self) -> None:
         build = self.build
-        if self.vm.outside.cache_hits:
-            self.vm.outside.effects.append(Effect(once.consult_caches, tuple(self.vm.outside.cache_hits)))
+        self.vm.outside.effects = caches.with_first_calls(self.vm.outside)
         self.vm.ambient.finish()
         self.vm.outside.effects += self.vm.graph.scopes.values()
         for function, args, kwargs, site in self.vm.outside.effects:
@@ -163,7 +162,7 @@ class Rewriter:
         state = [
             value
             for frame in frames
-            for value in (*self._slots(frame, bool(thrown) or frame is not innermost), *frame.stack)
+            for value in (*self._slots(frame, bool(thrown) or frame is not innermost, bool(thrown)), *frame.stack)
         ]
         state += [*handling, *thrown]
         point = self.program.point(Point(tuple(map(Place.of, frames)), False, bool(handling), bool(thrown), eager))
@@ -172,11 +171,16 @@ class Rewriter:
         verb = "raise" if thrown else "run_eagerly" if eager else "resume"
         return f"return {self.build.constant(point, f'{verb}_at_line_{span.line}')}, ({self.build.all(state)})"
 
-    def _slots(self, frame: Frame, is_waiting: bool) -> list[Any]:
+    def _slots(self, frame: Frame, is_waiting: bool, is_raising: bool) -> list[Any]:
         """Its variables, less those that it will never read and that would cost something to keep."""
         if self._is_seen_whole() and self.vm.stop and self.vm.stop.kind == "eager":
             return frame.slots
         index, parameters = frame.index - is_waiting, parameter_count(frame.decoded.code)
+        if self.vm.stop and self.vm.stop.kind in ("raises", "fails")[: 1 + is_raising]:  # For the traceback.
+            return [
+                value if is_live(frame.decoded, index, slot) else self.build.if_possible(value)
+                for slot, value in enumerate(frame.slots)
+            ]
         return [
             value if is_live(frame.decoded, index, slot) else self._when_dead(value, slot < parameters)
             for slot, value in enumerate(frame.slots)

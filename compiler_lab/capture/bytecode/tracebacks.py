@@ -1,13 +1,17 @@
 """Tracebacks for exceptions that are raised in captured code, whose frames never really exist.
 
-Each entry has a frame of its own, with the program's file, function, line and globals, and no variables.
+Each entry has a frame of its own, with the program's file, function, line and globals. Its variables are filled in
+only if the traceback outlives the segment, as they are by then.
 """
 
 from __future__ import annotations
 
 from functools import lru_cache
-from types import CodeType, FunctionType, TracebackType
+from types import CellType, CodeType, FrameType, FunctionType, TracebackType
 from typing import TYPE_CHECKING, Any
+
+from compiler_lab.capture.interpreting.outside import peek
+from compiler_lab.capture.interpreting.values import MISSING
 
 if TYPE_CHECKING:
     from compiler_lab.capture.bytecode.decode import Decoded
@@ -16,6 +20,7 @@ if TYPE_CHECKING:
 
 _NO_INSTRUCTION = -1
 _FIELD = BaseException.__dict__["__traceback__"]
+_CONTENTS = CellType.__dict__["cell_contents"]
 
 
 def _blank() -> Any:
@@ -32,9 +37,20 @@ def extend(vm: Interpreter, exception: BaseException, frame: Frame) -> None:
     """Note that `exception` has reached `frame`."""
     if not frame.hidden:
         line = frame.current.span.line
-        stand_in = FunctionType(_code_at(frame.decoded, line), frame.globals)().gi_frame
+        stand_in = blank_frame(_code_at(frame.decoded, line), frame.globals)
+        vm.traceback_frames[id(stand_in)] = stand_in, frame, exception
         entry = TracebackType(vm.outside.field(exception, _FIELD), stand_in, _NO_INSTRUCTION, line)
         vm.outside.set_field(exception, _FIELD, entry)
+
+
+def blank_frame(code: CodeType, namespace: dict[str, Any]) -> FrameType:
+    return FunctionType(code, namespace)().gi_frame  # type: ignore[no-any-return]
+
+
+def fill(stand_in: FrameType, cells: tuple[str, ...], /, **variables: Any) -> None:
+    for name, value in variables.items():
+        if (value := peek(_CONTENTS, value) if name in cells and type(value) is CellType else value) is not MISSING:
+            stand_in.f_locals[name] = value
 
 
 @lru_cache(maxsize=512)

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from types import GeneratorType
+from types import FrameType, GeneratorType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -79,6 +79,7 @@ class Interpreter:
         self.step = 0  # Counts the instructions of the outermost loop, the only ones at which capture can stop.
         self.executed = 0
         self.made: dict[int, Made] = {}
+        self.traceback_frames: dict[int, tuple[FrameType, Frame, BaseException]] = {}  # Each with what it stands for.
         self.generators: list[Generator] = []
         self.locks: dict[Any, list[Unsupported]] = {}  # With the break to take for each `with` that is still open.
         self.classes: dict[tuple[type, str], Any] = {}  # Attributes already looked up.
@@ -129,7 +130,7 @@ class Interpreter:
         frames, stop = self.frames, self.stop.step if self.stop else -1
         steps, dropping = self.steps, self.dropping
         if thrown is not None:
-            self._unwind(Raised(thrown), base, is_noted=not base)
+            self._unwind(Raised(thrown), base, is_noted=False)
         while True:
             frame = frames[-1]
             instruction = frame.decoded.instructions[frame.index]

@@ -101,6 +101,7 @@ class Outside:
         self.effects: list[Effect] = []
         self.before_graph: list[Effect] = []  # Calls that the program cannot observe, and that need no undoing.
         self.cache_hits: list[tuple[Any, ...]] = []  # Calls of cached functions, which nothing has to wait for.
+        self.first_calls: list[tuple[list[Effect], list[Effect]]] = []  # Of those, after the effects that come sooner.
         self.compared: set[type] = set()  # Types whose instances were told apart by identity.
         self.wrote_entries = False  # To any outside dictionary.
         self.user_wrote = False  # The user's own code has, and not only a library's.

@@ -5,6 +5,7 @@ Importing a module here enters its handlers in the tables of `registry`.
 
 from compiler_lab.capture.semantics import (
     attributes,
+    caches,
     classes,
     containers,
     deferred,
@@ -27,6 +28,7 @@ from compiler_lab.capture.semantics import (
 
 __all__ = [
     "attributes",
+    "caches",
     "classes",
     "containers",
     "deferred",

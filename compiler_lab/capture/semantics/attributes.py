@@ -111,6 +111,8 @@ def _bind_field(vm: Interpreter, field: Any, instance: Any, cls: type) -> Any:
         raise Unsupported(f"This looks at a generator's {name}.")
     if name == "__dict__":
         return vm.outside.namespace(instance)
+    if name == "f_locals" and id(instance) in vm.traceback_frames:
+        raise Unsupported("This looks at the variables of a traceback.", "", "quiet")
     if issubclass(cls, tuple):
         return vm.native(field.__get__, instance)
     if (value := vm.outside.field(vm.sizes.fix(instance), field)) is MISSING:
