@@ -30,6 +30,7 @@ from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.strides import row_major
 from compiler_lab.proxy import DataDependent, NoMetadata
+from compiler_lab.proxy.tensor import tensors_in
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Return:
 
 @dataclass(frozen=True)
 class Birth:
-    """Where in the FX graph an exposed tensor that others are computed from gets its history."""
+    """Where in the FX graph an exposed tensor gets its history, if others or their derivatives are computed from it."""
 
     holder: fx.Node  # The first node whose value it is.
     maker: fx.Node  # The node that makes its `grad_fn`. A write comes after the holder, and a `split` before it.
@@ -63,6 +64,7 @@ class Joint:
     crossings: list[Crossing] = field(default_factory=list)
     births: dict[int, Birth] = field(default_factory=dict)
     functions: dict[fx.Node, TracedFunction] = field(default_factory=dict)
+    has_empty: bool = False  # Whether gradients pass through a tensor of no elements, which lowering cuts off.
     # For each gradient and then each crossing, a bit for each tangent and then each crossing that it comes straight
     # from. Lowering loses that where a tensor is empty.
     sources: list[int] = field(default_factory=list)
@@ -101,6 +103,7 @@ class _Differentiator:
             raise Unsupported("it returns a new leaf of autograd's graph")
 
         joint, values = Joint(len(self.inputs), functions=self.tape.functions), list[Any]()
+        joint.has_empty = any(x.requires_grad and type_of(x).numel == 0 for x in tensors_in(list(traced.values())))
         for position in updated:
             with self.tracer:
                 joint.updates[position] = _position_in(values, self.inputs[position].detach().clone())
@@ -191,7 +194,9 @@ class _Differentiator:
 
     def _find_births(self, joint: Joint, exposed: dict[int, Tensor], traced: dict[fx.Node, Any]) -> None:
         holders = {id(value): node for node, value in reversed(traced.items())}
-        for number in {number for region in joint.regions for number in region.feeds}:
+        saved = {position for region in joint.regions for position in region.saved_outputs}
+        fed = {number for region in joint.regions for number in region.feeds}
+        for number in fed | {number for number, position in enumerate(joint.tracked) if position in saved}:
             if holder := holders.get(id(tensor := exposed[number])):
                 saves_itself = any(name.startswith("_raw_saved_result") for name in dir(tensor.grad_fn))
                 joint.births[number] = Birth(holder, self.tape.maker_of(tensor.grad_fn), saves_itself)

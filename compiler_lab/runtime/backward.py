@@ -128,6 +128,7 @@ class Backward:
         self.of_inputs: dict[int, Tensor] = {}
         self.stages_left: Iterator[None] = iter(())
         self.stages_done = 0
+        self.handles: dict[int, Tensor] = {}  # The outputs that were saved, by which a second derivative comes back.
         self.replayed: Replayed | None = None
         call.backwards.count_call()
 
@@ -137,6 +138,11 @@ class Backward:
         self.tangents |= {number: x for number, x in zip(numbers, tangents, strict=False) if x is not None}
         self.saved |= saved
         self.holdings += [holding] if holding else []
+
+    def add_handles(self, saved_outputs: dict[int, Tensor]) -> None:
+        if saved_outputs.keys() - self.call.watches.keys():
+            self.replayed = None  # It has no junction at these.
+        self.handles |= saved_outputs
 
     def gradients_of_exposed(self, numbers: list[int]) -> list[Tensor | None]:
         """None for one that nobody watches, whose gradient stays with us."""
@@ -220,7 +226,7 @@ class Backward:
         """It goes on past the regions that have not reported, as far as the inputs and the tensors that are watched."""
         if self.replayed is None:
             handles = {n: watch.handle for n, reference in self.call.watches.items() if (watch := reference())}
-            self.replayed = self.call.replay.run(handles, self.watched)
+            self.replayed = self.call.replay.run(self.handles | handles, self.watched)
         of_inputs, of_exposed = self.replayed.gradients(regions, tangents)
         for position in of_inputs.keys() - done:
             _accumulate(self.of_inputs, position, of_inputs[position])

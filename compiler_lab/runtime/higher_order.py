@@ -44,7 +44,11 @@ class Replayer:
         self.written |= set(joint.updates)
         self.copied = {*parts.overwritten, *joint.updates}
         self.devices = {_first_type(x.type).device for x in forward.nodes if effects_of(x.op).draws and x.type}
-        self.needs = _needs(parts)
+        always = [*filter(_may_refuse_zeros, forward.nodes), *forward.inputs * joint.has_empty]
+        self.needs = _needs(parts, always)
+        # Any value will do for the others, unless it may decide how many random numbers are drawn.
+        matter = _needs(parts, []) if always and not self.devices else self.needs
+        self.must_not_change = {position for positions in matter for position in positions} - self.written
 
     def remember(self, inputs: Sequence[Any]) -> tuple[Replay, list[Kept]]:
         """Called before the forward runs. The replay has only weak references to what is kept."""
@@ -57,10 +61,10 @@ class Replayer:
         return Replay(self, list(map(weakref.ref, kept)), generator_states(self.devices) if self.devices else {}), kept
 
 
-def _needs(parts: Partition) -> list[list[int]]:
+def _needs(parts: Partition, always: list[Node]) -> list[list[int]]:
     """For each region, the inputs that matter to its gradients and to none beneath it. Zeros will do for the others."""
     forward, joint = parts.forward, parts.joint
-    needing = dict.fromkeys(filter(_may_refuse_zeros, forward.nodes), (1 << len(joint.regions)) - 1)
+    needing = dict.fromkeys(always, (1 << len(joint.regions)) - 1)
     for saver, readers in zip(forward.outputs[joint.outputs + parts.symbols :], parts.readers, strict=True):
         needing[saver] = needing.get(saver, 0) | readers
     for number, region in enumerate(joint.regions):
@@ -98,7 +102,7 @@ class Replay:
         for number in {n for top in members(regions) for n in members(replayer.joint.regions[top].reach)}:
             if kept := self.kept[number]():
                 found = zip(replayer.needs[number], kept.versions, _versions(kept.inputs), strict=True)
-                if any(old != new and position not in replayer.written for position, old, new in found):
+                if any(old != new and position in replayer.must_not_change for position, old, new in found):
                     raise RuntimeError(
                         "A second derivative of compiled code needs its inputs as they were, and one has been modified "
                         "by an inplace operation since the forward ran."
@@ -186,14 +190,16 @@ class _Route:
 
 class _Junction(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, route: Callable[..., Any], value: Tensor, handle: Tensor) -> Tensor:
+    def forward(context: Any, value: Tensor, handle: Tensor, route: Callable[..., Any], in_place: bool) -> Tensor:
         context.set_materialize_grads(False)
         context.route = route
-        return value.detach()
+        if in_place:
+            context.mark_dirty(value)
+        return value if in_place else value.detach()
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor | None) -> Any:
-        return None, *context.route(gradients[0])
+        return *context.route(gradients[0]), None, None
 
 
 class _Runner(fx.Interpreter):
@@ -210,7 +216,7 @@ class _Runner(fx.Interpreter):
         self.diverting: dict[fx.Node, list[int]] = {}
         for number, birth in self.births.items():
             self.born_at.setdefault(max(birth.holder, birth.maker), []).append(number)
-            if birth.saves_itself and birth.maker <= birth.holder:  # A write must keep its own operand.
+            if birth.saves_itself:
                 self.diverting.setdefault(birth.maker, []).append(number)
 
     def fetch_args_kwargs_from_env(self, n: fx.Node) -> Any:
@@ -222,7 +228,8 @@ class _Runner(fx.Interpreter):
     def _join_operand(self, number: int, value: Any) -> Any:
         if not (isinstance(value, Tensor) and value.requires_grad):
             return value
-        return _Junction.apply(partial(self.route.at_an_operand, number), value, self.handles[number])
+        is_written = value is self.env.get(self.births[number].holder)  # A write must keep its own operand.
+        return _Junction.apply(value, self.handles[number], partial(self.route.at_an_operand, number), is_written)
 
     def run_node(self, n: fx.Node) -> Any:
         if n in self.functions:
@@ -235,7 +242,7 @@ class _Runner(fx.Interpreter):
             if number in self.diverting.get(birth.maker, ()):
                 tensor.grad_fn.register_prehook(partial(self.route.divert, number, tensor.output_nr))
             below = tensor.detach() if number in self.watched else tensor
-            self.joined[number] = _Junction.apply(self.route.at_the_tensor, below, self.handles[number])
+            self.joined[number] = _Junction.apply(below, self.handles[number], self.route.at_the_tensor, False)
             self.env.update({node: self.joined[number] for node, value in self.env.items() if value is tensor})
         return self.env[n]
 

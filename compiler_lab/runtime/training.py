@@ -178,7 +178,10 @@ class _Nodes:
             *numbers, offset = (self.results[n] for n in how.geometry)
             shape, strides = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
             parent = base if how.through is None else self._returned(how.through)
-            self.views[position] = parent.as_strided(shape, strides, base.storage_offset() + offset)
+            self.views[position] = view = parent.as_strided(shape, strides, base.storage_offset() + offset)
+            if 0 in shape:  # The gradient of such an `as_strided` has no history, which a second derivative needs.
+                self.views[position] = parent[None][:0].view(shape)
+                self.views[position].data = view
         return self.views[position]
 
 
@@ -210,6 +213,9 @@ class _Head(torch.autograd.Function):
             context.maybe_clear_saved_tensors()
         with backward.lock:
             backward.arrive(wiring.number, tangents, dict(zip(wiring.saved, saved, strict=False)), holding)
+            if torch.is_grad_enabled():
+                own = (x for x in saved if x is not None and x.grad_fn is context)
+                backward.add_handles({region.tangents[x.output_nr]: x for x in own})
             del saved, holding  # The backward frees each value after its last use.
             fed = backward.gradients_of_exposed(region.feeds) if region.feeds else ()
             handed = backward.gradients_of_inputs(0, wiring.handed) if wiring.handed else ()

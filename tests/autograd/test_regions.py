@@ -297,6 +297,39 @@ def test_a_second_derivative_sees_the_settings_that_the_forward_saw(dynamic, sep
     like_eager(scenario, lambda x: torch.mul(*function.apply(x.sin(), 2)).tanh().sum(), dynamic=dynamic)
 
 
+@pytest.mark.parametrize("fn", [lambda x: (x * 2).exp(), lambda x: (x * 2).tanh_(), lambda x: x.sin().softmax(0)])
+def test_a_second_derivative_passes_through_an_output_that_was_saved(fn):
+    def scenario(fn):
+        x, seen = leaf(3), []
+        y = fn(x)
+        y.register_hook(lambda gradient: seen.append(gradient.detach()) or gradient * 2)
+        (first,) = grad(y, x, torch.arange(3.0), create_graph=True)
+        return seen, grad(first.square().sum(), (x, y))
+
+    like_eager(scenario, fn)
+
+
+@pytest.mark.parametrize("fn", [lambda a, b: (a[:0] + b, b * 2), lambda a, b: (a[1:1].mT, b * 2)])
+def test_a_second_derivative_through_an_empty_tensor(fn):
+    def scenario(fn):
+        leaves = leaf(4, 3), leaf(3)
+        empty, other = fn(*leaves)
+        first = grad(empty.square().sum() + other.square().sum(), leaves, create_graph=True)
+        return empty.stride(), grad(sum(x.square().sum() for x in first), leaves)
+
+    like_eager(scenario, fn)
+
+
+def test_a_second_derivative_ignores_a_write_to_what_no_gradient_depends_on():
+    def scenario(fn):
+        x, at = leaf(3), torch.tensor([0, 2])
+        total, _ = fn(x, at)
+        at.fill_(1)
+        return grad(grad(total, x, create_graph=True)[0].sum(), x)
+
+    like_eager(scenario, lambda x, at: (x.sin().sum(), x.detach()[at]))
+
+
 def test_a_gradient_that_ignores_the_one_above_it():
     class Auxiliary(torch.autograd.Function):
         @staticmethod

@@ -78,6 +78,9 @@ def gradient_penalty(fn, inputs):
     results = fn(*inputs)
     outputs, leaves = ([x for x in group if x.requires_grad] for group in (results, inputs))
     seeds = [_seed(x) for x in outputs]
+    for x in outputs[::2]:  # A second derivative passes through a result that its own derivative is made of.
+        _ = x.grad_fn
+        x.register_hook(doubled)
     first = torch.autograd.grad(outputs, leaves, seeds, create_graph=True, allow_unused=True) if outputs else ()
     return results, gradients([x * x for x in first if x is not None], leaves)
 
