@@ -54,12 +54,16 @@ class Unsupported(BaseException):
 class GraphBreakError(RuntimeError):
     """Raised under `fullgraph=True` where the program cannot be captured as one graph."""
 
+    reason = ""  # The part of its text that may quote the program's data.
 
-def explain(why: Unsupported | Break) -> str:
+
+def error_for(why: Unsupported | Break) -> GraphBreakError:
     """The user's line, the library's if the cause lies deeper, the cause and a remedy."""
     spans = dict.fromkeys([users_span(why.stack), why.stack[-1]]) if why.stack else ()
     places = [f"{s.filename}:{s.line}: {linecache.getline(s.filename, s.line).strip()}" for s in spans]
-    return "\n".join([*places, why.reason, why.hint])
+    error = GraphBreakError("\n".join([*places, why.reason, why.hint]))
+    error.reason = why.reason
+    return error
 
 
 def _folder(path: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from compiler_lab.ir.origin import Span
 from compiler_lab.pipeline.compiled import CompiledGraph
@@ -17,6 +17,23 @@ if TYPE_CHECKING:
 
 class Aside(str):
     """A note that is listed, though there is nothing to do about it."""
+
+
+class NoteAt(str):
+    """A note on a line of source. A report calls the line by its own label, such as "line 7"."""
+
+    span: Span
+    text: str
+
+    @classmethod
+    def of(cls, span: Span, text: str) -> Self:
+        note = cls(f"{span.filename}:{span.line}: {text}")
+        note.span, note.text = span, text
+        return note
+
+
+class AsideAt(NoteAt, Aside):
+    pass
 
 
 class SecondRun(Aside):

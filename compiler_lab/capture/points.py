@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from compiler_lab.capture.bytecode.decode import Decoded
 from compiler_lab.capture.guarding.guards import Guards
-from compiler_lab.capture.guarding.sources import Source
+from compiler_lab.capture.guarding.sources import CellLabel, Source
 from compiler_lab.capture.history import Break, Recompile, Segment
 from compiler_lab.capture.interpreting.calls import cell_source
 from compiler_lab.capture.interpreting.frames import Frame, parameter_count
@@ -85,13 +85,14 @@ class Point:
         labels: list[str] = []
         for place in reversed(self.places):
             code = place.decoded.code
-            names = [f"{n}.cell" if n in code.co_cellvars or n in code.co_freevars else n for n in place.decoded.names]
+            cells = (*code.co_cellvars, *code.co_freevars)
+            names = [CellLabel.of(name) if name in cells else name for name in place.decoded.names]
             names += [f"stack{slot}" for slot in range(place.depth)]
             for below_top, following in enumerate(place.decoded.instructions[place.position :][: place.depth]):
                 if following.op != "store" or place is not self.places[-1] or self.throwing:
                     break  # A value that is about to be stored goes by its variable's name.
                 names[-1 - below_top], names[following.arg] = place.decoded.names[following.arg], "unused"
-            labels[:0] = [f"{code.co_name}.{name}" if name in labels else name for name in names]
+            labels[:0] = [_in_function(code.co_name, name) if name in labels else name for name in names]
         return labels + ["handled exception"] * self.handling + ["exception"] * self.throwing
 
     def frames(self, state: Sequence[Any]) -> list[Frame]:
@@ -126,3 +127,7 @@ class Point:
         if vm.options.dynamic:
             given = zip(state, sources, strict=True)
             self.seen.update((source.label, VARIES) for value, source in given if type(value) in (int, float))
+
+
+def _in_function(function: str, label: str) -> str:
+    return CellLabel.of(f"{function}.{label.variable}") if isinstance(label, CellLabel) else f"{function}.{label}"

@@ -6,7 +6,6 @@ import inspect
 import os
 import threading
 import traceback
-import warnings
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -17,13 +16,13 @@ import torch
 from torch import nn
 from torch.nn.modules import module as modules
 
-from compiler_lab import internals
+from compiler_lab import alerts, internals
 from compiler_lab.capture import breaks, hook
-from compiler_lab.capture.breaks import GraphBreakError, Unsupported
+from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.bytecode import decode, eager
 from compiler_lab.capture.guarding.guards import IS, Failure
 from compiler_lab.capture.guarding.recompiles import Misfit
-from compiler_lab.capture.history import Break, History
+from compiler_lab.capture.history import Break, History, NoteAt
 from compiler_lab.capture.hook import AS_IS, AS_IS_UNHOOKED
 from compiler_lab.capture.interpreting import polyfills
 from compiler_lab.capture.interpreting.frames import Site, binder, parameter_count
@@ -35,6 +34,7 @@ from compiler_lab.capture.recording import ambient
 from compiler_lab.capture.recording.transaction import RolledBack
 from compiler_lab.capture.segment import Passed, compile_segment
 from compiler_lab.capture.semantics import pytorch, registry, tensors, training, wrappers
+from compiler_lab.ir.origin import Span
 from compiler_lab.options import Options
 
 _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -132,7 +132,7 @@ class Program:
             if segment.ends_in is not None:
                 segment.ends_in.count += 1
                 if self.options.fullgraph and not point.throwing:  # It was expected to raise, and did not.
-                    raise GraphBreakError(breaks.explain(segment.ends_in))
+                    raise breaks.error_for(segment.ends_in)
         if point.is_start:
             return AS_IS_UNHOOKED
         rest = eager.continuation(point, state)
@@ -223,11 +223,12 @@ class Program:
             self.history.recompiles.append(recompile)
             return True
         point.closed = True
-        self._warn(
-            f"{recompile.function} ({recompile.filename}:{recompile.line}) has reached the limit of {limit} compiles, "
+        message = (
+            f"{recompile.function} has reached the limit of {limit} compiles, "
             f"most recently because {misfit}. Calls that fit none of them run eagerly. "
             "Keep what changes to a few values, or move its use out of the compiled code."
         )
+        self._warn(NoteAt.of(Span(recompile.filename, recompile.line, recompile.function), message))
         return False
 
     def _forget(self, point: Point, stale: list[Entry]) -> None:
@@ -261,7 +262,7 @@ class Program:
     def _abandon(self, point: Point, why: Unsupported) -> None:
         why.stack = why.stack or point.spans()
         if self.options.fullgraph:
-            raise Passed(GraphBreakError(breaks.explain(why)))
+            raise Passed(breaks.error_for(why))
         self.record_break(why).count += 1
 
     def note(self, *notes: str) -> None:
@@ -270,7 +271,7 @@ class Program:
     def _warn(self, message: str) -> None:
         if message not in self.history.notes:
             self.note(message)
-            warnings.warn(f"Compiler Lab: {message}", stacklevel=5)
+            alerts.warn(f"Compiler Lab: {message}", stacklevel=5)
 
     def _report_fault(self, point: Point, fault: BaseException) -> None:
         while isinstance(fault, Fault) and fault.__cause__:
@@ -279,7 +280,7 @@ class Program:
         where = f"{os.path.basename(inner.filename)}:{inner.lineno}"
         message = f"Capture of {name} failed with {type(fault).__name__}: {fault} ({where})."
         self.history.errors.append(message)
-        warnings.warn(f"Compiler Lab: {message} The code runs eagerly.", stacklevel=5)
+        alerts.warn(f"Compiler Lab: {message} The code runs eagerly.", stacklevel=5)
 
 
 def _function_behind(target: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:

@@ -13,7 +13,7 @@ import torch
 from compiler_lab import internals, progress
 from compiler_lab.aten.modes import without_saved_tensor_hooks
 from compiler_lab.capture import breaks
-from compiler_lab.capture.breaks import GraphBreakError, Unsupported
+from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.bytecode.liveness import is_live
 from compiler_lab.capture.bytecode.rewrite import Rewriter
 from compiler_lab.capture.guarding import guard_machine
@@ -77,7 +77,7 @@ def _compile(program: Program, point: Point, state: Sequence[Any]) -> Entry:
 
 def _check_stop(why: Unsupported, earlier: Unsupported | None, program: Program) -> None:
     if program.options.fullgraph and why.kind in ("break", "eager", "abandon"):
-        raise Passed(GraphBreakError(breaks.explain(why)))
+        raise Passed(breaks.error_for(why))
     if why.kind == "abandon":
         raise why
     if earlier is not None and (why.step or 0) >= (earlier.step or 0):

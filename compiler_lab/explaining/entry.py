@@ -10,6 +10,7 @@ from types import FrameType, MethodType
 from typing import Any
 
 from compiler_lab.explaining import engines, second_run
+from compiler_lab.explaining.concealing import strings_hidden
 from compiler_lab.options import require_known
 from compiler_lab.report.collect import collect, compile_seconds
 from compiler_lab.report.document import Document, Run, Verdict
@@ -42,7 +43,10 @@ def explain(
         with first.running() as session:
             fast = first.compile(model, history)
             start = time.perf_counter()
-            with journal.recording(Call(history, model, args, kwargs)):
+            with (
+                journal.recording(Call(history, model, args, kwargs)),
+                strings_hidden(lambda: collect([history], {}, None)),
+            ):
                 result = fast(*args, **kwargs)
             seconds = time.perf_counter() - start - journal.graphs.seconds
         journal.graphs.finish()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from compiler_lab.fuse.axes import describe
 from compiler_lab.fuse.steps import Call, FusedGraph, Group
 from compiler_lab.fuse.work import traffic
-from compiler_lab.ir.listing import Line, Listing
+from compiler_lab.ir.listing import Line, Listing, operator_name
 from compiler_lab.ir.loops import Buffer
 from compiler_lab.ir.printer import bytes_text, node_text
 
@@ -28,13 +28,17 @@ def _group_lines(group: Group, inputs: tuple[str, ...]) -> list[Line]:
     lines = [Line(header, group.id, inputs)]
     for node in group.nodes:
         note = "  # stored" if node in stored else ""
-        lines.append(Line(f"    {node_text(node)}{note}", group.id, (), (node.id,), (node.origin,)))
+        lines.append(
+            Line(f"    {node_text(node)}{note}", group.id, (), (node.id,), (node.origin,), operator_name(node.op))
+        )
     return lines + [
-        Line(f"    copy({node.name})  # stored", group.id, (), (node.id,), (node.origin,)) for node in copied
+        Line(f"    copy({node.name})  # stored", group.id, (), (node.id,), (node.origin,), "copy") for node in copied
     ]
 
 
 def _call_line(call: Call, inputs: tuple[str, ...]) -> Line:
     kind = "library call" if call.node.op.library else "fallback"
     parents = tuple(dict.fromkeys([call.node.id, *(buffer.node.id for buffer in call.writes)]))
-    return Line(f"{node_text(call.node)}  # {kind}", call.id, inputs, parents, (call.node.origin,))
+    return Line(
+        f"{node_text(call.node)}  # {kind}", call.id, inputs, parents, (call.node.origin,), operator_name(call.node.op)
+    )

@@ -10,7 +10,8 @@ Lines that make up one thing, such as a fusion group, may share an id.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -26,6 +27,8 @@ class Line:
     inputs: tuple[str, ...] = ()  # Lines of this listing whose results it reads: the edges of a picture.
     parents: tuple[str, ...] = ()  # Lines of the previous stage that it was made from.
     origins: tuple[Origin, ...] = ()
+    operator: str = ""  # Of a graph's node, as `operator_name` gives it.
+    elements: int = 0  # Of its result, as `elements_of` counts them.
 
     def for_every_use(self, twins: Mapping[str, Mapping[str, Origin]]) -> Line:
         """Where one text serves many places. `twins` has, for a parent, those that stand for it in the other places."""
@@ -41,3 +44,13 @@ class Listing:
 
     def __str__(self) -> str:
         return "".join(f"{line.text}\n" for line in self.lines)
+
+
+def operator_name(op: object) -> str:
+    """From `aten.add.Tensor` to "add"."""
+    return str(op).split(".")[:2][-1]
+
+
+def elements_of(shape: Iterable[object] | None) -> int:
+    """Enough to tell large from small: a symbolic size counts as a thousand. What is no tensor has none."""
+    return 0 if shape is None else math.prod(size if isinstance(size, int) else 1000 for size in shape)

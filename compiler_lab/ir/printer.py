@@ -10,7 +10,7 @@ import torch
 
 from compiler_lab.ir.boundary import INPUT
 from compiler_lab.ir.graph import Graph, Node, TensorType, nodes_in
-from compiler_lab.ir.listing import Line, Listing
+from compiler_lab.ir.listing import Line, Listing, elements_of, operator_name
 
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
@@ -23,7 +23,8 @@ def print_graph(graph: Graph) -> Listing:
             lines.append(Line("# The backward."))
         inputs = tuple(dict.fromkeys(operand.id for operand in node.inputs))
         lines += [Line(text, origins=(node.origin,)) for text in _bodies(node)]
-        lines.append(Line(node_text(node), node.id, inputs, node.parents, (node.origin,)))
+        about = operator_name(node.op), elements_of(getattr(node.type, "shape", None))
+        lines.append(Line(node_text(node), node.id, inputs, node.parents, (node.origin,), *about))
     returned = tuple(node.id for node in nodes_in(graph.outputs))
     lines.append(Line(f"return {', '.join(map(argument_text, graph.outputs))}".rstrip(), inputs=returned))
     return Listing("python", tuple(lines))

@@ -8,17 +8,17 @@ import math
 import re
 import sys
 import time
-import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
-from compiler_lab import progress
+from compiler_lab import alerts, progress
 from compiler_lab.capture.history import History
 from compiler_lab.explaining import second_run
+from compiler_lab.explaining.concealing import strings_hidden
 from compiler_lab.explaining.engines import LabEngine, options_of
 from compiler_lab.notebook import roles
 from compiler_lab.notebook.absence import why_nothing_compiled
@@ -72,7 +72,7 @@ class CellRun:
         self._forced_from = _override_line(lines, [site.statement for site in self._sites])
         self._memory = memory
         self.pieces: list[Piece] = []
-        self.drivers = Drivers(settings.engine, self._recorded)
+        self.drivers = Drivers(settings.engine, self._recorded, self.strings_hidden)
         self._journal = Journal(keeps_all=settings.second is not None)
         self._stretches: list[roles.Stretch] = []  # Of each piece, in this run's own statements.
         self._called: dict[int, Piece] = {}
@@ -169,10 +169,14 @@ class CellRun:
         self._computed = True
         start, listening = self._seconds(), progress.listener.set(self.on_compiling)
         try:
-            return compiled(*args, **kwargs)
+            with self.strings_hidden():
+                return compiled(*args, **kwargs)
         finally:
             progress.listener.reset(listening)
             self._run.compiled += self._seconds() - start
+
+    def strings_hidden(self) -> AbstractContextManager[None]:
+        return strings_hidden(lambda: collect(self._histories(), {}, self._program()))
 
     def tidy(self) -> None:
         """Make the traceback in flight the one that plain Python gives. A bare `raise` adds no frame to it."""
@@ -214,7 +218,8 @@ class CellRun:
             return self._plan(site, frame)
         except Exception as error:  # A fault of ours must not cost the user their result.
             self._errors.append(f"Line {site.statement.lineno} ran eagerly, as planning it raised {error!r}.")
-            warnings.warn(f"Compiler Lab: {self._errors[-1]}", stacklevel=3)
+            with self.strings_hidden():
+                alerts.warn(f"Compiler Lab: {self._errors[-1]}", stacklevel=3)
             return _Step(None)
 
     def _plan(self, site: Site, frame: FrameType) -> _Step:

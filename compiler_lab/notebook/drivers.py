@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import ast
 import inspect
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -22,6 +21,7 @@ from typing import Any
 
 import torch
 
+from compiler_lab import alerts
 from compiler_lab.capture.breaks import is_library
 from compiler_lab.explaining.engines import Engine
 from compiler_lab.notebook.calls import Purpose, model_behind, unwrapped
@@ -34,9 +34,9 @@ from compiler_lab.report.journal import Call
 class Drivers:
     """`recorded(call, compiled)` makes a call, and counts its time as that of compiled code."""
 
-    def __init__(self, engine: Engine, recorded: Callable[[Call, Any], Any]) -> None:
+    def __init__(self, engine: Engine, recorded: Callable[[Call, Any], Any], strings_hidden: Callable[[], Any]) -> None:
         self.history = engine.history()
-        self._engine, self._recorded = engine, recorded
+        self._engine, self._recorded, self._strings_hidden = engine, recorded, strings_hidden
         self._chosen: dict[Any, Callable[..., Any]] = {}
 
     def judged(self, callee: Any) -> Any:
@@ -53,7 +53,8 @@ class Drivers:
             except Exception as error:  # A fault of ours must not cost the user their result.
                 self._chosen[key] = callee
                 self.history.errors.append(f"A call ran eagerly, as judging it raised {error!r}.")
-                warnings.warn(f"Compiler Lab: {self.history.errors[-1]}", stacklevel=2)
+                with self._strings_hidden():
+                    alerts.warn(f"Compiler Lab: {self.history.errors[-1]}", stacklevel=2)
         return self._chosen[key](*args, **kwargs)
 
     def _choose(self, callee: Any, purpose: Purpose) -> Callable[..., Any]:

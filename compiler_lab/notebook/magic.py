@@ -26,6 +26,8 @@ from compiler_lab.notebook.cell import CellRun, Memory
 from compiler_lab.notebook.display import Output, Outputs
 from compiler_lab.notebook.flags import Settings, add_flags, settings_from
 from compiler_lab.report import Report
+from compiler_lab.report.document import Document, Strings
+from compiler_lab.report.strings import Concealer
 
 _FIRST_LINE = re.compile(r"%%compile(\s|$)")
 _RUNS_ITS_BODY = re.compile(r"%%(time|timeit|capture|prun)\s")
@@ -129,9 +131,7 @@ class CompileMagic(Magics, ast.NodeTransformer):
                     raising = f"raise __import__('IPython.core.error').core.error.UsageError({str(error)!r})"
                     module.body = ast.parse(raising).body
                 except Exception as fault:
-                    warnings.warn(
-                        f"Compiler Lab failed on this cell, which runs as plain Python: {fault!r}", stacklevel=2
-                    )
+                    _warn("Compiler Lab failed on this cell, which runs as plain Python", fault)
         return module
 
     def _is_magic_line(self, text: str, number: int) -> bool:
@@ -189,4 +189,10 @@ class CompileMagic(Magics, ast.NodeTransformer):
         except KeyboardInterrupt:  # It stops the timing, and no more.
             running.output.stop_timing()
         except Exception as fault:
-            warnings.warn(f"Compiler Lab ran the cell, but could not show its report: {fault!r}", stacklevel=2)
+            _warn("Compiler Lab ran the cell, but could not show its report", fault)
+
+
+def _warn(outcome: str, fault: Exception) -> None:
+    """With no report to go by, all that the fault has in quotation marks may be the program's data."""
+    cause = Concealer([Document(strings=Strings())]).message(f"{type(fault).__name__}: {fault}")
+    warnings.warn(f"{outcome}: {cause}", stacklevel=3)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import time
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from torch.fx import GraphModule
 
-from compiler_lab import progress
+from compiler_lab import alerts, progress
 from compiler_lab.autograd.partition import Partition
 from compiler_lab.autograd.pieces import Piece, specialise, stops_of
 from compiler_lab.fuse.steps import FusedGraph
@@ -73,7 +72,7 @@ class _Driver:
         if entry not in entries:
             entries.append(entry)
             if is_ours:
-                warnings.warn(f"{outcome}, because Compiler Lab failed on it. {entry}", stacklevel=2)
+                alerts.warn(f"{outcome}, because Compiler Lab failed on it. {entry}", stacklevel=2)
 
     def compile(self) -> Callable[..., Sequence[Any]]:
         compiled = self.compiled

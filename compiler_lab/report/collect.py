@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import linecache
 import platform
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import CodeType
@@ -13,7 +12,7 @@ import torch
 
 from compiler_lab.aten.libraries import USERS_KERNEL
 from compiler_lab.capture import history as captured
-from compiler_lab.capture.guarding.sources import QUOTED, identifiers_of, spell, strings_in
+from compiler_lab.capture.guarding.sources import identifiers_of, spell, strings_in
 from compiler_lab.capture.semantics.triton_kernels import launched_by
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.fuse.steps import Call
@@ -54,7 +53,7 @@ def collect(
     document.engine, document.settings, document.order = engine, _settings(settings), order_of(histories)
     document.files = collector.sources.files()
     document.strings = _strings(histories, document)
-    document.notes = list(dict.fromkeys(_with_labels(note, document) for note in document.notes))
+    document.notes = list(dict.fromkeys(_with_label(note, collector.sources, document) for note in document.notes))
     document.places, document.origins = list(collector.sources.places), list(collector.sources.origins)
     return document
 
@@ -181,6 +180,8 @@ class _Collector:
                 tuple(line.inputs),
                 tuple(line.parents),
                 self.sources.origin_indices(line.origins),
+                operator=line.operator,
+                elements=line.elements,
             )
             for line in listing.lines
         ]
@@ -195,11 +196,11 @@ def _shapes(inputs: Sequence[object]) -> str:
     return ", ".join(dict.fromkeys(type_text(x) for x in given if not x.is_nested))
 
 
-def _with_labels(note: str, document: doc.Document) -> str:
+def _with_label(note: str, sources: Sources, document: doc.Document) -> str:
     """A cell's filename means nothing to its author, who knows it as "line 7"."""
-    names = "|".join(re.escape(file.name) for file in document.files)
-    text = re.sub(rf"({names}):(\d+)", lambda found: document.label(found[1], int(found[2])), note) if names else note
-    return type(note)(text)
+    if not isinstance(note, captured.NoteAt):
+        return note
+    return type(note)(f"{document.label(sources.name_of(note.span.filename), note.span.line)}: {note.text}")
 
 
 def _strings(histories: Sequence[captured.History], document: doc.Document) -> doc.Strings:
@@ -207,10 +208,6 @@ def _strings(histories: Sequence[captured.History], document: doc.Document) -> d
     for segment in (segment for history in histories for segment in history.segments):
         strings.names.update(text for text, is_name in segment.strings.items() if is_name)
         strings.values.update(segment.strings, strings_in(segment.rewritten.co_consts))
-        if not segment.strings:  # Another engine's guards are known only as text.
-            strings.values.update(found[2] for guard in segment.guards for found in QUOTED.finditer(guard))
-            paths = (path for guard in segment.guards for path in re.findall(r"\]((?:\.\w+)+)", guard))
-            strings.names.update(name for path in paths for name in path.split(".")[1:])
         for code in (segment.original, *segment.inlined):
             strings.code.update(identifiers_of(code))
             if linecache.getline(code.co_filename, code.co_firstlineno):  # Literals may be written in pieces.

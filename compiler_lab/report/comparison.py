@@ -16,7 +16,7 @@ from compiler_lab.capture.history import SecondRun
 from compiler_lab.report.digest import Digest, Step, Where, shape_of
 from compiler_lab.report.document import Break, ComparedLine, Comparison, Figure, Item, Side
 from compiler_lab.report.eager_work import left_eager
-from compiler_lab.report.verdict import NOISE, duration, plural
+from compiler_lab.report.verdict import NOISE, compile_time, duration, plural
 
 T = TypeVar("T")
 
@@ -88,7 +88,7 @@ def _figures(a: Digest, b: Digest) -> Iterator[Figure]:
         yield _figure(_EAGER, "count", eager[0], eager[1], 0)
     # Only graphs are replayed, so an engine that left work out of its graphs would seem to do that for nothing.
     yield _figure("Bytes moved", "bytes", None if eager[0] else _bytes(a), None if eager[1] else _bytes(b), 0)
-    first, second = _compile_seconds(a), _compile_seconds(b)
+    first, second = compile_time(a.document), compile_time(b.document)
     noise = math.inf if _same_code(a, b) else _COMPILE_NOISE * max(first, second)  # Then only the cache differs.
     yield _figure("Compile time", "seconds", first, second, noise)
     (time_a, spread_a), (time_b, spread_b) = _replayed(a, "compiled"), _replayed(b, "compiled")
@@ -147,12 +147,6 @@ def _bytes(digest: Digest) -> int | None:
     moves = [any(step.segment == index for step in digest.steps) for index in digest.segments]
     is_known = graphs and all(graph[2] or not moving for graph, moving in zip(graphs, moves, strict=True))
     return sum(graph[2] for graph in graphs or ()) if is_known else None
-
-
-def _compile_seconds(digest: Digest) -> float:
-    """Of the code that this run used, whenever that was compiled."""
-    used = [s for index, s in enumerate(digest.document.segments) if index in digest.segments or not s.graph]
-    return sum(s.seconds + sum(stage.seconds for stage in (s.graph.own_stages if s.graph else ())) for s in used)
 
 
 # By source line.

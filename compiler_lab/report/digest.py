@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 from compiler_lab.capture.guarding.sources import QUOTED
 from compiler_lab.report.document import Document, Kernel, Line, Segment
-from compiler_lab.report.lineage import FREE, operator_of
+from compiler_lab.report.first_release import with_operators
+from compiler_lab.report.lineage import FREE
 
 Where = tuple[str, int]  # A file's name, and a line.
 
@@ -41,9 +42,7 @@ class Digest:
         self.document, self._by_text = document, by_text
         self.text = {(file.name, line.number): line.text for file in document.files for line in file.lines}
         self._places: dict[int, Where | None] = {}
-        called = {index: segment for index, segment in enumerate(document.segments) if segment.calls and segment.graph}
-        self.segments = called or {index: s for index, s in enumerate(document.segments) if s.graph}
-        self.breaks = [stop for stop in document.breaks if stop.count or not called]
+        self.segments, self.breaks = document.used_segments, document.reached_breaks
         self.steps = [step for index, segment in self.segments.items() for step in self._steps(index, segment)]
 
     def _steps(self, index: int, segment: Segment) -> Iterator[Step]:
@@ -52,22 +51,27 @@ class Digest:
         kernels = {group: kernel for kernel in ran for group in kernel.groups}
         identities = {id(kernel): self._identity(kernel) for kernel in ran if kernel.groups}
         groups: dict[str, list[Line]] = {}
-        for line in (line for stage in segment.graph.own_stages if stage.name.endswith("fuse") for line in stage.lines):
+        for line in (
+            line
+            for stage in with_operators(segment.graph).own_stages
+            if stage.name.endswith("fuse")
+            for line in stage.lines
+        ):
             if line.id:
                 groups.setdefault(line.id, []).append(line)
         for id_, lines in groups.items():
-            members = [line for line in lines if line.parents and operator_of(line)]
-            members = [line for line in members if operator_of(line) not in FREE] or members
+            members = [line for line in lines if line.parents and line.operator]
+            members = [line for line in members if line.operator not in FREE] or members
             operations = tuple(dict.fromkeys(map(self._operation, members)))
             places = tuple(dict.fromkeys(filter(None, (self._place(at) for line in members for at in line.origins))))
             if kernel := kernels.get(id_):
                 yield Step(index, id_, kernel.name, identities[id(kernel)], True, operations, places)
             else:
-                name = operator_of(members[0]) if members else id_.partition(":")[2]
+                name = members[0].operator if members else id_.partition(":")[2]
                 yield Step(index, id_, name, name, False, (), places)
 
     def _operation(self, line: Line) -> str:
-        return next(filter(None, (self.document.origins[at].operation for at in line.origins)), operator_of(line))
+        return next(filter(None, (self.document.origins[at].operation for at in line.origins)), line.operator)
 
     def _identity(self, kernel: Kernel) -> str:
         """Its text also depends on how long its names are, and on which values the program gave one."""

@@ -44,6 +44,8 @@ class Line:
     origins: tuple[int, ...] = ()  # Indices into `Document.origins`.
     mark: str = ""  # In bytecode: "added", "removed", "absorbed" or "heading".
     colours: str = ""  # See `colours.py`.
+    operator: str = ""  # Of a graph's node, such as "add".
+    elements: int = 0  # Of its result, roughly.
 
 
 @dataclass(slots=True)
@@ -242,6 +244,7 @@ class Verdict:
     detail: str = ""
     tone: str = "plain"  # Or "good" or "warning".
     advice: list[Advice] = field(default_factory=list)
+    noisy: bool = False  # The times vary too much to say anything of their differences.
 
 
 @dataclass
@@ -328,6 +331,18 @@ class Document:
     @property
     def graphs(self) -> list[Graph]:
         return [segment.graph for segment in self.segments if segment.graph]
+
+    @property
+    def used_segments(self) -> dict[int, Segment]:
+        """Those with a graph, without what an earlier run of the cell compiled and this one did not call."""
+        every = {index: segment for index, segment in enumerate(self.segments) if segment.graph}
+        return {index: segment for index, segment in every.items() if segment.calls} or every
+
+    @property
+    def reached_breaks(self) -> list[Break]:
+        """Likewise. A run that ends at a break, or is still at it, has not counted that one yet."""
+        ends = {segment.ends_in for segment in self.segments if segment.calls}
+        return [stop for index, stop in enumerate(self.breaks) if stop.count or index in ends or not ends]
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -43,8 +43,14 @@ def fx_listing(module: fx.GraphModule) -> Listing:
     for node in module.graph.nodes:
         inputs = tuple(f"fx:{source.name}" for source in node.all_input_nodes)
         origins = (node.meta["origin"],) if node.meta.get("origin") else ()
-        lines.append(Line(statement(node), f"fx:{node.name}", inputs, origins=origins))
+        lines.append(Line(statement(node), f"fx:{node.name}", inputs, (), origins, operator_of(node)))
     return Listing("python", tuple(lines))
+
+
+def operator_of(node: fx.Node) -> str:
+    if not node.op.startswith("call"):
+        return "input" if node.op == "placeholder" else ""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0] if node.op != "call_module" else "call"
 
 
 def statement(node: fx.Node) -> str:

@@ -7,13 +7,12 @@ Views do no work. They are listed with the kernel that reads through them, which
 
 from __future__ import annotations
 
-import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from compiler_lab.report.document import Document, Graph, Line
+from compiler_lab.report.first_release import with_operators
 from compiler_lab.report.previews import SHARED
 
 _VIEWS = (
@@ -55,7 +54,7 @@ class Lineage:
         kernels = {group: kernel.name for kernel in graph.kernels for group in kernel.groups}
         fallbacks = {part for name in graph.fallbacks for part in name.split(".")[1:2] or [name]}
         loop, step = 0, ""
-        stages = (stage for stage in graph.stages if stage.name in SHARED or bool(stage.target) == gpu)
+        stages = (stage for stage in with_operators(graph).stages if stage.name in SHARED or bool(stage.target) == gpu)
         for stage in (stage for stage in stages if not stage.name.endswith(AFTER_FUSION)):
             for line in (line for line in stage.lines if line.id):
                 if not stage.name.endswith("fuse"):
@@ -64,7 +63,7 @@ class Lineage:
                         self._children[parent].append(line.id)
                     self._stands_for.update(dict.fromkeys(line.parents[1:], line.id))
                     continue
-                operator = operator_of(line)
+                operator = line.operator
                 loop, step = loop + (line.id != step or not operator), line.id
                 named = (document.origins[origin].operation for origin in line.origins)
                 operation = next(filter(None, named), operator)
@@ -90,7 +89,7 @@ class Lineage:
         if equal := [self._stands_for[node] for node in family if node in self._stands_for]:
             return equal[-1]
         made = (self.lines[node] for node in family if node in self.lines and not node.startswith("fx:"))
-        operators = {operator_of(line) for line in made if not any(self._origins[at].backward for at in line.origins)}
+        operators = {line.operator for line in made if not any(self._origins[at].backward for at in line.origins)}
         named = {self._origins[at].operation for at in self.lines[id_].origins} if id_ in self.lines else set()
         is_view = operators - _BOUNDARY <= FREE if operators else named <= _MAY_DO_NOTHING | FREE
         return next(iter(self._inputs(id_)), None) if is_view else None
@@ -120,10 +119,8 @@ class Lineage:
         return [each for each in work if each.node not in inner or sizes[each.node] == max(sizes.values())]
 
     def _elements(self, id_: str) -> int:
-        """Of its result or its largest operand. A symbolic size counts as a large one."""
-        lines = [self.lines[node] for node in (id_, *self._inputs(id_)) if node in self.lines]
-        shapes = (found[1].split(", ") for line in lines if (found := re.match(r"\w+: \w+\[(.*?)\] =", line.text)))
-        return max((math.prod(_size(size) for size in shape) for shape in shapes), default=0)
+        """Of its result or its largest operand."""
+        return max((self.lines[node].elements for node in (id_, *self._inputs(id_)) if node in self.lines), default=0)
 
     def _inputs(self, id_: str) -> tuple[str, ...]:
         return self.lines[id_].inputs if id_ in self.lines else ()
@@ -133,24 +130,13 @@ class Lineage:
         found: set[str] = set()
         pending = [operand for id_ in ids for operand in self._inputs(id_)]
         for id_ in pending:
-            if id_ not in found and id_ in self.lines and operator_of(self.lines[id_]) in FREE:
+            if id_ not in found and id_ in self.lines and self.lines[id_].operator in FREE:
                 pending += self._inputs(id_)
             found.add(id_)
         return found
-
-
-def _size(text: str) -> int:
-    return int(text) if text.isdigit() else 1 if text in ("", "()") else 1000
 
 
 def real(work: Iterable[Work]) -> list[Work]:
     """Without the copies and constants that serve it, if there is anything else."""
     work = list(work)
     return [each for each in work if each.operator not in _INCIDENTAL] or work
-
-
-def operator_of(line: Line) -> str:
-    """From the code "y: f32[8] = aten.add.Tensor(x, 1)" to "add"."""
-    found = re.match(r"\s*(?:\w+(?:: [^=]*)? = )?([A-Za-z_][\w.]*)\(", line.text)
-    parts = found[1].split(".") if found else [""]
-    return parts[1] if len(parts) > 1 else parts[0]

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from compiler_lab.report import why
 from compiler_lab.report.document import Document, Graph
-from compiler_lab.report.lineage import AFTER_FUSION, Lineage, Work, operator_of, real
+from compiler_lab.report.first_release import with_operators
+from compiler_lab.report.lineage import AFTER_FUSION, Lineage, Work, real
 from compiler_lab.report.previews import SHARED, as_compiled, is_for_the_gpu
 
 if TYPE_CHECKING:
@@ -190,7 +191,12 @@ def _names(document: Document, graph: Graph) -> dict[str, list[_Use]]:
     early = tuple(f"{name}:" for name in SHARED)  # A bare name is a prim's, if there is one.
     ids.sort(key=lambda id_: (is_for_the_gpu(id_), id_.startswith(early)))
     names = {name: id_ for id_ in reversed(ids) for name in (id_, id_.partition(":")[2])}
-    captured = [line for stage in graph.stages[:1] for line in stage.lines if line.origins and line.id != "fx:output"]
+    captured = [
+        line
+        for stage in with_operators(graph).stages[:1]
+        for line in stage.lines
+        if line.origins and line.id != "fx:output"
+    ]
     names |= {document.origins[line.origins[0]].variable: line.id for line in captured}
     names |= {
         kernel.name: kernel.groups[0]
@@ -199,7 +205,7 @@ def _names(document: Document, graph: Graph) -> dict[str, list[_Use]]:
     }
     uses = {name: [_Use(f"`{name.rpartition(':')[2]}`", (id_,))] for name, id_ in names.items() if name}
 
-    operations = [line for line in captured if operator_of(line) != "input"]
+    operations = [line for line in captured if line.operator != "input"]
     positions: dict[tuple[str, int], list[int]] = {}
     for position, line in enumerate(operations):
         places = (document.places[at] for at in document.origins[line.origins[0]].stack)

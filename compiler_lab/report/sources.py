@@ -43,10 +43,12 @@ class Sources:
         if program:
             self._wanted[program.filename].update(range(1, len(program.lines) + 1))
 
+    def name_of(self, filename: str) -> str:
+        return self.program.filename if self.program and filename in self.program.aliases else filename
+
     def keep(self, filename: str, first: int, last: int | None = None) -> str:
         """Have these lines copied, and return the name that their file goes by."""
-        if self.program and filename in self.program.aliases:
-            filename = self.program.filename
+        filename = self.name_of(filename)
         self._wanted[filename].update(range(first, (last or first) + 1))
         return filename
 

@@ -232,7 +232,7 @@ def _rewritten(lines: list[doc.Line], text: Callable[[str], str], id_: Callable[
     for line in lines:
         new = (text(line.text), id_(line.id), tuple(map(id_, line.inputs)), tuple(map(id_, line.parents)))
         is_same = new == (line.text, line.id, line.inputs, line.parents)
-        result.append(line if is_same else doc.Line(*new, line.origins, line.mark))
+        result.append(line if is_same else doc.Line(*new, line.origins, line.mark, "", line.operator, line.elements))
     return result
 
 

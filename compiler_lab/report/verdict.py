@@ -13,7 +13,7 @@ from itertools import islice
 
 from compiler_lab.capture.history import Aside
 from compiler_lab.report.costs import costs, total_microseconds
-from compiler_lab.report.document import Advice, Document, Verdict
+from compiler_lab.report.document import Advice, Document, Graph, Verdict
 
 NOISE = 0.05  # A smaller change in speed is not claimed, nor is one within the measurements' spread.
 _TOO_NOISY = 0.25  # A spread this large could hide a real gain.
@@ -31,9 +31,13 @@ def judge(document: Document) -> Verdict:
     headline += f": {comparison} eager (graphs only)" if comparison else ""
     if faster and document.keep_with and len(advice) < 3:
         advice.append(Advice("Keep the speed-up in your own code: Details has the code to paste.", "details"))
-    troubled = document.errors or document.breaks or not all(graph.generated for graph in document.graphs)
-    detail = " ".join([*_run_summary(document), outlook]).strip()
-    return Verdict(headline, detail, "warning" if troubled else "good" if faster else "plain", advice)
+    troubled = (
+        document.errors or document.reached_breaks or not all(graph.generated for graph in _used_graphs(document))
+    )
+    detail = " ".join(filter(None, [*_run_summary(document), outlook, *_unused(document)]))
+    return Verdict(
+        headline, detail, "warning" if troubled else "good" if faster else "plain", advice, _is_noisy(document)
+    )
 
 
 def plural(count: int, noun: str) -> str:
@@ -46,12 +50,22 @@ def duration(seconds: float) -> str:
 
 
 def _counts(document: Document) -> str:
-    kernels = sum(sum(kernel.runs for kernel in graph.kernels) or len(graph.kernels) for graph in document.graphs)
-    parts = [plural(len(document.graphs), "graph"), plural(kernels, "kernel")]
-    if calls := sum(len(graph.library_calls) for graph in document.graphs):
+    graphs, breaks = _used_graphs(document), document.reached_breaks
+    kernels = sum(sum(kernel.runs for kernel in graph.kernels) or len(graph.kernels) for graph in graphs)
+    parts = [plural(len(graphs), "graph"), plural(kernels, "kernel")]
+    if calls := sum(len(graph.library_calls) for graph in graphs):
         parts.append(plural(calls, "library call"))
-    parts.append(plural(len(document.breaks), "graph break") if document.breaks else "no graph breaks")
+    parts.append(plural(len(breaks), "graph break") if breaks else "no graph breaks")
     return ", ".join(parts)
+
+
+def _used_graphs(document: Document) -> list[Graph]:
+    return [segment.graph for segment in document.used_segments.values() if segment.graph]
+
+
+def _unused(document: Document) -> list[str]:
+    count = len(document.graphs) - len(document.used_segments)
+    return [f"The stages also show {plural(count, 'graph')} that this run did not use."] * bool(count)
 
 
 def _speed(document: Document) -> tuple[str, str, bool]:
@@ -84,10 +98,16 @@ def _replayed(document: Document, kind: str) -> tuple[float, float]:
     return sum(times[at].median_us * n for at, n in ran), sum(times[at].spread_us * n for at, n in ran)
 
 
+def compile_time(document: Document) -> float:
+    """Of the code that this run used, whenever that was compiled."""
+    stages = sum(stage.seconds for graph in _used_graphs(document) for stage in graph.own_stages)
+    used = document.used_segments
+    return stages + sum(each.seconds for index, each in enumerate(document.segments) if index in used or not each.graph)
+
+
 def _payback(document: Document, compiled_us: float, eager_us: float) -> str:
     calls = max(document.run.iterations if document.run else 1, 1)
-    stages = sum(stage.seconds for graph in document.graphs for stage in graph.own_stages)
-    cost = stages + sum(segment.seconds for segment in document.segments)
+    cost = compile_time(document)
     needed = math.ceil(cost / ((eager_us - compiled_us) / calls / 1e6))
     return f"The compile is repaid after {plural(needed, 'iteration' if calls > 1 else 'call')}."
 
@@ -111,7 +131,7 @@ def _advice(document: Document) -> Iterator[Advice]:
         yield Advice(opening + _first_line(document.errors[0]), "details")
     if document.comparison and document.comparison.kind == "engines":
         yield Advice(document.comparison.headline, "compare")
-    if document.breaks:
+    if document.reached_breaks:
         index, stop = max(enumerate(document.breaks), key=lambda entry: entry[1].count)
         yield Advice(f"Graph break at {document.label(stop.filename, stop.line)}. {stop.reason}", "breaks", index)
     if document.recompiles:

@@ -21,6 +21,7 @@ from compiler_lab.capture.semantics.wrappers import unwrap_torch_compile
 from compiler_lab.options import MODES, require_known
 from compiler_lab.pipeline.backends import current_name
 from compiler_lab.stock.frames import Recording
+from compiler_lab.stock.messages import without_boilerplate
 from compiler_lab.stock.session import Session
 
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
@@ -63,7 +64,7 @@ class TorchEngine:
         try:
             torch.compile(_through, **engine.arguments)
         except RuntimeError as error:
-            raise ValueError(f"torch.compile refuses these arguments: {str(error).partition(', known')[0]}") from None
+            raise ValueError(f"torch.compile refuses these arguments: {without_boilerplate(error)}") from None
         return engine
 
     @property

@@ -11,7 +11,8 @@ from compiler_lab.capture.history import History, Recompile, Segment
 from compiler_lab.ir.listing import Line, Listing
 from compiler_lab.pipeline.compiled import Stage
 from compiler_lab.stock.graphs import Lineage
-from compiler_lab.stock.inductor import Refusal, Step
+from compiler_lab.stock.inductor import Step
+from compiler_lab.stock.messages import Refusal
 
 STAGES = {  # By the names of our own stages that do the same job.
     "aten": (

@@ -20,10 +20,10 @@ from typing import Any
 from torch import fx
 
 from compiler_lab.capture.breaks import is_library
-from compiler_lab.ir.listing import Line, Listing
+from compiler_lab.ir.listing import Line, Listing, elements_of
 from compiler_lab.ir.names import operation_name
 from compiler_lab.ir.origin import Origin, Span
-from compiler_lab.report.fx_listing import statement
+from compiler_lab.report.fx_listing import operator_of, statement
 
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*)_at_(\d+)")
@@ -64,6 +64,7 @@ class Lineage:
     latest: dict[tuple[str, str], str] = field(default_factory=dict)  # Ids, by a node's name and operator.
     by_number: dict[int, str] = field(default_factory=dict)  # FX ids, by the number of their autograd node.
     texts: dict[str, str] = field(default_factory=dict)  # Of the lowered graph's nodes, by id.
+    operators: dict[str, str] = field(default_factory=dict)  # Likewise.
 
     def snapshot(self, module: fx.GraphModule, standing_for: dict[tuple[str, int], Origin]) -> fx.GraphModule:
         """A copy of Dynamo's graph that the back end will not change, with origins as our own capture gives them."""
@@ -96,14 +97,15 @@ class Lineage:
             id_, inputs = f"{stage}:{node.name}", tuple(f"{stage}:{source.name}" for source in node.all_input_nodes)
             text = _text(node)
             if stage.endswith("prims"):
-                self.texts[id_] = text
+                self.texts[id_], self.operators[id_] = text, operator_of(node)
             origins = (self.origins[id_],) if id_ in self.origins else ()
-            lines.append(Line(text, id_, inputs, (parent,) if parent else (), origins))
+            elements = elements_of(getattr(node.meta.get("val"), "shape", None))
+            lines.append(Line(text, id_, inputs, (parent,) if parent else (), origins, operator_of(node), elements))
         return Listing("python", tuple(lines))
 
     def adopt(self, id_: str, node: fx.Node) -> str:
         """Take note of a node of a nested graph, which no listing has."""
-        self.texts[id_] = _text(node)
+        self.texts[id_], self.operators[id_] = _text(node), operator_of(node)
         if origin := self._origin(node):
             self.origins[id_] = origin
         return id_

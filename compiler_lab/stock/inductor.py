@@ -19,6 +19,7 @@ from compiler_lab.ir.listing import Line, Listing
 from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.printer import bytes_text
 from compiler_lab.stock.graphs import Lineage
+from compiler_lab.stock.messages import Refusal
 
 _ANNOUNCED = re.compile(r"^\s*# \[Provenance debug handles\] (.+):(\d+)$")
 _MOST_REFUSALS = 2000  # A large model has tens of thousands, nearly all between loops that have nothing in common.
@@ -31,12 +32,6 @@ class Loop:
     name: str
     operations: list[str]  # The scheduler's own names, such as "op3".
     nodes: list[str]  # Ids in the lowered graph.
-
-
-@dataclass
-class Refusal:
-    reason: str
-    are_unrelated: bool  # The two loops have no data in common.
 
 
 @dataclass
@@ -106,28 +101,23 @@ def fusion_listing(steps: list[Step], lineage: Lineage) -> Listing:
         inputs = tuple(dict.fromkeys(writers[name] for name in sorted(step.reads) if name in writers))
         writers |= dict.fromkeys(step.writes, step.id)
         if not step.generated:
-            text = f"{lineage.texts.get(step.nodes[-1] if step.nodes else '', step.name)}  # library call"
-            lines.append(Line(text, step.id, inputs, tuple(step.nodes), _origins(step.nodes, lineage)))
+            last = step.nodes[-1] if step.nodes else ""
+            text, operator = f"{lineage.texts.get(last, step.name)}  # library call", lineage.operators.get(last, "")
+            lines.append(Line(text, step.id, inputs, tuple(step.nodes), _origins(step.nodes, lineage), operator))
             continue
         several = f"{len(step.loops)} unfused groups, " * (len(step.loops) > 1)
         lines.append(Line(f"{step.name}:  # {several}moves {bytes_text(step.bytes)}", step.id, inputs))
         for number, loop in enumerate(step.loops, start=1):
             if len(step.loops) > 1:
                 lines.append(Line(f"    # Group {number} of {len(step.loops)}", step.id, (), tuple(loop.nodes)))
-            lines += (
-                Line(f"    {lineage.texts.get(node, node)}", step.id, (), (node,), _origins([node], lineage))
-                for node in loop.nodes
-            )
+            for node in loop.nodes:
+                text, operator = f"    {lineage.texts.get(node, node)}", lineage.operators.get(node, "")
+                lines.append(Line(text, step.id, (), (node,), _origins([node], lineage), operator))
     return Listing("python", tuple(lines))
 
 
 def _origins(nodes: Sequence[str], lineage: Lineage) -> tuple[Origin, ...]:
     return tuple(dict.fromkeys(lineage.origins[node] for node in nodes if node in lineage.origins))
-
-
-def read_refusal(text: str) -> Refusal:
-    reason = re.sub(r"\bnode([12])\b", lambda found: ("the first", "the second")[int(found[1]) - 1], text)
-    return Refusal(reason.rstrip("."), "no shared data" in text)
 
 
 def decisions(steps: list[Step], refusals: dict[tuple[str, str], Refusal]) -> list[Decision]:

@@ -28,11 +28,10 @@ from torch._guards import CompileContext
 from compiler_lab import progress
 from compiler_lab.capture.history import Recompile, Segment
 from compiler_lab.report.backward_callers import watch_backward
-from compiler_lab.stock import dynamo, inductor
+from compiler_lab.stock import dynamo, inductor, messages
 from compiler_lab.stock.frames import Frame
 from compiler_lab.stock.graphs import Lineage, callers_of, resumed_at
 from compiler_lab.stock.isolation import root_of
-from compiler_lab.stock.recompiles import current_dynamic, read_change
 from compiler_lab.stock.replay import Generated, Inputs, StockGraph
 from compiler_lab.stock.session import Session
 
@@ -161,18 +160,19 @@ def _compile_frame(session: Session, original: Any, code: CodeType, namespace: A
         frame.installed = {name: namespace[name] for name in namespace.keys() - names}
     with _writing(frame, "the guards"):
         if guarded := result.guarded_code:
-            segment.rewritten, segment.guards = guarded.code, dynamo.read_guards(guarded.guard_manager)
+            segment.rewritten, segment.guards = guarded.code, messages.read_guards(guarded.guard_manager)
+            segment.strings = messages.strings_of(segment.guards)
     return result
 
 
 def _record_failure(frame: Frame, error: Exception) -> bool:
     """Whether it is a failure of the compiler's, and not its decision to leave the frame to Python."""
-    name, text = frame.segment.name, str(error).partition("Set TORCHDYNAMO_VERBOSE")[0].strip()
+    name, text = frame.segment.name, messages.without_boilerplate(error)
     if not isinstance(error, exc.Unsupported | exc.UserError):
         frame.history.fail(f"torch.compile failed on {name}: {type(error).__name__}: {text}")
         return True
     if not frame.segment.ends_in:
-        frame.history.note(f"Dynamo ran {name} eagerly. {dynamo.read_message(text)[1].reason}")
+        frame.history.note(f"Dynamo ran {name} eagerly. {messages.read_message(text)[1].reason}")
     return False
 
 
@@ -196,9 +196,9 @@ def _recompile(session: Session, original: Any, *args: Any, **kwargs: Any) -> An
     reasons = original(*args, **kwargs)
     if (frame := _frame(session)) and frame.recompile is None:
         with _writing(frame, "a recompile"):
-            code, change = frame.segment.original, read_change(dynamo.read_recompile(reasons))
+            code, change = frame.segment.original, messages.read_change(reasons)
             where = (frame.root.co_name, code.co_filename, code.co_firstlineno)
-            frame.recompile = Recompile(*where, change.reason, [change], current_dynamic())
+            frame.recompile = Recompile(*where, change.reason, [change], dynamo.current_dynamic())
             frame.history.recompiles.append(frame.recompile)
     return reasons
 
@@ -375,7 +375,7 @@ def _step(session: Session, original: Any, wrapper: Any, name: str, debug_handle
 def _refusal(session: Session, original: Any, why: Any, reason: str, *args: Any) -> Any:
     if frame := _frame(session):
         with _writing(frame, "a refusal to fuse"):
-            frame.refusals[why.name1, why.name2] = inductor.read_refusal(reason % args if args else reason)
+            frame.refusals[why.name1, why.name2] = messages.read_refusal(reason % args if args else reason)
     return original(why, reason, *args)
 
 

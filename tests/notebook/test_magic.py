@@ -351,3 +351,10 @@ def test_a_cell_that_defines_its_model_shows_a_new_shape_as_a_recompile(notebook
     for size, recompiles in ((4, 0), (4, 0), (7, 1)):
         notebook.names["x"] = torch.ones(size)
         assert len(notebook.compile(cell, "--no-timing --backend eager").recompiles) == recompiles
+
+
+def test_a_note_names_its_line_as_the_editor_does(notebook):
+    notebook.run("x = torch.ones(4)")
+    for _ in range(2):  # A terminal gives the cell another filename in each run.
+        report = notebook.compile("y = x.sin()\nz = y + torch.compiler.is_compiling()")
+        assert any(note.startswith("line 3: torch.compiler.is_compiling()") for note in report.notes)

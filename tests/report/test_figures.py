@@ -169,3 +169,15 @@ def test_an_edited_kernel_is_read_and_timed_again():
     report._reread()
     assert report.timings == [] and report._packed != packed and report.kernels[0].source == kernel.source
     assert steps(report) == before
+
+
+def test_the_headline_counts_only_what_this_run_used(notebook):  # noqa: F811
+    cell = "y = x.sin()\ny = y * len(y.tolist()) if x.ndim > 1 else y"
+    notebook.run("x = torch.ones(4, 4)")
+    assert "1 graph break" in notebook.compile(cell)._document.verdict.headline
+    notebook.run("x = torch.ones(4)")
+    report = notebook.compile(cell)
+    verdict, unused = report._document.verdict, len(report.graphs) - 1
+    assert verdict.headline == "1 graph, 1 kernel, no graph breaks" and verdict.tone == "plain"
+    assert unused and f"also show {unused} graph" in verdict.detail
+    assert not any(advice.evidence == "breaks" for advice in verdict.advice)

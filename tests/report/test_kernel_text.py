@@ -1,5 +1,7 @@
 """A kernel's name, its comments and its links are those of the user's code."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -56,6 +58,9 @@ def test_so_it_does_in_a_random_program(define, seeds):
         (lambda x: x.floor() / 3, ["floor_div_1"]),  # kernels have a `floor_div`,
         (lambda x: ((x > 0) & (x < 1)) == (x > 2), ["gt_lt_and_eq"]),
         (lambda x: x.clone().add_(1).softmax(1), ["add_softmax"]),
+        (lambda x: x * x.sum().item(), ["sum_item_mul"]),  # Capture spells a number out in several nodes.
+        (lambda x: (x.half() / max(x.sum().item(), 1.0)).relu(), ["sum_max_div_relu"]),
+        (lambda x: x * math.sqrt(x.sum().item()), ["sum_item_sqrt_mul"]),
     ],
 )
 def test_a_kernel_is_named_after_the_users_operations(function, names):

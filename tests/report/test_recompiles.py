@@ -115,3 +115,23 @@ def test_a_change_to_every_weight_is_summed_up():
     fast(X), model.double(), fast(X.double())
     [recompile] = lab.report_of(fast).recompiles
     assert kinds(recompile) == ["dtype"] * 3 and recompile.reason.endswith("and 14 more of the same kinds")
+
+
+@pytest.mark.parametrize(
+    ("kind", "changed"),
+    [
+        ("size", {"x": torch.ones(5, 6)}),
+        ("rank", {"x": torch.ones(4, 6, 1)}),
+        ("layout", {"x": torch.ones(6, 4).t()}),
+        ("dtype", {"x": X.double()}),
+        ("gradient", {"x": X.clone().requires_grad_()}),
+        ("container", {"items": [1, 2]}),
+        ("type", {"extra": 1}),
+    ],
+)
+def test_dynamo_still_words_a_failed_guard_as_we_read_it(kind, changed):
+    first = {"x": X, "items": [1], "extra": None}
+    calls = first.values(), (first | changed).values()
+    assert kinds(last_recompile(lambda x, items, extra: x + len(items) + (extra is None), *calls, engine="torch")) == [
+        kind
+    ]

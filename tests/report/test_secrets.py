@@ -182,3 +182,27 @@ def test_the_previous_run_is_saved_only_when_asked_for(notebook, asked):  # noqa
     assert report.kernels and ("zqxj" in shared(report)) == asked == ("comparison" in json.loads(report.to_json()))
     assert "zqxj" in json.dumps(notebook.ask("comparison"))
     assert ('"has_previous":true' in unpacked(report._repr_mimebundle_())) != asked
+
+
+@pytest.mark.parametrize("entry", ["%%compile --fullgraph\nf(x)", "lab.explain(f, fullgraph=True)(x)"])
+def test_nor_does_the_error_of_a_graph_break(notebook, entry):  # noqa: F811
+    notebook.run("import compiler_lab as lab\nkey, x = 'sk-zqxj', torch.ones(4)")
+    notebook.run("def f(x):\n    return nn.functional.pad(x + len('shown'), (1, 1), mode=key)")
+    with pytest.raises(lab.GraphBreakError, match="zqxj"):
+        lab.compile(notebook.names["f"], fullgraph=True)(torch.ones(4))
+    ran = notebook.run(entry)
+    assert isinstance(ran.error, lab.GraphBreakError) and "<string 1>" in ran.stdout and "'shown'" in str(ran.error)
+    assert_hidden(ran.stdout + ran.stderr)
+
+
+@pytest.mark.parametrize("entry", ["%%compile -o report --target none\nf(x)", "report = lab.explain(f)(x)"])
+def test_nor_does_the_warning_of_a_fault(notebook, monkeypatch, entry):  # noqa: F811
+    def failing(*args):
+        raise RuntimeError("no layout for sk-zqxj")
+
+    monkeypatch.setattr("compiler_lab.fuse.fuse.fuse", failing)
+    notebook.run("import compiler_lab as lab\nkey, x = 'sk-zqxj', torch.ones(4)")
+    notebook.run("def f(x):\n    return x + len(key)")
+    with pytest.warns(UserWarning, match="failed on it.*no layout for <string 1>$"):
+        assert notebook.run(entry).error is None
+    assert "sk-zqxj" in notebook.names["report"].errors[0]

@@ -48,7 +48,7 @@ class Guard(NamedTuple):
     def is_about_text(self) -> bool:
         """Whether it says that a name still means the function, class or module of that name."""
         named = self.check is IS and is_static(self.expected)
-        return named and self.source.label.rpartition(".")[2] in ("__code__", spell(self.expected).rpartition(".")[2])
+        return named and self.source.key in ("__code__", spell(self.expected).rpartition(".")[2])
 
     @property
     def is_private(self) -> bool:

@@ -34,6 +34,18 @@ _KEY = re.compile(rf"{QUOTED.pattern}|(?<=\.)\w+")
 Kind = Literal["input", "constant", "attribute", "method", "item", "call", "formula"]
 
 
+class CellLabel(str):
+    """The label of a closure's cell. What the cell holds goes by the name of its `variable`."""
+
+    variable: str
+
+    @classmethod
+    def of(cls, variable: str) -> CellLabel:
+        label = cls(f"{variable}.cell")
+        label.variable = variable
+        return label
+
+
 class Source:
     """One step from its operands, each of which is another source or a constant.
 
@@ -56,6 +68,15 @@ class Source:
     @property
     def is_constant(self) -> bool:
         return self.kind == "constant"
+
+    @property
+    def key(self) -> str:
+        """The name by which it is fetched: a variable's, an attribute's, or one that is looked up."""
+        if self.kind == "input" or self.name == "cell_contents":
+            return self.label
+        if self.kind == "attribute":
+            return self.name
+        return next((operand for operand in reversed(self.operands) if type(operand) is str), "")
 
     @property
     def code(self) -> str:

@@ -14,7 +14,7 @@ import torch
 from compiler_lab.capture.breaks import Unsupported, is_hidden
 from compiler_lab.capture.bytecode.decode import decode
 from compiler_lab.capture.guarding.guards import IS
-from compiler_lab.capture.guarding.sources import Source
+from compiler_lab.capture.guarding.sources import CellLabel, Source
 from compiler_lab.capture.interpreting.frames import Frame, binder, parameter_count
 from compiler_lab.capture.interpreting.values import BUILTINS, MISSING, NULL, UNHANDLED, Raised, Unread
 from compiler_lab.capture.semantics import attributes, classes, extensions, natives, stdlib, tensors, training, wrappers
@@ -95,7 +95,7 @@ def inline(vm: Interpreter, function: FunctionType, args: Args, kwargs: Kwargs) 
 
 
 def cell_source(source: Source, function: FunctionType, index: int) -> Source:
-    return source.within("{0}.__closure__[{1}]", f"{function.__code__.co_freevars[index]}.cell", index)
+    return source.within("{0}.__closure__[{1}]", CellLabel.of(function.__code__.co_freevars[index]), index)
 
 
 def _defaults(vm: Interpreter, function: FunctionType, is_outside: bool) -> tuple[Any, Any]:

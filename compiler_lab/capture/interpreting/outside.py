@@ -17,7 +17,6 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import (
-    CellType,
     MappingProxyType,
     MethodType,
     MethodWrapperType,
@@ -30,7 +29,7 @@ import torch
 from compiler_lab.capture import limits
 from compiler_lab.capture.breaks import Unsupported, is_library
 from compiler_lab.capture.guarding.guards import DISTINCT, EQUALS, HAS, IS, LACKS, LENGTH, MATCHES, TYPE
-from compiler_lab.capture.guarding.sources import Source, spell
+from compiler_lab.capture.guarding.sources import CellLabel, Source, spell
 from compiler_lab.capture.interpreting.values import (
     BUILTINS,
     C_METHODS,
@@ -258,8 +257,8 @@ class Outside:
         self.overlay_reads += record.written
         if name not in record.fields:
             value, label = peek(descriptor, record.value), f"{record.source.label}.{name}"
-            if type(owner) is CellType:
-                label = record.source.label.removesuffix(".cell")
+            if isinstance(record.source.label, CellLabel):
+                label = record.source.label.variable
             if value is not MISSING and is_immutable_type(type(owner)) and name.isidentifier():
                 source = record.source.attribute(name, label)
             else:

@@ -167,6 +167,7 @@ class Recorder:
         self.vm = vm
         self.fx = fx.Graph()
         self.is_muted = False
+        self._written = ""  # The program's operation that the next nodes spell out, if they are not its own.
         self.asked_if_compiling = False  # If so, the graph may not be what eager code runs.
         self.gate: Callable[[Any], Any] | None = None  # Inside a branch of torch.cond, each operand passes through it.
         self.scopes: dict[Scope, Effect] = {}  # The profiler's that are open, each with the call that really opens it.
@@ -222,7 +223,8 @@ class Recorder:
             return None
         kind = "call_method" if isinstance(target, str) else "call_function"
         node = self.fx.create_node(kind, target, self._argument(args), self._argument(kwargs))
-        node.meta.update(origin=replace(self.origin(), operation=operation_name(target)), example_value=result)
+        origin = replace(self.origin(), operation=self._written or operation_name(target))
+        node.meta.update(origin=origin, example_value=result)
         if len(self.fx.nodes) % 256 == 0:
             progress.reached(f"{len(self.fx.nodes)} operations captured")
         finds, self.finds = self.finds, []
@@ -255,6 +257,15 @@ class Recorder:
         self.count += 1
         self.add("item", (tensor,), {}, size)
         return size
+
+    @contextmanager
+    def spelling_out(self, function: Any) -> Iterator[None]:
+        """The block's nodes go by the name of what the program called, which takes several of them."""
+        before, self._written = self._written, operation_name(function)
+        try:
+            yield
+        finally:
+            self._written = before
 
     @contextmanager
     def muted(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from compiler_lab import internals
 from compiler_lab.capture.breaks import users_span
 from compiler_lab.capture.guarding.guards import IS, LENGTH, MATCHES, SHAPE
 from compiler_lab.capture.guarding.sources import Source
+from compiler_lab.capture.history import NoteAt
 from compiler_lab.capture.interpreting.values import Varying, is_constant
 from compiler_lab.ir.symbolic import size_of
 from compiler_lab.proxy import Proxy
@@ -109,7 +110,7 @@ class Inputs:
             self._marked.remove(size)
             span, name = users_span(self.vm.spans() or self.vm.point.spans()), env.describe(size.atom)
             note = f"{name} is marked as dynamic, but this line forces it to be {env.resolve(size)}."
-            self.vm.notes.append(f"{span.filename}:{span.line}: {note}")
+            self.vm.notes.append(NoteAt.of(span, note))
 
     def _dynamic_dims(self, tensor: torch.Tensor, source: Source) -> list[int]:
         dynamic, shape = self.vm.options.dynamic, tuple(tensor.shape)

@@ -5,12 +5,12 @@ eagerly, so that the program's earlier effects happen, its later ones do not, an
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from compiler_lab import alerts
 from compiler_lab.capture.history import History, Segment
 from compiler_lab.capture.recording import ambient
 from compiler_lab.ir.data_dependent import Mispredicted
@@ -108,4 +108,4 @@ class Transaction:
             compiled.run, compiled.executable, compiled.atomic = graph.forward, None, False
         ambient.apply(self.state)
         if compiled.executable is None and compiled.run == graph.forward:
-            warnings.warn(f"Compiler Lab: {compiled.errors[-1]}", stacklevel=2)
+            alerts.warn(f"Compiler Lab: {compiled.errors[-1]}", stacklevel=2)

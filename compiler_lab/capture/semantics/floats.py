@@ -54,6 +54,13 @@ def call(vm: Interpreter, target: Any, name: str, args: Args, kwargs: Kwargs) ->
     tensors = [value for value in args[plain == "where" :] if type(value) is Proxy]
     if not tensors or tensors[0].device.type not in ("cpu", "cuda") or "out" in kwargs:
         return UNHANDLED
+    with vm.graph.spelling_out(name):
+        return _on_tensors(vm, function, plain, in_place, args, kwargs, tensors)
+
+
+def _on_tensors(
+    vm: Interpreter, function: Any, plain: str, in_place: bool, args: Args, kwargs: Kwargs, tensors: list[Proxy]
+) -> Any:
     like = tensors[0]
     if plain in _COMPARISONS | _ARITHMETIC and len(args) == 2 and not kwargs:
         if like.is_complex() or (in_place and not like.is_floating_point()):

@@ -51,7 +51,8 @@ def compute(vm: Interpreter, function: Any, args: tuple[Any, ...]) -> Later | No
         raise why
     result = Later(function, args, kind(1), why, depth)
     if _may_raise(function, args, kinds):
-        assertions.check(vm, vm.call(operator.lt, vm.call(abs, as_tensor(vm, result)), _limit(kind)), True)
+        with vm.graph.spelling_out(function):
+            assertions.check(vm, vm.call(operator.lt, vm.call(abs, as_tensor(vm, result)), _limit(kind)), True)
     return result
 
 
@@ -90,7 +91,8 @@ def as_size(vm: Interpreter, value: Any) -> Any:
             tensor = value.args[0] if value.function is torch.Tensor.item else as_tensor(vm, value)
             if tensor.dtype is torch.uint64:
                 raise value.otherwise
-            value.size = vm.graph.item(vm.call(torch.Tensor.long, tensor), value.otherwise)
+            with vm.graph.spelling_out(value.function):
+                value.size = vm.graph.item(vm.call(torch.Tensor.long, tensor), value.otherwise)
         elif value.function in _ROUND:
             value.size = as_size(vm, value.args[0])
         else:
@@ -105,8 +107,13 @@ def _is_float(vm: Interpreter, value: Any) -> bool:
 
 def as_tensor(vm: Interpreter, value: Later) -> Proxy:
     """A number as the graph knows it, in float64."""
-    if value.tensor is not None:
-        return value.tensor
+    if value.tensor is None:
+        with vm.graph.spelling_out(value.function):
+            _work_out(vm, value)
+    return value.tensor  # type: ignore[return-value]
+
+
+def _work_out(vm: Interpreter, value: Later) -> None:
     if value.function is torch.Tensor.item:
         if value.args[0].device.type not in ("cpu", "cuda"):
             raise value.otherwise
@@ -123,7 +130,6 @@ def as_tensor(vm: Interpreter, value: Later) -> Proxy:
         value.tensor = vm.call(_ON_TENSORS.get(value.function, value.function), *operands)
         if value.function in _KEEP_THE_TYPE and not _is_float(vm, value):
             value.tensor = _exactly(vm, value, value.tensor)
-    return value.tensor  # type: ignore[return-value]
 
 
 def _operands(vm: Interpreter, value: Later, convert: Any, dtype: torch.dtype) -> list[Proxy]:

@@ -11,7 +11,7 @@ from torch.nn.modules import module as modules
 from compiler_lab import internals
 from compiler_lab.capture.breaks import Unsupported, users_span
 from compiler_lab.capture.guarding.guards import EMPTY
-from compiler_lab.capture.history import Aside
+from compiler_lab.capture.history import AsideAt
 from compiler_lab.capture.interpreting.frames import Frame
 from compiler_lab.capture.interpreting.outside import Effect
 from compiler_lab.capture.interpreting.values import MISSING, UNHANDLED, is_constant
@@ -201,9 +201,7 @@ handles(internals.InferenceMode)(lambda vm, mode: vm.dispatch(InferenceMode, mod
 def _is_compiling(vm: Interpreter) -> bool:
     vm.graph.asked_if_compiling = True
     span = users_span(vm.spans() or vm.point.spans())
-    vm.notes.append(
-        Aside(f"{span.filename}:{span.line}: torch.compiler.is_compiling() was true here, and eager code sees false.")
-    )
+    vm.notes.append(AsideAt.of(span, "torch.compiler.is_compiling() was true here, and eager code sees false."))
     return True
 
 

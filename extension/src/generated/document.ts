@@ -19,6 +19,7 @@ export const readVerdict = object({
   detail: text(),
   tone: text("plain"),
   advice: list(readAdvice),
+  noisy: flag(),
 });
 export type Verdict = ReturnType<typeof readVerdict>;
 
@@ -63,6 +64,8 @@ export const readLine = object({
   origins: list(numeric()),
   mark: text(),
   colours: text(),
+  operator: text(),
+  elements: numeric(),
 });
 export type Line = ReturnType<typeof readLine>;
 

@@ -99,6 +99,7 @@ export class TimingPane implements Pane {
     const sentences = [
       `Shares are of ${duration(times.total)}, which is what the run's calls of the graphs add up to.`,
       rest >= 0.005 &&
+        !report.verdict.noisy &&
         `The other ${percent(rest)} goes between these steps: the calling code, allocation and autograd.`,
       unused && "A backward that was compiled but never ran is not timed.",
     ];
