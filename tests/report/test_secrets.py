@@ -187,7 +187,7 @@ def test_the_previous_run_is_saved_only_when_asked_for(notebook, asked):  # noqa
 @pytest.mark.parametrize("entry", ["%%compile --fullgraph\nf(x)", "lab.explain(f, fullgraph=True)(x)"])
 def test_nor_does_the_error_of_a_graph_break(notebook, entry):  # noqa: F811
     notebook.run("import compiler_lab as lab\nkey, x = 'sk-zqxj', torch.ones(4)")
-    notebook.run("def f(x):\n    return nn.functional.pad(x + len('shown'), (1, 1), mode=key)")
+    notebook.run("def f(x):\n    setattr(x.sin(), key, len('shown'))")
     with pytest.raises(lab.GraphBreakError, match="zqxj"):
         lab.compile(notebook.names["f"], fullgraph=True)(torch.ones(4))
     ran = notebook.run(entry)
