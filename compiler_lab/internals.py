@@ -130,6 +130,14 @@ RecordFunctionFast = _needed(lambda: torch._C._profiler._RecordFunctionFast)
 profiler, IS_PROFILING = torch.autograd.profiler, "_is_profiler_enabled"  # A flag, which generated code reads itself.
 _needed(lambda: torch.autograd.profiler._is_profiler_enabled)
 is_profiling = partial(getattr, profiler, IS_PROFILING)
+functorch = _needed(lambda: torch._C._functorch)  # The steps of torch.func's transforms.
+enter_dual_level = _needed(lambda: torch._C._enter_dual_level)
+exit_dual_level = _needed(lambda: torch._C._exit_dual_level)
+is_fwd_grad_enabled = _needed(lambda: torch._C._is_fwd_grad_enabled)
+set_fwd_grad_enabled = _needed(lambda: torch._C._set_fwd_grad_enabled)
+make_dual = _needed(lambda: torch._make_dual)
+unpack_dual = _needed(lambda: torch._unpack_dual)
+load_vmap_decompositions = _needed(lambda: torch._functorch.vmap.lazy_load_decompositions)
 # For each kernel of attention, the functions that get and set whether it may be used.
 attention_switches = [
     (
@@ -162,6 +170,7 @@ cuda_sleep = _needed(lambda: torch.cuda._sleep, _CUDA)
 # Without one of these, only the calls or the rule that it stands for are gone.
 eval_frame = _optional(lambda: torch._C._dynamo.eval_frame)
 get_tracing_state = _optional(lambda: torch._C._get_tracing_state)
+load_jvp_decompositions = _optional(lambda: torch.autograd.forward_ad._maybe_load_decompositions)
 log_api_usage_once = _optional(lambda: torch._C._log_api_usage_once)
 check_tensor_all_with = _optional(lambda: torch._check_tensor_all_with)
 detect_is_causal_mask = _optional(lambda: torch.nn.modules.transformer._detect_is_causal_mask)

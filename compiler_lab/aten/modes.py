@@ -40,6 +40,10 @@ class Modes:
             torch.set_autocast_dtype(device, dtype)
 
 
+def has_saved_tensor_hooks() -> bool:
+    return internals.top_saved_tensors_default_hooks(True) is not None
+
+
 @contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
     """The caller's hooks, a checkpoint's among them, are for the real tensors that the compiled graph saves."""

@@ -5,12 +5,15 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from compiler_lab import internals
+from compiler_lab.aten.derivatives import gradients, is_transformed
 from compiler_lab.aten.libraries import is_pure
 from compiler_lab.aten.modes import Modes, without_saved_tensor_hooks
 from compiler_lab.aten.traced_function import TracedFunction, traced_function
@@ -19,6 +22,7 @@ from compiler_lab.internals import OpOverload
 from compiler_lab.ir.boundary import INPUT
 from compiler_lab.ir.data_dependent import expect
 from compiler_lab.ir.graph import Node, Unsupported
+from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.symbolic import SizeEnv
 from compiler_lab.proxy import DataDependent, NoMetadata, Proxy, composites
 from compiler_lab.proxy.tensor import Meta
@@ -47,6 +51,7 @@ class Tape:
         with self.recording():
             for node in nodes:
                 self._step(node)
+            self.tracer.locate = None
             if Modes.current() != self.modes:
                 raise Unsupported("it leaves the grad mode or autocast changed")
         self.outputs = list(fx.node.map_arg(output.args[0], self.values.__getitem__))
@@ -70,8 +75,16 @@ class Tape:
             self.values[node] = self._with_history(_add_input(self.tracer, node), node.meta["example_value"])
         elif node.target is not expect:  # The node that finds a size is given all that is assumed of it.
             self.tracer.to_find = list(node.meta.get("finds", ()))
+            self.tracer.locate = partial(self._locate, node) if node.target is gradients else None
             override = self.overrides.get(node)
             self.values[node] = override(self, node) if override else self.run(node, *self.arguments(node))
+
+    def _locate(self, node: fx.Node) -> tuple[Origin, tuple[str, ...]] | None:
+        """A derivative that the forward takes is shown at its own line, under the name of what it differentiates."""
+        if (running := internals.current_autograd_node()) is None:
+            return None
+        operation = self.maker_of(running).meta["origin"].operation.removesuffix("_backward")
+        return replace(node.meta["origin"], operation=f"{operation}_backward"), (f"fx:{node.name}",)
 
     def arguments(self, node: fx.Node) -> Any:
         return fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
@@ -87,9 +100,8 @@ class Tape:
                     result = node.target(*args, **kwargs)  # type: ignore[operator]
         except (DataDependent, NoMetadata) as error:
             raise Unsupported(f"the result of {error} is not known without running it") from error
-        if hasattr(node.target, "materialises") and (
-            traced := traced_function(tracer, node.target, args, first_new, result)
-        ):
+        is_replayable = hasattr(node.target, "materialises") and not is_transformed(self.module)
+        if is_replayable and (traced := traced_function(tracer, node.target, args, first_new, result)):
             self.functions[node] = traced
         if tracer.origin.variable and isinstance(result, Proxy):
             value = place_of(result).value

@@ -8,16 +8,15 @@ and then the gradients. `Joint` says how those relate to what the user passed an
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from operator import or_
 from typing import Any, Literal
 
-import torch
 from torch import Tensor, fx
 
 from compiler_lab import internals
+from compiler_lab.aten import derivatives
 from compiler_lab.aten.tape import Tape
 from compiler_lab.aten.trace import Forward, record
 from compiler_lab.aten.traced_function import TracedFunction
@@ -163,8 +162,10 @@ class _Differentiator:
         for node, crossings in survey.crossings.items():
             node.register_hook(partial(self._mark_crossings, joint, crossings))
         try:
-            with tracer, torch.autograd.set_multithreading_enabled(False), internals.DisableAutocast():
-                gradients = _gradients((exposed[number] for number in range(count)), self.tape.leaves, tangents)
+            with tracer, internals.DisableAutocast():
+                gradients = derivatives.gradients(
+                    [exposed[number] for number in range(count)], self.tape.leaves, tangents
+                )
         except (RuntimeError, DataDependent, NoMetadata) as error:
             raise Unsupported(f"its backward cannot be traced: {str(error).splitlines()[0]}") from error
         tracer.locate, tracer.memories_read = None, set()
@@ -223,13 +224,6 @@ def _dense(type_: TensorType) -> TensorType:
     order = sorted(range(len(strides)), key=lambda dim: -hint(strides[dim]))
     same = all(n == 1 or a == b for n, a, b in zip(type_.shape, strides, row_major(type_.shape, order), strict=True))
     return type_ if same else replace(type_, strides=row_major(type_.shape))
-
-
-def _gradients(outputs: Iterable[Any], leaves: Iterable[Any], tangents: Iterable[Any]) -> tuple[Any, ...]:
-    """`torch.autograd.grad` with `allow_unused`, less its check of the tangents, which imports SymPy."""
-    retain_graph = create_graph = False
-    arguments = (tuple(outputs), tuple(tangents), retain_graph, create_graph, tuple(leaves), True)
-    return internals.engine_run_backward(*arguments, accumulate_grad=False)
 
 
 def _edge(tensor: Tensor) -> Edge:

@@ -51,6 +51,10 @@ class Unsupported(BaseException):
         self.stack: tuple[Span, ...] = ()
 
 
+class Again(BaseException):
+    """Capture has changed a setting of its point, and starts the segment afresh."""
+
+
 class GraphBreakError(RuntimeError):
     """Raised under `fullgraph=True` where the program cannot be captured as one graph."""
 

@@ -62,6 +62,8 @@ class Point:
     captures_data_dependent: bool = (
         True  # No longer, once what was assumed of sizes that depend on data has often been wrong.
     )
+    keeps_histories: bool = False  # A derivative in the graph needs autograd's true history of each proxy.
+    has_fixed_sizes: bool = False  # An operation that is transformed or differentiated there takes no symbolic ones.
     redefinition: Recompile | None = None  # The latest time that code which it calls was replaced.
     closed: bool = False  # Nothing more is compiled from here.
     # A module that one of its own methods calls, as `generate` does, is about to see sequences of many lengths.

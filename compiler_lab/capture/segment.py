@@ -13,7 +13,7 @@ import torch
 from compiler_lab import internals, progress
 from compiler_lab.aten.modes import without_saved_tensor_hooks
 from compiler_lab.capture import breaks
-from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.breaks import Again, Unsupported
 from compiler_lab.capture.bytecode.liveness import is_live
 from compiler_lab.capture.bytecode.rewrite import Rewriter
 from compiler_lab.capture.guarding import guard_machine
@@ -71,6 +71,8 @@ def _compile(program: Program, point: Point, state: Sequence[Any]) -> Entry:
             if why.kind in ("fails", "raises", "once"):  # Keep the reason, so that a better call compiles anew.
                 vm.sizes.guard_all()
                 guards = vm.guards
+        except Again:
+            guards, stop = Guards(), None
         finally:
             vm.release()
 

@@ -25,6 +25,7 @@ from compiler_lab.ir.symbolic import Condition
 from compiler_lab.prims import calls, decompose, lowerings
 from compiler_lab.prims.builder import Builder, Value
 from compiler_lab.prims.lowerings.helpers import NoLowering, settle
+from compiler_lab.prims.lowerings.products import is_outer_product
 from compiler_lab.prims.spelling import DTYPES
 from compiler_lab.prims.structure import full
 
@@ -90,7 +91,7 @@ class _Lowerer:
         if node.op not in within and (graph := decompose.by_user(node, self.env)):
             self.announce(self.parent, f"{op_name(node.op)} is replaced by the decomposition registered for it.")
             return self._inline(graph, node, values, within)
-        if isinstance(node.op, OpOverload) and library_of(node.op):
+        if isinstance(node.op, OpOverload) and library_of(node.op) and not is_outer_product(node):
             return self._call(node, values)
         _require_plain(_tensor_types(type_) + [operand.type for operand in node.inputs])
         if isinstance(type_, TensorType) and type_.numel == 0 and _is_aten(node.op) and not _may_refuse(node):

@@ -14,7 +14,7 @@ from compiler_lab.internals import OpOverload, TorchDispatchMode
 from compiler_lab.ir.graph import map_arguments
 from compiler_lab.ir.sizes import Atom
 from compiler_lab.ir.symbolic import SizeEnv, size_of, sizes_of
-from compiler_lab.proxy import data_dependent
+from compiler_lab.proxy import data_dependent, zeros
 from compiler_lab.proxy.infer import infer
 from compiler_lab.proxy.tensor import DataDependent, Meta, Proxy
 
@@ -35,6 +35,7 @@ class ProxyMode(TorchDispatchMode):
         super().__init__()
         self.env = env
         self._memo = _memos.setdefault(env, {})
+        self._has_zeros = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -72,10 +73,19 @@ class ProxyMode(TorchDispatchMode):
                 return op._op_dk(internals.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if data_dependent.selects_by_mask(op, args):
             return data_dependent.select(lambda op, *args: self.dispatch(op, args, {}), *args)
+        if self._has_zeros:
+            result = zeros.shortcut(self._run, op, args, kwargs, lambda: self._metas(op, args, kwargs))
+            if result is not None:
+                return result
         result = self.dispatch(op, args, kwargs)
+        if op is zeros.MAKE:
+            result.memory, self._has_zeros = zeros.NoMemory(), True
         if op._schema.is_mutable and op._schema.name.startswith("aten::_foreach_") and "out" not in kwargs:
             torch.autograd.graph.increment_version(args[0])  # These count their writes in the kernel, not above it.
         return result
+
+    def _run(self, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        return self.__torch_dispatch__(op, (), args, kwargs)
 
     def find(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Atom:
         """The symbol for the size that `op` finds in its arguments' values."""

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from compiler_lab.aten.derivatives import is_transformed
 from compiler_lab.aten.libraries import effects_of
 from compiler_lab.aten.modes import Modes
 from compiler_lab.autograd.partition import Partition
@@ -49,6 +50,8 @@ class Replayer:
         # Any value will do for the others, unless it may decide how many random numbers are drawn.
         matter = _needs(parts, []) if always and not self.devices else self.needs
         self.must_not_change = {position for positions in matter for position in positions} - self.written
+        examples = (node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder"))
+        self.differentiable = {n for n, x in enumerate(examples) if getattr(x, "requires_grad", False)}
 
     def remember(self, inputs: Sequence[Any]) -> tuple[Replay, list[Kept]]:
         """Called before the forward runs. The replay has only weak references to what is kept."""
@@ -124,7 +127,7 @@ class Replay:
                 return numbers(type_)
             memory = torch.zeros(numbers(type_.reach), dtype=type_.dtype, device=type_.device)
             tensor = memory.as_strided(*map_arguments(numbers, (type_.shape, type_.strides)))
-            return tensor.requires_grad_(position in replayer.joint.gradients)
+            return tensor.requires_grad_(position in replayer.differentiable)
 
         return [known[n] if n in known else stand_in(n, type_) for n, type_ in enumerate(replayer.types)]
 
@@ -141,6 +144,7 @@ class Replayed:
         runner = _Runner(replay, self.route, {n: x for n, x in handles.items() if n in joint.births}, watched)
         with replayer.modes.restored():
             returned = runner.run(*given)
+        self.route.is_ours = self.route.in_forward = False
         outputs = {output: given[position] for position, output in joint.updates.items()}
         for how, value in zip(joint.returns, returned, strict=True):
             if how.source == "output" and (not how.geometry or how.position not in outputs):
@@ -169,11 +173,14 @@ class Replayed:
 class _Route:
     """Our own backward stays in the replay. Any later one leaves it at each junction."""
 
-    is_ours: bool = False
+    is_ours: bool = True
+    in_forward: bool = True  # Which may take a derivative itself.
     diverted: dict[int, Tensor | None] = field(default_factory=dict)
 
-    def at_the_tensor(self, gradient: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-        return (gradient, None) if self.is_ours else (None, gradient)
+    def at_the_tensor(self, is_watched: bool, gradient: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        if not self.is_ours:
+            return None, gradient
+        return None if is_watched and not self.in_forward else gradient, None
 
     # A tensor that its own node saves gets gradients that never pass its junction. They are taken from that node,
     # and leave by another junction just beneath it.
@@ -241,8 +248,9 @@ class _Runner(fx.Interpreter):
             tensor = self.beneath[number] = self.env[birth.holder]
             if number in self.diverting.get(birth.maker, ()):
                 tensor.grad_fn.register_prehook(partial(self.route.divert, number, tensor.output_nr))
-            below = tensor.detach() if number in self.watched else tensor
-            self.joined[number] = _Junction.apply(below, self.handles[number], self.route.at_the_tensor, False)
+            below = tensor.detach() if number in self.watched and not is_transformed(self.module) else tensor
+            route = partial(self.route.at_the_tensor, number in self.watched)
+            self.joined[number] = _Junction.apply(below, self.handles[number], route, False)
             self.env.update({node: self.joined[number] for node, value in self.env.items() if value is tensor})
         return self.env[n]
 

@@ -1,8 +1,9 @@
 """Compiles the samples of PyTorch's OpInfo database with `lab.compile`, and compares each with eager.
 
-    python -m tests.operators.sweep [--dtype float32] [--gradients] [--samples N] [NAME ...]
+    python -m tests.operators.sweep [--dtype float32] [--gradients] [--under vmap] [--samples N] [NAME ...]
 
 An entry counts under the worst outcome of its samples. Each one that fails is printed, and then the table.
+Under a transform, one that eager itself raises for is counted apart, as refused.
 Importing the database freezes `torch.backends`, so this runs in a process of its own.
 """
 
@@ -20,13 +21,16 @@ from compiler_lab.aten.libraries import LIBRARIES
 from tests.operators import extremes
 from tests.operators.compare import OUTCOMES, assert_matches, attempt, brief, copies, gradients, outcome_of, tensors_in
 from tests.operators.exceptions import EXCEPTIONS, is_excused, is_undetermined
+from tests.operators.transforms import TRANSFORMS
 
 
 def run_sample(name, op, sample, arguments, determined=True):
     """The outcome of one sample, and a few words on it."""
 
-    def call(first, args, kwargs):
+    def plain_call(first, args, kwargs):
         return op(first, *args, **kwargs)
+
+    call = TRANSFORMS[arguments.under](plain_call) if arguments.under else plain_call
 
     def results(fn, precise=False):
         """What `fn` returns and what it leaves in its arguments, or else their gradients."""
@@ -50,7 +54,9 @@ def run_sample(name, op, sample, arguments, determined=True):
             (fill, how), *others = found.items()
             return "failed", f"{fill}: {how}" + f" And: {', '.join(fill for fill, _ in others)}" * bool(others)
     outcome = outcome_of(fast)
-    return ("generated", "") if isinstance(expected, Exception) and outcome[0] != "failed" else outcome
+    if isinstance(expected, Exception) and outcome[0] != "failed":
+        return ("refused" if arguments.under else "generated"), ""
+    return outcome
 
 
 def _is_our_arithmetic(fast):
@@ -92,9 +98,9 @@ def run_entry(info, arguments):
     results = []
     for number in sorted(rng.sample(range(len(samples)), min(arguments.samples, len(samples)))):
         determined = not is_undetermined(info.name, samples[number])
-        if determined or not arguments.gradients:
+        if determined or not (arguments.gradients or arguments.under == "jvp"):
             results.append((*run_sample(info.name, info.op, samples[number], arguments, determined), number))
-    return max(results, key=lambda result: OUTCOMES.index(result[0]), default=None)
+    return max(results, key=lambda result: ("refused", *OUTCOMES).index(result[0]), default=None)
 
 
 def entries(arguments):
@@ -123,13 +129,16 @@ def parse(argv=None):
     kinds = ["samples", "strided", "channels-last", "reference", "errors", "extreme"]
     parser.add_argument("--inputs", choices=kinds, default="samples", help="extreme refills each as extremes.py does")
     parser.add_argument("--gradients", action="store_true", help="compare the gradients of the inputs")
+    parser.add_argument("--under", choices=TRANSFORMS, help="a transform to apply inside the compiled function")
     parser.add_argument("--dynamic", action="store_true", help="make every size symbolic")
     parser.add_argument("--interpret", action="store_true", help="generate Triton, and run it in the interpreter")
     parser.add_argument("--samples", type=int, default=sys.maxsize, help="at most this many of each entry")
     parser.add_argument("--seed", type=int, default=0, help="which ones")
     parser.add_argument("--shard", default="0/1", help="I/N runs every Nth entry, starting at the Ith")
     parser.add_argument("--verbose", action="store_true", help="also say why each fallback is one")
-    return parser.parse_args(argv)
+    arguments = parser.parse_args(argv)
+    arguments.gradients |= arguments.under == "derivative"
+    return arguments
 
 
 def main():
@@ -146,9 +155,9 @@ def main():
             if outcome == "failed" and (info.full_name, arguments.inputs) in EXCEPTIONS:
                 outcome = "excepted"
             table[outcome] += 1
-            if outcome == "failed" or (arguments.verbose and outcome not in ("generated", "library")):
+            if outcome == "failed" or (arguments.verbose and outcome not in ("generated", "library", "refused")):
                 print(f"{outcome:9}{info.full_name} #{number}: {' '.join(why.split())[:400]}", flush=True)
-    for outcome in (*OUTCOMES, "excepted"):
+    for outcome in (*OUTCOMES, "excepted", *["refused"] * bool(arguments.under)):
         print(f"{table[outcome]:5} {outcome}")
     return int(table["failed"] > 0 or not table)
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import fx
 
+from compiler_lab.aten.derivatives import is_transformed
 from compiler_lab.aten.rewrites import attention, grouped_attention, written_attention
 from compiler_lab.aten.tape import Override, Tape
 from compiler_lab.aten.trace import Forward, record
@@ -28,6 +29,10 @@ Announce = Callable[[fx.Node, str, str], None]
 def rewrite(forward: Forward, off: Collection[str], decisions: list[Decision]) -> Forward:
     """`forward` itself if no rule fires."""
     assert forward.tape is not None
+    if is_transformed(
+        forward.tape.module
+    ):  # The kernels of attention have no second derivative, and few batching rules.
+        return forward
     fired: dict[tuple[str, str], str] = {}
 
     def announce(node: fx.Node, rule: str, reason: str) -> None:

@@ -69,12 +69,16 @@ class Rewriter:
         self._ending: list[str] = []
 
     def end_by_returning(self, value: Any) -> None:
+        if transforms := self.vm.graph.mode.transforms:
+            transforms.refuse_to_stop(None)
         self._replay_effects()
         self._ending = [f"return None, {self.build(value)}"]
         self._check_loose_ends()
 
     def end_at_break(self, why: Unsupported) -> None:
         vm = self.vm
+        if transforms := vm.graph.mode.transforms:
+            transforms.refuse_to_stop(why)
         call = None if why.kind in ("eager", "raises", "pause") else self._operands()
         self._replay_effects()
         if call is None:
@@ -99,6 +103,8 @@ class Rewriter:
         build = self.build
         self.vm.outside.effects = caches.with_first_calls(self.vm.outside)
         self.vm.ambient.finish()
+        if self.vm.outside.undoes_writes:
+            self.vm.outside.drop_undone_writes()
         self.vm.outside.effects += self.vm.graph.scopes.values()
         for function, args, kwargs, site in self.vm.outside.effects:
             if site is not None:
@@ -195,6 +201,8 @@ class Rewriter:
 
     def _check_loose_ends(self) -> None:
         self.vm.graph.check_unchanged()
+        if transforms := self.vm.graph.mode.transforms:
+            transforms.check_outputs(self.build.outputs.values())
         for still_held in filter(None, self.vm.locks.values()):
             raise still_held[0]
         for generator in self.vm.generators:

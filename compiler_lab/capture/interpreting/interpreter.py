@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from compiler_lab.aten.modes import has_saved_tensor_hooks
 from compiler_lab.capture import limits
 from compiler_lab.capture.breaks import Unsupported, is_plumbing
 from compiler_lab.capture.bytecode import tracebacks
@@ -72,6 +73,7 @@ class Interpreter:
         self.dropping = Dropping(self)
         self.steps = STEPS
         self.is_aside = False
+        self.has_saved_tensor_hooks = has_saved_tensor_hooks()  # Capture itself runs without them.
         self.frames: list[Frame] = []
         self.handling: Any = None  # The exception that an `except` block is dealing with.
         self.thrown: Any = None  # The exception that the segment begins with.
@@ -215,7 +217,9 @@ class Interpreter:
         """Let go of the program's values now. The graph's proxies outlive us, and they lead back here."""
         self.graph.mode.inputs.clear()
         self.graph.mode.by_memory.clear()
-        self.graph.mode.data_dependent = None
+        if self.graph.mode.transforms:
+            self.graph.mode.transforms.release()
+        self.graph.mode.data_dependent = self.graph.mode.transforms = None
         for part in (self.outside, self.graph, self.inputs, self.dropping, self):
             vars(part).clear()
 

@@ -104,6 +104,7 @@ class Outside:
         self.compared: set[type] = set()  # Types whose instances were told apart by identity.
         self.wrote_entries = False  # To any outside dictionary.
         self.user_wrote = False  # The user's own code has, and not only a library's.
+        self.undoes_writes = False  # The program sets entries for a while, as `functional_call` does with weights.
         self.overlay_reads = 0  # Of objects that have been written to.
         self._values: dict[Source, Any] = {}
         self._class_dicts: dict[type, Any] = {}
@@ -334,6 +335,23 @@ class Outside:
             self.wrote_entries = True
             self._note_write(record)
             self.effects.append(effect or Effect(write, (mapping, *args)))
+
+    def drop_undone_writes(self) -> None:
+        """Those to an entry that ends as it began. What it held in between then need not leave the graph."""
+        writes: dict[tuple[int, Any], list[Effect]] = defaultdict(list)
+        otherwise_changed = set()
+        for effect in self.effects:
+            if effect.function in (dict.__setitem__, OrderedDict.__setitem__) and type(effect.args[1]) is str:
+                writes[id(self.record(effect.args[0])), effect.args[1]].append(effect)
+            elif effect.args:
+                otherwise_changed.add(id(self.records.get(id(effect.args[0]))))
+        undone: set[int] = set()
+        for (owner, key), effects in writes.items():
+            mapping, _, last = effects[-1].args
+            record = self.records[id(mapping)]
+            if owner not in otherwise_changed and record.source.item(key) in self._values:
+                undone.update(map(id, effects) if self._values[record.source.item(key)] is last else ())
+        self.effects = [effect for effect in self.effects if id(effect) not in undone]
 
     def length(self, container: Any) -> int:
         record = self.records.get(id(container))

@@ -11,6 +11,7 @@ import re
 import struct
 import sys
 import types
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -86,11 +87,12 @@ NUMPY_SCALARS = frozenset(
     for kind in (_numpy.sctypeDict.values() if _numpy else ())
     if _numpy and issubclass(kind, _numpy.number | _numpy.bool_)
 )
+CALLABLE_ALIAS: Any = type(Callable[[], None])  # As in the annotations of an inner function.
 # Immutable, and equal ones are interchangeable.
 _BY_VALUE = NUMPY_SCALARS.union(
     [type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), Marker],
     [torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo],
-    [types.UnionType, types.GenericAlias, re.Pattern],
+    [types.UnionType, types.GenericAlias, CALLABLE_ALIAS, re.Pattern],
 )
 BUILTINS = (types.BuiltinFunctionType, type(re.compile("").match))
 C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from compiler_lab.capture.interpreting.frames import Frame
     from compiler_lab.capture.interpreting.interpreter import Interpreter
     from compiler_lab.capture.interpreting.outside import Effect
+    from compiler_lab.capture.recording.transforms import Transforms
 
 aten = torch.ops.aten
 
@@ -108,9 +109,15 @@ class Watcher(ProxyMode):
         self.random_on: Counter[torch.device] = Counter()  # Where random numbers are drawn.
         self.risks = 0  # Operators that may raise, depending on values.
         self.data_dependent: DataDependentSizes | None = DataDependentSizes(recorder, self)
+        self.transforms: Transforms | None = None  # Once the program takes a derivative, or enters a transform.
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As `with self: function(...)`, which costs ten times as much to enter."""
+        if self.transforms:
+            return self.transforms.call(lambda *args, **kwargs: self._call(function, args, kwargs), args, kwargs)
+        return self._call(function, args, kwargs)
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.made = 0
         internals.push_on_torch_dispatch_stack(self)
         try:
@@ -383,6 +390,7 @@ class Recorder:
                 given.node.meta["example_value"] = Proxy(Meta.of(given.example), self.mode)  # As it was on entry.
         module = fx.GraphModule({}, self.fx)
         module.meta["asked_if_compiling"] = self.asked_if_compiling
+        module.meta["is_transformed"] = self.mode.transforms is not None and self.mode.transforms.is_used
         return module
 
 

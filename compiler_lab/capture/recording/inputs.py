@@ -39,6 +39,7 @@ def why_opaque(tensor: torch.Tensor) -> str | None:
     ):
         return f"a {kind.__name__}, a subclass that gives operators a meaning of its own"
     oddities = {
+        "wrapped by a torch.func transform": internals.functorch.is_functorch_wrapped_tensor(tensor),
         "nested": tensor.is_nested,
         "quantised": tensor.is_quantized,
         "not laid out densely": tensor.layout is not torch.strided,
@@ -114,6 +115,8 @@ class Inputs:
 
     def _dynamic_dims(self, tensor: torch.Tensor, source: Source) -> list[int]:
         dynamic, shape = self.vm.options.dynamic, tuple(tensor.shape)
+        if self.vm.point.has_fixed_sizes:
+            return []
         marked = [dim for mark in _MARKS for dim in tensor.__dict__.get(mark, ())]
         if dynamic is False or isinstance(tensor, torch.nn.Parameter):
             return marked
@@ -163,6 +166,11 @@ class Inputs:
             self._scalars[source] = self.vm.graph.mode.from_real(tensor, label)
             self.vm.graph.declare_tensor(self._scalars[source], tensor, source)
         return self._scalars[source]
+
+
+def is_stand_in(node: Any) -> bool:
+    """Whether this node of autograd's stands for a history that capture does not have."""
+    return getattr(node, "_forward_cls", None) is _Interior
 
 
 class _Interior(torch.autograd.Function):

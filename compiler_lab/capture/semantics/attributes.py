@@ -318,6 +318,9 @@ def _write_descriptor(vm: Interpreter, found: Any, owner: Any, name: str, value:
         accessor = vm.outside.field(found, property.__dict__["fdel" if value is MISSING else "fset"])
         if accessor is not None:
             return vm.dispatch(accessor, *args)
+    elif name == "requires_grad" and type(owner) is Proxy and owner.is_leaf:
+        vm.call(torch.Tensor.requires_grad_, owner, value)
+        return None
     elif type(found) in C_FIELDS and _may_write_field(vm, found, owner, value):
         return vm.outside.set_field(owner, found, value)
     raise Unsupported(f"This sets {name!r} on a {vm.type_of(owner).__name__}, which capture cannot do in its place.")

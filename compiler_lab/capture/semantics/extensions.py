@@ -11,7 +11,7 @@ import torch
 
 from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.interpreting.values import Raised
-from compiler_lab.capture.recording import ambient
+from compiler_lab.capture.recording import ambient, transforms
 from compiler_lab.capture.recording.graph import identifier
 from compiler_lab.capture.semantics import attributes, backward_reads, data, floats, tensors
 from compiler_lab.capture.semantics.backward_reads import Changeable
@@ -122,7 +122,10 @@ def apply_function(vm: Interpreter, cls: Any, /, *args: Any, **kwargs: Any) -> A
         vm, torch.autograd.Function, "setup_context"
     )
     setup = None if plain else vm.call(getattr, cls, "setup_context")
-    if not any(needs) or not vm.ambient.get(ambient.GRAD):
+    is_transformed = transforms.is_inside(vm) and not vm.graph.is_muted
+    if is_transformed:
+        _check_transformable(vm, cls)
+    elif not any(needs) or not vm.ambient.get(ambient.GRAD):
         return vm.dispatch(_run_forward, forward, setup, context, args, kwargs)
     name = cls.__name__
     why = vm.break_here(
@@ -149,12 +152,25 @@ def apply_function(vm: Interpreter, cls: Any, /, *args: Any, **kwargs: Any) -> A
         _interpret_backward(vm, name, backward, context, given, gradients)
     if _has_done_more(vm, activity):
         raise why
-    results = tuple(vm.inputs.differentiable(each) for each in results)
-    result = results if type(result) is tuple else results[0]
     operands = tuple(arg if type(arg) is Proxy else data.plain(vm, arg) for arg in args)
+    node = _as_node(cls, context._materialises, len(vm.user_kernels) == launches)
+    if is_transformed or vm.point.keeps_histories:
+        result = tensors.run(vm, node, name, operands, {})
+    else:
+        results = tuple(vm.inputs.differentiable(each) for each in results)
+        result = results if type(result) is tuple else results[0]
     vm.graph.count += 1
-    vm.graph.add(_as_node(cls, context._materialises, len(vm.user_kernels) == launches), operands, {}, result)
+    vm.graph.add(node, operands, {}, result)
     return result
+
+
+def _check_transformable(vm: Interpreter, cls: Any) -> None:
+    """Capture guards what its forward and its backward read, and no other method."""
+    for method in ("jvp",) * bool(transforms.dual_levels()) + ("vmap",):
+        if attributes.lookup(vm, cls, method) is not attributes.lookup(vm, torch.autograd.Function, method):
+            hint = "Write it with PyTorch's operators" + ", or set generate_vmap_rule" * (method == "vmap")
+            raise Unsupported(f"{cls.__name__} is an autograd.Function with a {method} of its own.", f"{hint}.")
+    vm.call(getattr, cls, "generate_vmap_rule")
 
 
 def _run_forward(forward: Any, setup: Any, context: Context, args: Args, kwargs: Kwargs) -> Any:
@@ -197,6 +213,8 @@ handles(("torch._library.triton", "wrap_triton"))(lambda vm, kernel: kernel)
 @calls(OpOverload, OpOverloadPacket)
 def _call_registered(vm: Interpreter, op: Any, args: Args, kwargs: Kwargs) -> Any:
     vm.outside.fix_identity(op)
+    if transforms.is_inside(vm) and not str(op).startswith("aten."):
+        raise Unsupported(f"{op} is a custom operator, whose rules for transforms are not captured.")
     result = tensors.call_operator(vm, op, args, kwargs)
     for node in {getattr(x, "grad_fn", None) for x in tensors_in(result)}:
         if type(node).__name__.startswith("GeneratedBackwardFor_") and not vm.graph.is_muted:

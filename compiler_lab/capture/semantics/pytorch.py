@@ -199,6 +199,8 @@ handles(internals.InferenceMode)(lambda vm, mode: vm.dispatch(InferenceMode, mod
     torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, ("torch._dynamo.external_utils", "is_compiling")
 )
 def _is_compiling(vm: Interpreter) -> bool:
+    if vm.frames[-1].globals.get("__name__", "").startswith("torch._functorch"):  # It asks in order to suit Dynamo.
+        return False
     vm.graph.asked_if_compiling = True
     span = users_span(vm.spans() or vm.point.spans())
     vm.notes.append(AsideAt.of(span, "torch.compiler.is_compiling() was true here, and eager code sees false."))
@@ -218,7 +220,6 @@ handles(torch.overrides.has_torch_function)(lambda vm, values: _overrides_operat
     internals.get_tracing_state,
     internals.is_tracing,
     internals.is_torch_function_mode_enabled,
-    internals.are_functorch_transforms_active,
 )
 def _is_intercepted(vm: Interpreter) -> bool:
     vm.ambient.guard_operators()

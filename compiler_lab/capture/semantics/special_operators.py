@@ -9,7 +9,7 @@ import torch
 
 from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.interpreting.values import NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Later, Varying, is_literal
-from compiler_lab.capture.recording import assertions
+from compiler_lab.capture.recording import assertions, transforms
 from compiler_lab.capture.semantics import data, floats
 from compiler_lab.capture.semantics.registry import calls, handles
 from compiler_lab.capture.semantics.tensors import Args, Kwargs, call_operator
@@ -31,7 +31,7 @@ def _one_hot(vm: Interpreter, tensor: Any, num_classes: Any = -1) -> Any:
     """On anything but a real tensor, PyTorch does not check the classes."""
     if type(tensor) is not Proxy or not vm.truth(vm.call(operator.gt, num_classes, 0)):
         raise Unsupported("The shape that one_hot gives depends on tensor values.", "Pass num_classes.")
-    if tensor.device.type == "cpu":
+    if tensor.device.type == "cpu" and not transforms.is_batched(vm, tensor):
         assertions.check(vm, vm.call(_are_classes, tensor, num_classes), True)
     return call_operator(vm, torch.nn.functional.one_hot, (vm.call(torch.Tensor.contiguous, tensor), num_classes), {})
 

@@ -22,6 +22,7 @@ from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.interpreting import polyfills
 from compiler_lab.capture.interpreting.outside import Effect
 from compiler_lab.capture.interpreting.values import (
+    CALLABLE_ALIAS,
     MISSING,
     NUMPY_SCALARS,
     SYMBOLIC,
@@ -92,6 +93,8 @@ def _follow(vm: Interpreter, reference: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 means(collections._count_elements, polyfills.count_into)  # type: ignore[attr-defined]
+
+handles(CALLABLE_ALIAS)(lambda vm, *args: data.compute(vm, CALLABLE_ALIAS, *args))
 
 # Regular expressions, and NumPy on plain numbers.
 

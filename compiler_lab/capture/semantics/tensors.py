@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler_lab import internals
-from compiler_lab.capture.breaks import KEEP_A_TENSOR, MOVE_IT, USE_A_MASK, USE_WHERE, Unsupported
+from compiler_lab.capture.breaks import KEEP_A_TENSOR, MOVE_IT, USE_A_MASK, USE_WHERE, Again, Unsupported
 from compiler_lab.capture.guarding.guards import MATCHES
 from compiler_lab.capture.guarding.sources import quoting
 from compiler_lab.capture.interpreting.values import (
@@ -27,7 +27,7 @@ from compiler_lab.capture.interpreting.values import (
     is_literal,
     words,
 )
-from compiler_lab.capture.recording import ambient, assertions
+from compiler_lab.capture.recording import ambient, assertions, transforms
 from compiler_lab.capture.recording.inputs import why_opaque
 from compiler_lab.capture.recording.sizes import settled
 from compiler_lab.capture.semantics import floats, numbers
@@ -66,6 +66,7 @@ _REFUSALS = {  # What a method does and what to do about it, for those that cann
     ("works outside the dispatcher", MOVE_IT): "apply_ map_ map2_ __deepcopy__ __reduce_ex__ as_subclass",
 }
 _REFUSED = {name: refusal for refusal, names in _REFUSALS.items() for name in words(names)}
+_MOST_BATCHED_ONE_BY_ONE = 2000  # Operators beneath one node.
 _OPERATOR_MODULES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
 _PYTHON_OPERATOR_MODULES = ("torch.nn.functional", "torch.functional", "torch._lowrank", "torch.masked._ops")
 _PYTHON_METHODS = {
@@ -146,13 +147,9 @@ def _iterate(vm: Interpreter, tensor: Proxy) -> Any:
     return vm.native(iter, call_operator(vm, "unbind", (tensor, 0), {}) if tensor.ndim else tensor)
 
 
-def _require_grad(vm: Interpreter, tensor: Proxy, requires_grad: Any = True) -> Proxy:
-    if requires_grad is not tensor.requires_grad:
-        raise Unsupported("Tensor.requires_grad_ changes what autograd records.")
-    return tensor
-
-
 def truth(vm: Interpreter, tensor: Proxy) -> bool:
+    if transforms.is_batched(vm, tensor):
+        raise Unsupported("This branch depends on tensor values, which vmap forbids.", "Use torch.where.", "fails")
     if (assumed := assertions.assume(vm, tensor)) is not None:
         return assumed
     raise Unsupported(
@@ -165,7 +162,6 @@ _SPECIAL_METHODS: dict[str, Any] = {
     "__iter__": _iterate,
     "__bool__": truth,
     "__hash__": lambda vm, tensor: vm.dispatch(id, tensor),
-    "requires_grad_": _require_grad,
     # `Proxy.mode` hides this method.
     "mode": lambda vm, /, *args, **kwargs: call_operator(vm, torch.mode, args, kwargs),
 }
@@ -207,7 +203,7 @@ def call_operator(vm: Interpreter, target: Any, args: Args, kwargs: Kwargs) -> A
         vm.ambient.before_operator()
     dispatched = vm.graph.mode.dispatched
     try:
-        result = _run(vm, getattr(torch.Tensor, target) if isinstance(target, str) else target, name, args, kwargs)
+        result = run(vm, getattr(torch.Tensor, target) if isinstance(target, str) else target, name, args, kwargs)
     finally:
         if vm.sizes.env.forced:
             raise vm.sizes.breaks[vm.sizes.env.forced[0]]
@@ -217,6 +213,9 @@ def call_operator(vm: Interpreter, target: Any, args: Args, kwargs: Kwargs) -> A
     if result is NotImplemented or (not found and result in ((), [])):
         return result
     did_work = found or (result is None and (vm.graph.mode.dispatched > dispatched or name == "setitem"))
+    if transforms.is_inside(vm) and vm.graph.mode.dispatched - dispatched > _MOST_BATCHED_ONE_BY_ONE:
+        reason = f"vmap has no rule for {name}, and runs it on one item after another."
+        raise Unsupported(reason, "Give it the whole batch, outside vmap.")
     if not did_work or any(type(tensor) is not Proxy for tensor in found):
         raise Unsupported(f"{name} gives a result that a graph cannot hold.")
     vm.graph.count += len(found) or 1
@@ -224,7 +223,7 @@ def call_operator(vm: Interpreter, target: Any, args: Args, kwargs: Kwargs) -> A
     return list(result) if type(result) is list else result
 
 
-def _run(vm: Interpreter, function: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
+def run(vm: Interpreter, function: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
     try:
         try:
             with composites.keeping_sizes(function, args):
@@ -260,6 +259,11 @@ def _run_with_fixed_sizes(vm: Interpreter, function: Any, args: Args, kwargs: Kw
     def twin(value: Any) -> Any:
         if type(value) is not Proxy:
             return vm.sizes.fix(value)
+        if transforms.is_inside(vm) or (vm.point.keeps_histories and value.requires_grad):  # A twin would lose that.
+            if vm.point.has_fixed_sizes:
+                return value
+            vm.point.has_fixed_sizes = True
+            raise Again
         shape, strides, offset = map_arguments(int, (tuple(value.shape), value.stride(), value.storage_offset()))
         fixed = Proxy(Meta(shape, strides, value.dtype, value.device, offset), value.mode, value.memory)
         fixed = vm.inputs.differentiable(fixed) if value.requires_grad else fixed

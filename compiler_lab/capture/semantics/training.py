@@ -166,7 +166,7 @@ def _inside_step(vm: Interpreter, optimizer: Any) -> Any:
     raise Unsupported("The optimizer reads its schedule.", "", "quiet", vm.step)
 
 
-@handles(Tensor.backward, torch.autograd.backward, torch.autograd.grad, Optimizer.zero_grad, nn.Module.zero_grad)
+@handles(Tensor.backward, torch.autograd.backward, Optimizer.zero_grad, nn.Module.zero_grad)
 def _boundary(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
     raise Unsupported("Autograd runs between graphs.", "", "quiet")
 

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.recording import transforms
 from compiler_lab.capture.semantics import data, iteration, tensors
 from compiler_lab.capture.semantics.registry import handles
 from compiler_lab.codegen.kernel import Kernel
@@ -80,6 +81,8 @@ _library.impl("user_kernel", torch.library.fallthrough_kernel, "Autograd")  # As
     ("triton.runtime.interpreter", "InterpretedFunction.run"),
 )
 def _launch(vm: Interpreter, kernel: Any, /, *args: Any, grid: Any, warmup: Any, **kwargs: Any) -> None:
+    if transforms.is_inside(vm):
+        raise Unsupported("A Triton kernel cannot be transformed.")
     if warmup:
         raise Unsupported("This compiles a Triton kernel without running it.")
     vm.outside.fix_identity(kernel)

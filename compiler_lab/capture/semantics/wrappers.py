@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 _OUR_WRAPPERS = "compiler_lab.capture.callables"
 # What a checkpoint runs again in the backward pass must save the same tensors as it did the first time.
-_AUTOGRAD = ("torch.autograd", "torch.autograd.graph", "torch.utils.checkpoint")
+_AUTOGRAD: tuple[str, ...] = ("torch.autograd", "torch.autograd.graph", "torch.utils.checkpoint")
+_AUTOGRAD += ("torch._functorch.apis", "torch._functorch.eager_transforms")  # A transform must see each operator.
 _ENABLE_IT = "Remove the disable decorator to capture it."
 _NOTE = "{} is wrapped by torch.compile. It was unwrapped, and captured with its caller."
 

@@ -16,6 +16,7 @@ from compiler_lab.prims.lowerings import (  # noqa: F401 (importing them fills t
     normalisation,
     padding,
     pooling,
+    products,
     reductions,
     resizing,
     scattering,
