@@ -18,12 +18,12 @@ import torch
 
 from compiler_lab.codegen.generate import KernelTable
 from compiler_lab.codegen.kernel import Kernel
+from compiler_lab.fuse.phases import Phases
 from compiler_lab.fuse.steps import Call, FusedGraph, Group, View
 from compiler_lab.ir.graph import Node
 from compiler_lab.ir.listing import Listing
 from compiler_lab.ir.loops import Buffer, Loop
 from compiler_lab.ir.strides import same_layout
-from compiler_lab.tile.phases import Phases
 from compiler_lab.tile.tile import Tiles
 
 aten = torch.ops.aten

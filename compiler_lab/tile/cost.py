@@ -16,10 +16,10 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from compiler_lab.fuse.phases import Phases
 from compiler_lab.ir.loops import Buffer, Loop, Scalar, Store, average_step, extent, stride_along
 from compiler_lab.ir.sizes import Atom, Size, hint, substitute, symbols_of
 from compiler_lab.ir.target import Target
-from compiler_lab.tile.phases import Phases
 from compiler_lab.tile.schedule import Schedule, Side, neighbours, sides_of
 
 RULE = "estimate-tiles"

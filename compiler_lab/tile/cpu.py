@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from compiler_lab.fuse.access import ordered_axes
+from compiler_lab.fuse.phases import Phase, Phases, used_by, varying_along
 from compiler_lab.ir import loops, sizes
 from compiler_lab.ir.loops import COLUMNS, Loop, Scalar, axis, dot, extent, stride_along, volume
 from compiler_lab.ir.sizes import Atom, Size, hint
@@ -20,7 +21,6 @@ from compiler_lab.ir.strides import row_major
 from compiler_lab.ir.tiles import Check, For, If, Program, Store, Transpose, Update, Value, Variable
 from compiler_lab.prims import elementwise as e
 from compiler_lab.tile.builder import Builder
-from compiler_lab.tile.phases import Phase, Phases, used_by, varying_along
 from compiler_lab.tile.schedule import Schedule
 
 _MOST_TRANSPOSED = 4

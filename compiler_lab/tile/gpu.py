@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import torch
 
+from compiler_lab.fuse.phases import Phase, Phases
 from compiler_lab.ir import loops, sizes
 from compiler_lab.ir.loops import COLUMNS, Loop, Scalar, axis, extent, unflatten
 from compiler_lab.ir.sizes import Expr, Size
@@ -24,7 +25,6 @@ from compiler_lab.ir.tiles import Check, For, If, Program, Shape, Store, Update,
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims.reductions import COMBINE
 from compiler_lab.tile.builder import Builder
-from compiler_lab.tile.phases import Phase, Phases
 from compiler_lab.tile.schedule import ALIGNMENT, Schedule, Side, is_a_stream, sides_of
 
 
