@@ -5,8 +5,9 @@
 
 import { type Kernel, type Line, type Report, type Segment } from "./document";
 import { groupBy, plural, sum } from "./format";
+import { object, text } from "./schema";
 
-export interface Row extends Line {
+export interface Row extends Omit<Line, "operator" | "elements"> {
   sheet: string;
   segment: number;
   gutter?: string;
@@ -79,6 +80,13 @@ export function makeRow(sheet: string, segment: number, fields: Partial<Row>): R
   };
 }
 
+export const readChangedLine = object({ text: text(), mark: text(), colours: text() });
+
+/** Source that the kernel has generated on request. It belongs to no sheet, and takes no marks. */
+export function changedRows(lines: ReturnType<typeof readChangedLine>[]): Row[] {
+  return lines.map((line) => makeRow("", -1, { ...line, gutter: GUTTERS.get(line.mark) ?? " " }));
+}
+
 /** The first line of a fusion group, which names it. Its members follow. */
 export function opensGroup(row: Row): boolean {
   return row.sheet.endsWith("fuse") && row.id !== "" && !row.parents.length;
@@ -93,7 +101,7 @@ export function sourceOf(kernel: Kernel): string {
   return kernel.text.map((line) => line.text).join("\n");
 }
 
-export function isInput({ text }: Line): boolean {
+export function isInput({ text }: { text: string }): boolean {
   return text.endsWith("= input()");
 }
 
