@@ -22,6 +22,7 @@ test: lint chromium clang
 	$(PYTEST) -m "not slow"
 
 test-all: lint chromium clang
+	$(BIN)/python -m pip install --editable ".[dev,libraries]"
 	$(PYTEST)
 
 lint: setup

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from compiler_lab.capture import callables, program
+from compiler_lab.capture import callables, program, sharing
 from compiler_lab.capture.breaks import GraphBreakError
 from compiler_lab.capture.history import History
-from compiler_lab.capture.recording.inputs import MARKED_DIMS
+from compiler_lab.capture.recording.marks import MARKED_DIMS, is_within, outside_of
 from compiler_lab.capture.semantics.wrappers import unwrap_torch_compile
 from compiler_lab.options import Options
 from compiler_lab.pipeline.backends import parse_options
@@ -22,6 +23,7 @@ __all__ = [
     "disable",
     "graph_break",
     "history_of",
+    "history_within",
     "mark_dynamic",
     "reset",
 ]
@@ -36,13 +38,18 @@ def compile(
     options: Mapping[str, Any] | None = None,
     *,
     disable: bool = False,
+    recompile_limit: int | None = None,
 ) -> Any:
     """Compile a function or a module on its first call. Also a decorator, with or without arguments.
 
     `dynamic=None` makes a size symbolic once it is seen to change, `True` from the start, and `False` never.
     `fullgraph=True` raises `GraphBreakError` at the first graph break. `disable=True` returns `model` as it is.
+    `recompile_limit` is how often one function may be compiled. By default it is PyTorch's setting of that name.
     """
+    if recompile_limit is not None and (type(recompile_limit) is not int or recompile_limit < 1):
+        raise ValueError(f"recompile_limit must be a whole number of at least 1, or None, not {recompile_limit!r}.")
     parsed = parse_options(mode, dynamic, fullgraph, backend, options)
+    parsed = replace(parsed, recompile_limit=recompile_limit, steered=True)
 
     def decorate(target: Any) -> Any:
         return target if disable else compile_with(target, parsed)
@@ -71,6 +78,15 @@ def history_of(compiled: Any) -> History:
     return found.history
 
 
+def history_within(target: Any) -> History:
+    """As `history_of`, together with all that has been compiled inside a module, which may itself be a plain one."""
+    parts = [target]
+    for module in target.modules() if isinstance(target, torch.nn.Module) else ():
+        parts += [module, *(part for owner in (module, *type(module).__mro__) for part in vars(owner).values())]
+    found = {id(each.history): each.history for each in map(callables.program_of, parts) if each}
+    return sharing.merged(list(found.values()) or [history_of(target)])
+
+
 def disable(fn: Any = None) -> Any:
     """Make `fn`, and all that it calls, run eagerly. A call to it from compiled code is a graph break."""
     if fn is None:
@@ -87,15 +103,20 @@ def graph_break() -> None:
 vars(graph_break)["_torchdynamo_disable"] = True  # So that it ends a graph of torch.compile's too.
 
 
-def mark_dynamic(tensor: torch.Tensor, dim: int | Sequence[int]) -> None:
-    """Make a size of `tensor` symbolic from the first compile on."""
+def mark_dynamic(
+    tensor: torch.Tensor, dim: int | Sequence[int], *, min: int | None = None, max: int | None = None
+) -> None:
+    """Make a size of `tensor` symbolic from the first compile on. The code is then good for `min` to `max`."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"mark_dynamic takes a tensor, not {type(tensor).__name__!r}.")
     dims = [dim] if isinstance(dim, int) else list(dim)
     for each in dims:
         if not -tensor.ndim <= each < tensor.ndim:
             raise IndexError(f"mark_dynamic was given dimension {each} of a tensor that has {tensor.ndim}.")
-    vars(tensor)[MARKED_DIMS] = {*vars(tensor).get(MARKED_DIMS, ()), *(each % tensor.ndim for each in dims)}
+        if not is_within(tensor.shape[each], (min, max)):
+            raise ValueError(outside_of(f"The size of dimension {each}", tensor.shape[each], (min, max)))
+    marked = {each % tensor.ndim: (min, max) for each in dims}
+    vars(tensor)[MARKED_DIMS] = vars(tensor).get(MARKED_DIMS, {}) | marked
 
 
 def reset() -> None:

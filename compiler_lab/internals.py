@@ -98,6 +98,8 @@ len_torch_function_stack = _needed(lambda: torch._C._len_torch_function_stack)
 parse_to = _needed(lambda: torch._C._nn._parse_to)
 pop_torch_dispatch_stack = _needed(lambda: torch._C._pop_torch_dispatch_stack)
 PreserveDispatchKeyGuard = _needed(lambda: torch._C._PreserveDispatchKeyGuard)
+pop_torch_function_stack = _needed(lambda: torch._C._pop_torch_function_stack)
+push_on_torch_function_stack = _needed(lambda: torch._C._push_on_torch_function_stack)
 push_on_torch_dispatch_stack = _needed(lambda: torch._C._push_on_torch_dispatch_stack)
 select_conv_backend = _needed(lambda: torch._C._select_conv_backend)
 set_grad_enabled = _needed(lambda: torch._C._set_grad_enabled)
@@ -146,6 +148,10 @@ attention_switches = [
     )
     for x in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
 ]
+
+# Dynamo's modules, which are looked at only if the program has imported them.
+DYNAMO_FRAMES, DYNAMO_CONFIG, DYNAMO_ERRORS = (f"torch._dynamo.{name}" for name in ("eval_frame", "config", "exc"))
+STANCE = "_stance"
 
 # Only a build for CUDA needs these.
 _CUDA = torch.version.cuda is not None

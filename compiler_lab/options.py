@@ -23,6 +23,9 @@ class Options:
     off: frozenset[str] = frozenset()  # Names of rules that must not fire.
     memory_budget: float = 1.0  # What a forward saves: 1 is the fastest choice, and 0 recomputes all that it can.
     freeze: bool = False  # Whether weights may be folded into a graph that needs no gradients.
+    recompile_limit: int | None = None  # None leaves it to PyTorch's setting.
+    # Whether the program itself called `compile`. It then obeys PyTorch's controls, and modules share compiles.
+    steered: bool = False
     # Is shown each graph with each of its executables, before that first runs. An explorer puts edited kernels in.
     on_built: Callable[[Any, Any], None] | None = field(default=None, compare=False)
 

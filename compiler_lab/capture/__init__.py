@@ -15,7 +15,9 @@ Read the folders in this order:
     bytecode/rebuild, rewrite       the code that runs in the program's place
     segment, program                compiling, caching and running that code
     bytecode/eager, hook            handing frames to CPython, and catching the frames that it starts
-    callables, history              what `compile` returns, and the record that reports are made from
+    controls, sharing               PyTorch's stances and settings, and modules that borrow each other's segments
+    callables, methods, tally       what `compile` returns, the other ways into it, and what those leave eager
+    history                         the record that reports are made from
 
 In `interpreting/`, start at `interpreter`; in `guarding/`, at `sources`; in `semantics/`, at `registry`; and in
 `recording/`, at `graph`.

@@ -55,6 +55,10 @@ class Again(BaseException):
     """Capture has changed a setting of its point, and starts the segment afresh."""
 
 
+class Passed(BaseException):
+    """Carries an exception that is meant for the user past the handler for faults of our own."""
+
+
 class GraphBreakError(RuntimeError):
     """Raised under `fullgraph=True` where the program cannot be captured as one graph."""
 
@@ -90,6 +94,10 @@ def is_hidden(code: CodeType) -> bool:
 
 def is_library(filename: str) -> bool:
     return filename.startswith((*_INSTALLED, *_STANDARD, _OURS))
+
+
+def is_torchs(filename: str) -> bool:
+    return filename.startswith(_TORCH)
 
 
 def users_span(stack: Sequence[Span]) -> Span:

@@ -14,7 +14,9 @@ from torch import nn
 
 from compiler_lab import internals
 from compiler_lab.capture.history import History
+from compiler_lab.capture.methods import Ways, entering, plain_method
 from compiler_lab.capture.program import Program
+from compiler_lab.capture.semantics.registry import handles
 from compiler_lab.options import Options
 
 _programs: weakref.WeakKeyDictionary[Any, Program] = weakref.WeakKeyDictionary()  # By compiled function.
@@ -28,6 +30,8 @@ def compiled_function(target: Any, program: Program) -> Callable[..., Any]:
         return call(target, args, kwargs)
 
     _programs[compiled] = program
+    if isinstance(owner := target.__self__ if type(target) is types.MethodType else target, nn.Module):
+        program.owner = weakref.ref(owner)
     return _present_as(compiled, target)
 
 
@@ -58,7 +62,7 @@ def program_of(compiled: Any) -> Program | None:
 
 def original_of(compiled: Any) -> Any:
     """What `compile` was given, if it made `compiled`."""
-    if program_of(compiled) is None:
+    if program_of(compiled := plain_method(compiled)) is None:
         return compiled
     if type(compiled) is types.MethodType:
         return types.MethodType(compiled.__func__.__wrapped__, compiled.__self__)  # type: ignore[attr-defined]
@@ -69,7 +73,7 @@ def compiled_module(module: nn.Module, program: Program) -> nn.Module:
     """A second face of `module`: an instance of a subclass, with the very same `__dict__`.
 
     So it has the same parameters, hooks, attributes and `state_dict` keys, now and after any change to either,
-    and a method such as `generate` that calls `self(...)` reaches the compiled code.
+    and a method such as `generate` reaches compiled code, whether it calls `self(...)` or a submodule.
     """
     cls = type(module)
     return _attach(object.__new__(_classes.get(cls) or _classes.setdefault(cls, _subclass(cls))), module, program)
@@ -79,9 +83,9 @@ def _attach(face: Any, module: nn.Module, program: Program) -> nn.Module:
     object.__setattr__(face, "__dict__", vars(module))
     own = inspect.getattr_static(type(module), "forward")  # Not one put on the instance later, which may wrap ours.
     forward = types.MethodType(own, module) if type(own) is types.FunctionType else module.forward
-    parts = {"__call__": compiled_function(module, program), "forward": compiled_function(forward, program)}
-    type(face)._compiled.__set__(face, parts)
-    program.module = weakref.ref(face)
+    parts = {"forward": compiled_function(forward, program), "__call__": compiled_function(module, program)}
+    type(face)._compiled.__set__(face, parts | {"ways": Ways(module, program)})
+    program.module = program.owner
     return face  # type: ignore[no-any-return]
 
 
@@ -100,6 +104,40 @@ def _method(cls: type, name: str) -> Any:
         return compiled(*args, **kwargs)
 
     return _present_as(method, inspect.getattr_static(cls, name))
+
+
+class _OtherMethod:
+    """On the class it is whatever the user's class has. On a compiled module, a method is a way in."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.owner, self.name = owner, name
+
+    def __get__(self, face: Any, cls: type | None = None) -> Any:
+        if face is None:
+            return getattr(super(self.owner, cls), self.name)  # type: ignore[arg-type]
+        return _way_in(face, getattr(super(self.owner, face), self.name))  # type: ignore[arg-type]
+
+
+def _way_in(face: Any, found: Any) -> Any:
+    return entering(_part(face, "ways"), found)
+
+
+handles(_way_in)(lambda vm, face, found: found)  # Captured code inlines the method anyway.
+
+
+def _other_methods(cls: Any) -> dict[str, Any]:
+    own = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
+    names = [name for name, value in own.items() if type(value) is types.FunctionType and not name.startswith("__")]
+    methods: dict[str, Any] = {name: _OtherMethod() for name in names if not hasattr(nn.Module, name)}
+    if cls.__getattr__ is not nn.Module.__getattr__:  # A wrapper, which may hand out the methods of what it wraps.
+        methods["__getattr__"] = lambda self, name: _way_in(self, cls.__getattr__(self, name))
+    return methods
+
+
+def _original(face: Any) -> nn.Module:
+    if program_of(face) is None:
+        raise AttributeError("_orig_mod")
+    return original_of(face)  # type: ignore[no-any-return]
 
 
 def _as_plain(instance: Any, cls: type) -> nn.Module:
@@ -131,7 +169,8 @@ def _subclass(cls: Any) -> type:
         face = memo[id(self)] = object.__new__(type(self))
         return _attach(face, copy.deepcopy(original_of(self), memo), Program(program.options, History()))
 
-    body = {
+    body = _other_methods(cls) | {
+        "_orig_mod": property(_original),
         "__copy__": shallow,
         "__deepcopy__": deep,
         "__module__": cls.__module__,

@@ -6,7 +6,7 @@ MOST_NODES = 40_000  # Tensor operations in one graph. One that gives several te
 MOST_ITEMS = 10_000  # Of a tuple from outside that is not constant. All are read and guarded at once.
 MOST_INSTRUCTIONS = 5_000_000  # Interpreted for one graph.
 RECOMPILE_LIMIT = 8  # Segments from a function's start.
-RESUME_LIMIT = 32  # From a break. A loop over different layers passes through one such point for them all.
+RESUMES_FOR_A_START = 4  # Times as many from a break, since a loop over different layers passes through it for all.
 
 
 def passed(turns: int, nodes: int, instructions: int) -> str | None:

@@ -22,6 +22,7 @@ from compiler_lab.ir.origin import Span
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreting.interpreter import Interpreter
+    from compiler_lab.capture.recording.transaction import Transaction
 
 
 class Place(NamedTuple):
@@ -48,6 +49,12 @@ class Entry:
     guards: Guards
     inputs: list[Source]
     leads_to: list[Point]
+    is_provisional: bool = False  # It stops for work that is done once, so the next call is expected to compile anew.
+    # For another module to borrow it.
+    wanted: list[Source] | None = None  # What `check` returns. None if it cannot be borrowed.
+    transaction: Transaction | None = None
+    notes: Sequence[str] = ()
+    is_marked: bool = False  # The user had marked the sizes of an argument.
 
 
 @dataclass(eq=False)
@@ -65,6 +72,7 @@ class Point:
     keeps_histories: bool = False  # A derivative in the graph needs autograd's true history of each proxy.
     has_fixed_sizes: bool = False  # An operation that is transformed or differentiated there takes no symbolic ones.
     redefinition: Recompile | None = None  # The latest time that code which it calls was replaced.
+    has_waited: bool = False  # One call has run eagerly, under the stance `eager_then_compile`.
     closed: bool = False  # Nothing more is compiled from here.
     # A module that one of its own methods calls, as `generate` does, is about to see sequences of many lengths.
     is_driven: bool = False

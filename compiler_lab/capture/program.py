@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import inspect
 import os
+import sys
 import threading
 import traceback
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -17,27 +19,29 @@ from torch import nn
 from torch.nn.modules import module as modules
 
 from compiler_lab import alerts, internals
-from compiler_lab.capture import breaks, hook
-from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture import breaks, hook, sharing
+from compiler_lab.capture.breaks import Passed, Unsupported
 from compiler_lab.capture.bytecode import decode, eager
+from compiler_lab.capture.controls import WAITING, Controls, their_error
 from compiler_lab.capture.guarding.guards import IS, Failure
 from compiler_lab.capture.guarding.recompiles import Misfit
-from compiler_lab.capture.history import Break, History, NoteAt
+from compiler_lab.capture.history import Aside, Break, History, NoteAt
 from compiler_lab.capture.hook import AS_IS, AS_IS_UNHOOKED
 from compiler_lab.capture.interpreting import polyfills
 from compiler_lab.capture.interpreting.frames import Site, binder, parameter_count
 from compiler_lab.capture.interpreting.interpreter import Fault
 from compiler_lab.capture.interpreting.outside import VARIES
-from compiler_lab.capture.limits import RECOMPILE_LIMIT, RESUME_LIMIT
 from compiler_lab.capture.points import Entry, Place, Point
 from compiler_lab.capture.recording import ambient
 from compiler_lab.capture.recording.transaction import RolledBack
-from compiler_lab.capture.segment import Passed, compile_segment
+from compiler_lab.capture.segment import compile_segment
 from compiler_lab.capture.semantics import pytorch, registry, tensors, training, wrappers
 from compiler_lab.ir.origin import Span
 from compiler_lab.options import Options
+from compiler_lab.pipeline.backends import parse_options
 
 _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_modules, _DYNAMO = sys.modules, internals.DYNAMO_FRAMES
 _compiling = threading.RLock()
 _programs: weakref.WeakSet[Program] = weakref.WeakSet()
 
@@ -80,13 +84,21 @@ class Program:
         self.options, self.history, self.varying = options, history, varying
         self.starts: dict[tuple[int, int], tuple[Point, int]] = {}
         self.points: dict[Any, Point] = {}
-        self.module: weakref.ref[nn.Module] | None = None  # The compiled module, if it is one.
+        self.owner: Callable[[], Any] = type(None)  # Gives the module, if that or one of its methods was compiled.
+        self.module: Callable[[], Any] = type(None)  # The same, but not for a method.
+        self._usual_stance: Any = None  # The latest of PyTorch's under which calls go on as usual.
+        self._forced: dict[Any, Program] = {}  # By the back end that a stance has asked for.
         self.catcher = hook.Catcher(self.enter, self.note)
         _programs.add(self)
 
     # Running.
 
     def call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_steered = (
+            _DYNAMO in _modules and getattr(_modules[_DYNAMO], internals.STANCE, None) is not self._usual_stance
+        )
+        if is_steered and (instead := self._diverted()):
+            return instead(target, args, kwargs)
         function, args = (target, args) if type(target) is FunctionType else _function_behind(target, args)
         code = function.__code__
         start = self.starts.get((id(code), id(function.__globals__))) or self._start(function)
@@ -99,6 +111,24 @@ class Program:
             values = binder(code, function.__defaults__, function.__kwdefaults__)(*args, **kwargs)
         result = self._run(start[0], (function, *values))
         return function(*args, **kwargs) if result is AS_IS_UNHOOKED else result
+
+    def call_bound(self, function: FunctionType, *values: Any) -> Any:
+        """As `enter`, for a call that does not come from compiled code."""
+        return AS_IS_UNHOOKED if self._diverted() is _call_eagerly else self.enter(function, *values)
+
+    def _diverted(self) -> Callable[..., Any] | None:
+        """What takes the place of `call` under the stance that `torch.compiler.set_stance` has set, if anything."""
+        stance = getattr(_modules.get(_DYNAMO), internals.STANCE, None)
+        if stance and self.options.steered and stance.stance == "force_eager":
+            self.note(Aside("Calls under the stance 'force_eager' ran eagerly."))
+            return _call_eagerly
+        if stance and self.options.steered and stance.backend is not None:
+            if stance.backend not in self._forced:
+                options = replace(self.options, backend=parse_options(backend=stance.backend).backend, steered=False)
+                self._forced[stance.backend] = Program(options, self.history, self.varying)
+            return self._forced[stance.backend].call
+        self._usual_stance = stance
+        return None
 
     def enter(self, function: FunctionType, *values: Any) -> Any:
         """A call that the frame hook has caught, with its arguments already bound."""
@@ -182,9 +212,15 @@ class Program:
                     reason = f"This runs under {found}, which must see each operator."
                     self._abandon(point, Unsupported(reason, "Call the compiled function outside it."))
                     return False
+                if entry := sharing.borrow(self, list(_programs), point, state):
+                    point.entries = [entry, *point.entries]
+                    return True
+                if self._waits(controls := Controls.of(self.options), point, state):
+                    return False
                 span = breaks.users_span(point.spans())
                 misfit = Misfit(point.entries, state, span, self.options.dynamic) if point.entries else None
-                if misfit is None or self._may_recompile(point, state, misfit):
+                _check_allowed(controls, point, span, misfit)
+                if misfit is None or self._may_recompile(controls, point, state, misfit):
                     point.is_driven |= point.is_start and self._is_called_by_its_module()
                     # A new list, since other threads may be going through the old one.
                     point.entries = [compile_segment(self, point, state), *point.entries]
@@ -203,29 +239,48 @@ class Program:
             self._report_fault(point, fault)
         return False
 
+    def _waits(self, controls: Controls, point: Point, state: Sequence[Any]) -> bool:
+        """Whether the stance has this call run eagerly, where it would have compiled."""
+        is_first = controls.stance in WAITING and point.is_start and not (point.has_waited or point.entries)
+        if is_first:  # Whatever differs in the next call is then left free.
+            point.has_waited = True
+            for label, value in zip(point.labels(), state, strict=True):
+                if issubclass(type(value), torch.Tensor) and not value.is_nested:
+                    point.seen[f"{label}.shape"] = list(value.shape)
+                elif type(value) in (int, float):
+                    point.seen.setdefault(label, value)
+        if is_first or controls.stance == "eager_on_recompile":
+            self.note(Aside(f"A call that would have compiled ran eagerly, under the stance {controls.stance!r}."))
+            return True
+        return False
+
     def _is_called_by_its_module(self) -> bool:
         """Whether the call comes from another method of the module that was compiled."""
         frame = next((frame for frame, _ in traceback.walk_stack(None) if not breaks.is_hidden(frame.f_code)), None)
-        if self.module is None or frame is None or not frame.f_code.co_argcount:
+        module = self.module()
+        if module is None or frame is None or not frame.f_code.co_argcount or frame.f_code.co_name == "__call__":
             return False
-        return frame.f_locals.get(frame.f_code.co_varnames[0]) is self.module()
+        caller = frame.f_locals.get(frame.f_code.co_varnames[0])
+        return issubclass(type(caller), nn.Module) and vars(caller) is vars(module)
 
-    def _may_recompile(self, point: Point, state: Sequence[Any], misfit: Misfit) -> bool:
+    def _may_recompile(self, controls: Controls, point: Point, state: Sequence[Any], misfit: Misfit) -> bool:
         """Record why the segments so far do not fit, and count that against the limit."""
         entries, recompile = point.entries, misfit.recompile
         failures = [entry.guards.first_failure(entry.inputs, state) for entry in entries]
         if stale := [entry for entry, failure in zip(entries, failures, strict=True) if _is_redefinition(failure)]:
             self._forget(point, stale)
-        if len(point.entries) < (limit := RECOMPILE_LIMIT if point.is_start else RESUME_LIMIT):
+        if len(point.entries) < (limit := controls.limit(point.is_start)):
             if stale:  # Like the segments that they made, earlier redefinitions are past history.
                 earlier, point.redefinition = point.redefinition, recompile
                 self.history.recompiles[:] = [known for known in self.history.recompiles if known is not earlier]
             self.history.recompiles.append(recompile)
             return True
+        reached = f"{recompile.function} has reached the limit of {limit} compiles, most recently because {misfit}."
+        if controls.fail_on_recompile_limit_hit:
+            raise Passed(their_error("FailOnRecompileLimitHit", reached))
         point.closed = True
         message = (
-            f"{recompile.function} has reached the limit of {limit} compiles, "
-            f"most recently because {misfit}. Calls that fit none of them run eagerly. "
+            f"{reached} Calls that fit none of them run eagerly. "
             "Keep what changes to a few values, or move its use out of the compiled code."
         )
         self._warn(NoteAt.of(Span(recompile.filename, recompile.line, recompile.function), message))
@@ -250,14 +305,19 @@ class Program:
 
     def record_break(self, why: Unsupported, instruction: str = "", live: dict[str, str] | None = None) -> Break:
         span = breaks.users_span(why.stack)
-        for known in self.history.breaks:
-            same_place = breaks.users_span(known.stack) == span and known.stack[-1] == why.stack[-1]
-            if same_place and known.reason == why.reason:
-                return known
-        self.history.breaks.append(
+        return self.known_break(
             Break(span.filename, span.line, why.reason, why.hint, why.stack, instruction, live or {}, cause=why.cause)
         )
-        return self.history.breaks[-1]
+
+    def known_break(self, new: Break) -> Break:
+        """The one on record at the same place and for the same reason, or else `new`, which then is."""
+        span = breaks.users_span(new.stack)
+        for known in self.history.breaks:
+            same_place = breaks.users_span(known.stack) == span and known.stack[-1] == new.stack[-1]
+            if same_place and known.reason == new.reason:
+                return known
+        self.history.breaks.append(new)
+        return new
 
     def _abandon(self, point: Point, why: Unsupported) -> None:
         why.stack = why.stack or point.spans()
@@ -281,6 +341,21 @@ class Program:
         message = f"Capture of {name} failed with {type(fault).__name__}: {fault} ({where})."
         self.history.errors.append(message)
         alerts.warn(f"Compiler Lab: {message} The code runs eagerly.", stacklevel=5)
+
+
+def _call_eagerly(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return target(*args, **kwargs)
+
+
+def _check_allowed(controls: Controls, point: Point, span: Span, misfit: Misfit | None) -> None:
+    """A compile that follows from our own way with first calls is not the program's doing."""
+    if any(entry.is_provisional for entry in point.entries[:1]):
+        return
+    need = f"{span.function} ({span.filename}:{span.line}) must be compiled{f' again, because {misfit}' * bool(misfit)}"
+    if controls.stance == "fail_on_recompile":
+        raise Passed(RuntimeError(f"Detected recompile when the stance is 'fail_on_recompile': {need}."))
+    if controls.error_on_recompile and misfit:
+        raise Passed(their_error("RecompileError", f"{need}, and error_on_recompile is set."))
 
 
 def _function_behind(target: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:

@@ -13,7 +13,7 @@ import torch
 from compiler_lab import internals, progress
 from compiler_lab.aten.modes import without_saved_tensor_hooks
 from compiler_lab.capture import breaks
-from compiler_lab.capture.breaks import Again, Unsupported
+from compiler_lab.capture.breaks import Again, Passed, Unsupported
 from compiler_lab.capture.bytecode.liveness import is_live
 from compiler_lab.capture.bytecode.rewrite import Rewriter
 from compiler_lab.capture.guarding import guard_machine
@@ -23,6 +23,7 @@ from compiler_lab.capture.history import Segment
 from compiler_lab.capture.interpreting.interpreter import Interpreter
 from compiler_lab.capture.interpreting.values import NULL, Later, Unread, Varying
 from compiler_lab.capture.points import Entry, Point
+from compiler_lab.capture.recording.marks import has_marks
 from compiler_lab.capture.recording.transaction import Transaction
 from compiler_lab.capture.semantics.caches import forget_promises
 from compiler_lab.ir.printer import dtype_text
@@ -33,10 +34,6 @@ from compiler_lab.runtime.garbage import without_collections
 
 if TYPE_CHECKING:
     from compiler_lab.capture.program import Program
-
-
-class Passed(BaseException):
-    """Carries an exception that is meant for the user past the handler for faults of our own."""
 
 
 def compile_segment(program: Program, point: Point, state: Sequence[Any]) -> Entry:
@@ -100,7 +97,7 @@ def _interpret(vm: Interpreter, program: Program, state: Sequence[Any], inputs: 
 def _finish(
     vm: Interpreter, rewriter: Rewriter, program: Program, state: Sequence[Any], inputs: list[Source], started: float
 ) -> Entry:
-    point, history, runner = vm.point, program.history, None
+    point, history, transaction = vm.point, program.history, None
     code = point.places[0].decoded.code
     segment = Segment(_name(point), code, code, [], resumes=point.resumes, inlined=list(vm.inlined.values()))
     if vm.graph.count:
@@ -120,17 +117,17 @@ def _finish(
             finally:
                 vm.ambient.restore()
         started += time.perf_counter() - before
-        runner = Transaction(vm, segment, history).runner()
+        transaction = Transaction(vm, segment, history)
     vm.sizes.guard_all()
     vm.outside.guard_distinct()
-    function = rewriter.assemble(runner)
+    function = rewriter.assemble(transaction.runner() if transaction else None)
     check = guard_machine.executor(vm.guards, inputs, rewriter.build.parameters)
     if check(*state) is None:
         raise RuntimeError(
             f"a guard fails in the very call that it was made for: {vm.guards.first_failure(inputs, state)}"
         )
     if vm.stop is not None and vm.stop.kind == "noted":
-        program.note(vm.stop.reason)
+        vm.notes.insert(0, vm.stop.reason)
     elif vm.stop is not None and vm.stop.kind in ("break", "fails", "eager"):
         segment.ends_in = program.record_break(vm.stop, _next_instruction(vm), _live_values(vm))
     rewriter.link(segment.ends_in)
@@ -142,7 +139,12 @@ def _finish(
     if reason := guard_machine.why_slow():
         program.note(f"Guards are checked in Python, which takes several times as long: {reason}")
     entry = Entry(check, function, segment, vm.guards, inputs, [following for following, _ in rewriter.exits])
-    return _under_locks(entry, point, list(vm.locks)) if vm.locks else entry
+    entry.is_provisional = vm.stop is not None and vm.stop.kind == "once"
+    if vm.locks:
+        return _under_locks(entry, point, list(vm.locks))
+    entry.wanted, entry.transaction, entry.notes = list(rewriter.build.parameters), transaction, vm.notes
+    entry.is_marked = any(map(has_marks, state))
+    return entry
 
 
 def _under_locks(entry: Entry, point: Point, locks: list[Any]) -> Entry:

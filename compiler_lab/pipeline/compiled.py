@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -63,6 +64,8 @@ class CompiledGraph:
     executable: Executable | None = None  # Present when generated code is what runs.
     backward: Backward | None = None  # Likewise, for the whole backward that was compiled last.
     preview: Preview | None = None
+    # Makes another `run`, if this one records CUDA graphs. Those hold the addresses of one module's weights.
+    for_other_weights: Callable[[], Run] | None = None
 
     @property
     def all_stages(self) -> list[Stage]:

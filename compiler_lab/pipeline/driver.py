@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
@@ -26,6 +27,7 @@ from compiler_lab.prims.calls import Extern
 from compiler_lab.runtime import addresses, triton_build
 from compiler_lab.runtime.aliasing import unless_overlapping
 from compiler_lab.runtime.backward import Backwards, CompiledPiece
+from compiler_lab.runtime.calling import Run
 from compiler_lab.runtime.cuda_graphs import choice
 from compiler_lab.runtime.cuda_graphs.recorder import ForwardRecorder, Recorder
 from compiler_lab.runtime.cuda_graphs.recording import Halves
@@ -88,15 +90,23 @@ class _Driver:
             if self.job.options.target and self.passes >= FOR_EACH_GRAPH:
                 self._preview(self.job.options.target)
         run, halves = (executable.run, executable.halves) if executable else (partial(evaluate, graph), None)
+        record: Callable[[], Run] | None = None
         if self._records(result) and isinstance(result, Partition):
             halves = halves or Halves(run, None, result.joint.outputs)
-            run = ForwardRecorder(run, graph, written, compiled.notes, halves)
+            record = partial(ForwardRecorder, run, graph, written, compiled.notes, halves)
         elif self._records(result):
-            run = Recorder(run, graph, written, compiled.notes, halves)
+            record = partial(Recorder, run, graph, written, compiled.notes, halves)
+        run = record() if record else run
         if isinstance(result, Partition):
             run, written = self._training(result, run), [*written, *result.joint.updates]
         if compiled.executable:
             compiled.executable.whole, compiled.executable.written = run, written
+        if record:
+            compiled.for_other_weights = lambda: self._finished(_with_forward(run, record()), written)
+        return self._finished(run, written)
+
+    def _finished(self, run: Run, written: list[int]) -> Run:
+        compiled = self.compiled
         run = with_inference_outputs(run, compiled.stages[0].artifact.graph.inference_outputs)  # type: ignore[attr-defined]
         return unless_overlapping(run, self.module.forward, written, compiled.notes)
 
@@ -203,6 +213,14 @@ class _Driver:
             calls = compiled.backward.calls if compiled.backward else 0
             compiled.backward = Backward(executable, slice(joint.outputs, None), tangents, calls)
         return CompiledPiece(executable.run, graph, stages, stops, executable.halves)
+
+
+def _with_forward(whole: Run, forward: Run) -> Run:
+    if not isinstance(whole, Training):
+        return forward
+    twin = copy.copy(whole)
+    twin.forward = forward
+    return twin
 
 
 def _evaluate_in_stages(graph: Graph, stages: list[list[int]], inputs: list[Any]) -> Iterator[list[Any]]:

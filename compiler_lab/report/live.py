@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from compiler_lab.api import history_of
+from compiler_lab.api import history_within
 from compiler_lab.capture.history import History
 from compiler_lab.options import Options
 from compiler_lab.report.collect import collect
@@ -16,8 +16,8 @@ from compiler_lab.report.verdict import judge
 
 
 def report_of(fast: Callable[..., Any]) -> Report:
-    """Everything that `fast`, a result of `compile`, has compiled so far. It runs nothing."""
-    history = history_of(fast)
+    """Everything that `fast`, a result of `compile` or a module with such parts, has compiled. It runs nothing."""
+    history = history_within(fast)
     document = collect([history], {}, None)
     document.title = name_of(fast)
     if not history.segments:

@@ -11,7 +11,7 @@ from torch import nn
 import compiler_lab as lab
 from compiler_lab.api import compile_with, history_of
 from compiler_lab.capture.guarding import guard_machine
-from compiler_lab.capture.program import RECOMPILE_LIMIT
+from compiler_lab.capture.limits import RECOMPILE_LIMIT
 from compiler_lab.options import Options
 from tests.capture.support import compiled, graphs, ramp, reasons, recompiles
 from tests.programs.cases import same

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler_lab import internals
-from compiler_lab.capture.breaks import users_span
+from compiler_lab.capture.breaks import Passed, users_span
 from compiler_lab.capture.guarding.guards import IS, LENGTH, MATCHES, SHAPE
 from compiler_lab.capture.guarding.sources import Source
 from compiler_lab.capture.history import NoteAt
 from compiler_lab.capture.interpreting.values import Varying, is_constant
+from compiler_lab.capture.recording.marks import Marks, is_within, outside_of
 from compiler_lab.ir.symbolic import size_of
 from compiler_lab.proxy import Proxy
 from compiler_lab.proxy.tensor import Meta
@@ -20,8 +21,6 @@ from compiler_lab.proxy.tensor import Meta
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreting.interpreter import Interpreter
 
-MARKED_DIMS = "_compiler_lab_dynamic_dims"  # The attribute that `mark_dynamic` puts on a tensor.
-_MARKS = (MARKED_DIMS, "_dynamo_dynamic_indices")
 _DEFAULT_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
@@ -69,8 +68,9 @@ class Inputs:
         if why_opaque(tensor):
             vm.guards.add(IS, source.within("bool({1}({0}))", f"is_opaque({label})", why_opaque), True)
             return tensor
-        known = len(vm.sizes.env.names)
-        proxy = vm.graph.mode.from_real(tensor, label, self._dynamic_dims(tensor, source))
+        known, marks = len(vm.sizes.env.names), Marks.of(tensor)
+        varying = [dim for dim in self._dynamic_dims(tensor, source) if dim not in marks.static]
+        proxy = vm.graph.mode.from_real(tensor, label, [] if vm.point.has_fixed_sizes else marks.dynamic + varying)
         vm.guards.add(IS, source.attribute("dtype"), tensor.dtype)
         if tensor.is_cpu:  # Much quicker than making a device to compare.
             vm.guards.add(IS, source.attribute("is_cpu"), True)
@@ -84,7 +84,10 @@ class Inputs:
             vm.guards.add(IS, source.attribute("is_leaf"), False)
             proxy = self.differentiable(proxy)
         self._guard_geometry(proxy, source, list(vm.sizes.env.names)[known:])
-        self._marked += [size_of(proxy.shape[dim]) for mark in _MARKS for dim in vars(tensor).get(mark, ())]
+        self._marked += [size_of(proxy.shape[dim]) for dim in marks.firm]
+        for dim, bounds in marks.bounds.items():
+            if not is_within(proxy.shape[dim], bounds):
+                raise Passed(RuntimeError(outside_of(f"{label}.shape[{dim}]", tensor.shape[dim], bounds)))
         self._proxies[id(tensor)] = proxy
         vm.outside.records[id(proxy)] = vm.outside.records[id(tensor)]
         vm.graph.declare_tensor(proxy, tensor, source)
@@ -115,11 +118,8 @@ class Inputs:
 
     def _dynamic_dims(self, tensor: torch.Tensor, source: Source) -> list[int]:
         dynamic, shape = self.vm.options.dynamic, tuple(tensor.shape)
-        if self.vm.point.has_fixed_sizes:
-            return []
-        marked = [dim for mark in _MARKS for dim in tensor.__dict__.get(mark, ())]
         if dynamic is False or isinstance(tensor, torch.nn.Parameter):
-            return marked
+            return []
         is_buffer = _is_buffer(source)
         if dynamic and not is_buffer:
             return list(range(len(shape)))
@@ -133,7 +133,7 @@ class Inputs:
         point.seen[key] = [old if old == new else None for old, new in zip(before, shape, strict=True)]
         varying = [dim for dim, size in enumerate(point.seen[key]) if size is None]
         point.varied_sizes.update(shape[dim] for dim in varying if shape[dim] > 1 and point.is_driven)
-        return marked + varying
+        return varying
 
     def _guard_geometry(self, proxy: Proxy, source: Source, symbols: list[Any]) -> None:
         guards, sizes = self.vm.guards, self.vm.sizes

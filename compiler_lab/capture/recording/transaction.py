@@ -5,6 +5,7 @@ eagerly, so that the program's earlier effects happen, its later ones do not, an
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from compiler_lab.runtime.replay import generator_states, generators_kept, safe_
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreting.interpreter import Interpreter
+    from compiler_lab.capture.points import Point
 
 _FEWEST_MISPREDICTIONS = 8
 
@@ -40,6 +42,13 @@ class Transaction:
         self.can_fail, self.random_on = bool(mode.risks), set(mode.random_on)
         self.state = vm.ambient.entry
         self.point, self.mispredictions = None if vm.options.fullgraph else vm.point, 0
+
+    def copy_for(self, segment: Segment, history: History, point: Point) -> Transaction:
+        assert segment.compiled is not None
+        twin = copy.copy(self)
+        twin.segment, twin.compiled, twin.history = segment, segment.compiled, history
+        twin.point, twin.mispredictions = self.point and point, 0
+        return twin
 
     def runner(self) -> Callable[..., Sequence[Any]]:
         """What the rewritten code calls. Most graphs have nothing to save first."""

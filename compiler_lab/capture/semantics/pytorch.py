@@ -262,6 +262,11 @@ def _graph_break(vm: Interpreter, *args: Any, **kwargs: Any) -> Any:
     raise Unsupported("The program asks for a graph break here.", "Remove the call to graph_break.", cause="asked")
 
 
-always(
-    None, *[("torch._dynamo.decorators", name) for name in ("mark_static_address", "mark_static", "maybe_mark_dynamic")]
-)
+@handles(("torch._dynamo.decorators", "mark_static"))
+def _mark_static(vm: Interpreter, t: Any, index: Any = None) -> None:
+    dims = range(t.ndim) if index is None and type(t) is Proxy else data.plain(vm, index)
+    for dim in ([dims] if type(dims) is int else dims) if type(t) is Proxy else ():
+        vm.sizes.fix(vm.native(t.size, dim))
+
+
+always(None, *[("torch._dynamo.decorators", name) for name in ("mark_static_address", "maybe_mark_dynamic")])

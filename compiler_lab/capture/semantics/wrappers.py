@@ -36,6 +36,10 @@ def _is_ours(function: FunctionType) -> bool:
     )
 
 
+def is_compiled(function: FunctionType) -> bool:
+    return function.__code__.co_name == "compiled" and _is_ours(function)
+
+
 def stops_the_hook(function: FunctionType) -> bool:
     """Whether the frame hook must leave alone all that `function` calls."""
     return is_wrapper(function) or function.__globals__.get("__name__") in _AUTOGRAD
