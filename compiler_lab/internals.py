@@ -95,6 +95,7 @@ is_torch_function_mode_enabled = _needed(lambda: torch._C._is_torch_function_mod
 is_tracing = _needed(lambda: torch._C._is_tracing)
 len_torch_dispatch_stack = _needed(lambda: torch._C._len_torch_dispatch_stack)
 len_torch_function_stack = _needed(lambda: torch._C._len_torch_function_stack)
+nn_functions = _needed(lambda: torch._C._nn)
 parse_to = _needed(lambda: torch._C._nn._parse_to)
 pop_torch_dispatch_stack = _needed(lambda: torch._C._pop_torch_dispatch_stack)
 PreserveDispatchKeyGuard = _needed(lambda: torch._C._PreserveDispatchKeyGuard)

@@ -43,7 +43,9 @@ ATTENTION = Library(
     "compiler_lab::attention_backward",
     public_results=1,
 )
-RANDOM = Library("random", Effects(draws=True, shares_memory=True), "bernoulli native_dropout rand randint randn")
+RANDOM = Library(
+    "random", Effects(draws=True, shares_memory=True), "bernoulli native_dropout rand randint randn compiler_lab::coins"
+)
 RNN = Library(
     "rnn",
     replace(_OPAQUE, draws=True),

@@ -64,6 +64,29 @@ def generator_of(device: torch.device) -> torch.Generator:
     return getattr(torch, device.type).default_generators[device.index]  # type: ignore[no-any-return]
 
 
+def _toss(p: Any, shape: Any, strides: Any, dtype: torch.dtype, is_dropout: bool, *, device: Any) -> torch.Tensor:
+    """`p` is in a tensor on the CPU. It is the chance of a true, or else a dropout's chance of a false."""
+    like = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    if is_dropout and like.is_cuda:
+        return torch.native_dropout(like, p.item(), True)[1]
+    drawn = torch.empty_like(like, dtype=torch.bool if like.is_cpu else dtype)
+    return drawn.bernoulli_(1 - p.item() if is_dropout else p.item()).bool()
+
+
+def _describe_toss(p: Any, shape: Any, strides: Any, dtype: torch.dtype, is_dropout: bool, *, device: Any) -> Any:
+    return torch.empty_like(torch.empty_strided(shape, strides, dtype=torch.bool, device=device))
+
+
+_library = torch.library.Library("compiler_lab", "FRAGMENT")
+_library.define(
+    "coins(Tensor p, SymInt[] shape, SymInt[] strides, ScalarType dtype, bool is_dropout, *, Device device) -> Tensor",
+    tags=(torch.Tag.nondeterministic_seeded,),
+)
+_library.impl("coins", _toss, "CPU")
+_library.impl("coins", _describe_toss, "Meta")
+coins = torch.ops.compiler_lab.coins.default  # What eager would draw, for a probability that changes between calls.
+
+
 @cache
 def _fill(op: Callable[..., torch.Tensor]) -> Fill:
     def fill(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: Any, *parameters: Any) -> Any:

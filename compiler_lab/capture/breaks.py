@@ -52,7 +52,7 @@ class Unsupported(BaseException):
 
 
 class Again(BaseException):
-    """Capture has changed a setting of its point, and starts the segment afresh."""
+    """Capture has changed a setting of its point, or something that it had read, and starts the segment afresh."""
 
 
 class Passed(BaseException):

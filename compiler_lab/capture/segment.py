@@ -69,6 +69,7 @@ def _compile(program: Program, point: Point, state: Sequence[Any]) -> Entry:
                 vm.sizes.guard_all()
                 guards = vm.guards
         except Again:
+            forget_promises()
             guards, stop = Guards(), None
         finally:
             vm.release()

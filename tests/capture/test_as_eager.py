@@ -93,6 +93,23 @@ def test_nor_is_it_behind_an_operator_that_may_fail(make):
     assert [graph.calls for graph in graphs(fast)] == [2]
 
 
+def test_a_cached_function_of_a_size_does_not_fix_it():
+    @functools.lru_cache
+    def halves(shape):
+        return shape[0] // 2, 2
+
+    scale = {"by": 1}
+    stale, positions = functools.cache(lambda n: n * scale["by"]), functools.cache(torch.arange)
+    pure = compiled(lambda x: x.view(halves(x.shape)) * 2, dynamic=True)
+    others = compiled(lambda x: x.neg() * stale(len(x)) + positions(len(x)), dynamic=True, fullgraph=True)
+    for n in [*range(4, 28, 2), 4]:
+        assert pure(ramp(n)).shape == (n // 2, 2)
+        assert torch.equal(others(ramp(n)), torch.arange(n) - ramp(n) * n * (n - 2) // 2)
+        scale["by"] += 1
+    assert [graph.calls for graph in graphs(pure)] == [13] and halves.cache_info()[:2] == (1, 12)
+    assert len(graphs(others)) <= 5 and "keeps changing" in history_of(others).notes[0]
+
+
 def test_a_numpy_number_on_the_left_is_no_break():
     agrees(lambda x: np.sqrt(2) * x + np.float32(1) / x, ramp(3))
 

@@ -2,12 +2,14 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import compiler_lab as lab
 from tests.capture.support import compiled, graphs, reasons
+from tests.programs import cases
 
 USES = {
     "operators": lambda x, y, s: (x * s + s - x / s) * (x > s) + s / y,
@@ -92,11 +94,83 @@ def test_an_extreme_value_gives_what_eager_gives_or_raises(fn, dtype, value):
     assert graphs(fast)
 
 
-def test_a_setting_that_takes_no_tensor_is_fixed():
-    fast, x = compiled(lambda x, eps: F.layer_norm(x, (6,), eps=eps)), torch.randn(4, 6)
-    for value in VALUES[:3]:
-        torch.testing.assert_close(fast(x, value), F.layer_norm(x, (6,), eps=value))
-    assert len(graphs(fast)) == 3
+def batch_norm(x, y, s, training):
+    means, variances = torch.zeros_like(y[0]).detach(), y[1].detach().clone()
+    return F.batch_norm(x, means, variances, y[2], y[3], training, s, s / 9) + means * variances
+
+
+SETTINGS = {
+    "dropout": lambda x, y, s: F.dropout(x.t(), s) * F.dropout(y.t(), s, training=False) + torch.rand_like(x).t(),
+    "in place": lambda x, y, s: F.dropout(x * y, s, inplace=True),
+    "channels": lambda x, y, s: F.dropout1d(x.view(2, 4, 3), s) * x.new_empty(2, 1, 1).bernoulli_(1 - s),
+    "layer_norm": lambda x, y, s: F.layer_norm(x.t(), (4,), y[:, 0], y[:, 1], s),
+    "rms_norm": lambda x, y, s: F.rms_norm(x, (6,), y[0], eps=s) + F.normalize(x, eps=s * 4),
+    "group_norm": lambda x, y, s: F.group_norm(x.view(2, 4, 3), 2, y[:, 0], y[:, 1], s),
+    "batch_norm": lambda x, y, s: batch_norm(x, y, s, True) + batch_norm(x, y, s, False),
+    "activations": lambda x, y, s: F.elu(x, s) + F.softplus(x, s, 0.5) + F.softplus(y, beta=s),
+    "distances": lambda x, y, s: F.huber_loss(x, y, "none", s) + F.smooth_l1_loss(x, y, beta=s),
+    "smoothing": lambda x, y, s: F.cross_entropy(x, torch.tensor([1, -100, 5, 0]), y[0].detach(), label_smoothing=s),
+    "numpy": lambda x, y, s: x * (n := np.cos(s) / 2) + (1 - n) * y.clamp(max=np.float32(n)) * (2 if n > 0 else 3),
+}
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "dynamic"),
+    [("lab", torch.float32, None), ("eager", torch.float64, True), ("eager", torch.bfloat16, None)],
+)
+@pytest.mark.parametrize("use", SETTINGS)
+def test_a_setting_that_changes_is_an_input(use, backend, dtype, dynamic):
+    def step(fn, value):
+        leaves = operands(dtype, grad=True)
+        result = fn(*leaves, value)
+        return result, result.stride(), torch.autograd.grad(result.square().sum(), leaves, allow_unused=True)
+
+    fast = compiled(SETTINGS[use], backend=backend, dynamic=dynamic, fullgraph=True)
+    loose = {"atol": 0.2, "rtol": 0.05} if dtype == torch.bfloat16 else {}
+    for value in (0.3, 0.7, 0.11, 0.5):
+        value = np.float64(value) if use == "numpy" and not dynamic else value
+        torch.testing.assert_close(step(fast, value), step(SETTINGS[use], value), **loose)
+    report = lab.report_of(fast)
+    assert [graph.calls for graph in graphs(fast)] == ([4] if dynamic else [1, 3])
+    assert not report.notes and not report.fallbacks and (report.kernels or backend == "eager")
+
+
+def test_a_batch_norms_buffers_follow_a_changing_momentum():
+    eager, model = torch.nn.BatchNorm1d(6, momentum=None), torch.nn.BatchNorm1d(6, momentum=None)
+    fast = lab.compile(model, fullgraph=True)
+    for n in range(1, 5):
+        eager.momentum, eager.eps = model.momentum, model.eps = 1 / (n + 1), 0.1**n
+        x = torch.randn(4, 6)
+        torch.testing.assert_close((fast(x), fast.state_dict()), (eager(x), eager.state_dict()))
+    assert [graph.calls for graph in graphs(fast)] == [1, 3] and graphs(fast)[1].compiled.kernels
+
+
+@pytest.mark.parametrize("p", [0.0, 1.0, 1.5])
+def test_a_dropout_at_its_ends(p):
+    fast, x = compiled(lambda x, p: F.dropout(x, p)), torch.ones(5)
+    fast(x, 0.2), fast(x, 0.3)
+    assert cases.same(cases.outcome(fast, x, p), cases.outcome(F.dropout, x, p)) is None
+    assert (fast(x, 0.0) is x) and graphs(fast)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_changing_dropout_draws_eagers_numbers_on_a_gpu(dtype):
+    fast, x = lab.compile(lambda x, p: F.dropout(x, p)), torch.ones(64, 64, dtype=dtype, device="cuda")
+    for p in (0.1, 0.2, 0.3, 0.4, 0.5):
+        torch.testing.assert_close(*((torch.manual_seed(0), fn(x, p))[1] for fn in (fast, F.dropout)))
+    assert len(graphs(fast)) == 2
+
+
+def test_any_other_setting_is_fixed_for_two_values_and_then_runs_between_graphs():
+    def fn(x, bound):
+        return F.hardshrink(x.sin(), bound).cos()
+
+    fast, x = compiled(fn, fullgraph=True), torch.randn(4, 6)
+    for n in range(1, 13):
+        torch.testing.assert_close(fast(x, n / 13), fn(x, n / 13))
+    assert [graph.calls for graph in graphs(fast)] == [1, 1, 10, 10]
+    assert "hardshrink ran between two graphs" in lab.report_of(fast).notes[0]
 
 
 def test_a_custom_operator_keeps_its_float_whatever_its_name():
@@ -107,7 +181,7 @@ def test_a_custom_operator_keeps_its_float_whatever_its_name():
     mul.register_fake(lambda x, s: torch.empty_like(x))
     fast, x = compiled(lambda x, s: torch.ops.floats.mul(x, s)), torch.ones(3, dtype=torch.bfloat16)
     assert [fast(x, value)[0].item() for value in (1.0, 2.0, 3.0)] == [3, 4, 5]
-    assert len(graphs(fast)) == 3
+    assert len(graphs(fast)) == 2  # The third value runs between graphs.
 
 
 def test_a_float_from_a_tensor_takes_the_same_forms():

@@ -85,6 +85,7 @@ class Interpreter:
         self.generators: list[Generator] = []
         self.locks: dict[Any, list[Unsupported]] = {}  # With the break to take for each `with` that is still open.
         self.classes: dict[tuple[type, str], Any] = {}  # Attributes already looked up.
+        self.tried_caches: dict[int, bool] = {}  # Whether each cached function may be inlined.
         self.inlined: dict[int, Any] = {}
         self.user_kernels: list[Any] = []
         self.notes: list[str] = []
@@ -230,6 +231,12 @@ class Interpreter:
         why = Unsupported(reason, hint, step=self._step_to_break_at(), cause=cause)
         why.stack = self.spans() or self.point.spans()
         return self._widened(why)
+
+    def between_graphs(self, name: str, cause: str) -> Unsupported:
+        """No break, since what follows is compiled as before. The report gets a note."""
+        why = self.break_here(f"{name} ran between two graphs, because {cause}.", "")
+        why.kind = "noted"
+        return why
 
     def _widened(self, why: Unsupported) -> Unsupported:
         """If CPython is to run a whole call in which the cause lies, that call may do anything."""

@@ -34,6 +34,7 @@ from compiler_lab.capture.interpreting.values import (
     BUILTINS,
     C_METHODS,
     MISSING,
+    NUMPY_REALS,
     Varying,
     is_constant,
     is_immutable_type,
@@ -120,7 +121,7 @@ class Outside:
     def _admit(self, value: Any, source: Source) -> Any:
         kind = type(value)
         if is_literal(value) or kind is slice or kind is frozenset:
-            if (kind is int or kind is float or kind is str) and self.varies(value, source):
+            if (kind is int or kind is float or kind is str or kind in NUMPY_REALS) and self.varies(value, source):
                 self.guards.add(TYPE, source, kind)
                 return Varying(value, source)
             if is_constant(value):

@@ -45,7 +45,7 @@ class Unread:
 
 @dataclass(slots=True, eq=False)
 class Varying:
-    """An int, float or string that changes between calls, so that no guard fixes its value.
+    """An int, float, string or real number of NumPy's that changes between calls, so that no guard fixes its value.
 
     Arithmetic on it extends its source, which is evaluated afresh in every call.
     """
@@ -88,6 +88,7 @@ NUMPY_SCALARS = frozenset(
     if _numpy and issubclass(kind, _numpy.number | _numpy.bool_)
 )
 CALLABLE_ALIAS: Any = type(Callable[[], None])  # As in the annotations of an inner function.
+NUMPY_REALS = frozenset(kind for kind in NUMPY_SCALARS if kind(0).dtype.kind in "iuf" and kind(0).itemsize <= 8)
 # Immutable, and equal ones are interchangeable.
 _BY_VALUE = NUMPY_SCALARS.union(
     [type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), Marker],

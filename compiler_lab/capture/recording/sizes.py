@@ -15,9 +15,9 @@ import torch
 from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.bytecode.decode import OPERATORS
 from compiler_lab.capture.guarding.guards import EQUALS, HOLDS, IS, TYPE
-from compiler_lab.capture.guarding.sources import Source
+from compiler_lab.capture.guarding.sources import Source, spell
 from compiler_lab.capture.interpreting.outside import VARIES
-from compiler_lab.capture.interpreting.values import UNHANDLED, Later, Varying
+from compiler_lab.capture.interpreting.values import NUMPY_REALS, NUMPY_SCALARS, UNHANDLED, Later, Varying, same
 from compiler_lab.ir.sizes import Atom, Size, hint, operand_text
 from compiler_lab.ir.symbolic import SizeEnv, size_of
 
@@ -39,7 +39,8 @@ _ON_SIZES: dict[Any, Any] = {
     **{operator.neg: operator.neg, abs: abs, min: torch.sym_min, max: torch.sym_max, bool: lambda size: size != 0},
     **dict.fromkeys((int, operator.index, operator.pos), lambda size: size),
 }
-_LONGEST_LABEL = 400  # Bounds the depth of a source that a loop keeps extending.
+_DEEPEST = 64  # Operations in a source that a loop keeps extending.
+_LONGEST_LABEL = 400
 
 
 class Sizes:
@@ -49,6 +50,8 @@ class Sizes:
         self.sources: dict[Atom, Source] = {}  # Where each symbol's value is found in a later call.
         self.breaks: dict[Atom, Unsupported] = {}  # For each size that depends on data: the break where it is found.
         self.numbers: set[Atom] = set()  # The symbols that may be any int64, and not only a tensor's size.
+        self._computed: dict[Any, Source] = {}
+        self._depths: dict[Any, int] = {}
         self._symbols: dict[Source, torch.SymInt] = {}
 
     def is_unknown(self, value: Any) -> bool:
@@ -77,6 +80,15 @@ class Sizes:
         if type(value) is torch.SymInt and self.is_unknown(value):
             raise self.break_for(value)
         return int(value) if type(value) is torch.SymInt else value
+
+    def keeps_changing(self, *numbers: Any) -> bool:
+        """For symbolic numbers that guards are about to fix: whether other values of them have been fixed before."""
+        places = [self.source_of(size_of(x)) if type(x) is torch.SymInt else x.source for x in numbers]
+        now = tuple(hint(size_of(x)) if type(x) is torch.SymInt else x.value for x in numbers)
+        return (
+            not same(self.vm.point.seen.setdefault(f"fixed {places}", now), now)
+            and self.vm.options.dynamic is not False
+        )
 
     def as_size(self, value: Any) -> Any:
         """What a tensor operation can take in place of `value`."""
@@ -134,7 +146,13 @@ class Sizes:
         seen = self.vm.point.seen
         changes = any(type(arg) is Varying and seen.get(arg.source.label) is VARIES for arg in args)
         args = [Varying(hint(size_of(a)), self.source_of(size_of(a))) if type(a) is torch.SymInt else a for a in args]
-        source = _source_of_call(function, [arg.source if type(arg) is Varying else arg for arg in args])
+        operands = [arg.source if type(arg) is Varying else arg for arg in args]
+        key = (function, *(each if type(each) is Source else (type(each), repr(each)) for each in operands))
+        if (
+            source := self._computed.get(key)
+        ) is None:  # So the guards work it out once, however often the program does.
+            source = self._computed[key] = _source_of_call(function, operands)
+            self._depths[source] = 1 + max(self._depths.get(each, 0) for each in key[1:])
         try:
             result = function(*[arg.value if type(arg) is Varying else arg for arg in args])
         except Exception:
@@ -142,7 +160,10 @@ class Sizes:
         if type(result) is bool:
             self.vm.guards.add(IS, source, result)
             return result
-        if type(result) not in (int, float, str) or len(source.label) > _LONGEST_LABEL:
+        if type(result) in NUMPY_SCALARS and result.dtype.kind == "b":
+            self.vm.guards.add(EQUALS, source, result)
+            return result
+        if type(result) not in (int, float, str, *NUMPY_REALS) or self._depths[source] > _DEEPEST:
             return UNHANDLED
         self.vm.guards.add(TYPE, source, type(result))
         if changes:  # What is made from sizes alone, such as a scale, is fixed until it is seen to change.
@@ -159,7 +180,9 @@ def _source_of_call(function: Any, operands: list[Any]) -> Source:
     source = Source.call(function, *operands)
     if function in _SYMBOLS and len(operands) == 2:
         left, right = (Source.constant(operand).label for operand in operands)
-        return Source.formula(
+        source = Source.formula(
             f"{{0}} {_SYMBOLS[function]} {{1}}", tuple(operands), f"({left} {_SYMBOLS[function]} {right})"
         )
+    if len(source.label) > _LONGEST_LABEL:
+        source.label = f"{spell(function)}(...)"
     return source

@@ -8,17 +8,24 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from compiler_lab.capture import hook
 from compiler_lab.capture.breaks import Unsupported, is_library
 from compiler_lab.capture.guarding.sources import Source, spell
 from compiler_lab.capture.interpreting.outside import Effect, Outside
-from compiler_lab.capture.interpreting.values import MISSING, Raised, is_constant
+from compiler_lab.capture.interpreting.values import MISSING, SYMBOLIC, UNHANDLED, Raised, Varying, is_constant
+from compiler_lab.capture.recording.sizes import settled
 from compiler_lab.capture.semantics import data
+from compiler_lab.capture.semantics.backward_reads import Changeable, watching
 from compiler_lab.capture.semantics.once import in_its_turn, may_enter_a_library
 from compiler_lab.capture.semantics.registry import calls
+from compiler_lab.ir.sizes import hint
+from compiler_lab.ir.symbolic import size_of
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreting.interpreter import Interpreter
@@ -38,6 +45,13 @@ _called_early: weakref.WeakKeyDictionary[Any, Counter[int]] = weakref.WeakKeyDic
 @calls(functools._lru_cache_wrapper)
 def _call_cached(vm: Interpreter, cached: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     """The cache hears of the call after the graph."""
+    if changing := _numbers_that_change(vm, (*args, *kwargs.values())):
+        if (result := _inlined(vm, cached, args, kwargs)) is not UNHANDLED:
+            return result
+        if vm.sizes.keeps_changing(*changing):
+            raise vm.between_graphs(
+                getattr(cached, "__name__", "A function"), "it is cached, and its argument keeps changing"
+            )
     values = [data.plain(vm, arg) if data.is_plain(vm, arg) else arg for arg in (*args, *kwargs.values())]
     if not all(
         is_constant(value) or (vm.outside.record(value) and vm.type_of(value) is type(value)) for value in values
@@ -57,6 +71,63 @@ def _call_cached(vm: Interpreter, cached: Any, args: Args, kwargs: dict[str, Any
     else:
         vm.outside.cache_hits.append((cached, keywords, *values))
     return result
+
+
+def _numbers_that_change(vm: Interpreter, value: Any) -> list[Any]:
+    if type(value) in (tuple, torch.Size):
+        return [number for item in value for number in _numbers_that_change(vm, item)]
+    is_free = type(value) in SYMBOLIC and vm.type_of(value) is not str and not vm.sizes.is_unknown(value)
+    return [value] if is_free and type(settled(value)) is not int else []
+
+
+def _example(vm: Interpreter, value: Any) -> Any:
+    """As it is in this call, with no guard. MISSING if it cannot be a key."""
+    if type(value) in (tuple, torch.Size):
+        items = [_example(vm, item) for item in value]
+        return MISSING if any(item is MISSING for item in items) else type(value)(items)
+    if type(value) in SYMBOLIC:
+        return value.value if type(value) is Varying else hint(size_of(value))
+    is_key = is_constant(value) or (vm.outside.record(value) and type(value).__hash__ is object.__hash__)
+    return value if is_key else MISSING
+
+
+def _inlined(vm: Interpreter, cached: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    """A function that only computes plain data from its arguments gives the same without its cache, for any size.
+
+    That of the user must also read nothing else and give nothing that can be changed, or a stale result would show.
+    """
+    function, keywords, given = cached.__wrapped__, tuple(kwargs), (*args, *kwargs.values())
+    if type(function) is not FunctionType or vm.is_aside or (examples := _example(vm, given)) is MISSING:
+        return UNHANDLED
+    is_own = not is_library(function.__code__.co_filename)
+
+    def computed(machine: Interpreter, values: Args) -> Any:
+        def is_changeable(value: Any, by_name: bool) -> bool:
+            return by_name or (type(value) in (list, dict, set) and bool(machine.outside.record(value)))
+
+        before = machine.graph.mode.dispatched, len(machine.outside.effects)
+        with watching(machine, is_changeable) if is_own else nullcontext():
+            result = machine.call(_call, machine.outside.adopt(function), keywords, *values)
+        is_pure = before == (machine.graph.mode.dispatched, len(machine.outside.effects))
+        is_data = _example(machine, result) is not MISSING if is_own else True
+        return result if is_pure and is_data and data.is_plain(machine, result) else UNHANDLED
+
+    if id(cached) not in vm.tried_caches:
+        with vm.aside() as side:
+            try:
+                read = tuple(side.outside.read(value, Source.constant(value)) for value in examples)
+                vm.tried_caches[id(cached)] = computed(side, read) is not UNHANDLED
+            except (Unsupported, Raised, Changeable):
+                return UNHANDLED
+    if not vm.tried_caches[id(cached)]:
+        return UNHANDLED
+    vm.outside.fix_identity(cached)
+    why = vm.between_graphs(function.__name__, "it is cached, and does more than compute on its arguments")
+    with suppress(Changeable):
+        if (result := computed(vm, given)) is not UNHANDLED:
+            vm.outside.cache_hits += [(cached, keywords, *given)] * is_own
+            return result
+    raise why
 
 
 def _wrote_inputs(vm: Interpreter) -> bool:

@@ -58,13 +58,6 @@ def _need_gradients(vm: Interpreter, args: Args, kwargs: Kwargs) -> tuple[bool, 
     return tuple(issubclass(vm.type_of(arg), torch.Tensor) and arg.requires_grad for arg in (*args, *kwargs.values()))
 
 
-def _between_graphs(vm: Interpreter, name: str, cause: str) -> Unsupported:
-    """No break, since what follows is compiled as before. Autograd calls the backward itself."""
-    why = vm.break_here(f"{name} ran between two graphs, because {cause}.", "")
-    why.kind = "noted"
-    return why
-
-
 @contextmanager
 def _noting(why: Unsupported) -> Iterator[None]:
     """`why` has a hole for what is read."""
@@ -79,10 +72,10 @@ def _interpret_backward(
     vm: Interpreter, name: str, backward: Any, context: Context, given: Args, gradients: Args
 ) -> None:
     """This guards what it calls, and checks that tracing it now gives what running it later would."""
-    reads = _between_graphs(vm, name, "its backward reads {}, which may change before then. Keep a copy on ctx instead")
-    draws = _between_graphs(vm, name, "its backward draws random numbers")
-    fails = _between_graphs(vm, name, "its backward raises an exception")
-    may_be_absent = _between_graphs(vm, name, "its backward may be given None")
+    reads = vm.between_graphs(name, "its backward reads {}, which may change before then. Keep a copy on ctx instead")
+    draws = vm.between_graphs(name, "its backward draws random numbers")
+    fails = vm.between_graphs(name, "its backward raises an exception")
+    may_be_absent = vm.between_graphs(name, "its backward may be given None")
     assert vm.graph.mode.data_dependent is not None
     log = vm.graph.mode.data_dependent.sampler.log
     start, is_changeable = len(log), backward_reads.in_a_backward(vm, given, context.saved_tensors)
@@ -135,8 +128,8 @@ def apply_function(vm: Interpreter, cls: Any, /, *args: Any, **kwargs: Any) -> A
     if kwargs or not all(type(arg) is Proxy or data.is_plain(vm, arg) for arg in args):
         raise why
     if any(floats.is_unfixed(vm, arg) for arg in args):
-        raise _between_graphs(vm, name, "it is given a number that keeps changing. Pass that as a tensor")
-    reads = _between_graphs(vm, name, "its forward reads {}, which changes. Pass that as a tensor argument")
+        raise vm.between_graphs(name, "it is given a number that keeps changing. Pass that as a tensor")
+    reads = vm.between_graphs(name, "its forward reads {}, which changes. Pass that as a tensor argument")
     vm.ambient.before_operator()
     activity, launches = _activity(vm), len(vm.user_kernels)
     given = tuple(vm.sizes.fix(arg) for arg in args)
@@ -233,8 +226,8 @@ def _check_registered_backward(
     backward, setup = (vm.call(getattr, info, name) for name in ("_backward_fn", "_setup_context_fn"))
     if backward is None:
         return
-    why = _between_graphs(vm, op.name(), "its backward does more than compute new tensors")
-    reads = _between_graphs(vm, op.name(), "its setup_context reads {}, which changes")
+    why = vm.between_graphs(op.name(), "its backward does more than compute new tensors")
+    reads = vm.between_graphs(op.name(), "its setup_context reads {}, which changes")
     parameters = [argument.name for argument in op._schema.arguments if not argument.kwarg_only]
     args += tuple(kwargs[name] for name in parameters[len(args) :] if name in kwargs)
     args, keywords = fill_defaults(op._schema, tensors.operand(vm, args), kwargs)

@@ -3,7 +3,8 @@
     weight.add_(step, alpha=-rate)   ->   weight.add_(step * rate_as_a_tensor)
 
 The operation is recorded in a form that takes a tensor of no dimensions in the float's place. Where it has none,
-a float that changes is fixed by a guard, and one that comes out of a tensor is a graph break.
+`settings` may write it out. Otherwise a float that changes is fixed by a guard,
+and one that comes out of a tensor is a graph break.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from compiler_lab import internals
-from compiler_lab.capture.interpreting.values import UNHANDLED, Later, Varying, words
+from compiler_lab.capture.interpreting.values import NUMPY_REALS, UNHANDLED, Later, Varying, words
 from compiler_lab.capture.semantics import numbers
 from compiler_lab.proxy import Proxy
 
@@ -36,6 +37,13 @@ def is_unfixed(vm: Interpreter, value: Any) -> bool:
     if type(value) is Varying and type(value.value) is float:
         return vm.options.dynamic is not False and vm.outside.varies(value.value, value.source)
     return type(value) is Later and type(value.sample) is float
+
+
+def from_numpy(vm: Interpreter, value: Any) -> Any:
+    """One of NumPy's numbers that keeps changing, as the int or the float that PyTorch takes it for."""
+    if type(value) is not Varying or type(value.value) not in NUMPY_REALS:
+        return value
+    return vm.call(float if value.value.dtype.kind == "f" else int, value)
 
 
 def call(vm: Interpreter, target: Any, name: str, args: Args, kwargs: Kwargs) -> Any:

@@ -13,8 +13,9 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
-from compiler_lab.capture.breaks import Unsupported, is_library
-from compiler_lab.capture.interpreting.values import MISSING, Raised
+from compiler_lab.capture.breaks import Again, Unsupported, is_library, is_plumbing
+from compiler_lab.capture.interpreting.outside import Effect
+from compiler_lab.capture.interpreting.values import MISSING, Raised, is_constant
 from compiler_lab.capture.semantics.registry import handles
 
 if TYPE_CHECKING:
@@ -31,6 +32,40 @@ def may_enter_a_library(vm: Interpreter) -> bool:
     """Where we cannot see what a library's code reads, we take it to depend on no other library's pending writes."""
     tables = (vm.outside.records.get(id(table)) for table in (sys.path, sys.modules))
     return not (vm.is_aside or vm.outside.user_wrote or any(record and record.written for record in tables))
+
+
+@handles(type.__subclasses__)
+def _find_plug_ins(vm: Interpreter, cls: Any) -> Any:
+    """A library asks this once, to pick a back end, and keeps the answer in a table of its own. That is done now."""
+    frame, outside, key = vm.frames[-1], vm.outside, f"{vm.site().span} has been tried"
+    if (
+        frame.call
+        and is_plumbing(frame.decoded.code, frame.globals)
+        and may_enter_a_library(vm)
+        and key not in vm.point.seen
+    ):
+        tables = [record for value in frame.globals.values() if (record := outside.records.get(id(value)))]
+        vm.point.seen[key], start, count = True, len(outside.effects), vm.graph.count
+        is_untouched = not any(record.written for record in tables)
+        vm.call(frame.call[0], *frame.call[1], **frame.call[2])
+        writes = outside.effects[start:]
+        if is_untouched and count == vm.graph.count and all(_is_own_entry(each, frame.globals) for each in writes):
+            for effect in writes:
+                effect.function(*effect.args)
+        raise Again
+    return list(outside.query(_subclasses_of, cls))
+
+
+def _subclasses_of(cls: type) -> tuple[type, ...]:
+    return tuple(type.__subclasses__(cls))
+
+
+def _is_own_entry(effect: Effect, namespace: dict[str, Any]) -> bool:
+    if effect.function is not dict.__setitem__ or not any(effect.args[0] is table for table in namespace.values()):
+        return False
+    _, key, value = effect.args
+    is_own = type(value).__module__ == namespace.get("__name__") and is_constant(tuple(vars(value).values()))
+    return is_constant(key) and (is_own or is_constant(value))
 
 
 @handles(builtins.__import__)

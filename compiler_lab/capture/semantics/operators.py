@@ -13,7 +13,7 @@ from compiler_lab.capture.guarding.guards import IS
 from compiler_lab.capture.guarding.sources import Source
 from compiler_lab.capture.interpreting import polyfills
 from compiler_lab.capture.interpreting.values import MISSING, NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Later, Raised
-from compiler_lab.capture.semantics import attributes, data, tensors
+from compiler_lab.capture.semantics import attributes, data, floats, tensors
 from compiler_lab.capture.semantics.registry import handles
 from compiler_lab.proxy import Proxy
 
@@ -34,7 +34,7 @@ def binary(vm: Interpreter, function: Any, left: Any, right: Any) -> Any:
     if data.is_scalar(left) and data.is_scalar(right):
         return data.compute(vm, function, left, right)
     if Proxy in (type(left), type(right)) and function is not operator.matmul:
-        left, right = _as_operand(left), _as_operand(right)
+        left, right = (_as_operand(floats.from_numpy(vm, each)) for each in (left, right))
     if tensors.is_arithmetic(vm, left, right):
         pure = function if type(left) is Proxy else _IN_PLACE.get(function, function)
         return tensors.call_operator(vm, pure, (left, right), {})

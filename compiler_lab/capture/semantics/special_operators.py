@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -82,8 +83,8 @@ def _makes_tensors(function: Any) -> None:
         """PyTorch's own would fix each number that is not a constant, and would not check that it fits."""
         if not args and "data" in kwargs:
             args = (kwargs.pop("data"),)
-        numbers = _numbers_in(vm, args[0]) if args else []
-        if len(args) == 1 and kwargs.get("dtype") is None and not NUMPY_SCALARS.isdisjoint(map(type, numbers)):
+        numbers, kind_of = _numbers_in(vm, args[0]) if args else [], partial(_kind_of, vm)
+        if len(args) == 1 and kwargs.get("dtype") is None and not NUMPY_SCALARS.isdisjoint(map(kind_of, numbers)):
             kwargs["dtype"] = _dtype_of(vm, numbers)
         if len(args) == 1 and (result := _of_unfixed_numbers(vm, args[0], numbers, kwargs)) is not UNHANDLED:
             return result

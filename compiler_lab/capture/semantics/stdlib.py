@@ -28,7 +28,6 @@ from compiler_lab.capture.interpreting.values import (
     SYMBOLIC,
     UNHANDLED,
     is_constant,
-    is_literal,
 )
 from compiler_lab.capture.semantics import attributes, classes, data, natives
 from compiler_lab.capture.semantics.registry import calls, handles, means
@@ -106,7 +105,7 @@ def call_numpy(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> An
     """A function such as `np.sqrt` or `np.prod` that turns plain numbers into one number."""
     vm.outside.fix_identity(function)
     result = data.compute(vm, function, *args, **kwargs)
-    if result is UNHANDLED or not is_literal(result):
+    if result is UNHANDLED or not data.is_scalar(result):
         hint = "Use the torch function of the same name, so that the values stay in the graph."
         reason = f"numpy.{function.__name__} works on arrays, which a graph cannot hold."
         raise Unsupported(reason, hint, cause=natives.cause_in_numpy(function))

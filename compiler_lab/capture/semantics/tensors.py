@@ -18,11 +18,13 @@ from compiler_lab import internals
 from compiler_lab.capture.breaks import KEEP_A_TENSOR, MOVE_IT, USE_A_MASK, USE_WHERE, Again, Unsupported
 from compiler_lab.capture.guarding.guards import MATCHES
 from compiler_lab.capture.guarding.sources import quoting
+from compiler_lab.capture.interpreting import calls
 from compiler_lab.capture.interpreting.values import (
     NUMPY_SCALARS,
     SYMBOLIC,
     UNHANDLED,
     Later,
+    Varying,
     as_builtin,
     is_literal,
     words,
@@ -30,7 +32,7 @@ from compiler_lab.capture.interpreting.values import (
 from compiler_lab.capture.recording import ambient, assertions, transforms
 from compiler_lab.capture.recording.inputs import why_opaque
 from compiler_lab.capture.recording.sizes import settled
-from compiler_lab.capture.semantics import floats, numbers
+from compiler_lab.capture.semantics import floats, numbers, settings
 from compiler_lab.ir.graph import map_arguments
 from compiler_lab.proxy import DataDependent, NoMetadata, Proxy, composites
 from compiler_lab.proxy.tensor import Meta, tensors_in
@@ -188,8 +190,11 @@ def read_field(vm: Interpreter, tensor: Proxy, field: Any) -> Any:
 def call_operator(vm: Interpreter, target: Any, args: Args, kwargs: Kwargs) -> Any:
     """`target` is a function, or the name of a method."""
     name = target if isinstance(target, str) else target.__name__
-    has_floats = any(floats.is_unfixed(vm, value) for value in (*args, *kwargs.values()))
-    if has_floats and (result := floats.call(vm, target, name, args, kwargs)) is not UNHANDLED:
+    if Varying in map(type, (*args, *kwargs.values())):
+        args = tuple(floats.from_numpy(vm, value) for value in args)
+        kwargs = {key: floats.from_numpy(vm, value) for key, value in kwargs.items()}
+    unfixed = [value for value in (*args, *kwargs.values()) if floats.is_unfixed(vm, value)]
+    if unfixed and (result := _with_floats(vm, target, name, args, kwargs, unfixed)) is not UNHANDLED:
         return result
     try:
         args, kwargs = operand(vm, args), {key: operand(vm, value) for key, value in kwargs.items()}
@@ -221,6 +226,20 @@ def call_operator(vm: Interpreter, target: Any, args: Args, kwargs: Kwargs) -> A
     vm.graph.count += len(found) or 1
     vm.graph.add(target, args, kwargs, result)
     return list(result) if type(result) is list else result
+
+
+def _with_floats(vm: Interpreter, target: Any, name: str, args: Args, kwargs: Kwargs, unfixed: list[Any]) -> Any:
+    """A call with floats that keep changing. UNHANDLED has guards fix them, which is done for a few values only."""
+    if (result := floats.call(vm, target, name, args, kwargs)) is not UNHANDLED:
+        return result
+    if (result := settings.call(vm, target, args, kwargs)) is not UNHANDLED:
+        return result
+    if type(target) is FunctionType and target.__module__ == "torch.nn.functional":  # It may only pass them on.
+        return vm.finish(calls.inline(vm, target, args, kwargs))
+    if changing := [number for number in unfixed if type(number) is Varying and vm.sizes.keeps_changing(number)]:
+        cause = f"it takes no tensor for {changing[0].source.label}, which keeps changing"
+        raise vm.between_graphs(name, f"{cause}. Keep that to a few values")
+    return UNHANDLED
 
 
 def run(vm: Interpreter, function: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
@@ -325,7 +344,7 @@ def operand(vm: Interpreter, value: Any) -> Any:
     if kind is Proxy or kind is int or value is None:
         return value
     if kind in SYMBOLIC:
-        return settled(value if kind is torch.SymInt else vm.sizes.as_size(value))
+        return settled(value if kind is torch.SymInt else vm.sizes.as_size(floats.from_numpy(vm, value)))
     if kind is Later:
         if type(value.sample) is not int:
             raise value.otherwise
