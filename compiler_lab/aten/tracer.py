@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -205,13 +206,14 @@ class Tracer(ProxyMode):
         if op is aten.as_strided.default:
             geometry = (sizes_of(result.shape), sizes_of(result.stride()), size_of(result.storage_offset()))
             step = Step(views.STRIDED, (*geometry, base.memory.type.strides), {}, type_of(result))
-            if result.dtype != base.memory.type.dtype or not base.memory.type.is_dense or _overruns(step, base):
+            if kind_of(result, base.memory.type.dtype) or not base.memory.type.is_dense or _overruns(step, base):
                 raise Unsupported("as_strided reads memory outside the elements of its tensor")
             self._place(
                 result, self.emit(step.op, (base.memory.value, *step.args), {}, step.type), base.memory, (step,)
             )
             return
         if isinstance(result, Proxy):
+            op = views.COMPUTED.get(op, op)
             steps = [Step(op, map_arguments(plain, args[1:]), map_arguments(plain, kwargs), type_of(result))]
         else:
             steps = _split_into_steps(op, mutation.named_arguments(op, args, kwargs), result)
@@ -367,10 +369,16 @@ class Tracer(ProxyMode):
         base, type_ = bases[place.memory], type_of(tensor)
         if not place.path:
             return base
-        if type_.dtype != place.memory.type.dtype:
-            raise Unsupported("it returns a view of a tensor as another dtype")
+        geometry = type_.shape, type_.strides, size_of(tensor.storage_offset())
         self._inherit(place.value)
-        return self.emit(ALIAS, (base, type_.shape, type_.strides, size_of(tensor.storage_offset())), {}, type_)
+        return self.emit(ALIAS, (base, *geometry, *kind_of(tensor, place.memory.type.dtype)), {}, type_)
+
+
+def kind_of(view: torch.Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
+    """How it sees memory that holds `dtype`, as `seen_as` takes that. Nothing if it sees the numbers as they are."""
+    if view.dtype != dtype and not any(a.is_complex and a.to_real() == b for a, b in permutations((view.dtype, dtype))):
+        raise Unsupported("it returns, or restrides, a view of a tensor as another dtype")
+    return (view.dtype, view.is_conj(), view.is_neg()) * (view.dtype != dtype or view.is_conj() or view.is_neg())
 
 
 def place_of(tensor: torch.Tensor) -> Place:

@@ -67,6 +67,13 @@ _SCATTERS = {
     aten.select.int: aten.select_scatter.default,
     aten.diagonal.default: aten.diagonal_scatter.default,
 }
+# A node holds a value, and no flag that changes its meaning. So these compute what the lazy views stand for.
+COMPUTED = {aten._conj.default: aten._conj_physical.default, aten._neg_view.default: aten.neg.default}
+_INVERSES = {
+    aten.view_as_real.default: aten.view_as_complex.default,
+    aten.view_as_complex.default: aten.view_as_real.default,
+    **{op: op for op in COMPUTED.values()},
+}
 
 
 def read(place: Place, emit: Emit) -> Node:
@@ -97,6 +104,8 @@ def _invert(step: Step, parent: Node, value: Node, emit: Emit) -> Node:
     op, kind = step.op, getattr(step.op, "overloadpacket", None)
     if op in _SCATTERS:
         return emit(_SCATTERS[op], (parent, value, *step.args), step.kwargs, parent.type)
+    if op in _INVERSES:
+        return emit(_INVERSES[op], (value,), {}, parent.type)
     if op is STRIDED:
         return emit(STRIDED_SCATTER, (parent, value, *step.args[1:3]), {}, parent.type)
     if kind in (aten.t, aten.transpose):

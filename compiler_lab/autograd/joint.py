@@ -20,7 +20,7 @@ from compiler_lab.aten import derivatives
 from compiler_lab.aten.tape import Tape
 from compiler_lab.aten.trace import Forward, record
 from compiler_lab.aten.traced_function import TracedFunction
-from compiler_lab.aten.tracer import place_of, type_of
+from compiler_lab.aten.tracer import kind_of, place_of, type_of
 from compiler_lab.aten.views import Memory, may_overlap
 from compiler_lab.autograd.regions import Crossing, Edge, Region, Survey
 from compiler_lab.ir.boundary import CROSSING
@@ -40,6 +40,7 @@ class Return:
     position: int
     geometry: range | None = None  # The outputs that hold such a view's shape, strides and offset from its base.
     through: int | None = None  # Another returned view, of which this is a view.
+    kind: tuple[Any, ...] = ()  # The last arguments of `seen_as`, if it does not see the base's numbers as they are.
 
 
 @dataclass(frozen=True)
@@ -132,18 +133,19 @@ class _Differentiator:
         position = self._input_position(base)
         if position is None and all(x is output for x in relatives.values()):
             return Return("output", _position_in(values, output))
-        if base.dtype != output.dtype:
-            raise Unsupported("it returns a view of a tensor as another dtype")
         numbers = [*output.shape, *output.stride(), output.storage_offset() - base.storage_offset()]
         values += numbers
         geometry = range(len(values) - len(numbers), len(values))
         through = _nearest_view(output, {_edge(x): n for n, x in relatives.items() if x is not base})
-        if may_overlap(type_of(base if through is None else outputs[through]), self.tracer.env.decide):
+        kind, parent = kind_of(output, base.dtype), base if through is None else outputs[through]
+        if kind_of(parent, base.dtype) or (kind and (through is not None or base.storage_offset() != 0)):
+            raise Unsupported("it returns views of one complex tensor that are made from each other")
+        if may_overlap(type_of(parent), self.tracer.env.decide):
             # Strides cannot say which of the elements at one address a gradient belongs to.
             raise Unsupported("it returns a view of a tensor whose elements share memory, which the program also holds")
         if position is not None:
-            return Return("input", position, geometry, through)
-        return Return("output", _position_in(values, base), geometry, through)
+            return Return("input", position, geometry, through, kind)
+        return Return("output", _position_in(values, base), geometry, through, kind)
 
     def _trace_backward(self, joint: Joint, values: list[Any], exposed: dict[int, Tensor]) -> None:
         tracer, count = self.tracer, len(joint.tracked)

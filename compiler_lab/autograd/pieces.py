@@ -15,7 +15,7 @@ import torch
 from compiler_lab.aten.libraries import is_pure
 from compiler_lab.autograd.joint import Joint
 from compiler_lab.autograd.partition import Partition, companions, copied
-from compiler_lab.ir.boundary import CROSSING, INPUT, RESULT
+from compiler_lab.ir.boundary import AS_COMPLEX, CROSSING, INPUT, RESULT
 from compiler_lab.ir.graph import Graph, Node, TensorType, ancestry
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
@@ -72,7 +72,7 @@ def specialise(parts: Partition, piece: Piece) -> Graph:
         if node not in swaps and (operand := _passed_on(node, flows)):
             swaps[node] = swaps.get(operand, operand)
             continue
-        if not flows.get(node, True) and isinstance(node.type, TensorType) and node.op is not RESULT:
+        if not flows.get(node, True) and isinstance(node.type, TensorType) and node.op not in (RESULT, AS_COMPLEX):
             swaps[node] = _zeros(node)
         nodes.append(swaps.get(node, node))
     used = {operand for node in backward.nodes for operand in node.inputs}

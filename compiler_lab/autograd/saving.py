@@ -87,7 +87,7 @@ def choose_saved(
 
 
 def is_view(node: Node) -> bool:
-    return node.op in (*s.VIEWS, STRIDED) or (
+    return node.op in (*s.VIEWS, STRIDED, boundary.AS_REAL, boundary.AS_COMPLEX) or (
         isinstance(node.op, OpOverload) and (mode.is_view(node.op) or node.op is _RESHAPE)
     )
 

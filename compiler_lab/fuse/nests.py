@@ -13,15 +13,18 @@ from compiler_lab.fuse.steps import Call, FusedGraph, Group, View
 from compiler_lab.fuse.storage import MOST_INLINED_PARTS
 from compiler_lab.internals import OpOverload
 from compiler_lab.ir import boundary, sizes
-from compiler_lab.ir.graph import Graph, Node, TensorType, map_arguments
+from compiler_lab.ir.graph import Graph, Node, Op, TensorType, map_arguments
 from compiler_lab.ir.loops import Buffer, axis, stride_along, volume
 from compiler_lab.ir.sizes import Atom, Size
-from compiler_lab.ir.strides import channels_last, is_dense, row_major
+from compiler_lab.ir.strides import channels_last, is_dense, of_pairs, row_major
 from compiler_lab.prims import structure as s
-from compiler_lab.prims.calls import Extern
+from compiler_lab.prims.calls import Extern, preparation
 from compiler_lab.prims.elementwise import Elementwise
 from compiler_lab.prims.reductions import is_unrolled
+from compiler_lab.prims.spelling import DTYPES
 from compiler_lab.proxy.mode import is_view
+
+_COPY = Op("copy", boundary.copy_with_strides)
 
 
 def make_nests(graph: Graph, stored: set[Node], channels_last: set[Node]) -> FusedGraph:
@@ -61,6 +64,8 @@ class _Nests:
             boundary.SAVE: self._save,
             boundary.ALIAS: self._alias,
             boundary.WRITE_BACK: self._write_back,
+            boundary.AS_REAL: self._as_real,
+            boundary.AS_COMPLEX: lambda node: None,  # It is made for each reader, who may have to own its memory.
             s.check: self._check,
             s.scatter: self._scatter,
         }
@@ -81,6 +86,8 @@ class _Nests:
                 wishes.update(zip(node.inputs, layout.wants_of(node, node in self.channels_last), strict=True))
             elif node.op is boundary.RESULT:
                 wishes[node.args[0]] = Want(node.type.strides)
+            elif node.op is boundary.AS_COMPLEX:
+                wishes[node.args[0]] = Want(of_pairs(node.args[1]))
             elif node.op is boundary.WRITE_BACK:
                 wishes[node.args[1]] = Want(node.args[0].type.strides)
             elif node.op is s.reshape and node in wishes:
@@ -151,6 +158,9 @@ class _Nests:
             start = start + part.shape[dim]
 
     def _copy(self, node: Any, want: Want) -> Buffer:
+        if node.type.dtype not in DTYPES and node in self.homes:  # No kernel takes it, so PyTorch copies it.
+            strides = want.strides or row_major(node.shape)
+            return self._call_for(node, _COPY, strides, View.whole(self.homes[node]), strides)
         buffer = self._scratch(node, want)
         distinct = [
             size if step != 0 else sizes.minimum(size, 1) for size, step in zip(node.shape, buffer.strides, strict=True)
@@ -200,6 +210,8 @@ class _Nests:
         if (node, want) not in self.copies and node.op is boundary.CONSTANT and want.strides:  # It is copied just once.
             constant = replace(node, args=(boundary.copy_with_strides(node.args[0], want.strides),))  # type: ignore[arg-type]
             self.copies[node, want] = View.whole(Buffer(constant, replace(node.type, strides=want.strides), "constant"))
+        if (node, want) not in self.copies and node.op is boundary.AS_COMPLEX:
+            self.copies[node, want] = self._as_complex(node, want, is_owned=False)
         if (node, want) not in self.copies:
             self.copies[node, want] = View.whole(self._copy(node, want))
         return self.copies[node, want]
@@ -213,6 +225,27 @@ class _Nests:
         call = Call(node, map_arguments(operand, node.args), map_arguments(operand, node.kwargs))
         self.steps.append(call)
         self._part(node, call, ())
+
+    def _call_for(self, node: Node, op: Op, strides: Any, *args: Any) -> Buffer:
+        """A call that only prepares memory for a kernel or for the caller. Its result has these strides."""
+        type_ = replace(node.type, strides=strides)
+        call = Call(replace(node, op=preparation(op), type=type_), args, {})
+        self.steps.append(call)
+        return call.results.setdefault((), Buffer(node, type_, "library"))
+
+    def _as_real(self, node: Node) -> None:
+        whole = self._tensor(node.args[0], Want())
+        self.homes[node] = self._call_for(node, node.op, of_pairs(whole.strides), whole)
+        self.borrowed.add(self.homes[node])
+
+    def _as_complex(self, node: Node, want: Want, is_owned: bool) -> View:
+        strides = node.args[1] if want.strides is None else want.strides
+        if is_owned:
+            pairs = self._own(node.args[0], Want(of_pairs(strides)), whole=True)
+            pairs.buffer.role = "escaping"
+        else:
+            pairs = self._tensor(node.args[0], Want(of_pairs(strides)))
+        return View.whole(self._call_for(node, node.op, strides, pairs, strides))
 
     def _getitem(self, node: Node) -> None:
         call, path = self.parts[node.args[0]]
@@ -230,6 +263,8 @@ class _Nests:
 
     def _own(self, node: Any, want: Want, whole: bool) -> View:
         """`node` in memory that no input and no other output shares."""
+        if node.op is boundary.AS_COMPLEX:
+            return self._as_complex(node, want, is_owned=True)
         view = self._in_place(node)
         if view and want.accepts(view) and view.buffer.role in ("scratch", "library"):
             covers = view.offset == 0 and view.buffer.type.reach == replace(node.type, strides=view.strides).reach
@@ -248,7 +283,7 @@ class _Nests:
         self.handed[node] = view.buffer if view == View.whole(view.buffer) else view
 
     def _alias(self, node: Node) -> None:
-        base, shape, strides, offset = node.args
+        base, shape, strides, offset = node.args[:4]
         handed = self.handed[base]
         self.handed[node] = View(handed if isinstance(handed, Buffer) else handed.buffer, shape, strides, offset)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from compiler_lab import internals
 from compiler_lab.ir.effects import UNKNOWN, Effects
 from compiler_lab.ir.graph import Op
-from compiler_lab.ir.strides import reach
+from compiler_lab.ir.strides import of_pairs, reach
 
 
 def copy_with_strides(x: Tensor, strides: Sequence[int]) -> Tensor:
@@ -45,9 +46,31 @@ def memory_of(x: Tensor) -> Tensor:
     return view_of(x, (reach_of(x),), (1,), 0)
 
 
-def alias_of(base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+def seen_as(
+    base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype, conj: bool, neg: bool
+) -> Tensor:
+    """A view that takes complex numbers for pairs of reals or the reverse, or that conjugates or negates them."""
+    if dtype.is_complex and not base.is_complex():
+        view = torch.view_as_complex(
+            base.as_strided((*shape, 2), of_pairs(strides), base.storage_offset() + 2 * offset)
+        )
+    else:
+        base = base if base.dtype == dtype else torch.view_as_real(base)
+        view = base.as_strided(shape, strides, base.storage_offset() + offset)
+    view = view.conj() if conj else view
+    return internals.aten._neg_view(view) if neg else view  # type: ignore[no-any-return]
+
+
+def as_complex(pairs: Tensor, strides: Sequence[int]) -> Tensor:
+    lay_out = copy_with_strides if pairs.storage_offset() % 2 else with_strides
+    return torch.view_as_complex(lay_out(pairs, of_pairs(strides)))
+
+
+def alias_of(base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int, *kind: Any) -> Tensor:
     """A view for the caller. Had it been made with the grad mode off, autograd would refuse later writes to it."""
     with torch.enable_grad():
+        if kind:
+            return seen_as(base.detach() if base.requires_grad else base, shape, strides, offset, *kind)
         return view_of(base, shape, strides, offset)
 
 
@@ -81,12 +104,16 @@ GETITEM = Op("getitem", operator.getitem)
 SEND = Op("send", lambda number, device: torch.full((), number.item(), dtype=number.dtype, device=device))
 # call(body, *operands): the one output of the graph `body`, given those inputs. `evaluate` passes it as a function.
 CALL = Op("call", lambda body, *operands: body(*operands)[0], effects=UNKNOWN)
+# as_real(z) and as_complex(pairs, strides): complex numbers as pairs of reals in a last dimension, and back.
+AS_REAL = Op("as_real", lambda z: torch.view_as_real(z.resolve_conj()), effects=Effects(shares_memory=True))
+AS_COMPLEX = Op("as_complex", as_complex, effects=Effects(shares_memory=True))
 
 # result(value, strides): new memory that holds the value, for the caller to keep.
 RESULT = Op("result", copy_with_strides, effects=_SEEN_OUTSIDE)
 # save(value): the value in any layout, for the backward. Nothing that the caller holds shares its memory.
 SAVE = Op("save", lambda value: value, effects=_SEEN_OUTSIDE)
 # alias(input or result, shape, strides, offset): an output that shares memory with its base.
+# It may go on with the last three arguments of `seen_as`.
 ALIAS = Op("alias", alias_of)
 # crossing(gradient, number, strides): a place where a backward may be cut in two. `specialise` removes it.
 CROSSING = Op("crossing", lambda gradient, number, strides: with_strides(gradient, strides), effects=_SEEN_OUTSIDE)

@@ -56,3 +56,8 @@ def is_dense(
                 return any(size == 0 for size in shape)
             step = step * shape[dim]
     return True
+
+
+def of_pairs(strides: Sequence[Size]) -> tuple[Size, ...]:
+    """Those of a complex tensor, as a real one whose last dimension holds the two parts."""
+    return (*(2 * stride for stride in strides), 1)

@@ -79,7 +79,9 @@ def _write_back(target: Node, value: Node) -> None:
 
 _TYPE_RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((RESULT, SAVE, CROSSING), lambda value, *layout: value.type),
-    ALIAS: lambda base, shape, *layout: replace(base.type, shape=shape),
+    ALIAS: lambda base, shape, strides, offset, dtype=None, *bits: replace(
+        base.type, shape=shape, dtype=dtype or base.type.dtype
+    ),
     GETITEM: lambda results, position: results.type[position],
     CALL: _call,
     WRITE_BACK: _write_back,

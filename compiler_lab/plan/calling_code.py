@@ -126,7 +126,8 @@ class _Printer:
         for node, output in zip(self.plan.fused.graph.outputs, self.plan.fused.outputs, strict=True):
             op, code = getattr(node, "op", None), self._value(output)
             if op is boundary.ALIAS:
-                code = f"alias_of({self._name(output.buffer)}, {self._geometry_of(output)})"
+                kind = "".join(f", {self._value(x)}" for x in node.args[4:])
+                code = f"alias_of({self._name(output.buffer)}, {self._geometry_of(output)}{kind})"
             elif op is boundary.RESULT and output not in self.fresh:
                 code = f"{code}.detach()"
             if isinstance(node, Node) and not code.isidentifier() and isinstance(node.type, TensorType):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import count
 from typing import Any
 
@@ -57,3 +57,9 @@ def extern(op: OpOverload | Op, operand_strides: tuple[tuple[Size, ...], ...]) -
     if library_of(op) is None:  # Nothing is assumed of a fallback, so it runs in its turn even if it is unused.
         effects = replace(effects, may_fail=True, waits=True, shares_memory=True)
     return Extern(op_name(op), reference, target, library_of(op), operand_strides, op not in _OUR_OWN, effects=effects)
+
+
+@cache
+def preparation(op: Op) -> Extern:
+    """As a call that no report lists, since it only prepares memory."""
+    return Extern(op.name, op.reference, op.reference, None, (), is_listed=False, effects=op.effects)

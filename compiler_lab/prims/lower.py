@@ -22,10 +22,12 @@ from compiler_lab.ir.graph import Graph, Node, TensorType, map_arguments
 from compiler_lab.ir.printer import op_name
 from compiler_lab.ir.sizes import Size, hint
 from compiler_lab.ir.symbolic import Condition
-from compiler_lab.prims import calls, decompose, lowerings
+from compiler_lab.prims import calls, decompose, lowerings, pairs
 from compiler_lab.prims.builder import Builder, Value
+from compiler_lab.prims.lowerings import complex_numbers
 from compiler_lab.prims.lowerings.helpers import NoLowering, settle
 from compiler_lab.prims.lowerings.products import is_outer_product
+from compiler_lab.prims.pairs import Pair
 from compiler_lab.prims.spelling import DTYPES
 from compiler_lab.prims.structure import full
 
@@ -43,18 +45,20 @@ def lower(aten: Graph, announce: Announce = lambda node, reason: None) -> Graph:
         if node.op is boundary.GETITEM:
             picked.setdefault(node.args[0], set()).add(node.args[1])
     with Builder("prims", aten.env) as builder:
-        lowerer = _Lowerer(builder, announce)
+        is_complex = any(x.dtype in pairs.DTYPES for node in aten.nodes for x in _tensor_types(node.type))
+        lowerer = (_PairLowerer if is_complex else _Lowerer)(builder, announce)
         for node in aten.nodes:
             lowerer.parent, builder.results_used = node, picked.get(node)
             builder.at(node)
             if node.op in _KEPT:
                 value = builder.emit(
-                    node.op, _operands(node.args, values), node.kwargs, lowerer.type_of(node), share=False
+                    node.op, lowerer.whole(node.args, values), node.kwargs, lowerer.type_of(node), share=False
                 )
                 builder.adopt(value, node.label)
             else:
                 value = lowerer.lower_or_fall_back(node, values)
-                builder.adopt(value, node.label if node.label == node.origin.variable else None)
+                for part in (value.real, value.imag) if type(value) is Pair else [value]:
+                    builder.adopt(part, node.label if node.label == node.origin.variable else None)
             values[node] = value
     builder.graph.inputs = [values[node] for node in aten.inputs]
     builder.graph.outputs = _operands(aten.outputs, values)
@@ -63,6 +67,7 @@ def lower(aten: Graph, announce: Announce = lambda node, reason: None) -> Graph:
 
 class _Lowerer:
     parent: Node  # The node of the ATen graph that is being lowered.
+    settled = staticmethod(settle)
 
     def __init__(self, builder: Builder, announce: Announce) -> None:
         self.builder, self.env, self.announce = builder, builder.graph.env, announce
@@ -98,6 +103,9 @@ class _Lowerer:
             return full(0, type_.shape, type_.dtype, type_.device)
         if lowering := lowerings.find(node.op):
             return settle(lowering(type_, *args, **kwargs), type_)
+        return self._decompose(node, values, within)
+
+    def _decompose(self, node: Node, values: Values, within: tuple[Any, ...]) -> Any:
         if len(within) >= _MOST_NESTED_DECOMPOSITIONS or (graph := decompose.by_pytorch(node, self.env)) is None:
             raise NoLowering
         return self._inline(graph, node, values, within)
@@ -107,14 +115,18 @@ class _Lowerer:
         body, inner = _entered(graph, node, values)
         for step in body:
             inner[step] = self._kept(step, inner) if step.op in _KEPT else self._lower(step, inner, (*within, node.op))
-        return settle(_operands(graph.outputs[0], inner), self.type_of(node))
+        return self.settled(_operands(graph.outputs[0], inner), self.type_of(node))
 
     def _kept(self, constant: Node, values: Values) -> Value:
         return self.builder.emit(constant.op, _operands(constant.args, values), {}, constant.type, share=False)
 
     def _call(self, node: Node, values: Values) -> Value:
         op = calls.extern(node.op, tuple(operand.type.strides for operand in node.inputs))
-        return self.builder.emit(op, _operands(node.args, values), _operands(node.kwargs, values), self.type_of(node))
+        return self.builder.emit(op, self.whole(node.args, values), self.whole(node.kwargs, values), self.type_of(node))
+
+    def whole(self, arguments: Any, values: Values) -> Any:
+        """As a call or the caller needs them."""
+        return _operands(arguments, values)
 
     def type_of(self, node: Node) -> Any:
         """Its type, in which a size that is 0 or 1 is a constant, and no other can become 0. Lowerings rely on that."""
@@ -131,6 +143,33 @@ class _Lowerer:
             self.env.decide(Condition(size - 1, ">="))
             self._settled[size] = size if hint(size) > 1 else self.env.specialise(size)
         return self._settled[size]
+
+
+class _PairLowerer(_Lowerer):
+    """For a graph that has complex numbers."""
+
+    settled = staticmethod(complex_numbers.settled)
+
+    def _lower(self, node: Node, values: Values, within: tuple[Any, ...]) -> Any:
+        type_ = self.type_of(node)
+        types = _tensor_types(type_) + [x for operand in node.inputs for x in _tensor_types(operand.type)]
+        is_whole = node.op is boundary.GETITEM or FINDS in node.kwargs or node.op in decompose.REGISTERED
+        if is_whole or library_of(node.op) or not any(x.dtype in pairs.DTYPES for x in types):
+            return super()._lower(node, values, within)
+        _require_plain([pairs.real_type(x) if x.dtype in pairs.DTYPES else x for x in types])
+        if any(x.numel == 0 for x in types):
+            raise NoLowering
+        if (lowering := complex_numbers.find(node.op)) is None:
+            return self._decompose(node, values, within)
+        args, kwargs = map_arguments(pairs.split, _operands((node.args, node.kwargs), values))
+        return self.settled(lowering(type_, *args, **kwargs), type_)
+
+    def whole(self, arguments: Any, values: Values) -> Any:
+        def joined(item: Any) -> Any:
+            value = values[item] if isinstance(item, Node) else item
+            return pairs.joined(value, item.type.strides) if type(value) is Pair else value
+
+        return map_arguments(joined, arguments)
 
 
 def _entered(graph: Graph, node: Node, values: Values) -> tuple[list[Node], Values]:

@@ -16,7 +16,8 @@ from compiler_lab.ir.sizes import Atom
 from compiler_lab.ir.symbolic import SizeEnv, size_of, sizes_of
 from compiler_lab.proxy import data_dependent, zeros
 from compiler_lab.proxy.infer import infer
-from compiler_lab.proxy.tensor import DataDependent, Meta, Proxy
+from compiler_lab.proxy.rules import CONJUGATE, NEGATE
+from compiler_lab.proxy.tensor import DataDependent, Meta, Proxy, tensors_in
 
 # A graph is traced twice, by capture and again to ATen, and its layers repeat. A remembered answer
 # is valid for as long as the guards that it left in the environment are, so each has its own memo.
@@ -117,9 +118,17 @@ class ProxyMode(TorchDispatchMode):
             return self._proxies(metas, None)
         memory = getattr(args[0], "memory", None)
         if not op.is_view or args[0].is_inference() == torch.is_inference_mode_enabled():
-            return self._proxies(metas, memory)
-        with internals.InferenceMode(args[0].is_inference()):  # A view is an inference tensor if its base is.
-            return self._proxies(metas, memory)
+            views = self._proxies(metas, memory)
+        else:
+            with internals.InferenceMode(args[0].is_inference()):  # A view is an inference tensor if its base is.
+                views = self._proxies(metas, memory)
+        is_conj, is_neg = args[0].is_conj() != (op is CONJUGATE), args[0].is_neg() != (op is NEGATE)
+        for view in tensors_in(views) if is_conj or is_neg else ():
+            if view.dtype != args[0].dtype and (is_conj or op is torch.ops.aten.view.dtype):
+                raise RuntimeError("a lazy conjugate or negation cannot be viewed as another dtype")
+            internals.set_conj(view, is_conj)
+            internals.set_neg(view, is_neg)
+        return views
 
     def _proxies(self, metas: Any, memory: object | None) -> Any:
         return map_arguments(lambda meta: Proxy(meta, self, memory) if isinstance(meta, Meta) else meta, metas)

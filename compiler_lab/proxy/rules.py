@@ -17,9 +17,13 @@ import torch
 from torch import Tensor
 
 from compiler_lab import internals
+from compiler_lab.ir.strides import of_pairs
 from compiler_lab.proxy.tensor import Meta, dense_strides
 
 aten = internals.aten
+
+# These views only set a flag. Most operators are then given a copy, and the rest mind the flag.
+CONJUGATE, NEGATE = aten._conj.default, aten._neg_view.default
 
 RULES: dict[Any, Callable[..., Any]] = {}
 
@@ -36,7 +40,7 @@ def _view(x: Tensor, shape: Sequence[Any], strides: Sequence[Any], moved: Any = 
     return Meta(tuple(shape), tuple(strides), x.dtype, x.device, x.storage_offset() + moved)
 
 
-@rule(aten.lift_fresh.default, aten.alias.default, aten.detach.default)
+@rule(aten.lift_fresh.default, aten.alias.default, aten.detach.default, CONJUGATE, NEGATE)
 def _same(x: Tensor) -> Meta:
     return Meta.of(x)
 
@@ -66,6 +70,24 @@ def _reshape(x: Tensor, shape: Sequence[Any]) -> Any:
         if old:
             step, in_run, taken = x.stride(old - 1), 1, 1
     return _view(x, shape, strides)
+
+
+@rule(aten.view_as_real.default)
+def _as_real(x: Tensor) -> Any:
+    if not x.is_complex():
+        return NotImplemented
+    return Meta((*x.shape, 2), of_pairs(x.stride()), x.dtype.to_real(), x.device, 2 * x.storage_offset())
+
+
+@rule(aten.view_as_complex.default)
+def _as_complex(x: Tensor) -> Any:
+    steps = (*x.stride()[:-1], x.storage_offset())
+    if x.dtype not in (torch.float32, torch.float64) or x.shape[-1:] != (2,) or x.stride(-1) != 1:
+        return NotImplemented
+    if any(step % 2 != 0 for step in steps):
+        return NotImplemented
+    *strides, offset = (step // 2 for step in steps)
+    return Meta(tuple(x.shape[:-1]), tuple(strides), x.dtype.to_complex(), x.device, offset)
 
 
 @rule(aten._reshape_alias.default)

@@ -19,7 +19,7 @@ from torch import Tensor
 from compiler_lab import internals
 from compiler_lab.autograd.partition import Partition
 from compiler_lab.autograd.regions import Region
-from compiler_lab.ir.boundary import ALIAS, GETITEM, RESULT, SAVE
+from compiler_lab.ir.boundary import ALIAS, GETITEM, RESULT, SAVE, seen_as
 from compiler_lab.ir.graph import Node, Unsupported, nodes_in
 from compiler_lab.prims.calls import Extern, extern
 from compiler_lab.runtime.backward import Backwards, Call
@@ -174,9 +174,11 @@ class _Nodes:
         base = (self.inputs if how.source == "input" else self.results)[how.position]
         if how.geometry is None:
             return base
-        if position not in self.views:
-            *numbers, offset = (self.results[n] for n in how.geometry)
-            shape, strides = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
+        *numbers, offset = (self.results[n] for n in how.geometry)
+        shape, strides = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
+        if position not in self.views and how.kind:
+            self.views[position] = seen_as(base, shape, strides, offset, *how.kind)
+        elif position not in self.views:
             parent = base if how.through is None else self._returned(how.through)
             self.views[position] = view = parent.as_strided(shape, strides, base.storage_offset() + offset)
             if 0 in shape:  # The gradient of such an `as_strided` has no history, which a second derivative needs.

@@ -16,7 +16,7 @@ import torch
 
 from compiler_lab import internals
 from compiler_lab.capture.breaks import KEEP_A_TENSOR, MOVE_IT, USE_A_MASK, USE_WHERE, Again, Unsupported
-from compiler_lab.capture.guarding.guards import MATCHES
+from compiler_lab.capture.guarding.guards import IS, MATCHES
 from compiler_lab.capture.guarding.sources import quoting
 from compiler_lab.capture.interpreting import calls
 from compiler_lab.capture.interpreting.values import (
@@ -311,6 +311,21 @@ def _guard_offset(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -> Non
             vm.guards.add(MATCHES, given.source.method("storage_offset"), 0)
 
 
+def _guard_even_offset(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -> None:
+    """PyTorch refuses to start a complex number at an odd place."""
+    for tensor in tensors_in((args, kwargs)):
+        if (given := vm.graph.mode.by_memory.get(getattr(tensor, "memory", None))) and not given.value.is_complex():
+            vm.guards.add(
+                IS, given.source.passed_to(_starts_oddly, f"starts_oddly({given.source})"), _starts_oddly(given.value)
+            )
+            if _starts_oddly(given.value):
+                raise Unsupported(f"{name} is given an input that starts at an odd place in its storage.", "Clone it.")
+
+
+def _starts_oddly(tensor: torch.Tensor) -> bool:
+    return tensor.storage_offset() % 2 == 1
+
+
 def _guard_attention_kernels(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -> None:
     tensors = tensors_in((args, kwargs))
     if name == "softmax" and not any(x.ndim > 2 for x in tensors):  # A larger one may be attention, written out.
@@ -332,6 +347,7 @@ def _settle_attention_order() -> None:
 _PRECAUTIONS = {
     **dict.fromkeys(words("tensor as_tensor asarray new_tensor new"), _refuse_nested_tensors),
     **dict.fromkeys(words("as_strided as_strided_ as_strided_copy"), _guard_offset),
+    "view_as_complex": _guard_even_offset,
     **dict.fromkeys(
         words("scaled_dot_product_attention multi_head_attention_forward softmax"), _guard_attention_kernels
     ),

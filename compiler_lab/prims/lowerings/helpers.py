@@ -28,11 +28,11 @@ class NoLowering(Exception):
     """The operator has to run eagerly."""
 
 
-def lowers(*ops: Any) -> Callable[[Lowering], Lowering]:
+def lowers(*ops: Any, table: dict[Any, Callable[..., Any]] = _TABLE) -> Callable[[Lowering], Lowering]:
     """File a lowering under some overloads, or under whole operators."""
 
     def register(lowering: Lowering) -> Lowering:
-        _TABLE.update(dict.fromkeys(ops, lowering))
+        table.update(dict.fromkeys(ops, lowering))
         return lowering
 
     return register
