@@ -7,7 +7,8 @@ Many take a tensor only for its layout. Those become fills of new memory, so tha
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -18,6 +19,8 @@ from compiler_lab.ir.effects import Effects
 from compiler_lab.ir.graph import Op
 
 aten = torch.ops.aten
+
+States = dict[torch.Generator, torch.Tensor]
 
 _IN_PLACE = {
     aten.bernoulli_.float,
@@ -85,6 +88,19 @@ _library.define(
 _library.impl("coins", _toss, "CPU")
 _library.impl("coins", _describe_toss, "Meta")
 coins = torch.ops.compiler_lab.coins.default  # What eager would draw, for a probability that changes between calls.
+
+
+@contextmanager
+def generators_at(states: States) -> Iterator[None]:
+    """A block that draws from these states. Afterwards their generators are where they were before it."""
+    before = {generator: generator.get_state() for generator in states}
+    try:
+        for generator, state in states.items():
+            generator.set_state(state)
+        yield
+    finally:
+        for generator, state in before.items():
+            generator.set_state(state)
 
 
 @cache

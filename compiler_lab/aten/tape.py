@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,6 +19,7 @@ from compiler_lab.aten.libraries import is_pure
 from compiler_lab.aten.modes import Modes, without_saved_tensor_hooks
 from compiler_lab.aten.traced_function import TracedFunction, traced_function
 from compiler_lab.aten.tracer import Tracer, place_of, plain, type_of
+from compiler_lab.aten.views import Memory
 from compiler_lab.internals import OpOverload
 from compiler_lab.ir.boundary import INPUT
 from compiler_lab.ir.data_dependent import expect
@@ -45,13 +47,14 @@ class Tape:
             set()
         )  # The ids of the FX nodes whose work an override has done again in another way.
         self.functions: dict[fx.Node, TracedFunction] = {}
+        self.checkpointed: dict[int, set[Memory]] = defaultdict(set)  # What each checkpoint reads.
         self._starts: list[int] = []  # The number of autograd's next node, as each FX node began.
         self._writes_before: dict[fx.Node, int] = {}
         self._replacements = len(env.replacements)
         with self.recording():
             for node in nodes:
                 self._step(node)
-            self.tracer.locate = None
+            self.tracer.locate, self.tracer.memories_read = None, set()
             if Modes.current() != self.modes:
                 raise Unsupported("it leaves the grad mode or autocast changed")
         self.outputs = list(fx.node.map_arg(output.args[0], self.values.__getitem__))
@@ -76,8 +79,12 @@ class Tape:
         elif node.target is not expect:  # The node that finds a size is given all that is assumed of it.
             self.tracer.to_find = list(node.meta.get("finds", ()))
             self.tracer.locate = partial(self._locate, node) if node.target is gradients else None
-            override = self.overrides.get(node)
+            self.tracer.memories_read = self.checkpointed[self.tracer.origin.checkpoint]
+            override, first_new = self.overrides.get(node), len(self.tracer.graph.nodes)
             self.values[node] = override(self, node) if override else self.run(node, *self.arguments(node))
+            for made in self.tracer.graph.nodes[first_new:] if "kept" in node.meta else ():
+                if made.op in node.meta["kept"]:  # By the policy of a selective checkpoint.
+                    made.origin = replace(made.origin, checkpoint=0)
 
     def _locate(self, node: fx.Node) -> tuple[Origin, tuple[str, ...]] | None:
         """A derivative that the forward takes is shown at its own line, under the name of what it differentiates."""

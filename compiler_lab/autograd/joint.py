@@ -210,6 +210,9 @@ class _Differentiator:
             return None
         self.tracer.memories_read = read[survey.region_of[node]] if node in survey.region_of else set()
         maker = self.tape.maker_of(node)
+        if number := maker.meta["origin"].checkpoint:  # Eager keeps all that a checkpoint takes, to run it again.
+            taken = (x for x in self.tape.checkpointed[number] if x.source or x.value.origin.checkpoint != number)
+            self.tracer.memories_read.update(taken)
         return replace(maker.meta["origin"], backward=True, variable=""), (f"fx:{maker.name}",)
 
 

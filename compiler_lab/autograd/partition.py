@@ -16,6 +16,7 @@ from operator import or_
 from typing import Any
 
 from compiler_lab.aten.libraries import is_pure
+from compiler_lab.autograd.checkpoints import with_recomputation
 from compiler_lab.autograd.joint import Joint
 from compiler_lab.autograd.regions import members
 from compiler_lab.autograd.saving import choose_saved, is_view
@@ -52,11 +53,12 @@ class Partition:
 
 
 def partition(graph: Graph, joint: Joint, target_of: Callable[[Any], Target], budget: float) -> Partition:
+    graph, repeated = with_recomputation(graph)
     tangents, gradients = graph.inputs[joint.inputs :], graph.outputs[joint.outputs :]
     effects = [node for node in graph.nodes if not is_pure(node)]
     returned = [*graph.inputs[: joint.inputs], *nodes_in(graph.outputs[: joint.outputs])]
     forward = ancestry(graph.nodes, [*returned, *(node for node in effects if not node.origin.backward)])
-    late = {*tangents, *(node for node in effects if node.origin.backward)}
+    late = {*tangents, *repeated, *(node for node in effects if node.origin.backward)}
     for node in graph.nodes:
         if not late.isdisjoint(node.inputs):
             late.add(node)
@@ -106,6 +108,7 @@ def partition(graph: Graph, joint: Joint, target_of: Callable[[Any], Target], bu
 
     choices = [(node, _why_saved(node, node in carriers)) for node in saved]
     choices += [(node, _why_recomputed(node)) for node in ordered(recomputed & forward) if _is_worth_listing(node)]
+    choices += [(node, _why_checkpointed(node)) for node in repeated if _is_worth_listing(node)]
     position_of = {node: n for n, node in enumerate(graph.nodes)}
     choices.sort(key=lambda choice: position_of[choice[0]])
     matter = [graph.inputs.index(node) for node in written if node in needed]
@@ -212,6 +215,10 @@ def _why_recomputed(node: Node) -> Decision:
     cheap = "Recomputing it from what is saved costs less than storing and loading it."
     reason = cheap if isinstance(node.op, Prim) else "The memory budget has no room for it."
     return Decision("recomputed", "partition", (node.id,), reason, node.type.bytes)
+
+
+def _why_checkpointed(node: Node) -> Decision:
+    return Decision("recomputed", "checkpoint", (node.id,), "The program checkpoints it.", node.type.bytes)
 
 
 def _is_worth_listing(node: Node) -> bool:

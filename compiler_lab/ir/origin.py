@@ -34,6 +34,7 @@ class Origin:
     variable: str = ""  # The name that the program gave the result, if it gave one.
     backward: bool = False  # The node belongs to the derivative of what the program does there.
     operation: str = ""  # What the program calls the operation, such as "batch_norm" or "add".
+    checkpoint: int = 0  # Which call of `torch.utils.checkpoint` in its graph it is inside, counting from 1.
     scopes: tuple[Scope, ...] = ()  # The profiler's, outermost first.
 
     @property

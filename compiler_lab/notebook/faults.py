@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from compiler_lab.aten.random import generators_at
 from compiler_lab.checking import Check, Finding, check_graph
 from compiler_lab.checking.entry import disagreement
 from compiler_lab.options import Options
@@ -12,7 +13,6 @@ from compiler_lab.report import Report
 from compiler_lab.report.graph_calls import MOST_BYTES, GraphCall, GraphCalls
 from compiler_lab.report.privacy import censor_for
 from compiler_lab.report.verdict import plural
-from compiler_lab.runtime.replay import generators_at
 
 _NO_INPUTS = "This report no longer holds its inputs. Run its cell again."
 

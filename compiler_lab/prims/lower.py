@@ -157,6 +157,8 @@ class _PairLowerer(_Lowerer):
         if is_whole or library_of(node.op) or not any(x.dtype in pairs.DTYPES for x in types):
             return super()._lower(node, values, within)
         _require_plain([pairs.real_type(x) if x.dtype in pairs.DTYPES else x for x in types])
+        if isinstance(type_, TensorType) and type_.numel == 0 and _is_aten(node.op) and not _may_refuse(node):
+            return self.settled(None, type_)
         if any(x.numel == 0 for x in types):
             raise NoLowering
         if (lowering := complex_numbers.find(node.op)) is None:

@@ -18,12 +18,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from compiler_lab.aten.modes import Modes
+from compiler_lab.aten.random import generators_at
 from compiler_lab.capture.breaks import is_library
 from compiler_lab.capture.history import Break, History
 from compiler_lab.ir.boundary import memory_of
 from compiler_lab.report.journal import UNBOUND, Call
 from compiler_lab.report.stopwatch import INPUT_CAP
-from compiler_lab.runtime.replay import generators_at, replaying
+from compiler_lab.runtime.replay import replaying
 
 # Anything that reaches outside the process is a call that capture broke at. Calls with these causes do not.
 _HARMLESS = ("branch", "value", "print", "asked")

@@ -19,9 +19,10 @@ import torch
 from torch import Tensor
 
 from compiler_lab.aten.modes import Modes
+from compiler_lab.aten.random import States
 from compiler_lab.capture.history import Segment
 from compiler_lab.ir.boundary import reach_of
-from compiler_lab.runtime.replay import States, copy_of, generator_states, with_history
+from compiler_lab.runtime.replay import copy_of, generator_states, with_history
 
 MOST_BYTES = 256 << 20  # Of the copies that the calls of one report hold.
 FREE_SECONDS, SHARE = 1.0, 0.05  # Watching takes at most this long, and this share of the run's time besides.

@@ -18,12 +18,13 @@ from torch import Tensor, fx
 from compiler_lab.aten.derivatives import is_transformed
 from compiler_lab.aten.libraries import effects_of
 from compiler_lab.aten.modes import Modes
+from compiler_lab.aten.random import States, generators_at
 from compiler_lab.autograd.partition import Partition
 from compiler_lab.autograd.regions import members
 from compiler_lab.ir import boundary, sizes
 from compiler_lab.ir.graph import Node, TensorType, map_arguments
 from compiler_lab.ir.sizes import Atom, Size
-from compiler_lab.runtime.replay import States, generator_states, generators_at
+from compiler_lab.runtime.replay import generator_states
 
 
 @dataclass(eq=False)

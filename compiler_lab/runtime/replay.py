@@ -16,29 +16,14 @@ import torch
 from torch import Tensor
 
 from compiler_lab.aten.modes import Modes, without_saved_tensor_hooks
-from compiler_lab.aten.random import generator_of
+from compiler_lab.aten.random import States, generator_of, generators_at
 from compiler_lab.ir.boundary import memory_of
-
-States = dict[torch.Generator, Tensor]
 
 
 def generator_states(devices: Iterable[torch.device] | None = None) -> States:
     """By default, those of the CPU and of every GPU that is in use."""
     everywhere = (torch.default_generator, *torch.cuda.default_generators)
     return {each: each.get_state() for each in (everywhere if devices is None else map(generator_of, devices))}
-
-
-@contextmanager
-def generators_at(states: States) -> Iterator[None]:
-    """A block that draws from these states. Afterwards their generators are where they were before it."""
-    before = {generator: generator.get_state() for generator in states}
-    try:
-        for generator, state in states.items():
-            generator.set_state(state)
-        yield
-    finally:
-        for generator, state in before.items():
-            generator.set_state(state)
 
 
 def generators_kept(devices: Iterable[torch.device] | None = None) -> AbstractContextManager[None]:

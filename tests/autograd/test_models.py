@@ -14,7 +14,6 @@ from tests.operators.compare import assert_matches
 from tests.operators.float64 import in_float64
 from tests.programs.zoo import ZOO, tensors
 
-COMPLEX = ["other/fourier_operator"]  # Gradients through complex numbers are left to eager, and reported.
 QUICK = [
     "hf/BertForMaskedLM",
     "hf/T5ForConditionalGeneration",
@@ -45,10 +44,7 @@ def test_zoo_gradients(name):
     graphs = [segment.compiled for segment in history_of(fast).segments if segment.compiled]
     notes = [note for graph in graphs for note in graph.notes]
     assert not lab.report_of(fast).errors
-    if name in COMPLEX:
-        assert notes
-    else:
-        assert not notes and any(kernel.phase == "backward" for kernel in lab.report_of(fast).kernels)
+    assert not notes and any(kernel.phase == "backward" for kernel in lab.report_of(fast).kernels)
     assert [g is None for g in actual] == [g is None for g in expected]
     assert_matches(joined(actual), joined(expected), lambda: joined(in_float64(gradients, model, model, args, kwargs)))
 

@@ -35,7 +35,7 @@ def test_other_dropout_masks_fail():
         checks.check(workload, lambda x: (torch.rand(1), workload.fn(x))[1])
 
 
-LEFT_TO_EAGER = ["attention/flex_alibi", "science/complex_rotation"]
+LEFT_TO_EAGER = ["attention/flex_alibi"]
 
 
 @pytest.mark.slow

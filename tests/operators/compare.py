@@ -39,8 +39,8 @@ def copies(tree, precise=False):
     def copy(x):
         if precise and isinstance(x, torch.dtype) and x.is_floating_point:
             return torch.float64
-        is_float = isinstance(x, torch.Tensor) and x.is_floating_point()
-        return copy_of(x, torch.float64 if precise and is_float else None)
+        is_float = isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
+        return copy_of(x, torch.promote_types(x.dtype, torch.float64) if precise and is_float else None)
 
     return pytree.tree_map(copy, tree)
 

@@ -34,7 +34,6 @@ FALLBACKS = {
         for name in ("retinanet_resnet50_fpn", "ssd300_vgg16", "ssdlite320_mobilenet_v3_large")
     },
     "hf/SwitchTransformersForConditionalGeneration": {"aten.nonzero"},
-    "other/fourier_operator": {"a whole graph"},  # It computes on complex numbers.
 }
 
 

@@ -178,6 +178,7 @@ class Recorder:
         self.asked_if_compiling = False  # If so, the graph may not be what eager code runs.
         self.gate: Callable[[Any], Any] | None = None  # Inside a branch of torch.cond, each operand passes through it.
         self.scopes: dict[Scope, Effect] = {}  # The profiler's that are open, each with the call that really opens it.
+        self.checkpoint = self.checkpoints = 0  # The one that is running, if any, and how many have.
         self.count = 0  # Of tensor operations.
         self.tensors: dict[int, Input] = {}  # By the proxy's id.
         self.placeholders: list[Input] = []
@@ -222,7 +223,7 @@ class Recorder:
     def origin(self) -> Origin:
         frames = self.vm.frames
         stack = self.vm.spans() or self.vm.point.spans()
-        return Origin(stack, frames[-1].module if frames else "", scopes=tuple(self.scopes))
+        return Origin(stack, frames[-1].module if frames else "", checkpoint=self.checkpoint, scopes=tuple(self.scopes))
 
     def add(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any = None) -> Any:
         """`target` is a function, or the name of a method."""
@@ -232,6 +233,8 @@ class Recorder:
         node = self.fx.create_node(kind, target, self._argument(args), self._argument(kwargs))
         origin = replace(self.origin(), operation=self._written or operation_name(target))
         node.meta.update(origin=origin, example_value=result)
+        if self.checkpoint:
+            node.meta["dispatched"] = self.mode.dispatched
         if len(self.fx.nodes) % 256 == 0:
             progress.reached(f"{len(self.fx.nodes)} operations captured")
         finds, self.finds = self.finds, []

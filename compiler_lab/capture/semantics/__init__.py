@@ -6,6 +6,7 @@ Importing a module here enters its handlers in the tables of `registry`.
 from compiler_lab.capture.semantics import (
     attributes,
     caches,
+    checkpoints,
     classes,
     containers,
     deferred,
@@ -31,6 +32,7 @@ from compiler_lab.capture.semantics import (
 __all__ = [
     "attributes",
     "caches",
+    "checkpoints",
     "classes",
     "containers",
     "deferred",

@@ -12,6 +12,7 @@ import torch
 from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.interpreting.values import SYMBOLIC, UNHANDLED, Later, Raised, is_literal, is_static
 from compiler_lab.capture.semantics import attributes, numbers
+from compiler_lab.internals import OpOverload, OpOverloadPacket
 from compiler_lab.proxy import Proxy
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ def as_key(vm: Interpreter, value: Any) -> Any:
     if hash_method is tuple.__hash__ or kind is torch.Size:
         parts = [as_key(vm, item) for item in value]
         return kind(parts) if kind is torch.Size else tuple.__new__(kind, parts)
-    if kind is FunctionType or (
+    if kind in (FunctionType, OpOverload, OpOverloadPacket) or (
         hash_method is object.__hash__ and attributes.lookup(vm, kind, "__eq__") is object.__eq__
     ):
         vm.outside.compared.add(kind)

@@ -6,11 +6,13 @@ They are known by their code, since `functools.wraps` copies their attributes to
 
 from __future__ import annotations
 
+import sys
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.capture.breaks import Unsupported, is_library
 from compiler_lab.capture.interpreting.values import UNHANDLED
+from compiler_lab.capture.semantics.checkpoints import CHECKPOINT
 from compiler_lab.capture.semantics.registry import handles
 
 if TYPE_CHECKING:
@@ -76,6 +78,11 @@ def call_wrapper(vm: Interpreter, function: FunctionType, args: tuple[Any, ...],
     if not is_wrapper(function):
         return UNHANDLED
     vm.call(getattr, function, "__code__")
+    home = function.__module__ or ""  # That of what it wraps.
+    if _is_disabled(function) and (home, function.__qualname__) == CHECKPOINT:
+        return vm.dispatch(vm.call(getattr, function, "__wrapped__"), *args, **kwargs)
+    if _is_disabled(function) and is_library(getattr(sys.modules.get(home), "__file__", None) or ""):
+        raise Unsupported(f"{home.partition('.')[0]} has disabled compilation for its {function.__name__}.")
     if _is_disabled(function):
         raise Unsupported(f"Compilation is disabled for {function.__name__}.", _ENABLE_IT)
     if _is_ours(function):

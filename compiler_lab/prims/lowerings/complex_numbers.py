@@ -93,7 +93,9 @@ def _part_by_part(op: Any, lowering: Callable[..., Value], out: TensorType, *arg
 
         return lowering(real_type(out), *map(part, names, args), **{name: part(name, x) for name, x in kwargs.items()})
 
-    if out.dtype == torch.bool:  # It depends on both parts.
+    if out.dtype == torch.bool and op.overloadpacket in (aten._to_copy, aten.copy):
+        return lowered(False) | lowered(True)
+    if out.dtype == torch.bool:
         raise NoLowering
     return Pair(lowered(False), lowered(True)) if out.dtype.is_complex else lowered(False)
 
@@ -152,6 +154,25 @@ def exponential(out: TensorType, z: Pair) -> Pair:
     length = e.exp(e.where(is_far, z.real * 0.5, z.real))
     again, angle = e.where(is_far, length, 1), e.where(e.eq(length, 0), 0, z.imag)
     return Pair(length * e.cos(angle) * again, e.where(e.eq(angle, 0), angle, length * e.sin(angle) * again))
+
+
+def _hyperbolic(x: Value, angle: Value, is_sine: bool) -> Pair:
+    """sinh or cosh of `x + angle * 1j`. Far from 0 both are half an exponential, which is applied in two steps."""
+    is_far = e.abs_(x) > _FAR
+    root = e.where(is_far, e.exp(e.abs_(x) * 0.5), 1)
+    odd, even = e.where(is_far, e.copysign(root * 0.5, x), e.sinh(x)), e.where(is_far, root * 0.5, e.cosh(x))
+    real, imag = (odd, even) if is_sine else (even, odd)
+    return Pair(real * e.cos(angle) * root, e.where(e.eq(angle, 0), angle, imag * e.sin(angle) * root))
+
+
+def _turned_back(z: Pair) -> Pair:
+    return Pair(z.imag, -z.real)
+
+
+_lowers(aten.sinh)(lambda out, z: _hyperbolic(z.real, z.imag, is_sine=True))
+_lowers(aten.cosh)(lambda out, z: _hyperbolic(z.real, z.imag, is_sine=False))
+_lowers(aten.sin)(lambda out, z: _turned_back(_hyperbolic(-z.imag, z.real, is_sine=True)))
+_lowers(aten.cos)(lambda out, z: _hyperbolic(-z.imag, z.real, is_sine=False))
 
 
 @_lowers(aten.sgn)
