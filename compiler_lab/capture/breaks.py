@@ -47,6 +47,7 @@ class Unsupported(BaseException):
         super().__init__(reason)
         self.reason, self.hint, self.kind, self.step = reason, hint or _IT_RAISES, kind, step
         self.cause = cause
+        self.keeps_guards = kind in ("fails", "raises", "once")  # Those that led here, so a better call compiles anew.
         self.sees_frames = False  # Whether what CPython runs looks at the variables of the frames that call it.
         self.stack: tuple[Span, ...] = ()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
 import sys
@@ -35,7 +36,7 @@ from compiler_lab.capture.points import Entry, Place, Point
 from compiler_lab.capture.recording import ambient
 from compiler_lab.capture.recording.transaction import RolledBack
 from compiler_lab.capture.segment import compile_segment
-from compiler_lab.capture.semantics import pytorch, registry, tensors, training, wrappers
+from compiler_lab.capture.semantics import optimizers, pytorch, registry, tensors, wrappers
 from compiler_lab.ir.origin import Span
 from compiler_lab.options import Options
 from compiler_lab.pipeline.backends import parse_options
@@ -162,7 +163,7 @@ class Program:
             if segment.ends_in is not None:
                 segment.ends_in.count += 1
                 if self.options.fullgraph and not point.throwing:  # It was expected to raise, and did not.
-                    raise breaks.error_for(segment.ends_in)
+                    raise _after_unwinding(point, state, breaks.error_for(segment.ends_in))
         if point.is_start:
             return AS_IS_UNHOOKED
         rest = eager.continuation(point, state)
@@ -228,7 +229,7 @@ class Program:
                         misfit.settle(point.entries[0])
                     return True
         except Passed as passed:
-            raise passed.args[0] from None
+            raise _after_unwinding(point, state, passed.args[0]) from None
         except Unsupported as why:
             point.closed = True
             self._abandon(point, why)
@@ -343,6 +344,15 @@ class Program:
         alerts.warn(f"Compiler Lab: {message} The code runs eagerly.", stacklevel=5)
 
 
+def _after_unwinding(point: Point, state: Sequence[Any], error: BaseException) -> BaseException:
+    """An error of ours ends a call that may be inside `with` and `try` blocks, such as that of a `no_grad`."""
+    if not point.is_start:
+        with contextlib.suppress(Passed, Exception):
+            thrown = [*state[: len(state) - point.throwing], Passed()]  # `except Exception` does not catch it.
+            eager.continuation(replace(point, throwing=True), thrown)()
+    return error
+
+
 def _call_eagerly(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return target(*args, **kwargs)
 
@@ -373,7 +383,7 @@ def _has_a_meaning(function: FunctionType) -> bool:
     """Whether capture would treat a call to `function` in some other way than by inlining it."""
     by_name = (function.__globals__.get("__name__"), function.__code__.co_qualname) in registry.BY_NAME
     special = id(function) in registry.BY_FUNCTION or by_name or tensors.is_python_operator(function)
-    return special or wrappers.is_wrapper(function) or training.is_step(function)
+    return special or wrappers.is_wrapper(function) or optimizers.is_step(function)
 
 
 def _is_redefinition(failure: Failure | None) -> bool:

@@ -65,7 +65,7 @@ def _compile(program: Program, point: Point, state: Sequence[Any]) -> Entry:
             _check_stop(why, stop, program)
             forget_promises()
             guards, stop = Guards(), why
-            if why.kind in ("fails", "raises", "once"):  # Keep the reason, so that a better call compiles anew.
+            if why.keeps_guards:
                 vm.sizes.guard_all()
                 guards = vm.guards
         except Again:

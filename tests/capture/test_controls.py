@@ -43,6 +43,24 @@ def test_stances_about_recompiles():
     assert calls(fast) == [3, 1]
 
 
+def test_an_error_after_a_break_leaves_the_programs_blocks():
+    def fn(x, log):
+        with torch.no_grad():
+            try:
+                graph_break()
+                return x * 2
+            except Exception:
+                log.append("caught")
+            finally:
+                log.append("left")
+
+    fast, log = compiled(fn), []
+    fast(ramp(2), [])
+    with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(RuntimeError, match="fail_on_recompile"):
+        fast(ramp(3), log)
+    assert torch.is_grad_enabled() and log == ["left"]
+
+
 def test_eager_then_compile_learns_what_varies():
     fast = compiled(doubled)
     with torch.compiler.set_stance("eager_then_compile"):

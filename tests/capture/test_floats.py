@@ -20,6 +20,7 @@ USES = {
     "value": lambda x, y, s: torch.addcmul(x, y, y, value=s) + x.addcdiv_(x, y, value=-s),
     "lerp": lambda x, y, s: torch.lerp(x, y, s) + x.lerp_(y, weight=s),
     "power": lambda x, y, s: y**s + y.pow(s),
+    "base": lambda x, y, s: s ** x.float() + x.float().add(y.bfloat16(), alpha=s),
     "bounds": lambda x, y, s: x.clamp(0, s) + torch.clamp(x, min=-s) + F.relu(x).clamp_max(s) + y.clamp_(-s, s),
     "masks": lambda x, y, s: x.masked_fill(y > 1, s) + torch.where(y > 1, x, s),
     "slope": lambda x, y, s: F.leaky_relu(x, s) + torch.nn.LeakyReLU(s)(x),

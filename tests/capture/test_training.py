@@ -61,14 +61,6 @@ def test_a_step_is_graphs_with_no_break_and_no_recompile(make_optimizer, backend
     assert (reasons(fast), recompiles(fast), history_of(fast).notes) == ([], [], [])
 
 
-@pytest.mark.parametrize("make_optimizer", [optim.RMSprop, partial(optim.AdamW, fused=True)])
-def test_another_optimizer_runs_eagerly_and_is_noted(make_optimizer):
-    fast = compiled(step, fullgraph=True)
-    assert same(train(fast, make_optimizer), train(step, make_optimizer)) is None
-    assert len(graphs(fast)) == 2
-    assert "step ran eagerly" in history_of(fast).notes[0]
-
-
 def test_accumulating_in_a_loop_with_a_scaler_and_a_schedule():
     def epoch(model, optimizer, scaler, schedule, batches):
         for x in batches:

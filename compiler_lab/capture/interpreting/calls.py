@@ -17,7 +17,16 @@ from compiler_lab.capture.guarding.guards import IS
 from compiler_lab.capture.guarding.sources import CellLabel, Source
 from compiler_lab.capture.interpreting.frames import Frame, binder, parameter_count
 from compiler_lab.capture.interpreting.values import BUILTINS, MISSING, NULL, UNHANDLED, Raised, Unread
-from compiler_lab.capture.semantics import attributes, classes, extensions, natives, stdlib, tensors, training, wrappers
+from compiler_lab.capture.semantics import (
+    attributes,
+    classes,
+    extensions,
+    natives,
+    optimizers,
+    stdlib,
+    tensors,
+    wrappers,
+)
 from compiler_lab.capture.semantics.registry import BY_FUNCTION, BY_NAME, BY_TYPE, calls
 
 if TYPE_CHECKING:
@@ -51,7 +60,7 @@ def _call_function(vm: Interpreter, function: FunctionType, args: Args, kwargs: 
         vm.outside.fix_identity(function)
         if (result := handler(vm, *args, **kwargs)) is not UNHANDLED:
             return result
-    for rule in (wrappers.call_wrapper, stdlib.find_implementation, training.call_step, tensors.call_python_operator):
+    for rule in (optimizers.call_step, wrappers.call_wrapper, stdlib.find_implementation, tensors.call_python_operator):
         if (result := rule(vm, function, args, kwargs)) is not UNHANDLED:
             return result
     return inline(vm, function, args, kwargs)

@@ -33,6 +33,7 @@ from compiler_lab.capture.interpreting.outside import Outside
 from compiler_lab.capture.interpreting.steps import STEPS, Leave
 from compiler_lab.capture.interpreting.values import Later, Raised, Unread, Varying, is_literal
 from compiler_lab.capture.recording.ambient import Ambient
+from compiler_lab.capture.recording.counters import Counters
 from compiler_lab.capture.recording.graph import Recorder
 from compiler_lab.capture.recording.inputs import Inputs
 from compiler_lab.capture.recording.sizes import Sizes
@@ -70,6 +71,7 @@ class Interpreter:
         self.graph = Recorder(self)
         self.inputs = Inputs(self)
         self.ambient = Ambient(self)
+        self.counters = Counters(self)
         self.dropping = Dropping(self)
         self.steps = STEPS
         self.is_aside = False
@@ -221,7 +223,7 @@ class Interpreter:
         if self.graph.mode.transforms:
             self.graph.mode.transforms.release()
         self.graph.mode.data_dependent = self.graph.mode.transforms = None
-        for part in (self.outside, self.graph, self.inputs, self.dropping, self):
+        for part in (self.outside, self.graph, self.inputs, self.counters, self.dropping, self):
             vars(part).clear()
 
     # Stopping.

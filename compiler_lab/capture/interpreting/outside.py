@@ -149,6 +149,10 @@ class Outside:
 
     def varies(self, value: Any, source: Source) -> bool:
         seen = self.vm.point.seen
+        if self.vm.counters.in_a_step and any(
+            isinstance(x, float) for x in (value if type(value) is tuple else [value])
+        ):
+            seen[source.label] = VARIES  # A schedule may change any of an optimizer's settings.
         before = seen.setdefault(source.label, value)
         if before is not VARIES and type(before) is type(value) and not same(before, value):
             seen[source.label] = before = VARIES
@@ -322,6 +326,8 @@ class Outside:
         write, args = (base.__delitem__, (key,)) if value is MISSING else (base.__setitem__, (key, value))
         record = self.records.get(id(mapping))
         if record is not None and record.shadow is None and is_constant(key):
+            if effect is None and isinstance(value, torch.Tensor) and record.entries.get(key) is value:
+                return  # It puts back what it has read.
             record.entries[key] = value
             record.pending.append(Effect(write, args))
         else:

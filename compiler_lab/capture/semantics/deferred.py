@@ -77,6 +77,8 @@ def later(vm: Interpreter, function: Any, value: Any, *rest: Any) -> Later | Non
 
 @handles(torch.Tensor.item)
 def _item(vm: Interpreter, tensor: Any) -> Any:
+    if (number := vm.counters.read(tensor)) is not UNHANDLED:
+        return number
     return later(vm, torch.Tensor.item, tensor) or UNHANDLED
 
 

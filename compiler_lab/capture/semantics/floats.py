@@ -3,8 +3,8 @@
     weight.add_(step, alpha=-rate)   ->   weight.add_(step * rate_as_a_tensor)
 
 The operation is recorded in a form that takes a tensor of no dimensions in the float's place. Where it has none,
-`settings` may write it out. Otherwise a float that changes is fixed by a guard,
-and one that comes out of a tensor is a graph break.
+`settings` may write it out. Otherwise a float that changes is fixed by a guard, and one that comes out of a
+tensor is a graph break.
 """
 
 from __future__ import annotations
@@ -30,12 +30,14 @@ _HOMES = ("torch", "torch.nn.functional", "_operator")
 _ARITHMETIC = words("add sub mul div truediv true_divide subtract multiply divide")
 _COMPARISONS = words("lt le gt ge eq ne")
 _PLACING = words("clamp clamp_min clamp_max clip masked_fill fill where")  # The number itself ends up in the result.
+_HALVES = (torch.float16, torch.bfloat16)
 _FITS_EVERY_FLOAT = 6e4  # Given a number, PyTorch refuses to place one that the dtype cannot hold.
 
 
 def is_unfixed(vm: Interpreter, value: Any) -> bool:
     if type(value) is Varying and type(value.value) is float:
-        return vm.options.dynamic is not False and vm.outside.varies(value.value, value.source)
+        may_vary = vm.options.dynamic is not False or vm.counters.in_a_step
+        return may_vary and vm.outside.varies(value.value, value.source)
     return type(value) is Later and type(value.sample) is float
 
 
@@ -111,8 +113,11 @@ def _with_tensors(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs, li
     def operand(value: Any) -> Any:
         if type(value) is Proxy or value is None:
             return vm.call(Tensor.float, value) if widens and value is not None else value
+        wanted = torch.float32 if widens else dtype
+        if vm.counters.in_a_step and type(value) is Varying and type(value.value) is float:
+            return vm.counters.as_tensor(value, like.device, wanted)
         number = numbers.as_tensor(vm, value) if type(value) is Later else numbers.constant(vm, value, like.device)
-        return vm.call(Tensor.to, number, like.device, torch.float32 if widens else dtype)
+        return vm.call(Tensor.to, number, like.device, wanted)
 
     result = vm.call(function, *map(operand, args), **{key: operand(value) for key, value in kwargs.items()})
     return vm.call(Tensor.to, result, dtype) if widens else result
@@ -150,6 +155,16 @@ _FORMS: dict[str, tuple[int, str, Any]] = {
 def _rewritten(vm: Interpreter, name: str, args: Args, kwargs: Kwargs, tensors: list[Proxy]) -> tuple[Any, Args] | None:
     count, keyword, function = _FORMS.get(name, (-1, "", None))
     dtype = tensors[0].dtype
+    if name == "pow" and len(args) == 2 and args[1] is tensors[0] and not kwargs and dtype.is_floating_point:
+        return (torch.pow, args) if dtype.itemsize >= 4 and _may_place(vm, args[0], dtype) else None
+    if (
+        name in ("add", "sub")
+        and len(tensors) == 2
+        and dtype is torch.float32
+        and tensors[1].dtype in _HALVES
+        and tensors[0].ndim
+    ):
+        tensors = [tensors[0], vm.call(Tensor.float, tensors[1])]
     if len(tensors) != count or not dtype.is_floating_point or any(x.dtype is not dtype for x in tensors):
         return None
     rest = [*args[count:], *(value for key, value in kwargs.items() if key == keyword)]

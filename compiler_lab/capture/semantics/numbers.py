@@ -170,5 +170,7 @@ def _as_int64(vm: Interpreter, value: Later) -> Proxy:
 def constant(vm: Interpreter, number: Any, device: torch.device, dtype: torch.dtype = torch.float64) -> Proxy:
     """A tensor even for a literal, since dividing by a plain number may multiply by its reciprocal instead."""
     if type(number) is Varying and type(number.value) is float:
-        return vm.inputs.scalar(number, device)
+        return (
+            vm.counters.as_tensor(number, device, dtype) if vm.counters.in_a_step else vm.inputs.scalar(number, device)
+        )
     return vm.call(torch.full, (), number, dtype=dtype, device=device)  # type: ignore[no-any-return]

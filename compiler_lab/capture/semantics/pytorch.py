@@ -199,7 +199,10 @@ handles(internals.InferenceMode)(lambda vm, mode: vm.dispatch(InferenceMode, mod
     torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, ("torch._dynamo.external_utils", "is_compiling")
 )
 def _is_compiling(vm: Interpreter) -> bool:
-    if vm.frames[-1].globals.get("__name__", "").startswith("torch._functorch"):  # It asks in order to suit Dynamo.
+    asker = vm.frames[-1].globals.get("__name__", "")
+    if asker.startswith("torch._functorch") or (
+        vm.counters.in_a_step and asker.startswith("torch.")
+    ):  # To suit Dynamo.
         return False
     vm.graph.asked_if_compiling = True
     span = users_span(vm.spans() or vm.point.spans())

@@ -190,6 +190,9 @@ def read_field(vm: Interpreter, tensor: Proxy, field: Any) -> Any:
 def call_operator(vm: Interpreter, target: Any, args: Args, kwargs: Kwargs) -> Any:
     """`target` is a function, or the name of a method."""
     name = target if isinstance(target, str) else target.__name__
+    is_counting = vm.counters.in_a_step or vm.counters.written
+    if is_counting and (result := vm.counters.call(target, args, kwargs)) is not UNHANDLED:
+        return result
     if Varying in map(type, (*args, *kwargs.values())):
         args = tuple(floats.from_numpy(vm, value) for value in args)
         kwargs = {key: floats.from_numpy(vm, value) for key, value in kwargs.items()}
