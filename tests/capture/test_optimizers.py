@@ -12,6 +12,7 @@ from torch import nn, optim
 import compiler_lab as lab
 from compiler_lab.api import history_of
 from tests.capture.support import compiled, graphs, reasons, recompiles
+from tests.support.engine import launches
 
 STEPS = 8
 DECAY = {"weight_decay": 0.1}
@@ -73,10 +74,10 @@ def test_a_schedule_compiles_nothing_again(name, backend):
     assert not report.notes and not report.breaks and (report.kernels or backend == "eager")
 
 
-def test_adam_is_a_launch_for_each_parameter_and_a_kernel_for_each_shape():
+def test_adam_is_one_launch_for_each_shape_in_a_group():
     agree(fast := lab.compile(step, fullgraph=True), "AdamW, fused")
     (graph,) = graphs(fast)
-    assert sorted(len(kernel.groups) for kernel in graph.compiled.kernels) == [1, 2] and not graph.compiled.fallbacks
+    assert launches(graph.compiled) == 2 and not graph.compiled.fallbacks
 
 
 @pytest.mark.parametrize("name", ["Adam", "SGD"])
@@ -120,7 +121,7 @@ def test_a_closure_and_a_hook_that_reads_the_count():
         return optimizer.step(closure)
 
     torch.testing.assert_close(run(fast := compiled(with_closure, fullgraph=True)), run(with_closure))
-    assert [graph.calls for graph in graphs(fast)] == [3, 3, 3] and not reasons(fast)
+    assert [graph.calls for graph in graphs(fast)] == [3, 3] and not reasons(fast)
 
 
 def test_what_cannot_be_captured_runs_eagerly_and_spoils_no_other_optimizer():

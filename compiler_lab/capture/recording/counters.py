@@ -22,7 +22,7 @@ import torch
 from compiler_lab import internals
 from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.guarding.guards import MATCHES
-from compiler_lab.capture.guarding.sources import Source
+from compiler_lab.capture.guarding.sources import Source, beneath
 from compiler_lab.capture.interpreting.outside import VARIES, Effect
 from compiler_lab.capture.interpreting.values import UNHANDLED, Varying
 from compiler_lab.proxy import Proxy
@@ -114,6 +114,11 @@ class Counters:
         given.value[len(items)] = torch.scalar_tensor(number.value, dtype=torch.float64, device="cpu")
         items[number.source] = vm.call(torch.select, pack, 0, len(items))
         return items[number.source]
+
+
+def is_of_a_count(number: Varying) -> bool:
+    """If so, it moves with each step, and a guard on its range would soon fail."""
+    return any(part.kind == "method" for part in beneath([number.source]))
 
 
 def _as_float32(number: float) -> float:

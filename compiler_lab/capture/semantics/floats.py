@@ -17,6 +17,7 @@ from torch import Tensor
 
 from compiler_lab import internals
 from compiler_lab.capture.interpreting.values import NUMPY_REALS, UNHANDLED, Later, Varying, words
+from compiler_lab.capture.recording.counters import is_of_a_count
 from compiler_lab.capture.semantics import numbers
 from compiler_lab.proxy import Proxy
 
@@ -140,6 +141,10 @@ def _leaky_relu(x: Tensor, slope: Tensor) -> Tensor:
     return torch.where(x > 0, x, x * slope)
 
 
+def _lerp_from_the_start(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
+    return start + weight * (end - start)
+
+
 # By name: how many tensors come first, the name of the float, and the same operation on tensors alone.
 _FORMS: dict[str, tuple[int, str, Any]] = {
     "add": (2, "alpha", lambda x, y, alpha: x + y * alpha),
@@ -178,6 +183,10 @@ def _rewritten(vm: Interpreter, name: str, args: Args, kwargs: Kwargs, tensors: 
         return None
     if name == "pow" and (type(number) is Later or vm.truth(vm.call(operator.eq, vm.call(abs, number), 0.5))):
         return None  # Given the number, PyTorch takes a square root, which differs for -0.0 and -inf.
+    if name == "lerp" and vm.counters.in_a_step and type(number) is Varying and not is_of_a_count(number):
+        if vm.truth(vm.call(operator.lt, vm.call(abs, number), 0.5)):  # PyTorch's choice, which would cost a launch.
+            return _lerp_from_the_start, (*tensors, number)
+        return _lerp_from_the_start, (*tensors[::-1], vm.call(operator.sub, 1, number))
     return function, (*tensors, number)
 
 
