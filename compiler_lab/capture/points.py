@@ -71,6 +71,7 @@ class Point:
     )
     keeps_histories: bool = False  # A derivative in the graph needs autograd's true history of each proxy.
     has_fixed_sizes: bool = False  # An operation that is transformed or differentiated there takes no symbolic ones.
+    branching: set[tuple[Span, ...]] = field(default_factory=set)  # The calls of `torch.cond` that end the graph.
     redefinition: Recompile | None = None  # The latest time that code which it calls was replaced.
     has_waited: bool = False  # One call has run eagerly, under the stance `eager_then_compile`.
     closed: bool = False  # Nothing more is compiled from here.

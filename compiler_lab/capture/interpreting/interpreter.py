@@ -75,6 +75,7 @@ class Interpreter:
         self.dropping = Dropping(self)
         self.steps = STEPS
         self.is_aside = False
+        self.is_scripting = False  # Inside a function under `torch.jit.script`.
         self.has_saved_tensor_hooks = has_saved_tensor_hooks()  # Capture itself runs without them.
         self.frames: list[Frame] = []
         self.handling: Any = None  # The exception that an `except` block is dealing with.
@@ -227,6 +228,11 @@ class Interpreter:
             vars(part).clear()
 
     # Stopping.
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether it runs a call that a handler has made, inside which the segment cannot end."""
+        return bool(self._saveable)
 
     def break_here(self, reason: str, hint: str, cause: Cause = "other") -> Unsupported:
         """A break at the current step, to be raised later if it turns out to be needed."""

@@ -7,12 +7,9 @@ Frames of this file are left out of origins and of breaks.
 
 from __future__ import annotations
 
-import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-
-import torch
 
 from compiler_lab.capture.interpreting.values import MISSING
 
@@ -262,30 +259,3 @@ def get_attributes(names: tuple[str, ...], target: Any) -> Any:
 
 def get_items(keys: tuple[Any, ...], target: Any) -> Any:
     return tuple(target[key] for key in keys) if len(keys) > 1 else target[keys[0]]
-
-
-def associative_scan(combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise") -> Any:
-    """Over a tensor or a flat sequence of them. A pointwise scan doubles its reach each step, and any other walks."""
-    single = isinstance(xs, torch.Tensor)
-    parts = [(x.flip(dim) if reverse else x) for x in ([xs] if single else xs)]
-    length = parts[0].shape[dim]
-
-    def combine(left: Any, right: Any) -> Any:
-        return [combine_fn(*left, *right)] if single else combine_fn(type(xs)(left), type(xs)(right))
-
-    if combine_mode == "pointwise":
-        reach = 1
-        while reach < length:
-            joined = combine(*([x.narrow(dim, start, length - reach) for x in parts] for start in (0, reach)))
-            parts = [torch.cat([x.narrow(dim, 0, reach), rest], dim) for x, rest in zip(parts, joined, strict=True)]
-            reach *= 2
-    else:
-        steps = itertools.accumulate(zip(*(x.unbind(dim) for x in parts), strict=True), combine)
-        parts = [torch.stack(column, dim) for column in zip(*steps, strict=True)]
-    parts = [(x.flip(dim) if reverse else x) for x in parts]
-    return parts[0] if single else type(xs)(parts)
-
-
-def choose_branch(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
-    """`torch.cond`"""
-    return true_fn(*operands) if pred else false_fn(*operands)

@@ -284,6 +284,14 @@ class Recorder:
         yield
         self.is_muted = before
 
+    @contextmanager
+    def gated(self, gate: Callable[[Any], Any] | None) -> Iterator[None]:
+        before, self.gate = self.gate, gate
+        try:
+            yield
+        finally:
+            self.gate = before
+
     def results(self) -> set[int]:
         """The ids of the proxies that nodes have given so far."""
         return set(self._nodes)

@@ -238,7 +238,7 @@ def _check_all(vm: Interpreter, error_type: Any, condition: Any, message: Any = 
 
 always(None, internals.log_api_usage_once)
 always(None, ("torch._dynamo.mutation_guard", "GenerationTracker.tag"))  # Dynamo puts it in every module's __init__.
-always(False, torch.jit.is_scripting, torch.cuda.is_current_stream_capturing)
+always(False, torch.cuda.is_current_stream_capturing)
 
 for _class in (torch.device, torch.finfo, torch.iinfo):
     handles(_class)(lambda vm, *args, _class=_class, **kwargs: data.compute(vm, _class, *args, **kwargs))
