@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import platform
+import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -107,8 +109,22 @@ def _gpu() -> str:
     if not torch.cuda.is_available() and torch.version.cuda is None and shutil.which("nvidia-smi"):
         raise Absent("There is an NVIDIA driver, but this PyTorch is built for the CPU. Install a CUDA build of torch.")
     if not torch.cuda.is_available():
+        _check_driver()
         raise Absent("PyTorch sees no CUDA device. Triton kernels show, marked as not run.")
     return f"{torch.cuda.get_device_name()}: {_run_kernel('cuda')}"
+
+
+def _check_driver() -> None:
+    """A driver runs any CUDA up to the major version that it names."""
+    if not (torch.version.cuda and shutil.which("nvidia-smi")):
+        return
+    said = subprocess.run(["nvidia-smi"], capture_output=True, text=True, check=False).stdout
+    found = re.search(r"Driver Version: *([\d.]+).*?CUDA Version: *((\d+)[\d.]*)", said)
+    if found and int(found[3]) < int(torch.version.cuda.partition(".")[0]):
+        raise Broken(
+            f"The NVIDIA driver {found[1]} is too old: it runs CUDA {found[2]}, and this PyTorch needs "
+            f"{torch.version.cuda}. Update the driver, or install a build of torch for CUDA {found[3]}."
+        )
 
 
 def _viewer() -> str:

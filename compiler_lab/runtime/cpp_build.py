@@ -20,6 +20,7 @@ import torch
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.ir.graph import Unsupported
 from compiler_lab.runtime import cache as disk
+from compiler_lab.runtime import openmp
 
 # Nothing here changes a result. In particular a * b + c is never contracted, since two kernels that
 # both recompute it must agree to the last bit.
@@ -32,7 +33,7 @@ _FLAGS = (
 _EXTRAS = (
     ["-march=native"],
     ["-mprefer-vector-width=512"],
-    ["-fopenmp"],
+    [openmp.FLAG],
     ["-DHAVE_LIBMVEC", "-lmvec"],
     ["-ftree-vectorize", "-fvect-cost-model=dynamic", "-fsplit-loops", "-funswitch-loops"],
     ["-fno-tree-pre"],  # It copies a choice into the addresses that depend on it, which then do not vectorise.
@@ -71,7 +72,7 @@ def unavailable_reason() -> str | None:
 
 def has_openmp() -> bool:
     """Without it, each kernel runs on one thread."""
-    return (compiler := _compiler()) is not None and "-fopenmp" in (_flags(compiler) or ())
+    return (compiler := _compiler()) is not None and openmp.FLAG in (_flags(compiler) or ())
 
 
 def build(kernels: Sequence[Kernel]) -> list[Callable[..., None]]:
@@ -113,7 +114,9 @@ def _build_together(kernels: list[Kernel]) -> None:
 
 
 def _library(compiler: tuple[str, ...], flags: Sequence[str], source: str) -> ctypes.CDLL:
-    entry = disk.directory("cpp") / f"{disk.key_of(_identity(compiler), flags, source)}.so"
+    is_on_trial = source is _PROBE and openmp.FLAG in flags  # It is kept only if it passes, beside this PyTorch.
+    beside = [openmp.library_with("omp_get_max_threads")] * is_on_trial
+    entry = disk.directory("cpp") / f"{disk.key_of(_identity(compiler), flags, source, *beside)}.so"
     if disk.read(entry) is not None:  # The loader ignores the checksum that follows the library.
         try:
             return ctypes.CDLL(str(entry))
@@ -125,6 +128,8 @@ def _library(compiler: tuple[str, ...], flags: Sequence[str], source: str) -> ct
         done = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
         if done.returncode:
             raise BuildError(f"the C++ compiler failed:\n{done.stderr.decode(errors='replace')[:2000]}")
+        if is_on_trial and not openmp.survives(output):
+            raise BuildError("its OpenMP runtime does not run beside PyTorch's")
         disk.write(entry, output.read_bytes())
         try:
             return ctypes.CDLL(str(output))
@@ -168,5 +173,6 @@ def _flags(compiler: tuple[str, ...]) -> tuple[str, ...] | None:
     if not works(flags):
         return None
     for extra in _EXTRAS:
-        flags = (*flags, *extra) if works((*flags, *extra)) else flags
+        choices = openmp.choices() if extra == [openmp.FLAG] else [extra]
+        flags = next(filter(works, [(*flags, *choice) for choice in choices]), flags)
     return flags

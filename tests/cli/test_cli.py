@@ -11,6 +11,7 @@ import torch
 
 import compiler_lab as lab
 from compiler_lab.cli import main
+from compiler_lab.cli.doctor import Absent, Broken, _gpu
 
 SCRIPT = '''"""A script with one graph break."""
 from __future__ import annotations
@@ -128,6 +129,21 @@ def test_a_script_that_compiles_nothing_itself_is_treated_as_a_cell(in_process, 
     assert in_process(SCRIPT, "--engine", engine) == 0
     printed = capsys.readouterr().out
     assert words in printed and printed.count("arguments []") == 1
+
+
+@pytest.mark.parametrize(("runs", "is_old"), [("12.4", True), ("13.0", False)])
+def test_doctor_names_a_driver_that_is_too_old(runs, is_old, tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text(
+        f"#!/bin/sh\necho '| NVIDIA-SMI 550.54  Driver Version: 550.54  CUDA Version: {runs} |'"
+    )
+    (tmp_path / "nvidia-smi").chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(torch.version, "cuda", "13.2")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(
+        Broken if is_old else Absent, match=r"550\.54 is too old.*12\.4.*13\.2" if is_old else "sees no"
+    ):
+        _gpu()
 
 
 def test_doctor_runs_a_kernel(capsys):
