@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from compiler_lab.codegen.kernel import Kernel
+from compiler_lab.fuse.work import AS_COMPILED
 from compiler_lab.notebook import faults
 from compiler_lab.notebook.verify import verify
 from compiler_lab.notebook.workbench import editing, scripts
 from compiler_lab.notebook.workbench.kept import KeptEdits
 from compiler_lab.notebook.workbench.sass import sass
 from compiler_lab.notebook.workbench.trial import Edit
+from compiler_lab.notebook.workbench.turning import Form, Turning
 from compiler_lab.pipeline.compiled import CompiledGraph
 from compiler_lab.report import Report
 from compiler_lab.report.replay import ForeignGraph
+from compiler_lab.timing import symbols_in
 
 if TYPE_CHECKING:
     from compiler_lab.notebook.display import Output
@@ -44,7 +49,9 @@ def _kernel(output: Output, segment: int, name: str, language: str) -> tuple[Com
     if compiled is None:
         raise ValueError("This report was loaded from a file, so its kernels are not in this process.")
     if isinstance(compiled, ForeignGraph):
-        raise ValueError("Only the kernels of the engine 'lab' can be edited, disassembled or saved as scripts.")
+        raise ValueError(
+            "Only the kernels of the engine 'lab' can be edited, rescheduled, disassembled or saved as scripts."
+        )
     for kernel in compiled.kernels:
         if (kernel.name, kernel.language) == (name, language):
             return compiled, kernel
@@ -73,18 +80,47 @@ def _verify(output: Output, index: int) -> str:
     return verify(_report(output), output.pieces, index)
 
 
-def _try(output: Output, edit: dict[str, Any], **which: Any) -> Future[dict[str, Any]]:
-    compiled, kernel = _running_kernel(output, **which)
-    if which["segment"] not in _recorded(output):
+def _inputs(output: Output, segment: int) -> Sequence[Any]:
+    if segment not in _recorded(output):
         raise ValueError("This kernel's graph was not called in this run, so there are no inputs to try it on.")
-    inputs = faults.inputs_for(_report(output), which["segment"]) or _recorded(output)[which["segment"]][1]
-    return editing.try_edit(compiled, inputs, kernel, Edit(**edit))
+    return faults.inputs_for(_report(output), segment) or _recorded(output)[segment][1]
 
 
-def _keep(output: Output, edit: dict[str, Any] | None, **which: Any) -> str:
+def _try(output: Output, edits: list[Edit], answer: Callable[[list[Any]], Any], **which: Any) -> Future[Any]:
+    compiled, kernel = _running_kernel(output, **which)
+    return editing.try_edits(compiled, _inputs(output, which["segment"]), kernel, edits, answer)
+
+
+def _turning(output: Output, **which: Any) -> Turning:
+    """At the sizes that a trial would have."""
+    compiled, kernel = _kernel(output, **which)
+    symbols = AS_COMPILED
+    with suppress(ValueError):
+        symbols = symbols_in(compiled.executable, _inputs(output, which["segment"])) if compiled.executable else symbols
+    return Turning(compiled, kernel, symbols)
+
+
+def _try_schedules(output: Output, form: Form, nearby: bool = False, **which: Any) -> Future[Any]:
+    turning = _turning(output, **which)
+    first = turning.schedule(form)
+    schedules = list(dict.fromkeys([first, *(turning.nearby(first) if nearby else ())]))
+
+    def answer(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        shares = (result.get("median_us", 0) / (result.get("original_us") or 1) for result in results)
+        return [turning.candidate(x, share=share, **y) for x, y, share in zip(schedules, results, shares, strict=True)]
+
+    return _try(output, [*map(turning.edit, schedules)], answer, **which)
+
+
+def _keep_schedule(output: Output, form: Form, **which: Any) -> str:
+    turning = _turning(output, **which)
+    return _keep(output, turning.edit(turning.schedule(form)), **which)
+
+
+def _keep(output: Output, edit: Edit | None, **which: Any) -> str:
     options = _report(output)._options
     kept = options.on_built if options and isinstance(options.on_built, KeptEdits) else KeptEdits()
-    message = editing.keep_edit(*_running_kernel(output, **which), Edit(**edit) if edit else None, kept)
+    message = editing.keep_edit(*_running_kernel(output, **which), edit, kept)
     output.show_kept()
     return message
 
@@ -120,8 +156,12 @@ REQUESTS: dict[str, Callable[..., Any]] = {
     "agreement": _agreement,
     "first fault": lambda output: faults.first_fault(_report(output)),
     "sass": lambda output, **which: sass(_kernel(output, **which)[1]),
-    "try": _try,
-    "keep": _keep,
+    "try": lambda output, edit, **which: _try(output, [Edit(**edit)], itemgetter(0), **which),
+    "keep": lambda output, edit, **which: _keep(output, Edit(**edit) if edit else None, **which),
+    "schedule": lambda output, form=None, turned="", **which: _turning(output, **which).describe(form, turned),
+    "tiles": lambda output, form, number, **which: _turning(output, **which).picture(form, number),
+    "try schedule": _try_schedules,
+    "keep schedule": _keep_schedule,
     "kernel script": _kernel_script,
     "graph script": _graph_script,
 }

@@ -57,6 +57,7 @@ def tune(plan: Plan, log: list[Decision], notes: list[str]) -> None:
         except torch.OutOfMemoryError:
             notes.append(f"There was too little memory to tune {name}, so it keeps the default schedule.")
             continue
+        tiled.times = times
         tiled.use(search.fastest(times))
         plan.table.follow(tiled)
         tried = "; ".join(f"{schedule}: {time:.1f} µs" for schedule, time in sorted(times.items(), key=lambda x: x[1]))

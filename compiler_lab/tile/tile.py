@@ -39,6 +39,7 @@ class Tiled:
     candidates: Iterator[Schedule]  # Those that have not been tried.
     schedule: Schedule = field(init=False)
     program: Program = field(init=False)
+    times: dict[Schedule, float] = field(default_factory=dict)  # In microseconds, of those that a search has timed.
 
     def use(self, schedule: Schedule) -> None:
         self.schedule, self.program = schedule, program_of(self.nest.loop, schedule, self.target)

@@ -16,7 +16,7 @@ import { catalogue } from "./panes/catalogue";
 
 const MAIN_STAGES = ["source", "bytecode", "fx", "prims", "fuse"];
 const IN_THE_STRIP = [...MAIN_STAGES, "partition", "loops", "tiles"];
-const TOOLS = ["recompiles", "why", "passes", "details"];
+const TOOLS = ["schedule", "recompiles", "why", "passes", "details"];
 
 function column(label: string, ...items: Child[]): HTMLElement {
   return h("div", { role: "group", "aria-label": label }, h("div", "cl-label", label), ...items);
@@ -68,6 +68,7 @@ export class Explorer {
     this.board.changed.connect(() => this.drawStrip());
     model.replaced.connect(() => this.takeReport());
     model.updated.connect(() => this.onUpdate());
+    model.wanted.connect(([name, index]) => this.reveal(name, index));
     this.takeReport();
     this.onUpdate();
   }
@@ -85,7 +86,7 @@ export class Explorer {
     const opening = show.length ? show : this.switchEngine ? ["compare"] : this.firstPanes();
     if (this.touched || opening.join() === this.opening) return;
     this.opening = opening.join();
-    this.restore(show.length > 0 && show.join() !== "compare", opening);
+    this.restore(show.length > 0 && !["compare", "schedule"].includes(show.join()), opening);
     if (breaks.length && this.board.open.includes("breaks")) this.board.pane("breaks")?.goTo?.(0);
   }
 
@@ -138,6 +139,7 @@ export class Explorer {
     else if (names[0] === "compare" && this.board.open.includes("compare")) this.setSideBySide(false);
     else if (names[0] === "compare")
       this.board.show(names); // It has the source in it, and needs the width.
+    else if (names[0] === "schedule") this.board.show(names);
     else this.board.show([names[0] === "why" ? "fuse" : "", "source", ...names]);
   }
 

@@ -40,6 +40,7 @@ export class Model {
   readonly selected = new Signal();
   readonly replaced = new Signal(); // The sheets changed. `updated` follows.
   readonly updated = new Signal(); // The report, the times or the connection changed.
+  readonly wanted = new Signal<[string, number]>(); // A pane asks for another, at one of its items.
   selection: Selection = { row: null, marked: new Set() };
   times: Times;
   timingState = "finished";

@@ -34,17 +34,26 @@ TIME_LIMIT = 60.0  # Seconds for a trial, from starting Python to the last measu
 _passed: WeakKeyDictionary[Kernel, set[Edit]] = WeakKeyDictionary()
 
 
-def try_edit(compiled: CompiledGraph, inputs: Sequence[Any], kernel: Kernel, edit: Edit) -> Future[dict[str, Any]]:
-    """The tensors are copied now. The trial then goes on in the background, so that cells can still run."""
+def try_edits(
+    compiled: CompiledGraph,
+    inputs: Sequence[Any],
+    kernel: Kernel,
+    edits: list[Edit],
+    answer: Callable[[list[dict[str, Any]]], Any],
+) -> Future[Any]:
+    """The tensors are copied now. The trial goes on in the background, and `answer` is given each edit's result."""
     folder = tempfile.TemporaryDirectory(prefix="compiler-lab-")
-    _record_launch(compiled, inputs, kernel, as_generated(kernel), edit, Path(folder.name) / "trial.pt")
+    _record_launch(compiled, inputs, kernel, as_generated(kernel), edits, Path(folder.name) / "trial.pt")
 
-    def run() -> dict[str, Any]:
+    def run() -> Any:
         with folder:
-            result = _in_another_process(Path(folder.name))
-        if result.get("right"):
-            _passed.setdefault(kernel, set()).add(edit)
-        return result
+            try:
+                results = _in_another_process(Path(folder.name))
+            except ChildProcessError as failure:
+                results = [{"message": str(failure)}] * len(edits)
+        right = (edit for edit, result in zip(edits, results, strict=True) if result.get("right"))
+        _passed.setdefault(kernel, set()).update(right)
+        return answer(results)
 
     pool = ThreadPoolExecutor(1)
     future = pool.submit(run)
@@ -56,7 +65,7 @@ def keep_edit(compiled: CompiledGraph, kernel: Kernel, edit: Edit | None, kept: 
     """With no edit, go back to the generated kernel."""
     if edit is not None and edit not in _passed.get(kernel, ()) and edit != kept.of(kernel):
         raise ValueError("Run this edit first. Only one that gave the right result can be kept.")
-    if edit is not None and edit.programs and kernel.sizes:
+    if edit is not None and edit.programs and (kernel.sizes or not isinstance(kernel.programs, int)):
         raise ValueError("This kernel serves many sizes, so it cannot be kept with a fixed number of programs.")
     kept.keep(compiled, kernel, edit)
     if edit is None:
@@ -64,14 +73,17 @@ def keep_edit(compiled: CompiledGraph, kernel: Kernel, edit: Edit | None, kept: 
     return "Kept. It runs in place of the generated kernel for as long as the cell is unchanged."
 
 
+def plan_of(compiled: CompiledGraph, kernel: Kernel) -> Plan:
+    plans = (stage.artifact for stage in compiled.all_stages if isinstance(stage.artifact, Plan))
+    return next(plan for plan in plans if kernel in plan.kernels)
+
+
 def first_launch(compiled: CompiledGraph, kernel: Kernel) -> Launch:
-    plans = [stage.artifact for stage in compiled.all_stages if isinstance(stage.artifact, Plan)]
-    launches = (step for plan in plans for step in plan.instructions if isinstance(step, Launch))
-    return next(launch for launch in launches if launch.kernel is kernel)
+    return next(x for x in plan_of(compiled, kernel).instructions if isinstance(x, Launch) and x.kernel is kernel)
 
 
 def _record_launch(
-    compiled: CompiledGraph, inputs: Sequence[Any], kernel: Kernel, generated: Kernel, edit: Edit, path: Path
+    compiled: CompiledGraph, inputs: Sequence[Any], kernel: Kernel, generated: Kernel, edits: list[Edit], path: Path
 ) -> None:
     """Replay the graph up to the kernel's first launch, and save what it would be given."""
     executable = compiled.executable
@@ -89,7 +101,7 @@ def _record_launch(
         portable = replace(generated, origins=[], sizes=(0,) * len(generated.sizes), programs=0, schedule=None)
         names = Names(())
         labels = [names.fresh(buffer.node.origin.variable or buffer.node.name) for buffer in launch.buffers]
-        torch.save((portable, edit, dict(zip(labels, tensors, strict=True)), integers, only_written), path)
+        torch.save((portable, edits, dict(zip(labels, tensors, strict=True)), integers, only_written), path)
 
 
 def _arguments(action: Any, kernel: Kernel) -> tuple[list[torch.Tensor], list[int]]:
@@ -103,15 +115,15 @@ def _arguments(action: Any, kernel: Kernel) -> tuple[list[torch.Tensor], list[in
     return [by_address[address] for address in values[:count]], values[count:]
 
 
-def _in_another_process(folder: Path) -> dict[str, Any]:
+def _in_another_process(folder: Path) -> list[dict[str, Any]]:
     command = [sys.executable, "-m", "compiler_lab.notebook.workbench.trial", str(folder), str(torch.get_num_threads())]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     try:
         done = subprocess.run(command, env=environment, cwd=folder, capture_output=True, timeout=TIME_LIMIT)
     except subprocess.TimeoutExpired:
-        return {"message": f"It was stopped after {TIME_LIMIT:.0f} seconds. Is there an endless loop?"}
+        raise ChildProcessError(f"It was stopped after {TIME_LIMIT:.0f} seconds. Is there an endless loop?") from None
     if (folder / "result.json").exists():
         return json.loads((folder / "result.json").read_text(encoding="utf-8"))
     last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     how = signal.strsignal(-done.returncode) if done.returncode < 0 else f"status {done.returncode}"
-    return {"message": f"It crashed its process ({how}). Your notebook is unharmed. {last_words}".strip()}
+    raise ChildProcessError(f"It crashed its process ({how}). Your notebook is unharmed. {last_words}".strip())

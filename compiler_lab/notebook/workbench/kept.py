@@ -67,11 +67,14 @@ def _key(kernel: Kernel) -> tuple[str, str]:
 def _install(compiled: CompiledGraph, executable: Executable, kernel: Kernel, edit: Edit | None) -> None:
     generated = _generated.setdefault(kernel, copy.copy(kernel))
     chosen = edited(generated, edit) if edit else generated
+    if edit and edit.schedule:  # Every line then keeps its links to the stages.
+        chosen = executable.plan.table.under(kernel, edit.schedule)
     launch = next(x for x in executable.plan.instructions if isinstance(x, Launch) and x.kernel is kernel)
     executable.program.namespace[kernel.name] = build(chosen, launch.group.device, edit.programs if edit else 0)
-    for name in ("text", "assembly", "warps", "structure"):
+    for name in ("text", "assembly", "warps", "structure", "schedule"):
         setattr(kernel, name, getattr(chosen, name))
     compiled.notes[:] = [x for x in compiled.notes if not (isinstance(x, _EditNote) and x.kernel == kernel.name)]
     if edit:
-        compiled.notes.append(note := _EditNote(f"The kernel {kernel.name} was edited by hand."))
+        how = f"runs with your schedule: {edit.schedule}" if edit.schedule else "was edited by hand"
+        compiled.notes.append(note := _EditNote(f"The kernel {kernel.name} {how}."))
         note.kernel = kernel.name

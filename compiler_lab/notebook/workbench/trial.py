@@ -1,11 +1,13 @@
-"""The other process: builds a kernel and its edited form, runs both on the same tensors, compares and times them."""
+"""The other process: builds a kernel and its edited forms, runs all on the same tensors, compares and times them."""
 
 from __future__ import annotations
 
 import copy
 import json
 import re
+import statistics
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,6 +24,10 @@ from compiler_lab.ir.listing import Line
 from compiler_lab.runtime import cpp_build
 from compiler_lab.runtime.clock import sample
 from compiler_lab.runtime.executor import build_triton
+from compiler_lab.tile.schedule import Schedule
+from compiler_lab.timing import threads_are_late
+
+_MOST_ROUNDS, _TIMING_SECONDS = 7, 3.0
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class Edit:
     source: str
     warps: int = 0  # With `programs`: for Triton, and 0 for what the generated kernel has.
     programs: int = 0
+    schedule: Schedule | None = None  # If the source was generated from one, and not written by hand.
 
     def __post_init__(self) -> None:
         if not all(type(number) is int and number >= 0 for number in (self.warps, self.programs)):
@@ -42,7 +49,9 @@ def edited(kernel: Kernel, edit: Edit) -> Kernel:
     known = {line.text: line for line in kernel.text}
     text = tuple(known.get(line, Line(line)) for line in edit.source.split("\n"))
     warps = edit.warps or kernel.warps
-    return replace(kernel, text=text, helpers=(), body=edit.source, warps=warps, assembly={}, structure="")
+    return replace(
+        kernel, text=text, helpers=(), body=edit.source, warps=warps, assembly={}, structure="", schedule=None
+    )
 
 
 def build(kernel: Kernel, device: torch.device, programs: int) -> Callable[..., None]:
@@ -53,8 +62,8 @@ def build(kernel: Kernel, device: torch.device, programs: int) -> Callable[..., 
 
 
 def trial(
-    kernel: Kernel, edit: Edit, tensors: dict[str, torch.Tensor], integers: list[int], only_written: list[bool]
-) -> dict[str, Any]:
+    kernel: Kernel, edits: list[Edit], tensors: dict[str, torch.Tensor], integers: list[int], only_written: list[bool]
+) -> list[dict[str, Any]]:
     device = next(iter(tensors.values())).device
     for tensor, is_output in zip(tensors.values(), only_written, strict=True):
         if is_output:  # Its memory may still hold the right answer, from an earlier run.
@@ -67,21 +76,34 @@ def trial(
         launch(*(tensor.data_ptr() for tensor in own.values()), *integers)
         return {f"`{name}`": tensor for name, tensor in own.items()}
 
-    def timed(launch: Callable[..., None]) -> float:
-        own = copy.deepcopy(tensors)
-        return sample(partial(launch, *(tensor.data_ptr() for tensor in own.values()), *integers), device)[0]
-
     generated = build(kernel, device, 0)
-    expected = run(generated)
-    try:
-        launch = build(edited(kernel, edit), device, edit.programs)
-        got, times = run(launch), {"median_us": timed(launch), "original_us": timed(generated)}
-    except Exception as error:
-        line, message = _locate(error, kernel, edit.source)
-        return {"line": line, "message": f"Line {line}: {message}" if line else message}
-    mismatch = first_difference(got, expected, partial(run, generated))
-    message = f"The result is wrong: {mismatch}" if mismatch else "The result matches the generated kernel's."
-    return {"right": mismatch is None, "message": message, **times}
+    expected, results, launches = run(generated), list[dict[str, Any]](), {}
+    for at, edit in enumerate(edits):
+        try:
+            got = run(launch := build(edited(kernel, edit), device, edit.programs))
+        except Exception as error:
+            line, message = _locate(error, kernel, edit.source)
+            results.append({"line": line, "message": f"Line {line}: {message}" if line else message})
+            continue
+        mismatch, launches[at] = first_difference(got, expected, partial(run, generated)), launch
+        message = f"The result is wrong: {mismatch}" if mismatch else "The result matches the generated kernel's."
+        results.append({"right": mismatch is None, "message": message})
+    if launches:
+        arguments = [*(tensor.data_ptr() for tensor in tensors.values()), *integers]
+        original, *times = in_turns([partial(x, *arguments) for x in (generated, *launches.values())], device)
+        is_busy = device.type == "cpu" and threads_are_late()
+        for at, microseconds in zip(launches, times, strict=True):
+            results[at] |= {"median_us": microseconds, "original_us": original, "busy": is_busy}
+    return results
+
+
+def in_turns(actions: list[Callable[[], Any]], device: torch.device, cold: bool = True) -> list[float]:
+    """The microseconds of each. They take turns, so that all meet the machine in much the same state."""
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + _TIMING_SECONDS
+    while not rounds or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < deadline):
+        rounds.append([sample(action, device, cold)[0] for action in actions])
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def _locate(error: Exception, kernel: Kernel, source: str) -> tuple[int, str]:

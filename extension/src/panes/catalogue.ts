@@ -9,6 +9,7 @@ import { KernelPane } from "./kernels";
 import { type PaneKind } from "./pane";
 import { passesPane } from "./passes";
 import { recompilesPane } from "./recompiles";
+import { SchedulePane } from "./schedule";
 import { TimingPane } from "./timing";
 import { WhyPane } from "./why";
 
@@ -41,6 +42,13 @@ export function catalogue(model: Model): PaneKind[] {
       title: "Timing",
       summary: "Each kernel and library call, replayed alone on the recorded inputs. Your Python is not run again.",
       build: () => new TimingPane(model),
+    },
+    {
+      name: "schedule",
+      title: "Schedule",
+      summary:
+        "How a kernel's loops are cut into tiles. Turn a knob to see the new source, then run it to check and time it.",
+      build: () => new SchedulePane(model),
     },
     {
       name: "why",

@@ -7,6 +7,7 @@ import { type Model } from "../model";
 import { makeRow, type Row, type Sheet, sourceOf } from "../sheets";
 import { CodePane } from "./code";
 import { type KernelHeading, KernelEditor } from "./editor";
+import { generatedKernels } from "./schedule";
 
 export class KernelPane extends CodePane {
   private level?: HTMLSelectElement;
@@ -27,6 +28,7 @@ export class KernelPane extends CodePane {
     this.tools.unshift(this.level);
     if (model.report.engine !== "lab") return; // Only our own kernels can be built and run apart from their graph.
     this.tools.push(
+      iconButton("tiles", "See this kernel's schedule, and turn it", () => this.showSchedule()),
       this.pencil,
       iconButton("download", "Download this kernel as a script", () => void this.save()),
     );
@@ -95,6 +97,11 @@ export class KernelPane extends CodePane {
       this.showView(this.editing.element);
       this.editing.editor.goTo((line < 0 ? lines.findIndex((row) => !row.fold) : line) + 1);
     });
+  }
+
+  private showSchedule(): void {
+    const index = generatedKernels(this.model.report).findIndex(({ kernel }) => kernel === this.current?.kernel);
+    this.model.wanted.emit(["schedule", index]);
   }
 
   private closeEditor(): void {
