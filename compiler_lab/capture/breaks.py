@@ -64,6 +64,7 @@ class GraphBreakError(RuntimeError):
     """Raised under `fullgraph=True` where the program cannot be captured as one graph."""
 
     reason = ""  # The part of its text that may quote the program's data.
+    stack: tuple[Span, ...] = ()
 
 
 def error_for(why: Unsupported | Break) -> GraphBreakError:
@@ -71,7 +72,7 @@ def error_for(why: Unsupported | Break) -> GraphBreakError:
     spans = dict.fromkeys([users_span(why.stack), why.stack[-1]]) if why.stack else ()
     places = [f"{s.filename}:{s.line}: {linecache.getline(s.filename, s.line).strip()}" for s in spans]
     error = GraphBreakError("\n".join([*places, why.reason, why.hint]))
-    error.reason = why.reason
+    error.reason, error.stack = why.reason, why.stack
     return error
 
 

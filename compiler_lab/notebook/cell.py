@@ -16,6 +16,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from compiler_lab import alerts, progress
+from compiler_lab.capture.breaks import GraphBreakError
 from compiler_lab.capture.history import History
 from compiler_lab.explaining import second_run
 from compiler_lab.explaining.concealing import strings_hidden
@@ -29,7 +30,7 @@ from compiler_lab.notebook.keeping import code_to_keep
 from compiler_lab.notebook.pieces import Piece, replaced
 from compiler_lab.notebook.rewriting import RUNNER, Site, rewrite
 from compiler_lab.notebook.stores import notes_on_stores
-from compiler_lab.notebook.tracebacks import without_our_frames
+from compiler_lab.notebook.tracebacks import at_the_break, without_our_frames
 from compiler_lab.notebook.workbench.kept import KeptEdits
 from compiler_lab.report import Report
 from compiler_lab.report.collect import collect, compile_seconds
@@ -183,6 +184,8 @@ class CellRun:
         error = sys.exception()
         assert error is not None
         error.__traceback__ = without_our_frames(error.__traceback__)
+        if isinstance(error, GraphBreakError):
+            error.__traceback__ = at_the_break(error.__traceback__, error)
 
     def turn(self, number: int) -> ExitStack:
         """The block of one turn of the loop that is this statement."""
@@ -270,7 +273,10 @@ class CellRun:
         document.run = replace(self._run, seconds=seconds, compiling=compiling, compiled=compiled)
         document.title, document.show = self._label, self._settings.show
         document.notes += dict.fromkeys(
-            [*self._notes, *(note for piece in self._called.values() for note in notes_on_stores(piece))]
+            [
+                *self._notes,
+                *(note for piece in self._called.values() for note in notes_on_stores(piece, self._original)),
+            ]
         )
         document.errors += self._errors
         if not document.graphs:

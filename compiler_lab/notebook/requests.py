@@ -13,11 +13,12 @@ from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.fuse.work import AS_COMPILED
 from compiler_lab.notebook import faults
 from compiler_lab.notebook.verify import verify
-from compiler_lab.notebook.workbench import editing, scripts
+from compiler_lab.notebook.workbench import deciding, editing, scripts
 from compiler_lab.notebook.workbench.kept import KeptEdits
 from compiler_lab.notebook.workbench.sass import sass
 from compiler_lab.notebook.workbench.trial import Edit
 from compiler_lab.notebook.workbench.turning import Form, Turning
+from compiler_lab.options import Options
 from compiler_lab.pipeline.compiled import CompiledGraph
 from compiler_lab.report import Report
 from compiler_lab.report.replay import ForeignGraph
@@ -112,14 +113,27 @@ def _try_schedules(output: Output, form: Form, nearby: bool = False, **which: An
     return _try(output, [*map(turning.edit, schedules)], answer, **which)
 
 
+def _options(output: Output) -> Options:
+    return _report(output)._options or Options()
+
+
+def _rules(output: Output, **which: Any) -> list[dict[str, Any]]:
+    return deciding.rules_behind(*_kernel(output, **which), _options(output).off)
+
+
+def _try_rules(output: Output, off: list[str], **which: Any) -> Any:
+    kernel, inputs = _kernel(output, **which)[1], _inputs(output, which["segment"])
+    return deciding.try_rules(_report(output)._segments[which["segment"]], inputs, kernel, _options(output), off)
+
+
 def _keep_schedule(output: Output, form: Form, **which: Any) -> str:
     turning = _turning(output, **which)
     return _keep(output, turning.edit(turning.schedule(form)), **which)
 
 
 def _keep(output: Output, edit: Edit | None, **which: Any) -> str:
-    options = _report(output)._options
-    kept = options.on_built if options and isinstance(options.on_built, KeptEdits) else KeptEdits()
+    options = _options(output)
+    kept = options.on_built if isinstance(options.on_built, KeptEdits) else KeptEdits()
     message = editing.keep_edit(*_running_kernel(output, **which), edit, kept)
     output.show_kept()
     return message
@@ -162,6 +176,8 @@ REQUESTS: dict[str, Callable[..., Any]] = {
     "tiles": lambda output, form, number, **which: _turning(output, **which).picture(form, number),
     "try schedule": _try_schedules,
     "keep schedule": _keep_schedule,
+    "rules": _rules,
+    "try rules": _try_rules,
     "kernel script": _kernel_script,
     "graph script": _graph_script,
 }

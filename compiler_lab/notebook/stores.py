@@ -6,29 +6,45 @@ y = h.relu()
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
+
+from torch.fx import GraphModule
 
 from compiler_lab.fuse.steps import FusedGraph, Group
 from compiler_lab.ir.printer import bytes_text
 from compiler_lab.notebook.pieces import Piece, stored_names
 
 
-def notes_on_stores(piece: Piece) -> list[str]:
-    names = set(stored_names(piece.stretch.nodes))
-    executables = (segment.compiled and segment.compiled.executable for segment in piece.history.segments)
-    costs = {name: size for found in executables if found for name, size in _intermediates(found.plan.fused)}
+def notes_on_stores(piece: Piece, cell: list[ast.stmt]) -> list[str]:
+    names, costs = set(stored_names(piece.stretch.nodes)), dict[str, int]()
+    for segment in piece.history.segments:
+        if segment.fx and segment.compiled and segment.compiled.executable:
+            avoidable = names - _needed_outside(segment.fx, cell)
+            costs |= {
+                name: size for name, size in _intermediates(segment.compiled.executable.plan.fused) if name in avoidable
+            }
     return [
         f"`{name}` is a top-level name, which costs a store of {bytes_text(size)}. In a function it would not."
         for name, size in costs.items()
-        if name in names
     ]
+
+
+def _needed_outside(graph: GraphModule, cell: list[ast.stmt]) -> set[str]:
+    """A function would have to return a name too, if it is read after the graph or in a loop's next turn."""
+    origins = [(node.op, node.meta["origin"]) for node in graph.graph.nodes if node.meta.get("origin")]
+    spans = [origin.stack[0] for op, origin in origins if op.startswith("call")]
+    lines = {line for span in spans for line in range(span.line, (span.end_line or span.line) + 1)}
+    names = (node for statement in cell for node in ast.walk(statement) if isinstance(node, ast.Name))
+    later = {node.id for node in names if isinstance(node.ctx, ast.Load) and node.lineno not in lines}
+    return later | {origin.variable for op, origin in origins if op == "placeholder"}
 
 
 def _intermediates(fused: FusedGraph) -> Iterator[tuple[str, int]]:
     """The outputs that their own kernel goes on to use, and that no other step reads."""
     read = {buffer for step in fused.steps for buffer in step.reads}
     for group in (step for step in fused.steps if isinstance(step, Group)):
-        used = {operand for node in group.nodes for operand in node.inputs}
+        used = {operand for node in group.nodes if not node.origin.backward for operand in node.inputs}
         for buffer in group.stored:
             if buffer.role == "escaping" and buffer not in read and buffer.node in used:
                 yield buffer.node.origin.variable, buffer.type.bytes

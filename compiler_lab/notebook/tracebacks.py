@@ -11,6 +11,7 @@ from types import TracebackType
 
 import torch
 
+from compiler_lab.capture.breaks import GraphBreakError
 from compiler_lab.stock.graphs import resumed_at
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
@@ -56,8 +57,19 @@ def _at_top_level(entry: TracebackType) -> TracebackType:
     if not _is_piece(entry):
         return entry
     _, last, column, end = next(islice(frame.f_code.co_positions(), entry.tb_lasti // 2, None))
-    line = entry.tb_lineno or frame.f_code.co_firstlineno
-    failing = ast.parse("raise None")
+    return _raised_at(entry, entry.tb_lineno or frame.f_code.co_firstlineno, last, column, end)
+
+
+def at_the_break(traceback: TracebackType | None, error: GraphBreakError) -> TracebackType | None:
+    """Nothing of the piece has run, so the cell's frame is still at its first statement."""
+    outermost = error.stack[0] if error.stack else None
+    if traceback is None or traceback.tb_next or outermost is None or outermost.function != "<module>":
+        return traceback
+    return _raised_at(traceback, outermost.line, outermost.end_line, outermost.column, outermost.end_column)
+
+
+def _raised_at(entry: TracebackType, line: int, last: int | None, column: int | None, end: int | None) -> TracebackType:
+    frame, failing = entry.tb_frame, ast.parse("raise None")
     for node in ast.walk(failing):
         vars(node).update(lineno=line, end_lineno=last or line, col_offset=column or 0, end_col_offset=end or 0)
     try:

@@ -64,6 +64,7 @@ class CompiledGraph:
     executable: Executable | None = None  # Present when generated code is what runs.
     backward: Backward | None = None  # Likewise, for the whole backward that was compiled last.
     preview: Preview | None = None
+    has_pieces: bool = False  # Its backward has run in pieces, which are not the kernels that are shown.
     # Makes another `run`, if this one records CUDA graphs. Those hold the addresses of one module's weights.
     for_other_weights: Callable[[], Run] | None = None
 

@@ -38,7 +38,7 @@ from compiler_lab.runtime.training import Training, choose_stages
 
 _IN_PIECES = (
     "The program watches the gradient of a tensor that this graph returns and also uses. So the backward has run in "
-    "compiled pieces that stop there. The stages show it whole."
+    "compiled pieces that stop there. The stages show it whole, and it is not timed."
 )
 
 
@@ -64,7 +64,6 @@ class _Driver:
         self.job.weights = {n: node.meta["frozen"] for n, node in enumerate(inputs) if "frozen" in node.meta}
         self.compiled = CompiledGraph(module.forward, decisions=self.job.decisions, notes=self.job.notes)
         self._decision: bool | None = None
-        self._has_pieces = False
 
     def report(self, error: Exception, outcome: str) -> None:
         """Put on record, once, that something ran more slowly than it might have."""
@@ -188,13 +187,13 @@ class _Driver:
         stops = stops_of(joint, piece)
         self.job.stages = stages = [*stages[:-1], [*stages[-1], *range(len(joint.gradients), len(graph.outputs))]]
         # The report shows one whole backward: this one takes the place of any before it.
-        is_whole = not stops and not piece.given and not self._has_pieces
+        is_whole = not stops and not piece.given and not compiled.has_pieces
         if is_whole:
             lists: Any = (compiled.stages, compiled.kernels, compiled.library_calls, compiled.fallbacks)
             for items, forward_count in zip(lists, shown, strict=True):
                 del items[forward_count:]
-        elif not self._has_pieces:
-            self._has_pieces = True
+        elif not compiled.has_pieces:
+            compiled.has_pieces = True
             compiled.decisions.append(Decision("not fused", "backward-in-pieces", (), _IN_PIECES))
         decisions = len(compiled.decisions)
         try:

@@ -112,7 +112,10 @@ class Stopwatch:
         self._expect()
 
     def _backwards(self, index: int) -> float:
+        """For each call. Pieces of a backward may leave most of it out, so the whole one does not stand for them."""
         segment = self.document.segments[index]
+        if self.replayable[index][0].has_pieces:
+            return 0.0
         return (segment.backward_calls or 0) / max(segment.calls, 1)
 
     def _expect(self) -> None:

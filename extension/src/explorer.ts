@@ -200,7 +200,13 @@ export class Explorer {
     for (const [index, control] of (breaks || []).entries()) control.dataset.chip ??= `break ${index}`;
     patch(this.strip, [
       h("div", "cl-stages", ...stages, kernels && this.chip("Kernels", kernels.count, this.kernelPanes)),
-      h("div", "cl-extras", kernels && this.chip("Timing", time, ["timing"]), ...(breaks || [])),
+      h(
+        "div",
+        "cl-extras",
+        open.includes("schedule") && this.chip("Schedule", "", ["schedule"]),
+        kernels && this.chip("Timing", time, ["timing"]),
+        ...(breaks || []),
+      ),
     ]);
     this.drawComparing();
     this.drawMenu();

@@ -80,3 +80,16 @@ def test_an_absent_gpu_has_stages_of_its_own_that_take_marks(notebook):
     for name in ("gpu_fuse", "gpu_tiles"):
         expect(marked(explorer, name).filter(has_text="sin(").first).to_be_visible()
     screenshot(explorer, "absent-gpu")
+
+
+def test_a_break_is_not_charged_with_the_graphs_after_a_backward(notebook):
+    cell = "%%compile --no-timing --target none --backend eager\np = torch.ones(4, requires_grad=True)\ny = p.sin()\n"
+    cell += "y = y * len(y.tolist())\ny.sum().backward()\ng = p.grad * 2"
+    explorer = notebook.run(notebook.add(cell))
+    expect(explorer).to_contain_text("3 graphs")
+    card = pane(explorer, "breaks")
+    expect(card).to_contain_text("It adds 1 graph,")
+    press(card, "Resume: graph 2")
+    expect(card).to_contain_text("which is no graph break")
+    press(card, "Resume: graph 3")
+    expect(card).to_contain_text("After that step, capture resumes and runs to the end")

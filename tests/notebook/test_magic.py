@@ -137,6 +137,21 @@ def test_a_name_that_costs_a_store_is_pointed_out(notebook):
     assert notebook.compile("h = x + 1\ny = h @ x").notes == []  # The product needs it in memory anyway.
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "for i in range(3):\n    h = h - 1\n    y = h.relu()",
+        "h = x + 1\ny = h.relu()\nprint(h.shape)",
+        "h = x + 1\ny = h.relu()\nz = h * len(y.tolist())",
+        "y = (w * 2).relu()",  # Its kernel goes on to make a mask of it, for the backward.
+    ],
+)
+def test_but_not_one_that_a_function_would_store_too(notebook, cell):
+    notebook.run("x = h = torch.ones(16, 16)\nw = torch.ones(16, requires_grad=True)")
+    report = notebook.compile(cell)
+    assert report.kernels and report.notes == []
+
+
 def test_a_compile_comment_overrides_the_guess(notebook):
     assert not notebook.compile("x = torch.ones(4)").graphs
     assert len(notebook.compile("n = 4\n# compile\nx = torch.ones(n)").graphs) == 1
@@ -283,6 +298,8 @@ def test_a_cell_with_nothing_to_compile_says_why(notebook, cell, advice):
 
 def test_fullgraph_raises_at_the_first_break(notebook):
     assert type(notebook.run("%%compile --fullgraph" + BRANCH).error).__name__ == "GraphBreakError"
+    ran = notebook.run("%%compile --fullgraph\nu = torch.ones(2).sin()\nv = u * 2\nif v.sum() > 0:\n    v = u")
+    assert "----> 4 if v.sum() > 0:" in ran.stdout
 
 
 def test_a_fault_in_planning_costs_no_result(notebook, monkeypatch):

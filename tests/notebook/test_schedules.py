@@ -165,3 +165,33 @@ def test_a_search_checks_every_neighbour_at_the_latest_sizes(notebook, device):
     results = notebook.ask("try schedule", form={}, nearby=True, **kernel).result()
     assert len({result["label"] for result in results}) == len(results) > 2 and all(x["right"] for x in results)
     assert notebook.ask("tiles", form={}, number=0, **kernel)["operands"][0]["shape"] == [40, 64]
+
+
+def test_a_knob_that_needs_another_moved_moves_it():
+    found = turning(lambda x: x.softmax(-1), torch.ones(256, 128), language="cpp")
+    assert found.describe(None)["form"]["remembered"] != "0"
+    assert found.describe({"blocks": "16, 0"}, "blocks")["form"]["remembered"] == "0"
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_without_fusion_the_same_operations_are_more_kernels(notebook, trains):
+    notebook.run(f"x, z = torch.ones(64, requires_grad={trains}), torch.ones(8, 8)")
+    report = notebook.compile("y = (x * 3).sin() + 1\nu = (z @ z).exp()" + "\ny.sum().backward()" * trains)
+    kernel = {"segment": 0, "name": next(x.name for x in report.kernels if "sin" in x.name), "language": "cpp"}
+    before = notebook.names["x"].grad.clone() if trains else None
+    assert [(rule["name"], rule["on"]) for rule in notebook.ask("rules", **kernel)][:1] == [("fusion", True)]
+    answer = notebook.ask("try rules", off=["fusion"], **kernel)
+    assert answer["right"] and answer["median_us"] > 0 and answer["kernels"][0] == 1 and answer["kernels"][1] >= 3
+    text = "\n".join(line["text"] for line in answer["lines"] if line["mark"] != "removed")
+    assert "// y = (x * 3).sin() + 1" in text and "exp" not in text
+    assert torch.equal(notebook.names["x"].grad, before) if trains else notebook.names["x"].grad is None
+    with pytest.raises(ValueError, match="valid rules"):
+        notebook.ask("try rules", off=["fusoin"], **kernel)
+
+
+def test_a_split_can_be_undone_for_an_absent_gpu(notebook):
+    notebook.run("x = torch.ones(2, 1 << 19)")
+    kernel = which(notebook.compile("y = x.sum(1)", "--no-timing --target sm_90"))
+    assert "split-reduction" in [rule["name"] for rule in notebook.ask("rules", **kernel)]
+    answer = notebook.ask("try rules", off=["split-reduction"], **kernel)
+    assert answer["kernels"] == [2, 1] and "median_us" not in answer

@@ -181,3 +181,10 @@ def test_the_headline_counts_only_what_this_run_used(notebook):  # noqa: F811
     assert verdict.headline == "1 graph, 1 kernel, no graph breaks" and verdict.tone == "plain"
     assert unused and f"also show {unused} graph" in verdict.detail
     assert not any(advice.evidence == "breaks" for advice in verdict.advice)
+
+
+def test_a_backward_that_ran_in_pieces_is_not_timed_as_if_whole(notebook):  # noqa: F811
+    notebook.run("w = torch.ones(8, 8, requires_grad=True)")
+    report = notebook.compile("h = (w @ w).sin()\ny = h.cos().sum()\nimport os\ng, = torch.autograd.grad(y, h)")
+    assert "backward-in-pieces" in [made.rule for made in report._document.graphs[0].decisions]
+    assert not any(step.id.startswith("backward") for step in steps(report))

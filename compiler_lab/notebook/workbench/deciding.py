@@ -17,8 +17,8 @@ from compiler_lab.api import compile_with
 from compiler_lab.capture.history import History, Segment
 from compiler_lab.checking.entry import disagreement
 from compiler_lab.codegen.kernel import Kernel
+from compiler_lab.ir.graph import Graph
 from compiler_lab.ir.origin import Origin
-from compiler_lab.notebook.workbench.editing import plan_of
 from compiler_lab.notebook.workbench.source_diff import changed_lines
 from compiler_lab.notebook.workbench.trial import in_turns
 from compiler_lab.options import Options, require_known
@@ -34,9 +34,9 @@ def rules_behind(compiled: CompiledGraph, kernel: Kernel, off: Collection[str]) 
     """Those that decided something about its operations, each with its first reason, and those that are off."""
     record = compiled.preview if compiled.preview and kernel in compiled.preview.kernels else compiled
     own = set(map(_operation, kernel.origins))
-    plan = plan_of(compiled, kernel)
-    lines = (line for stage in (*compiled.stages, *record.stages) if stage.artifact is not plan for line in _nodes(stage))
-    ids = {id_ for id_, origin in lines if _operation(origin) in own}
+    graphs = (getattr(stage.artifact, "graph", stage.artifact) for stage in (*compiled.stages, *record.stages))
+    nodes = (node for graph in graphs if isinstance(graph, Graph) for node in graph.nodes)
+    ids = {node.id for node in nodes if _operation(node.origin) in own}
     reasons = {"fusion": "Operations that can share a loop become one kernel."} | dict.fromkeys(sorted(off), "")
     for made in record.decisions:
         if made.rule in rule_names() and ids.intersection(made.nodes):

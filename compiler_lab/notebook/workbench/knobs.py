@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import typing
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import MISSING, fields, replace
 from typing import Any
 
 from compiler_lab.tile.schedule import Schedule
@@ -26,7 +26,7 @@ ABOUT = {
     "remembered": "How many costly values of a row are kept from one sweep to the next.",
     "sums": "Whether sums add up in float, in double, or in float only within the innermost loop.",
 }
-_LARGEST = 1 << 30
+_LARGEST = 10**9
 _USUAL_BLOCK = 64
 
 
@@ -73,8 +73,12 @@ def turns_of(name: str, schedule: Schedule) -> Iterator[Schedule]:
     return (replace(schedule, **{name: other}) for other in dict.fromkeys(others) if other != value)
 
 
-def with_other_sides(schedule: Schedule) -> list[Schedule]:
-    """A knob such as `cut` gives the tile another side, or takes one away, and `blocks` has to follow."""
-    blocks = tuple(block or _USUAL_BLOCK for block in schedule.blocks)
-    two = (min(blocks[0], _USUAL_BLOCK) // 2 or 1, *(min(block, _USUAL_BLOCK) for block in blocks))
-    return [replace(schedule, blocks=two), replace(schedule, blocks=(math.prod(blocks[:2]), *blocks[2:]))]
+def following(turned: str, schedule: Schedule) -> Iterator[Schedule]:
+    """With one other knob moved, in case the two go together. A `cut` changes how many sides a tile has."""
+    if turned != "blocks":
+        blocks = tuple(block or _USUAL_BLOCK for block in schedule.blocks)
+        narrow = tuple(min(block, _USUAL_BLOCK) for block in blocks)
+        yield replace(schedule, blocks=(narrow[0] // 2 or 1, *narrow))
+        yield replace(schedule, blocks=(math.prod(blocks[:2]), *blocks[2:]))
+    others = (field for field in fields(Schedule) if field.name != turned and field.default is not MISSING)
+    yield from (replace(schedule, **{field.name: field.default}) for field in others)  # type: ignore[arg-type]

@@ -45,7 +45,7 @@ class Turning:
     def describe(self, form: Form | None, turned: str = "") -> dict[str, Any]:
         """`turned` is the knob that the user has just changed."""
         schedule = knobs.read(form or {}, self._kernel.schedule or self._tiled.schedule)
-        schedule = self._fitted(schedule) if turned not in ("", "blocks") else schedule
+        schedule = self._fitted(schedule, turned) if turned else schedule
         self._program(schedule)
         kernel, values = self._table.under(self._kernel, schedule), knobs.spelled(schedule)
         generated = knobs.spelled(self._tiled.schedule)
@@ -58,7 +58,7 @@ class Turning:
             "form": values,
             "label": self._label(schedule),
             "knobs": shown,
-            "lines": changed_lines(self._generated, kernel),
+            "lines": changed_lines([self._generated], [kernel]),
             "candidates": self._known_candidates(schedule),
         }
 
@@ -107,12 +107,12 @@ class Turning:
         code = _code(self._table.under(self._kernel, schedule))
         for other in knobs.turns_of(name, schedule):
             with suppress(ValueError):
-                self._program(other := other if name == "blocks" else self._fitted(other))
+                self._program(other := self._fitted(other, name))
                 if _code(self._table.under(self._kernel, other)) != code:
                     yield other
 
-    def _fitted(self, schedule: Schedule) -> Schedule:
-        tried = (schedule, *knobs.with_other_sides(schedule))
+    def _fitted(self, schedule: Schedule, turned: str) -> Schedule:
+        tried = (schedule, *knobs.following(turned, schedule))
         return next((x for x in tried if not refusal(self._loop, x, self._target)), schedule)
 
     def _program(self, schedule: Schedule) -> Program:

@@ -157,8 +157,12 @@ export class BreaksPane implements Pane {
     const { report, times } = this.model;
     const { graph, resumes, ends_in } = segment;
     const replayed = times.of(index, "compiled");
-    const start = resumes === null ? "Capture starts here" : `After break ${resumes + 1}, capture resumes`;
-    const end = ends_in === null ? "runs to the end" : `stops at break ${ends_in + 1}`;
+    const [before, after] = [-1, 1].map((step) => neighbour(report, index, step));
+    const since = before?.ends_in === null ? "that step" : `break ${(resumes ?? 0) + 1}`;
+    const start = resumes === null ? "Capture starts here" : `After ${since}, capture resumes`;
+    const pause = "hands a step such as `backward()` to Python, which is no graph break";
+    const goesOn = after !== undefined && after.resumes !== null;
+    const end = ends_in !== null ? `stops at break ${ends_in + 1}` : goesOn ? pause : "runs to the end";
     const entries: [string, string | undefined][] = [
       ["Function", functionName(segment.name)],
       ["Calls", `${segment.calls}`],
@@ -197,8 +201,14 @@ function stopsOf(report: Report): Stop[] {
   return stops;
 }
 
+/** The segment that ran just before or after this one, where that is known. */
+function neighbour({ order, segments }: Report, index: number, step: number): Segment | undefined {
+  return order.includes(index) ? segments[order[order.indexOf(index) + step] ?? -1] : undefined;
+}
+
 function costOf(report: Report, index: number, stop: Break): string {
-  const after = report.segments.filter((segment) => segment.resumes === index);
+  const follows = (at: number) => neighbour(report, at, -1)?.ends_in !== null;
+  const after = report.segments.filter((segment, at) => segment.resumes === index && follows(at));
   const graphs = after.filter((segment) => segment.graph).length;
   const guards = after[0]?.guards.length ?? 0;
   const returns = `It was reached ${plural(stop.count, "time")}. Each time, Python takes over`;

@@ -45,3 +45,10 @@ export function plot(candidates: Candidate[], current: string, choose: (candidat
       ]
     : [];
 }
+
+/** What came of running one. */
+export function outcome({ message, right, median_us, original_us, busy }: Candidate, opening = ""): HTMLElement {
+  const times = median_us > 0 && `It takes ${duration(median_us)}, against ${duration(original_us)} before.`;
+  const sentences = [opening, message, times, busy && "The machine was busy, so that is rough."];
+  return paragraph(sentences.filter(Boolean).join(" "), right ? "cl-success" : "cl-problem");
+}

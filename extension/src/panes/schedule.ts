@@ -2,13 +2,13 @@
 
 import { type Kernel, type Report } from "../document";
 import { type Child, fill, h } from "../dom";
-import { duration } from "../format";
 import { Listing } from "../listing";
 import { type Model } from "../model";
 import { list, object, table, text } from "../schema";
 import { changedRows, readChangedLine, segmentTitle } from "../sheets";
-import { type Candidate, plot, readCandidate } from "./candidates";
+import { type Candidate, outcome, plot, readCandidate } from "./candidates";
 import { liveButton, type Pane, paragraph, section, statusArea } from "./pane";
+import { readRule, RuleSwitches } from "./rules";
 import { TilePicture } from "./tiles";
 
 type Form = Map<string, string>;
@@ -34,6 +34,8 @@ export class SchedulePane implements Pane {
   private status = statusArea();
   private tiles = new TilePicture();
   private candidates = h("div");
+  private rules: RuleSwitches;
+  private ruleList: ReturnType<typeof readRule>[] = [];
   private listing: Listing;
   private actions: HTMLElement[];
   private shown?: ReturnType<typeof readSchedule>;
@@ -42,9 +44,12 @@ export class SchedulePane implements Pane {
 
   constructor(private model: Model) {
     this.listing = new Listing(model, "Source under this schedule", undefined, () => {});
+    this.rules = new RuleSwitches(model, (lines) => this.showLines(lines ?? this.shown?.lines ?? []));
     if (!generatedKernels(model.report).length) {
       this.actions = [];
-      this.body.append(paragraph("Only the kernels that the engine `lab` generates have a schedule.", "cl-padded"));
+      this.body.append(
+        paragraph("There is no schedule here. Only kernels that the engine `lab` generates have one.", "cl-padded"),
+      );
       return;
     }
     const action = (label: string, title: string, act: () => Promise<Child[]>) =>
@@ -56,7 +61,7 @@ export class SchedulePane implements Pane {
     ];
     const revert = action("Revert", "Go back to the generated schedule", () => this.revert());
     const toolbar = h("div", "cl-actions", this.chooser, ...this.actions, revert);
-    const left = h("div", "cl-page", this.tiles.element, this.candidates);
+    const left = h("div", "cl-page", this.tiles.element, this.rules.element, this.candidates);
     this.body.append(
       h("div", "cl-toolbar", toolbar, this.knobs, this.status),
       h("div", "cl-schedule", left, h("div", "cl-stack", this.listing.element)),
@@ -127,6 +132,7 @@ export class SchedulePane implements Pane {
   private load(): void {
     this.shown = undefined;
     fill(this.knobs, []);
+    this.tiles.rewind();
     for (const action of this.actions) action.hidden = !this.current?.kernel.runs;
     void this.turn(null);
   }
@@ -136,12 +142,12 @@ export class SchedulePane implements Pane {
     const [request, ask, kernel] = [++this.latest, this.ask, this.current?.kernel];
     try {
       const shown = readSchedule(await ask("schedule", { form, turned }), "the schedule");
+      if (!this.shown) this.ruleList = list(readRule)(await ask("rules", {}), "the rules");
       if (request !== this.latest) return;
       this.shown = shown;
+      this.rules.show(this.ruleList, (off) => ask("try rules", { off }));
       this.drawKnobs(shown.knobs, shown.form);
-      const rows = changedRows(shown.lines);
-      this.listing.show(rows);
-      this.listing.scrollTo(rows.findIndex(({ mark }) => mark) - 3);
+      this.showLines(shown.lines);
       const settled = Object.fromEntries(shown.form);
       this.tiles.show((number) => ask("tiles", { form: settled, number }), kernel?.language === "cpp");
       const absent =
@@ -153,8 +159,13 @@ export class SchedulePane implements Pane {
       fill(this.status, [paragraph((error as Error).message, "cl-problem")]);
       if (!this.shown) this.listing.show([]);
     }
-    this.tiles.element.hidden = !this.shown;
+    this.tiles.element.hidden = this.rules.element.hidden = !this.shown;
     this.drawCandidates();
+  }
+
+  private showLines(lines: ReturnType<typeof readChangedLine>[]): void {
+    this.listing.show(changedRows(lines));
+    this.listing.scrollTo(lines.findIndex(({ mark }) => mark) - 3);
   }
 
   /** Controls that are there already stay, and so keep the focus and what is being typed into them. */
@@ -190,11 +201,7 @@ export class SchedulePane implements Pane {
     this.drawCandidates();
     const [best = results[0]] = results.filter(({ right }) => right).toSorted((a, b) => a.share - b.share);
     if (!best || key !== this.chooser.value) return [];
-    const times = best.median_us ? ` It takes ${duration(best.median_us)}, against ${duration(best.original_us)}.` : "";
-    const subject =
-      nearby && best.right ? `The fastest of ${results.length} is: ${best.label}.` : `With ${best.label}:`;
-    const opening = best.label === "as generated" && !nearby ? "" : `${subject} `;
-    return [paragraph(`${opening}${best.message}${times}`, best.right ? "cl-success" : "cl-problem")];
+    return [outcome(best, nearby && best.right ? `The fastest of ${results.length}: ${best.label}.` : "")];
   }
 
   private async keep(request: string, parameters: object): Promise<Child[]> {

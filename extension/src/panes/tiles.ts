@@ -36,6 +36,10 @@ export class TilePicture {
     void this.refresh();
   }
 
+  rewind(): void {
+    this.slider.value = "0";
+  }
+
   /** One request at a time, however fast the slider moves. */
   private async refresh(): Promise<void> {
     if (this.state !== "idle") return void (this.state = "stale");
@@ -68,7 +72,7 @@ function figure({ name, writes, shape, known, elements, ranges, grid, boxes }: R
     to - from === shape[dim] ? ":" : to - from === 1 ? `${from}` : `${from}:${to}`,
   );
   const enclosed = ranges.reduce((count, [from = 0, to = 0]) => count * (to - from), 1);
-  const where = part.length ? ` ${elements < enclosed ? "within" : "at"} [${part.join(", ")}]` : "";
+  const where = part.length ? ` ${elements < enclosed ? "within" : "at"} [${part.join(",\u00a0")}]` : "";
   const what = `${writes ? "Writes" : "Reads"} ${known ? plural(elements, "element") + where : "where the data says"}`;
   const picture = svg(
     "svg",

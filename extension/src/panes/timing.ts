@@ -93,17 +93,28 @@ export class TimingPane implements Pane {
     if (!times.costs.length) return [];
     const rest = 1 - sum(times.costs.map((cost) => cost.share));
     const unused = report.segments.some(
-      ({ calls, backward_calls, graph }) =>
-        calls > 0 && backward_calls === 0 && graph?.stages.some((stage) => stage.name.startsWith("backward")),
+      ({ calls, graph }, index) =>
+        calls > 0 &&
+        times.of(index, "compiled") &&
+        !this.hasBackward(index) &&
+        graph?.stages.some((stage) => stage.name.startsWith("backward")),
     );
+    const cause = report.verdict.noisy
+      ? "may be noise, since the times vary so much"
+      : "goes between these steps: the calling code, allocation and autograd";
     const sentences = [
       `Shares are of ${duration(times.total)}, which is what the run's calls of the graphs add up to.`,
       rest >= 0.005 &&
-        !report.verdict.noisy &&
-        `The other ${percent(rest)} goes between these steps: the calling code, allocation and autograd.`,
-      unused && "A backward that was compiled but never ran is not timed.",
+        `The other ${percent(rest)} ${cause}.`,
+      unused && "A backward that ran in pieces or never ran is not timed.",
     ];
     return [paragraph(sentences.filter(Boolean).join(" "), "cl-muted")];
+  }
+
+  private hasBackward(index: number): boolean {
+    return this.model.report.timing.measurements.some(
+      ({ segment, id }) => segment === index && id.startsWith("backward"),
+    );
   }
 
   /** The captured operations that one launch stands for, such as "add, layer_norm". */
@@ -122,11 +133,15 @@ export class TimingPane implements Pane {
 
   private wholeGraphs(): Child {
     const { report, times } = this.model;
-    const entries = report.segments.flatMap(({ calls, backward_calls, shapes }, index): [string, Child][] => {
+    const entries = report.segments.flatMap(({ calls, shapes }, index): [string, Child][] => {
       const [compiled, eager] = [times.of(index, "compiled"), times.of(index, "eager")];
       if (!compiled || !eager) return [];
       const text = `${duration(compiled.median_us)} compiled, ${duration(eager.median_us)} eager`;
-      const about = [plural(calls, "call"), backward_calls && "with its backward", shapes && `timed on ${shapes}`];
+      const about = [
+        plural(calls, "call"),
+        this.hasBackward(index) && "with its backward",
+        shapes && `timed on ${shapes}`,
+      ];
       const rest = h(
         "span",
         "cl-muted",

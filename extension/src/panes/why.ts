@@ -1,7 +1,7 @@
 /** Why not fused? Two operations are picked in any pane, and the compiler gives its reason. */
 
-import { placesOf } from "../document";
-import { button, type Child, fill, h } from "../dom";
+import { labelOf, type Place, placesOf } from "../document";
+import { button, type Child, fill, h, prose } from "../dom";
 import { plural } from "../format";
 import { type Model } from "../model";
 import { nodeKey, placeKey, type Row } from "../sheets";
@@ -79,6 +79,20 @@ export class WhyPane implements Pane {
     if (this.picked[0] === a && this.picked[1] === b) fill(this.answer, [answer]);
   }
 
+  /** What the user wrote for the first of a decision's nodes, since its reason may only say "it". */
+  private describe(segment: number, [id = ""]: string[]): string {
+    const { report, links } = this.model;
+    const origins = links
+      .rowsOf(segment, id)
+      .flatMap((row) => links.origins(row))
+      .slice(0, 1);
+    const { operation, variable } = report.origins[origins[0] ?? -1] ?? {};
+    const places = placesOf(report, origins);
+    const isOwn = ({ filename }: Place) => report.files.some(({ name, library }) => name === filename && !library);
+    const place = places.findLast(isOwn) ?? places[0];
+    return place ? `\`${operation || variable}\` at ${labelOf(report, place)}` : "";
+  }
+
   /** What the compiler wrote down as it went. This needs no kernel. */
   private decisions(): Child[] {
     const { report, links } = this.model;
@@ -91,12 +105,9 @@ export class WhyPane implements Pane {
         this.model.mark(
           new Set(nodes.flatMap((id) => links.rowsOf(segment, id)).flatMap((row) => [...links.relatives(row)])),
         );
-      return h(
-        "div",
-        "cl-decision",
-        button(outcome, show, { class: "cl-link", title: `Rule: ${rule}` }),
-        paragraph(reason),
-      );
+      const about = [this.describe(segment, nodes), rule].filter(Boolean).join(" · ");
+      const link = button(outcome, show, { class: "cl-link" });
+      return h("div", "cl-decision", link, " ", h("span", "cl-muted", ...prose(about)), paragraph(reason));
     });
     const more = all.length > items.length && `And ${plural(all.length - items.length, "more decision")}.`;
     const title = keys.size ? "Decisions about these" : "Every decision";
