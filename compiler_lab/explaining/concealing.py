@@ -15,7 +15,7 @@ from compiler_lab.report.strings import Concealer
 @contextmanager
 def strings_hidden(so_far: Callable[[], Document]) -> Iterator[None]:
     """Warnings wait until the block ends, since only then is it known which strings the program has used."""
-    token = alerts.held.set(waiting := [])
+    token = alerts.held.set(waiting := list[str]())
     try:
         yield
     except GraphBreakError as error:

@@ -96,7 +96,7 @@ class _Walk:
                 case Value(binds=Atom() as atom):
                     self._bound[atom] = self._value(statement)
                 case Store(buffer, address, mask=mask):
-                    self._touch(buffer, True, active, self._value(address), mask and self._value(mask))
+                    self._touch(buffer, True, active, self._value(address), self._value(mask) if mask else None)
                 case Transpose():
                     self._transpose(statement, active)
                 case If(condition):

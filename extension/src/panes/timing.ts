@@ -104,8 +104,7 @@ export class TimingPane implements Pane {
       : "goes between these steps: the calling code, allocation and autograd";
     const sentences = [
       `Shares are of ${duration(times.total)}, which is what the run's calls of the graphs add up to.`,
-      rest >= 0.005 &&
-        `The other ${percent(rest)} ${cause}.`,
+      rest >= 0.005 && `The other ${percent(rest)} ${cause}.`,
       unused && "A backward that ran in pieces or never ran is not timed.",
     ];
     return [paragraph(sentences.filter(Boolean).join(" "), "cl-muted")];
