@@ -17,6 +17,7 @@ from compiler_lab import internals
 from compiler_lab.aten.derivatives import gradients, is_transformed
 from compiler_lab.aten.libraries import is_pure
 from compiler_lab.aten.modes import Modes, without_saved_tensor_hooks
+from compiler_lab.aten.subclasses import is_wrapper
 from compiler_lab.aten.traced_function import TracedFunction, traced_function
 from compiler_lab.aten.tracer import Tracer, place_of, plain, type_of
 from compiler_lab.aten.views import Memory
@@ -108,6 +109,7 @@ class Tape:
         except (DataDependent, NoMetadata) as error:
             raise Unsupported(f"the result of {error} is not known without running it") from error
         is_replayable = hasattr(node.target, "materialises") and not is_transformed(self.module)
+        is_replayable = is_replayable and not any(map(is_wrapper, args))
         if is_replayable and (traced := traced_function(tracer, node.target, args, first_new, result)):
             self.functions[node] = traced
         if tracer.origin.variable and isinstance(result, Proxy):

@@ -29,6 +29,7 @@ _AS_INTEGERS: dict[Any, Any] = {
     torch.ops.aten.stride.default: torch.Tensor.stride,
     torch.ops.aten.storage_offset.default: torch.Tensor.storage_offset,
 }
+_OURS = (Proxy,)
 
 
 class ProxyMode(TorchDispatchMode):
@@ -66,6 +67,8 @@ class ProxyMode(TorchDispatchMode):
         return proxy.requires_grad_() if tensor.requires_grad else proxy  # type: ignore[return-value]
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and types != _OURS and any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # The subclass goes first, and we see what it does with its parts.
         kwargs = kwargs or {}
         if op in _AS_INTEGERS:
             return map_arguments(int, _AS_INTEGERS[op](args[0]))

@@ -51,6 +51,7 @@ class Proxy(torch.Tensor):
 
     mode: ProxyMode  # type: ignore[assignment]
     memory: object
+    kind: type = torch.Tensor  # The class of the tensor that it stands for, if that wraps other proxies.
 
     __torch_function__ = internals.disabled_torch_function_impl  # type: ignore[assignment]
 

@@ -27,6 +27,7 @@ from compiler_lab.capture.interpreting.generators import Generator
 from compiler_lab.capture.interpreting.outside import container_base, peek
 from compiler_lab.capture.interpreting.values import C_METHODS, MISSING, NULL, Later, Unread, Varying, is_constant
 from compiler_lab.capture.points import Place
+from compiler_lab.capture.recording import subclasses
 from compiler_lab.capture.semantics import classes, containers
 from compiler_lab.capture.semantics.iteration import Adapter
 from compiler_lab.capture.semantics.stdlib import Token
@@ -159,6 +160,13 @@ class Builder:
 def _hint_for(value: Any) -> str:
     text = spell(value).removeprefix("torch.")
     return text if text.isidentifier() else type(value).__name__.lower()
+
+
+def _tensor(build: Builder, value: Proxy) -> str:
+    if value.kind is torch.Tensor:
+        return build.output(value)
+    put_together, parts = subclasses.leave(build.vm, value)
+    return build.assign(value, f"{build.constant(put_together, value.kind.__name__)}({build.all(parts)})")
 
 
 def _tuple(build: Builder, value: tuple[Any, ...]) -> str:
@@ -333,7 +341,7 @@ def _fillings(value: Any, base: Any) -> list[tuple[Any, ...]]:
 _UNCHANGING = (operator.attrgetter, operator.itemgetter, re.Match, Scope)
 _SAMPLES: tuple[Any, ...] = ([], (), "", "é", b"", range(0), range(1 << 64), set())
 _BUILDERS: dict[type, Callable[[Builder, Any], str]] = {
-    Proxy: Builder.output,
+    Proxy: _tensor,
     Expression: lambda build, value: value.code,
     Later: lambda build, value: build.assign(value, build.call(value.function, value.args), value.function.__name__),
     Adapter: lambda build, adapter: build(adapter.value),

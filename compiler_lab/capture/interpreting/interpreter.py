@@ -321,7 +321,7 @@ class Interpreter:
         kind = type(value)
         if kind is Proxy:
             record = self.outside.records.get(id(value))
-            return type(record.value) if record else torch.Tensor
+            return type(record.value) if record else value.kind
         if kind is Later:
             raise value.otherwise
         if kind is Varying:

@@ -114,10 +114,12 @@ class Watcher(ProxyMode):
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As `with self: function(...)`, which costs ten times as much to enter."""
         if self.transforms:
-            return self.transforms.call(lambda *args, **kwargs: self._call(function, args, kwargs), args, kwargs)
-        return self._call(function, args, kwargs)
+            return self.transforms.call(
+                lambda *args, **kwargs: self.call_as_it_is(function, args, kwargs), args, kwargs
+            )
+        return self.call_as_it_is(function, args, kwargs)
 
-    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call_as_it_is(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.made = 0
         internals.push_on_torch_dispatch_stack(self)
         try:
@@ -181,6 +183,7 @@ class Recorder:
         self.checkpoint = self.checkpoints = 0  # The one that is running, if any, and how many have.
         self.count = 0  # Of tensor operations.
         self.tensors: dict[int, Input] = {}  # By the proxy's id.
+        self.postponed: dict[int, tuple[Any, Any]] = {}  # By a shell's id: the target and arguments of its node.
         self.placeholders: list[Input] = []
         self.mode = Watcher(self)
         self.finds: list[Atom] = []  # The sizes that the operation being run has found in values.
@@ -297,7 +300,7 @@ class Recorder:
         return set(self._nodes)
 
     def knows(self, proxy: Proxy) -> bool:
-        return id(proxy) in self._nodes or id(proxy) in self.tensors
+        return id(proxy) in self._nodes or id(proxy) in self.tensors or id(proxy) in self.postponed
 
     def memories(self) -> Iterator[object]:
         """Of all the tensors so far."""
@@ -307,6 +310,8 @@ class Recorder:
     def _argument(self, value: Any) -> Any:
         kind = type(value)
         if kind is Proxy:
+            if id(value) in self.postponed:
+                self._add_postponed(value)
             return self._nodes.get(id(value)) or self._placeholder(self.tensors[id(value)])
         if kind is tuple or kind is list:
             return kind(map(self._argument, value))
@@ -315,6 +320,11 @@ class Recorder:
         if kind is slice:
             return slice(*self._argument((value.start, value.stop, value.step)))
         return self._size(size_of(value)) if kind is torch.SymInt else value
+
+    def _add_postponed(self, shell: Proxy) -> None:
+        finds, self.finds = self.finds, []  # They are those of the node that uses it.
+        self.add(*self.postponed.pop(id(shell)), {}, shell)
+        self.finds = finds
 
     def _size(self, size: Size) -> Any:
         """Nodes that compute a symbolic size from the inputs."""

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from compiler_lab import internals
+from compiler_lab.aten.subclasses import Form, is_wrapper, takes_gradients
 from compiler_lab.capture.breaks import Passed, users_span
 from compiler_lab.capture.guarding.guards import IS, LENGTH, MATCHES, SHAPE
 from compiler_lab.capture.guarding.sources import Source
 from compiler_lab.capture.history import NoteAt
 from compiler_lab.capture.interpreting.values import Varying, is_constant
+from compiler_lab.capture.recording import subclasses
 from compiler_lab.capture.recording.marks import Marks, is_within, outside_of
 from compiler_lab.ir.symbolic import size_of
 from compiler_lab.proxy import Proxy
@@ -32,11 +35,18 @@ def is_lazy(tensor: torch.Tensor) -> bool:
 def why_opaque(tensor: torch.Tensor) -> str | None:
     """What keeps a proxy from standing for `tensor`, if anything does."""
     kind = type(tensor)
+    if kind is not torch.Tensor and is_wrapper(tensor) and not tensor.is_nested:
+        if tensor.requires_grad and not takes_gradients(kind):
+            return f"a {kind.__name__} that needs a gradient, which its class has no way to hand to a compiled backward"
+        try:
+            return next(filter(None, map(why_opaque, Form.of(tensor).parts(tensor))), None)
+        except AttributeError:
+            return f"a {kind.__name__} that is still being made"
     if kind is not torch.Tensor and (
         kind.__torch_function__ is not internals.disabled_torch_function_impl
         or kind.__torch_dispatch__ is not _DEFAULT_DISPATCH
     ):
-        return f"a {kind.__name__}, a subclass that gives operators a meaning of its own"
+        return f"a {kind.__name__}, a subclass that gives operators a meaning of its own and has no __tensor_flatten__"
     oddities = {
         "wrapped by a torch.func transform": internals.functorch.is_functorch_wrapped_tensor(tensor),
         "nested": tensor.is_nested,
@@ -57,7 +67,15 @@ class Inputs:
         self.vm = vm
         self._proxies: dict[int, Proxy] = {}
         self._scalars: dict[Source, Proxy] = {}
+        self._is_a_part = False
         self._marked: list[Any] = []  # The symbols for sizes that the user has marked as dynamic.
+
+    @contextmanager
+    def with_fixed_sizes(self) -> Iterator[None]:
+        """For the parts of a wrapper, whose own sizes depend on theirs in a way that only its class knows."""
+        self._is_a_part = True
+        yield
+        self._is_a_part = False
 
     def proxy_for(self, value: Any) -> Any:
         return self._proxies.get(id(value), value)
@@ -68,9 +86,14 @@ class Inputs:
         if why_opaque(tensor):
             vm.guards.add(IS, source.within("bool({1}({0}))", f"is_opaque({label})", why_opaque), True)
             return tensor
+        if is_wrapper(tensor):
+            self._proxies[id(tensor)] = shell = subclasses.admit(vm, tensor, source)
+            vm.outside.records[id(shell)] = vm.outside.records[id(tensor)]
+            return shell
         known, marks = len(vm.sizes.env.names), Marks.of(tensor)
         varying = [dim for dim in self._dynamic_dims(tensor, source) if dim not in marks.static]
-        proxy = vm.graph.mode.from_real(tensor, label, [] if vm.point.has_fixed_sizes else marks.dynamic + varying)
+        is_fixed = vm.point.has_fixed_sizes or self._is_a_part
+        proxy = vm.graph.mode.from_real(tensor, label, [] if is_fixed else marks.dynamic + varying)
         vm.guards.add(IS, source.attribute("dtype"), tensor.dtype)
         if tensor.is_cpu:  # Much quicker than making a device to compare.
             vm.guards.add(IS, source.attribute("is_cpu"), True)

@@ -1,8 +1,7 @@
 """The `torch.func` transforms that captured code has entered, and the derivatives that it has taken.
 
-Inside a transform PyTorch wraps each tensor, and so each proxy. The interpreter holds a shell in the wrapper's place: a
-proxy with its shape, for which the wrapper is swapped in while an operation runs. Only then are the transforms really
-entered, so capture's own work is never transformed.
+Inside a transform PyTorch wraps each tensor, and so each proxy, and the interpreter holds a shell for it. The
+transforms are really entered only while an operation runs, so capture's own work is never transformed.
 
 A graph cannot end inside a transform. Any break there is moved out to the call that entered it.
 """
@@ -10,20 +9,21 @@ A graph cannot end inside a transform. Any break there is moved out to the call 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from compiler_lab import internals
 from compiler_lab.aten import derivatives
-from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.aten.subclasses import Form, is_wrapper
+from compiler_lab.capture.breaks import MOVE_IT, Again, Unsupported
 from compiler_lab.capture.recording.ambient import Setting
+from compiler_lab.capture.recording.shells import Shells, layers_of
 from compiler_lab.internals import functorch
 from compiler_lab.ir.graph import map_arguments
 from compiler_lab.proxy import Proxy
-from compiler_lab.proxy.tensor import Meta, tensors_in
+from compiler_lab.proxy.tensor import tensors_in
 
 if TYPE_CHECKING:
     from compiler_lab.capture.interpreting.interpreter import Interpreter
@@ -64,9 +64,8 @@ class Transforms:
         self.entered_at: list[Unsupported] = []  # For each of those and each dual level, the break that leaves it out.
         self.leaves: dict[int, Unsupported] = {}  # By a proxy's id: where it was told to need a gradient.
         self.freed: dict[Any, Unsupported] = {}  # Autograd's nodes that a derivative has used up, and where.
-        self.is_used = False  # Not only for `requires_grad_`.
-        self._shells: dict[int, Proxy] = {}  # By the wrapper's id.
-        self._wrappers: dict[int, tuple[Tensor, Unsupported | None]] = {}  # By the shell's id, with its transform.
+        self.is_used = False  # For more than `requires_grad_`, or weights of a subclass.
+        self.shells = Shells(vm.graph.mode)
         vm.ambient.guard_operators()
         vm.ambient.get(_ENTERED)  # So that a graph which fails inside a transform leaves it.
 
@@ -81,36 +80,38 @@ class Transforms:
         self.is_used = True
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        args, kwargs = map_arguments(self.wrapper, (args, kwargs))
+        first, (args, kwargs) = args[:1], map_arguments(self.shells.wrapper, (args, kwargs))
+        given = [x for x in tensors_in(first) if x.kind is not Tensor and self.vm.outside.record(x)]
+        versions = [_version_of(self.shells.wrapper(x)) for x in given]
         for layer in self.layers:
             functorch.push_dynamic_layer_stack(layer)
         try:
             result = function(*args, **kwargs)
         finally:
             self.layers = [functorch.pop_dynamic_layer_stack() for _ in range(derivatives.transforms_entered())][::-1]
-        self._as_shells(tensors_in(args[:1]))  # It may have been changed in place.
-        return self._as_shells(result)
+        if versions != [_version_of(self.shells.wrapper(x)) for x in given]:
+            raise Unsupported(f"This writes to a {given[0].kind.__name__} that was made before the graph.")
+        self.is_used |= any(map(is_wrapper, tensors_in(result)))
+        self.shells.around(tensors_in(args[:1]), self._otherwise)  # It may have been changed in place.
+        return self.shells.around(result, self._otherwise)
 
-    def wrapper(self, value: Any) -> Any:
-        """What PyTorch is given for a value that the interpreter holds."""
-        return self._wrappers[id(value)][0] if id(value) in self._wrappers else value
+    def call_outside(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """A step of our own, which no transform sees."""
+        result = self.vm.graph.mode.call_as_it_is(function, map_arguments(self.shells.wrapper, args), {})
+        return self.shells.around(result, self._otherwise)
+
+    def _otherwise(self) -> Unsupported:
+        if self.entered_at:
+            return self.entered_at[-1]
+        return self.vm.break_here("This makes a tensor of a subclass that cannot leave the graph.", MOVE_IT)
 
     def is_batched(self, value: Any) -> bool:
-        return any(map(functorch.is_batchedtensor, _unwrapping(self.wrapper(value))))
+        return any(map(functorch.is_batchedtensor, layers_of(self.shells.wrapper(value))))
 
-    def _as_shells(self, value: Any) -> Any:
-        if isinstance(value, tuple | list) and tensors_in(value):
-            items = [self._as_shells(item) for item in value]
-            return type(value)(*items) if hasattr(value, "_make") else type(value)(items)
-        if not isinstance(value, Tensor) or not functorch.is_functorch_wrapped_tensor(value):
-            return value
-        if (shell := self._shells.get(id(value))) is None:
-            *_, inner = _unwrapping(value)
-            shell = self._shells[id(value)] = Proxy(Meta.of(value), self.vm.graph.mode, getattr(inner, "memory", None))
-            self._wrappers[id(shell)] = value, self.entered_at[-1] if self.entered_at else None
-        elif (shell.shape, shell.stride()) != (value.shape, value.stride()):
-            shell.set_geometry(Meta.of(value))
-        return shell if shell.requires_grad == value.requires_grad else shell.requires_grad_(value.requires_grad)
+    def with_fixed_sizes(self, otherwise: BaseException) -> BaseException:
+        """What to raise where a wrapper or a history has met a size that varies, and cannot take it."""
+        had_them, self.vm.point.has_fixed_sizes = self.vm.point.has_fixed_sizes, True
+        return otherwise if had_them else Again()
 
     def refuse_to_stop(self, why: Unsupported | None) -> None:
         """Inside a transform. The break keeps its cause and its line."""
@@ -129,8 +130,8 @@ class Transforms:
         """The program must not be left holding what only exists inside this graph."""
         tensors = [output for output in outputs if type(output) is Proxy]
         for tensor in tensors:
-            if id(tensor) in self._wrappers:
-                entry = self._wrappers[id(tensor)][1] or next(filter(None, (x for _, x in self._wrappers.values())))
+            if id(tensor) in self.shells.fillings:
+                entry = self.shells.fillings[id(tensor)].otherwise
                 entry.reason = "A tensor from inside this transform is still needed after the graph."
                 entry.hint = "Return it from the function that is transformed, and use up the result of vjp at once."
                 raise entry
@@ -169,7 +170,9 @@ def history_of(tensors: Iterable[Tensor]) -> set[Any]:
     return found
 
 
-def _unwrapping(tensor: Any) -> Iterator[Any]:
-    while isinstance(tensor, torch.Tensor):
-        yield tensor
-        tensor = functorch.get_unwrapped(tensor) if functorch.is_functorch_wrapped_tensor(tensor) else None
+def is_shell(vm: Interpreter, value: Any) -> bool:
+    return vm.graph.mode.transforms is not None and id(value) in vm.graph.mode.transforms.shells.fillings
+
+
+def _version_of(wrapper: Tensor) -> Any:
+    return wrapper.is_inference() or wrapper._version, [*map(id, Form.of(wrapper).parts(wrapper))]

@@ -22,7 +22,15 @@ from compiler_lab.capture.interpreting import polyfills
 from compiler_lab.capture.interpreting.frames import Frame
 from compiler_lab.capture.interpreting.generators import Generator
 from compiler_lab.capture.interpreting.outside import Effect
-from compiler_lab.capture.interpreting.values import C_FIELDS, C_METHODS, MISSING, Raised, is_immutable_type, words
+from compiler_lab.capture.interpreting.values import (
+    C_FIELDS,
+    C_METHODS,
+    MISSING,
+    Raised,
+    is_immutable_type,
+    words,
+)
+from compiler_lab.capture.recording import subclasses
 from compiler_lab.capture.semantics import tensors
 from compiler_lab.capture.semantics.registry import handles
 from compiler_lab.proxy import Proxy
@@ -192,11 +200,24 @@ def read_natively(vm: Interpreter, reader: Any, owner: Any, name: str) -> Any:
 def _read_instance(vm: Interpreter, owner: Any, name: str) -> Any:
     cls = vm.type_of(owner)
     found = lookup(vm, cls, name)
+    is_wrapper = type(owner) is Proxy and owner.kind is not torch.Tensor
+    if is_wrapper and (value := _own_attribute(vm, owner, name, found)) is not MISSING:
+        return value
     if found is not MISSING and (type(owner) is Proxy or _intercepts_writes(vm, found)):
         return bind(vm, found, owner, cls)
     if _has_namespace(vm, owner) and (value := vm.outside.entry(vm.outside.namespace(owner), name)) is not MISSING:
         return value
     return found if found is MISSING else bind(vm, found, owner, cls)
+
+
+def _own_attribute(vm: Interpreter, tensor: Proxy, name: str, found: Any) -> Any:
+    """What a tensor of a subclass keeps in a slot or in its dictionary, or MISSING."""
+    is_slot = type(found) is MemberDescriptorType
+    if not is_slot and (name not in vars(subclasses.wrapper_in(vm, tensor)) or _intercepts_writes(vm, found)):
+        return MISSING
+    if vm.outside.record(tensor) is None:
+        return subclasses.attribute(vm, tensor, name)
+    return vm.outside.field(tensor, found) if is_slot else vm.outside.entry(vm.outside.namespace(tensor), name)
 
 
 def _read_class(vm: Interpreter, cls: type, name: str) -> Any:

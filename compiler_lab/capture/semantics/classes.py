@@ -50,6 +50,8 @@ def _call_class(vm: Interpreter, cls: type, /, *args: Any, **kwargs: Any) -> Any
 def allocate(vm: Interpreter, new: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A call to a `__new__` that is written in C."""
     base, (cls, *rest) = new.__self__, args
+    if hasattr(cls, "n_fields") and len(rest) == 1 and not kwargs:  # A named tuple in C, as torch.max returns.
+        return vm.native(cls, iteration.items(vm, rest[0]))
     is_exception = issubclass(base, BaseException) and base.__module__ == "builtins"
     if not (base in BASES or base is property or is_exception) or (base is not object and builtin_base(cls) is object):
         raise Unsupported(f"This makes a {cls.__name__}, which is written in C.")

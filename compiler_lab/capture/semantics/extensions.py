@@ -147,7 +147,7 @@ def apply_function(vm: Interpreter, cls: Any, /, *args: Any, **kwargs: Any) -> A
         raise why
     operands = tuple(arg if type(arg) is Proxy else data.plain(vm, arg) for arg in args)
     node = _as_node(cls, context._materialises, len(vm.user_kernels) == launches)
-    if is_transformed or vm.point.keeps_histories:
+    if is_transformed or vm.point.keeps_histories or any(transforms.is_shell(vm, x) for x in (*args, *results)):
         result = tensors.run(vm, node, name, operands, {})
     else:
         results = tuple(vm.inputs.differentiable(each) for each in results)

@@ -83,7 +83,7 @@ handles(*_step("_remove_batch_dim"))(
 handles(*_step("_wrap_for_grad"))(lambda vm, x, level: _at_level(vm, level, derivatives.wrap_for_grad, x))
 handles(*_step("_unwrap_for_grad"))(lambda vm, x, level: _at_level(vm, level, derivatives.unwrap_for_grad, x))
 handles((_TRANSFORMS, "_set_tensor_requires_grad"))(lambda vm, x: call_operator(vm, derivatives.require_grad, (x,), {}))
-handles(functorch.is_batchedtensor)(lambda vm, x: functorch.is_batchedtensor(Transforms.of(vm).wrapper(x)))
+handles(functorch.is_batchedtensor)(lambda vm, x: functorch.is_batchedtensor(Transforms.of(vm).shells.wrapper(x)))
 
 # The nodes above see to these.
 always(None, (_STEPS, "lazy_load_decompositions"), ("torch._functorch.vmap", "lazy_load_decompositions"))

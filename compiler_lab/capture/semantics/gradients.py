@@ -72,8 +72,10 @@ def _differentiate(
         raise _boundary(vm)
     if vm.truth(is_grads_batched):
         raise _boundary(vm, "is_grads_batched is set. torch.func.vmap and vjp stay in the graph")
+    if any(x.kind is not torch.Tensor and vm.outside.record(x) for x in inputs):
+        raise _boundary(vm, "it is taken for a tensor of a subclass")
     state = Transforms.of(vm)
-    history = transforms.history_of(map(state.wrapper, outputs))
+    history = transforms.history_of(map(state.shells.wrapper, outputs))
     _require_whole_history(vm, history, outputs, inputs)
 
     tangents = [vm.call(torch.ones_like, y) if x is None else x for x, y in zip(tangents, outputs, strict=True)]

@@ -69,6 +69,12 @@ _REFUSALS = {  # What a method does and what to do about it, for those that cann
 }
 _REFUSED = {name: refusal for refusal, names in _REFUSALS.items() for name in words(names)}
 _MOST_BATCHED_ONE_BY_ONE = 2000  # Operators beneath one node.
+_IF_OPAQUE = {  # By a word of the cause.
+    "__tensor_flatten__": "If the class is yours, give it __tensor_flatten__ and __tensor_unflatten__.",
+    "needs a gradient": "If it is not being trained, call requires_grad_(False) on it.",
+    "quantised": "Quantise with torchao, whose tensors are compiled.",
+    "conjugate": "Call resolve_conj() on it, or take the conjugate inside the compiled function.",
+}
 _OPERATOR_MODULES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
 _PYTHON_OPERATOR_MODULES = ("torch.nn.functional", "torch.functional", "torch._lowrank", "torch.masked._ops")
 _PYTHON_METHODS = {
@@ -125,7 +131,7 @@ def call_method(vm: Interpreter, method: Any, name: str, args: Args, kwargs: Kwa
         raise Unsupported(f"Tensor.{name} {what}.", hint, cause="other" if hint is MOVE_IT else "value")
     if type(tensor) is not Proxy:
         raise _cannot_take(vm, f"Tensor.{name}", tensor)
-    if getattr(torch.Tensor, name, None) is not method:
+    if getattr(tensor.kind, name, None) is not method:
         raise Unsupported(f"Tensor.{name} has been replaced, and this calls the original.")
     if name in _SPECIAL_METHODS:
         return _SPECIAL_METHODS[name](vm, *args, **kwargs)
@@ -281,7 +287,8 @@ def _run_with_fixed_sizes(vm: Interpreter, function: Any, args: Args, kwargs: Kw
     def twin(value: Any) -> Any:
         if type(value) is not Proxy:
             return vm.sizes.fix(value)
-        if transforms.is_inside(vm) or (vm.point.keeps_histories and value.requires_grad):  # A twin would lose that.
+        has_history = vm.point.keeps_histories and value.requires_grad
+        if has_history or transforms.is_inside(vm) or transforms.is_shell(vm, value):  # A twin would lose that.
             if vm.point.has_fixed_sizes:
                 return value
             vm.point.has_fixed_sizes = True
@@ -394,7 +401,9 @@ def operand(vm: Interpreter, value: Any) -> Any:
 
 def _cannot_take(vm: Interpreter, name: str, value: Any) -> Unsupported:
     if issubclass(type(value), torch.Tensor):
-        return Unsupported(f"{name} is given a tensor that is {why_opaque(value)}.", "Use a plain, dense tensor here.")
+        why = why_opaque(value) or ""
+        hint = next((hint for word, hint in _IF_OPAQUE.items() if word in why), "Use a plain, dense tensor here.")
+        return Unsupported(f"{name} is given a tensor that is {why}.", hint)
     reason = f"{name} is given a {vm.type_of(value).__name__}, which a graph cannot hold."
     if hasattr(type(value), "__array__"):
         return Unsupported(reason, "Convert it to a tensor outside the compiled function.", cause="value")

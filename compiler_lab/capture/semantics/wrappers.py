@@ -44,7 +44,8 @@ def is_compiled(function: FunctionType) -> bool:
 
 def stops_the_hook(function: FunctionType) -> bool:
     """Whether the frame hook must leave alone all that `function` calls."""
-    return is_wrapper(function) or function.__globals__.get("__name__") in _AUTOGRAD
+    is_an_operator = function.__code__.co_name in ("__torch_dispatch__", "__torch_function__")
+    return is_an_operator or is_wrapper(function) or function.__globals__.get("__name__") in _AUTOGRAD
 
 
 def disabled_alone(function: FunctionType) -> Any:
