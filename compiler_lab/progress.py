@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from compiler_lab import activity
+
 QUIET_SECONDS = 1.5  # A compile that is over by then shows nothing.
 
 
@@ -42,7 +44,8 @@ def compiling(name: str) -> Iterator[None]:
     current = _Compile(name, time.perf_counter())
     token = _current.set(current)
     try:
-        yield
+        with activity.aside(activity.COMPILING):
+            yield
     finally:
         _current.reset(token)
         if _current.get() is None:

@@ -102,6 +102,10 @@ def is_torchs(filename: str) -> bool:
     return filename.startswith(_TORCH)
 
 
+def is_standard(filename: str) -> bool:
+    return filename.startswith(_STANDARD) and not filename.startswith(_INSTALLED)
+
+
 def users_span(stack: Sequence[Span]) -> Span:
     """The innermost frame that is the user's own. Failing that, the innermost that is not PyTorch's."""
     own = [span for span in stack if not is_library(span.filename)]

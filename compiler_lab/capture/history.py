@@ -115,6 +115,7 @@ class Segment:
     compiled: CompiledGraph | None = None
     ends_in: Break | None = None
     resumes: Break | None = None
+    stops_at: Span | None = None  # The user's line at which Python takes over, whether or not that is a break.
     inlined: list[CodeType] = field(default_factory=list)
     seconds: float = 0.0  # Spent in capture, without the back end.
     calls: int = 0

@@ -127,6 +127,7 @@ def _finish(
         raise RuntimeError(
             f"a guard fails in the very call that it was made for: {vm.guards.first_failure(inputs, state)}"
         )
+    segment.stops_at = breaks.users_span(vm.stop.stack) if vm.stop is not None and vm.stop.stack else None
     if vm.stop is not None and vm.stop.kind == "noted":
         vm.notes.insert(0, vm.stop.reason)
     elif vm.stop is not None and vm.stop.kind in ("break", "fails", "eager"):

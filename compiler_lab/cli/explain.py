@@ -47,7 +47,7 @@ def explain_script(flags: argparse.Namespace, arguments: list[str]) -> int:
         status, failure = _execute(run.statements, script, arguments, docstring)
         report = run.finish(failure)
     if settings.timing and failure is None:
-        report.measure()
+        _ = report.advice  # It replays the graphs, and tries what it can.
     print(report)
     if output:
         report.save(output)

@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol
 
+from compiler_lab.advice.following import FollowedTrail
 from compiler_lab.api import compile_with
 from compiler_lab.capture.history import History
 from compiler_lab.options import OPTION_KEYS, Options, require_known
 from compiler_lab.pipeline.backends import parse_options
 from compiler_lab.report.collect import settings_of
-from compiler_lab.report.journal import JournalTrail
 from compiler_lab.stock.engine import TorchEngine
 
 ENGINES = ("lab", "torch", "both")
@@ -57,7 +57,7 @@ class LabEngine:
 
     def history(self) -> History:
         history = History(keep_inputs=True)
-        history.trail = JournalTrail(history)
+        history.trail = FollowedTrail(history)
         return history
 
     def compile(
@@ -91,6 +91,19 @@ def choose(name: str, target: str | None, **arguments: Any) -> tuple[Engine, Tor
     backend = _SAME_JOB.get(options.backend, options.backend) if isinstance(options.backend, str) else options.backend
     other = TorchEngine.parse(options.mode, options.dynamic, options.fullgraph, backend)
     return LabEngine(options), replace(other, backward_ahead=True)
+
+
+def compile_varied(
+    engine: Engine, function: Callable[..., Any], changed: dict[str, Any], call: Callable[[Any], Any]
+) -> History:
+    """Compile afresh with some of `compile`'s arguments changed, and let `call` use the result."""
+    ours, theirs = engine.arguments.get("options", {}), changed.get("options", {})
+    options = ours | theirs | ({"off": [*ours.get("off", ()), *theirs["off"]]} if "off" in theirs else {})
+    varied, _ = choose(engine.name, None, **engine.arguments | changed | {"options": options, "dynamic": False})
+    history = varied.history()
+    with varied.running():
+        call(varied.compile(function, history))
+    return history
 
 
 def call_to_compile(engine: Engine, *leading: str) -> str | None:

@@ -6,9 +6,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType, MethodType
 from typing import Any
 
+from compiler_lab.advice.adviser import Adviser
+from compiler_lab.advice.following import Following, calling
 from compiler_lab.explaining import engines, second_run
 from compiler_lab.explaining.concealing import strings_hidden
 from compiler_lab.options import require_known
@@ -18,6 +21,7 @@ from compiler_lab.report.journal import Call, Journal
 from compiler_lab.report.live import live_report, name_of
 from compiler_lab.report.report import Report
 from compiler_lab.report.sources import Program
+from compiler_lab.stock.engine import TorchEngine
 from compiler_lab.stock.session import Session
 
 
@@ -46,6 +50,8 @@ def explain(
             with (
                 journal.recording(Call(history, model, args, kwargs)),
                 strings_hidden(lambda: collect([history], {}, None)),
+                Following() as followed,
+                calling(sys._getframe(1)),
             ):
                 result = fast(*args, **kwargs)
             seconds = time.perf_counter() - start - journal.graphs.seconds
@@ -56,7 +62,9 @@ def explain(
         document.title, document.run = name_of(model), Run(seconds, compiling, seconds - compiling)
         document.keep_with = keep_with
         other = second_run.repeat([history], journal.calls, second, document, None) if second else None
+        adviser = Adviser(followed, document, histories, None)
         report = live_report(document, histories, result, engines.options_of(first), other)
+        adviser.serve(report, partial(engines.compile_varied, first))
         report._journal = journal
         return report
 
@@ -86,9 +94,9 @@ def watch() -> Iterator[Report]:
 def watching(program: Program | None) -> Iterator[Report]:
     waiting = Verdict("Still watching.", "This report is filled in when its `with` block ends.")
     report, session, outcome = Report(Document("torch", verdict=waiting)), Session(isolated=False), "raised"
-    history, start = session.history, time.perf_counter()
+    history, start, followed = session.history, time.perf_counter(), Following()
     try:
-        with session:
+        with session, followed:
             start = time.perf_counter()
             yield report
         outcome = "finished"
@@ -104,5 +112,7 @@ def watching(program: Program | None) -> Iterator[Report]:
         document.nothing_compiled = (
             "Nothing called torch.compile with tensor work to do. What it had compiled beforehand is not recorded."
         )
+        adviser = Adviser(followed, document, [history], program)
         vars(report).update(vars(live_report(document, [history], None)))
+        adviser.serve(report, partial(engines.compile_varied, TorchEngine()))
         vars(report).pop("_packed", None)

@@ -15,12 +15,16 @@ from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
-from compiler_lab import alerts, progress
+from compiler_lab import activity, alerts, progress
+from compiler_lab.activity import Activity
+from compiler_lab.advice.adviser import Adviser
+from compiler_lab.advice.following import Following, calling
 from compiler_lab.capture.breaks import GraphBreakError
 from compiler_lab.capture.history import History
 from compiler_lab.explaining import second_run
+from compiler_lab.explaining.engines import LabEngine, compile_varied, options_of
+from compiler_lab.ir.origin import Span
 from compiler_lab.explaining.concealing import strings_hidden
-from compiler_lab.explaining.engines import LabEngine, options_of
 from compiler_lab.notebook import roles
 from compiler_lab.notebook.absence import why_nothing_compiled
 from compiler_lab.notebook.definitions import Definitions
@@ -56,6 +60,7 @@ class Memory:
 class _Step:
     code: CodeType | None  # What runs in place of the statements, or None if the statement is plain.
     statements: int = 1
+    doing: Activity = activity.EXPLORER
 
 
 class CellRun:
@@ -92,6 +97,8 @@ class CellRun:
 
     def start(self) -> None:
         self._session = self._running.enter_context(self._settings.engine.running())
+        has_profiler = any("profiler" in line for line in self._lines)
+        self._followed = self._running.enter_context(Following(traces=self._settings.timing and not has_profiler))
         self._outer = getattr(builtins, RUNNER, None)
         setattr(builtins, RUNNER, self)
         self._started = time.perf_counter()
@@ -117,7 +124,9 @@ class CellRun:
         if second and error is None and document.graphs:
             calls = [call for call in self._journal.calls if call.history is not self.drivers.history]
             other = self._timed(second_run.repeat, self._histories(), calls, second, document, self._program())
+        adviser = Adviser(self._followed, document, self._histories(), self._program())
         report = live_report(document, self._histories(), result, options_of(engine), other)
+        adviser.serve(report, partial(compile_varied, engine))
         report._journal = self._journal
         return report
 
@@ -134,6 +143,7 @@ class CellRun:
         self._covered = range(0)
         frame = sys._getframe(1)
         step = self._steps.get(number) or self._steps.setdefault(number, self._prepare(number, frame))
+        self._followed.switch(step.doing)
         if step.code:
             self._value = eval(step.code, frame.f_globals)
             self._covered = range(number, number + step.statements)
@@ -163,7 +173,7 @@ class CellRun:
         return self._recorded(call, piece.fast)
 
     def _recorded(self, call: Call, compiled: Callable[..., Any]) -> Any:
-        with self._journal.recording(call):
+        with activity.aside(activity.EXPLORER), self._journal.recording(call), calling(sys._getframe()):
             return self._timed(compiled, *call.args, **call.kwargs)
 
     def _timed(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -197,18 +207,22 @@ class CellRun:
         turns = self._journal.graphs.turns
         turns.append(Turn(loop.lineno, self._turns[number], f"{name} = {counter}" if type(counter) is int else ""))
         block = ExitStack()
-        block.callback(self._end_turn)
+        block.callback(self._end_turn, number)
         return block
 
-    def _end_turn(self) -> None:
-        self._journal.graphs.look_at_gradients()
+    def _end_turn(self, number: int) -> None:
+        loop = self._steps[number].doing
         self._journal.graphs.turns.pop()
-        if self._computed:
+        if self._computed and loop.span:
             self._computed = False
             self._run.iterations += 1
-            start = time.perf_counter()
-            self.on_iteration()
-            self._started += time.perf_counter() - start  # Showing the report is no part of the run.
+            with self._followed.between_turns(loop.span, isinstance(self._sites[number].statement, ast.For)):
+                self._journal.graphs.look_at_gradients()
+                start = time.perf_counter()
+                self.on_iteration()
+                self._started += time.perf_counter() - start  # Showing the report is no part of the run.
+        else:
+            self._followed.switch(loop)
         self._idle_since = time.perf_counter()
 
     # Planning a statement, the first time that it is reached.
@@ -217,13 +231,15 @@ class CellRun:
         site = self._sites[number]
         self._filename = frame.f_code.co_filename
         self._memory.filenames.add(self._filename)
+        plain = Activity("statement", Span(self._filename, site.statement.lineno, frame.f_code.co_name))
+        self._followed.switch(activity.EXPLORER)
         try:
-            return self._plan(site, frame)
+            return replace(self._plan(site, frame), doing=plain)
         except Exception as error:  # A fault of ours must not cost the user their result.
             self._errors.append(f"Line {site.statement.lineno} ran eagerly, as planning it raised {error!r}.")
             with self.strings_hidden():
                 alerts.warn(f"Compiler Lab: {self._errors[-1]}", stacklevel=3)
-            return _Step(None)
+            return _Step(None, doing=plain)
 
     def _plan(self, site: Site, frame: FrameType) -> _Step:
         if frame.f_locals is not frame.f_globals:

@@ -126,6 +126,25 @@ class Output:
         self._budget = 0.0
         self._publish()
 
+    def try_change(self, change: str) -> None:
+        """It runs in slices, as timing does, so that it can be stopped."""
+        if not (self.report and self.report._adviser):
+            raise ValueError("This report is no longer in the kernel. Run its cell again.")
+        self.report._adviser.ask(change)
+        self._send_progress()
+        self._schedule()
+
+    def stop_trying(self) -> None:
+        if self.report and self.report._adviser:
+            self.report._adviser.stop()
+            self._publish()
+
+    @property
+    def _is_working(self) -> bool:
+        return self.timing_state == "running" or bool(
+            self.report and self.report._adviser and self.report._adviser.is_trying
+        )
+
     def show_kept(self) -> None:
         """A kernel has been kept or reverted, so the listing and the times are of code that no longer runs."""
         assert self.report is not None
@@ -135,6 +154,8 @@ class Output:
         self._schedule()
 
     def release(self) -> None:
+        if self.report and self.report._adviser:
+            self.report._adviser.stop()
         if self.report and self.report._stopwatch:
             self.report._stopwatch.release()
             self._send_progress()
@@ -149,14 +170,18 @@ class Output:
         self.report = self._channel = None
 
     def _schedule(self) -> None:
-        if self.loop and self._outputs.has_kernel and self._timer is None and self.timing_state == "running":
+        if self.loop and self._outputs.has_kernel and self._timer is None and self._is_working:
             self._timer = self.loop.call_later(0.25 if self._outputs.paused else 0.02, self._in_the_background)
 
     def _in_the_background(self) -> None:
         self._timer = None
-        if self.timing_state == "running" and not self._outputs.paused:
-            self._time_a_slice()
-            if self.timing_state != "running":
+        if self._is_working and not self._outputs.paused:
+            if self.timing_state == "running":
+                self._time_a_slice()
+            elif self.report and self.report._adviser:
+                self.report._adviser.advance(_SLICE)
+                self._send_progress()
+            if not self._is_working:
                 self._publish()  # So that the saved notebook has the times.
         self._schedule()
 
@@ -165,6 +190,10 @@ class Output:
         start = time.perf_counter()
         self.report.measure(_SLICE)
         self._budget -= time.perf_counter() - start
+        if self.report._adviser and self.timing_state != "running":
+            self.report._adviser.refresh(now=True)
+            if self._live:  # Somebody is there to see the figures.
+                self.report._adviser.ask_for_the_advice(only_quick=True)
         self._send_progress()
 
     def _send_progress(self) -> None:

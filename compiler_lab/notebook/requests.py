@@ -163,6 +163,9 @@ def answer(output: Output, request: str, /, of_other: bool = False, **parameters
 REQUESTS: dict[str, Callable[..., Any]] = {
     "measure": lambda output: output.time_more(),
     "stop": lambda output: output.stop_timing(),
+    "try change": lambda output, change: output.try_change(change),
+    "stop trying": lambda output: output.stop_trying(),
+    "trace": lambda output: _report(output).chrome_trace(),
     "why": lambda output, a, b: _report(output).why_not_fused(a, b),
     "comparison": lambda output: _report(output)._live_comparison(),
     "strings": lambda output: _report(output)._concealer.hidden,

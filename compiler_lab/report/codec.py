@@ -155,6 +155,8 @@ def _check_references(document: Document) -> None:
     check((measurement.segment for measurement in document.timing.measurements), "segments")
     check((index for measurement in document.timing.measurements for index in measurement.origins), "origins")
     check(document.order, "segments")
+    if profile := document.profile:
+        check((interval.segment for interval in (*profile.host, *profile.device, *profile.idle)), "segments")
     for segment in document.segments:
         check((segment.resumes, segment.ends_in), "breaks")
         check((index for origins in segment.guard_origins for index in origins), "origins")

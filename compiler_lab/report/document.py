@@ -235,7 +235,113 @@ class Run:
 class Advice:
     text: str
     evidence: str = ""  # The name of the pane that shows why.
-    index: int = 0  # Which break, or which measurement.
+    index: int = 0  # Which break, recompile, measurement or piece of advice.
+    cause: str = ""  # One of `advice.facts.Cause`. Empty for a remark, which saves nothing.
+    filename: str = ""  # With `line`: the user's own.
+    line: int = 0
+    module: str = ""
+    saves: float = 0.0  # Seconds a step.
+    measured: bool = False  # By a trial on a quiet machine. Otherwise `saves` is an estimate.
+    change: str = ""  # The name of that trial.
+
+
+@dataclass
+class Trial:
+    """A change that can be tried on the captured graphs. Times are of those graphs in one step."""
+
+    change: str
+    title: str = ""
+    filename: str = ""  # With `fixes`: the edit that makes the change for good, if there is a plain one.
+    fixes: list[Fix] = field(default_factory=list)
+    state: str = ""  # Once it is asked for: "running", "done", "failed" or "stopped".
+    problem: str = ""
+    before: float = 0.0
+    after: float = 0.0
+    measured: bool = False  # The machine was not busy.
+    peak_before: int = 0  # Bytes. Zero where that is not known.
+    peak_after: int = 0
+    distance: float = 0.0  # The largest change in a result, as a share of that result's largest value.
+
+
+@dataclass
+class Interval:
+    kind: str  # One of `activity.Kind`, or "kernel".
+    start: float = 0.0  # From the step's beginning.
+    seconds: float = 0.0
+    filename: str = ""
+    line: int = 0
+    name: str = ""  # Of a kernel or a library call,
+    segment: int | None = None
+    id: str = ""  # and its id in that segment.
+
+    @property
+    def end(self) -> float:
+        return self.start + self.seconds
+
+
+@dataclass
+class LineTime:
+    kind: str
+    seconds: float = 0.0
+    filename: str = ""
+    line: int = 0
+
+
+@dataclass
+class Limit:
+    """The time that some work takes in a step, and the least that it needs, split by which of the two binds it."""
+
+    name: str = ""
+    filename: str = ""
+    line: int = 0
+    seconds: float = 0.0
+    for_memory: float = 0.0
+    for_arithmetic: float = 0.0
+    bytes: float = 0.0
+    flops: float = 0.0
+    index: int = 0  # Of one of its measurements.
+
+    @property
+    def least(self) -> float:
+        return self.for_memory + self.for_arithmetic
+
+
+@dataclass
+class ModuleCost:
+    """With all the modules inside it."""
+
+    module: str
+    forward: Limit = field(default_factory=Limit)
+    backward: Limit = field(default_factory=Limit)
+    operations: int = 0
+    alive: int = 0  # Bytes that it made, and that are alive at the peak.
+
+
+@dataclass
+class Alive:
+    role: str  # "weight", "input", "saved", "gradient", "result" or "temporary".
+    bytes: int = 0
+    filename: str = ""
+    line: int = 0
+
+
+@dataclass
+class Profile:
+    """Where a step's time and memory go, and what would help. Times are seconds a step."""
+
+    seconds: float = 0.0  # Without compiling, set-up and the explorer's own work.
+    steps: int = 0  # How many steady ones the figures are from. With none, they are from a first call.
+    host: list[Interval] = field(default_factory=list)  # These three lanes are of one step.
+    device: list[Interval] = field(default_factory=list)
+    idle: list[Interval] = field(default_factory=list)
+    is_traced: bool = False  # The device's lane is the profiler's, and was not laid out from replayed times.
+    lines: list[LineTime] = field(default_factory=list)
+    limit: Limit = field(default_factory=Limit)
+    kernels: list[Limit] = field(default_factory=list)  # By the time that could be saved.
+    modules: list[ModuleCost] = field(default_factory=list)  # Each after its parent.
+    alive: list[Alive] = field(default_factory=list)  # At the peak.
+    advice: list[Advice] = field(default_factory=list)  # By saving.
+    trials: list[Trial] = field(default_factory=list)
 
 
 @dataclass
@@ -319,6 +425,7 @@ class Document:
     errors: list[str] = field(default_factory=list)
     run: Run | None = None
     timing: Timing = field(default_factory=Timing)
+    profile: Profile | None = None
     show: tuple[str, ...] = ()  # The panes to open with. By default the explorer chooses.
     nothing_compiled: str = ""  # Why there is no graph, where that is known.
     keep_with: str = ""  # A line of code that compiles the same thing outside the explorer.
@@ -358,7 +465,8 @@ class Document:
             for s in self.segments
         ]
         files = [replace(file, lines=[]) for file in self.files]
-        return replace(self, segments=segments, files=files, origins=[], other=None)
+        profile = self.profile and Profile(self.profile.seconds, advice=self.profile.advice)
+        return replace(self, segments=segments, files=files, origins=[], other=None, profile=profile)
 
     def label(self, filename: str, line: int) -> str:
         """Such as "model.py:14"."""
@@ -375,6 +483,7 @@ class Progress:
     comparison: Comparison | None = None
     other: Progress | None = None
     state: str = ""  # Of the timing: "running", "paused" or "finished".
+    profile: Profile | None = None
 
 
 @dataclass

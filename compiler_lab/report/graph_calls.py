@@ -40,7 +40,7 @@ class Held:
     """A tensor as it was: a copy, or else the tensor itself for as long as it lives and is unchanged."""
 
     def __init__(self, tensor: Tensor, copies: bool) -> None:
-        self.original, self._stamp, self.copy = weakref.ref(tensor), _stamp(tensor), None
+        self.original, self._stamp, self.copy = weakref.ref(tensor), stamp(tensor), None
         self._requires_grad, self._is_leaf = tensor.requires_grad, tensor.is_leaf
         if copies and _is_plain(tensor):
             with suppress(torch.OutOfMemoryError):
@@ -49,7 +49,7 @@ class Held:
     def value(self) -> Tensor | None:
         if self.copy is None:
             tensor = self.original()
-            return tensor if tensor is not None and _stamp(tensor) == self._stamp else None
+            return tensor if tensor is not None and stamp(tensor) == self._stamp else None
         return with_history(self.copy, self._requires_grad, self._is_leaf)
 
 
@@ -106,16 +106,16 @@ class GraphCalls:
             calls = self._by_graph.setdefault(id(segment), [])
             del calls[1:-1]
             self._hold(call, inputs)
-            tensors = [(x, _stamp(x)) for x in inputs if isinstance(x, Tensor)]
+            tensors = [(x, stamp(x)) for x in inputs if isinstance(x, Tensor)]
         outputs = run(*inputs)
         with self._own_time():
             calls.append(call)
             keep.append(call)
             self._keep_tangents(call, outputs)
             leaves = (x for x, _ in tensors if x.requires_grad and x.is_leaf)
-            self._leaves[id(segment)] = [(weakref.ref(x), _stamp(x.grad)) for x in leaves]
+            self._leaves[id(segment)] = [(weakref.ref(x), stamp(x.grad)) for x in leaves]
             written = [
-                *(x for x, before in tensors if _stamp(x) != before),
+                *(x for x, before in tensors if stamp(x) != before),
                 *map(inputs.__getitem__, _written(segment)),
             ]
             self.nan = call if _has_nan([*outputs, *written]) else None
@@ -128,7 +128,7 @@ class GraphCalls:
         with self._own_time():
             for graph, leaves in self._leaves.items():
                 gradients = ((getattr(leaf(), "grad", None), before) for leaf, before in leaves)
-                if stored := [grad for grad, before in gradients if grad is not None and _stamp(grad) != before]:
+                if stored := [grad for grad, before in gradients if grad is not None and stamp(grad) != before]:
                     self._leaves[graph] = []
                     self.nan = self.nan or (self._by_graph[graph][-1] if _has_nan(stored) else None)
 
@@ -189,7 +189,7 @@ def _is_plain(x: Any) -> bool:
     return type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not (x.is_nested or x.is_meta)
 
 
-def _stamp(x: Tensor | None) -> object:
+def stamp(x: Tensor | None) -> object:
     """Equal while a tensor is unchanged, as far as PyTorch counts its changes."""
     if x is None or not _is_plain(x):
         return id(x)

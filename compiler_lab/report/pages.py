@@ -11,6 +11,7 @@ from importlib import resources
 
 from compiler_lab.report import text
 from compiler_lab.report.document import Document
+from compiler_lab.report.verdict import leading
 
 _MOST_BREAKS = 20
 
@@ -63,7 +64,8 @@ def summary(document: Document) -> str:
     unfinished = document.run and document.run.outcome == "running"  # A summary is read long after it was written.
     detail = "This was saved before the run ended." if unfinished else verdict.detail
     parts = [f"<p><strong>Compiler Lab: {escape(verdict.headline)}</strong><br>{escape(detail)}</p>"]
-    items = [f"<li><strong>Compiler fault:</strong> {escape(error)}</li>" for error in document.errors]
+    items = [f"<li>{escape(advice)}</li>" for advice in leading(document)[:3]]
+    items += [f"<li><strong>Compiler fault:</strong> {escape(error)}</li>" for error in document.errors]
     for stop in document.breaks[:_MOST_BREAKS]:
         where = escape(document.label(stop.filename, stop.line))
         items.append(f"<li><strong>Graph break at {where}:</strong> {escape(stop.reason)} {escape(stop.hint)}</li>")

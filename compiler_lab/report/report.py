@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from compiler_lab.report import codec, colours, packing, pages, text
+from compiler_lab.report.chrome_trace import chrome_trace
 from compiler_lab.report.collect import reread_kernels
 from compiler_lab.report.comparison import compare
 from compiler_lab.report.digest import Digest, digests
 from compiler_lab.report.document import (
     MIME_TYPE,
     VERSION,
+    Advice,
     Break,
     Comparison,
     Document,
     Measurement,
     Output,
+    Profile,
     Progress,
     Recompile,
+    Trial,
 )
 from compiler_lab.report.privacy import censor_for
 from compiler_lab.report.questions import why_not_fused
@@ -59,6 +64,18 @@ class Kernel:
     assembly: dict[str, str] = field(repr=False)
 
 
+class Adviser(Protocol):
+    """See `advice/adviser.py`."""
+
+    @property
+    def is_trying(self) -> bool: ...
+    def refresh(self, now: bool = False) -> None: ...
+    def ask(self, name: str) -> Trial: ...
+    def ask_for_the_advice(self, only_quick: bool) -> None: ...
+    def advance(self, seconds: float) -> None: ...
+    def stop(self) -> None: ...
+
+
 class Report:
     """Everything that one compilation did, from `explain`, `watch`, `report_of`, `load` or `%%compile -o NAME`."""
 
@@ -77,6 +94,8 @@ class Report:
         self._other = Report(document.other) if document.other else None
         self._options: Options | None = None  # What our compiler was given, in a report that holds inputs.
         self._journal: Journal | None = None  # The calls that it made, likewise.
+        self._adviser: Adviser | None = None
+        self._has_advised = False
         self._compared: tuple[Digest, Digest] | None = None
 
     @property
@@ -148,8 +167,39 @@ class Report:
         if self._stopwatch is None:
             raise ValueError("This report holds no inputs to replay. Reports from explain() and %%compile do.")
         self._stopwatch.advance(seconds)
+        if self._adviser:
+            self._adviser.refresh(now=self._stopwatch.finished or seconds >= 1)
         self._compare()
         return self.timings
+
+    @property
+    def advice(self) -> list[Advice]:
+        """What to change, ranked by saving. A live report first replays its graphs, and tries the best three."""
+        if self._adviser and self._stopwatch and not self._has_advised:
+            self.measure()
+            self._adviser.ask_for_the_advice(only_quick=True)
+            self._adviser.advance(math.inf)
+            self._has_advised = self._stopwatch.finished
+        return list(self.profile.advice) if self.profile else []
+
+    @property
+    def profile(self) -> Profile | None:
+        """A step's timeline, its time by line and by module, its limits and its memory, as measured so far."""
+        return self._document.profile
+
+    def try_it(self, change: str | Advice) -> Trial:
+        """Measure one of `profile.trials`, such as "autocast", on copies. The program itself is not changed."""
+        if self._adviser is None:
+            raise ValueError("This report holds no inputs to try a change on. Reports from explain() and %%compile do.")
+        if isinstance(change, Advice) and not change.change:
+            raise ValueError("This advice cannot be tried on a graph. Make the edit, and compare the two runs.")
+        trial = self._adviser.ask(change.change if isinstance(change, Advice) else change)
+        self._adviser.advance(math.inf)
+        return trial
+
+    def chrome_trace(self) -> str:
+        """The timeline as JSON that Perfetto opens."""
+        return chrome_trace(self._document)
 
     def why_not_fused(self, a: str, b: str) -> str:
         """Why two things are not in one kernel: variables, prims, fusion groups, kernels, or lines as "model.py:14"."""
@@ -193,6 +243,8 @@ class Report:
         reread_kernels(document, self._segments)
         if self._stopwatch:
             self._stopwatch.restart()
+        if self._adviser:
+            self._adviser.refresh(now=True)
         document.verdict = judge(document)
         if self._compared:
             self._compare_with(next(each.document for each in self._compared if each.document is not document))
@@ -227,13 +279,15 @@ class Report:
         """Packing a large model takes a second, so it is done once. What changes afterwards is in `_progress`."""
         shared = self._shared_comparison
         has_previous = self._document.comparison is not shared
-        return packing.pack(self._json(replace(self._document, comparison=shared, has_previous=has_previous)))
+        document = replace(self._document, comparison=shared, has_previous=has_previous, profile=None)
+        return packing.pack(self._json(document))
 
     def _progress(self, state: str = "finished") -> str:
         document, other, concealer = self._document, self._document.other, self._concealer
         comparison = self._shared_comparison and concealer.comparison(self._shared_comparison)
         theirs = Progress(other.timing, concealer.verdict(other.verdict)) if other else None
-        progress = Progress(document.timing, concealer.verdict(document.verdict), comparison, theirs, state)
+        profile = document.profile and concealer.profile(document.profile)
+        progress = Progress(document.timing, concealer.verdict(document.verdict), comparison, theirs, state, profile)
         return json.dumps(codec.encode(progress, censor_for(document)), separators=(",", ":"))
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:

@@ -89,7 +89,7 @@ class Sources:
 
     def _file(self, filename: str, wanted: set[int]) -> SourceFile:
         program = self.program if self.program and filename == self.program.filename else None
-        file = SourceFile(filename, program.label if program else _label(filename), is_library(filename))
+        file = SourceFile(filename, program.label if program else label_of(filename), is_library(filename))
         file.is_cell = file.label == "Cell" or bool(_CELL_NAME.search(filename))
         text = self.text_of(filename)
         for stretch in _stretches(sorted(number for number in wanted if 1 <= number <= len(text))):
@@ -108,7 +108,7 @@ def _stretches(numbers: list[int]) -> list[list[int]]:
     return stretches
 
 
-def _label(filename: str) -> str:
+def label_of(filename: str) -> str:
     if cell := _CELL_NAME.search(filename):
         return f"Cell {cell[1]}" if cell[1] else "Earlier cell"
     path = Path(filename)

@@ -141,9 +141,10 @@ class Stopwatch:
                 yield
         for compiled, inputs in list(self.replayable.values())[:1]:
             results.peak_bandwidth = timing.peak_bandwidth(device_of(inputs))
-            if compiled.executable and any(measurement.flops for measurement in results.measurements):
+            modes = getattr(compiled.executable or compiled, "modes", None)
+            if modes and any(step.flops or step.kind == "library" for step in results.measurements):
                 yield
-                dtype = _arithmetic_type(inputs, compiled.executable.modes)
+                dtype = _arithmetic_type(inputs, modes)
                 results.peak_arithmetic = timing.peak_arithmetic(device_of(inputs), dtype)
                 results.arithmetic_type = str(dtype).removeprefix("torch.")
 

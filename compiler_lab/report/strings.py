@@ -74,12 +74,21 @@ class Concealer:
             notes=[*map(self.message, document.notes)],
             errors=[*map(self.message, document.errors)],
             verdict=self.verdict(document.verdict),
+            profile=document.profile and self.profile(document.profile),
             other=other,
             comparison=comparison,
         )
 
     def verdict(self, verdict: doc.Verdict) -> doc.Verdict:
-        return replace(verdict, advice=[replace(advice, text=self.message(advice.text)) for advice in verdict.advice])
+        return replace(verdict, advice=[*map(self._advice, verdict.advice)])
+
+    def profile(self, profile: doc.Profile) -> doc.Profile:
+        return replace(
+            profile,
+            advice=[*map(self._advice, profile.advice)],
+            modules=[replace(cost, module=self._module(cost.module)) for cost in profile.modules],
+            trials=[replace(trial, problem=self.message(trial.problem)) for trial in profile.trials],
+        )
 
     def comparison(self, comparison: doc.Comparison) -> doc.Comparison:
         def side(side: doc.Side) -> doc.Side:
@@ -177,9 +186,14 @@ class Concealer:
         return {name: f"input_{number}_" for number, name in enumerate(private, start=1)}
 
     def _origin(self, origin: doc.Origin, inputs: dict[str, str]) -> doc.Origin:
-        module = self._expression(origin.module)
-        module = re.sub(r"<string \d+>|\w+", self._name, module)
+        module = self._module(origin.module)
         return replace(origin, module=module, variable=inputs.get(origin.variable) or self._expression(origin.variable))
+
+    def _module(self, path: str) -> str:
+        return re.sub(r"<string \d+>|\w+", self._name, self._expression(path)) if self._strings else path
+
+    def _advice(self, advice: doc.Advice) -> doc.Advice:
+        return replace(advice, text=self.message(advice.text), module=self._module(advice.module))
 
     def _name(self, found: re.Match[str]) -> str:
         is_public = found[0].startswith(("<", "stack")) or self._is_public_name(found[0])

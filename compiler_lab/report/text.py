@@ -7,7 +7,7 @@ from itertools import islice
 
 from compiler_lab.report.comparison import figure_text
 from compiler_lab.report.document import Comparison, Document
-from compiler_lab.report.verdict import duration, plural
+from compiler_lab.report.verdict import duration, leading, plural
 
 _MOST = 5  # Of each kind.
 _MOST_LINES = 20
@@ -16,6 +16,7 @@ _MOST_LINES = 20
 def summary(document: Document) -> str:
     lines = [f"Compiler Lab: {document.verdict.headline}", document.verdict.detail]
     sections = (
+        ("advice", leading(document)),
         ("error", document.errors),
         ("break", [f"{document.label(b.filename, b.line)}: {b.reason} {b.hint}" for b in document.breaks]),
         ("recompile", [f"{r.function}: {r.reason}" for r in document.recompiles]),

@@ -13,10 +13,11 @@ from itertools import islice
 
 from compiler_lab.capture.history import Aside
 from compiler_lab.report.costs import costs, total_microseconds
-from compiler_lab.report.document import Advice, Document, Graph, Verdict
+from compiler_lab.report.document import Advice, Document, Graph, Limit, Profile, Verdict
 
 NOISE = 0.05  # A smaller change in speed is not claimed, nor is one within the measurements' spread.
 _TOO_NOISY = 0.25  # A spread this large could hide a real gain.
+NOTHING_TO_GAIN = "Nothing to gain was found."
 _OUTCOMES = {"running": "Still running", "interrupted": "Interrupted", "raised": "Stopped by an exception"}
 
 
@@ -125,12 +126,23 @@ def _run_summary(document: Document) -> list[str]:
 
 
 def _advice(document: Document) -> Iterator[Advice]:
-    """In order of importance."""
+    """A fault comes first, then what would save the most. Remarks fill any room that is left."""
     if document.errors:
         opening = "" if document.engine == "torch" else "The compiler failed and your code ran eagerly: "
         yield Advice(opening + _first_line(document.errors[0]), "details")
     if document.comparison and document.comparison.kind == "engines":
         yield Advice(document.comparison.headline, "compare")
+    ranked = document.profile.advice if document.profile else []
+    yield from ranked
+    told = {advice.evidence for advice in ranked}
+    yield from (remark for remark in _remarks(document) if remark.evidence not in told)
+
+
+def _remarks(document: Document) -> Iterator[Advice]:
+    profile, timing = document.profile, document.timing
+    is_measured = bool(timing.measurements) and len(timing.measurements) >= timing.expected
+    if profile and not profile.advice and is_measured and not document.errors:
+        yield _nothing_to_gain(document, profile)
     if document.reached_breaks:
         index, stop = max(enumerate(document.breaks), key=lambda entry: entry[1].count)
         yield Advice(f"Graph break at {document.label(stop.filename, stop.line)}. {stop.reason}", "breaks", index)
@@ -142,19 +154,42 @@ def _advice(document: Document) -> Iterator[Advice]:
         yield Advice(_first_line(note), "details")
     if fallbacks := sorted({name for graph in document.graphs for name in graph.fallbacks}):
         yield Advice(f"These ran eagerly for want of a lowering: {', '.join(fallbacks)}.", "details")
-    run = document.run
-    if run and run.waiting > (run.seconds - run.compiling) / 2:
-        yield Advice("Most of the loop's time is spent waiting for data. Speed up the loader first.", "details")
-    yield from _costliest(document)
 
 
-def _costliest(document: Document) -> Iterator[Advice]:
-    timing, found = document.timing, costs(document)
-    if len(found) > 1 and len(timing.measurements) >= timing.expected and (total := total_microseconds(document)):
-        text = f"`{found[0].name}` takes {found[0].microseconds / total:.0%} of the graphs' time."
-        yield Advice(text, "timing", found[0].costliest)
-        if (rest := 1 - sum(cost.microseconds for cost in found) / total) > 0.5 and not _is_noisy(document):
-            yield Advice(f"{rest:.0%} of the graphs' time is outside any kernel or library call.", "timing", -1)
+def _nothing_to_gain(document: Document, profile: Profile) -> Advice:
+    """With where the time goes: the costliest kernel or call, and the innermost module that has most of the step."""
+    found, total = costs(document), total_microseconds(document)
+    if not (found and total):
+        return Advice(NOTHING_TO_GAIN, "timeline")
+    text = f"{NOTHING_TO_GAIN} `{found[0].name}` takes {found[0].microseconds / total:.0%} of the graphs' time."
+    rows = [limit for limit in profile.kernels if limit.name == found[0].name]
+    top = max(rows, key=lambda limit: limit.seconds, default=Limit())
+    most = [
+        cost.module for cost in profile.modules if cost.forward.seconds + cost.backward.seconds > profile.seconds / 2
+    ]
+    return Advice(text, "timing", found[0].costliest, "", top.filename, top.line, most[-1] if most else "")
+
+
+def place_of(advice: Advice, document: Document) -> str:
+    """Such as "line 7, in blocks.0"."""
+    parts = (advice.line and document.label(advice.filename, advice.line), advice.module and f"in {advice.module}")
+    return ", ".join(part for part in parts if part)
+
+
+def in_full(advice: Advice, document: Document) -> str:
+    """With its place and its saving."""
+    place, amount = place_of(advice, document), duration(advice.saves)
+    saving = (
+        f" That saves {amount} a step, measured." if advice.measured else f" That saves an estimated {amount} a step."
+    )
+    return f"{place}: " * bool(place) + advice.text + saving * (advice.saves > 0)
+
+
+def leading(document: Document) -> list[str]:
+    """What a summary opens with: the advice, or else that there is none."""
+    ranked = document.profile.advice if document.profile else []
+    none = [advice for advice in document.verdict.advice if advice.evidence in ("timing", "timeline")]
+    return [in_full(advice, document) for advice in ranked or (none if document.profile else ())]
 
 
 def _first_line(text: str) -> str:

@@ -26,7 +26,9 @@ from torch._dynamo.types import ConvertFrameReturn
 from torch._guards import CompileContext
 
 from compiler_lab import progress
+from compiler_lab.advice import following
 from compiler_lab.capture.history import Recompile, Segment
+from compiler_lab.ir.origin import Span
 from compiler_lab.report.backward_callers import watch_backward
 from compiler_lab.stock import dynamo, inductor, messages
 from compiler_lab.stock.frames import Frame
@@ -189,6 +191,7 @@ def _break(session: Session, original: Any, translator: Any, *args: Any, **kwarg
                 known.instruction, known.live = stop.instruction, stop.live
                 known.reason = stop.reason if dynamo.skips_frame(error) else known.reason
             frame.segment.ends_in = known or stop
+            frame.segment.stops_at = Span(stop.filename, stop.line)
     return original(translator, *args, **kwargs)
 
 
@@ -253,7 +256,7 @@ def _counted(known: weakref.ref[Frame], compiled: Any, owners: list[weakref.ref[
         assert isinstance(graph, StockGraph)
         segment.calls, segment.inputs = segment.calls + 1, None
         try:
-            results = compiled(*inputs) if graph.modes else graph.first_call(inputs)
+            results = following.run_graph(segment, compiled if graph.modes else lambda *x: graph.first_call(x), inputs)
         finally:
             frame.history.in_graphs += time.perf_counter() - started
         segment.inputs = kept = Inputs(inputs)  # Only those that it can run on are worth replaying.
@@ -262,6 +265,7 @@ def _counted(known: weakref.ref[Frame], compiled: Any, owners: list[weakref.ref[
         if node := next((node for node in nodes if type(node).__name__ == "CompiledFunctionBackward"), None):
             node.register_prehook(count_backward)
             watch_backward(results, segment.backward_callers)
+        following.leave_graph(segment)
         return results
 
     def count_backward(_: Any) -> None:

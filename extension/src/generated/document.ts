@@ -11,6 +11,13 @@ export const readAdvice = object({
   text: text(),
   evidence: text(),
   index: numeric(),
+  cause: text(),
+  filename: text(),
+  line: numeric(),
+  module: text(),
+  saves: numeric(),
+  measured: flag(),
+  change: text(),
 });
 export type Advice = ReturnType<typeof readAdvice>;
 
@@ -218,6 +225,89 @@ export const readTiming = object({
 });
 export type Timing = ReturnType<typeof readTiming>;
 
+export const readInterval = object({
+  kind: text(),
+  start: numeric(),
+  seconds: numeric(),
+  filename: text(),
+  line: numeric(),
+  name: text(),
+  segment: optional(numeric()),
+  id: text(),
+});
+export type Interval = ReturnType<typeof readInterval>;
+
+export const readLineTime = object({
+  kind: text(),
+  seconds: numeric(),
+  filename: text(),
+  line: numeric(),
+});
+export type LineTime = ReturnType<typeof readLineTime>;
+
+export const readLimit = object({
+  name: text(),
+  filename: text(),
+  line: numeric(),
+  seconds: numeric(),
+  for_memory: numeric(),
+  for_arithmetic: numeric(),
+  bytes: numeric(),
+  flops: numeric(),
+  index: numeric(),
+});
+export type Limit = ReturnType<typeof readLimit>;
+
+export const readModuleCost = object({
+  module: text(),
+  forward: readLimit,
+  backward: readLimit,
+  operations: numeric(),
+  alive: numeric(),
+});
+export type ModuleCost = ReturnType<typeof readModuleCost>;
+
+export const readAlive = object({
+  role: text(),
+  bytes: numeric(),
+  filename: text(),
+  line: numeric(),
+});
+export type Alive = ReturnType<typeof readAlive>;
+
+export const readTrial = object({
+  change: text(),
+  title: text(),
+  filename: text(),
+  fixes: list(readFix),
+  state: text(),
+  problem: text(),
+  before: numeric(),
+  after: numeric(),
+  measured: flag(),
+  peak_before: numeric(),
+  peak_after: numeric(),
+  distance: numeric(),
+});
+export type Trial = ReturnType<typeof readTrial>;
+
+export const readProfile = object({
+  seconds: numeric(),
+  steps: numeric(),
+  host: list(readInterval),
+  device: list(readInterval),
+  idle: list(readInterval),
+  is_traced: flag(),
+  lines: list(readLineTime),
+  limit: readLimit,
+  kernels: list(readLimit),
+  modules: list(readModuleCost),
+  alive: list(readAlive),
+  advice: list(readAdvice),
+  trials: list(readTrial),
+});
+export type Profile = ReturnType<typeof readProfile>;
+
 export const readFigure = object({
   name: text(),
   unit: text("count"),
@@ -278,6 +368,7 @@ const ofDocument = {
   errors: list(text()),
   run: optional(readRun),
   timing: readTiming,
+  profile: optional(readProfile),
   show: list(text()),
   nothing_compiled: text(),
   keep_with: text(),
@@ -296,6 +387,7 @@ const ofProgress = {
   verdict: readVerdict,
   comparison: optional(readComparison),
   state: text(),
+  profile: optional(readProfile),
 };
 export const readProgress = object({
   ...ofProgress,

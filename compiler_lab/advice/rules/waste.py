@@ -1,0 +1,80 @@
+"""Work whose result nobody needs, or that an earlier call has done already."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from compiler_lab.advice.facts import Facts, Finding
+from compiler_lab.advice.operations import Graph, Operation, costliest, seconds_of
+from compiler_lab.advice.rules.precision import outermost
+from compiler_lab.ir.origin import Span
+
+
+def unused_gradients(facts: Facts) -> Iterator[Finding]:
+    """Graphs that prepare for a backward, in a run that has none."""
+    if any(graph.backwards for graph in facts.graphs) or facts.steps.spent("backward"):
+        return
+    if ops := [op for graph in facts.graphs for op in recorded_for_autograd(graph)]:
+        op, spent = costliest(ops), seconds_of(ops)
+        yield Finding("unused-gradients", outermost(op), spent, spent / 10, change="no_grad", is_certain=True)
+
+
+def recorded_for_autograd(graph: Graph) -> list[Operation]:
+    tracked = [op for op in graph.operations if op.position is None and getattr(op.value, "requires_grad", False)]
+    return tracked if not graph.backwards and not {*tracked}.isdisjoint(graph.returned) else []
+
+
+def unused_weight_gradients(facts: Facts) -> Iterator[Finding]:
+    """Leaves that get a gradient in every step and never change, while others do."""
+    for graph in facts.graphs:
+        idle = set(never_updated(graph))
+        needed: dict[Operation, bool] = {}
+        for op in graph.operations:
+            is_leaf = op.position is not None and graph.is_trained(op) and op not in idle
+            needed[op] = is_leaf or any(needed[each] for each in op.inputs)
+        readers = [op for op in graph.operations if not idle.isdisjoint(each.base for each in op.inputs) and op.bytes]
+        if readers:
+            spared = sum(op.backward for op in graph.operations if not needed[op])
+            spared += sum(op.backward / 2 for op in readers if needed[op])
+            op = costliest(readers)
+            yield Finding("unused-weight-gradients", op.span, spared, spared, op.origin.module, "detach", len(idle))
+
+
+def never_updated(graph: Graph) -> list[Operation]:
+    trained = [op for op in graph.inputs if graph.is_parameter(op) and graph.is_trained(op)]
+    idle = [op for op in trained if op.position not in graph.changed]
+    return idle if len(idle) < len(trained) else []
+
+
+def repeated_work(facts: Facts) -> Iterator[Finding]:
+    """What is the same in every call, by the function that computes it. In a library, only `freeze` reaches it."""
+    for graph in facts.graphs:
+        groups: dict[tuple[str, str] | None, list[Operation]] = defaultdict(list)
+        for op in same_in_every_call(graph):
+            span: Span | None = op.span
+            is_own = span and all(_is_in_torch(inner) for inner in op.origin.stack[op.origin.stack.index(span) + 1 :])
+            groups[(span.filename, span.function) if span and is_own else None].append(op)
+        for function, ops in groups.items():
+            op, spent = costliest(ops), seconds_of(ops)
+            if function:
+                yield Finding("repeated-work", op.span, spent, spent, op.origin.module, "hoist")
+            elif facts.document.engine == "lab" and not any(
+                getattr(x.value, "requires_grad", 0) for x in graph.returned
+            ):
+                yield Finding(
+                    "repeated-work", outermost(op), spent, spent, op.origin.module, "freeze", detail="library"
+                )
+
+
+def same_in_every_call(graph: Graph) -> list[Operation]:
+    """Nothing, unless it serves something that varies: a graph that is all the same is being timed."""
+    serves: set[Operation] = set()
+    for op in reversed(graph.operations):
+        if not op.varies and any(user.varies or user in serves for user in op.users):
+            serves.add(op)
+    return [op for op in graph.operations if op in serves and op.bytes]
+
+
+def _is_in_torch(span: Span) -> bool:
+    return "torch" in span.filename.replace("\\", "/").split("/")
