@@ -37,7 +37,8 @@ class Outcome:
 
 
 def outcome_of(shell: InteractiveShell, program: str, engine: str = "lab") -> Outcome:
-    cell = f"%%compile -o report --engine {engine} {'--target none' * (engine == 'lab')}{program}ended = time.perf_counter()"
+    flags = "--target none" if engine == "lab" else f"--engine {engine}"
+    cell = f"%%compile -o report {flags}{program}ended = time.perf_counter()"
     marked = ((line.partition("# <- ")[2], number) for number, line in enumerate(cell.split("\n"), start=1))
     torch.manual_seed(0)
     with capture_output():

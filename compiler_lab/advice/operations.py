@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, fx
 
 from compiler_lab.advice.following import Inputs
-from compiler_lab.advice.syntax import own_span
+from compiler_lab.advice.syntax import is_own, own_span
 from compiler_lab.capture.history import Segment
 from compiler_lab.capture.interpreting.values import words
 from compiler_lab.ir.origin import Origin, Span
@@ -63,6 +63,10 @@ class Operation:
     @property
     def span(self) -> Span | None:
         return own_span(self.origin.stack)
+
+    @property
+    def is_own(self) -> bool:
+        return is_own(self.origin.stack)
 
     @property
     def seconds(self) -> float:

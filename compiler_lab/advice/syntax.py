@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from compiler_lab.capture.breaks import is_library
+from compiler_lab.capture.breaks import is_framework, is_library
 from compiler_lab.ir.origin import Span
 from compiler_lab.report.document import Document, SourceFile
 from compiler_lab.report.fixes import parse_cell
@@ -23,6 +23,12 @@ _CALLEE = re.compile(r"[\w.]+(?=\()")
 def own_span(stack: Sequence[Span]) -> Span | None:
     """The innermost frame that the user can edit."""
     return next((span for span in reversed(stack) if not is_library(span.filename)), None)
+
+
+def is_own(stack: Sequence[Span]) -> bool:
+    """Whether the user's line does this itself, and not through a library that they would have to edit."""
+    span = own_span(stack)
+    return span is not None and all(is_framework(inner.filename) for inner in stack[stack.index(span) + 1 :])
 
 
 class Syntax:

@@ -106,6 +106,11 @@ def is_standard(filename: str) -> bool:
     return filename.startswith(_STANDARD) and not filename.startswith(_INSTALLED)
 
 
+def is_framework(filename: str) -> bool:
+    """Python's, PyTorch's or ours, as against a library that has models of its own."""
+    return filename.startswith((_TORCH, _OURS)) or is_standard(filename)
+
+
 def users_span(stack: Sequence[Span]) -> Span:
     """The innermost frame that is the user's own. Failing that, the innermost that is not PyTorch's."""
     own = [span for span in stack if not is_library(span.filename)]

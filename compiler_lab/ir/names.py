@@ -41,7 +41,11 @@ def short_label(node: Any) -> str:
 def operation_name(target: object) -> str:
     """What a program calls a function or a method: `x += y`, `x.add_(y)` and `aten.add.Tensor` are all "add"."""
     name = (target if isinstance(target, str) else getattr(target, "__name__", "")).partition(".")[0].strip("_")
-    if name.startswith(("i", "r")) and hasattr(operator, f"__{name[1:]}__"):
+    if (
+        name.startswith(("i", "r"))
+        and (name != "rand" or "__rand__" in str(target))
+        and hasattr(operator, f"__{name[1:]}__")
+    ):
         name = name[1:]
     return {"truediv": "div", "getitem": "index", "setitem": "index_put"}.get(name, name)
 

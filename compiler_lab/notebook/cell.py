@@ -22,9 +22,9 @@ from compiler_lab.advice.following import Following, calling
 from compiler_lab.capture.breaks import GraphBreakError
 from compiler_lab.capture.history import History
 from compiler_lab.explaining import second_run
+from compiler_lab.explaining.concealing import strings_hidden
 from compiler_lab.explaining.engines import LabEngine, compile_varied, options_of
 from compiler_lab.ir.origin import Span
-from compiler_lab.explaining.concealing import strings_hidden
 from compiler_lab.notebook import roles
 from compiler_lab.notebook.absence import why_nothing_compiled
 from compiler_lab.notebook.definitions import Definitions
@@ -60,6 +60,7 @@ class Memory:
 class _Step:
     code: CodeType | None  # What runs in place of the statements, or None if the statement is plain.
     statements: int = 1
+    is_whole: bool = False  # All of it is compiled, so the time around the call is ours.
     doing: Activity = activity.EXPLORER
 
 
@@ -234,7 +235,8 @@ class CellRun:
         plain = Activity("statement", Span(self._filename, site.statement.lineno, frame.f_code.co_name))
         self._followed.switch(activity.EXPLORER)
         try:
-            return replace(self._plan(site, frame), doing=plain)
+            step = self._plan(site, frame)
+            return step if step.is_whole else replace(step, doing=plain)
         except Exception as error:  # A fault of ours must not cost the user their result.
             self._errors.append(f"Line {site.statement.lineno} ran eagerly, as planning it raised {error!r}.")
             with self.strings_hidden():
@@ -253,7 +255,8 @@ class CellRun:
         calls = {s.nodes[0]: self._call_of(s, frame.f_globals, site.counters or frozenset()) for s in plan.stretches}
         calls |= {call.func: judged(call.func) for call in plan.drivers}
         instead = calls[block[0]] if block[0] in calls else replaced(block[0], calls)
-        return _Step(_compiled(instead, self._filename), plan.statements)
+        is_whole = block[0] in calls and not plan.stretches[0].hoisted
+        return _Step(_compiled(instead, self._filename), plan.statements, is_whole)
 
     def _call_of(self, stretch: roles.Stretch, namespace: dict[str, Any], counters: frozenset[str]) -> ast.AST:
         key = "".join(ast.dump(node, include_attributes=True) for node in (*stretch.nodes, *stretch.hoisted))

@@ -6,6 +6,7 @@
  */
 
 import { Board } from "./board";
+import { labelOf } from "./document";
 import { button, type Child, h, icon, iconButton, patch, prose } from "./dom";
 import { duration, groupBy, plural, sum } from "./format";
 import { type FullWindow } from "./fullwindow";
@@ -13,10 +14,12 @@ import { isForText } from "./keys";
 import { type Model } from "./model";
 import { BreaksPane } from "./panes/breaks";
 import { catalogue } from "./panes/catalogue";
+import { saving } from "./panes/profile";
 
 const MAIN_STAGES = ["source", "bytecode", "fx", "prims", "fuse"];
 const IN_THE_STRIP = [...MAIN_STAGES, "partition", "loops", "tiles"];
-const TOOLS = ["schedule", "recompiles", "why", "passes", "details"];
+const NOTICEABLE = 1e-3; // Seconds. Advice that saves less does not take the place of the kernels.
+const TOOLS = ["limits", "memory", "schedule", "recompiles", "why", "passes", "details"];
 
 function column(label: string, ...items: Child[]): HTMLElement {
   return h("div", { role: "group", "aria-label": label }, h("div", "cl-label", label), ...items);
@@ -78,11 +81,16 @@ export class Explorer {
   }
 
   private takeReport(): void {
-    const { segments, errors, notes, breaks, show } = this.model.report;
+    const { segments, errors, notes } = this.model.report;
     const worthExploring = segments.some((segment) => segment.graph || segment.ends_in !== null);
     this.actions.hidden = !worthExploring;
     this.body.hidden = !worthExploring && !errors.length && !notes.length;
     this.board.kinds = catalogue(this.model);
+    this.openFirstPanes();
+  }
+
+  private openFirstPanes(): void {
+    const { breaks, show } = this.model.report;
     const opening = show.length ? show : this.switchEngine ? ["compare"] : this.firstPanes();
     if (this.touched || opening.join() === this.opening) return;
     this.opening = opening.join();
@@ -92,6 +100,8 @@ export class Explorer {
 
   private firstPanes(): string[] {
     const stages = this.model.sheets.map((sheet) => sheet.name).filter((name) => name !== "guards");
+    const [best] = this.model.report.profile?.advice ?? [];
+    if (best && best.saves >= NOTICEABLE) return ["source", best.evidence];
     if (this.model.report.breaks.length) return ["source", "breaks"];
     return ["source", ...(this.kernelPanes.length ? this.kernelPanes : stages.slice(-1))];
   }
@@ -144,6 +154,7 @@ export class Explorer {
   }
 
   private onUpdate(): void {
+    this.openFirstPanes();
     this.drawVerdict();
     this.drawStrip();
     if (this.touched || this.model.report.breaks.length) return;
@@ -161,13 +172,20 @@ export class Explorer {
       ? `Disconnected from the kernel before the run ended. This is how it stood after ${plural(run.iterations, "iteration")}.`
       : verdict.detail;
     const known = tone === "good" || tone === "warning" ? tone : "plain";
-    const items = advice.slice(0, 3).map(({ text, evidence, index }) => {
-      const onclick = () => this.reveal(evidence, index);
+    const items = advice.slice(0, 3).map((each) => {
+      const { text, evidence, index, filename, line, cause } = each;
+      const { model } = this;
+      const onclick = () => {
+        this.reveal(evidence, index);
+        if (cause) model.select(model.links.sourceRow({ filename, line }));
+      };
+      const place = [line > 0 && labelOf(model.report, each), each.module].filter(Boolean).join(", in ");
       return h(
         "button",
-        { type: "button", class: "cl-advice", title: text, "data-evidence": `${evidence} ${index}`, onclick },
+        { type: "button", class: "cl-advice", title: text, "data-evidence": `${evidence} ${index} ${line}`, onclick },
         icon("right"),
-        h("span", {}, ...prose(text)),
+        h("span", {}, place && h("b", {}, `${place}: `), ...prose(text)),
+        saving(model.report, each),
       );
     });
     patch(this.verdict, [
@@ -192,6 +210,10 @@ export class Explorer {
     const kernels = this.model.sheet(this.kernelPanes[0] ?? "");
     const replayed = sum(report.segments.map((_, index) => times.of(index, "compiled")?.median_us ?? 0));
     const time = connected && timingState === "running" ? "measuring…" : replayed ? duration(replayed) : "";
+    const profiled = report.profile && [
+      this.chip("Advice", report.profile.advice.length || "", ["advice"]),
+      this.chip("Timeline", "", ["timeline"]),
+    ];
     const breaks = report.breaks.length > 0 && [
       iconButton("left", "Previous break", () => this.skipToBreak(-1)),
       this.chip("Breaks", report.breaks.length, ["breaks"]),
@@ -204,6 +226,7 @@ export class Explorer {
         "div",
         "cl-extras",
         open.includes("schedule") && this.chip("Schedule", "", ["schedule"]),
+        ...(profiled || []),
         kernels && this.chip("Timing", time, ["timing"]),
         ...(breaks || []),
       ),

@@ -125,9 +125,9 @@ export class Model {
   /** The times and the verdict, which change after the rest of the report has been sent. */
   takeProgress(json: string): void {
     if (json) {
-      const { timing, verdict, comparison, other, state } = readProgress(JSON.parse(json), "the progress");
+      const { timing, verdict, comparison, other, state, profile } = readProgress(JSON.parse(json), "the progress");
       this.timingState = state;
-      Object.assign(this.report, this.isOther ? other : { timing, verdict }, comparison && { comparison });
+      Object.assign(this.report, this.isOther ? other : { timing, verdict, profile }, comparison && { comparison });
       this.times = new Times(this.report, this.links);
     }
     this.updated.emit();

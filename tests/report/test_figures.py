@@ -120,10 +120,7 @@ def test_shares_are_of_the_time_that_the_whole_graphs_take(notebook):  # noqa: F
         ("aten.mm", 400),
         ("sin_kernel", 200),
     ]
-    costliest, rest = (advice.text for advice in report._document.verdict.advice[-2:])
-    assert costliest == "`aten.mm` takes 2% of the graphs' time." and rest.startswith(
-        "97% of the graphs' time is outside"
-    )
+    assert "Nothing to gain was found. `aten.mm` takes 2% of the graphs' time." in repr(report)
 
 
 def test_the_advice_points_at_the_costliest_call(monkeypatch):
@@ -134,7 +131,7 @@ def test_the_advice_points_at_the_costliest_call(monkeypatch):
     [advice] = [
         advice for advice in report._document.verdict.advice if advice.evidence == "timing" and advice.index >= 0
     ]
-    assert advice.text.startswith("`aten.mm` takes 51%") and report.timings[advice.index].median_us == 50
+    assert "`aten.mm` takes 51%" in advice.text and advice.line and report.timings[advice.index].median_us == 50
 
 
 def test_a_comparison_uses_the_sizes_of_the_calls_that_were_timed(notebook):  # noqa: F811

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -127,7 +126,7 @@ def better_spellings(facts: Facts) -> Iterator[Finding]:
     groups: dict[tuple[str, Span], list[tuple[Operation, Match]]] = defaultdict(list)
     for graph in facts.graphs:
         has_attention = any("attention" in step.name for step, _ in graph.steps) or not graph.steps
-        for op in (op for op in graph.operations if op.name in _SPELLINGS and _is_own(op)):
+        for op in (op for op in graph.operations if op.name in _SPELLINGS and op.is_own):
             remedy, test = (
                 ("diagonal", _diagonal_of_product) if op.name == "diag" and len(op.shape) == 1 else _SPELLINGS[op.name]
             )
@@ -172,12 +171,9 @@ def dominant_call(facts: Facts) -> Iterator[Finding]:
             yield Finding("costly-call", span, spent, (spent - least) / 2, op.origin.module, operation=op.name)
 
 
-def _by_line(operations: Any) -> dict[Span, list[Operation]]:
+def _by_line(operations: Iterable[Operation]) -> dict[Span, list[Operation]]:
     lines: dict[Span, list[Operation]] = defaultdict(list)
-    for op in filter(_is_own, operations):
-        lines[Span(op.span.filename, op.span.line)].append(op)
+    for op in operations:
+        if op.span and op.is_own:
+            lines[Span(op.span.filename, op.span.line)].append(op)
     return lines
-
-
-def _is_own(op: Operation) -> bool:
-    return op.span is not None and op.span == op.origin.stack[-1]

@@ -9,7 +9,7 @@ from typing import Any
 from compiler_lab.activity import Activity, Kind
 from compiler_lab.advice.facts import Cause, Facts, Finding
 from compiler_lab.advice.operations import costliest, seconds_of
-from compiler_lab.advice.syntax import holds, own_span
+from compiler_lab.advice.syntax import holds, is_own, own_span
 from compiler_lab.capture.breaks import is_library
 from compiler_lab.capture.history import Segment
 from compiler_lab.ir.origin import Span
@@ -38,7 +38,7 @@ def breaks(facts: Facts) -> Iterator[Finding]:
     ends = {shown.ends_in: own.ends_in for own, shown in zip(facts.segments, facts.document.segments, strict=True)}
     for index, stop in enumerate(facts.document.breaks):
         seconds, own = spent.pop((stop.filename, stop.line), 0.0), ends.get(index)
-        if own is None or is_library(stop.filename) or (own.stack and own_span(own.stack) != own.stack[-1]):
+        if own is None or is_library(stop.filename) or (own.stack and not is_own(own.stack)):
             continue
         place = Span(stop.filename, stop.line)
         seconds += sum(spent.pop((stop.filename, loop.lineno), 0.0) for loop in _inner_loops(facts, place))
@@ -114,12 +114,7 @@ def transfers(facts: Facts) -> Iterator[Finding]:
     moves: dict[tuple[Span | None, bool], list[Any]] = defaultdict(list)
     for op in facts.operations:
         sides = [[x.is_cuda for x in tensors_in(each.value)] for each in (op, *op.inputs[:1])]
-        if (
-            op.name in ("to", "cuda", "cpu")
-            and len(sides) == 2
-            and sides[0] != sides[1]
-            and op.span == op.origin.stack[-1]
-        ):
+        if op.name in ("to", "cuda", "cpu") and len(sides) == 2 and sides[0] != sides[1] and op.is_own:
             moves[op.span, any(sides[0])].append(op)
     for (span, is_to_device), ops in moves.items():
         spent = seconds_of(ops)

@@ -23,7 +23,7 @@ def float64(facts: Facts) -> Iterator[Finding]:
     costs, modules = Counter[Span | None](), dict[Span | None, str]()
     for source, reached in float64_sources(facts).items():
         span = where_made(facts, source)
-        if source.position is not None or span == source.origin.stack[-1]:
+        if source.position is not None or source.is_own:
             span = span and Span(span.filename, span.line)
             costs[span] += seconds_of(reached)  # type: ignore[assignment]
             modules.setdefault(span, source.origin.module * (source.position is None))
@@ -69,7 +69,7 @@ def float32_products(facts: Facts) -> Iterator[Finding]:
     if not products:
         return
     device, spent, op = graphs[0][0].device, seconds_of(products), costliest(products)
-    span = next(filter(None, [outermost(op)]), None)
+    span = outermost(op)
     if device.type == "cuda":
         yield Finding("autocast", span, spent, 0.7 * spent, op.origin.module, "autocast", detail=autocast_type(device))
         if has_tf32(device):

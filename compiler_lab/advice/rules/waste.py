@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from compiler_lab.advice.facts import Facts, Finding
 from compiler_lab.advice.operations import Graph, Operation, costliest, seconds_of
 from compiler_lab.advice.rules.precision import outermost
-from compiler_lab.ir.origin import Span
 
 
 def unused_gradients(facts: Facts) -> Iterator[Finding]:
@@ -52,9 +51,7 @@ def repeated_work(facts: Facts) -> Iterator[Finding]:
     for graph in facts.graphs:
         groups: dict[tuple[str, str] | None, list[Operation]] = defaultdict(list)
         for op in same_in_every_call(graph):
-            span: Span | None = op.span
-            is_own = span and all(_is_in_torch(inner) for inner in op.origin.stack[op.origin.stack.index(span) + 1 :])
-            groups[(span.filename, span.function) if span and is_own else None].append(op)
+            groups[(op.span.filename, op.span.function) if op.span and op.is_own else None].append(op)
         for function, ops in groups.items():
             op, spent = costliest(ops), seconds_of(ops)
             if function:
@@ -74,7 +71,3 @@ def same_in_every_call(graph: Graph) -> list[Operation]:
         if not op.varies and any(user.varies or user in serves for user in op.users):
             serves.add(op)
     return [op for op in graph.operations if op in serves and op.bytes]
-
-
-def _is_in_torch(span: Span) -> bool:
-    return "torch" in span.filename.replace("\\", "/").split("/")

@@ -1,15 +1,19 @@
 /** Every pane that a report can show: one for each of its sheets, then the tools. */
 
 import { type Model } from "../model";
+import { AdvicePane } from "./advice";
 import { BreaksPane } from "./breaks";
 import { CodePane } from "./code";
 import { comparePane } from "./compare";
 import { detailsPane } from "./details";
 import { KernelPane } from "./kernels";
+import { LimitsPane } from "./limits";
+import { memoryPane } from "./memory";
 import { type PaneKind } from "./pane";
 import { passesPane } from "./passes";
 import { recompilesPane } from "./recompiles";
 import { SchedulePane } from "./schedule";
+import { TimelinePane } from "./timeline";
 import { TimingPane } from "./timing";
 import { WhyPane } from "./why";
 
@@ -36,6 +40,30 @@ export function catalogue(model: Model): PaneKind[] {
       title: "Recompiles",
       summary: "A guard failed, so the same code was compiled again. The guards pane lists them all.",
       build: () => recompilesPane(model),
+    },
+    {
+      name: "advice",
+      title: "Advice",
+      summary: "What to change, by the time that it saves in a step. Try it measures a change on copies of the graphs.",
+      build: () => new AdvicePane(model),
+    },
+    {
+      name: "timeline",
+      title: "Timeline",
+      summary: "Where the real run's time went: on the host, in kernels, and in the gaps between them.",
+      build: () => new TimelinePane(model),
+    },
+    {
+      name: "limits",
+      title: "Limits",
+      summary: "The least time that this machine needs for each kernel's bytes and arithmetic, and each module's.",
+      build: () => new LimitsPane(model),
+    },
+    {
+      name: "memory",
+      title: "Memory",
+      summary: "What the graph that needs the most memory holds at its peak, with its backward if that ran.",
+      build: () => memoryPane(model),
     },
     {
       name: "timing",
