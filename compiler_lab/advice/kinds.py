@@ -49,9 +49,10 @@ def by_text(activity: Activity, syntax: Syntax, is_loop: bool) -> Activity:
 
 def by_sample(activity: Activity, stack: Stack, syntax: Syntax, is_loop: bool) -> Activity:
     known = by_text(activity, syntax, is_loop)
-    files = [code.co_filename for code, _, _ in stack]
-    if any(name.startswith("<frozen importlib") for name in files):
+    if any(code.co_filename.startswith("<frozen importlib") for code, _, _ in stack):
         return Activity("compiling")
+    stack = tuple(frame for frame in stack if not _is_generated(frame[0].co_filename, syntax))
+    files = [code.co_filename for code, _, _ in stack]
     depth = next((at for at, name in enumerate(files) if not is_library(name)), None)
     if depth is None:
         return known
@@ -71,6 +72,11 @@ def by_sample(activity: Activity, stack: Stack, syntax: Syntax, is_loop: bool) -
     if known.kind == "setup" and (depth or kind != "python" or is_building):
         return known
     return Activity(kind, span)
+
+
+def _is_generated(filename: str, syntax: Syntax) -> bool:
+    """As a dataclass's methods and a graph's Python are. Their time is their caller's."""
+    return filename.startswith("<eval_with_key>") or (filename.startswith("<") and not syntax.lines(filename))
 
 
 def _kind_of_instruction(code: CodeType, at: int, span: Span, syntax: Syntax) -> Kind:

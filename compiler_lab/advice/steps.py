@@ -26,6 +26,7 @@ NOT_THE_STEPS: tuple[Kind, ...] = ("compiling", "explorer", "setup")
 
 _MOST_STEPS = 32  # The latest are looked at.
 _FEWEST_CALLS = 3  # From one line, to be taken for a loop.
+_PREEMPTED = 0.03  # Seconds. With too few steps for a median, a shorter absence is put down to a busy machine.
 
 Window = tuple[float, float]
 
@@ -114,7 +115,8 @@ def _typical(steps: Sequence[list[Stretch]]) -> dict[Activity, float]:
     processors: dict[Activity, list[float]] = defaultdict(lambda: [0.0] * len(steps))
     for number, stretches in enumerate(steps):
         for _, seconds, processor, activity in stretches:
-            walls[activity][number] += seconds
+            is_suspect = len(steps) < _FEWEST_CALLS and activity.kind not in ("graph", "backward", "wait")
+            walls[activity][number] += processor if is_suspect and 0 < seconds - processor < _PREEMPTED else seconds
             processors[activity][number] += min(processor, seconds)
     typical = {}
     for activity, wall in walls.items():

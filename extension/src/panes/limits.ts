@@ -44,10 +44,11 @@ export class LimitsPane implements Pane {
     const { model } = this;
     const step = model.report.timing.measurements[kernel.index];
     const select = () => model.select(step && model.links.rowsOf(step.segment, step.id)[0]);
+    const name = button(kernel.name, select, { class: "cl-name", title: kernel.name });
     const spare = Math.max(kernel.seconds - least(kernel), 0);
     const share = spare / (model.report.profile?.limit.seconds || 1);
     return [
-      [placeLink(model, kernel), " ", button(kernel.name, select, { class: "cl-link", title: kernel.name })],
+      [placeLink(model, kernel), " ", name, step?.id.startsWith("backward") && h("span", "cl-muted", " backward")],
       [time(kernel.seconds)],
       [time(least(kernel))],
       [bound(kernel)],

@@ -36,8 +36,8 @@ export function memoryPane(model: Model): Pane {
     const how = paragraph("These set `memory_budget`, which checkpoints as much as it must.", "cl-muted");
     return [
       section(
-        `Alive at the peak: ${size(total)}`,
-        table("Memory by line", ["Made at", "Holds", "Size", "Share"], rows),
+        "Alive at the peak",
+        table("Memory by line", [`${size(total)}, made at`, "Holds", "Size", "Share"], rows),
       ),
       budgets.length > 0 && section("Trade time for memory", how, ...budgets.map((trial) => cards.card(trial))),
     ];

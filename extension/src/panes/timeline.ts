@@ -129,7 +129,7 @@ export class TimelinePane implements Pane {
         const share = h("span", "cl-share", bar(seconds / step), percent(seconds / step));
         return [source, [h("span", "cl-muted", kinds.join(", "))], [time(seconds)], [share]];
       });
-    const title = `${steps ? "A typical step" : "A step, with its graphs replayed"}: ${time(step)}`;
+    const title = steps ? "A typical step, by line" : "A step with its graphs replayed, by line";
     return rows.length > 0 && section(title, table("Time by line", ["Line", "Spent on", "Time", "Share"], rows));
   }
 }
