@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 
 from compiler_lab.capture.history import Aside
@@ -141,8 +142,9 @@ def _advice(document: Document) -> Iterator[Advice]:
 def _remarks(document: Document) -> Iterator[Advice]:
     profile, timing = document.profile, document.timing
     is_measured = bool(timing.measurements) and len(timing.measurements) >= timing.expected
-    if profile and not profile.advice and is_measured and not document.errors:
-        yield _nothing_to_gain(document, profile)
+    costliest = _costliest(document, profile) if profile and is_measured and not document.errors else None
+    if costliest and profile and not profile.advice:
+        yield replace(costliest, text=f"{NOTHING_TO_GAIN} {costliest.text}".strip())
     if document.reached_breaks:
         index, stop = max(enumerate(document.breaks), key=lambda entry: entry[1].count)
         yield Advice(f"Graph break at {document.label(stop.filename, stop.line)}. {stop.reason}", "breaks", index)
@@ -154,14 +156,16 @@ def _remarks(document: Document) -> Iterator[Advice]:
         yield Advice(_first_line(note), "details")
     if fallbacks := sorted({name for graph in document.graphs for name in graph.fallbacks}):
         yield Advice(f"These ran eagerly for want of a lowering: {', '.join(fallbacks)}.", "details")
+    if costliest and costliest.text and profile and profile.advice:
+        yield costliest
 
 
-def _nothing_to_gain(document: Document, profile: Profile) -> Advice:
-    """With where the time goes: the costliest kernel or call, and the innermost module that has most of the step."""
+def _costliest(document: Document, profile: Profile) -> Advice:
+    """The costliest kernel or call, with its line, and the innermost module that has most of the step."""
     found, total = costs(document), total_microseconds(document)
     if not (found and total):
-        return Advice(NOTHING_TO_GAIN, "timeline")
-    text = f"{NOTHING_TO_GAIN} `{found[0].name}` takes {found[0].microseconds / total:.0%} of the graphs' time."
+        return Advice("", "timeline")
+    text = f"`{found[0].name}` takes {found[0].microseconds / total:.0%} of the graphs' time."
     rows = [limit for limit in profile.kernels if limit.name == found[0].name]
     top = max(rows, key=lambda limit: limit.seconds, default=Limit())
     most = [

@@ -120,7 +120,7 @@ def test_shares_are_of_the_time_that_the_whole_graphs_take(notebook):  # noqa: F
         ("aten.mm", 400),
         ("sin_kernel", 200),
     ]
-    assert "Nothing to gain was found. `aten.mm` takes 2% of the graphs' time." in repr(report)
+    assert any("`aten.mm` takes 2% of the graphs' time." in advice.text for advice in report._document.verdict.advice)
 
 
 def test_the_advice_points_at_the_costliest_call(monkeypatch):

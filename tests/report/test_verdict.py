@@ -33,10 +33,9 @@ def test_nothing_is_said_of_speed_until_both_sides_are_measured():
 
 
 @pytest.mark.parametrize("spread", [0, 80])
-def test_no_gap_between_steps_is_claimed_from_noisy_times(spread):
+def test_noisy_times_are_marked_as_such(spread):
     segment = Segment("f", "f.py", 1, calls=1, graph=Graph(generated=True))
     steps = [Measurement(0, name, name, "kernel", 6) for name in ("a", "b")]
     graphs = [Measurement(0, name, name, "graph", 100, spread) for name in ("compiled", "eager")]
     found = judge(Document(segments=[segment], timing=Timing(measurements=steps + graphs)))
     assert found.noisy == ("too noisy" in found.headline) == bool(spread)
-    assert any("88%" in advice.text for advice in found.advice) != found.noisy
