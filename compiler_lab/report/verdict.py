@@ -81,7 +81,7 @@ def _speed(document: Document) -> tuple[str, str, bool]:
     ratio = f"{eager / compiled:.1f}\N{MULTIPLICATION SIGN} as fast as"
     if eager > compiled + noise:
         return ratio, _payback(document, compiled, eager), True
-    if eager >= compiled - noise and _is_noisy(document):
+    if _is_noisy(document):
         return "too noisy to compare with", "The machine may be busy.", False
     return f"only {ratio}" if eager < compiled - noise else "no faster than", "Compiling will not help here.", False
 

@@ -24,8 +24,12 @@ def sample(action: Callable[[], Any], device: torch.device, cold: bool = True) -
         torch.cuda.synchronize(device)
     once = time.perf_counter() - started
     count = 1 if once > 0.25 else min(max(int(_SECONDS / once), _FEWEST), _MOST)
-    times = _on_gpu(action, device, count, cold) if device.type == "cuda" else [_on_cpu(action) for _ in range(count)]
-    return summarise(times)
+    if device.type == "cuda":
+        return summarise(_on_gpu(action, device, count, cold))
+    working = time.process_time()
+    median, spread = summarise(times := [_on_cpu(action) for _ in range(count)])
+    # A busy machine may keep every run waiting alike. What a run took beyond the process's own time is in doubt too.
+    return median, max(spread, median - (time.process_time() - working) * 1e6 / len(times))
 
 
 def summarise(times: list[float]) -> tuple[float, float]:

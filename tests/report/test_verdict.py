@@ -1,9 +1,13 @@
 """The verdict claims only what the measurements show."""
 
+import time
+
 import pytest
+import torch
 
 from compiler_lab.report.document import Document, Graph, Measurement, Segment, Timing
 from compiler_lab.report.verdict import judge
+from compiler_lab.runtime.clock import sample
 
 
 def verdict(compiled, eager, spread=0.0):
@@ -20,6 +24,7 @@ def verdict(compiled, eager, spread=0.0):
         ((100, 103), "no faster than eager", "will not help"),
         ((100, 50), "only 0.5", "will not help"),
         ((100, 150, 80), "too noisy", "busy"),
+        ((100, 20, 40), "too noisy", "busy"),
     ],
 )
 def test_speed(times, comparison, outlook):
@@ -39,3 +44,9 @@ def test_noisy_times_are_marked_as_such(spread):
     graphs = [Measurement(0, name, name, "graph", 100, spread) for name in ("compiled", "eager")]
     found = judge(Document(segments=[segment], timing=Timing(measurements=steps + graphs)))
     assert found.noisy == ("too noisy" in found.headline) == bool(spread)
+
+
+def test_a_run_that_is_always_kept_waiting_is_not_taken_for_a_steady_one(monkeypatch):
+    monkeypatch.setattr("compiler_lab.runtime.clock._on_cpu", lambda action: 5000.0)
+    monkeypatch.setattr(time, "process_time", lambda: 0.0)
+    assert sample(lambda: time.sleep(0), torch.device("cpu")) == (5000, 5000)
