@@ -55,6 +55,8 @@ class _Operators:
 
 
 aten, mkldnn = _Operators(torch.ops.aten), _Operators(torch.ops.mkldnn)
+COLLECTIVES, FUNCTIONAL_COLLECTIVES = "_c10d_functional", "torch.distributed._functional_collectives"
+collectives = _Operators(getattr(torch.ops, COLLECTIVES))
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload as OpOverload

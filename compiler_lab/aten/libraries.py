@@ -7,6 +7,7 @@ from functools import cache
 
 import torch
 
+from compiler_lab import internals
 from compiler_lab.aten.random import Fill
 from compiler_lab.internals import OpOverload
 from compiler_lab.ir.effects import NONE, UNKNOWN, Effects
@@ -54,7 +55,14 @@ RNN = Library(
     public_results=3,
 )
 USERS_KERNEL = Library("user's kernel", UNKNOWN, "compiler_lab::user_kernel")
+# The result of any but `wait_tensor` is still being written.
+COLLECTIVE = Library(
+    "collective",
+    replace(_OPAQUE, communicates=True),
+    "",  # A whole namespace.
+)
 LIBRARIES = (
+    COLLECTIVE,
     PRODUCT,
     CONVOLUTION,
     ATTENTION,
@@ -79,7 +87,7 @@ _CHECKS_PROBABILITIES = (torch.ops.aten.bernoulli.default, torch.ops.aten.bernou
 
 def library_of(op: OpOverload | Op) -> Library | None:
     if isinstance(op, OpOverload):
-        return _BY_OPERATOR.get(op._schema.name)
+        return COLLECTIVE if op.namespace == internals.COLLECTIVES else _BY_OPERATOR.get(op._schema.name)
     return RANDOM if isinstance(op, Fill) else getattr(op, "library", _BY_OPERATOR.get(op.name.replace(".", "::")))
 
 

@@ -13,6 +13,7 @@ from torch import fx
 
 from compiler_lab.api import compile_with
 from compiler_lab.capture.history import History
+from compiler_lab.capture.recording.transaction import NOT_REPEATED
 from compiler_lab.checking.search import Finding, difference_from_eager, search
 from compiler_lab.checking.shrink import with_script
 from compiler_lab.checking.stages import Call, unchanged
@@ -116,7 +117,9 @@ def _watch(
 
         def run(*inputs: Any) -> Sequence[Any]:
             try:
-                if not any(findings) and not failures:
+                if module.meta.get("communicates"):
+                    history.notes += [NOT_REPEATED] * (NOT_REPEATED not in history.notes)
+                elif not any(findings) and not failures:
                     findings.append(check_graph(module, compiled, inputs, options, shrinks=shrinks))
             except Exception as error:  # Raised from here, it would be taken for the graph's.
                 failures.append(error)

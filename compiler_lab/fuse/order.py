@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -25,7 +26,7 @@ class Dependences:
         for position, step in self.steps.items():
             before = {writer for buffer in step.reads for writer in self.writers[buffer]}.union(finder)
             finder = [position] if isinstance(step, Call) and FINDS in step.kwargs else finder
-            if isinstance(step, Call) and not step.node.op.effects.is_pure:
+            if isinstance(step, Call) and not (step.node.op.effects.is_pure or step.node.op.awaits_a_collective):
                 before.update(effects)
                 effects = [position]
             elif isinstance(step, Group) and step.members[0].role == "check" and step.device.type == "cpu":
@@ -81,4 +82,23 @@ class Dependences:
                 stack.append((earlier, iter(sorted(self._before[earlier]))))
             else:
                 done[stack.pop()[0]] = None
-        return [self.steps[position] for position in done if position >= 0]
+        order = [position for position in done if position >= 0]
+        return [
+            self.steps[position] for position in (self._overlapped(order) if any(map(self._urgency, order)) else order)
+        ]
+
+    def _urgency(self, position: int) -> int:
+        step = self.steps[position]
+        return step.node.op.starts_a_collective - step.node.op.awaits_a_collective if isinstance(step, Call) else 0
+
+    def _overlapped(self, order: list[int]) -> Iterator[int]:
+        """A collective starts as soon as it can, and is awaited only when nothing else is left to do."""
+        keys = {position: (-self._urgency(position), turn, position) for turn, position in enumerate(order)}
+        waiting = {position: len(self._before[position]) for position in order}
+        ready = sorted(keys[position] for position in order if not waiting[position])
+        while ready:
+            yield (position := heapq.heappop(ready)[-1])
+            for later in self._after[position]:
+                waiting[later] -= 1
+                if not waiting[later]:
+                    heapq.heappush(ready, keys[later])

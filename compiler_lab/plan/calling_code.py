@@ -264,7 +264,8 @@ class _Printer:
             self._expect(found, call)
         for path, buffer in call.results.items():
             code = holder + "".join(f"[{position}]" for position in path)
-            if buffer in self.used_by_kernels or (buffer in self.read and not (path and op.is_private(path[0]))):
+            is_untouchable = op.starts_a_collective or (path and op.is_private(path[0]))
+            if buffer in self.used_by_kernels or (buffer in self.read and not is_untouchable):
                 self._conform(buffer, code, call.id)
             elif code != holder:
                 self._line(f"{self._name(buffer)} = {code}", buffer.node, step=call.id)

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from compiler_lab.aten.libraries import Library, effects_of, library_of
+from compiler_lab import internals
+from compiler_lab.aten.libraries import COLLECTIVE, Library, effects_of, library_of
 from compiler_lab.internals import OpOverload
 from compiler_lab.ir.boundary import SEND, with_strides
 from compiler_lab.ir.graph import Op, map_arguments
@@ -29,10 +30,23 @@ class Extern(Op):
     operand_strides: tuple[tuple[Size, ...], ...]  # Eager's, for each tensor argument in order.
     is_listed: bool = True  # In the report, as one or the other.
 
+    @property
+    def starts_a_collective(self) -> bool:
+        """Nothing but the wait for it may read its result, or even copy it."""
+        return self.library is COLLECTIVE and not _is_a_wait(self.target)
+
+    @property
+    def awaits_a_collective(self) -> bool:
+        return self.library is COLLECTIVE and _is_a_wait(self.target)
+
     def is_private(self, result: int) -> bool:
         """Whether a result is only for the library's own backward. Its meta kernel may not describe it truly."""
         first = self.library.public_results if self.library else None
         return first is not None and result >= first and not self.name.endswith(("backward", "backward_impl"))
+
+
+def _is_a_wait(op: Any) -> bool:
+    return op is internals.collectives.wait_tensor.default
 
 
 @lru_cache(maxsize=4096)
@@ -43,7 +57,7 @@ def extern(op: OpOverload | Op, operand_strides: tuple[tuple[Size, ...], ...]) -
         position = count()
 
         def laid_out(value: Any) -> Any:
-            if not isinstance(value, torch.Tensor):
+            if not isinstance(value, torch.Tensor) or _is_a_wait(op):
                 return value
             strides = operand_strides[next(position)]
             static = all(isinstance(stride, int) for stride in strides)

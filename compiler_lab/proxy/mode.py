@@ -72,6 +72,8 @@ class ProxyMode(TorchDispatchMode):
         kwargs = kwargs or {}
         if op in _AS_INTEGERS:
             return map_arguments(int, _AS_INTEGERS[op](args[0]))
+        if op.namespace == internals.COLLECTIVES and op.name().endswith("_wrap_tensor_autograd"):
+            op = internals.collectives.wait_tensor.default  # It would wait on first use, and so will the plan.
         if is_composite(op):  # Reached in inference mode, which skips the layer that would have expanded it.
             with self:
                 return op._op_dk(internals.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

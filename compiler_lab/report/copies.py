@@ -62,6 +62,8 @@ def refuse_outside_effects(stops: Iterable[Break]) -> None:
 @contextmanager
 def on_copies(call: Call, functions: Sequence[FunctionType]) -> Iterator[Copies]:
     """The world as it was at `call`: its modes, and copies in place of what `functions` reach by name or closure."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        raise ValueError("There is a process group, and a second run could repeat a collective.")
     scopes = {id(f.__globals__): (f.__globals__, dict(f.__globals__)) for f in functions}
     names = [
         (f.__globals__, name, value)

@@ -114,6 +114,11 @@ class Replay:
 
     def run(self, handles: dict[int, Tensor], watched: Collection[int]) -> Replayed:
         """`handles` lead to the histories of the exposed tensors. No gradient flows past those that are watched."""
+        if self.replayer.module.meta.get("communicates"):
+            raise RuntimeError(
+                "This backward would have to run a compiled forward again, as a second derivative does, and so would "
+                "repeat its collectives. Call that code under torch.compiler.set_stance('force_eager')."
+            )
         with generators_at(self.generators), torch.enable_grad():
             return Replayed(self, self._inputs(), handles, watched)
 

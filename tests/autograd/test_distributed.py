@@ -10,13 +10,24 @@ import torch
 import compiler_lab as lab
 
 
-@pytest.mark.parametrize(("device", "processes"), [("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
-def test_ddp_and_fsdp_under_torchrun(device, processes):
+def passes_under_torchrun(script, processes, *arguments):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = [*launcher, "--nproc-per-node", str(processes), "-m", "tests.autograd.ddp_script", device]
+    command = [*launcher, "--nproc-per-node", str(processes), "-m", f"tests.autograd.{script}", *arguments]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-4000:]
-    assert done.stdout.count("passed") == 3 * processes
+    return done.stdout.count("passed")
+
+
+@pytest.mark.parametrize(("device", "processes"), [("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
+def test_ddp_and_fsdp_under_torchrun(device, processes):
+    assert passes_under_torchrun("ddp_script", processes, device) == 3 * processes
+
+
+@pytest.mark.slow
+def test_collectives_under_torchrun():
+    cases = ["the_forms_that_write_in_place", "overlap_and_gradients", "a_failure_on_one_process_repeats_nothing"]
+    cases += ["a_metric_leaves_second_derivatives_alone", "timing_and_checking_repeat_nothing"]
+    assert passes_under_torchrun("collectives_script", 2, *cases) == 2 * len(cases)
 
 
 def small_bert():

@@ -259,3 +259,7 @@ def get_attributes(names: tuple[str, ...], target: Any) -> Any:
 
 def get_items(keys: tuple[Any, ...], target: Any) -> Any:
     return tuple(target[key] for key in keys) if len(keys) > 1 else target[keys[0]]
+
+
+def itself(value: Any) -> Any:
+    return value

@@ -27,6 +27,7 @@ from compiler_lab.capture.guarding.guards import IS
 from compiler_lab.capture.guarding.sources import Source, without_data
 from compiler_lab.capture.interpreting.values import Varying
 from compiler_lab.capture.recording import overflow
+from compiler_lab.capture.recording.communication import Communication
 from compiler_lab.capture.recording.data_dependent import DataDependentSizes
 from compiler_lab.capture.recording.sampling import Ran
 from compiler_lab.internals import OpOverload
@@ -69,6 +70,7 @@ class Traits(NamedTuple):
     random: bool
     can_fail: bool
     divides: bool
+    communicates: bool = False
 
 
 @cache
@@ -76,6 +78,8 @@ def _traits(op: OpOverload) -> Traits:
     arguments = enumerate(op._schema.arguments)
     writes = [(position, a.name) for position, a in arguments if a.alias_info and a.alias_info.is_write]
     name = op.overloadpacket.__name__
+    if op.namespace == internals.COLLECTIVES:
+        return Traits(tuple(writes), False, False, False, False, communicates=True)
     can_fail = op.namespace != "aten" or bool(_CAN_FAIL_ON_DATA.search(name))
     random = torch.Tag.nondeterministic_seeded in op.tags or op.namespace != "aten"
     return Traits(tuple(writes), torch.Tag.inplace_view in op.tags, random, can_fail, bool(_DIVIDES.search(name)))
@@ -108,6 +112,7 @@ class Watcher(ProxyMode):
         self.frozen: dict[object, Unsupported] = {}  # Memory that an effect has yet to read, and the break to take.
         self.random_on: Counter[torch.device] = Counter()  # Where random numbers are drawn.
         self.risks = 0  # Operators that may raise, depending on values.
+        self.communication = Communication(recorder.vm)
         self.data_dependent: DataDependentSizes | None = DataDependentSizes(recorder, self)
         self.transforms: Transforms | None = None  # Once the program takes a derivative, or enters a transform.
 
@@ -129,6 +134,7 @@ class Watcher(ProxyMode):
 
     def find(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Atom:
         self.risks += 1
+        self.communication.note_risk()
         return (
             self.data_dependent.symbol_for(op, args, kwargs) if self.data_dependent else super().find(op, args, kwargs)
         )
@@ -146,7 +152,12 @@ class Watcher(ProxyMode):
         targets = [tensor for tensor in tensors_in(written) if isinstance(tensor, Proxy)] if written else []
         if traits.can_fail or (traits.divides and not any(t.is_floating_point() for t in tensors_in(args))):
             self.risks += 1
+            self.communication.note_risk()
             self.written_before_risk.update(self.writes, (tensor.memory for tensor in targets))
+        if traits.communicates:
+            self.communication.note_collective()
+        elif self.communication.excludes_gradients:
+            self.communication.note_operands(args)
         before = [(tensor.shape, tensor.stride()) for tensor in targets]
         result = super().dispatch(op, args, kwargs)
         if self.data_dependent:
@@ -412,6 +423,8 @@ class Recorder:
         module = fx.GraphModule({}, self.fx)
         module.meta["asked_if_compiling"] = self.asked_if_compiling
         module.meta["is_transformed"] = self.mode.transforms is not None and self.mode.transforms.is_used
+        communication = self.mode.communication
+        module.meta["communicates"] = communication.since is not None or communication.may_be_in_the_backward
         return module
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler_lab import alerts
-from compiler_lab.capture.history import History, Segment
+from compiler_lab.capture.history import Aside, History, Segment
 from compiler_lab.capture.recording import ambient
 from compiler_lab.ir.data_dependent import Mispredicted
 from compiler_lab.proxy import Proxy
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from compiler_lab.capture.points import Point
 
 _FEWEST_MISPREDICTIONS = 8
+NOT_REPEATED = Aside("A graph that communicates with other processes is run only once, so it is not timed or checked.")
 
 
 class RolledBack(BaseException):
@@ -40,7 +41,7 @@ class Transaction:
             i for i in self.written if memories[i] in mode.written_before_risk or vm.sizes.env.data_dependent
         ]
         self.can_fail, self.random_on = bool(mode.risks), set(mode.random_on)
-        self.state = vm.ambient.entry
+        self.state, self.has_collectives = vm.ambient.entry, mode.communication.since is not None
         self.point, self.mispredictions = None if vm.options.fullgraph else vm.point, 0
 
     def copy_for(self, segment: Segment, history: History, point: Point) -> Transaction:
@@ -59,8 +60,12 @@ class Transaction:
             self.can_fail and bool(self.at_risk or self.random_on),
         )
 
+        may_repeat = not (segment.fx and segment.fx.meta.get("communicates"))
+        if history.keep_inputs and not may_repeat and NOT_REPEATED not in history.notes:
+            history.notes.append(NOT_REPEATED)
+
         def run(*inputs: Any) -> Sequence[Any]:
-            if history.keep_inputs:
+            if history.keep_inputs and may_repeat:
                 segment.inputs = inputs
             saved = self._save(inputs) if saves else ()
             try:
@@ -73,7 +78,7 @@ class Transaction:
                 if is_the_programs(error):
                     raise
                 self._undo(saved)
-                if self.written and not (compiled.atomic or self.can_fail):
+                if self.has_collectives or (self.written and not (compiled.atomic or self.can_fail)):
                     raise
                 kind, message = type(error).__name__, str(error).strip().partition("\n")[0]
             except BaseException:
@@ -82,7 +87,7 @@ class Transaction:
             self._blame_back_end(inputs, f"{kind}: {message}")
             raise RolledBack(f"raised {kind}")
 
-        return history.trail.around_graph(run) if history.trail else run
+        return history.trail.around_graph(run) if history.trail and may_repeat else run
 
     def _count_misprediction(self) -> None:
         """A graph that is often wrong about its sizes gives way to ones that break where those are found."""

@@ -203,6 +203,8 @@ def _read_instance(vm: Interpreter, owner: Any, name: str) -> Any:
     is_wrapper = type(owner) is Proxy and owner.kind is not torch.Tensor
     if is_wrapper and (value := _own_attribute(vm, owner, name, found)) is not MISSING:
         return value
+    if name == "wait" and id(owner) in vm.graph.mode.communication.results:
+        return MethodType(polyfills.itself, owner)
     if found is not MISSING and (type(owner) is Proxy or _intercepts_writes(vm, found)):
         return bind(vm, found, owner, cls)
     if _has_namespace(vm, owner) and (value := vm.outside.entry(vm.outside.namespace(owner), name)) is not MISSING:

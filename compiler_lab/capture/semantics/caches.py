@@ -159,7 +159,7 @@ def _work_ahead(vm: Interpreter, cached: Any, keywords: tuple[str, ...], values:
         if any(not (may_log and effect.site) for effect in side.outside.effects) or _wrote_inputs(side):
             return None
         reads_too_soon = vm.outside.is_seen_by(side.outside) or (side.graph.tensors and _wrote_inputs(vm))
-        if reads_too_soon or side.graph.mode.random_on:
+        if reads_too_soon or side.graph.mode.random_on or side.graph.mode.communication.count:
             return None
     if may_fail and not is_repeatable and (type(function) is not FunctionType or hook.unavailable_reason()):
         return None

@@ -148,7 +148,7 @@ def _both_branches(vm: Interpreter, pred: Proxy, true_fn: Any, false_fn: Any, op
 
 def _activity(vm: Interpreter) -> tuple[int, ...]:
     mode = vm.graph.mode
-    return mode.risks, mode.writes.total(), mode.random_on.total(), len(vm.outside.effects)
+    return mode.risks + mode.communication.count, mode.writes.total(), mode.random_on.total(), len(vm.outside.effects)
 
 
 def _run_branch(vm: Interpreter, taken: Proxy, branch: Any, operands: list[Any]) -> Any:
