@@ -1,12 +1,16 @@
 import os
 import tempfile
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+from compiler_lab.ir.target import Target
 from tests.support.engine import Engine
+from tests.support.products import WITHOUT_A_RIVAL
 
 
 def pytest_configure(config):
@@ -45,6 +49,20 @@ def engine(request):
         context = interpreted_triton()
     torch.manual_seed(0)
     with context, torch.no_grad():
+        yield Engine(request.param)
+
+
+@pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+def generating(request):
+    """An engine that runs Triton, on a card where every product that can be generated is."""
+    pytest.importorskip("triton")
+    from tests.support.interpreter import interpreted_triton
+
+    with (
+        interpreted_triton() if request.param == "interpreter" else nullcontext(),
+        mock.patch.object(Target, "of", lambda device, of=Target.of: replace(of(device), **WITHOUT_A_RIVAL)),
+        torch.no_grad(),
+    ):
         yield Engine(request.param)
 
 

@@ -29,6 +29,7 @@ from compiler_lab.ir.printer import bytes_text, type_text
 from compiler_lab.ir.strides import row_major
 from compiler_lab.ir.target import Target
 from compiler_lab.prims.builder import Prim
+from compiler_lab.prims.products import generated_on, never_saved
 from compiler_lab.prims.structure import check
 
 
@@ -52,7 +53,9 @@ class Partition:
         return Listing("python", tuple(lines))
 
 
-def partition(graph: Graph, joint: Joint, target_of: Callable[[Any], Target], budget: float) -> Partition:
+def partition(
+    graph: Graph, joint: Joint, target_of: Callable[[Any], Target], budget: float, generates_products: bool
+) -> Partition:
     graph, repeated = with_recomputation(graph)
     tangents, gradients = graph.inputs[joint.inputs :], graph.outputs[joint.outputs :]
     effects = [node for node in graph.nodes if not is_pure(node)]
@@ -80,7 +83,8 @@ def partition(graph: Graph, joint: Joint, target_of: Callable[[Any], Target], bu
         return [node for node in graph.nodes if node in nodes]
 
     needed = ancestry(graph.nodes, late)
-    chosen = choose_saved(ordered(forward), ordered(needed - late), ordered(late), carriers, target_of, budget)
+    passing = never_saved(graph, generated_on(graph, target_of)) if generates_products else ()
+    chosen = choose_saved(ordered(forward), ordered(needed - late), ordered(late), carriers, target_of, budget, passing)
     saved = ordered(chosen)
     readers = _readers(graph, joint, late, chosen)
     for node in chosen.intersection(carriers):  # Unless each backward that reads it runs one for which eager keeps it.
@@ -107,7 +111,7 @@ def partition(graph: Graph, joint: Joint, target_of: Callable[[Any], Target], bu
     )
 
     choices = [(node, _why_saved(node, node in carriers)) for node in saved]
-    choices += [(node, _why_recomputed(node)) for node in ordered(recomputed & forward) if _is_worth_listing(node)]
+    choices += [(x, _why_recomputed(x, x in passing)) for x in ordered(recomputed & forward) if _is_worth_listing(x)]
     choices += [(node, _why_checkpointed(node)) for node in repeated if _is_worth_listing(node)]
     position_of = {node: n for n, node in enumerate(graph.nodes)}
     choices.sort(key=lambda choice: position_of[choice[0]])
@@ -211,9 +215,9 @@ def _why_saved(node: Node, by_reference: bool) -> Decision:
     return Decision("saved", "partition", (node.id,), reason)
 
 
-def _why_recomputed(node: Node) -> Decision:
+def _why_recomputed(node: Node, is_transient: bool) -> Decision:
     cheap = "Recomputing it from what is saved costs less than storing and loading it."
-    reason = cheap if isinstance(node.op, Prim) else "The memory budget has no room for it."
+    reason = cheap if isinstance(node.op, Prim) or is_transient else "The memory budget has no room for it."
     return Decision("recomputed", "partition", (node.id,), reason, node.type.bytes)
 
 

@@ -46,18 +46,20 @@ def choose_saved(
     by_reference: Collection[Node],
     target_of: Callable[[Any], Target],
     budget: float,
+    transient: Collection[Node],
 ) -> set[Node]:
     """`free` nodes may run in either graph. Those in `by_reference` are kept by the caller anyway."""
     needed = {operand for node in backward for operand in node.inputs}.intersection(free)
     in_forward, in_backward = _in_memory(forward) | _held_across_calls(forward), _in_memory(backward)
     prices = {node: _price(node, by_reference, in_forward, in_backward, target_of) for node in free}
-    prices |= dict.fromkeys(_counters(free), _Prices(UNCUTTABLE, 0, 0))
-    prices |= {node: replace(prices[node], recompute=UNCUTTABLE) for node in _fragile_comparisons(free)}
+    fragile = {node: replace(prices[node], recompute=UNCUTTABLE) for node in _fragile_comparisons(free)}
+    prices |= dict.fromkeys([*_counters(free), *(x for x in free if x in transient)], _Prices(UNCUTTABLE, 0, 0))
+    prices |= fragile
 
     def cut(dearness: float) -> set[Node]:
         network = Network()
         for node, price in prices.items():
-            keeps_calls = dearness == 0 and isinstance(node.op, Extern)
+            keeps_calls = dearness == 0 and isinstance(node.op, Extern) and node not in transient
             network.connect("forward", (node, "made"), UNCUTTABLE if keeps_calls else price.recompute)
             network.connect((node, "made"), (node, "used"), price.save + int(dearness * price.memory))
             for operand in node.inputs:

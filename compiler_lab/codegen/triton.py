@@ -122,6 +122,10 @@ class _Printer(Writer):
                     Call("tl.fma"),
                     [self._typed(y) if value.dtype != torch.float32 else self.operand(y) for y in value.operands],
                 )
+            case "extreme":
+                return spelled(Call(f"tl.{value.detail}"), [x])
+            case "dot":
+                return spelled(Call("tl.dot"), list(map(self._typed, value.operands)))
             case "cast" if value.dtype == torch.bool:
                 return Text(f"{x.within(SUM)} != 0", LOOSE, x.nodes)
             case "cast":

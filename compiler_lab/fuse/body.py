@@ -24,7 +24,7 @@ def build_loop(group: Group, homes: Mapping[Node, Buffer]) -> Loop:
         is_stored = member.buffer is None or member.buffer in group.stored
         if is_stored:
             stores.append(store)
-        if member.role == "compute" and member.buffer:
+        if member.role in ("compute", "inner") and member.buffer:
             # Readers in this kernel must see what readers of the buffer see.
             dtype = member.buffer.type.dtype
             body.held[member.buffer] = body.rounded(store.value, dtype, member.node) if is_stored else store.value

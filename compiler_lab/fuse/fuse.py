@@ -6,19 +6,21 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-from compiler_lab.fuse import deferred_outputs
+from compiler_lab.fuse import deferred_outputs, products
 from compiler_lab.fuse.fusion import Fuser, fuse_nests
 from compiler_lab.fuse.nests import make_nests
 from compiler_lab.fuse.steps import FusedGraph, Group
 from compiler_lab.fuse.storage import choose_stored
 from compiler_lab.ir.decisions import Decision
-from compiler_lab.ir.graph import Graph
+from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.ir.target import Target
 from compiler_lab.ir.verify import VerifierError
+from compiler_lab.prims.products import RULE as GENERATE_PRODUCTS
+from compiler_lab.prims.products import generated_on
 from compiler_lab.simplify import convolutions
 from compiler_lab.simplify.column_sums import RULE as ROWS_AND_COLUMNS
 
-RULES = ("fusion", "channels-last", deferred_outputs.RULE)
+RULES = ("fusion", "channels-last", deferred_outputs.RULE, GENERATE_PRODUCTS)
 
 
 def fuse(
@@ -27,16 +29,47 @@ def fuse(
     off: Collection[str],
     log: list[Decision],
     is_recorded: Callable[[FusedGraph], bool],
+    estimate: products.Estimate,
 ) -> FusedGraph:
+    """`estimate` gives the time of a kernel that has matrix products."""
     channels_last = set() if "channels-last" in off else convolutions.channels_last_convolutions(graph)
     if channels_last:
         ids = tuple(node.id for node in graph.nodes if node in channels_last)
         reason = f"All {len(ids)} convolutions run channels-last, and the values between them stay in that layout."
         log.append(Decision("rewritten", "channels-last", ids, reason))
-    fused = make_nests(graph, choose_stored(graph, target_of, "fusion" not in off, log), channels_last)
+    generated = set() if {"fusion", GENERATE_PRODUCTS}.intersection(off) else generated_on(graph, target_of)
+    while True:
+        fused = _group(graph, target_of, off, trial := list[Decision](), channels_last, generated)
+        verdicts = products.verdicts(fused, target_of, estimate, off) if generated else {}
+        if not (lost := [group for group, verdict in verdicts.items() if verdict.outcome != "rewritten"]):
+            break
+        log += map(verdicts.__getitem__, lost)
+        generated -= {node for group in lost for node in group.products}
+    log += [*trial, *verdicts.values()]
     if "fusion" not in off:
-        fused.unfused = partial(fuse, graph, target_of, {*off, "fusion"}, [], lambda fused: False)
-        fused.fuser = Fuser(target_of, sums_columns=ROWS_AND_COLUMNS not in off)
+        fused.unfused = partial(fuse, graph, target_of, {*off, "fusion"}, [], lambda fused: False, estimate)
+    if is_recorded(fused) and deferred_outputs.RULE not in off:
+        deferred_outputs.defer(fused, log)
+    for number, step in enumerate(fused.steps):
+        step.id = f"{graph.stage_name('fuse')}:{'group' if isinstance(step, Group) else 'call'}{number}"
+    return fused
+
+
+def _group(
+    graph: Graph,
+    target_of: Callable[[Any], Target],
+    off: Collection[str],
+    log: list[Decision],
+    channels_last: set[Node],
+    generated: set[Node],
+) -> FusedGraph:
+    stored = choose_stored(graph, target_of, "fusion" not in off, log, generated)
+    fused = make_nests(graph, stored, channels_last, generated)
+    if "fusion" not in off:
+        homes = fused.homes
+        fused.fuser = Fuser(
+            target_of, ROWS_AND_COLUMNS not in off, lambda x: products.loop_of(x, homes, target_of(x.device), off)
+        )
         fused.steps = fuse_nests(fused.steps, fused.fuser, log)
 
     needed = fused.kept_to_the_end() | {buffer for step in fused.steps for buffer in step.reads}
@@ -44,10 +77,6 @@ def fuse(
         if isinstance(step, Group):
             step.stored = [buffer for buffer in step.writes if buffer in needed]
     fused.steps = [step for step in fused.steps if not isinstance(step, Group) or _has_effect(step)]
-    if is_recorded(fused) and deferred_outputs.RULE not in off:
-        deferred_outputs.defer(fused, log)
-    for number, step in enumerate(fused.steps):
-        step.id = f"{graph.stage_name('fuse')}:{'group' if isinstance(step, Group) else 'call'}{number}"
     return fused
 
 

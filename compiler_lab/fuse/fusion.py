@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from compiler_lab.fuse import axes, column_sums
+from compiler_lab.fuse import absorbing, axes, column_sums, contractions, products
 from compiler_lab.fuse.order import Dependences
 from compiler_lab.fuse.steps import Group, Step
 from compiler_lab.ir.decisions import Decision
-from compiler_lab.ir.loops import Buffer, dot, volume
+from compiler_lab.ir.loops import Buffer, Loop, dot, volume
 from compiler_lab.ir.printer import bytes_text
 from compiler_lab.ir.sizes import Size, hint, symbols_of
 from compiler_lab.ir.strides import row_major
@@ -42,6 +42,7 @@ class Joined(NamedTuple):
 class Fuser:
     target_of: Callable[[Any], Target]
     sums_columns: bool  # Whether a sum down columns may join a reduction along rows.
+    loop_of: Callable[[Group], Loop]
 
     def join(self, order: Dependences, first: int, second: int) -> Joined | str:
         """The two groups as one, or else why they cannot be. This is the only test, and "Why not fused?" uses it."""
@@ -49,7 +50,13 @@ class Fuser:
         assert isinstance(a, Group) and isinstance(b, Group)
         if between := order.between(first, second) or order.between(second, first):
             return f"{name_of(between)} has to run between them"
+        for rows, product in ((a, b), (b, a)):
+            if (inside := absorbing.absorbed(rows, product)) and not self._misfit(inside):
+                shared = set(rows.reads).intersection(product.reads)
+                return Joined(inside, absorbing.REASON, sum(buffer.type.bytes for buffer in shared))
         outcome = _too_heavy(a, b, self.target_of) or merge(a, b)
+        if a.products or b.products:
+            return outcome if isinstance(outcome, str) else self._misfit(outcome[0]) or Joined(*outcome)
         if (
             isinstance(outcome, str)
             and self.sums_columns
@@ -57,6 +64,11 @@ class Fuser:
         ):
             return Joined(*transposed, ROWS_AND_COLUMNS)
         return outcome if isinstance(outcome, str) else Joined(*outcome)
+
+    def _misfit(self, group: Group) -> str | None:
+        """Why a group with a matrix product cannot, or should not, be one kernel."""
+        loop = self.loop_of(replace(group, stored=group.writes))
+        return contractions.obstacle(loop) or products.starves(group, self.target_of(group.device))
 
 
 def fuse_nests(steps: list[Step], fuser: Fuser, log: list[Decision]) -> list[Step]:
@@ -157,8 +169,11 @@ def merge(a: Group, b: Group) -> tuple[Group, str, int] | str:
         return problem
     passed = [buffer for buffer in a.writes if buffer in b.elements]
     shared = [buffer for buffer in a.reads if buffer in b.elements]
-    meeting = max(passed or shared, key=lambda buffer: buffer.type.bytes, default=None)
-    aligned = axes.align(a, b, _element(a, meeting), _element(b, meeting))
+    meetings: list[Any] = sorted(passed or shared, key=lambda buffer: -buffer.type.bytes) or [None]
+    # Two products may read one operand in ways that say nothing of their own axes.
+    for meeting in meetings if a.products and b.products else meetings[:1]:
+        if not isinstance(aligned := axes.align(a, b, _element(a, meeting), _element(b, meeting)), str):
+            break
     if isinstance(aligned, str):
         return aligned
     if any(member.node.op is s.scan for member in (*a.members, *b.members)) and len(aligned[0].reduced) > 1:
@@ -171,10 +186,7 @@ def merge(a: Group, b: Group) -> tuple[Group, str, int] | str:
     if meeting and not passed and not shared:
         return f"they read different elements of {meeting}, so no traffic is saved"
 
-    elements = {
-        buffer: a.elements.get(buffer, set()) | b.elements.get(buffer, set()) for buffer in a.elements | b.elements
-    }
-    merged = replace(a, members=a.members + b.members, elements=elements, nodes=a.nodes | b.nodes)
+    merged = a.followed_by(b)
     if len(column_sums.chunk_axes(merged)) > 1:
         return "they sum their columns over different chunks of rows"
     saved = sum(buffer.type.bytes for buffer in passed + shared)

@@ -21,6 +21,8 @@ from compiler_lab.ir.sizes import Atom, Expr, Size, surely_nonnegative
 from compiler_lab.ir.strides import row_major
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
+from compiler_lab.prims.calls import Extern
+from compiler_lab.prims.products import multiplied_as
 from compiler_lab.prims.reductions import COMBINE, PLAIN, is_unrolled
 from compiler_lab.prims.spelling import DTYPES
 
@@ -29,6 +31,7 @@ Index: TypeAlias = tuple[Size, ...]
 # Of axes, in one coordinate. A reshape of a transpose names each coordinate several times, so a chain of them would
 # double the text at each link. A longer coordinate gets a variable, and the rest of the chain names that.
 MOST_MENTIONS = 32
+CONTRACTED = "k"  # With how many products it lies inside, this names the axis that a product contracts.
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,11 @@ class Member:
 
     "compute" and "copy" fill a buffer with a node's value; the first computes the node itself, and the
     second reads it like any operand. "part" fills a stretch of a `concat`, and "columns" is a sum over outer
-    axes. `index` is where the node is taken, or its operand for a reduction, and `at` is where the result goes.
+    axes. "inner" is a reduction over an axis that a product contracts.
+    `index` is where the node is taken, or its operand for a reduction, and `at` is where the result goes.
     """
 
-    role: Literal["compute", "copy", "part", "columns", "scatter", "check"]
+    role: Literal["compute", "copy", "part", "columns", "inner", "scatter", "check"]
     node: Any
     index: Index
     buffer: Buffer | None
@@ -100,6 +104,7 @@ class Inliner:
         self.held: dict[Buffer, Scalar] = {}  # What the kernel computes itself, and so need not load.
         self._known: dict[Any, Scalar] = {}
         self._positions: dict[Atom, Scalar] = {}
+        self._contracting = 0  # How many products it is inside.
 
     def perform(self, member: Member) -> Store:
         node, buffer = member.node, member.buffer
@@ -114,6 +119,9 @@ class Inliner:
         elif member.role == "columns":
             assert buffer is not None
             store = Store(buffer, buffer.address(member.at), self.value(node.args[0], member.index), node, (), COLUMNS)
+        elif member.role == "inner":
+            assert buffer is not None
+            store = Store(buffer, buffer.address(member.at), self._inner(node, member.index), node)
         else:
             assert buffer is not None
             value = (self._compute if member.role == "compute" else self.value)(node, member.index, None)
@@ -142,6 +150,8 @@ class Inliner:
     def _compute(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:
         if node.op in s.VIEWS:
             return self.value(node.args[0], viewed_index(node, at), mask)
+        if isinstance(node.op, Extern):
+            return self._contract(node, at, mask)
         rule = Inliner._elementwise if isinstance(node.op, e.Elementwise) else _RULES[node.op]
         return rule(self, node, at, mask)
 
@@ -325,6 +335,28 @@ class Inliner:
 
     def _scan(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:
         return self.make("scan", node.dtype, node, (self.value(node.args[0], at, mask),), PLAIN[node.args[1]])
+
+    def _inner(self, node: Any, at: Index) -> Scalar:
+        x, kind, dims = node.args
+        along = axis(f"{CONTRACTED}0", sizes.product(x.shape[dim] for dim in dims)).expr
+        self._contracting += 1
+        term = self.value(x, at)
+        self._contracting -= 1
+        return self.make("inner", x.dtype, node, (term,), PLAIN[kind], along)
+
+    def _contract(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:
+        """A library's matrix product. Its result is rounded as the library's is, so either gives the same maximum."""
+        *added, a, b = node.args
+        along = axis(f"{CONTRACTED}{self._contracting}", a.shape[-1]).expr
+        self._contracting += 1
+        given = self.value(a, (*at[:-1], along), mask), self.value(b, (*at[:-2], along, at[-1]), mask)
+        self._contracting -= 1
+        dtype = multiplied_as(node)
+        operands = tuple(x.operands[0] if x.kind == "round" and x.detail == dtype else x for x in given)
+        total = self.make("contract", torch.float32, node, operands, dtype, along)
+        for x in added:
+            total = self.apply(e.add, node, total, self.value(x, at[len(at) - x.ndim :], mask))
+        return self.rounded(total, node.dtype, node)
 
 
 _RULES: dict[Any, Callable[[Inliner, Any, Index, Scalar | None], Scalar]] = {

@@ -6,15 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from compiler_lab.fuse.inline import Read
 from compiler_lab.fuse.steps import View
 from compiler_lab.ir.loops import average_step
 from compiler_lab.ir.sizes import Expr, Size, hint
 from compiler_lab.ir.strides import Strides, channels_last, row_major, same_layout
-
-aten = torch.ops.aten
+from compiler_lab.prims.calls import MATRIX_PRODUCTS
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ def wants_of(call: Any, is_channels_last: bool) -> list[Want]:
     """One for each tensor operand of a call."""
     if is_channels_last:
         return [Want(channels_last(x.shape) if x.ndim == 4 else row_major(x.shape)) for x in call.inputs]
-    if call.op.target in (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default):
+    if call.op.target in MATRIX_PRODUCTS:
         # On the CPU a product with a few columns is several times as quick if each of them lies along memory.
         last, strides = call.inputs[-1], call.op.operand_strides[-1]
         is_thin = last.type.device.type == "cpu" and last.ndim == 2 and 1 < hint(last.shape[1]) < 16

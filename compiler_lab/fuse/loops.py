@@ -141,7 +141,8 @@ def _text(loop: Loop) -> list[Line]:
             "load": [buffers.get(item.detail, ""), index, *operands[-1:] * bool(item.mask)],
             "round": [*operands, dtype_text(item.detail) if item.kind == "round" else ""],
             "result": [*operands, repr(item.detail)],
-        }.get(item.kind, [repr(item.detail)] * (item.kind in ("reduce", "scan")) + operands)
+        }.get(item.kind, [repr(item.detail)] * (item.kind in ("reduce", "scan", "inner")) + operands)
+        arguments += [f"over {axes([item.contracted])}"] if item.is_a_nest else []
         texts[item] = index if item.kind == "position" else names.fresh(item.label() or short_label(item.node))
         called = item.detail.name if item.kind == "apply" else item.kind
         return f"{texts[item]}: {dtype_text(item.dtype)} = {called}({', '.join(arguments)})"
@@ -157,7 +158,7 @@ def verify_loops(loops: Loops) -> None:
     """Each scalar follows its operands and has the dtype that they give. Indices use axes, positions and sizes."""
     for nest in loops.nests:
         defined: set[Scalar | Store] = set()
-        known = {*nest.loop.outer, *nest.loop.reduced}
+        known = {*nest.loop.outer, *nest.loop.reduced, *(x.contracted for x in nest.loop.scalars if x.is_a_nest)}
         for item in nest.loop.indexed():
             known |= sizes.symbols_of(item.index) if getattr(item, "kind", "") == "position" else set()
             if not defined.issuperset(item.uses):
@@ -182,7 +183,7 @@ def _wrong_type(item: Scalar | Store) -> str | None:
         item.operands[0].kind == "reduce" and item.detail < len(item.operands[0].detail.state)
     ):
         return "is a result that no reduction has"
-    elif item.kind in ("reduce", "result", "scan", "round"):
+    elif item.kind in ("reduce", "result", "scan", "round", "contract", "inner", "running"):
         expected, found = item.operands[0].dtype, item.dtype
     else:
         return None

@@ -18,7 +18,7 @@ def kernel_name(loop: Loop) -> str:
     """Where there are many operations, it is named after those that do the most."""
     work: Counter[str] = Counter()
     for scalar in loop.scalars:
-        if scalar.kind in ("apply", "cast", "position", "reduce", "result", "scan"):
+        if scalar.kind in ("apply", "cast", "position", "reduce", "result", "scan", "contract", "inner"):
             cost = scalar.detail.cost if scalar.kind == "apply" else 0 if scalar.kind == "cast" else HEAVY
             work[scalar.node.origin.operation or scalar.node.op.name] += cost
     for store in loop.stores:

@@ -19,7 +19,7 @@ from compiler_lab.ir.sizes import Atom, Size
 from compiler_lab.ir.strides import channels_last, is_dense, of_pairs, row_major
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.calls import Extern, preparation
-from compiler_lab.prims.elementwise import Elementwise
+from compiler_lab.prims.products import is_pointwise
 from compiler_lab.prims.reductions import is_unrolled
 from compiler_lab.prims.spelling import DTYPES
 from compiler_lab.proxy.mode import is_view
@@ -27,8 +27,8 @@ from compiler_lab.proxy.mode import is_view
 _COPY = Op("copy", boundary.copy_with_strides)
 
 
-def make_nests(graph: Graph, stored: set[Node], channels_last: set[Node]) -> FusedGraph:
-    return _Nests(graph, stored, channels_last).fused
+def make_nests(graph: Graph, stored: set[Node], channels_last: set[Node], products: set[Node]) -> FusedGraph:
+    return _Nests(graph, stored, channels_last, products).fused
 
 
 def _axes_over(shape: Sequence[Size], reduced: Sequence[int] = ()) -> tuple[Index, list[Atom], list[Atom]]:
@@ -43,12 +43,8 @@ def _axes_over(shape: Sequence[Size], reduced: Sequence[int] = ()) -> tuple[Inde
     return tuple(index), outer, inner
 
 
-def _is_pointwise(node: Node) -> bool:
-    return isinstance(node.op, Elementwise) or node.op in (s.cast, s.narrow)
-
-
 class _Nests:
-    def __init__(self, graph: Graph, stored: set[Node], channels_last: set[Node]) -> None:
+    def __init__(self, graph: Graph, stored: set[Node], channels_last: set[Node], products: set[Node]) -> None:
         self.fused = FusedGraph(graph, {}, [], [], [])
         self.homes, self.steps, self.channels_last = self.fused.homes, self.fused.steps, channels_last
         self.wishes = self._wishes(graph)
@@ -72,7 +68,7 @@ class _Nests:
         for node in graph.nodes:
             if node.op in handlers:
                 handlers[node.op](node)
-            elif isinstance(node.op, Extern):
+            elif isinstance(node.op, Extern) and node not in products:
                 self._call(node)
             elif node in stored:
                 self._store(node)
@@ -95,7 +91,7 @@ class _Nests:
                     wishes[node.args[0]] = Want(row_major(node.args[0].shape))
             elif node.op is s.permute and (strides := wishes.get(node, Want()).strides):
                 wishes[node.args[0]] = Want(tuple(strides[node.args[1].index(dim)] for dim in range(len(strides))))
-            elif _is_pointwise(node) and wishes.get(node, Want()).strides:
+            elif is_pointwise(node) and wishes.get(node, Want()).strides:
                 # Otherwise one transposed operand would decide the layout of a whole residual stream.
                 for operand in node.inputs:
                     wishes.setdefault(operand, wishes[node])

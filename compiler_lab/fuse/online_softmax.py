@@ -5,10 +5,12 @@ largest = reduce(max, x); total = reduce(sum, exp(x - largest))   ->   largest, 
 
 from __future__ import annotations
 
+from compiler_lab.fuse import online_products
 from compiler_lab.fuse.access import reduces_columns
 from compiler_lab.ir.loops import Loop, Scalar, volume
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import elementwise as e
+from compiler_lab.prims.products import WIDEST
 from compiler_lab.prims.quick import QUICK
 from compiler_lab.prims.reductions import PLAIN, softmax_statistics
 
@@ -21,9 +23,10 @@ _LONGEST_COLUMN = 128  # That a tile holds whole.
 def rewrite(loop: Loop, target: Target) -> list[Scalar]:
     """Returns the sums that it has joined to their maximum. A CPU's second sweep reads its cache, and costs less."""
     length, most = volume(loop.reduced), _LONGEST_COLUMN if reduces_columns(loop) else target.longest_in_registers
+    most = WIDEST if loop.contractions() else most
+    joined = online_products.rewrite(loop)
     if target.language == "cpp" or (isinstance(length, int) and length <= most):
-        return []
-    joined = []
+        return joined
     for total in loop.scalars:
         if largest := _shift_of(total):
             largest.detail = softmax_statistics(total.operands[0].detail)

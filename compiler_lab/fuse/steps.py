@@ -15,6 +15,7 @@ from compiler_lab.ir.graph import Graph, Node, map_arguments
 from compiler_lab.ir.listing import Listing
 from compiler_lab.ir.loops import Buffer
 from compiler_lab.ir.sizes import Atom, Size
+from compiler_lab.prims.calls import Extern
 
 if TYPE_CHECKING:
     from compiler_lab.fuse.fusion import Fuser
@@ -48,6 +49,11 @@ class Group:
     id: str = ""
 
     @property
+    def products(self) -> list[Node]:
+        """The library's matrix products that it computes itself."""
+        return [node for node in self.nodes if isinstance(node.op, Extern)]
+
+    @property
     def writes(self) -> list[Buffer]:
         return list(dict.fromkeys(member.buffer for member in self.members if member.buffer))
 
@@ -56,6 +62,12 @@ class Group:
         made = {member.buffer for member in self.members}
         updated = [member.buffer for member in self.members if member.role == "scatter" and member.buffer]
         return [buffer for buffer in self.elements if buffer not in made] + updated
+
+    def followed_by(self, other: Group) -> Group:
+        """The work of both, which are on the same axes."""
+        mine, theirs = self.elements, other.elements
+        elements = {buffer: mine.get(buffer, set()) | theirs.get(buffer, set()) for buffer in mine | theirs}
+        return replace(self, members=self.members + other.members, elements=elements, nodes=self.nodes | other.nodes)
 
     def renumbered(self, outer: list[Atom], reduced: list[Atom], values: Mapping[Atom, Size]) -> Group:
         """The same work over other axes. `values` gives the old ones in terms of the new."""

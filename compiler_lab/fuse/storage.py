@@ -7,9 +7,11 @@ readers all end up in the kernel that writes it is dropped again.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 from compiler_lab.ir import boundary
 from compiler_lab.ir.decisions import Decision
@@ -19,7 +21,9 @@ from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim
-from compiler_lab.prims.elementwise import Elementwise
+from compiler_lab.prims.calls import Extern
+from compiler_lab.prims.elementwise import Elementwise, where
+from compiler_lab.prims.products import feeding, is_pointwise, is_read_once, transient, widened
 from compiler_lab.prims.reductions import is_unrolled
 
 _MOST_INLINED = 100  # Prims in one expression. This also bounds the inliner's recursion.
@@ -32,7 +36,12 @@ class _Demand:
     consumers: int = 0
     elements: int = 0  # Evaluations, over all consumers.
     from_memory: bool = False  # A consumer is not a kernel, so it needs memory.
-    spread: bool = False  # Through a broadcast.
+    spread: bool = False  # Through a broadcast, or over several tiles of a product.
+    is_multiplied: bool = False  # Its latest consumer is a generated product, or pointwise work for one alone.
+
+    @property
+    def is_chained(self) -> bool:
+        return self.is_multiplied and self.consumers == 1
 
 
 @dataclass
@@ -45,13 +54,18 @@ class _Cost:
     is_counting: bool = False  # It is made from positions alone, and with no floats on the way.
 
 
-def choose_stored(graph: Graph, target_of: Callable[[Any], Target], fusion: bool, log: list[Decision]) -> set[Node]:
-    demands = _demands(graph)
+def choose_stored(
+    graph: Graph, target_of: Callable[[Any], Target], fusion: bool, log: list[Decision], products: Collection[Node]
+) -> set[Node]:
+    """`products` are the library calls that kernels are to compute."""
+    demands, unstored = _demands(graph, products), widened(products) | _never_stored(graph, products)
     costs: dict[Node, _Cost] = {}
     stored: set[Node] = set()
     for node in graph.nodes:
-        if isinstance(node.op, Prim) and node.op is not s.check:
+        if (isinstance(node.op, Prim) and node.op is not s.check) or node in products:
             cost = costs[node] = _cost(node, costs)
+            if node in unstored and cost.prims <= 4 * _MOST_INLINED:
+                continue
             if not _must_store(node, demands[node], cost, fusion) and (
                 node.op in s.VIEWS or not _pays_to_store(node, demands[node], cost, target_of, log)
             ):
@@ -72,21 +86,42 @@ def _widens_a_computed_value(node: Node) -> bool:
     return bool(node.args[0].type.dtype.itemsize < node.type.dtype.itemsize)
 
 
-def _demands(graph: Graph) -> dict[Node, _Demand]:
+def _demands(graph: Graph, products: Collection[Node]) -> dict[Node, _Demand]:
+    seen_through = widened(products)
     demands = {node: _Demand() for node in graph.nodes}
     for user in reversed(graph.nodes):
         for operand in dict.fromkeys(user.inputs):
             demand, through = demands[operand], demands[user]
-            if user.op in s.VIEWS:
+            if user.op in s.VIEWS or user in seen_through:
                 demand.consumers += through.consumers
                 demand.elements += through.elements
                 demand.from_memory |= through.from_memory
                 demand.spread |= through.from_memory and (through.spread or user.op is s.broadcast)
+                demand.is_multiplied = through.is_multiplied and user.op in (s.reshape, s.permute)
+            elif user in products:
+                _demand_of_a_product(user, operand, demand)
             elif user.op is not boundary.GETITEM and hasattr(operand.type, "numel"):
                 demand.consumers += 1
                 demand.elements += hint((user if user.op is s.gather else operand).type.numel)
                 demand.from_memory |= not isinstance(user.op, Prim)
+                demand.is_multiplied = through.is_chained and is_pointwise(user)
     return demands
+
+
+def _demand_of_a_product(product: Any, operand: Node, demand: _Demand) -> None:
+    """An operand is computed on its way in only if one tile reads it. Otherwise each would compute it again."""
+    demand.consumers += product.args.count(operand)
+    demand.elements += product.args.count(operand) * hint(operand.type.numel)
+    demand.is_multiplied = operand in product.args[-2:]
+    if not is_read_once(product, operand):
+        demand.from_memory = demand.spread = True
+
+
+def _never_stored(graph: Graph, products: Collection[Node]) -> set[Node]:
+    """The transient values, and their masks, which would take as many elements and hide what can be skipped."""
+    passing = transient(graph, products)
+    chosen = (x for x in feeding(graph, passing) if x.op is where or (is_pointwise(x) and x.type.dtype == torch.bool))
+    return passing | {x for x in chosen if len(x.type.shape) > 1 and 1 not in x.type.shape[-2:]}
 
 
 def _cost(node: Node, costs: dict[Node, _Cost]) -> _Cost:
@@ -107,6 +142,8 @@ def _cost(node: Node, costs: dict[Node, _Cost]) -> _Cost:
 
 def _must_store(node: Node, demand: _Demand, cost: _Cost, fusion: bool) -> bool:
     if node.op in (s.scan, s.scatter) or (node.op is s.reduce and not is_unrolled(node)):
+        return True
+    if isinstance(node.op, Extern) and not demand.is_chained:
         return True
     if node.op in s.VIEWS:
         return cost.prims > 2 * _MOST_INLINED and not demand.spread

@@ -16,6 +16,11 @@ Every cast, mask and index is decided here. The kinds of scalar are:
     reduce     its operand, combined over the reduced axes by the `Reduction` in `detail`; of several results, the first
     result     the result number `detail` of its operand, a reduction
     scan       as a reduction, but running
+    contract   the sum of the products of its two operands, each rounded to the dtype `detail`, over an axis of its own,
+               `index`. It is a nest inside the nest: what varies along that axis is seen only through it.
+    inner      another such nest: its operand, combined over the axis `index` by the plain `Reduction` in `detail`
+    running    the maximum of its operand so far along the axis `index`, or 0 while that is -inf. A sum of terms that
+               have `exp(-running)` as a factor is kept in terms of its latest value, and so ends in terms of the last.
 """
 
 from __future__ import annotations
@@ -32,7 +37,22 @@ from compiler_lab.ir.sizes import Atom, Size, hint, memoised
 from compiler_lab.ir.strides import row_major
 
 Role = Literal["input", "constant", "scratch", "escaping", "saved", "library"]
-Kind = Literal["constant", "index", "test", "position", "load", "apply", "cast", "round", "reduce", "result", "scan"]
+Kind = Literal[
+    "constant",
+    "index",
+    "test",
+    "position",
+    "load",
+    "apply",
+    "cast",
+    "round",
+    "reduce",
+    "result",
+    "scan",
+    "contract",
+    "inner",
+    "running",
+]
 
 COLUMNS = "columns"  # A store of the sum over the outer axes that its address lacks. They run through a chunk of rows.
 
@@ -72,13 +92,22 @@ class Scalar:
     def uses(self) -> tuple[Scalar, ...]:
         return (*self.operands, self.mask) if self.mask else self.operands
 
+    @property
+    def is_a_nest(self) -> bool:
+        return self.kind in ("contract", "inner")
+
+    @property
+    def contracted(self) -> Atom:
+        (along,) = sizes.symbols_of(self.index)
+        return along
+
     def label(self, result: int = 0) -> str:
         """What to call it, or that result of it. Empty where the name of its prim will do."""
         if self.kind == "result":
             return self.operands[0].label(self.detail)
-        if self.kind == "reduce" and (result or self.node.label == "reduce"):
+        if self.kind in ("reduce", "inner") and (result or self.node.label == "reduce"):
             return self.detail.state[result]  # type: ignore[no-any-return]
-        return {"test": "inside", "position": "at"}.get(self.kind, "")
+        return {"test": "inside", "position": "at", "running": "shift"}.get(self.kind, "")
 
 
 @dataclass(eq=False)
@@ -117,6 +146,9 @@ class Loop:
         """Those that its `COLUMNS` stores sum over. They come last among the outer ones."""
         address = next((store.index for store in self.stores if store.combine == COLUMNS), None)
         return [] if address is None else [x for x in self.outer if x not in sizes.symbols_of(address)]
+
+    def contractions(self) -> list[Scalar]:
+        return [scalar for scalar in self.scalars if scalar.kind == "contract"]
 
     def indexed(self) -> list[Scalar | Store]:
         return [*self.scalars, *self.stores]

@@ -23,6 +23,8 @@ class Target:
     product_rate: float = 0  # Of the floating-point operations of a 16-bit matrix product.
     shared_bytes: int = 0  # The most shared memory that one program may have.
     launch_time: float = 1.4  # What one more kernel costs, however little it does.
+    library_products: float = 0.72  # The share of `product_rate` that the library's kernels reach,
+    our_products: float = 0  # and that generated ones are counted on for. At 0, none is generated.
     has_slow_blas: bool = False  # MKL, which multiplies PyTorch's matrices, leaves AVX-512 unused on AMD's processors.
     has_intel_blas: bool = False  # On Intel's it has other kernels, which suit other shapes.
 
@@ -74,12 +76,12 @@ class Target:
 # From the makers' data sheets.
 _CARDS = [
     Target("T4", "sm_75", 40, 0.32e6 * _ACHIEVED, 4.1e6, 65e6, 64 << 10),
-    Target("A100", "sm_80", 108, 2.04e6 * _ACHIEVED, 9.7e6, 312e6, 163 << 10),
-    Target("A10", "sm_86", 72, 0.6e6 * _ACHIEVED, 15.6e6, 125e6, 99 << 10),
-    Target("L40S", "sm_89", 142, 0.86e6 * _ACHIEVED, 45.8e6, 362e6, 99 << 10),
-    Target("H200", "sm_90", 132, 4.8e6 * _ACHIEVED, 33.5e6, 989e6, 227 << 10),
-    Target("B200", "sm_100", 148, 7.7e6 * _ACHIEVED, 37.2e6, 2250e6, 227 << 10),
-    Target("RTX 5090", "sm_120", 170, 1.79e6 * _ACHIEVED, 52.4e6, 210e6, 99 << 10),
+    Target("A100", "sm_80", 108, 2.04e6 * _ACHIEVED, 9.7e6, 312e6, 163 << 10, our_products=0.5),
+    Target("A10", "sm_86", 72, 0.6e6 * _ACHIEVED, 15.6e6, 125e6, 99 << 10, our_products=0.35),
+    Target("L40S", "sm_89", 142, 0.86e6 * _ACHIEVED, 45.8e6, 362e6, 99 << 10, our_products=0.35),
+    Target("H200", "sm_90", 132, 4.8e6 * _ACHIEVED, 33.5e6, 989e6, 227 << 10, our_products=0.6),
+    Target("B200", "sm_100", 148, 7.7e6 * _ACHIEVED, 37.2e6, 2250e6, 227 << 10, our_products=0.25),
+    Target("RTX 5090", "sm_120", 170, 1.79e6 * _ACHIEVED, 52.4e6, 210e6, 99 << 10, our_products=0.35),
 ]
 
 

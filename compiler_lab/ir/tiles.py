@@ -14,15 +14,18 @@ wherever it is used.
     program     which of the grid's programs this is
     lanes       0, 1, 2 and so on along the dimension `detail`
     clamp       its operand, brought between 0 and `index`
-    load        from the buffer `detail` at its first operand, where the second, if any, holds
+    load        from the buffer `detail` at its first operand, where the second, if any, holds. Elsewhere it gives the
+                third, or else anything. 16-bit floats are widened, unless its dtype is theirs.
     read        the variable `detail`, at the subscripts that are its operands
     apply       the elementwise prim `detail`
     fma         the product of its first two operands plus the third, rounded once
+    dot         the matrix product of its first two operands, plus the third if there is one
     cast        to `dtype`
     round       its float32 operand, rounded to the 16-bit float `detail` and still held as float32
     broadcast   its operand, repeated to `shape`
     reduce      its operand, combined by the kind `detail` along the dimension `index`, which is kept
     scan        likewise, but running
+    extreme     the "min" or the "max", by `detail`, of all the elements of its operand, an integer
 """
 
 from __future__ import annotations

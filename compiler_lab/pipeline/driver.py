@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,16 +14,17 @@ from torch.fx import GraphModule
 from compiler_lab import alerts, progress
 from compiler_lab.autograd.partition import Partition
 from compiler_lab.autograd.pieces import Piece, specialise, stops_of
-from compiler_lab.fuse.steps import FusedGraph
+from compiler_lab.fuse.steps import FusedGraph, Group
 from compiler_lab.ir.boundary import WRITE_BACK
 from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.evaluate import evaluate
 from compiler_lab.ir.graph import Graph, TensorType, Unsupported
 from compiler_lab.options import Options
 from compiler_lab.pipeline.backward import likeliest_piece, take_saved_layouts
-from compiler_lab.pipeline.compiled import Backward, CompiledGraph
+from compiler_lab.pipeline.compiled import Backward, CompiledGraph, Stage
 from compiler_lab.pipeline.passes import FOR_EACH_GRAPH, Job, run_passes
 from compiler_lab.pipeline.preview import preview
+from compiler_lab.prims import products
 from compiler_lab.prims.calls import Extern
 from compiler_lab.runtime import addresses, triton_build
 from compiler_lab.runtime.aliasing import unless_overlapping
@@ -35,6 +37,7 @@ from compiler_lab.runtime.executor import Executable
 from compiler_lab.runtime.higher_order import Replayer
 from compiler_lab.runtime.inference import with_inference_outputs
 from compiler_lab.runtime.training import Training, choose_stages
+from compiler_lab.runtime.tuning import ProductFailed
 
 _IN_PIECES = (
     "The program watches the gradient of a tensor that this graph returns and also uses. So the backward has run in "
@@ -157,8 +160,10 @@ class _Driver:
             (compiled.library_calls if op.library else compiled.fallbacks).append(op.name)
         if not self.passes >= FOR_EACH_GRAPH:
             return None
-        plan = run_passes(FOR_EACH_GRAPH, graph, self.job, compiled.stages)
+        plan = self._plan(graph, compiled.stages)
         started = time.perf_counter()
+        for node in {node for step in plan.fused.steps if isinstance(step, Group) for node in step.products}:
+            compiled.library_calls.pop(max(n for n, name in enumerate(compiled.library_calls) if name == node.op.name))
         compiled.kernels += plan.kernels
         progress.reached(f"building {len(plan.kernels)} kernels")
         executable = Executable(plan, self.module.forward)
@@ -166,6 +171,17 @@ class _Driver:
             self.job.options.on_built(compiled, executable)
         compiled.stages[-1].seconds += time.perf_counter() - started
         return executable
+
+    def _plan(self, graph: Graph, stages: list[Stage]) -> Any:
+        job, shown, decided = self.job, len(stages), len(self.job.decisions)
+        try:
+            return run_passes(FOR_EACH_GRAPH, graph, job, stages)
+        except ProductFailed as failure:
+            del stages[shown:], job.decisions[decided:]
+            reason = f"The library computes this graph's matrix products, because {failure}."
+            job.decisions.append(Decision("not fused", products.RULE, (), reason))
+            job.options = replace(job.options, off=job.options.off | {products.RULE})
+            return run_passes(FOR_EACH_GRAPH, graph, job, stages)
 
     def _training(self, parts: Partition, forward: Callable[..., Sequence[Any]]) -> Training:
         joint, compiled = parts.joint, self.compiled

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from compiler_lab import progress
-from compiler_lab.aten.rewrites import rewrite
+from compiler_lab.aten.rewrites import masked_attention, rewrite
 from compiler_lab.aten.rewrites.patterns import apply_patterns
 from compiler_lab.aten.trace import Forward, trace
 from compiler_lab.autograd.joint import Joint, differentiate
@@ -25,10 +25,11 @@ from compiler_lab.options import Options
 from compiler_lab.pipeline.compiled import Stage
 from compiler_lab.plan import instructions
 from compiler_lab.prims.lower import lower
+from compiler_lab.prims.products import RULE as PRODUCTS
 from compiler_lab.runtime import tuning
 from compiler_lab.runtime.cuda_graphs import choice
 from compiler_lab.simplify import freezing, products, simplify
-from compiler_lab.tile import cost, proposals, tile
+from compiler_lab.tile import cost, product_cost, proposals, tile
 from compiler_lab.tile.verify import verify_tiles
 
 
@@ -46,6 +47,13 @@ class Job:
     is_recorded: Callable[[FusedGraph], bool] = lambda fused: False  # As a CUDA graph.
     absent: Target | None = None  # The GPU to compile for, if the result is only to be shown.
     _targets: dict[torch.device, Target] = field(default_factory=dict, init=False)
+
+    @property
+    def off(self) -> frozenset[str]:
+        """Generated products have to be timed and checked on the card, which only the `max-autotune` modes do."""
+        off = self.options.off
+        generates = self.options.mode.startswith("max-autotune") and off.isdisjoint(("fusion", PRODUCTS))
+        return off if generates and self.options.backend == "lab" else off | {PRODUCTS, masked_attention.RULE}
 
     def target_of(self, device: torch.device) -> Target:
         if device not in self._targets:
@@ -85,9 +93,13 @@ def _verify_partition(parts: Partition) -> None:
 
 def _partition(graph: Graph, job: Job) -> Partition:
     assert job.joint is not None
-    parts = partition(graph, job.joint, job.target_of, job.options.memory_budget)
+    parts = partition(graph, job.joint, job.target_of, job.options.memory_budget, PRODUCTS not in job.off)
     job.decisions += [choice for _, choice in parts.choices]
     return parts
+
+
+def _fuse(graph: Graph, job: Job) -> FusedGraph:
+    return fuse.fuse(graph, job.target_of, job.off, job.decisions, job.is_recorded, product_cost.least_time)
 
 
 def _plan(tiles: tile.Tiles, job: Job) -> instructions.Plan:
@@ -111,7 +123,7 @@ PASSES = (
     Pass(
         "rewrite",
         "Rewritten forward",
-        lambda forward, job: rewrite.rewrite(forward, job.options.off, job.decisions),
+        lambda forward, job: rewrite.rewrite(forward, job.off, job.decisions),
         _verify_forward,
         "The forward after the rules that must come before its backward is derived, such as those for attention.",
     ),
@@ -141,7 +153,7 @@ PASSES = (
     Pass(
         "simplify",
         "Rewritten prims",
-        lambda graph, job: simplify.simplify(graph, job.target_of, job.options.off, job.decisions),
+        lambda graph, job: simplify.simplify(graph, job.target_of, job.off, job.decisions),
         verify_graph,
         "The prims after the rewrite rules for this machine. Long reductions are split, so that all of it has work.",
     ),
@@ -166,7 +178,7 @@ PASSES = (
     Pass(
         "fuse",
         "Fusion groups",
-        lambda graph, job: fuse.fuse(graph, job.target_of, job.options.off, job.decisions, job.is_recorded),
+        _fuse,
         fuse.verify_fused,
         "Prims that can share a loop form a group, which becomes one kernel. Only what is stored touches memory.",
     ),
@@ -180,7 +192,7 @@ PASSES = (
     Pass(
         "tiles",
         "Tiles",
-        lambda nests, job: tile.tile(nests, job.target_of, job.options.off, job.decisions, job.may_guard),
+        lambda nests, job: tile.tile(nests, job.target_of, job.off, job.decisions, job.may_guard),
         verify_tiles,
         "Each kernel's loops under its schedule: the tile that a program takes, and the order of its work. "
         "The Triton and the C++ only spell this.",

@@ -21,6 +21,7 @@ from compiler_lab.ir.target import Target
 from compiler_lab.pipeline.backward import likeliest_piece, take_saved_layouts
 from compiler_lab.pipeline.compiled import Preview, Stage
 from compiler_lab.pipeline.passes import FOR_EACH_GRAPH, PASSES, Job, run_passes
+from compiler_lab.runtime import tuning
 from compiler_lab.runtime.training import choose_stages
 
 _NAMES = [row.name for row in PASSES]
@@ -33,7 +34,7 @@ def preview(stages: Sequence[Stage], real: Job, architecture: str) -> Preview | 
     gpus = {device for device in devices_of(*aten.nodes) if device.type == "cuda"}
     if any(Target.of(device).architecture == architecture for device in gpus):
         return None
-    options = replace(real.options, mode="default")  # Schedules are tuned by timing them.
+    options = replace(real.options, off=real.options.off | {tuning.RULE})  # Schedules are tuned by timing them.
     job = Job(options, joint=real.joint, absent=Target.gpu(architecture))
     made = Preview(architecture, decisions=job.decisions)
     whole = {*_NAMES} - {*SHARED} - FOR_EACH_GRAPH

@@ -23,6 +23,7 @@ from compiler_lab.fuse.steps import Call, FusedGraph, Group, View
 from compiler_lab.ir.graph import Node
 from compiler_lab.ir.listing import Listing
 from compiler_lab.ir.loops import Buffer, Loop
+from compiler_lab.ir.sizes import symbols_of
 from compiler_lab.ir.strides import same_layout
 from compiler_lab.tile.tile import Tiles
 
@@ -254,4 +255,6 @@ def _can_overwrite(loop: Loop, old: Buffer, new: Buffer) -> bool:
     loads = {scalar.index for scalar in loop.scalars if scalar.kind == "load" and scalar.detail is old}
     if len(stores) != 1 or stores[0].combine or not loads <= {stores[0].index} or new.type.reach != new.type.numel:
         return False
+    if loop.contractions() and not symbols_of(stores[0].index).issuperset(loop.outer):
+        return False  # Each tile along a row of a product would read it and write it.
     return not (loop.reduced and loads) or stores[0] in Phases(loop).phases[-1].stores

@@ -19,6 +19,10 @@ from compiler_lab.ir.printer import op_name
 from compiler_lab.ir.sizes import Size
 from compiler_lab.proxy import data_dependent
 
+aten = torch.ops.aten
+
+# Their last two operands are multiplied, and any before those is added.
+MATRIX_PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
 # These prepare a kernel's operands. They are neither library calls nor fallbacks.
 _OUR_OWN = (SEND, data_dependent.ITEM)
 

@@ -156,6 +156,15 @@ eq, ne, lt, le = comparison("eq", "=="), comparison("ne", "!="), comparison("lt"
 and_ = elementwise("and_", BITS, torch.bitwise_and, Infix("&"))
 or_ = elementwise("or_", BITS, torch.bitwise_or, Infix("|"))
 xor = elementwise("xor", BITS, torch.bitwise_xor, Infix("^"))
+implied = elementwise(
+    "implied",
+    ("bool",),
+    torch.clone,
+    Template("({0} | True)"),
+    Template("{0}"),
+    cost=0,
+    summary="A condition that is known to hold wherever it matters. It may limit a loop, and need not be tested.",
+)
 not_ = elementwise(
     "not_",
     BITS,

@@ -6,11 +6,13 @@ Candidates run on buffers of their own, so they never touch the user's tensors, 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from compiler_lab import progress
 from compiler_lab.fuse.work import traffic
@@ -26,6 +28,11 @@ from compiler_lab.tile.tile import Tiled
 RULE = "tune-tiles"
 
 _LEAST_TRAFFIC = 1 << 20  # A kernel that moves fewer bytes takes as long as its launch, whatever its tile.
+_APART, _MOST_APART = 0.05, 0.02  # Two candidates disagree if more than this share of elements differ by this share.
+
+
+class ProductFailed(Exception):
+    """The search could not vouch for a generated matrix product. The message says why."""
 
 
 def _launches(plan: Plan) -> dict[Tiled, Launch]:
@@ -39,7 +46,7 @@ def fit(plan: Plan, log: list[Decision]) -> None:
     for tiled, launch in _launches(plan).items():
         most = tiled.target.shared_bytes
         # No more than a tile or two of float64 passes through shared memory, so most need not be built to know.
-        while 16 * tiled.schedule.elements > most:
+        while 16 * tiled.schedule.elements > most or tiled.schedule.depth:
             if (needed := triton_build.compile_all([launch.kernel])[0].shared_bytes) <= most:
                 break
             tiled.refuse(tiled.schedule, f"it needs {needed} bytes of shared memory, and the card has {most}", log)
@@ -55,6 +62,8 @@ def tune(plan: Plan, log: list[Decision], notes: list[str]) -> None:
         try:
             times = _remembered(plan, tiled, launch)
         except torch.OutOfMemoryError:
+            if launch.group.products:
+                raise ProductFailed(f"there was too little memory to tune {name}") from None
             notes.append(f"There was too little memory to tune {name}, so it keeps the default schedule.")
             continue
         tiled.times = times
@@ -67,7 +76,8 @@ def tune(plan: Plan, log: list[Decision], notes: list[str]) -> None:
 def _can_be_timed(launch: Launch) -> bool:
     """Made-up values would fail a kernel's checks, and send all of a scatter to one place."""
     scatters = any(member.role == "scatter" for member in launch.group.members)
-    return traffic(launch.group) >= _LEAST_TRAFFIC and not launch.kernel.problems and not scatters
+    is_worth_it = bool(launch.group.products) or traffic(launch.group) >= _LEAST_TRAFFIC
+    return is_worth_it and not launch.kernel.problems and not scatters
 
 
 def _remembered(plan: Plan, tiled: Tiled, launch: Launch) -> dict[Schedule, float]:
@@ -82,22 +92,41 @@ def _remembered(plan: Plan, tiled: Tiled, launch: Launch) -> dict[Schedule, floa
         torch.ones(size, dtype=x.type.dtype, device=launch.group.device)
         for x, size in zip(launch.buffers, sizes, strict=True)
     ]
-    times = search.climb(tiled.nest.loop, tiled.schedule, tiled.target, partial(_measure, plan, launch, buffers))
+    measure = partial(_measure, plan, launch, buffers, [] if launch.group.products else None)
+    times = search.climb(tiled.nest.loop, tiled.schedule, tiled.target, measure)
     disk.write(entry, json.dumps([(asdict(schedule), time) for schedule, time in times.items()]).encode())
     return times
 
 
 def _measure(
-    plan: Plan, launch: Launch, buffers: list[torch.Tensor], schedules: Sequence[Schedule]
+    plan: Plan, launch: Launch, buffers: list[Tensor], first: list[Tensor] | None, schedules: Sequence[Schedule]
 ) -> dict[Schedule, float]:
-    """Those that need too much shared memory are left out."""
+    """Those that need too much shared memory are left out. `first` keeps the first one's results, to check the rest."""
     device, most = launch.group.device, plan.table.tiled(launch.kernel).target.shared_bytes
     kernels = {schedule: plan.table.under(launch.kernel, schedule) for schedule in schedules}
     binaries = triton_build.compile_all(list(kernels.values()))
     kernels = {x: kernels[x] for x, binary in zip(schedules, binaries, strict=True) if binary.shared_bytes <= most}
     runs = executor.build_triton(list(kernels.values()), [device] * len(kernels))
-    addresses = [buffer.data_ptr() for buffer in buffers]
-    return {
-        schedule: clock.sample(partial(run, *addresses, *map(hint, (*kernel.sizes, kernel.programs))), device)[0]
-        for (schedule, kernel), run in zip(kernels.items(), runs, strict=True)
-    }
+    addresses, times = [buffer.data_ptr() for buffer in buffers], {}
+    for (schedule, kernel), run in zip(kernels.items(), runs, strict=True):
+        once = partial(run, *addresses, *map(hint, (*kernel.sizes, kernel.programs)))
+        if first is not None and not _agrees(once, buffers, first):
+            raise ProductFailed(f"two schedules of {kernel.name} disagree, of which one is {schedule}")
+        times[schedule] = clock.sample(once, device)[0]
+    return times
+
+
+def _agrees(run: Callable[[], Any], buffers: list[Tensor], first: list[Tensor]) -> bool:
+    """On random floats. Sums in another order round otherwise, and may tip a few comparisons."""
+    generator = torch.Generator(buffers[0].device).manual_seed(0)
+    for buffer in buffers:
+        buffer.uniform_(-0.25, 0.5, generator=generator) if buffer.is_floating_point() else buffer.fill_(1)
+    run()
+    first += [buffer.clone() for buffer in buffers[len(first) :]]
+
+    def is_close(a: Tensor, b: Tensor) -> bool:
+        a, b = a.float(), b.float()
+        near = torch.isclose(a, b, _APART, _APART * float(b.nan_to_num(0, 0, 0).abs().mean()), equal_nan=True)
+        return bool(near.float().mean() >= 1 - _MOST_APART)
+
+    return all(torch.equal(a, b) or is_close(a, b) for a, b in zip(buffers, first, strict=True))

@@ -18,12 +18,15 @@ from compiler_lab.ir.graph import Graph, Node, map_arguments
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import PRIMS, Builder, Prim, Value
-from compiler_lab.prims.elementwise import Elementwise, div
+from compiler_lab.prims.elementwise import Elementwise, div, exp, where
+from compiler_lab.prims.products import RULE as GENERATE_PRODUCTS
+from compiler_lab.prims.products import generable, transient
 from compiler_lab.prims.quick import QUICK
 from compiler_lab.simplify import (
     column_sums,
     convolutions,
     few_channel_convolution,
+    mask_limits,
     one_hot,
     products,
     quick_functions,
@@ -44,6 +47,7 @@ class Rule:
     only_in: Callable[[Graph], Collection[Node]] | None = None  # The nodes that it may rewrite, if not all.
     given: Callable[[Graph], Any] | None = None  # What it must know of the whole graph, as its first argument.
     language: str | None = None  # That of the kernels which it is for, if not both.
+    needs: str = ""  # Another rule, without which it is off too.
 
 
 def _before_broadcast(op: Elementwise, target: Target, *operands: Any) -> Value | None:
@@ -81,6 +85,15 @@ RULES = (
         only_in=selection.selected_and_shared,
     ),
     Rule(one_hot.RULE, (s.reduce,), one_hot.look_up, one_hot.REASON),
+    Rule(
+        mask_limits.RULE,
+        (where,),
+        mask_limits.limited,
+        mask_limits.REASON,
+        only_in=mask_limits.masks_of_transients,
+        given=mask_limits.has_a_backward,
+        needs=GENERATE_PRODUCTS,
+    ),
     Rule(column_sums.RULE, (s.reduce,), column_sums.in_chunks, column_sums.CHUNKED, given=column_sums.reduced_rows),
     Rule(
         "hoist-from-broadcast", [p for p in PRIMS.values() if isinstance(p, Elementwise)], _before_broadcast, _HOISTED
@@ -101,6 +114,15 @@ RULES = (
         quick_functions.REASON,
         only_in=quick_functions.soon_rounded,
         language="triton",
+    ),
+    Rule(
+        quick_functions.RULE,
+        (exp,),
+        _quickly,
+        "Its operand comes from a product of 16-bit numbers, whose own rounding is far coarser.",
+        only_in=lambda graph: transient(graph, generable(graph)),
+        language="triton",
+        needs=GENERATE_PRODUCTS,
     ),
     Rule(
         "pad-products",
@@ -176,7 +198,7 @@ def simplify(prims: Graph, target_of: TargetOf, off: Collection[str], decisions:
         off = {*off, convolutions.RULE}
     survey = cache(lambda find: find(prims))
     for rule in RULES:
-        for op in rule.ops if rule.name not in off else ():
+        for op in rule.ops if rule.name not in off and rule.needs not in off else ():
             rules.setdefault(op, []).append(rule)
 
     def rewritten(arguments: Any) -> Any:

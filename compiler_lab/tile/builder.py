@@ -113,7 +113,7 @@ class Builder:
     def define(self, scalars: Iterable[Scalar]) -> None:
         for scalar in scalars:
             value = self._value_of(scalar)
-            if value.op == "constant" or scalar.kind in ("reduce", "result"):
+            if value.op == "constant" or scalar.kind in ("reduce", "result", "running"):
                 self.values[scalar] = replace(value, node=scalar.node) if value.op == "constant" else value
             else:
                 (symbol,) = sizes.symbols_of(scalar.index) if scalar.kind == "position" else (None,)
@@ -159,5 +159,5 @@ class Builder:
         raise NotImplementedError
 
     def scheduled(self, scalar: Scalar) -> Value:
-        """A load, a reduction or a scan."""
+        """A load, a reduction, a scan or a running maximum."""
         raise NotImplementedError

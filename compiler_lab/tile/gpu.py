@@ -28,26 +28,22 @@ from compiler_lab.tile.builder import Builder
 from compiler_lab.tile.schedule import ALIGNMENT, Schedule, Side, is_a_stream, sides_of
 
 
-def tile_for_a_gpu(loop: Loop, schedule: Schedule) -> Program:
-    return _Tiler(loop, schedule).program
-
-
 class _Aligned(NamedTuple):
     address: Value  # Of a stream's elements in this tile.
     near: Value  # Whether each is in a group of 8 that holds part of this row.
     is_inside: Value  # Whether the whole tile is this row's.
 
 
-class _Tiler(Builder):
+class Tiler(Builder):
     def __init__(self, loop: Loop, schedule: Schedule) -> None:
         self.sides = sides_of(loop, schedule)
         self.row = self.sides[-1] if loop.reduced else None
-        self.outer = self.sides[:-1] if self.row else self.sides
+        self.outer = self.sides[:-1] if self.row else self.sides[:]
         grid = sizes.product(side.tiles for side in self.outer)
         super().__init__(loop, schedule, grid, torch.int64 if schedule.wide_indices else torch.int32)
-        self.names = [*"ji"[-len(self.outer) :], "r"]
+        self.names = [*"ji"[-len(self.outer) :], *"r" * bool(self.row)]
         # Each axis in terms of its side's counter. An address that walks memory in order is then that counter.
-        self.counters = [axis(f"_{name}", side.size) for name, side in zip(self.names, self.sides, strict=False)]
+        self.counters = [axis(f"_{name}", side.size) for name, side in zip(self.names, self.sides, strict=True)]
         for side, counter in zip(self.sides, self.counters, strict=True):
             self.axes.update(zip(side.axes, unflatten(counter.expr, [extent(x) for x in side.axes]), strict=True))
         self.spans: dict[Scalar, frozenset[int]] = {}
@@ -59,17 +55,19 @@ class _Tiler(Builder):
         self.carries: dict[Scalar, Variable] = {}
         self.aligned: _Aligned | None = None
 
-        self.program_id = axis("_program", grid).expr
-        given = self.cast(Value("program", torch.int32, ()), self.program.index_dtype)
-        self.let(given, "program", binds=self.program_id.atom)
+    def build(self) -> Program:
+        program = axis("_program", self.program.grid)
+        self.let(self.cast(Value("program", torch.int32, ()), self.program.index_dtype), "program", binds=program)
+        self.program_id: Size = program.expr
         self._place_the_tile()
         if self.row and self.row.tiles != 1:
             self._sweeps(self.row)
         elif self.sides[0].chunk:
             self._chunk(*self.sides)
         else:
-            self.define(loop.scalars)
-            self._stores(loop.stores)
+            self.define(self.loop.scalars)
+            self._stores(self.loop.stores)
+        return self.program
 
     # The tile. Its sides are known by their numbers.
 
@@ -93,7 +91,8 @@ class _Tiler(Builder):
     def _count(self, number: int, start: Size) -> None:
         """Give a side's counter the places from `start` on."""
         side, name = self.sides[number], self.names[number]
-        lanes = self.cast(Value("lanes", torch.int32, self._shape({number}), detail=number), self.program.index_dtype)
+        lanes = Value("lanes", torch.int32, self._shape({number}), detail=self._dimension(number))
+        lanes = self.cast(lanes, self.program.index_dtype)
         places = self.apply(e.add, self.index(start), lanes) if start != 0 else lanes
         if side.slack:
             self.aligned = self._aligned(side, start, lanes)
@@ -134,6 +133,9 @@ class _Tiler(Builder):
 
     def _shape(self, span: frozenset[int] | set[int]) -> Shape:
         return tuple(side.block if number in span else 1 for number, side in enumerate(self.sides))
+
+    def _dimension(self, number: int) -> int:
+        return number
 
     def _mask(self, span: frozenset[int], extra: Scalar | None = None) -> Value | None:
         return self.all_of(

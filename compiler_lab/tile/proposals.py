@@ -14,8 +14,18 @@ from compiler_lab.fuse.access import ordered_axes, reduces_columns, transposed_a
 from compiler_lab.ir.loops import Loop, Scalar, extent, volume
 from compiler_lab.ir.sizes import Atom, Size, hint, symbols_of
 from compiler_lab.ir.target import Target
-from compiler_lab.tile import cost
-from compiler_lab.tile.schedule import ALIGNMENT, Schedule, halved, is_a_stream, power_of_two, refusal, sides_of
+from compiler_lab.simplify.mask_limits import RULE as SKIPPING
+from compiler_lab.tile import cost, product_cost
+from compiler_lab.tile.schedule import (
+    ALIGNMENT,
+    SHORTEST_DOT,
+    Schedule,
+    halved,
+    is_a_stream,
+    power_of_two,
+    refusal,
+    sides_of,
+)
 
 ODD_ROWS = "odd-rows"
 _ALIGNED = "Its rows have an odd length, so its tiles start on the boundary before each row, where loads can be wide."
@@ -36,6 +46,12 @@ def proposed(
     """After the first come ever smaller tiles, in case it cannot be run. `note` takes a rule's name and its reason."""
     if target.language == "cpp":
         yield _for_a_cpu(loop)
+        return
+    if loop.contractions():
+        yield from (
+            replace(x, wide_indices=wide_indices, skips=SKIPPING not in off) for x in product_cost.ranked(loop, target)
+        )
+        yield Schedule((SHORTEST_DOT, SHORTEST_DOT), warps=4, depth=SHORTEST_DOT, wide_indices=wide_indices)
         return
     schedule = replace(_for_a_gpu(loop, target), wide_indices=wide_indices)
     if ODD_ROWS not in off and (aligned := _with_aligned_loads(loop, schedule)) and not refusal(loop, aligned, target):

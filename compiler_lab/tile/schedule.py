@@ -12,12 +12,14 @@ from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 from compiler_lab.fuse.access import ordered_axes
+from compiler_lab.fuse.contractions import Contractions
 from compiler_lab.ir.loops import Loop, Scalar, Store, dot, extent, volume
 from compiler_lab.ir.sizes import Atom, Size, ceil_divide, hint
 from compiler_lab.ir.strides import row_major
 from compiler_lab.ir.target import Target
 
 ALIGNMENT = 8  # In elements. Under `loads="aligned"`, each row's tiles start at the multiple of this before it.
+SHORTEST_DOT = 16  # The tensor cores take no shorter side.
 _MOST_IN_A_BLOCK = 1 << 20  # Triton's limit.
 _MOST_ON_THE_STACK = 1 << 16  # Elements of one array of a C++ kernel.
 
@@ -29,6 +31,8 @@ class Schedule:
     loads: Literal["plain", "aligned", "transposed"] = "plain"
     # On a GPU.
     warps: int = 0
+    depth: int = 0  # How far a matrix product goes along its contracted axis in one step.
+    skips: bool = True  # Whether its loop leaves out the steps that a mask makes pointless.
     stages: int = 1  # With more than one, a loop fetches its next tiles while it works on this one.
     unrolled: int = 1  # The same aim, for loads too narrow to be fetched ahead.
     wide_indices: bool = False  # 64 bits rather than 32.
@@ -69,15 +73,21 @@ class Side:
 
 
 def sides_of(loop: Loop, schedule: Schedule) -> list[Side]:
-    """The outer axes as one side or two, and then the reduced ones if there are any."""
+    """The outer axes as one side or two, and then the reduced ones if any. Or a product's rows and columns."""
     families = [loop.outer[: schedule.cut], loop.outer[schedule.cut :]] if schedule.cut else [loop.outer]
     families += [loop.reduced] * bool(loop.reduced)
+    if loop.contractions() and (placement := Contractions(loop).placement()):
+        families = [list(placement.rows), list(placement.columns)]
     sides = [Side(tuple(axes), block) for axes, block in zip(families, schedule.blocks, strict=True)]
     if chunk_axes := loop.chunk_axes():
         sides[0] = replace(sides[0], chunk=hint(volume(chunk_axes)))
     if schedule.loads == "aligned":
         sides[-1] = replace(sides[-1], slack=ALIGNMENT - 1)
     return sides
+
+
+def contracted_side(along: Atom, schedule: Schedule) -> Side:
+    return Side((along,), max(min(schedule.depth, power_of_two(hint(extent(along)))), SHORTEST_DOT))
 
 
 def is_a_stream(item: Scalar | Store, loop: Loop) -> bool:
@@ -89,7 +99,7 @@ def is_a_stream(item: Scalar | Store, loop: Loop) -> bool:
 
 def refusal(loop: Loop, schedule: Schedule, target: Target) -> str | None:
     """Why the loop cannot run with this schedule. How much shared memory it needs is known only once it is built."""
-    expected = 1 + bool(schedule.cut) + bool(loop.reduced)
+    expected = 2 if loop.contractions() else 1 + bool(schedule.cut) + bool(loop.reduced)
     if not 0 <= schedule.cut < max(len(loop.outer), 1) or (schedule.cut and loop.reduced):
         return "only the outer axes of a loop that reduces nothing can be cut in two"
     if len(schedule.blocks) != expected:
@@ -120,6 +130,11 @@ def _refusal_on_a_gpu(loop: Loop, schedule: Schedule) -> str | None:
     if schedule.elements > _MOST_IN_A_BLOCK or schedule.warps > 32:
         return f"Triton takes at most {_MOST_IN_A_BLOCK} elements in a tile, and 32 warps"
     sides = sides_of(loop, schedule)
+    if loop.contractions():
+        if min(*schedule.blocks, schedule.depth) < SHORTEST_DOT or schedule.depth.bit_count() != 1:
+            return f"the sides and the depth of a matrix product's tile are powers of two, from {SHORTEST_DOT} up"
+        if schedule.cut or schedule.loads != "plain":
+            return "a matrix product has its own rows and columns, and plain loads"
     if sides[0].chunk and sides[-1].tiles != 1:
         return "a kernel that also sums columns must hold each row whole"
     if schedule.loads == "aligned":
@@ -137,17 +152,27 @@ def halved(schedule: Schedule) -> Schedule:
 
 
 def neighbours(loop: Loop, schedule: Schedule, target: Target) -> list[Schedule]:
-    """On a GPU, the sensible schedules that have a side, the warps or both doubled or halved."""
+    """On a GPU, the sensible schedules that have a side, the warps or both doubled or halved.
+
+    A matrix product also has its depth and its stages turned.
+    """
     found = []
     for side, with_warps in itertools.product((None, *range(len(schedule.blocks))), (False, True)):
         for factor in (2, 0.5) if side is not None or with_warps else ():
             blocks = tuple(int(block * factor) if n == side else block for n, block in enumerate(schedule.blocks))
             found.append(replace(schedule, blocks=blocks, warps=int(schedule.warps * (factor if with_warps else 1))))
+    if schedule.depth:
+        found += [replace(schedule, depth=depth) for depth in (schedule.depth * 2, schedule.depth // 2)]
+        found += [replace(schedule, stages=schedule.stages + more) for more in (1, -1) if schedule.stages > 1]
     return [x for x in found if not refusal(loop, x, target) and _is_sensible(loop, x)]
 
 
 def _is_sensible(loop: Loop, schedule: Schedule) -> bool:
-    fits = all(side.block <= power_of_two(side.chunk or hint(side.size)) for side in sides_of(loop, schedule))
+    sides, least = sides_of(loop, schedule), SHORTEST_DOT if schedule.depth else 1
+    fits = all(side.block <= max(power_of_two(side.chunk or hint(side.size)), least) for side in sides)
+    fits &= not schedule.depth or any(
+        contracted_side(x.contracted, schedule).block == schedule.depth for x in loop.contractions()
+    )
     return fits and 32 * schedule.warps <= schedule.elements <= min(4096 * schedule.warps, 1 << 15)
 
 

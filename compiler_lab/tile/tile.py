@@ -19,7 +19,8 @@ from compiler_lab.ir.target import Target
 from compiler_lab.ir.tiles import Program
 from compiler_lab.tile import proposals
 from compiler_lab.tile.cpu import tile_for_a_cpu
-from compiler_lab.tile.gpu import tile_for_a_gpu
+from compiler_lab.tile.gpu import Tiler
+from compiler_lab.tile.products import ProductTiler
 from compiler_lab.tile.schedule import Schedule, refusal
 from compiler_lab.tile.writer import Writer
 
@@ -29,7 +30,9 @@ _MOST_NARROW = (1 << 31) - (1 << 16)  # Leaves room for the tail of the last til
 
 
 def program_of(loop: Loop, schedule: Schedule, target: Target) -> Program:
-    return (tile_for_a_gpu if target.language == "triton" else tile_for_a_cpu)(loop, schedule)
+    if target.language == "cpp":
+        return tile_for_a_cpu(loop, schedule)
+    return (ProductTiler if loop.contractions() else Tiler)(loop, schedule).build()
 
 
 @dataclass(eq=False)

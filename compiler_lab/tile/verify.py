@@ -103,13 +103,19 @@ def _wrong_value(value: Value) -> str | None:
     elif value.op == "reduce":
         if value.shape != tuple(1 if dim == value.index else side for dim, side in enumerate(operands[0].shape)):
             return f"reduces {operands[0].shape} to {value.shape}"
+    elif value.op == "dot":
+        a, b, *added = operands
+        meet = (a.shape[1], a.dtype) == (b.shape[0], b.dtype)
+        if not meet or {x.shape for x in (value, *added)} != {(a.shape[0], b.shape[1])}:
+            return f"multiplies {a.dtype} {a.shape} by {b.dtype} {b.shape}, and gives {value.shape}"
     elif value.op == "broadcast" and not _fits(operands[0], value):
         return f"broadcasts {operands[0].shape} to {value.shape}"
     if value.op == "apply":
         return misuse(value.detail, [x.dtype for x in operands], value.dtype)
     if value.op == "load":
-        is_right = (value.dtype, value.shape) == (computed_in(value.detail.type.dtype), operands[0].shape)
-        return _wrong_access(*operands) if is_right else "has another type than what it loads"
+        stored = value.detail.type.dtype
+        is_right = value.dtype in (stored, computed_in(stored)) and value.shape == operands[0].shape
+        return _wrong_access(*operands[:2]) if is_right else "has another type than what it loads"
     keeps_dtype = value.op in ("fma", "round", "broadcast", "reduce", "scan")
     return "changes the dtype" if keeps_dtype and any(x.dtype != value.dtype for x in operands) else None
 

@@ -41,7 +41,7 @@ IN_PLACE = {"": "=", "sum": "+=", "prod": "*=", "any": "|="}
 _BINDING = {"*": PRODUCT, "/": PRODUCT, "//": PRODUCT, "%": PRODUCT, "+": SUM, "-": SUM}
 _LONGEST_INLINED = 56
 _NAME = re.compile(r"(?<![\w.])\w+")
-_NEVER_INLINED = ("load", "read", "reduce", "scan")
+_NEVER_INLINED = ("load", "read", "reduce", "scan", "dot")
 
 
 @dataclass(frozen=True)
@@ -275,6 +275,7 @@ class Writer:
         after = {
             "lanes": [str(list(value.shape))],
             "broadcast": [str(list(value.shape))],
+            "extreme": [repr(value.detail)],
             "clamp": [self.index(value.index).code],
             "cast": [dtype_text(value.dtype)],
             "round": [dtype_text(value.detail)] if value.op == "round" else [],

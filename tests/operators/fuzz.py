@@ -210,7 +210,7 @@ def observe(program, fn, sizes, precise=False):
 
 def compiled(program, backend="lab"):
     mode = program.motif.mode if program.motif else None
-    options = {"off": program.off}
+    options = {"off": (*program.off, *(program.motif.off if program.motif else ()))}
     return lab.compile(program.function(), backend=backend, dynamic=program.dynamic, mode=mode, options=options)
 
 

@@ -37,6 +37,7 @@ def parse():
     parser.add_argument("--backend", default="lab")
     parser.add_argument("--interpret", action="store_true", help="generate Triton, and run it in the interpreter")
     parser.add_argument("--sanitize", action="store_true", help="build the C++ with GCC's AddressSanitizer")
+    parser.add_argument("--rule", help="start every program with one of the openings that are made for this rule")
     parser.add_argument("--verbose", action="store_true", help="say what became of each program")
     parser.add_argument("--seeds", type=int, nargs="+", help=argparse.SUPPRESS)  # Makes this process a worker.
     flags = parser.parse_args()
@@ -52,12 +53,15 @@ def work(flags):
     context = nullcontext
     if flags.interpret:
         from tests.support.interpreter import interpreted_triton as context
+    motifs = [motif for motif in fuzz.MOTIFS if motif.rule == flags.rule] if flags.rule else [None]
+    if not motifs:
+        raise SystemExit(f"No opening is made for a rule {flags.rule!r}.")
     warnings.simplefilter("ignore")
     with context():
         for seed in flags.seeds:
             faulthandler.dump_traceback_later(PATIENCE, exit=True)
             tell(seed, None, _GENERATING)
-            program = fuzz.generate(seed, flags.device)
+            program = fuzz.generate(seed, flags.device, motifs[seed % len(motifs)])
             tell(seed, None, f"# Seed {seed}\n{program.source()}")
             outcome, why = fuzz.run(program, flags.backend)
             if outcome == "failed":

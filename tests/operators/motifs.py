@@ -7,6 +7,8 @@ and `r`, each drawn from its own choices. Random lines follow.
 import re
 from dataclasses import dataclass
 
+from tests.support.products import GENERATING, WITHOUT_A_RIVAL
+
 NARROW, WIDE = ("bf16", "f16"), ("f32", "f32", "f64")
 
 
@@ -20,6 +22,7 @@ class Motif:
     machine: tuple = ()  # Where the rule needs one: traits of the CPU's `Target`, or "records".
     mode: str | None = None
     constant: str = ""  # The inputs that need no gradient.
+    off: tuple = ()
 
     def lines(self, rng):
         text = re.sub(r"<([^<>]*)>", lambda choices: rng.choice(choices[1].split("|")), self.text)
@@ -29,6 +32,9 @@ class Motif:
 ATTENTION = ((1, 2), (128, 130, 192), (16, 32))
 HIDDEN = "<-inf|-1e4|-1e9|torch.finfo(a.dtype).min>"
 AT = "torch.arange(a.shape[2], device=a.device)"
+GENERATED = {"machine": tuple(WITHOUT_A_RIVAL.items()), "mode": GENERATING["mode"], "off": ("tune-tiles",)}
+BEFORE = "<a|a|a.relu()|(a * 2)|a.flip(-1)|a.sign()|torch.cat([a, a], -2)|a[..., 1:, :]>"
+AFTER = "<|.relu()| * 2|.mT|.amax(-1)|.to(f32).sum(-2)|.argmin(-1)|.softmax(-1)|.sign() @ b.mT|.flatten()|.cumsum(-1)>"
 
 MOTIFS = (
     Motif(
@@ -179,6 +185,40 @@ MOTIFS = (
         ("f32", "bf16"),
         f"m0 = a.new_zeros(a.shape[2], a.shape[2]).masked_fill({AT}[:, None].lt({AT} <+ 0|+ 8|* 0 + 3|* 0>), {HIDDEN})"
         "\n m1 = (a @ b.mT </ 4|* 0.125> + m0).softmax(-1) @ c",
+    ),
+    Motif(
+        "generate-products",
+        "(p, q), (q, r), (r,)",
+        ((0, 1, 7, 33, 70), (0, 1, 2, 17, 64, 130), (1, 5, 16, 70, 260)),
+        NARROW,
+        f"m0 = ({BEFORE} @ <b|b|b.abs()|(b * c)>< + c|>){AFTER}",
+        **GENERATED,
+    ),
+    Motif(
+        "generate-products",
+        "(p, q, r), (p, r, q), (r, r)",
+        ((1, 3), (2, 20, 70), (3, 16, 40)),
+        NARROW,
+        f"m0 = ({BEFORE} @ b){AFTER}"
+        "\n m1 = <a @ c|(a @ c).sign() * (a @ c.mT)|c @ (c @ b).sign()|F.linear(a, c, c[0])>",
+        **GENERATED,
+    ),
+    Motif(
+        "skip-hidden-blocks",
+        "(p, 2, q, r), (p, 2, q, r), (p, 2, q, r)",
+        ((1, 2), (70, 130), (8, 16)),
+        NARROW,
+        f"m0 = {AT}[:, None].<ge|le|lt>({AT}) & (a[<0|:1>, <0|:1>, :, :1] <+|*> b[0, 0, :, 0]).<ge|ne>(0)"
+        f"\n m1 = (a @ b.mT / 16).masked_fill(~m0, {HIDDEN}).<softmax(-1)|sigmoid()> @ c",
+        **GENERATED,
+    ),
+    Motif(
+        "masked-attention",
+        "(1, 1, q, r), (1, 1, q, r), (1, 1, q, r)",
+        ((1,), (1024, 1030), (8,)),
+        NARROW,
+        f"m0 = F.scaled_dot_product_attention(a, b, c, ({AT}[:, None] - {AT} <+ 0|- 9>).<abs()|clamp(min=0)>.lt(40))",
+        **GENERATED,
     ),
     Motif(
         "results-last",

@@ -119,6 +119,19 @@ def _assembly(self, text, constraints, values, dtypes, is_pure, pack):
     return types.SimpleNamespace(get_result=lambda n: result)
 
 
+_original_dot = interpreter.InterpreterBuilder.create_dot
+
+
+def _dot(self, a, b, *rest):
+    """The interpreter would multiply the bits of bfloat16 as integers."""
+
+    def widened(x):
+        data = _convert(x.data, tl.bfloat16, tl.float32, None).view(np.float32) if x.dtype == tl.bfloat16 else x.data
+        return interpreter.TensorHandle(data.astype(np.float32), tl.float32)
+
+    return _original_dot(self, widened(a), widened(b), *rest)
+
+
 def _assert(self, condition, message):
     if not np.all(condition.data):
         raise RuntimeError(message)
@@ -132,6 +145,7 @@ def _interpreting():
         (interpreter.InterpreterBuilder, "binary_op", _binary),
         (interpreter, "_patch_lang_tensor", _patch_tensor),
         (interpreter.ReduceOps, "generic_reduce", _reduce),
+        (interpreter.InterpreterBuilder, "create_dot", _dot),
         (interpreter.InterpreterBuilder, "create_assert", _assert),
         (interpreter.InterpreterBuilder, "create_inline_asm", _assembly),
         (interpreter.interpreter_builder, "options", types.SimpleNamespace(**_options())),

@@ -1,0 +1,74 @@
+"""`scaled_dot_product_attention` with a mask, written out so that generated kernels can skip what the mask hides.
+
+The library's kernels read every element of a mask, and compute every block. Here the scores are a float32 product of
+16-bit operands, which no kernel stores, and the backward makes the weights again from each row's statistics.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiler_lab.ir.sizes import hint
+from compiler_lab.ir.symbolic import size_of
+from compiler_lab.ir.target import Target
+
+RULE = "masked-attention"
+REASON = "It is written out as two products and a softmax, so that its kernels can skip the blocks that its mask hides."
+
+_LEAST_LENGTH = 1024  # A shorter mask has too few blocks to skip.
+_WIDEST = 128
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **settings: Any) -> Tensor | None:
+    """None where the library is the better choice."""
+    operands, device = (query, key, value), query.device
+    if not isinstance(attn_mask, Tensor) or attn_mask.dtype != torch.bool or any(x.ndim != 4 for x in operands):
+        return None
+    if settings.get("dropout_p") or settings.get("is_causal") or not Target.of(device).our_products:
+        return None
+    if torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+        query, key, value = (x if x.dtype == torch.float64 else x.to(dtype) for x in operands)
+    lengths, widths = ([size_of(x.shape[dim]) for x in operands] for dim in (2, 3))
+    suits = all(isinstance(width, int) and 0 < width <= _WIDEST and width % 8 == 0 for width in widths)
+    suits &= min(map(hint, lengths)) >= _LEAST_LENGTH and query.dtype in (torch.float16, torch.bfloat16)
+    if not suits or attn_mask.ndim < 2 or attn_mask.shape[-2] == 1 or key.shape[:2] != value.shape[:2]:
+        return None
+    if settings.get("enable_gqa"):
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    if query.shape[:2] != key.shape[:2]:
+        return None
+    scale = query.shape[-1] ** -0.5 if settings.get("scale") is None else settings["scale"]
+    with torch.autocast(device.type, enabled=False):
+        return _Attention.apply(query, key, value, attn_mask, scale)  # type: ignore[no-any-return]
+
+
+def _scores(q: Tensor, k: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return torch.where(mask, q.float() @ k.float().mT * scale, -math.inf)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+        scores = _scores(q, k, mask, scale)
+        top = scores.amax(-1, keepdim=True)
+        shift = torch.where(top == -math.inf, 0, top)
+        weights = (scores - shift).exp()
+        total = weights.sum(-1, keepdim=True)
+        share = torch.where(total == 0, 0, 1 / total)  # A row that sees nothing gives zeros.
+        out = (weights * share).to(v.dtype) @ v
+        context.save_for_backward(q, k, v, mask, out, shift, share)
+        context.scale = scale
+        return out
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        q, k, v, mask, out, shift, share = context.saved_tensors
+        weights = (_scores(q, k, mask, context.scale) - shift).exp() * share
+        mean = (gradient.float() * out.float()).sum(-1, keepdim=True)
+        into_scores = (weights * (gradient.float() @ v.float().mT - mean) * context.scale).to(q.dtype)
+        return into_scores @ k, into_scores.mT @ q, weights.to(v.dtype).mT @ gradient, None, None

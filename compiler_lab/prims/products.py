@@ -1,0 +1,111 @@
+"""The matrix products that kernels can compute, and the large values that then need no memory.
+
+    scores = bmm(q, k);  weights = exp(scores - max(scores));  out = bmm(weights, v)
+
+`scores` is far larger than `q` and `k`, and is quicker to compute again than to store. All that is made of it ends in a
+reduction or in a narrow product. So it is transient: each kernel that needs it, forward or backward, computes its own
+tiles of it. Attention is the usual case, and nothing here asks whether it is attention.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from compiler_lab.ir.graph import Graph, Node
+from compiler_lab.ir.sizes import hint
+from compiler_lab.ir.target import Target
+from compiler_lab.prims import structure as s
+from compiler_lab.prims.calls import MATRIX_PRODUCTS
+from compiler_lab.prims.elementwise import Elementwise, implied
+from compiler_lab.prims.reductions import is_unrolled
+
+RULE = "generate-products"
+WIDEST = 256  # The most columns in a tile of a product.
+
+_NARROW = (torch.float16, torch.bfloat16)
+
+
+def multiplied_as(product: Node) -> torch.dtype | None:
+    """The 16-bit float that holds both of its operands exactly. They may have been widened since."""
+    sources = (
+        x.args[0] if x.op is s.cast and x.dtype == torch.float32 else x for x in map(s.viewed, product.args[-2:])
+    )
+    first, second = (x.dtype for x in sources)
+    return first if first == second and first in _NARROW else None
+
+
+def widened(products: Collection[Node]) -> set[Node]:
+    """The casts of their operands, which the kernels never make."""
+    return {s.viewed(x) for node in products for x in node.args[-2:] if x.type.dtype == torch.float32}
+
+
+def generable(graph: Graph) -> set[Node]:
+    def is_fit(node: Any) -> bool:
+        has_terms = hint(node.type.numel) > 0 and hint(node.args[-1].shape[-2]) > 1
+        return has_terms and multiplied_as(node) is not None
+
+    return {x for x in graph.nodes if getattr(x.op, "target", None) in MATRIX_PRODUCTS and not x.kwargs and is_fit(x)}
+
+
+def generated_on(graph: Graph, target_of: Callable[[Any], Target]) -> set[Node]:
+    return {node for node in generable(graph) if target_of(node.type.device).our_products}
+
+
+def is_read_once(product: Any, operand: Node) -> bool:
+    """Whether one tile of the product takes all that it needs of each element. Otherwise several do."""
+    sides = zip(product.args[::-1], product.shape[-2:], strict=False)
+    return all(hint(other_side) <= WIDEST for x, other_side in sides if x is operand)
+
+
+def is_pointwise(node: Node) -> bool:
+    return isinstance(node.op, Elementwise) or node.op in (s.cast, s.narrow)
+
+
+def transient(graph: Graph, products: Collection[Node]) -> set[Node]:
+    """Of those that are made from `products`."""
+    if not products:
+        return set()
+    users, dissolving, found = graph.users(), set[Node](), set[Node]()
+
+    def takes_it_in(user: Node, node: Node) -> bool:
+        if user in products:
+            return node not in user.args[:-2] and is_read_once(user, node)
+        return not is_unrolled(user) if user.op is s.reduce else user in dissolving and _keeps_its_elements(user)
+
+    for node in reversed(graph.nodes):
+        if users[node] and all(takes_it_in(user, node) for user in users[node]):
+            dissolving.add(node)
+    for node in (x for x in graph.nodes if x in dissolving):
+        if _is_cheap(node) if node in products else _keeps_its_elements(node) and not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
+
+
+def feeding(graph: Graph, values: Collection[Node]) -> set[Node]:
+    """Those, and all that goes into them element by element."""
+    found = set(values)
+    for node in reversed(graph.nodes) if found else ():
+        if node in found and (is_pointwise(node) or node.op in s.VIEWS):
+            found.update(node.inputs)
+    return found
+
+
+def never_saved(graph: Graph, products: Collection[Node]) -> set[Node]:
+    """What a backward has to compute for itself. A saved mask would no longer show its limits."""
+    passing, limited = transient(graph, products), set[Node]()
+    for node in filter(feeding(graph, passing).__contains__, graph.nodes):
+        if node.op is implied or ((is_pointwise(node) or node.op in s.VIEWS) and not limited.isdisjoint(node.inputs)):
+            limited.add(node)
+    return passing | limited | widened(products)
+
+
+def _keeps_its_elements(node: Node) -> bool:
+    return is_pointwise(node) or node.op in (s.reshape, s.permute)
+
+
+def _is_cheap(product: Any) -> bool:
+    depth = product.args[-1].shape[-2]
+    return hint(depth) <= WIDEST and 2 * hint(depth) <= min(map(hint, product.shape[-2:]))

@@ -1,0 +1,211 @@
+"""Tiles of a loop nest that holds matrix products. Each product is a loop of its own, inside the tile:
+
+    total: f32[128, 128] = 0
+    for start in range(0, 768, 64):
+        x: bf16[128, 64] = load(...);  w: bf16[64, 128] = load(...)
+        total = dot(x, w, total)
+
+Its contracted axis is one more side. It runs across the left operand's tile and down the right one's, and whatever an
+operand is computed from is computed on that tile. What follows the product works on the total, as on any block.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+import torch
+
+from compiler_lab.fuse.contractions import Contractions
+from compiler_lab.fuse.hidden_blocks import Limit, limits
+from compiler_lab.ir import sizes
+from compiler_lab.ir.loops import Loop, Scalar, Store, axis, extent, unflatten, volume
+from compiler_lab.ir.sizes import Atom, Size, hint
+from compiler_lab.ir.tiles import For, Shape, Update, Value, Variable
+from compiler_lab.prims import elementwise as e
+from compiler_lab.prims.reductions import COMBINE
+from compiler_lab.tile.gpu import Tiler
+from compiler_lab.tile.schedule import Schedule, Side, contracted_side
+
+
+class ProductTiler(Tiler):
+    def __init__(self, loop: Loop, schedule: Schedule) -> None:
+        super().__init__(loop, schedule)
+        self.products = Contractions(loop)
+        placement = self.products.placement()
+        assert placement is not None
+        self.batch, self.tiles = placement.batch, self.program.grid
+        self.program.grid = self.tiles * volume(self.batch)
+        self.number_of: dict[Atom, int] = {}  # The side of each contracted axis.
+        for along in sorted(self.products.inner):
+            self.number_of[along] = len(self.sides)
+            self.sides.append(contracted_side(along, schedule))
+            self.names.append("k")
+            self.counters.append(along)
+        for scalar, axes in self.products.axes.items():
+            self.spans[scalar] = frozenset(n for n, side in enumerate(self.sides) if not axes.isdisjoint(side.axes))
+        self.tile = (0, 1)  # The sides of the tile that is being worked on,
+        self.level: Atom | None = None  # and the contracted axis whose loop that is in.
+        self.unconverted: set[Scalar] = set()
+        self.tops: dict[Scalar, Variable] = {}  # For each running maximum,
+        self.rescalings: dict[Scalar, Value] = {}  # and the factor by which its latest step changes the sums so far.
+
+    def _place_the_tile(self) -> None:
+        if self.batch:
+            counter = axis("_batch", volume(self.batch))
+            self.let(self.index(self.program_id // self.tiles), "batch", binds=counter)
+            self.axes.update(zip(self.batch, unflatten(counter.expr, list(map(extent, self.batch))), strict=True))
+            self.program_id %= self.tiles
+        super()._place_the_tile()
+
+    def _shape(self, span: frozenset[int] | set[int]) -> Shape:
+        return tuple(self.sides[number].block if number in span else 1 for number in self.tile)
+
+    def _dimension(self, number: int) -> int:
+        return self.tile.index(number)
+
+    def _along(self, end: Size, step: int) -> For:
+        """Only the innermost loop fetches ahead."""
+        is_innermost = all(side.tiles == 1 for side in self.sides[2:])
+        return replace(super()._along(end, step), stages=self.schedule.stages if is_innermost else 1)
+
+    def define(self, scalars: Iterable[Scalar]) -> None:
+        for step in self.products.in_order([x for x in scalars if self.products.level(x) == self.level]):
+            if step[0].is_a_nest:
+                self._loop(step)
+            else:
+                super().define(step)
+
+    def scheduled(self, scalar: Scalar) -> Value:
+        if scalar.kind == "running":
+            return self._advance(scalar)
+        value = super().scheduled(scalar)
+        if scalar in self.unconverted:  # So that it can go from memory to the tensor cores without touching registers.
+            zero = [self.constant(0, torch.float32)] * (len(value.operands) > 1)
+            return replace(value, dtype=scalar.detail.type.dtype, operands=(*value.operands, *zero))
+        return value
+
+    def _loop(self, nests: Sequence[Scalar]) -> None:
+        """One loop along their axis, unless one step takes all of it."""
+        along, (down, across) = nests[0].contracted, self.tile
+        number, axes = self.number_of[along], [frozenset(self.sides[n].axes) for n in self.tile]
+        side, inners = self.sides[number], [x for x in nests if x.kind == "inner"]
+        pairs: dict[Scalar, Any] = {x: self.products.left_and_right(x, *axes) for x in nests if x not in inners}
+        terms = {x: pairs[x][0] if x in pairs else x.operands[0] for x in nests}
+        running = {x: self.products.running[terms[x]] for x in nests}
+        maxima = dict.fromkeys(x for each in running.values() for x in each)
+        self.tops |= {x: self._variable("largest", x, -math.inf, {down}) for x in maxima}
+        tops = {x.operands: self.tops[x] for x in maxima}
+        states = {x: tops[x.operands] for x in inners if x.detail.kind == "max" and x.operands in tops}
+        summed = [x for x in nests if x not in states]
+        for x in summed if side.tiles != 1 or inners or tops else ():
+            start, span = (0, {down, across}) if x in pairs else (x.detail.init(x.dtype)[0], {down})
+            states[x] = self._variable("total" if x in pairs else x.detail.state[0], x, start, span)
+
+        def so_far(scalar: Scalar) -> Value:
+            factors = (self.rescalings[x] for x in running[scalar])
+            return reduce(partial(self.apply, e.mul), factors, self.read(states[scalar]))
+
+        steps = For(axis("start", side.size), *self._range(nests, side), side.block, stages=self._stages(nests))
+        with self.looping(steps) if side.tiles != 1 else nullcontext():
+            start = steps.counter.expr if side.tiles != 1 else 0
+            lefts = self._operands((down, number), start, {x: terms[x] for x in summed})
+            for x in (x for x in summed if x in inners):
+                step = self._along_the_row(x.detail.kind, lefts[x])
+                self.body.append(Update(states[x], self.apply(COMBINE[x.detail.kind], so_far(x), step)))
+            rights = self._operands((number, across), start, {x: pair[1] for x, pair in pairs.items()}) if pairs else {}
+            for x in pairs:
+                operands = (lefts[x], rights[x], *([so_far(x)] if x in states else []))
+                total = Value("dot", torch.float32, self._shape({down, across}), operands)
+                if x in states:
+                    self.body.append(Update(states[x], total))
+                else:
+                    self.values[x] = self.let(total, "", x.node)
+        self.values |= {x: self.read(state) for x, state in states.items()}
+
+    def _variable(self, label: str, scalar: Scalar, start: Any, span: set[int]) -> Variable:
+        initial = self.constant(start, scalar.dtype, self._shape(span))
+        return self.declare(Variable(f"{label}_so_far", initial.dtype, initial.shape, scalar.node, initial))
+
+    def _along_the_row(self, kind: str, x: Value) -> Value:
+        return Value("reduce", x.dtype, (x.shape[0], 1), (x,), kind, 1)
+
+    def _advance(self, running: Scalar) -> Value:
+        top, node = self.tops[running], running.node
+        terms = self._whole(self.values[running.operands[0]], -math.inf)
+        largest = self.let(self.apply(e.maximum, self.read(top), self._along_the_row("max", terms)), "largest", node)
+        shift = self.let(self.apply(e.where, self.apply(e.eq, largest, -math.inf), 0.0, largest), "shift", node)
+        rescaling = self.apply(running.detail, self.apply(e.sub, self.read(top), shift))
+        self.rescalings[running] = self.let(rescaling, "rescaling", node)
+        self.body.append(Update(top, largest))
+        return shift
+
+    def _range(self, nests: Sequence[Scalar], side: Side) -> tuple[Size, Size]:
+        """The steps that can matter to some row of the tile."""
+        ends: list[Size] = [0, side.size]
+        found = list(limits(self.products, nests)) if self.schedule.skips and side.tiles != 1 else []
+        for is_end, name, kind in ((False, "first", "min"), (True, "end", "max")):
+            if own := [self._limit(limit, side, kind) for limit in found if limit.is_end == is_end]:
+                tightest = reduce(partial(self.apply, e.minimum if is_end else e.maximum), own)
+                counter = sizes.symbol(f"_{name}", 0, side.size, hint(side.size) * is_end)
+                value = tightest if is_end else self.apply(e.quotient, tightest, side.block)
+                self.let(value, name, binds=counter.atom)
+                ends[is_end] = counter if is_end else counter * side.block
+        return ends[0], ends[1]
+
+    def _limit(self, limit: Limit, side: Side, kind: str) -> Value:
+        dtype, place = self.program.index_dtype, self.index(limit.offset)
+        if limit.value:
+            given = self.values[limit.value]
+            length = self.cast(self.index(side.size), given.dtype)
+            near = self.apply(e.minimum, self.apply(e.maximum, given, -1), length)  # So that nothing overflows.
+            place = self.apply(e.add, self.cast(near, dtype), place) if limit.offset else near
+        place = Value("clamp", dtype, place.shape, (place,), index=side.size)
+        return Value("extreme", dtype, (), (place,), kind) if place.shape else place
+
+    def _stages(self, nests: Sequence[Scalar]) -> int:
+        deeper = (x for y in nests for x in self.products.inside(y.operands, y.contracted) if x.is_a_nest)
+        return self.schedule.stages if all(self.sides[self.number_of[x.contracted]].tiles == 1 for x in deeper) else 1
+
+    def _operands(self, tile: tuple[int, int], start: Size, of: dict[Scalar, Scalar]) -> dict[Scalar, Value]:
+        """One operand of each nest, as a whole tile. A product's has the dtype that it is multiplied in."""
+        outside, along, ready = (self.tile, self.level, self.unconverted), next(iter(of)).contracted, {}
+        needed = self.products.inside(list(of.values()), along)
+        self.tile, self.level = tile, along
+        self.unconverted = set(filter(self._is_only_multiplied, needed))
+        self._count(self.number_of[along], start)
+        self.define(needed)
+        for nest, operand in of.items():
+            value = self.values[operand]
+            if nest.kind == "inner":
+                ready[nest] = self._whole(value, nest.detail.init(nest.dtype)[0])
+            elif operand in self.unconverted:
+                ready[nest] = self._spread(value, self._shape(set(tile)))
+            else:
+                ready[nest] = self.cast(self._whole(value, 0), nest.detail)
+        self.tile, self.level, self.unconverted = outside
+        return ready
+
+    def _is_only_multiplied(self, x: Scalar) -> bool:
+        if x.kind != "load" or x.mask:
+            return False
+        as_it_is = ("contract", x.detail.type.dtype, self.level and self.level.expr)
+        return all((user.kind, user.detail, user.index) == as_it_is for user in self.loop.scalars if x in user.uses)
+
+    def _whole(self, value: Value, past_the_end: Any) -> Value:
+        assert self.level is not None
+        mask = self.masks.get(self.number_of[self.level])
+        value = self.apply(e.where, mask, value, past_the_end) if mask else value
+        return self._spread(value, self._shape(set(self.tile)))
+
+    def _stores(self, stores: Sequence[Store]) -> None:
+        """What is found for each row is stored once, and not for each column."""
+        for store in stores:
+            is_for_a_row = bool(self.sides[1].axes) and 1 not in self._span(store.index, store.uses)
+            outside, self.outer = self.outer, self.outer[:1] if is_for_a_row else self.outer
+            super()._stores([store])
+            self.outer = outside

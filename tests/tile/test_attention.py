@@ -1,0 +1,146 @@
+"""Attention, however it is written, as one loop with an online softmax that skips what is hidden."""
+
+import math
+import random
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import compiler_lab as lab
+from compiler_lab.aten.rewrites import masked_attention
+from compiler_lab.fuse.steps import Group
+from tests.operators.compare import assert_agrees, with_gradients
+from tests.support.products import GENERATING
+
+OPTIONS = GENERATING | {"options": {"off": ["tune-tiles", "written-attention"]}}
+
+PRODUCTS = (
+    "q @ k.mT",
+    "torch.einsum('bhid,bhjd->bhij', q, k)",
+    "torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).unflatten(0, q.shape[:2])",
+)
+SCORES = (
+    "s * 0.25",
+    "(s / 8).tanh() * 2",
+    "s / 4 + (j - i) * torch.arange(1, s.shape[1] + 1, device=s.device)[:, None, None] / 64",
+    "s.float() / 4 + bias",
+)
+SEEN = (
+    None,
+    "j <= i",
+    "(j <= i + 9) & (i - j < 70)",
+    "(part[i] == part[j]) | (j == 0)",
+    "j < lengths[:, None, None, None]",
+)
+HIDING = ("s.masked_fill(~seen, -inf)", "torch.where(seen, s, -inf)", "s + torch.where(seen, 0, -inf).to(s.dtype)")
+HIDING += ("s.masked_fill(~seen, torch.finfo(s.dtype).min)",)
+WEIGHTS = ("s.softmax(-1)", "s.float().softmax(-1)", "s.softmax(-1) * (j % 3 > 0)", "s.sigmoid() / 8")
+
+
+def variant(scores=SCORES[0], seen=None, hiding=HIDING[0], weights=WEIGHTS[0], product=PRODUCTS[0]):
+    lines = [
+        "i, j = torch.arange(q.shape[2], device=q.device)[:, None], torch.arange(k.shape[2], device=q.device)",
+        f"s = {product}",
+        f"s = {scores}",
+        *([f"seen = {seen}", f"s = {hiding}"] if seen else []),
+        f"return ({weights}).to(v.dtype) @ v",
+    ]
+    source = "\n    ".join(["def attention(q, k, v, bias, part, lengths):", *lines])
+    exec(source, names := {"torch": torch, "inf": math.inf})
+    return names["attention"]
+
+
+def operands(queries=150, keys=200, width=16, dtype=torch.bfloat16, heads=2):
+    q, k, v = (torch.randn(1, heads, length, width).to(dtype) for length in (queries, keys, keys))
+    return q, k, v, torch.randn(queries, keys), torch.arange(max(queries, keys)) // 90, torch.tensor([keys // 3])
+
+
+def agrees(engine, fn, given, trains):
+    """Returns the kernels that have products, once no buffer is found to hold a score for each head."""
+    given, fast = engine.place(given), lab.compile(fn, fullgraph=True, **OPTIONS)
+    assert_agrees(with_gradients([x.requires_grad_(trains) for x in given[:3]], *given), fast, fn)
+    (compiled,) = engine.graphs(fast)
+    groups = [step for x in compiled.executables for step in x.plan.fused.steps if isinstance(step, Group)]
+    scores = math.prod(given[0].shape[:3]) * given[1].shape[2]
+    assert not compiled.library_calls and all(x.type.numel < scores for group in groups for x in group.stored)
+    return [kernel for kernel in compiled.kernels if kernel.schedule.depth]
+
+
+def skips(kernel):
+    return bool(re.search(r"for start in .*(first|end)", kernel.body))
+
+
+@pytest.mark.parametrize(
+    "seen", [SEEN[2], SEEN[3], *(pytest.param(x, marks=pytest.mark.slow) for x in (SEEN[1], SEEN[4]))]
+)
+def test_a_forward_is_one_loop_that_skips_what_is_hidden(generating, seen):
+    (kernel,) = agrees(generating, variant(SCORES[1], seen), operands(), trains=False)
+    assert kernel.body.count("tl.dot(") == 2 and skips(kernel)
+
+
+def test_a_backward_computes_the_scores_again_and_skips_too(generating):
+    kernels = agrees(generating, variant(seen=SEEN[1]), operands(), trains=True)
+    assert len(kernels) == 3 and all(map(skips, kernels))
+
+
+def test_what_is_skipped_is_never_read(generating):
+    q, k, v, *others = operands(64, 400)
+    v[:, :, 300:] = math.nan
+    fast = lab.compile(variant(seen=SEEN[1]), **OPTIONS)
+    unskipped = lab.compile(
+        variant(seen=SEEN[1]), mode=OPTIONS["mode"], options={"off": ["tune-tiles", "skip-hidden-blocks"]}
+    )
+    given = generating.place((q, k, v, *others))
+    assert fast(*given).isfinite().all() and unskipped(*given).isnan().all()
+
+
+@pytest.mark.parametrize("hiding", [HIDING[0], HIDING[3]])
+def test_a_row_that_sees_nothing_is_as_it_was_written(generating, hiding):
+    agrees(generating, variant(seen="j < i - 70", hiding=hiding), operands(), trains=False)
+
+
+UNUSUAL = {
+    "a mask after the softmax": lambda s, v, i, j: (s.softmax(-1) * (j <= i)) @ v,
+    "weights that wait for another sum": lambda s, v, i, j: (
+        (s.softmax(-1) * (j <= i) * (s / s.abs().sum(-1, True))) @ v
+    ),
+    "two softmaxes multiplied": lambda s, v, i, j: (s.softmax(-1) * (s / 2).softmax(-1) * 64) @ v,
+    "the values on the left": lambda s, v, i, j: v.mT @ s.softmax(-1).mT,
+    "a softmax down columns": lambda s, v, i, j: s.softmax(-2) @ v,
+    "zeros for a row that sees nothing": lambda s, v, i, j: (
+        s.masked_fill(j >= i, -math.inf).softmax(-1).masked_fill(j >= i, 0) @ v
+    ),
+    "its log-sum-exp too": lambda s, v, i, j: (s.softmax(-1) @ v, s.float().logsumexp(-1)),
+    "some rows only": lambda s, v, i, j: ((s - (top := s.amax(-1, True)))[:, :, :9].exp() @ v, top),
+    "its weights too": lambda s, v, i, j: ((weights := s.softmax(-1)) @ v, weights),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_what_is_nearly_attention(generating, name):
+    def fn(q, k, v):
+        i, j = torch.arange(q.shape[2], device=q.device)[:, None], torch.arange(k.shape[2], device=q.device)
+        return UNUSUAL[name](q @ k.mT / 4, v, i, j)
+
+    assert "aten.bmm" not in generating.check(fn, *operands(70, 300)[:3], **OPTIONS).library_calls[1:]
+
+
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_mask_that_is_given_to_the_library_is_skipped_too(generating, monkeypatch, trains):
+    def fn(q, k, v, bias, part, lengths):
+        seen = (part[: q.shape[2], None] == part) & (bias > -1) & (bias[:, :1] > -1)  # Some rows see nothing.
+        return F.scaled_dot_product_attention(q, k[:, :1], v[:, :1], seen, enable_gqa=True)
+
+    monkeypatch.setattr(masked_attention, "_LEAST_LENGTH", 0)
+    assert all(map(skips, agrees(generating, fn, operands(), trains)))
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 40))])
+def test_random_variants(generating, seed):
+    rng = random.Random(seed)
+    fn = variant(*map(rng.choice, (SCORES, SEEN, HIDING, WEIGHTS, PRODUCTS)))
+    sizes = map(rng.choice, ((65, 128, 150), (97, 128, 300), (8, 16, 24), (torch.bfloat16, torch.float16)))
+    agrees(generating, fn, operands(*sizes), trains=rng.random() < 0.5)
