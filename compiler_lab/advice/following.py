@@ -39,7 +39,7 @@ class Inputs:
             if known is None:
                 is_same = x is state or (type(x) in (int, float) and x == state)
             else:
-                is_same = known() is x and _state(x) == state
+                is_same = isinstance(x, Tensor) and known() is x and _state(x) == state
             if not is_same:
                 self.changed.add(at)
 

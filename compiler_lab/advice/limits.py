@@ -28,7 +28,9 @@ def _work(facts: Facts, graph: Graph) -> Iterator[tuple[Measurement, list[Operat
     for step, ops in graph.steps:
         # Where the plan does not count a call's arithmetic, the operation's own does. A backward has twice as much.
         products = (op for op in ops if op.name in PRODUCTS and step.kind != "kernel")
-        flops = step.flops or sum(op.flops * (2 / calls.count(op) if is_backward(step) else 1) for op in products)
+        flops: float = step.flops or sum(
+            op.flops * (2 / calls.count(op) if is_backward(step) else 1) for op in products
+        )
         moved, flops, seconds = step.bytes * graph.times(step), flops * graph.times(step), graph.seconds_in(step)
         least = min(facts.least(moved, flops), seconds)  # What fits in a cache can beat the memory's rate.
         by_memory = facts.least(moved, 0) >= facts.least(0, flops)

@@ -98,7 +98,8 @@ def _between_calls(calls: Iterable[tuple[float, Hashable]]) -> list[Window]:
     times: dict[Hashable, list[float]] = defaultdict(list)
     for time, key in calls:
         times[key].append(time)
-    return list(pairwise(max(times.values(), key=len, default=[])))
+    commonest: list[float] = max(times.values(), key=len, default=[])
+    return list(pairwise(commonest))
 
 
 def _cut(marks: list[Mark], window: Window) -> list[Stretch]:

@@ -47,7 +47,8 @@ class _Built:
         problems = [*history.errors, *(error for each in graphs if each.compiled for error in each.compiled.errors)]
         if problems or history.breaks or len(graphs) != 1 or graphs[0].inputs is None:
             raise ValueError(f"It does not compile as one graph. {problems[0] if problems else ''}")
-        self._compiled: Any = graphs[0].compiled
+        assert graphs[0].compiled is not None
+        self._compiled = graphs[0].compiled
         if not getattr(self._compiled, "replays", True):
             raise ValueError("Under torch.compile, a CUDA graph cannot be replayed to time it.")
         self._written = _facts_of(self._compiled).written

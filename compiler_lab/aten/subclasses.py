@@ -52,8 +52,10 @@ class Form:
     def paths(self) -> Iterator[tuple[str, ...]]:
         """The attributes that lead to each plain tensor."""
         for name, form in self.attributes.items():
-            if form is Tensor or type(form) is Form:
-                yield from [(name,)] if form is Tensor else ((name, *path) for path in form.paths())
+            if form is Tensor:
+                yield (name,)
+            elif type(form) is Form:
+                yield from ((name, *path) for path in form.paths())
 
     def parts(self, wrapper: Any) -> list[Tensor]:
         return [_follow(wrapper, path) for path in self.paths()]

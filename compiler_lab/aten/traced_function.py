@@ -48,7 +48,8 @@ class TracedFunction:
 def traced_function(tracer: Tracer, apply: Any, args: Any, first: int, result: Any) -> TracedFunction | None:
     """Of a call that has just added the graph's nodes from `first` on. None if it cannot be told apart."""
     results, holes = tensors_in(result), [*args]
-    if (context := next((x.grad_fn for x in results if x.grad_fn), None)) is None:
+    context: Any = next((x.grad_fn for x in results if x.grad_fn), None)
+    if context is None:
         return None
 
     def hole_for(value: Any) -> int | None:

@@ -57,7 +57,7 @@ def with_recomputation(graph: Graph) -> tuple[Graph, list[Node]]:
 
     first = next((n for n, node in enumerate(graph.nodes) if node.origin.backward), len(graph.nodes))
     for node in graph.nodes[first:]:
-        missing, pending = set(), [node]
+        missing, pending = set[Node](), [node]
         while pending:
             found = {x for x in pending.pop().inputs if is_repeated_for(x, node) and x not in copies} - missing
             missing |= found

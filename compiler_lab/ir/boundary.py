@@ -51,9 +51,8 @@ def seen_as(
 ) -> Tensor:
     """A view that takes complex numbers for pairs of reals or the reverse, or that conjugates or negates them."""
     if dtype.is_complex and not base.is_complex():
-        view = torch.view_as_complex(
-            base.as_strided((*shape, 2), of_pairs(strides), base.storage_offset() + 2 * offset)
-        )
+        pairs = base.as_strided((*shape, 2), of_pairs(strides), base.storage_offset() + 2 * offset)
+        view = torch.view_as_complex(pairs)
     else:
         base = base if base.dtype == dtype else torch.view_as_real(base)
         view = base.as_strided(shape, strides, base.storage_offset() + offset)

@@ -58,6 +58,6 @@ def is_dense(
     return True
 
 
-def of_pairs(strides: Sequence[Size]) -> tuple[Size, ...]:
+def of_pairs(strides: Sequence[Size]) -> tuple[Any, ...]:
     """Those of a complex tensor, as a real one whose last dimension holds the two parts."""
     return (*(2 * stride for stride in strides), 1)

@@ -68,6 +68,6 @@ def _pane_names() -> list[str]:
 
     stages = [row.name for row in PASSES] + [f"backward_{row.name}" for row in PASSES if row.name in FOR_EACH_GRAPH]
     stages = [*dict.fromkeys([*stages, "backward_prims", *map(for_the_gpu, stages)])]
-    tools = ("breaks", "recompiles", "timing", "schedule", "why", "passes", "details", "compare")
-    tools += ("advice", "timeline", "limits", "memory")
+    tools = ["breaks", "recompiles", "timing", "schedule", "why", "passes", "details", "compare"]
+    tools += ["advice", "timeline", "limits", "memory"]
     return ["source", "bytecode", "guards", "fx", *stages, "kernels", *tools]

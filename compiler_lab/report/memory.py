@@ -26,7 +26,7 @@ def buffers_in_use(compiled: CompiledGraph, backward: bool) -> Iterator[tuple[st
             _pass_on(held, compiled)
         for instruction in executable.plan.instructions:
             match instruction:
-                case Allocate(buffer, donor) if donor is None or held.pop(donor, None):
+                case Allocate(buffer, donor) if donor is None or held.pop(donor, None) is not None:
                     held[buffer] = buffer
                 case Release(buffers):
                     for buffer in buffers:

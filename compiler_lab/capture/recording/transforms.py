@@ -65,7 +65,7 @@ class Transforms:
         self.leaves: dict[int, Unsupported] = {}  # By a proxy's id: where it was told to need a gradient.
         self.freed: dict[Any, Unsupported] = {}  # Autograd's nodes that a derivative has used up, and where.
         self.is_used = False  # For more than `requires_grad_`, or weights of a subclass.
-        self.shells = Shells(vm.graph.mode)
+        self.shells: Shells = Shells(vm.graph.mode)
         vm.ambient.guard_operators()
         vm.ambient.get(_ENTERED)  # So that a graph which fails inside a transform leaves it.
 
@@ -81,7 +81,8 @@ class Transforms:
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         first, (args, kwargs) = args[:1], map_arguments(self.shells.wrapper, (args, kwargs))
-        given = [x for x in tensors_in(first) if x.kind is not Tensor and self.vm.outside.record(x)]
+        operands: list[Any] = tensors_in(first)
+        given = [x for x in operands if x.kind is not Tensor and self.vm.outside.record(x)]
         versions = [_version_of(self.shells.wrapper(x)) for x in given]
         for layer in self.layers:
             functorch.push_dynamic_layer_stack(layer)

@@ -124,7 +124,7 @@ def _size_of(vm: Interpreter, group: Any) -> int:
 
 
 def _all_gather(vm: Interpreter, tensor_list: Any, tensor: Any, group: Any = None, async_op: Any = False) -> Any:
-    parts = list(vm.outside.contents(tensor_list)) if type(tensor_list) is list else [None]
+    parts: list[Any] = list(vm.outside.contents(tensor_list)) if type(tensor_list) is list else [None]
     if not (name := _usual_group(vm, [tensor, *parts], group, async_op)):
         return UNHANDLED
     if len(parts) != _size_of(vm, group) or any(part.shape != tensor.shape for part in parts):

@@ -30,10 +30,10 @@ if TYPE_CHECKING:
 
 _EMPTY: tuple[Any, ...] = ({}, OrderedDict())
 SAMPLE_VIEWS = [view for mapping in _EMPTY for view in (mapping.keys(), mapping.values(), mapping.items())]
-VIEWS = tuple(map(type, SAMPLE_VIEWS))
-SEQUENCES = (list, tuple, deque, torch.Size)
-MAPPINGS = (dict, OrderedDict, defaultdict, MappingProxyType)
-SETS = (set, frozenset)
+VIEWS: tuple[type, ...] = tuple(map(type, SAMPLE_VIEWS))
+SEQUENCES: tuple[type, ...] = (list, tuple, deque, torch.Size)
+MAPPINGS: tuple[type, ...] = (dict, OrderedDict, defaultdict, MappingProxyType)
+SETS: tuple[type, ...] = (set, frozenset)
 
 
 def _table(**groups: str) -> dict[str, str]:

@@ -234,7 +234,7 @@ class _Pieces:
             whole, rest = divmod(len(self.xs[0]), _STEPS_IN_A_GRAPH)
             lengths = [_STEPS_IN_A_GRAPH] * whole + [1] * rest
             self.left = zip(*(x.split_with_sizes(lengths) for x in self.xs), strict=True)
-        self.next = next(self.left, None)
+        self.next: Any = next(self.left, None)
         return self.next is not None
 
     def joined(self) -> list[Any]:

@@ -122,7 +122,7 @@ def _call_within_step(vm: Interpreter, function: FunctionType, args: tuple[Any, 
     if "foreach" not in kwargs or not _is_pytorchs(function):
         return UNHANDLED
     # The update of one group, which chooses among PyTorch's implementations.
-    params, counts = (vm.outside.contents(args[position]) if args else [] for position in (0, -1))
+    params, counts = (vm.outside.contents(args[position]) if args else list[Any]() for position in (0, -1))
     if kwargs.get("differentiable"):
         raise Unsupported("It is differentiable.")
     if kwargs.get("fused") and (kwargs.get("grad_scale") is not None or kwargs.get("found_inf") is not None):

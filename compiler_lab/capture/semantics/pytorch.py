@@ -213,7 +213,7 @@ def _is_compiling(vm: Interpreter) -> bool:
 @handles(torch.overrides.has_torch_function_unary, torch.overrides.has_torch_function_variadic)
 def _overrides_operators(vm: Interpreter, *values: Any) -> Any:
     foreign = any(type(value) is not Proxy and hasattr(type(value), "__torch_function__") for value in values)
-    kinds = {value.kind for value in values if type(value) is Proxy} - {torch.Tensor}
+    kinds: set[Any] = {value.kind for value in values if type(value) is Proxy} - {torch.Tensor}
     overrides = any(kind.__torch_function__ is not internals.disabled_torch_function_impl for kind in kinds)
     return UNHANDLED if foreign else overrides
 

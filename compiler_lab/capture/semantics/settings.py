@@ -148,7 +148,7 @@ def _cross_entropy(x: Tensor, target: Tensor, weight: Any, reduction: int, ignor
     """It is linear in the smoothing."""
     if not 0 < smoothing < 1:
         return None
-    settings = {"ignore_index": ignored, "reduction": ("none", "mean", "sum")[reduction]}
+    settings: dict[str, Any] = {"ignore_index": ignored, "reduction": ("none", "mean", "sum")[reduction]}
     sharp = F.cross_entropy(x, target, weight, **settings)
     even = F.cross_entropy(x, target, weight, **settings, label_smoothing=1.0)
     return _wide(sharp) * (1 - smoothing) + _wide(even) * smoothing

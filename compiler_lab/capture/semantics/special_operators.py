@@ -93,8 +93,8 @@ def _makes_tensors(function: Any) -> None:
         return call_operator(vm, function, args, kwargs)
 
 
-for _function in (torch.tensor, torch.as_tensor, torch.asarray):
-    _makes_tensors(_function)
+for _maker in (torch.tensor, torch.as_tensor, torch.asarray):
+    _makes_tensors(_maker)
 
 
 @handles(torch.Tensor.new_tensor)

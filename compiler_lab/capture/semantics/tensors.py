@@ -333,7 +333,7 @@ def _guard_even_offset(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -
 
 
 def _starts_oddly(tensor: torch.Tensor) -> bool:
-    return tensor.storage_offset() % 2 == 1
+    return bool(tensor.storage_offset() % 2)
 
 
 def _guard_attention_kernels(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -> None:

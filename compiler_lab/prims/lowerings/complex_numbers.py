@@ -128,6 +128,7 @@ _lowers(aten.sub)(lambda out, a, b, alpha=1: _tensor(out, a) - _scaled(out, b, a
 _lowers(aten.rsub)(lambda out, a, b, alpha=1: _tensor(out, b) - _scaled(out, a, alpha))
 _lowers(aten.mul)(lambda out, a, b: _tensor(out, a) * _operand(out, b))
 _lowers(aten.addcmul)(lambda out, x, a, b, value=1: _tensor(out, x) + _scaled(out, a, value) * _tensor(out, b))
+_lowers(aten.div.Tensor, aten.div.Scalar)(lambda out, a, b: divide(out, a, b))
 _lowers(aten.addcdiv)(lambda out, x, a, b, value=1: _tensor(out, x) + divide(out, _scaled(out, a, value), b))
 _lowers(aten.reciprocal)(lambda out, z: divide(out, 1, z))
 _lowers(aten.linalg_vector_norm)(
@@ -135,7 +136,6 @@ _lowers(aten.linalg_vector_norm)(
 )
 
 
-@_lowers(aten.div.Tensor, aten.div.Scalar)
 def divide(out: TensorType, above: Any, below: Any) -> Pair:
     """Smith's method, as in eager: it scales by the larger part of the divisor, whose square might overflow."""
     z, w = _tensor(out, above), _tensor(out, below)
