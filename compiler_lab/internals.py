@@ -47,16 +47,16 @@ def _needed(get: Callable[[], T], applies: bool = True) -> T:
 class _Operators:
     """A namespace of `torch.ops`, for its private operators. One that is absent is never met in a program."""
 
-    def __init__(self, namespace: Any) -> None:
+    def __init__(self, namespace: str) -> None:
         self.__namespace = namespace
 
     def __getattr__(self, name: str) -> Any:
-        return vars(self).setdefault(name, _optional(lambda: getattr(self.__namespace, name)))
+        return vars(self).setdefault(name, _optional(lambda: getattr(getattr(torch.ops, self.__namespace), name)))
 
 
-aten, mkldnn = _Operators(torch.ops.aten), _Operators(torch.ops.mkldnn)
+aten, mkldnn = _Operators("aten"), _Operators("mkldnn")
 COLLECTIVES, FUNCTIONAL_COLLECTIVES = "_c10d_functional", "torch.distributed._functional_collectives"
-collectives = _Operators(getattr(torch.ops, COLLECTIVES))
+collectives = _Operators(COLLECTIVES)
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload as OpOverload

@@ -25,7 +25,7 @@ from compiler_lab.capture.breaks import is_library
 from compiler_lab.capture.hook import AS_IS, AS_IS_UNHOOKED
 from compiler_lab.capture.program import Program
 from compiler_lab.capture.semantics.registry import handles
-from compiler_lab.capture.semantics.wrappers import is_compiled, stops_the_hook
+from compiler_lab.capture.semantics.wrappers import is_compiled, name_of_region, stops_the_hook
 from compiler_lab.capture.tally import Tally
 
 _MOST_WATCHED = 5_000  # Calls of PyTorch in one call of a method. Watching one costs a few microseconds.
@@ -134,6 +134,8 @@ class Ways(dict[FunctionType, Any]):
 
 def _call_uncounted(function: FunctionType, *values: Any) -> Any:
     """`values` are those of its parameters, as the frame hook gives them."""
+    if _running.tally and (region := name_of_region(function)):
+        _running.tally.count(region)
     code, rest = function.__code__, list(values)
     named = rest.pop() if code.co_flags & inspect.CO_VARKEYWORDS else {}
     more = rest.pop() if code.co_flags & inspect.CO_VARARGS else ()

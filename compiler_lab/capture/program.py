@@ -133,6 +133,8 @@ class Program:
 
     def enter(self, function: FunctionType, *values: Any) -> Any:
         """A call that the frame hook has caught, with its arguments already bound."""
+        if internals.are_functorch_transforms_active():  # The break that led here says that it runs eagerly.
+            return AS_IS_UNHOOKED
         start = self.starts.get((id(function.__code__), id(function.__globals__))) or self._start(function)
         return AS_IS if start is None else self._run(start[0], (function, *values))
 

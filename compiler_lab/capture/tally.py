@@ -33,12 +33,14 @@ class Tally(TorchFunctionMode):
         name, first = getattr(function, "__name__", ""), result[0] if isinstance(result, tuple) and result else result
         is_work = isinstance(first, torch.Tensor) and (not args or first is not args[0] or name.endswith("_"))
         if (is_work and name != "__get__") or name == "__setitem__":
-            frame = sys._getframe(1)
-            while frame.f_back and (is_torchs(frame.f_code.co_filename) or is_hidden(frame.f_code)):
-                frame = frame.f_back
-            line = self.lines.setdefault((frame.f_code.co_filename, frame.f_lineno), Counter())
-            line[operation_name(name)] += 1
+            self.count(operation_name(name))
         return result
+
+    def count(self, name: str) -> None:
+        frame = sys._getframe(1)
+        while frame.f_back and (is_torchs(frame.f_code.co_filename) or is_hidden(frame.f_code)):
+            frame = frame.f_back
+        self.lines.setdefault((frame.f_code.co_filename, frame.f_lineno), Counter())[name] += 1
 
     def resume(self) -> None:
         internals.push_on_torch_function_stack(self)

@@ -47,9 +47,12 @@ def lower(aten: Graph, announce: Announce = lambda node, reason: None) -> Graph:
     with Builder("prims", aten.env) as builder:
         is_complex = any(x.dtype in pairs.DTYPES for node in aten.nodes for x in _tensor_types(node.type))
         lowerer = (_PairLowerer if is_complex else _Lowerer)(builder, announce)
+        writes = [node for node in aten.nodes if node.op is boundary.WRITE_BACK]
         for node in aten.nodes:
             lowerer.parent, builder.results_used = node, picked.get(node)
             builder.at(node)
+            if node in writes[:1]:  # Nothing is computed after a write, so all the pairs are joined before the first.
+                lowerer.whole([write.args for write in writes], values)
             if node.op in _KEPT:
                 value = builder.emit(
                     node.op, lowerer.whole(node.args, values), node.kwargs, lowerer.type_of(node), share=False

@@ -11,6 +11,7 @@ import torch
 
 from compiler_lab import internals
 from compiler_lab.internals import OpOverload, TorchDispatchMode
+from compiler_lab.ir.devices import CPU
 from compiler_lab.ir.graph import map_arguments
 from compiler_lab.ir.sizes import Atom
 from compiler_lab.ir.symbolic import SizeEnv, size_of, sizes_of
@@ -30,6 +31,7 @@ _AS_INTEGERS: dict[Any, Any] = {
     torch.ops.aten.storage_offset.default: torch.Tensor.storage_offset,
 }
 _OURS = (Proxy,)
+_SCALING = {torch.ops.aten.mul.Tensor, torch.ops.aten.div.Tensor}
 
 
 class ProxyMode(TorchDispatchMode):
@@ -72,6 +74,13 @@ class ProxyMode(TorchDispatchMode):
         kwargs = kwargs or {}
         if op in _AS_INTEGERS:
             return map_arguments(int, _AS_INTEGERS[op](args[0]))
+        if op is CONJUGATE and isinstance(args[0], complex):  # The derivative of `x * 1j` conjugates the number.
+            number = args[0].conjugate()
+            result = self._run(torch.ops.aten.scalar_tensor.default, number, dtype=torch.complex128, device=CPU)
+            result.number = number  # PyTorch must be given a tensor, but a kernel on any device can hold a number.
+            return result
+        if op in _SCALING and hasattr(args[1], "number"):
+            args = args[0], args[1].number
         if op.namespace == internals.COLLECTIVES and op.name().endswith("_wrap_tensor_autograd"):
             op = internals.collectives.wait_tensor.default  # It would wait on first use, and so will the plan.
         if is_composite(op):  # Reached in inference mode, which skips the layer that would have expanded it.

@@ -121,7 +121,8 @@ def test_it_is_one_graph(name):
     agree(PROGRAMS[name])
 
 
-@pytest.mark.parametrize("fn", [PROGRAMS["hessian"], residual])
+# The forward mode of older releases takes no symbolic batch.
+@pytest.mark.parametrize("fn", [PROGRAMS["hessian" if torch.__version__ >= "2.14" else "jacrev"], residual])
 def test_generated_kernels_run_both_ways_at_any_size(fn):
     (segment,) = graphs(agree(fn, backend="lab", dynamic=True, rows=(5, 7)))
     assert {kernel.phase for kernel in segment.compiled.kernels} == {"forward", "backward"}
@@ -245,3 +246,11 @@ def test_check_and_explain_follow_it():
     assert lab.check(per_sample_norms)(net, x).ok
     report = lab.explain(residual)(net, x)
     assert not report.errors and not report.breaks and "gradients" in report.graphs[0].stages["fx"]
+
+
+def test_item_under_vmap_raises_as_in_eager_and_is_the_only_break():
+    fast = lab.compile(vmap(lambda x: x * x.sum().item()), backend="prims")
+    with pytest.raises(RuntimeError, match="vmap"):
+        fast(randn(3, 2))
+    (found,) = lab.report_of(fast).breaks
+    assert "vmap forbids" in found.reason

@@ -85,7 +85,7 @@ def test_scan(lengths, most_graphs):
     assert 0 < len(graphs(fast)) <= most_graphs
 
 
-@pytest.mark.parametrize("mode", ["pointwise", "generic"])
+@pytest.mark.parametrize("mode", ["generic", *["pointwise"] * (torch.__version__ >= "2.14")])
 def test_associative_scan(mode):
     def then(first, second):
         return {"a": first["a"] * second["a"], "b": first["b"] * second["a"] + second["b"]}

@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -135,3 +136,13 @@ def test_a_dropped_module_is_freed_at_once():
     weight = weakref.ref(fast.net[0].weight)
     del fast
     assert weight() is None
+
+
+def test_a_checkpoint_or_a_transform_in_a_method_is_reported_as_eager():
+    class Network(nn.Linear):
+        def features(self, x):
+            return torch.vmap(self)(torch.utils.checkpoint.checkpoint(self, x, use_reentrant=False))
+
+    fast = lab.compile(Network(2, 2), backend="eager")
+    fast.features(torch.ones(3, 2))
+    assert any("features ran 2 tensor operations eagerly" in note for note in lab.report_of(fast).notes)

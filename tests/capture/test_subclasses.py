@@ -117,3 +117,24 @@ def test_a_model_that_torchao_has_quantised(scheme):
         torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in results))
     (segment,) = graphs(fast)
     assert segment.compiled.kernels and not segment.compiled.notes
+
+
+def test_a_part_that_is_replaced_is_seen():
+    def replaced(x):
+        x.inner = x.inner + 1
+        return (x * 1).plain()
+
+    assert compiled(replaced, fullgraph=False)(Scaled(torch.ones(2), 2)).tolist() == [4, 4]
+
+
+def test_a_write_to_a_view_of_one_is_counted():
+    two_tensor = pytest.importorskip("torch.testing._internal.two_tensor")
+    x = two_tensor.TwoTensor(torch.ones(2, 2), torch.ones(2, 2))
+    compiled(lambda x: x[0].mul_(2), fullgraph=False)(x)
+    assert x._version == 1 and x.b.tolist() == [[2, 2], [1, 1]]
+
+
+def test_a_jagged_tensor_is_a_break_for_being_nested():
+    fast = compiled(lambda x: x.sin(), fullgraph=False)
+    fast(torch.nested.nested_tensor([randn(2, 4), randn(3, 4)], layout=torch.jagged))
+    assert reasons(fast) == ["Tensor.sin is given a tensor that is nested."]

@@ -53,6 +53,7 @@ def copies(a, b):
 
 PROGRAMS = {
     "arithmetic": lambda a, b: ((a * b.conj() + 1j) / b - a.exp() * 2).abs().sum(0),
+    "numbers": lambda a, b: (torch.exp(1j * a.real) + b / (2 - 1j), (a.sum() * 1j).sigmoid(), 3j / b.tanh()),
     "products": lambda a, b: (a.mH @ torch.polar(b.real, b.imag)).angle(),
     "views": lambda a, b: ((a * 2).conj(), a.conj().imag, b.real, b.mH),
     "parts": lambda a, b: ((z := a * b).real, z.imag, z.sum()),
@@ -76,8 +77,28 @@ def test_values_layouts_aliasing_and_gradients(name, training):
     assert segment.compiled.executable and not segment.compiled.notes and not segment.compiled.fallbacks
 
 
-@pytest.mark.parametrize("fn", [torch.exp, torch.sin, torch.cosh, torch.log, torch.abs, torch.sgn, torch.reciprocal])
-def test_nothing_overflows_where_the_answer_does_not(fn):
+def test_several_inputs_are_written():
+    def update(a, b):
+        a.mul_(b)
+        b.add_(a)
+
+    given = [numbers(3), numbers(3)]
+    twins, fast = [x.clone() for x in given], lab.compile(update)
+    fast(*given), update(*twins)
+    torch.testing.assert_close(given, twins)
+    assert lab.report_of(fast).kernels and not lab.report_of(fast).errors
+
+
+def test_a_step_size_that_keeps_changing_is_an_input():
+    fast, z = lab.compile(lambda z, dt: z + z * dt, backend="prims"), numbers(3)
+    for dt in (0.1, 0.2, 0.3, 0.4):
+        torch.testing.assert_close(fast(z, dt), z + z * dt)
+    assert [segment.calls for segment in graphs(fast)] == [1, 3]
+
+
+@pytest.mark.parametrize("name", ["exp", "sin", "cosh", "tanh", "log", "abs", "sgn", "reciprocal"])
+def test_nothing_overflows_where_the_answer_does_not(name):
+    fn = getattr(torch, name)
     parts = torch.tensor([0.0, 1e-30, -1e-30, 1.5707964, 89.0, -89.0, 1e30])
     z = torch.complex(*torch.meshgrid(parts, parts, indexing="ij"))
     found, exact = lab.compile(fn, backend="prims")(z), fn(z.cdouble())

@@ -35,7 +35,9 @@ def is_lazy(tensor: torch.Tensor) -> bool:
 def why_opaque(tensor: torch.Tensor) -> str | None:
     """What keeps a proxy from standing for `tensor`, if anything does."""
     kind = type(tensor)
-    if kind is not torch.Tensor and is_wrapper(tensor) and not tensor.is_nested:
+    if kind is not torch.Tensor and is_wrapper(tensor):
+        if tensor.is_nested:
+            return "nested"
         if tensor.requires_grad and not takes_gradients(kind):
             return f"a {kind.__name__} that needs a gradient, which its class has no way to hand to a compiled backward"
         try:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from compiler_lab import internals
-from compiler_lab.aten.subclasses import Form, Passage, takes_gradients
-from compiler_lab.capture.guarding.guards import IS
+from compiler_lab.aten.subclasses import Form, Passage, is_wrapper, takes_gradients
+from compiler_lab.capture.guarding.guards import IS, SHAPE
 from compiler_lab.capture.guarding.sources import Source
 from compiler_lab.capture.interpreting.values import MISSING, is_constant
 from compiler_lab.capture.recording.graph import identifier
@@ -27,6 +27,7 @@ def admit(vm: Interpreter, tensor: Tensor, source: Source) -> Proxy:
     passage = Passage(form, tensor.requires_grad, is_entrance=True)
     vm.guards.add(IS, source.attribute("requires_grad"), tensor.requires_grad)
     vm.guards.add(IS, source.attribute("dtype"), tensor.dtype)
+    vm.guards.add(SHAPE, source.attribute("shape"), form.shape)
     vm.guards.add(IS, source.passed_to(form.fits, f"has_the_same_settings({source})"), True)
     vm.guards.add(IS, Source.call(internals.is_torch_function_enabled), internals.is_torch_function_enabled())
     sources = [reduce(Source.attribute, path, source) for path in form.paths()]
@@ -48,6 +49,8 @@ def leave(vm: Interpreter, shell: Proxy) -> tuple[Any, tuple[Proxy, ...]]:
     form = Form.of(wrapper)
     if wrapper.requires_grad and not takes_gradients(form.kind):
         otherwise.reason = f"This makes a {form.kind.__name__} that needs a gradient, and that outlives the graph."
+    elif is_wrapper(wrapper._base) and vm.outside.record(state.shells.around(wrapper._base, None)):
+        otherwise.reason = f"This makes a view of a {form.kind.__name__} from outside, and that outlives the graph."
     elif not is_constant((form.shape, form.strides)):
         raise state.with_fixed_sizes(otherwise)
     else:

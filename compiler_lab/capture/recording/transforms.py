@@ -80,9 +80,9 @@ class Transforms:
         self.is_used = True
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        first, (args, kwargs) = args[:1], map_arguments(self.shells.wrapper, (args, kwargs))
-        operands: list[Any] = tensors_in(first)
-        given = [x for x in operands if x.kind is not Tensor and self.vm.outside.record(x)]
+        targets: list[Any] = tensors_in((args[:1], kwargs.get("out")))
+        given = [x for x in targets if x.kind is not Tensor and x.memory in self.vm.graph.mode.by_memory]
+        args, kwargs = map_arguments(self.shells.wrapper, (args, kwargs))
         versions = [_version_of(self.shells.wrapper(x)) for x in given]
         for layer in self.layers:
             functorch.push_dynamic_layer_stack(layer)

@@ -316,7 +316,8 @@ def write(vm: Interpreter, writer: Any, owner: Any, name: Any, value: Any = MISS
     found = lookup(vm, cls, name)
     if found is not MISSING and _intercepts_writes(vm, found):
         return _write_descriptor(vm, found, owner, name, value)
-    if not _has_namespace(vm, owner) or (issubclass(cls, type) and is_immutable_type(owner)):
+    is_a_wrapper = type(owner) is Proxy and owner.kind is not torch.Tensor  # It entered the graph as its attributes.
+    if is_a_wrapper or not _has_namespace(vm, owner) or (issubclass(cls, type) and is_immutable_type(owner)):
         kind: Any = "break" if type(owner) is Proxy else "fails"
         raise Unsupported(
             f"This sets the attribute {name!r} on a {cls.__name__}.", "Keep the value in a variable.", kind

@@ -22,6 +22,7 @@ from compiler_lab.capture.interpreting.values import (
     is_literal,
     is_static,
 )
+from compiler_lab.capture.recording import transforms
 from compiler_lab.capture.semantics.registry import handles
 from compiler_lab.proxy import Proxy
 
@@ -57,6 +58,8 @@ def later(vm: Interpreter, function: Any, value: Any, *rest: Any) -> Later | Non
     if type(value) is Later:
         why, sample = value.otherwise, value.sample
     elif type(value) is Proxy:
+        if function is torch.Tensor.item and transforms.is_batched(vm, value):
+            raise Unsupported("This needs one value of a tensor, which vmap forbids.", KEEP_A_TENSOR, "fails")
         why = vm.break_here(
             f"{function.__name__}() needs the tensor's values, which are unknown during capture.",
             KEEP_A_TENSOR,

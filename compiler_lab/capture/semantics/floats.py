@@ -74,7 +74,9 @@ def _on_tensors(
 ) -> Any:
     like = tensors[0]
     if plain in _COMPARISONS | _ARITHMETIC and len(args) == 2 and not kwargs:
-        if like.is_complex() or (in_place and not like.is_floating_point()):
+        if like.is_complex() and (plain in _COMPARISONS or like.dtype is torch.complex32):
+            return UNHANDLED
+        if in_place and not (like.is_floating_point() or like.is_complex()):
             return UNHANDLED
     elif plain in _PLACING and set(kwargs) <= {"min", "max", "value", "other"}:
         given = [*args, *kwargs.values()]
@@ -109,7 +111,7 @@ def _for_each(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -> Any:
 
 def _with_tensors(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs, like: Proxy, widens: bool) -> Any:
     """A number keeps float32's precision beside 16-bit floats, and a tensor would not, so those are widened."""
-    dtype = like.dtype if like.is_floating_point() else torch.get_default_dtype()
+    dtype = like.dtype.to_real() if like.is_floating_point() or like.is_complex() else torch.get_default_dtype()
 
     def operand(value: Any) -> Any:
         if type(value) is Proxy or value is None:

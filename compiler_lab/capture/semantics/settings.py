@@ -172,7 +172,7 @@ def _coins(x: Tensor, shape: Any, strides: Any, p: float, is_dropout: bool) -> T
 
 def _dropout(x: Tensor, p: Any, train: bool) -> Any:
     if not 0 < p < 1 or not x.numel():
-        return None
+        return x if p == 0 else None
     return (
         (_wide(x) * (_coins(x, x.shape, x.stride(), p, True).to(_wide(x).dtype) / (1 - p))).to(x.dtype) if train else x
     )
@@ -180,13 +180,13 @@ def _dropout(x: Tensor, p: Any, train: bool) -> Any:
 
 def _dropout_(x: Tensor, p: Any, train: bool) -> Any:
     if not 0 < p < 1 or not x.numel():
-        return None
+        return x if p == 0 else None
     return x.mul_(_coins(x, x.shape, x.stride(), 1 - p, False).to(x.dtype) / (1 - p)) if train else x
 
 
 def _feature_dropout(x: Tensor, p: Any, train: bool) -> Any:
     if not 0 < p < 1 or not x.numel() or x.ndim < 2:
-        return None
+        return x if p == 0 else None
     ones = [1] * (x.ndim - 2)
     kept = _coins(x, [*x.shape[:2], *ones], [x.shape[1], 1, *ones], 1 - p, False) if train else None
     return x if kept is None else x * (kept.to(x.dtype) / (1 - p))

@@ -62,7 +62,7 @@ _REFUSALS = {  # What a method does and what to do about it, for those that cann
     ),
     ("changes the autograd graph", MOVE_IT): "register_hook retain_grad register_post_accumulate_grad_hook detach_",
     ("depends on the tensor's memory", MOVE_IT): (
-        "data_ptr storage untyped_storage storage_offset is_set_to is_pinned pin_memory is_shared share_memory_ "
+        "data_ptr storage untyped_storage is_set_to is_pinned pin_memory is_shared share_memory_ "
         "set_ resize_ resize_as_ record_stream is_inference _is_view"
     ),
     ("works outside the dispatcher", MOVE_IT): "apply_ map_ map2_ __deepcopy__ __reduce_ex__ as_subclass",
@@ -71,7 +71,11 @@ _REFUSED = {name: refusal for refusal, names in _REFUSALS.items() for name in wo
 _MOST_BATCHED_ONE_BY_ONE = 2000  # Operators beneath one node.
 _IF_OPAQUE = {  # By a word of the cause.
     "__tensor_flatten__": "If the class is yours, give it __tensor_flatten__ and __tensor_unflatten__.",
-    "needs a gradient": "If it is not being trained, call requires_grad_(False) on it.",
+    "needs a gradient": (
+        "If it is not being trained, call requires_grad_(False) on it. "
+        "If the class is yours, give it __coerce_same_metadata_as_tangent__."
+    ),
+    "nested": "Pad it with to_padded_tensor outside the compiled function, and mask the padding.",
     "quantised": "Quantise with torchao, whose tensors are compiled.",
     "conjugate": "Call resolve_conj() on it, or take the conjugate inside the compiled function.",
 }
@@ -155,6 +159,14 @@ def _iterate(vm: Interpreter, tensor: Proxy) -> Any:
     return vm.native(iter, call_operator(vm, "unbind", (tensor, 0), {}) if tensor.ndim else tensor)
 
 
+def _storage_offset(vm: Interpreter, tensor: Proxy) -> Any:
+    """The constructor of a subclass often asks."""
+    if transforms.is_shell(vm, tensor):
+        raise Unsupported("Tensor.storage_offset depends on the tensor's memory.")
+    _require_no_offset(vm, tensor, "This asks for the storage offset of an input that is itself a view.")
+    return settled(tensor.storage_offset())
+
+
 def truth(vm: Interpreter, tensor: Proxy) -> bool:
     if transforms.is_batched(vm, tensor):
         raise Unsupported("This branch depends on tensor values, which vmap forbids.", "Use torch.where.", "fails")
@@ -168,6 +180,7 @@ def truth(vm: Interpreter, tensor: Proxy) -> bool:
 _SPECIAL_METHODS: dict[str, Any] = {
     "__len__": _length,
     "__iter__": _iterate,
+    "storage_offset": _storage_offset,
     "__bool__": truth,
     "__hash__": lambda vm, tensor: vm.dispatch(id, tensor),
     # `Proxy.mode` hides this method.
@@ -313,11 +326,18 @@ def _refuse_nested_tensors(vm: Interpreter, name: str, args: Args, kwargs: Kwarg
 
 
 def _guard_offset(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -> None:
+    if len(args) > 3 or "storage_offset" in kwargs:
+        _require_no_offset(
+            vm, args[0], f"{name} is given an offset into the storage of an input that is itself a view."
+        )
+
+
+def _require_no_offset(vm: Interpreter, tensor: Proxy, otherwise: str) -> None:
     """A proxy for an input always starts at the start of its storage."""
-    for given in vm.graph.tensors.values() if len(args) > 3 or "storage_offset" in kwargs else ():
-        if given.example.memory is args[0].memory:
+    for given in vm.graph.tensors.values():
+        if given.example.memory is tensor.memory:
             if given.value.storage_offset():
-                raise Unsupported(f"{name} is given an offset into the storage of an input that is itself a view.")
+                raise Unsupported(otherwise)
             vm.guards.add(MATCHES, given.source.method("storage_offset"), 0)
 
 

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 _OUR_WRAPPERS = "compiler_lab.capture.callables"
 # What a checkpoint runs again in the backward pass must save the same tensors as it did the first time.
-_AUTOGRAD: tuple[str, ...] = ("torch.autograd", "torch.autograd.graph", "torch.utils.checkpoint")
-_AUTOGRAD += ("torch._functorch.apis", "torch._functorch.eager_transforms")  # A transform must see each operator.
+_AUTOGRAD = ("torch.autograd", "torch.autograd.graph", "torch.utils.checkpoint")
+_TRANSFORMS = ("torch._functorch.apis", "torch._functorch.eager_transforms")  # They must see each operator.
 _ENABLE_IT = "Remove the disable decorator to capture it."
 _NOTE = "{} is wrapped by torch.compile. It was unwrapped, and captured with its caller."
 
@@ -45,7 +45,15 @@ def is_compiled(function: FunctionType) -> bool:
 def stops_the_hook(function: FunctionType) -> bool:
     """Whether the frame hook must leave alone all that `function` calls."""
     is_an_operator = function.__code__.co_name in ("__torch_dispatch__", "__torch_function__")
-    return is_an_operator or is_wrapper(function) or function.__globals__.get("__name__") in _AUTOGRAD
+    return is_an_operator or is_wrapper(function) or function.__globals__.get("__name__") in _AUTOGRAD + _TRANSFORMS
+
+
+def name_of_region(function: FunctionType) -> str | None:
+    """If it is a checkpoint or a transformed function, in which the frame hook leaves the user's modules eager."""
+    if function.__module__ == CHECKPOINT[0] and function.__name__.startswith(CHECKPOINT[1]):
+        return function.__name__
+    outer, is_made, _ = function.__code__.co_qualname.partition(".<locals>")
+    return outer if is_made and function.__globals__.get("__name__") in _TRANSFORMS else None
 
 
 def disabled_alone(function: FunctionType) -> Any:

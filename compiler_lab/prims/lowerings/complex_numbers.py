@@ -48,6 +48,7 @@ _NUMBERS = {
 }  # Not positions or masks.
 _REAL_VALUED = _packets("ones ones_like new_ones eye")
 _FAR = 64.0  # Past this, an exponential may overflow where its product with a cosine would not.
+_FLAT = 20.0  # Past this, tanh is 1 to the last bit.
 
 _TABLE: dict[Any, Callable[..., Any]] = {}
 
@@ -173,6 +174,19 @@ _lowers(aten.sinh)(lambda out, z: _hyperbolic(z.real, z.imag, is_sine=True))
 _lowers(aten.cosh)(lambda out, z: _hyperbolic(z.real, z.imag, is_sine=False))
 _lowers(aten.sin)(lambda out, z: _turned_back(_hyperbolic(-z.imag, z.real, is_sine=True)))
 _lowers(aten.cos)(lambda out, z: _hyperbolic(-z.imag, z.real, is_sine=False))
+
+
+@_lowers(aten.tanh)
+def hyperbolic_tangent(out: TensorType, z: Pair) -> Pair:
+    """Kahan's form, in which nothing cancels. Far from the imaginary axis, the square of sinh would overflow."""
+    is_far, slope, odd = e.abs_(z.real) > _FLAT, e.tan(z.imag), e.sinh(z.real)
+    stretch = 1 + slope * slope
+    below = 1 + stretch * odd * odd
+    real = e.where(is_far, e.tanh(z.real), stretch * e.cosh(z.real) * odd / below)
+    return Pair(real, e.where(is_far, 4 * slope / stretch * e.exp(-2 * e.abs_(z.real)), slope / below))
+
+
+_lowers(aten.sigmoid)(lambda out, z: divide(out, 1, exponential(out, Pair(-z.real, -z.imag)) + Pair(1.0, 0.0)))
 
 
 @_lowers(aten.sgn)
