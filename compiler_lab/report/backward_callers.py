@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from traceback import walk_stack
 from typing import Any
 
 import torch
 
+from compiler_lab import internals
 from compiler_lab.capture.breaks import is_library
 from compiler_lab.ir.origin import Span
 
@@ -28,4 +29,13 @@ def watch_backward(results: Iterable[Any], callers: set[Span]) -> None:
                 return
 
     for node in {result.grad_fn for result in results if isinstance(result, torch.Tensor) and result.grad_fn}:
-        node.register_prehook(note)
+        look_on(node, note)
+
+
+def look_on(node: Any, hook: Callable[[Any], None]) -> None:
+    """A node of ours takes a hook for the program's wish to see its gradient, and cuts the backward into pieces there.
+
+    The explorer must not change what runs, so its hooks go past that.
+    """
+    owner = internals.FunctionBase if isinstance(node, internals.FunctionBase) else type(node)
+    owner.register_prehook(node, hook)

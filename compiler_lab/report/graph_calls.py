@@ -22,6 +22,7 @@ from compiler_lab.aten.modes import Modes
 from compiler_lab.aten.random import States
 from compiler_lab.capture.history import Segment
 from compiler_lab.ir.boundary import reach_of
+from compiler_lab.report.backward_callers import look_on
 from compiler_lab.runtime.replay import copy_of, generator_states, with_history
 
 MOST_BYTES = 256 << 20  # Of the copies that the calls of one report hold.
@@ -160,7 +161,7 @@ class GraphCalls:
         if size <= self._room():
             call.bytes += size
             for at, y in ends.items():
-                y.grad_fn.register_prehook(partial(_note_tangent, weakref.ref(call), at, y.output_nr))
+                look_on(y.grad_fn, partial(_note_tangent, weakref.ref(call), at, y.output_nr))
 
     def _room(self) -> int:
         return MOST_BYTES - sum(kept.bytes for calls in self._by_graph.values() for kept in calls)

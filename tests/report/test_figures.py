@@ -180,6 +180,13 @@ def test_the_headline_counts_only_what_this_run_used(notebook):  # noqa: F811
     assert not any(advice.evidence == "breaks" for advice in verdict.advice)
 
 
+def test_the_explorers_own_hooks_leave_a_backward_whole(notebook):  # noqa: F811
+    notebook.run("w = torch.ones(8, 8, requires_grad=True)")
+    report = notebook.compile("h = (w @ w).sin()\nloss = h.cos().sum()\nloss.backward()")
+    assert "backward-in-pieces" not in [made.rule for made in report._document.graphs[0].decisions]
+    assert any(step.id.startswith("backward") for step in steps(report))
+
+
 def test_a_backward_that_ran_in_pieces_is_not_timed_as_if_whole(notebook):  # noqa: F811
     notebook.run("w = torch.ones(8, 8, requires_grad=True)")
     report = notebook.compile("h = (w @ w).sin()\ny = h.cos().sum()\nimport os\ng, = torch.autograd.grad(y, h)")
