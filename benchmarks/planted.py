@@ -287,4 +287,115 @@ for step in range(8):
 """,
 }
 
-LATER: dict[str, str] = {}
+LATER = {
+    "a float64 buffer": """
+class Rotary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        angles = np.outer(np.arange(256), 1e4 ** -np.linspace(0, 1, 128))
+        self.register_buffer("angles", torch.tensor(angles))  # <- float64
+        self.out = nn.Linear(128, 8)
+    def forward(self, x):
+        x = (x * self.angles.cos()).tanh() + (x.flip(-1) * self.angles.sin()).exp()
+        return self.out(x.float())
+model = Rotary().eval()
+with torch.inference_mode():
+    for x in torch.randn(6, 16, 256, 128):
+        y = model(x)
+""",
+    "a loss for each sample": """
+def contrastive(anchors, others):
+    total = 0
+    for anchor, other in zip(anchors, others):  # <- loop
+        total = total + 1 - F.cosine_similarity(anchor, other, dim=0)
+    return total / len(anchors)
+encoder = mlp(32, 64, 32)
+optimizer = torch.optim.SGD(encoder.parameters(), 0.1)
+for a, b in DataLoader(TensorDataset(torch.randn(192, 32), torch.randn(192, 32)), batch_size=24):
+    optimizer.zero_grad()
+    contrastive(encoder(a), encoder(b)).backward()
+    optimizer.step()
+""",
+    "a norm of each gradient": """
+model, norms = mlp(*[32] * 24), []
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def log_gradients():
+    for weight in model.parameters():
+        norms.append([value.item() for value in weight.grad.flatten()[:48]])  # <- wait
+for step in range(8):
+    optimizer.zero_grad()
+    model(torch.randn(64, 32)).square().mean().backward()
+    log_gradients()
+    optimizer.step()
+""",
+    "a slow collate": """
+def collate(texts):
+    ids = [[sum(map(ord, word * 40)) % 1000 for word in text.split()] for text in texts]  # <- loader
+    return torch.tensor(ids)
+model = nn.Sequential(nn.EmbeddingBag(1000, 64), mlp(64, 128, 2))
+optimizer = torch.optim.Adam(model.parameters())
+loader = DataLoader(["the quick brown fox jumps " * 30] * 256, batch_size=32, collate_fn=collate)
+def train():
+    for ids in loader:
+        optimizer.zero_grad()
+        model(ids).logsumexp(-1).mean().backward()
+        optimizer.step()
+train()
+""",
+    "a table built in Python": """
+class Positions(nn.Module):
+    def forward(self, x):
+        rows = [[math.sin(at / 1e4 ** (i / 64)) for i in range(64)] for at in range(x.shape[1])]  # <- python
+        return x + torch.tensor(rows)
+model = nn.Sequential(Positions(), mlp(64, 128, 64))
+with torch.no_grad():
+    for step in range(6):
+        y = model(torch.randn(4, 512, 64))
+""",
+    "a teacher with gradients": """
+teacher, student = mlp(256, 1024, 1024, 16), mlp(256, 64, 16)
+optimizer = torch.optim.Adam(student.parameters())
+for x in torch.randn(8, 128, 256):
+    target = teacher(x)  # <- unused-weight-gradients
+    loss = F.mse_loss(student(x), target)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+""",
+    "keys that are normalised again": """
+keys = torch.randn(20_000, 128)
+def search(queries):
+    unit = F.normalize(keys, dim=-1)  # <- repeated-work
+    return (queries @ unit.T).argmax(-1)
+found = [search(queries) for queries in torch.randn(8, 8, 128)]
+""",
+    "a Mahalanobis distance": """
+def distance(x, samples):
+    covariance = samples.T @ samples / len(samples) + torch.eye(512)
+    precision = covariance.inverse()  # <- costly-call
+    return ((x @ precision) * x).sum(-1)
+d = distance(torch.randn(8, 512), torch.randn(64, 512))
+""",
+    "a name in every step": """
+def scaled(x, tag):
+    gain = 2.0 if tag.endswith("0") else 1.0  # <- recompile
+    return torch.tanh(x) * gain
+x = torch.randn(128, 128)
+for step in range(7):
+    y = scaled(x, f"step {step}")
+""",
+    "a trip through NumPy": """
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(64, 1024), nn.Linear(1024, 64)
+    def forward(self, x):
+        h = self.up(x)
+        h = h.clamp(max=float(np.percentile(h.numpy(), 99)))  # <- wait
+        return self.down(h)
+model = Block()
+with torch.no_grad():
+    for x in torch.randn(8, 256, 64):
+        y = model(x)
+""",
+}
