@@ -167,13 +167,14 @@ x = torch.randn(1024, 512)
 for step in range(8):
     y = forward(x)
 """,
-    "an optimizer that is not compiled": """
-model, x = mlp(512, 1024, 512), torch.randn(8, 512)
-optimizer = torch.optim.RAdam(model.parameters())
-for step in range(10):
-    optimizer.zero_grad()
-    model(x).square().mean().backward()
-    optimizer.step()  # <- eager
+    "tensor work that main leaves eager": """
+def main():
+    model, x = mlp(64, 1024), torch.randn(1024, 64)
+    for step in range(10):
+        with torch.no_grad():
+            y = model(x)
+        y = (y.sin() * y.cos()).exp() + y.tanh() * y.erf()  # <- eager
+main()
 """,
     "a recompile in every step": """
 def iterate(x, depth):
@@ -342,12 +343,13 @@ def train():
         optimizer.step()
 train()
 """,
-    "a table built in Python": """
-class Positions(nn.Module):
+    "a shuffle in Python": """
+import random
+class Subsample(nn.Module):
     def forward(self, x):
-        rows = [[math.sin(at / 1e4 ** (i / 64)) for i in range(64)] for at in range(x.shape[1])]  # <- python
-        return x + torch.tensor(rows)
-model = nn.Sequential(Positions(), mlp(64, 128, 64))
+        order = random.sample(range(40_000), 40_000)  # <- python
+        return x[:, order[0] % 2 :: 2]
+model = nn.Sequential(Subsample(), mlp(64, 128, 64))
 with torch.no_grad():
     for step in range(6):
         y = model(torch.randn(4, 512, 64))
@@ -367,7 +369,8 @@ keys = torch.randn(20_000, 128)
 def search(queries):
     unit = F.normalize(keys, dim=-1)  # <- repeated-work
     return (queries @ unit.T).argmax(-1)
-found = [search(queries) for queries in torch.randn(8, 8, 128)]
+for queries in torch.randn(8, 1, 128):
+    found = search(queries)
 """,
     "a Mahalanobis distance": """
 def distance(x, samples):
@@ -376,13 +379,13 @@ def distance(x, samples):
     return ((x @ precision) * x).sum(-1)
 d = distance(torch.randn(8, 512), torch.randn(64, 512))
 """,
-    "a name in every step": """
-def scaled(x, tag):
-    gain = 2.0 if tag.endswith("0") else 1.0  # <- recompile
-    return torch.tanh(x) * gain
-x = torch.randn(128, 128)
+    "a list that grows": """
+def smoothed(history):
+    return torch.stack(history).mean(0).tanh()  # <- recompile
+history = []
 for step in range(7):
-    y = scaled(x, f"step {step}")
+    history.append(torch.randn(128, 128))
+    y = smoothed(history)
 """,
     "a trip through NumPy": """
 class Block(nn.Module):
@@ -391,7 +394,7 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(64, 1024), nn.Linear(1024, 64)
     def forward(self, x):
         h = self.up(x)
-        h = h.clamp(max=float(np.percentile(h.numpy(), 99)))  # <- wait
+        h = h.clamp(max=float(np.percentile(h.numpy(), 99)))  # <- python
         return self.down(h)
 model = Block()
 with torch.no_grad():

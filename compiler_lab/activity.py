@@ -35,6 +35,7 @@ Kind = Literal[
     "compiling",
     "explorer",
 ]
+Window = tuple[float, float]  # From one mark's time to another's.
 
 _MOST_MARKS, _MOST_STEPS = 60_000, 4096
 _GRAIN = 1e-8  # Seconds for each mark that the step has already, below which a statement is merged into the next.
@@ -62,7 +63,7 @@ class Log:
         self.thread, self.now = get_ident(), Activity("statement")
         self.marks = deque([Mark(perf_counter(), thread_time(), self.now)], _MOST_MARKS)
         self.calls = deque[tuple[float, Hashable]](maxlen=_MOST_STEPS)  # When each call of compiled code began,
-        self.turns = deque[tuple[float, Span]](maxlen=_MOST_STEPS)  # and when each turn of a loop that made one ended.
+        self.turns = deque[tuple[Window, Span]](maxlen=_MOST_STEPS)  # and each turn of a loop that made one.
         self._in_this_step = 0
 
     def switch(self, activity: Activity) -> None:
@@ -74,9 +75,9 @@ class Log:
             self.marks.append(Mark(time, thread_time(), activity))
         self.now = activity
 
-    def end_turn(self, loop: Span) -> None:
+    def end_turn(self, loop: Span, began: float) -> None:
         self._in_this_step = 0
-        self.turns.append((self.marks[-1].time, loop))
+        self.turns.append(((began, self.marks[-1].time), loop))
 
 
 logs: list[Log] = []  # Those that are open. A cell may run another.

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import statistics
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,11 +16,12 @@ from compiler_lab.advice.edits import fixes_for
 from compiler_lab.advice.facts import Cause, Facts, Finding
 from compiler_lab.advice.following import Following
 from compiler_lab.advice.operations import Graph
-from compiler_lab.advice.rules import LAST_RESORTS, RULES
+from compiler_lab.advice.rules import LAST_RESORTS, RULES, Rule
 from compiler_lab.advice.steps import steps_of
 from compiler_lab.advice.syntax import Syntax
 from compiler_lab.capture.breaks import is_library
 from compiler_lab.capture.history import History
+from compiler_lab.ir.origin import Span
 from compiler_lab.options import require_known
 from compiler_lab.report import Report
 from compiler_lab.report.collect import compile_seconds
@@ -30,6 +31,7 @@ from compiler_lab.report.stopwatch import Stopwatch
 from compiler_lab.report.verdict import judge
 
 LEAST_SHARE, LEAST_SECONDS = 0.1, 5e-5  # Of a step. A smaller saving is not worth an edit.
+_STANDS_OUT = 4  # Times the saving.
 _QUICK_COMPILE = 2.0  # Seconds. A graph that took longer is compiled again only when that is asked for.
 _MOST_TRIED = 3
 _EVIDENCE: dict[Cause, str] = {"recompile": "recompiles", "loader": "timeline", "python": "timeline"}
@@ -96,12 +98,16 @@ class Adviser:
         )
 
     def _advice(self, facts: Facts) -> list[Advice]:
-        for rules in (RULES, LAST_RESORTS):
-            findings = [finding for rule in rules for finding in rule(facts)]
-            advice = filter(None, (self._weighed(facts, finding, findings) for finding in findings))
-            if ranked := sorted(advice, key=lambda each: -each.saves):
-                return [replace(x, index=at) if x.evidence == "advice" else x for at, x in enumerate(ranked)]
-        return []
+        """A last resort must stand out from the plain faults. Unused gradients seldom explain a slow program."""
+        advice = self._found_by(RULES, facts)
+        to_beat = _STANDS_OUT * max((each.saves for each in advice if each.cause != "unused-gradients"), default=0.0)
+        advice += (each for each in self._found_by(LAST_RESORTS, facts) if each.saves > to_beat)
+        advice.sort(key=lambda each: -each.saves)
+        return [replace(each, index=at) if each.evidence == "advice" else each for at, each in enumerate(advice)]
+
+    def _found_by(self, rules: Sequence[Rule], facts: Facts) -> list[Advice]:
+        findings = [finding for rule in rules for finding in rule(facts)]
+        return [advice for finding in findings if (advice := self._weighed(facts, finding, findings))]
 
     def _weighed(self, facts: Facts, finding: Finding, findings: list[Finding]) -> Advice | None:
         """A trial takes the place of the estimate. Findings that one trial stands for share what it saved."""
@@ -205,8 +211,10 @@ def _facts_of(run: Following, document: Document, histories: Sequence[History], 
     steps, graphs = steps_of(run, syntax), []
     for index, segment in enumerate(segments):
         if segment.fx and (calls := steps.calls.get(id(segment))):
-            if (seen := run.inputs.get(id(segment))) and segment.inputs and segment.calls > seen.looks:
-                seen.look(segment.inputs)
+            if (seen := run.inputs.get(id(segment))) and segment.inputs:
+                # After a single call, only a change to a weight tells anything: an optimizer has stepped it.
+                seen.look(segment.inputs, only=object if segment.calls > 1 else torch.nn.Parameter)
             graphs.append(Graph(index, segment, calls, seen))
-    callers = Counter(span for _, span in run.calls)
-    return Facts(document, segments, graphs, steps, syntax, max(callers, key=callers.__getitem__, default=None))  # type: ignore[arg-type]
+    caller = statistics.mode([span for _, span in run.calls if isinstance(span, Span)] or [None])
+    recompiles = [recompile for history in histories for recompile in history.recompiles]
+    return Facts(document, segments, recompiles, graphs, steps, syntax, caller)

@@ -15,7 +15,6 @@ from compiler_lab.advice.operations import Graph, Operation
 from compiler_lab.advice.rules import calls, precision, repetition, waste
 from compiler_lab.options import MODES
 from compiler_lab.pipeline.backends import rule_names
-from compiler_lab.proxy.tensor import tensors_in
 
 BATCH = 32  # Times as many rows.
 
@@ -86,20 +85,19 @@ def _with_more_rows(graph: Graph, original: Variant) -> Variant:
 
 def _hoisted(graph: Graph, original: Variant) -> Variant:
     """What is the same in every call is computed once, and passed in."""
-    same = set(waste.same_in_every_call(graph))
-    ends = [op for op in graph.operations if op in same and not same.issuperset(op.users)]
-    ends = [op for op in ends if isinstance(op.value, Tensor)]
+    same = [op for op in graph.operations if op.position is None and not op.varies]
+    ends = [op for op in same if isinstance(op.value, Tensor) and any(user.varies for user in op.users)]
     once = fx.Interpreter(original.module, garbage_collect_values=False)
     once.run(*original.inputs)
     copy, nodes = _edited(graph)
-    last = nodes[graph.inputs[-1]]
+    last, pure = nodes[graph.inputs[-1]], {nodes[op] for op in same}
     for number, op in enumerate(ends):
         with copy.inserting_after(last):
             last = copy.placeholder(f"computed_once_{number}")
         nodes[op].replace_all_uses_with(last)
-    return Variant(
-        fx.GraphModule(original.module, copy), [*original.inputs, *(once.env[x.node].detach() for x in ends)]
-    )
+    copy.eliminate_dead_code(lambda node: node not in pure)  # The compiler would keep a call that may fail on data.
+    computed = [once.env[op.node].detach() for op in ends]
+    return Variant(fx.GraphModule(original.module, copy), [*original.inputs, *computed])
 
 
 def _with_solve(graph: Graph, original: Variant) -> Variant:
@@ -121,10 +119,8 @@ def _is_ours(graph: Graph) -> bool:
 
 
 def _can_freeze(graph: Graph) -> bool:
-    needs_gradients = any(x.requires_grad for op in graph.returned for x in tensors_in(op.value))
-    return (
-        _is_ours(graph) and any(graph.is_weight) and not needs_gradients and not any(x.writes for x in graph.operations)
-    )
+    is_inference = not graph.needs_gradients and not any(op.writes for op in graph.operations)
+    return _is_ours(graph) and any(graph.is_weight) and is_inference
 
 
 def _rules_that_fired(graph: Graph) -> set[str]:

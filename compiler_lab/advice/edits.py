@@ -9,6 +9,7 @@ from typing import Any
 
 from compiler_lab.advice.facts import Facts
 from compiler_lab.advice.operations import Graph
+from compiler_lab.advice.origins import where_made
 from compiler_lab.advice.rules import calls, precision, waste
 from compiler_lab.ir.origin import Span
 from compiler_lab.report.document import Fix
@@ -57,7 +58,7 @@ def _flag(facts: Facts, name: str, value: str) -> list[Edit | None]:
 def _to_float32(facts: Facts, graphs: list[Graph]) -> list[Edit | None]:
     """Every way in must be closed, or the two widths would meet."""
     sources = (source for source in precision.float64_sources(facts) if not precision.follows_another(facts, source))
-    return [_narrowed(facts, precision.where_made(facts, source)) for source in sources]
+    return [_narrowed(facts, where_made(facts, source)) for source in sources]
 
 
 def _narrowed(facts: Facts, span: Span | None) -> Edit | None:

@@ -10,7 +10,7 @@ from compiler_lab.activity import Activity
 from compiler_lab.advice.operations import Graph, Operation
 from compiler_lab.advice.steps import NOT_THE_STEPS, Steps
 from compiler_lab.advice.syntax import Syntax
-from compiler_lab.capture.history import Segment
+from compiler_lab.capture.history import Recompile, Segment
 from compiler_lab.ir.origin import Span
 from compiler_lab.report.document import Document
 
@@ -54,6 +54,7 @@ class Finding:
 class Facts:
     document: Document
     segments: list[Segment]
+    recompiles: list[Recompile]  # As capture recorded those of the document.
     graphs: list[Graph]
     steps: Steps
     syntax: Syntax
@@ -102,8 +103,12 @@ class Facts:
             backward = steps.spent("backward") * forward * graph.backwards / trained if trained else 0.0
             if not graph.take_replay(self.document, [m for m in timing.measurements if m.segment == graph.index]):
                 graph.share_out(forward, backward)
-            elif steps.steady and not self.on_gpu and graph.seconds:
-                graph.scale((forward + backward) / graph.seconds)
+                continue
+            has_backward = any(op.backward for op in graph.operations)
+            if steps.steady and not self.on_gpu and graph.seconds:
+                graph.scale((forward + backward * has_backward) / graph.seconds)
+            if not has_backward:
+                graph.fill_in_backward(backward)
         rates = (step.flops / step.median_us * 1e6 for step in timing.measurements if step.median_us)
         self.bandwidth = timing.peak_bandwidth or self.bandwidth
         self.arithmetic = max(timing.peak_arithmetic or self.arithmetic, *rates, 0.0)

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from compiler_lab import activity
-from compiler_lab.activity import EXPLORER, Activity, Log
+from compiler_lab.activity import EXPLORER, Activity, Log, Window
 from compiler_lab.capture.breaks import is_library
 from compiler_lab.capture.history import Segment
 from compiler_lab.ir.origin import Span
@@ -33,14 +33,14 @@ class Inputs:
         self.looks, self.changed = 1, set[int]()
         self._first = [(weakref.ref(x), _state(x)) if isinstance(x, Tensor) else (None, x) for x in inputs]
 
-    def look(self, inputs: Sequence[Any]) -> None:
+    def look(self, inputs: Sequence[Any], only: type = object) -> None:
         self.looks += 1
         for at, (x, (known, state)) in enumerate(zip(inputs, self._first, strict=False)):
             if known is None:
                 is_same = x is state or (type(x) in (int, float) and x == state)
             else:
                 is_same = isinstance(x, Tensor) and known() is x and _state(x) == state
-            if not is_same:
+            if not is_same and isinstance(x, only):
                 self.changed.add(at)
 
 
@@ -58,7 +58,7 @@ class Following(Log):
         super().__init__()
         self.sampler, self.inputs = Sampler(self), dict[int, Inputs]()
         self.device_events: list[DeviceEvent] = []
-        self.traced_from = 0.0
+        self.traced: Window | None = None  # The turn that those are of.
         self.resting = [self.now]  # What goes on once the code that is running returns. The innermost is last.
         self._traces, self._trace, self._open = traces, list[DeviceTrace](), ExitStack()
 
@@ -80,22 +80,24 @@ class Following(Log):
             known.look(inputs)
 
     @contextmanager
-    def between_turns(self, loop: Span, fetches: bool) -> Iterator[None]:
+    def between_turns(self, loop: Span, began: float, fetches: bool) -> Iterator[None]:
         """What the block does is the explorer's. The next step begins after it, with the wait for its item."""
         self.switch(EXPLORER)
+        is_traced = any(trace.started <= began for trace in self._trace)
         self._stop_tracing()
         yield
         if self._traces and len(self.turns) + 1 == _TRACED_TURN and (device := device_to_trace()) is not None:
             with warnings.catch_warnings(action="ignore"):
                 self._trace.append(DeviceTrace(device))
         self.switch(Activity("data" if fetches else "statement", loop))
-        self.end_turn(loop)
+        self.end_turn(loop, began)
+        self.traced = self.turns[-1][0] if is_traced else self.traced
 
     def _stop_tracing(self) -> None:
         while self._trace:
             trace = self._trace.pop()
             with warnings.catch_warnings(action="ignore"):
-                self.device_events, self.traced_from = trace.stop(), trace.started
+                self.device_events = trace.stop()
 
 
 def current() -> Following | None:

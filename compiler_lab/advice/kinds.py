@@ -8,6 +8,7 @@ from __future__ import annotations
 import dis
 import os
 import re
+import sys
 from functools import cache
 from itertools import islice
 from types import CodeType
@@ -43,7 +44,7 @@ def by_text(activity: Activity, syntax: Syntax, is_loop: bool) -> Activity:
         return activity._replace(kind="setup")
     if activity.kind == "pause" and activity.span and syntax.is_a_loops_head(activity.span):
         return activity._replace(kind="break")  # The loop goes on in Python only because of a break inside it.
-    kind = _kind_of(syntax.callees(activity.span)) if activity.span else "python"
+    kind = kind_of(syntax.callees(activity.span)) if activity.span else "python"
     return activity._replace(kind="break" if activity.kind == "break" and kind != "wait" else kind)
 
 
@@ -57,7 +58,7 @@ def by_sample(activity: Activity, stack: Stack, syntax: Syntax, is_loop: bool) -
     if depth is None:
         return known
     span, (code, at, _) = _span_of(*stack[depth]), stack[0]
-    if known.span and is_stand_in(stack[depth][0]):  # It stands for the line that we know of, but has no columns.
+    if known.span and _is_a_stub(stack[depth][0]):  # It stands for the line that we know of, but has no columns.
         span = known.span
     if _AUTOGRAD in files:
         return Activity("backward", known.span if known.kind == "backward" else span)
@@ -65,13 +66,18 @@ def by_sample(activity: Activity, stack: Stack, syntax: Syntax, is_loop: bool) -
         return Activity("data", span)
     inside = [each for each, _, _ in stack[:depth] if not is_standard(each.co_filename)]
     ours = [is_hidden(each) or each.co_filename.startswith(_COMPILER) for each in inside]
-    if is_stand_in(code) or any(ours if known.kind == "guards" else ours[:1]):
+    if _is_a_stub(code) or any(ours if known.kind == "guards" else ours[:1]):
         return known
     kind = "eager" if files[0].startswith(_TORCH) else _kind_of_instruction(code, at, _span_of(*stack[0]), syntax)
     is_building = any(each.co_name == "__init__" for each, _, _ in stack)
     if known.kind == "setup" and (depth or kind != "python" or is_building):
         return known
-    return Activity(kind, span)
+    return Activity("python" if is_building else kind, span)
+
+
+def _is_a_stub(code: CodeType) -> bool:
+    """Code of ours that stands for one line. That in which Python runs the rest of a call has all its lines."""
+    return is_stand_in(code) and len({line for _, _, line in code.co_lines() if line}) <= 2
 
 
 def _is_generated(filename: str, syntax: Syntax) -> bool:
@@ -84,12 +90,12 @@ def _kind_of_instruction(code: CodeType, at: int, span: Span, syntax: Syntax) ->
     is_operator = name.startswith(_OPERATORS)
     if not (is_operator or "CALL" in name or name == "CACHE"):
         return "python"
-    kind: Kind = "eager" if is_operator else _kind_of(syntax.callees(span))
+    kind: Kind = "eager" if is_operator else kind_of(syntax.callees(span))
     uses_numpy_alone = "torch" not in code.co_names and not {*code.co_names}.isdisjoint(_NUMPY)
     return "python" if kind == "eager" and uses_numpy_alone else kind
 
 
-def _kind_of(callees: list[str]) -> Kind:
+def kind_of(callees: list[str]) -> Kind:
     for kind, pattern in _BY_CALLEE:
         if any(map(pattern.fullmatch, callees)):
             return kind
@@ -98,7 +104,8 @@ def _kind_of(callees: list[str]) -> Kind:
 
 def _is_operator(callee: str) -> bool:
     root, (_, dot, name) = callee.partition(".")[0], callee.rpartition(".")
-    return root in ("torch", "F") or (bool(dot) and root not in (*_NUMPY, "math") and name in _tensor_methods())
+    is_a_modules = root in _NUMPY or hasattr(sys.modules.get(root), name)  # As `re.sub` is.
+    return root in ("torch", "F") or (bool(dot) and name in _tensor_methods() and not is_a_modules)
 
 
 @cache
@@ -108,6 +115,6 @@ def _tensor_methods() -> frozenset[str]:
 
 def _span_of(code: CodeType, at: int, line: int) -> Span:
     first, last, column, end = next(islice(code.co_positions(), max(at, 0) // 2, None), (None,) * 4)
-    if first is None or is_stand_in(code):
+    if first is None or _is_a_stub(code):
         return Span(code.co_filename, line, code.co_name)
     return Span(code.co_filename, first, code.co_name, last, column, end)

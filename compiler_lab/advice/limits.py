@@ -67,8 +67,7 @@ def limits(facts: Facts) -> tuple[Limit, list[Limit], list[ModuleCost]]:
 
 
 def _enclosing(modules: dict[str, ModuleCost], op: Operation) -> list[ModuleCost]:
-    paths = accumulate(filter(None, op.origin.module.split(".")), "{}.{}".format)
-    return [modules.get(path) or modules.setdefault(path, ModuleCost(path)) for path in paths]
+    return [modules.get(path) or modules.setdefault(path, ModuleCost(path)) for path in op.modules]
 
 
 def _as_a_tree(modules: dict[str, ModuleCost]) -> list[ModuleCost]:

@@ -11,6 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -63,6 +64,11 @@ class Operation:
     @property
     def span(self) -> Span | None:
         return own_span(self.origin.stack)
+
+    @property
+    def modules(self) -> Iterator[str]:
+        """The paths of those that it is inside, outermost first."""
+        return accumulate(filter(None, self.origin.module.split(".")), "{}.{}".format)
 
     @property
     def is_own(self) -> bool:
@@ -125,6 +131,10 @@ class Graph:
     def seconds(self) -> float:
         return seconds_of(self.operations)
 
+    @property
+    def needs_gradients(self) -> bool:
+        return any(x.requires_grad for op in self.returned for x in tensors_in(op.value))
+
     def count_backwards(self, backward_calls: int) -> None:
         self.backwards = min(backward_calls / max(self.segment.calls, 1), 1.0)
         self._find_what_varies()
@@ -178,10 +188,10 @@ class Graph:
         for step, ops in self.steps:
             for op, share in shares(ops):
                 seconds = (self.seconds_in(step) + between) * share
-                op.forward, op.backward = (
-                    op.forward + seconds * (not is_backward(step)),
-                    op.backward + seconds * is_backward(step),
-                )
+                if is_backward(step):
+                    op.backward += seconds
+                else:
+                    op.forward += seconds
         return True
 
     def seconds_in(self, step: Measurement) -> float:
@@ -193,6 +203,13 @@ class Graph:
     def share_out(self, forward: float, backward: float) -> None:
         for op, share in shares(self.operations):
             op.forward, op.backward = forward * share, backward * share
+
+    def fill_in_backward(self, seconds: float) -> None:
+        """One that ran in pieces is not replayed. Its real time is shared as the forward's is."""
+        tracked = [op for op in self.operations if op.position is None and self.is_trained(op)]
+        if forward := seconds_of(tracked):
+            for op in tracked:
+                op.backward = seconds * op.forward / forward
 
     def scale(self, factor: float) -> None:
         for op in self.operations:
@@ -218,6 +235,16 @@ def seconds_of(operations: Iterable[Operation]) -> float:
 
 def costliest(operations: Iterable[Operation]) -> Operation:
     return max(operations, key=lambda op: (op.seconds, op.weight))
+
+
+def module_of(operations: list[Operation]) -> str:
+    """The innermost module that has most of their time."""
+    spent: dict[str, float] = defaultdict(float)
+    for op in operations:
+        for path in op.modules:
+            spent[path] += op.seconds
+    half = seconds_of(operations) / 2
+    return max((path for path, seconds in spent.items() if seconds > half), key=len, default="")
 
 
 def shares(operations: list[Operation]) -> Iterator[tuple[Operation, float]]:

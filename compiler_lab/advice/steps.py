@@ -12,10 +12,10 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from compiler_lab.activity import Activity, Kind, Mark
+from compiler_lab.activity import Activity, Kind, Mark, Window
 from compiler_lab.advice import kinds
 from compiler_lab.advice.following import Following
 from compiler_lab.advice.syntax import Syntax
@@ -27,8 +27,6 @@ NOT_THE_STEPS: tuple[Kind, ...] = ("compiling", "explorer", "setup")
 _MOST_STEPS = 32  # The latest are looked at.
 _FEWEST_CALLS = 3  # From one line, to be taken for a loop.
 _PREEMPTED = 0.03  # Seconds. With too few steps for a median, a shorter absence is put down to a busy machine.
-
-Window = tuple[float, float]
 
 
 class Stretch(NamedTuple):
@@ -42,6 +40,7 @@ class Stretch(NamedTuple):
 class Steps:
     count: int  # In the whole run, as far as it is remembered.
     steady: int  # How many the figures are from. None is steady if it was the first, or compiled something.
+    compiling: int  # How many compiled something.
     loop: Span | None
     seconds: dict[Activity, float]  # Of a typical step.
     calls: dict[int, float]  # Of each segment's graph in a step, by its address.
@@ -67,7 +66,7 @@ def steps_of(run: Following, syntax: Syntax) -> Steps:
     calls = Counter(x.activity.segment for _, stretches in chosen for x in stretches if x.activity.kind == "graph")
 
     window, stretches = sorted(chosen, key=lambda step: step[0][1] - step[0][0])[(len(chosen) - 1) // 2]
-    if traced := next((each for each in windows if run.device_events and each[0] >= run.traced_from), None):
+    if traced := run.traced in windows and run.traced:
         window, stretches = traced, _cut(marks, traced)
     shown = []
     for start, length, processor, activity in stretches:
@@ -76,22 +75,38 @@ def steps_of(run: Following, syntax: Syntax) -> Steps:
             start += length * share
     device = [event._replace(start=event.start - window[0]) for event in run.device_events if traced]
     per_step = {segment: count / len(chosen) for segment, count in calls.items()}
-    return Steps(len(windows), len(steady), loop, dict(seconds), per_step, shown, device)
+    compiling = {bisect_right(windows, (mark.time,)) for mark in marks if mark.activity.kind == "compiling"}
+    return Steps(len(windows), len(steady), len(compiling), loop, dict(seconds), per_step, shown, device)
 
 
 def _windows(run: Following, marks: list[Mark]) -> tuple[list[Window], Span | None]:
     first, last = marks[0].time, marks[-1].time
     # Under `watch` the calls are the program's own, and only their graphs are seen.
     calls = run.calls or [(mark.time, mark.activity) for mark in marks if mark.activity.kind == "graph"]
-    turns: dict[Span, list[Window]] = defaultdict(list)
-    for (start, _), (end, loop) in pairwise([*[(time, None) for time, _ in calls][:1], *run.turns]):
-        if first <= start < end and loop:
-            turns[loop].append((start, end))
-    loop = max(turns, key=lambda each: sum(end - start for start, end in turns[each][1:]), default=None)
-    by_calls = _between_calls((time, key) for time, key in calls if time >= first)
-    if loop and len(turns[loop]) > 1 and len(by_calls) < _FEWEST_CALLS * len(turns[loop]):
-        return turns[loop], loop
+    turns, loop = _main_loop(run, marks)
+    # The cell's own lines repeat only in its loops. A function may hold another.
+    by_calls = _between_calls((t, key) for t, key in calls if t >= first and not (loop and _is_top_level(key)))
+    if loop and len(by_calls) < _FEWEST_CALLS * len(turns):
+        return turns, loop
     return (by_calls, None) if len(by_calls) >= _FEWEST_CALLS - 1 else ([(first, last)], None)
+
+
+def _main_loop(run: Following, marks: list[Mark]) -> tuple[list[Window], Span | None]:
+    """The innermost that has most of the time: the one over batches, and not that over epochs or over the weights."""
+    turns: dict[Span, list[Window]] = defaultdict(list)
+    for window, loop in run.turns:
+        turns[loop] += [window] * (window[0] >= marks[0].time)
+    own = (0.0 if a.activity.kind in NOT_THE_STEPS else b.time - a.time for a, b in pairwise(marks))
+    until = dict(zip((mark.time for mark in marks), accumulate(own, initial=0.0), strict=True))
+    spent = {
+        loop: sum(until[end] - until[start] for start, end in each[1:]) for loop, each in turns.items() if each[1:]
+    }
+    main = max((x for x in spent if 2 * spent[x] >= max(spent.values())), key=lambda x: len(turns[x]), default=None)
+    return turns[main] if main else [], main
+
+
+def _is_top_level(caller: Hashable) -> bool:
+    return isinstance(caller, Span) and caller.function == "<module>"
 
 
 def _between_calls(calls: Iterable[tuple[float, Hashable]]) -> list[Window]:

@@ -17,6 +17,7 @@ from compiler_lab.report.sources import Program, label_of
 
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _LOOPS = (ast.For, ast.While, *COMPREHENSIONS)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _CALLEE = re.compile(r"[\w.]+(?=\()")
 
 
@@ -93,13 +94,18 @@ class Syntax:
             found: list[Any] = []
             pending: list[ast.AST] = [self.tree(span.filename)]
             for node in pending:
-                if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                if isinstance(node, _FUNCTIONS):
                     found.clear()
                 elif isinstance(node, (ast.stmt, *COMPREHENSIONS)):
                     found.append(node)
                 pending += (child for child in ast.iter_child_nodes(node) if holds(child, span.line))
             self._around[key] = found
         return self._around[key]
+
+    def function(self, span: Span) -> Any:
+        """The innermost definition that holds the line. None at a file's top level."""
+        definitions = (x for x in ast.walk(self.tree(span.filename)) if isinstance(x, _FUNCTIONS))
+        return max((x for x in definitions if holds(x, span.line)), key=lambda x: x.lineno, default=None)
 
     def loops(self, span: Span) -> list[Any]:
         return [node for node in self.around(span) if isinstance(node, _LOOPS)]

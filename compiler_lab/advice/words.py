@@ -18,30 +18,32 @@ _SENTENCES: dict[tuple[Cause, str], str] = {
     'Set `torch.backends.cuda.matmul.fp32_precision = "tf32"`.',
     ("loop", ""): "This Python loop does {count:,} small, independent pieces of work one after another. "
     "Do them all at once, along a dimension of one tensor.",
-    (
-        "small-batch",
-        "",
-    ): "With a batch of {count}, the time goes on reading the weights. Give the model more rows a call.",
+    ("small-batch", ""): "With a batch of {count}, the time goes on reading the weights. "
+    "Give the model more rows a call.",
     ("wait", ""): "Reading a tensor's values here takes {spent}. Keep them in a tensor, and read them less often.",
+    ("wait", "turns"): "This reads a tensor's value in each of a loop's {count:,} turns. Compute them all in one "
+    "tensor, and read it once.",
     ("wait", "break"): "Python waits for a tensor's value here, which breaks the graph and takes {spent}. {hint}",
     ("break", "break"): "A graph break here takes {spent}. {reason} {hint}",
     ("mask", ""): "Selecting by a mask takes {spent}, since the size depends on the data. "
     "Keep the shape, with `torch.where` or `masked_fill`.",
-    (
-        "copy",
-        "",
-    ): "A tensor is built from other data in every step, which takes {spent}. Convert it once, before the loop.",
+    ("copy", ""): "A tensor is built from other data in every step, which takes {spent}. "
+    "Convert it once, before the loop.",
+    ("copy", "list"): "A tensor is built from a list here, so every call checks {count:,} Python values, which takes "
+    "{spent}. Convert it once, outside the compiled code.",
+    ("copy", "break"): "A tensor is built from other data here, which breaks the graph and takes {spent}. {hint}",
     ("copy", "gpu"): "A copy to the device in every step takes {spent}. Copy it once before the loop, or else from "
     "pinned memory with `non_blocking=True`.",
     ("loader", ""): "The loop waits {spent} for each batch, mostly at this line. Prepare the data beforehand, or load "
     "it in a `DataLoader`'s workers.",
     ("python", ""): "Plain Python takes {spent} here. Do it with tensor operations, or once before the loop.",
     ("eager", ""): "Tensor work here runs eagerly, and takes {spent}. Move it into the compiled code.",
-    ("eager", "optimizer"): "The optimizer's step runs eagerly, and takes {spent}. Use `fused=True`, or compile a "
-    "step of SGD, Adam or AdamW with the model.",
+    ("eager", "optimizer"): "The optimizer's step runs eagerly, and takes {spent}. Use `fused=True`, or call "
+    "it from the compiled code.",
     ("eager", "graph"): "This graph could not be compiled, so it runs eagerly and takes {spent}. Details says why.",
     ("recompile", ""): "This was compiled again {count} times, which comes to {spent} a step. {changed}. {remedy}",
-    ("unused-gradients", ""): "This records for a backward that never runs. Put it under `torch.no_grad()`.",
+    ("unused-gradients", ""): "This records for a backward that did not run. Unless one follows, put it under "
+    "`torch.no_grad()`.",
     ("unused-weight-gradients", ""): "{count} weights, such as those used here, get gradients and are never updated. "
     "Call `requires_grad_(False)` on them.",
     ("repeated-work", ""): "This gives the same result in every call, and takes {spent}. Compute it once, and keep it.",
@@ -62,6 +64,8 @@ _SENTENCES: dict[tuple[Cause, str], str] = {
             "list": "It copies all that it has gathered in each turn. Collect a list, and join it once.",
         }.items()
     },
+    ("costly-call", "product"): "Broadcasting goes over every pair of rows here, which takes {spent}. "
+    "Use a matrix multiplication, or `torch.cdist` for distances.",
     ("costly-call", "attention"): "Attention is written out here, so all its scores go through memory, which takes "
     "{spent}. Use `F.scaled_dot_product_attention`.",
 }

@@ -27,6 +27,7 @@ from compiler_lab.explaining.engines import LabEngine, compile_varied, options_o
 from compiler_lab.ir.origin import Span
 from compiler_lab.notebook import roles
 from compiler_lab.notebook.absence import why_nothing_compiled
+from compiler_lab.notebook.bare_loops import is_bare
 from compiler_lab.notebook.definitions import Definitions
 from compiler_lab.notebook.drivers import Drivers, judged
 from compiler_lab.notebook.flags import Settings
@@ -61,6 +62,7 @@ class _Step:
     code: CodeType | None  # What runs in place of the statements, or None if the statement is plain.
     statements: int = 1
     is_whole: bool = False  # All of it is compiled, so the time around the call is ours.
+    is_bare: bool = False  # A loop that runs as it was written.
     doing: Activity = activity.EXPLORER
 
 
@@ -84,6 +86,7 @@ class CellRun:
         self._stretches: list[roles.Stretch] = []  # Of each piece, in this run's own statements.
         self._called: dict[int, Piece] = {}
         self._turns: dict[int, int] = {}  # That each loop has made, by its statement's number.
+        self._began: dict[int, float] = {}  # When its present turn began to wait for its item.
         self._steps: dict[int, _Step] = {}
         self._covered = range(0)  # The statements that the latest step ran.
         self._value: Any = None
@@ -94,7 +97,7 @@ class CellRun:
         self._run = Run(outcome="running")
         self._started = self._idle_since = self._compiled_before = 0.0
         self._running = ExitStack()
-        self._computed = False  # In this iteration of a loop.
+        self._calls = self._calls_counted = 0  # Of compiled code, and those that an iteration has been counted for.
 
     def start(self) -> None:
         self._session = self._running.enter_context(self._settings.engine.running())
@@ -151,12 +154,16 @@ class CellRun:
         else:
             self._turns.pop(number, None)
             self._idle_since = time.perf_counter()  # If this is a loop, it now waits for its first item.
+            self._began[number] = self._followed.marks[-1].time
 
     def defining(self, number: int) -> Callable[[Any], Any]:
         return partial(self._memory.definitions.same_as_before, number)
 
     def is_plain(self, number: int) -> bool:
         return number not in self._covered
+
+    def is_bare(self, number: int) -> bool:
+        return self._steps[number].is_bare
 
     def value_of(self, number: int) -> Any:
         if number != self._covered[-1]:
@@ -178,7 +185,7 @@ class CellRun:
             return self._timed(compiled, *call.args, **call.kwargs)
 
     def _timed(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._computed = True
+        self._calls += 1
         start, listening = self._seconds(), progress.listener.set(self.on_compiling)
         try:
             with self.strings_hidden():
@@ -208,23 +215,23 @@ class CellRun:
         turns = self._journal.graphs.turns
         turns.append(Turn(loop.lineno, self._turns[number], f"{name} = {counter}" if type(counter) is int else ""))
         block = ExitStack()
-        block.callback(self._end_turn, number)
+        block.callback(self._end_turn, number, self._calls)
         return block
 
-    def _end_turn(self, number: int) -> None:
-        loop = self._steps[number].doing
+    def _end_turn(self, number: int, calls_before: int) -> None:
+        loop, fetches = self._steps[number].doing, isinstance(self._sites[number].statement, ast.For)
         self._journal.graphs.turns.pop()
-        if self._computed and loop.span:
-            self._computed = False
-            self._run.iterations += 1
-            with self._followed.between_turns(loop.span, isinstance(self._sites[number].statement, ast.For)):
+        if self._calls > calls_before and loop.span:
+            self._run.iterations += self._calls > self._calls_counted
+            self._calls_counted = self._calls
+            with self._followed.between_turns(loop.span, self._began[number], fetches):
                 self._journal.graphs.look_at_gradients()
                 start = time.perf_counter()
                 self.on_iteration()
                 self._started += time.perf_counter() - start  # Showing the report is no part of the run.
         else:
             self._followed.switch(loop)
-        self._idle_since = time.perf_counter()
+        self._idle_since, self._began[number] = time.perf_counter(), self._followed.marks[-1].time
 
     # Planning a statement, the first time that it is reached.
 
@@ -247,6 +254,8 @@ class CellRun:
         if frame.f_locals is not frame.f_globals:
             self._notes.append("This code has local variables of its own, as under %%timeit, so it was not compiled.")
             return _Step(None)
+        if (site.statement.end_lineno or 0) < self._forced_from and is_bare(site.statement, frame.f_globals):
+            return _Step(None, is_bare=True)
         block, in_loop = site.block[site.index :], site.counters is not None
         plan = roles.plan(block, frame.f_globals, in_loop, self._forced_from, first=not self.pieces)
         self._notes += filter(None, [plan.note])

@@ -83,7 +83,7 @@ def item(container: Guess, key: Guess = UNKNOWN) -> Guess:
         return known(value[key.value])
     if type(value) in (list, tuple) and type(key.value) is int and 0 <= key.value < len(value):
         return known(value[key.value])
-    modules = [content for content in _contents(value) if issubclass(type(content), torch.nn.Module)]
+    modules = [content for content in contents(value) if issubclass(type(content), torch.nn.Module)]
     return known(modules[0]) if modules else joined([container])
 
 
@@ -92,19 +92,19 @@ def holds_tensors(value: Any, depth: int = 3) -> bool:
         return True
     if depth == 0 or callable(value) or issubclass(type(value), _NOT_DATA):
         return False
-    return any(holds_tensors(content, depth - 1) for content in _contents(value))
+    return any(holds_tensors(content, depth - 1) for content in contents(value))
 
 
-def _contents(value: Any) -> list[Any]:
+def contents(value: Any) -> list[Any]:
     """A sample of what `value` holds, read so that no method of the user's is called."""
     kind = type(value)
     if issubclass(kind, list | tuple):
-        contents = (list if issubclass(kind, list) else tuple).__iter__(value)
+        held = (list if issubclass(kind, list) else tuple).__iter__(value)
     elif issubclass(kind, dict | UserDict):
-        contents = dict.values(value if issubclass(kind, dict) else value.data)  # type: ignore[assignment]
+        held = dict.values(value if issubclass(kind, dict) else value.data)  # type: ignore[assignment]
     else:
-        contents = _fields(value).values()  # type: ignore[assignment]
-    return list(islice(contents, 32))
+        held = _fields(value).values()  # type: ignore[assignment]
+    return list(islice(held, 32))
 
 
 def _fields(value: Any) -> dict[str, Any]:

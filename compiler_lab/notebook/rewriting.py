@@ -16,6 +16,7 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
+from compiler_lab.notebook.bare_loops import may_be_bare
 from compiler_lab.notebook.pieces import stored_names
 
 RUNNER = "__compiler_lab_cell__"  # A built-in name while the cell runs, which leaves the user's namespace alone.
@@ -63,6 +64,9 @@ def _block(block: list[ast.stmt], counters: frozenset[str] | None, sites: list[S
         else:
             choice = _at(statement, f"if {RUNNER}.is_plain({number}): pass")
             choice.body = [_compound(statement, number, counters, sites)]
+        if may_be_bare(statement):
+            either = _at(statement, f"if {RUNNER}.is_bare({number}): pass")
+            either.body, either.orelse, choice.body = [statement], choice.body, [either]
         rewritten.append(choice)
     return rewritten
 

@@ -3,6 +3,9 @@
 The graphs are not replayed, so an operation's time is its modelled share of the graph's.
 """
 
+import textwrap
+
+import numpy as np
 import pytest
 import torch
 
@@ -41,6 +44,10 @@ BODIES = [
     "return torch.trace(x @ w)  # costly-call",
     "return torch.linalg.svd(x)[1]  # costly-call",
     "y = x\nfor _ in range(9):\n    y = torch.cat([y, y[-1:].sin()])  # costly-call\nreturn y",
+    "return (x[:, None] - w[None]).square().sum(-1)  # costly-call",
+    "y = x[:, :, None] * w\nreturn y.sum(1)  # costly-call",
+    "return (x * v).sum(-1)",
+    "total = 0.0\nfor i in range(32):\n    total += x[i].sum().item()  # wait\nreturn total",
     "y = x[x > 0]  # mask\nreturn y.sum()",
 ]
 
@@ -72,6 +79,40 @@ def test_a_float64_input_is_blamed_on_the_line_that_made_it(notebook, clock):
     assert ranked(notebook.compile(cell, EAGER)) == [("float64", 3)]
 
 
+def test_so_it_is_under_explain_where_the_report_does_not_hold_that_line(clock):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("angles", torch.tensor(np.ones(64)))
+            self.unused = torch.ones(1).double()
+
+        def forward(self, x):
+            return (x * self.angles).sin()
+
+    [advice] = lab.explain(Model(), backend="eager")(torch.ones(64, 64)).profile.advice
+    assert (advice.cause, advice.line) == ("float64", Model.__init__.__code__.co_firstlineno + 2)
+
+
+def test_a_list_that_every_call_checks(notebook, clock):
+    notebook.run("rows = np.ones((128, 128)).tolist()\ndef f(x):\n    return torch.tensor(rows) * x.sum()")
+    assert ranked(notebook.compile("y = f(x)", EAGER))[0] == ("copy", 3)
+
+
+def test_a_layer_of_torchs_own_is_no_costly_call_but_a_bare_one_is(notebook, clock):
+    notebook.run("layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval().requires_grad_(False)")
+    for call, expected in (("layer(x[None].expand(4, 16, 16))", []), ("torch.matrix_exp(x)", [("costly-call", 2)])):
+        report = notebook.compile(f"y = {call}")
+        report.measure(60)
+        assert ranked(report) == expected
+
+
+def test_a_validation_that_records_for_a_backward_beside_training(notebook, clock):
+    notebook.run("model = nn.Linear(16, 16)")
+    cell = "for turn in range(4):\n    model(x).sum().backward()\n    import math\n    with {}:\n        y = model(x)"
+    assert ("unused-gradients", 6) in ranked(notebook.compile(cell.format("torch.enable_grad()")))
+    assert "unused-gradients" not in dict(ranked(notebook.compile(cell.format("torch.no_grad()"))))
+
+
 def test_gradients_that_nobody_uses(notebook, clock):
     notebook.run("body, head = nn.Linear(16, 256), nn.Linear(256, 1)")
     assert ranked(notebook.compile("z = x.sin()\ny = head(body(z))", EAGER)) == [("unused-gradients", 3)]
@@ -83,6 +124,8 @@ def test_gradients_that_nobody_uses(notebook, clock):
     ):
         notebook.run(f"optimizer = torch.optim.SGD({trained}, 1e-6)")
         assert ranked(notebook.compile(step)) == expected
+        once = textwrap.dedent(step.partition("\n")[2])
+        assert ranked(notebook.compile(f"pass\n{once}"))[:1] == expected
 
 
 def test_a_small_batch_and_the_cells_own_loop_over_rows(notebook, clock):
@@ -98,6 +141,18 @@ def test_a_recompile_that_keeps_coming(notebook, clock, depths, expected):
     notebook.names["depths"] = depths
     cell = "def f(y, k):\n    for _ in range(k):\n        y = y.cos()\n    return y\nfor n in depths:\n    f(x, n)"
     assert ranked(notebook.compile(cell, EAGER)) == expected
+
+
+def test_a_recompile_for_a_size_is_blamed_on_the_line_that_needs_it(notebook, clock):
+    cell = "def f(y):\n    y = y.sin()\n    return sum(y.unbind())\nfor n in range(2, 9):\n    f(x[:n])"
+    assert ranked(notebook.compile(cell, EAGER))[0] == ("recompile", 4)
+
+
+def test_recompiles_that_end_after_the_first_steps_are_no_fault(notebook, clock):
+    notebook.run("weights = [torch.ones([2] * rank) for rank in range(1, 6)]")
+    cell = "for turn in range(9):\n    y = x.sin()\n    clock.work(0.1)\n    for w in weights:\n        w.mul_(2)"
+    report = notebook.compile(cell, EAGER)
+    assert len(report.recompiles) > 3 and "recompile" not in dict(ranked(report))
 
 
 def test_no_edit_is_advised_inside_a_library(notebook, clock, monkeypatch, tmp_path):
@@ -123,8 +178,9 @@ def test_explain_names_the_line_that_called_a_librarys_model(clock):
 @pytest.mark.slow
 @pytest.mark.parametrize(("engine", "least"), [("lab", 0.9), ("torch", 0.8)])
 def test_the_planted_causes_come_first(notebook, engine, least):
-    wrong = [name for name, cell in planted.FIRST.items() if not outcome_of(notebook.shell, cell, engine).is_right]
-    assert len(wrong) <= (1 - least) * len(planted.FIRST), wrong
+    cells = planted.FIRST | planted.LATER
+    wrong = [name for name, cell in cells.items() if not outcome_of(notebook.shell, cell, engine).is_right]
+    assert len(wrong) <= (1 - least) * len(cells), wrong
 
 
 @pytest.mark.slow

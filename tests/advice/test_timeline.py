@@ -18,7 +18,7 @@ from compiler_lab.advice.syntax import Syntax
 from compiler_lab.ir.origin import Span
 from compiler_lab.report.document import Document
 from compiler_lab.timing.sampler import _stack_of
-from tests.advice.conftest import ranked
+from tests.advice.conftest import TICK, ranked
 
 EAGER = "--no-timing --target none --backend eager"
 LOOP = """
@@ -62,6 +62,45 @@ def test_a_loop_inside_a_function_has_steps_too(notebook, clock):
     assert profile.steps == 4 and profile.seconds == pytest.approx(1e-3, rel=0.05) and profile.advice == []
 
 
+@pytest.mark.parametrize(("outer", "inner", "steps", "seconds"), [(0.05, 0, 4, 0.054), (0, 0.05, 19, 0.051)])
+def test_a_step_is_a_turn_of_the_innermost_loop_that_has_the_time(notebook, clock, outer, inner, steps, seconds):
+    cell = f"""
+    for epoch in range(5):
+        clock.work({outer})
+        for batch in range(4):
+            clock.work({inner})
+            y = x.sin()
+    """
+    report = notebook.compile(cell, EAGER)
+    assert (report.profile.steps, report.profile.seconds) == (steps, pytest.approx(seconds, rel=0.01))
+    assert report._document.run.iterations == 20
+
+
+def test_a_loop_that_can_meet_no_tensor_runs_as_it_was_written(notebook, clock):
+    cell = "y = x.sin()\nfor i in range(1000):\n    {} += i % 3"
+    notebook.run("total, tensor = 0, torch.zeros(())")
+    before = clock.now
+    notebook.compile(cell.format("total"), EAGER)
+    assert notebook.names["total"] == 999 and clock.now - before < clock.graph + 100 * TICK
+    assert notebook.compile(cell.format("tensor"), EAGER).graphs[-1].calls >= 999 == notebook.names["tensor"]
+
+
+def test_a_backward_that_is_not_replayed_keeps_its_time(notebook, clock):
+    notebook.run("w = torch.ones(16, 16, requires_grad=True)\nw.register_hook(lambda g: clock.work(0.01))")
+    cell = """
+    for turn in range(4):
+        h = x @ w
+        y = h.sin().sum()
+        h.retain_grad()
+        import math
+        y.backward()
+    """
+    report = notebook.compile(cell)
+    report.measure(60)
+    assert not any(step.id.startswith("backward") for step in report.timings)
+    assert sum(x.seconds for x in report.profile.lines if x.kind == "backward") == pytest.approx(0.01, rel=0.05)
+
+
 def test_set_up_is_no_part_of_a_single_call(notebook, clock):
     report = notebook.compile("clock.work(3)\nimport math\ny = x.sin()", EAGER)
     assert report.profile.seconds == pytest.approx(1e-3, rel=0.05) and ranked(report) == []
@@ -74,7 +113,7 @@ def test_what_only_some_steps_do_counts_but_a_busy_machine_does_not(notebook, cl
     assert ranked(notebook.compile(cell.format("preempted"), EAGER)) == []
 
 
-def test_a_break_is_charged_with_its_wait_and_a_backward_is_not_blamed(notebook, clock):
+def test_a_slow_break_is_charged_to_its_python_and_a_backward_is_not_blamed(notebook, clock):
     cell = """
     class Slow(torch.autograd.Function):
         forward = staticmethod(lambda context, x: x.clone())
@@ -90,8 +129,14 @@ def test_a_break_is_charged_with_its_wait_and_a_backward_is_not_blamed(notebook,
     """
     notebook.run(cell)
     report = notebook.compile("for turn in range(5):\n    step(x)", EAGER)
-    assert ranked(report) == [("break", 10)] and report.profile.advice[0].evidence == "breaks"
+    assert ranked(report) == [("python", 10)]
     assert by_line(report)["backward", 11] == pytest.approx(0.05, rel=0.01)
+
+
+def test_a_break_that_is_brief_is_blamed_for_itself(notebook, clock):
+    notebook.run("log = compiler_lab.disable(lambda: clock.work(0.001))")
+    report = notebook.compile("def f(x):\n    y = x.sin()\n    log()\n    return y.cos()\nfor _ in range(5):\n    f(x)")
+    assert ranked(report) == [("break", 4)] and report.profile.advice[0].evidence == "breaks"
 
 
 def test_kernels_fill_their_graph_and_each_gap_names_its_line(notebook, clock):

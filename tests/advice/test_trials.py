@@ -7,6 +7,7 @@ import torch
 
 import compiler_lab as lab
 from compiler_lab.advice import trials
+from compiler_lab.advice.changes import CHANGES, Variant
 from compiler_lab.report.fixes import applied
 
 MODEL = "model = nn.Sequential(nn.Linear(16, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 16))"
@@ -85,6 +86,16 @@ def test_options_rules_and_shapes_can_be_tried(notebook, clock):
     assert trial.fixes[0].after.startswith("%%compile --off fusion -o report")
     with pytest.raises(ValueError, match="The valid changes are: autocast"):
         report.try_it("faster")
+
+
+def test_what_is_computed_once_is_gone_from_the_graph_that_is_tried(notebook, clock):
+    notebook.run("w = torch.randn(16, 16)\ndef f(x):\n    return x @ torch.linalg.qr(w).Q")
+    [graph] = notebook.compile("y = f(x)")._adviser._facts.graphs
+    inputs = [notebook.names[op.origin.variable] for op in graph.inputs]
+    variant = CHANGES["hoist"].make(graph, Variant(graph.segment.fx, inputs))
+    assert "qr" not in variant.module.code and torch.equal(
+        variant.module(*variant.inputs)[0], graph.segment.fx(*inputs)[0]
+    )
 
 
 def test_training_its_memory_and_its_modules(notebook, clock):

@@ -3,7 +3,12 @@
 A rule names only a line that the user can edit. For a cause inside a library it must have a remedy from outside.
 """
 
+from collections.abc import Callable, Iterator
+
+from compiler_lab.advice.facts import Facts, Finding
 from compiler_lab.advice.rules import calls, host, precision, repetition, waste
+
+Rule = Callable[[Facts], Iterator[Finding]]
 
 RULES = (
     host.breaks,
@@ -11,6 +16,7 @@ RULES = (
     host.eager_graphs,
     host.recompiles,
     host.transfers,
+    host.checked_lists,
     precision.float64,
     precision.float32_products,
     repetition.unrolled_loops,
@@ -21,5 +27,5 @@ RULES = (
     calls.better_spellings,
     calls.masks,
 )
-# These hold of many programs that have a plainer fault, so they are asked only if no other rule has found one.
+# These hold of many programs that have a plainer fault, so they count only if they save far more than it.
 LAST_RESORTS = (calls.dominant_call, repetition.small_batch)

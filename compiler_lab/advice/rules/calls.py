@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +19,9 @@ _AS_GOOD_AS_IT_GETS = re.compile(
     r"\w*(solve|lstsq|cholesky|topk|kthvalue|cdist|svdvals|eigvalsh|fft|embedding|attention|lstm|gru|rnn|pool|norm)\w*"
     r"|\w*(dropout|rand|normal|bernoulli|uniform|loss|entropy|index|cat|stack|interpolate|grid_sample|scatter|gather)\w*"
 )
+_LAYERS = os.path.dirname(torch.nn.__file__)
 _LEAST_SHARE, _LEAST_SECONDS = 0.5, 5e-4  # Of a call that has no known remedy.
+_LEAST_BROADCAST = 32  # Times as many elements as the operands and the result have.
 
 Match = tuple[list[Operation], float]  # What the better spelling replaces, and the share of its time that it saves.
 
@@ -42,11 +45,8 @@ def _inverse(op: Operation) -> Match | None:
 
 def _multiplied(op: Operation) -> Match | None:
     """A matrix that is nearly all zeros."""
-    return (
-        ([op, *found], 0.9)
-        if (found := _only_multiplied(op)) and op.inputs and len(op.shape) > len(op.inputs[0].shape)
-        else None
-    )
+    products, is_spread_out = _only_multiplied(op), op.inputs and len(op.shape) > len(op.inputs[0].shape)
+    return ([op, *products], 0.9) if products and is_spread_out else None
 
 
 def _sorted_then_cut(op: Operation) -> Match | None:
@@ -70,9 +70,7 @@ def _diagonal_of_product(op: Operation) -> Match | None:
 def _worse_order(op: Operation) -> Match | None:
     """`(a @ b) @ c`, where `a @ (b @ c)` is far less work."""
     left, right = op.operand(0), op.operand(1)
-    if not (
-        left and right and left.name in ("matmul", "mm", "bmm") and len(left.node.users) == 1 and len(left.shape) > 1
-    ):
+    if not (left and right and left.name in ("matmul", "mm", "bmm")) or len(left.node.users) > 1 or len(left.shape) < 2:
         return None
     (rows, columns), first = left.shape[-2:], left.operand(0)
     inner, last = first.shape[-1] if first and first.shape else columns, right.shape[-1] if len(right.shape) > 1 else 1
@@ -89,6 +87,18 @@ def _grown(op: Operation) -> Match | None:
         chain.append(earlier)
     is_last = not any(user.origin.stack == op.origin.stack for user in op.users)
     return (chain, 0.8) if is_last and len(chain) >= 8 else None
+
+
+def _written_product(op: Operation) -> Match | None:
+    """A sum over the products or the squared differences of every pair of rows, which broadcasting has spelled out."""
+    chain = [op, *op.inputs[:1]]
+    is_squared = "norm" in op.name or chain[-1].name in ("square", "pow")
+    chain += chain[-1].inputs[:1] if chain[-1].name in ("square", "pow") else []
+    pairs = chain[-1]
+    if pairs.name != ("sub" if is_squared else "mul") or len(pairs.inputs) != 2:
+        return None
+    largest = max(math.prod(each.shape) for each in (op, *pairs.inputs))
+    return (chain, 0.6) if math.prod(pairs.shape) >= _LEAST_BROADCAST * largest else None
 
 
 def _written_attention(op: Operation) -> Match | None:
@@ -116,6 +126,7 @@ _SPELLINGS: dict[str, tuple[str, Callable[[Operation], Match | None]]] = {
         ("trace diagonal", "diagonal", _diagonal_of_product),
         ("matmul mm mv bmm", "order", _worse_order),
         ("cat concat", "list", _grown),
+        ("sum mean norm linalg_norm linalg_vector_norm", "product", _written_product),
         ("softmax", "attention", _written_attention),
     )
     for name in names.split()
@@ -127,9 +138,7 @@ def better_spellings(facts: Facts) -> Iterator[Finding]:
     for graph in facts.graphs:
         has_attention = any("attention" in step.name for step, _ in graph.steps) or not graph.steps
         for op in (op for op in graph.operations if op.name in _SPELLINGS and op.is_own):
-            remedy, test = (
-                ("diagonal", _diagonal_of_product) if op.name == "diag" and len(op.shape) == 1 else _SPELLINGS[op.name]
-            )
+            remedy, test = _SPELLINGS["diagonal" if op.name == "diag" and len(op.shape) == 1 else op.name]
             if op.span and (match := test(op)) and not (remedy == "attention" and has_attention):
                 groups[remedy, op.span].append((op, match))
     for (remedy, span), found in groups.items():
@@ -163,12 +172,17 @@ def dominant_call(facts: Facts) -> Iterator[Finding]:
     """One call that no kernel of ours stands in for takes most of the step, far above its limit."""
     steps = (pair for graph in facts.graphs for pair in graph.steps)
     called = {op: None for step, ops in steps if step.kind != "kernel" for op in ops}
-    odd = (op for op in called if op.name not in PRODUCTS and not _AS_GOOD_AS_IT_GETS.fullmatch(op.name))
-    for span, ops in _by_line(odd).items():
+    for span, ops in _by_line(op for op in called if not _is_ordinary(op)).items():
         spent, op = seconds_of(ops), costliest(ops)
         least = sum(facts.least(each.bytes, each.flops) for each in ops)
         if spent >= max(_LEAST_SHARE * facts.seconds, _LEAST_SECONDS, 4 * least):
             yield Finding("costly-call", span, spent, (spent - least) / 2, op.origin.module, operation=op.name)
+
+
+def _is_ordinary(op: Operation) -> bool:
+    """The work of a layer of `torch.nn` is what the model is for."""
+    is_a_layer = any(span.filename.startswith(_LAYERS) for span in op.origin.stack[-1:])
+    return is_a_layer or op.name in PRODUCTS or bool(_AS_GOOD_AS_IT_GETS.fullmatch(op.name))
 
 
 def _by_line(operations: Iterable[Operation]) -> dict[Span, list[Operation]]:

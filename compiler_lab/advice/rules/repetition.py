@@ -6,10 +6,13 @@ import ast
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from compiler_lab.advice.facts import Facts, Finding
-from compiler_lab.advice.operations import MATMULS, PRODUCTS, Graph, Operation, costliest, seconds_of
+from compiler_lab.advice.kinds import kind_of
+from compiler_lab.advice.operations import MATMULS, PRODUCTS, Graph, Operation, costliest, module_of, seconds_of
+from compiler_lab.advice.rules.precision import outermost
 from compiler_lab.advice.syntax import COMPREHENSIONS
 from compiler_lab.capture.breaks import is_library
 from compiler_lab.ir.origin import Span
@@ -33,13 +36,18 @@ def unrolled_loops(facts: Facts) -> Iterator[Finding]:
             if loop and (width := len(ops) // _longest_chain(graph, ops)) >= _FEWEST_TURNS and _are_alike(graph, ops):
                 loops[loop].append((width, ops))
         for loop, found in loops.items():
-            small = [op for _, ops in found if seconds_of(ops) / len(ops) / graph.calls < 5 * _SMALL for op in ops]
-            if small:
-                spent, op = seconds_of(small), costliest(small)
-                moved = _distinct_bytes(small) * graph.calls
-                least = facts.least(moved, sum(each.flops for each in small) * graph.calls) * (1 + 2 * graph.backwards)
-                width = max(width for width, _ in found)
-                yield Finding("loop", loop, spent, max(spent - least, spent / 4), op.origin.module, count=width)
+            if small := [op for _, ops in found if _gain_from_company(graph, ops) for op in ops]:
+                yield _all_at_once(facts, graph, loop, small, max(width for width, _ in found))
+
+
+def _all_at_once(facts: Facts, graph: Graph, loop: Span, ops: list[Operation], width: int) -> Finding:
+    """A loop that reads a value in each turn is blamed on that line, which is what makes it a loop."""
+    spent, flops = seconds_of(ops), sum(op.flops for op in ops)
+    least = facts.least(_distinct_bytes(ops), flops) * graph.calls * (1 + 2 * graph.backwards)
+    finding = Finding("loop", loop, spent, max(spent - least, spent / 4), module_of(ops), count=width)
+    lines = dict.fromkeys(Span(op.span.filename, op.span.line) for op in ops if op.span)
+    read = next((line for line in lines if kind_of(facts.syntax.callees(line)) == "wait"), None)
+    return replace(finding, cause="wait", span=read, detail="turns") if read else finding
 
 
 def _loop_around(facts: Facts, op: Operation) -> Span | None:
@@ -66,9 +74,22 @@ def _are_alike(graph: Graph, ops: list[Operation]) -> bool:
     return len({op.shape for op in ops}) * _FEWEST_TURNS <= len(ops) and not is_apart
 
 
+def _gain_from_company(graph: Graph, ops: list[Operation]) -> bool:
+    """Each is brief, or is a product of a few rows that reads the same matrix as the others."""
+    is_thin = ops[0].name in MATMULS and _rows_of(ops[0]) <= _FEW_ROWS["cuda"]
+    shares_a_matrix = sum(op.bytes for op in ops) >= _FEWEST_TURNS * _distinct_bytes(ops) / 2
+    return seconds_of(ops) / len(ops) / graph.calls < 5 * _SMALL or (is_thin and shares_a_matrix)
+
+
+def _rows_of(product: Operation) -> int:
+    return math.prod(product.shape[:-1])
+
+
 def _distinct_bytes(ops: list[Operation]) -> int:
+    """What each turn works out again from the same constants counts once, as the compiler computes it once."""
     read = {each.base for op in ops for each in op.inputs} - set(ops)
-    return sum(math.prod(op.shape) * op.dtype.itemsize for op in read if op.dtype)
+    distinct = {op if op.varies or not op.name else op.origin.stack: op for op in read}
+    return sum(math.prod(op.shape) * op.dtype.itemsize for op in distinct.values() if op.dtype)
 
 
 def rows_of_the_cells_loop(facts: Facts) -> Iterator[Finding]:
@@ -91,17 +112,16 @@ def rows_of_the_cells_loop(facts: Facts) -> Iterator[Finding]:
 
 def small_batch(facts: Facts) -> Iterator[Finding]:
     """Matrix multiplications of so few rows that their time goes on reading the weights."""
-    thin = [(op, rows) for graph in facts.graphs for op, rows in thin_products(graph)]
-    spent = seconds_of(op for op, _ in thin)
-    if thin and spent >= 0.5 * seconds_of(op for op in facts.operations if op.name in PRODUCTS):
-        op = costliest(op for op, _ in thin)
-        span = op.origin.stack[0] if op.span else None
-        yield Finding("small-batch", span, spent, 0.7 * spent, op.origin.module, "batch", max(rows for _, rows in thin))
+    thin = {op: rows for graph in facts.graphs for op, rows in thin_products(graph)}
+    ops, spent = [*thin], seconds_of(thin)
+    if ops and spent >= 0.5 * seconds_of(op for op in facts.operations if op.name in PRODUCTS):
+        span = outermost(costliest(ops))
+        yield Finding("small-batch", span, spent, 0.7 * spent, module_of(ops), "batch", max(thin.values()))
 
 
 def thin_products(graph: Graph) -> Iterator[tuple[Operation, int]]:
     for op in (op for op in graph.operations if op.name in MATMULS and len(op.shape) > 0):
-        rows, other = math.prod(op.shape[:-1]), op.operand(1)
+        rows, other = _rows_of(op), op.operand(1)
         is_weight = other is not None and len(other.shape) == 2 and (graph.is_parameter(other.base) or not other.varies)
         if is_weight and op.varies and rows <= _FEW_ROWS[graph.device.type]:
             yield op, rows

@@ -6,17 +6,25 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from compiler_lab.advice.facts import Facts, Finding
-from compiler_lab.advice.operations import Graph, Operation, costliest, seconds_of
+from compiler_lab.advice.operations import Graph, Operation, costliest, module_of, seconds_of
 from compiler_lab.advice.rules.precision import outermost
+
+_LEAST_BESIDE_TRAINING = 0.25  # Of a step.
 
 
 def unused_gradients(facts: Facts) -> Iterator[Finding]:
-    """Graphs that prepare for a backward, in a run that has none."""
-    if any(graph.backwards for graph in facts.graphs) or facts.steps.spent("backward"):
-        return
-    if ops := [op for graph in facts.graphs for op in recorded_for_autograd(graph)]:
-        op, spent = costliest(ops), seconds_of(ops)
-        yield Finding("unused-gradients", outermost(op), spent, spent / 10, change="no_grad", is_certain=True)
+    """Graphs that prepare for a backward and get none. Beside training, as in a validation, they must be large."""
+    trains = any(graph.backwards for graph in facts.graphs) or facts.steps.spent("backward") > 0
+    counted = [graph for graph in facts.graphs if not trains or _counts_its_backwards(graph)]
+    ops = [op for graph in counted for op in recorded_for_autograd(graph)]
+    if ops and (spent := seconds_of(ops)) >= trains * _LEAST_BESIDE_TRAINING * facts.seconds:
+        span = outermost(costliest(ops))
+        yield Finding("unused-gradients", span, spent, spent / 10, change="no_grad", is_certain=True)
+
+
+def _counts_its_backwards(graph: Graph) -> bool:
+    """One that runs eagerly does not."""
+    return bool(graph.segment.compiled and graph.segment.compiled.backward)
 
 
 def recorded_for_autograd(graph: Graph) -> list[Operation]:
@@ -36,8 +44,8 @@ def unused_weight_gradients(facts: Facts) -> Iterator[Finding]:
         if readers:
             spared = sum(op.backward for op in graph.operations if not needed[op])
             spared += sum(op.backward / 2 for op in readers if needed[op])
-            op = costliest(readers)
-            yield Finding("unused-weight-gradients", op.span, spared, spared, op.origin.module, "detach", len(idle))
+            span, module = costliest(readers).span, module_of(readers)
+            yield Finding("unused-weight-gradients", span, spared, spared, module, "detach", len(idle))
 
 
 def never_updated(graph: Graph) -> list[Operation]:
@@ -53,15 +61,11 @@ def repeated_work(facts: Facts) -> Iterator[Finding]:
         for op in same_in_every_call(graph):
             groups[(op.span.filename, op.span.function) if op.span and op.is_own else None].append(op)
         for function, ops in groups.items():
-            op, spent = costliest(ops), seconds_of(ops)
+            op, spent, module = costliest(ops), seconds_of(ops), module_of(ops)
             if function:
-                yield Finding("repeated-work", op.span, spent, spent, op.origin.module, "hoist")
-            elif facts.document.engine == "lab" and not any(
-                getattr(x.value, "requires_grad", 0) for x in graph.returned
-            ):
-                yield Finding(
-                    "repeated-work", outermost(op), spent, spent, op.origin.module, "freeze", detail="library"
-                )
+                yield Finding("repeated-work", op.span, spent, spent, module, "hoist")
+            elif facts.document.engine == "lab" and not graph.needs_gradients:
+                yield Finding("repeated-work", outermost(op), spent, spent, module, "freeze", detail="library")
 
 
 def same_in_every_call(graph: Graph) -> list[Operation]:
