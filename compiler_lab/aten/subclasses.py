@@ -8,6 +8,7 @@ then runs on the tracer's proxies. So the tracer records what the subclass does 
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,14 +16,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiler_lab import internals
 from compiler_lab.ir.graph import map_arguments
 
+DISTRIBUTED = "torch.distributed.tensor"
 _COERCE = "__coerce_same_metadata_as_tangent__"
 
 
 def is_wrapper(value: Any) -> bool:
-    kind = type(value)
+    return is_wrapper_class(type(value))
+
+
+def is_wrapper_class(kind: type) -> bool:
     return issubclass(kind, Tensor) and hasattr(kind, "__tensor_flatten__") and hasattr(kind, "__tensor_unflatten__")
+
+
+def is_distributed(value: Any) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get(DISTRIBUTED), "DTensor", ()))
+
+
+def is_pending(value: Any) -> bool:
+    """Whether it stands for the result of a collective that may still be running."""
+    return type(value).__module__ == internals.FUNCTIONAL_COLLECTIVES
 
 
 def takes_gradients(kind: type) -> bool:
@@ -43,6 +58,8 @@ class Form:
 
     @classmethod
     def of(cls, wrapper: Any) -> Form:
+        if is_pending(wrapper) and type(wrapper.elem) is Tensor:  # Its part is about to be read as it is.
+            wrapper.trigger_wait()
         names, context = wrapper.__tensor_flatten__()
         values = {name: getattr(wrapper, name) for name in names}
         forms = {n: cls.of(x) if is_wrapper(x) else Tensor if isinstance(x, Tensor) else x for n, x in values.items()}
@@ -65,12 +82,22 @@ class Form:
             return next(parts) if form is Tensor else form.filled(parts) if type(form) is Form else form
 
         values = {name: value(form) for name, form in self.attributes.items()}
-        context = map_arguments(lambda item: item, self.context) if type(self.context) is dict else self.context
+        context = dict(self.context) if type(self.context) is dict else self.context  # The class may empty it.
         wrapper: Tensor = self.kind.__tensor_unflatten__(values, context, torch.Size(self.shape), self.strides)
         return wrapper.requires_grad_(False) if wrapper.requires_grad else wrapper
 
     def fits(self, wrapper: Any) -> bool:
         return self == Form.of(wrapper)
+
+
+def form_of_gradient(wrapper: Any) -> Form:
+    """Of one that leaves a graph. The gradient of a sum that is spread over processes is whole on each."""
+    if not is_distributed(wrapper):
+        return Form.of(wrapper)
+    spec, whole = wrapper._spec, sys.modules[DISTRIBUTED].Replicate()
+    placements = tuple(whole if each.is_partial() else each for each in spec.placements)
+    spec = type(spec)(spec.mesh, placements, spec.tensor_meta)
+    return Form.of(type(wrapper)(wrapper._local_tensor, spec, requires_grad=False))
 
 
 def _follow(value: Any, path: tuple[str, ...]) -> Any:
@@ -85,6 +112,12 @@ class Passage:
     needs_gradient: bool
     is_entrance: bool
     of_gradient: Form | None = None  # At an entrance, as the graph's backward has been seen to make it.
+    # At an exit, as that backward takes it.
+    carrier: int | None = None  # If that is a plain tensor instead, the part whose gradient it is passed as.
+
+    @property
+    def expected(self) -> Form:
+        return self.of_gradient or self.form
 
     def take_apart(self, wrapper: Tensor) -> tuple[Tensor, ...]:
         if not self.needs_gradient:
@@ -115,26 +148,35 @@ class _Apart(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:
-        passage = context.passage
-        return None, Passage(passage.of_gradient or passage.form, _is_differentiated(gradients), False).put_together(
-            *gradients
-        )
+        if (passage := context.passage).carrier is not None:
+            return None, gradients[passage.carrier]
+        return None, Passage(passage.expected, _is_differentiated(gradients), False).put_together(*gradients)
 
 
 class _Together(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, passage: Passage, *parts: Tensor) -> Tensor:
         context.passage, context.shapes = passage, [part.shape for part in parts]
+        context.dtypes = [part.dtype for part in parts]
         return passage.form.filled(part.detach() for part in parts)
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:
         passage, (gradient,) = context.passage, gradients
+        if not is_wrapper(gradient) or (is_pending(gradient) and type(gradient) is not passage.form.kind):
+            kinds = list(zip(context.shapes, context.dtypes, strict=True))
+            is_passed_on = passage.is_entrance or passage.form.kind.__module__ == internals.FUNCTIONAL_COLLECTIVES
+            if is_passed_on and (gradient.shape, gradient.dtype) in kinds:
+                passage.carrier = kinds.index((gradient.shape, gradient.dtype))
+                return None, *[gradient if n == passage.carrier else None for n in range(len(kinds))]
+            zeros = (torch.zeros(shape, dtype=dtype, device=gradient.device) for shape, dtype in kinds)
+            gradient = passage.form.filled(zeros) + gradient
+        passage.carrier = None
         form = Form.of(gradient := gradient.contiguous() if gradient.stride() != passage.form.strides else gradient)
         if passage.is_entrance and [part.shape for part in form.parts(gradient)] == context.shapes:
             passage.of_gradient = form
-        elif form.contents != passage.form.contents:
-            form = Form.of(gradient := getattr(gradient, _COERCE)(passage.form.context, None))
+        elif form.contents != (expected := passage.expected).contents:
+            form = Form.of(gradient := getattr(gradient, _COERCE)(expected.context, None))
         return None, *Passage(form, _is_differentiated(gradients), False).take_apart(gradient)
 
 

@@ -17,6 +17,7 @@ from torch import Tensor, fx
 
 from compiler_lab import internals
 from compiler_lab.aten import derivatives
+from compiler_lab.aten.subclasses import Form, is_wrapper
 from compiler_lab.aten.tape import Tape
 from compiler_lab.aten.trace import Forward, record
 from compiler_lab.aten.traced_function import TracedFunction
@@ -191,9 +192,15 @@ class _Differentiator:
         marked = list(gradients)
         for position, crossing in crossings.items():
             if (gradient := gradients[position]) is not None:
-                marked[position] = self.tracer.mark_crossing(gradient, len(joint.crossings), _dense(type_of(gradient)))
-                joint.crossings.append(crossing)
+                marked[position] = self._mark(joint, crossing, gradient)
         return tuple(marked)
+
+    def _mark(self, joint: Joint, crossing: Crossing, gradient: Tensor) -> Tensor:
+        if is_wrapper(gradient):  # Each part crosses by itself.
+            form = Form.of(gradient)
+            return form.filled(self._mark(joint, crossing, part) for part in form.parts(gradient))
+        joint.crossings.append(crossing)
+        return self.tracer.mark_crossing(gradient, len(joint.crossings) - 1, _dense(type_of(gradient)))
 
     def _find_births(self, joint: Joint, exposed: dict[int, Tensor], traced: dict[fx.Node, Any]) -> None:
         holders = {id(value): node for node, value in reversed(traced.items())}

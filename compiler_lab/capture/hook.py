@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from compiler_lab import progress
-from compiler_lab.capture.breaks import is_plumbing
+from compiler_lab.capture.breaks import is_plumbing, is_torchs
 from compiler_lab.capture.bytecode import decode
 from compiler_lab.capture.interpreting.frames import is_stand_in
 from compiler_lab.capture.semantics.wrappers import disabled_alone, stops_the_hook
@@ -48,7 +48,10 @@ class Catcher:
             self._verdicts[id(skipped_code)] = skipped_code, AS_IS
             return AS_IS
         if id(code) not in self._verdicts:
-            skipped = is_plumbing(code, function.__globals__)
+            home = function.__globals__  # The methods of a dataclass have no file of their own.
+            skipped = is_plumbing(code, home) or (
+                code.co_filename == "<string>" and is_torchs(home.get("__file__") or "")
+            )
             self._verdicts[id(code)] = code, AS_IS_UNHOOKED if stops_the_hook(function) else AS_IS if skipped else None
         return self._verdicts[id(code)][1] or self._run
 

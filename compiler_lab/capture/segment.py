@@ -26,6 +26,7 @@ from compiler_lab.capture.points import Entry, Point
 from compiler_lab.capture.recording.marks import has_marks
 from compiler_lab.capture.recording.transaction import Transaction
 from compiler_lab.capture.semantics.caches import forget_promises
+from compiler_lab.capture.semantics.subclass_calls import notice_imports
 from compiler_lab.ir.printer import dtype_text
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.symbolic import sizes_of
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 def compile_segment(program: Program, point: Point, state: Sequence[Any]) -> Entry:
     """Raises `Unsupported` if not even a part can be captured."""
     guard_machine.start_loading()
+    notice_imports()
     with without_collections(), progress.compiling(point.places[0].decoded.code.co_qualname):
         try:
             return _compile(program, point, state)

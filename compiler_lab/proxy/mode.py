@@ -70,6 +70,7 @@ class ProxyMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and types != _OURS and any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            self.before_subclass(op, args)
             return NotImplemented  # The subclass goes first, and we see what it does with its parts.
         kwargs = kwargs or {}
         if op in _AS_INTEGERS:
@@ -98,6 +99,9 @@ class ProxyMode(TorchDispatchMode):
         if op._schema.is_mutable and op._schema.name.startswith("aten::_foreach_") and "out" not in kwargs:
             torch.autograd.graph.increment_version(args[0])  # These count their writes in the kernel, not above it.
         return result
+
+    def before_subclass(self, op: OpOverload, args: tuple[Any, ...]) -> None:
+        """`op` is about to be handed to a tensor subclass among its arguments."""
 
     def _run(self, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         return self.__torch_dispatch__(op, (), args, kwargs)

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from compiler_lab import internals
+from compiler_lab.aten.subclasses import is_pending
 from compiler_lab.autograd.joint import Joint
 from compiler_lab.autograd.pieces import Piece
 from compiler_lab.autograd.regions import members
@@ -135,7 +136,9 @@ class Backward:
     def arrive(self, region: int, tangents: Sequence[Any], saved: dict[int, Any], holding: Holding | None) -> None:
         self.regions |= 1 << region
         numbers = self.joint.regions[region].tangents
-        self.tangents |= {number: x for number, x in zip(numbers, tangents, strict=False) if x is not None}
+        for number, tangent in zip(numbers, tangents, strict=False):
+            if tangent is not None:
+                self.tangents[number] = tangent.trigger_wait() if is_pending(tangent) else tangent
         self.saved |= saved
         self.holdings += [holding] if holding else []
 

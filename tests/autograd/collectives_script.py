@@ -6,6 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
 import compiler_lab as lab
@@ -123,6 +126,45 @@ def timing_and_checking_repeat_nothing():
         (result, notes), count = collectives_in(run)
         assert_close(result, want)
         assert count == 1 and any("run only once" in note for note in notes), notes
+
+
+def sharded(*before):
+    """A block whose two linear layers are split between the processes."""
+    torch.manual_seed(0)
+    mesh, block = dist.init_device_mesh("cpu", (2,)), nn.Sequential(nn.Linear(6, 8), nn.GELU(), nn.Linear(8, 6))
+    return nn.Sequential(*before, parallelize_module(block, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()}))
+
+
+def trained(model, x):
+    y = model(x)
+    gradients = torch.autograd.grad(y.sin().sum(), list(model.parameters()))
+    return y + 0, [x.to_local() + 0 if isinstance(x, DTensor) else x + 0 for x in gradients]
+
+
+def tensor_parallelism_is_one_graph():
+    model, x = sharded(nn.LayerNorm(6)), torch.randn(4, 6)
+    fast = lab.compile(model, fullgraph=True)
+    assert_close(*(collectives_in(lambda: trained(each, x)) for each in (fast, model)))  # noqa: B023
+    assert len(graphs(fast)) == 1 and {x.phase for x in lab.report_of(fast).kernels} == {"forward", "backward"}
+
+
+def sharded_tensors_and_pending_results_pass_between_graphs():
+    """A look-up may fail, so its graph ends before the first collective, with a partial sum in hand."""
+    torch.manual_seed(0)
+    blocks, x = [sharded(nn.Embedding(5, 6)), sharded(), sharded(), sharded()], torch.tensor([1, 4, 2])
+    fast = nn.Sequential(lab.compile(blocks[0]), blocks[1], lab.compile(blocks[2]), blocks[3])
+    assert_close(trained(fast, x), trained(nn.Sequential(*blocks), x))
+    report = lab.report_of(fast)
+    assert len(report.graphs) == 3 and report.kernels and not report.errors and not report.breaks, report
+
+
+def a_sharded_table_is_left_as_it_was():
+    torch.manual_seed(0)
+    table, x = nn.Embedding(6, 4), torch.tensor([1, 4, 2])
+    parallelize_module(table, dist.init_device_mesh("cpu", (2,)), RowwiseParallel(input_layouts=Replicate()))
+    fast = lab.compile(table)
+    assert_close(trained(fast, x), trained(table, x))
+    assert not lab.report_of(fast).errors
 
 
 if __name__ == "__main__":

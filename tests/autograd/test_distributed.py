@@ -30,6 +30,13 @@ def test_collectives_under_torchrun():
     assert passes_under_torchrun("collectives_script", 2, *cases) == 2 * len(cases)
 
 
+@pytest.mark.slow
+def test_tensor_parallelism_under_torchrun():
+    cases = ["tensor_parallelism_is_one_graph", "sharded_tensors_and_pending_results_pass_between_graphs"]
+    cases += ["a_sharded_table_is_left_as_it_was"]
+    assert passes_under_torchrun("collectives_script", 2, *cases) == 2 * len(cases)
+
+
 def small_bert():
     import transformers
 

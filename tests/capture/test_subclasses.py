@@ -105,9 +105,13 @@ def test_a_write_to_one_is_left_to_eager():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", ["Int8WeightOnly", "Int8DynamicActivationInt8Weight", "Float8WeightOnly"])
-def test_a_model_that_torchao_has_quantised(scheme):
+@pytest.mark.parametrize(
+    "scheme",
+    ["Int8WeightOnly", "Int8DynamicActivationInt8Weight", "Float8WeightOnly", "Float8DynamicActivationFloat8Weight"],
+)
+def test_a_model_that_torchao_has_quantised(scheme, monkeypatch):
     quantization = pytest.importorskip("torchao.quantization")
+    monkeypatch.setattr(quantization.quant_api, "_check_hardware_support", lambda *_: None)  # It asks for a GPU.
     model = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32)).requires_grad_(False)
     quantization.quantize_(model, getattr(quantization, f"{scheme}Config")())
     fast, x = lab.compile(model, fullgraph=True), randn(20, 32, requires_grad="WeightOnly" in scheme)
@@ -138,3 +142,20 @@ def test_a_jagged_tensor_is_a_break_for_being_nested():
     fast = compiled(lambda x: x.sin(), fullgraph=False)
     fast(torch.nested.nested_tensor([randn(2, 4), randn(3, 4)], layout=torch.jagged))
     assert reasons(fast) == ["Tensor.sin is given a tensor that is nested."]
+
+
+def test_one_may_be_made_inside_the_graph():
+    fast, x = compiled(lambda x: Scaled(x + 1, scale=3).sin()), randn(3)
+    torch.testing.assert_close(fast(x).plain(), (3 * x + 3).sin())
+
+
+def test_gradients_pass_between_results_that_depend_on_each_other():
+    def fn(x):
+        hidden = x.sin()
+        return hidden, hidden.exp(), hidden * 2
+
+    x, tangents = Trained(randn(3), 2).requires_grad_(), [Trained(randn(3), 4), randn(3), Trained(randn(3), 5)]
+    fast = compiled(fn)
+    ours, eagers = (torch.autograd.grad(each(x), x, tangents)[0] for each in (fast, fn))
+    torch.testing.assert_close(ours.plain(), eagers.plain())
+    assert [(segment.compiled.notes, segment.compiled.errors) for segment in graphs(fast)] == [([], [])]

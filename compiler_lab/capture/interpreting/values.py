@@ -90,7 +90,7 @@ NUMPY_SCALARS = frozenset(
 CALLABLE_ALIAS: Any = type(Callable[[], None])  # As in the annotations of an inner function.
 NUMPY_REALS = frozenset(kind for kind in NUMPY_SCALARS if kind(0).dtype.kind in "iuf" and kind(0).itemsize <= 8)
 # Immutable, and equal ones are interchangeable.
-_BY_VALUE = NUMPY_SCALARS.union(
+LITERALS = set(NUMPY_SCALARS).union(
     [type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), Marker],
     [torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo],
     [types.UnionType, types.GenericAlias, CALLABLE_ALIAS, re.Pattern],
@@ -103,7 +103,7 @@ _BY_IDENTITY = (type, types.ModuleType, enum.Enum, types.CodeType, *C_METHODS, *
 
 def is_literal(value: Any) -> bool:
     """Whether `value` is immutable data with no identity worth keeping, such as 3, "a" or torch.float32."""
-    return type(value) in _BY_VALUE
+    return type(value) in LITERALS
 
 
 def is_static(value: Any) -> bool:

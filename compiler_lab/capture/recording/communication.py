@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler_lab.capture.breaks import Unsupported
+from compiler_lab.ir.names import operation_name
 from compiler_lab.proxy.tensor import tensors_in
 
 if TYPE_CHECKING:
@@ -38,6 +39,14 @@ class Communication:
     def note_risk(self) -> None:
         self._end_after(self.since)
         self.risk_since = self.risk_since or self.vm.step
+
+    def note_distributed(self, op: Any, operands: list[Any]) -> None:
+        """For some operators a `DTensor` keeps state in Python, which would be left holding a proxy, or out of date."""
+        is_sharded = any(not placement.is_replicate() for x in operands[:1] for placement in x.placements)
+        if operands and torch.Tag.nondeterministic_seeded in op.tags:
+            raise self.vm.between_graphs(operation_name(op), "a DTensor sets the generator for each shard")
+        if is_sharded and op in (torch.ops.aten.embedding.default, torch.ops.aten.gather.default):
+            raise self.vm.between_graphs(operation_name(op), "a sharded DTensor keeps the mask of a look-up")
 
     def keep_from_gradients(self) -> None:
         examples = (node.meta.get("example_value") for node in self.vm.graph.fx.nodes if node.op != "placeholder")

@@ -21,6 +21,7 @@ import torch
 from torch import fx
 
 from compiler_lab import internals, progress
+from compiler_lab.aten.subclasses import is_distributed
 from compiler_lab.capture import limits
 from compiler_lab.capture.breaks import Unsupported, is_library
 from compiler_lab.capture.guarding.guards import IS
@@ -131,6 +132,9 @@ class Watcher(ProxyMode):
             return function(*args, **kwargs)
         finally:
             internals.pop_torch_dispatch_stack(None)
+
+    def before_subclass(self, op: OpOverload, args: tuple[Any, ...]) -> None:
+        self.communication.note_distributed(op, [x for x in tensors_in(args) if is_distributed(x)])
 
     def find(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Atom:
         self.risks += 1

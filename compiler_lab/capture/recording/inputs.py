@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler_lab import internals
-from compiler_lab.aten.subclasses import Form, is_wrapper, takes_gradients
+from compiler_lab.aten.subclasses import Form, is_distributed, is_wrapper, takes_gradients
 from compiler_lab.capture.breaks import Passed, users_span
 from compiler_lab.capture.guarding.guards import IS, LENGTH, MATCHES, SHAPE
 from compiler_lab.capture.guarding.sources import Source
@@ -38,6 +38,8 @@ def why_opaque(tensor: torch.Tensor) -> str | None:
     if kind is not torch.Tensor and is_wrapper(tensor):
         if tensor.is_nested:
             return "nested"
+        if is_distributed(tensor) and any(hasattr(each, "mask_buffer") for each in tensor.placements):  # type: ignore[attr-defined]
+            return "the partial result of a look-up in a sharded table"
         if tensor.requires_grad and not takes_gradients(kind):
             return f"a {kind.__name__} that needs a gradient, which its class has no way to hand to a compiled backward"
         try:

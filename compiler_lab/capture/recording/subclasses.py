@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from compiler_lab import internals
-from compiler_lab.aten.subclasses import Form, Passage, is_wrapper, takes_gradients
+from compiler_lab.aten.subclasses import Form, Passage, form_of_gradient, is_wrapper, takes_gradients
 from compiler_lab.capture.guarding.guards import IS, SHAPE
 from compiler_lab.capture.guarding.sources import Source
 from compiler_lab.capture.interpreting.values import MISSING, is_constant
@@ -54,7 +54,7 @@ def leave(vm: Interpreter, shell: Proxy) -> tuple[Any, tuple[Proxy, ...]]:
     elif not is_constant((form.shape, form.strides)):
         raise state.with_fixed_sizes(otherwise)
     else:
-        passage = Passage(form, wrapper.requires_grad, is_entrance=False)
+        passage = Passage(form, wrapper.requires_grad, is_entrance=False, of_gradient=form_of_gradient(wrapper))
         node = passage.as_node(passage.take_apart, "parts")
         parts = state.call_outside(node, (shell,))
         if all(type(part) is Proxy for part in parts):

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from compiler_lab import internals
 from compiler_lab.aten import derivatives
-from compiler_lab.aten.subclasses import Form, is_wrapper
+from compiler_lab.aten.subclasses import Form, is_distributed, is_wrapper
 from compiler_lab.capture.breaks import MOVE_IT, Again, Unsupported
 from compiler_lab.capture.recording.ambient import Setting
 from compiler_lab.capture.recording.shells import Shells, layers_of
@@ -93,6 +93,8 @@ class Transforms:
         if versions != [_version_of(self.shells.wrapper(x)) for x in given]:
             raise Unsupported(f"This writes to a {given[0].kind.__name__} that was made before the graph.")
         self.is_used |= any(map(is_wrapper, tensors_in(result)))
+        if any(is_distributed(x) and x.requires_grad for x in tensors_in((args, result))):
+            self.vm.graph.mode.communication.may_be_in_the_backward = True
         self.shells.around(tensors_in(args[:1]), self._otherwise)  # It may have been changed in place.
         return self.shells.around(result, self._otherwise)
 

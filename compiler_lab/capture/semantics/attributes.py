@@ -129,9 +129,11 @@ def _bind_field(vm: Interpreter, field: Any, instance: Any, cls: type) -> Any:
 
 
 _PARTIAL_STAYS = not hasattr(functools, "Placeholder")  # From Python 3.14 a partial binds like a function.
+_PYBIND_METHOD = type(vars(torch.ScriptObject)["__getattr__"])
 _TUPLE_FIELD = type(vars(namedtuple("Pair", "first"))["first"])
 _BINDERS: dict[type, Callable[..., Any]] = {
     **dict.fromkeys((FunctionType, *C_METHODS[:2], functools._lru_cache_wrapper), _bind_method),
+    _PYBIND_METHOD: _bind_method,
     **dict.fromkeys((classmethod, C_METHODS[2]), _bind_class_method),
     **dict.fromkeys(C_FIELDS, _bind_field),
     staticmethod: _bind_static,

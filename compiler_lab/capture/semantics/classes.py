@@ -9,10 +9,11 @@ from collections import OrderedDict, defaultdict, deque
 from types import CellType, MethodType, SimpleNamespace, UnionType
 from typing import TYPE_CHECKING, Any
 
+from compiler_lab.aten.subclasses import is_wrapper_class
 from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.interpreting import polyfills
 from compiler_lab.capture.interpreting.values import C_FIELDS, C_METHODS, MISSING, UNHANDLED, Raised
-from compiler_lab.capture.semantics import attributes, data, iteration
+from compiler_lab.capture.semantics import attributes, data, iteration, subclass_calls
 from compiler_lab.capture.semantics.registry import calls, handles
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ def builtin_base(cls: type) -> Any:
 
 @calls(type)
 def instantiate(vm: Interpreter, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if is_wrapper_class(cls):
+        return subclass_calls.construct(vm, cls, args, kwargs)
     instance = vm.call(attributes.bind(vm, attributes.lookup(vm, cls, "__new__"), MISSING, cls), cls, *args, **kwargs)
     if cls not in vm.type_of(instance).__mro__:
         return instance

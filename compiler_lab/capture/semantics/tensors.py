@@ -62,7 +62,7 @@ _REFUSALS = {  # What a method does and what to do about it, for those that cann
     ),
     ("changes the autograd graph", MOVE_IT): "register_hook retain_grad register_post_accumulate_grad_hook detach_",
     ("depends on the tensor's memory", MOVE_IT): (
-        "data_ptr storage untyped_storage is_set_to is_pinned pin_memory is_shared share_memory_ "
+        "data_ptr storage untyped_storage storage_offset is_set_to is_pinned pin_memory is_shared share_memory_ "
         "set_ resize_ resize_as_ record_stream is_inference _is_view"
     ),
     ("works outside the dispatcher", MOVE_IT): "apply_ map_ map2_ __deepcopy__ __reduce_ex__ as_subclass",
@@ -134,7 +134,7 @@ def call_method(vm: Interpreter, method: Any, name: str, args: Args, kwargs: Kwa
         what, hint = _REFUSED[name]
         raise Unsupported(f"Tensor.{name} {what}.", hint, cause="other" if hint is MOVE_IT else "value")
     if type(tensor) is not Proxy:
-        raise _cannot_take(vm, f"Tensor.{name}", tensor)
+        raise cannot_take(vm, f"Tensor.{name}", tensor)
     if getattr(tensor.kind, name, None) is not method:
         raise Unsupported(f"Tensor.{name} has been replaced, and this calls the original.")
     if name in _SPECIAL_METHODS:
@@ -159,14 +159,6 @@ def _iterate(vm: Interpreter, tensor: Proxy) -> Any:
     return vm.native(iter, call_operator(vm, "unbind", (tensor, 0), {}) if tensor.ndim else tensor)
 
 
-def _storage_offset(vm: Interpreter, tensor: Proxy) -> Any:
-    """The constructor of a subclass often asks."""
-    if transforms.is_shell(vm, tensor):
-        raise Unsupported("Tensor.storage_offset depends on the tensor's memory.")
-    _require_no_offset(vm, tensor, "This asks for the storage offset of an input that is itself a view.")
-    return settled(tensor.storage_offset())
-
-
 def truth(vm: Interpreter, tensor: Proxy) -> bool:
     if transforms.is_batched(vm, tensor):
         raise Unsupported("This branch depends on tensor values, which vmap forbids.", "Use torch.where.", "fails")
@@ -180,7 +172,6 @@ def truth(vm: Interpreter, tensor: Proxy) -> bool:
 _SPECIAL_METHODS: dict[str, Any] = {
     "__len__": _length,
     "__iter__": _iterate,
-    "storage_offset": _storage_offset,
     "__bool__": truth,
     "__hash__": lambda vm, tensor: vm.dispatch(id, tensor),
     # `Proxy.mode` hides this method.
@@ -221,7 +212,7 @@ def call_operator(vm: Interpreter, target: Any, args: Args, kwargs: Kwargs) -> A
     try:
         args, kwargs = operand(vm, args), {key: operand(vm, value) for key, value in kwargs.items()}
     except _NotAnOperand as error:
-        raise _cannot_take(vm, name, error.args[0]) from None
+        raise cannot_take(vm, name, error.args[0]) from None
     if vm.graph.gate is not None:
         args, kwargs = map_arguments(vm.graph.gate, (args, kwargs))
     if name in _PRECAUTIONS:
@@ -326,18 +317,11 @@ def _refuse_nested_tensors(vm: Interpreter, name: str, args: Args, kwargs: Kwarg
 
 
 def _guard_offset(vm: Interpreter, name: str, args: Args, kwargs: Kwargs) -> None:
-    if len(args) > 3 or "storage_offset" in kwargs:
-        _require_no_offset(
-            vm, args[0], f"{name} is given an offset into the storage of an input that is itself a view."
-        )
-
-
-def _require_no_offset(vm: Interpreter, tensor: Proxy, otherwise: str) -> None:
     """A proxy for an input always starts at the start of its storage."""
-    for given in vm.graph.tensors.values():
-        if given.example.memory is tensor.memory:
+    for given in vm.graph.tensors.values() if len(args) > 3 or "storage_offset" in kwargs else ():
+        if given.example.memory is args[0].memory:
             if given.value.storage_offset():
-                raise Unsupported(otherwise)
+                raise Unsupported(f"{name} is given an offset into the storage of an input that is itself a view.")
             vm.guards.add(MATCHES, given.source.method("storage_offset"), 0)
 
 
@@ -419,7 +403,7 @@ def operand(vm: Interpreter, value: Any) -> Any:
     raise _NotAnOperand(value)
 
 
-def _cannot_take(vm: Interpreter, name: str, value: Any) -> Unsupported:
+def cannot_take(vm: Interpreter, name: str, value: Any) -> Unsupported:
     if issubclass(type(value), torch.Tensor):
         why = why_opaque(value) or ""
         hint = next((hint for word, hint in _IF_OPAQUE.items() if word in why), "Use a plain, dense tensor here.")

@@ -58,7 +58,7 @@ def find(op: Any) -> Callable[..., Any] | None:
     if (real := helpers.find(op)) and (op in _PART_BY_PART or packet in _PART_BY_PART):
         return partial(_part_by_part, op, real)
     if real and packet in _REAL_VALUED:
-        return lambda out, *args, **kwargs: _operand(out, real(real_type(out), *args, **kwargs))
+        return lambda out, *args, **kwargs: real(real_type(out), *args, **kwargs)
     return _TABLE.get(op) or _TABLE.get(packet)
 
 
