@@ -139,6 +139,7 @@ make_wrapper_subclass = _needed(lambda: torch.Tensor._make_wrapper_subclass)
 RecordFunctionFast = _needed(lambda: torch._C._profiler._RecordFunctionFast)
 profiler, IS_PROFILING = torch.autograd.profiler, "_is_profiler_enabled"  # A flag, which generated code reads itself.
 _needed(lambda: torch.autograd.profiler._is_profiler_enabled)
+profiler_enabled = _needed(lambda: torch.autograd._profiler_enabled)
 is_profiling = partial(getattr, profiler, IS_PROFILING)
 functorch = _needed(lambda: torch._C._functorch)  # The steps of torch.func's transforms.
 enter_dual_level = _needed(lambda: torch._C._enter_dual_level)

@@ -9,6 +9,8 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from compiler_lab import internals
+
 _ANCHOR = "compiler_lab: a known moment"
 
 
@@ -42,5 +44,5 @@ class DeviceTrace:
 
 def device_to_trace() -> DeviceType | None:
     """There can be only one profiler at a time, and the program's own comes first."""
-    is_free = not torch.autograd._profiler_enabled()
+    is_free = not internals.profiler_enabled()
     return DeviceType.CUDA if torch.cuda.is_initialized() and is_free else None
