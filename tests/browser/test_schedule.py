@@ -75,6 +75,25 @@ def test_an_absent_gpus_schedule_has_estimates_and_fits(notebook):
         assert parts.evaluate_all("parts => parts.every((part) => part.scrollWidth <= part.clientWidth)")
 
 
+def test_attentions_skipped_blocks_are_drawn(notebook):
+    cell = """%%compile --no-timing --mode max-autotune --target sm_90 --show schedule
+def attention(q, k, v):
+    at = torch.arange(1024)
+    scores = (q @ k.mT).tanh().masked_fill(at > at[:, None], -torch.inf)
+    return scores.softmax(-1) @ v
+q = torch.randn(2, 1024, 64).bfloat16()
+y = attention(q, q.neg(), q.abs())"""
+    schedule = pane(notebook.run(notebook.add(cell)), "schedule")
+    chooser = schedule.get_by_label("Kernel")
+    chooser.select_option(chooser.locator("option", has_text="Triton").last.get_attribute("value"))
+    turn(schedule, "blocks", "128, 64")
+    turn(schedule, "depth", "128")
+    expect(schedule.locator(".cl-blocks")).to_contain_text("It skips 28 of 64 blocks.")
+    screenshot(schedule, "schedule-attention")
+    schedule.locator("[name=skips]").select_option("False")
+    expect(schedule.locator(".cl-blocks")).to_have_count(0)
+
+
 def test_a_decision_says_what_it_is_about(notebook):
     explorer = notebook.run(
         notebook.add("%%compile --no-timing --target sm_90 --show why\nz = a.view(-1, 24).exp().sum(0)")

@@ -23,6 +23,19 @@ assert not (errors := [error for each in reports for error in each.errors]), err
 
 CLAIMS = {
     "tour": ["(len(report.graphs), report.breaks, report.fallbacks) == (1, [], [])"],
+    "advice": [
+        "all(cause in [advice.cause for advice in each.advice] for each, cause in ("
+        "(first, 'loader'), (prepared, 'loop'), (batched, 'repeated-work'), (hoisted, 'float64'), "
+        "(narrowed, 'unused-gradients'))) or device == 'cuda'",
+        "trial.state == 'done' and 0 < trial.distance < 1e-4",
+        "last.advice == [] or device == 'cuda'",
+    ],
+    "tiles": [
+        "[each.graphs[0].stages['gpu_loops'].count('contract(') for each in (product, attended)] == [1, 2]",
+        "'running(' in attended.graphs[0].stages['gpu_loops']",
+        "attended.graphs[0].stages['gpu_tiles'].count('# Carried.') == 3",
+        "all(word in triton_of(attended) for word in ('rescaling', 'end = ')) and 'bias' in triton_of(product)",
+    ],
     "fusion": [
         "[len(running(each)) for each in (apart, fused, rows, layered)] == [5, 1, 1, 2]",
         "moved == {'apart': 11 * x.nbytes, 'fused': 2 * x.nbytes}",
@@ -63,8 +76,8 @@ CLAIMS = {
         "breaks == {'lab': 0, 'torch': 1}",
     ],
 }
-# The browser's tests run the tour too. The others download models, or wait for Inductor or for more processes.
-SLOW = ("tour", "models", "generation", "engines", "triton", "shapes", "autograd")
+# The browser's tests run the tour too. The others download models, or wait for Inductor, processes or timing.
+SLOW = ("tour", "models", "generation", "engines", "triton", "shapes", "autograd", "advice")
 
 
 def test_every_notebook_is_tested_linked_from_the_tour_and_saved_without_outputs():

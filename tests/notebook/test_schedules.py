@@ -20,8 +20,8 @@ def trials_in_this_process(monkeypatch):
     monkeypatch.setattr(trial, "_MOST_ROUNDS", 1)
 
 
-def turning(function, *inputs, language):
-    report = lab.explain(function, target="sm_90" if language == "triton" else None)(*inputs)
+def turning(function, *inputs, language, **arguments):
+    report = lab.explain(function, target="sm_90" if language == "triton" else None, **arguments)(*inputs)
     compiled = report._segments[0].compiled
     assert report.errors == []
     return Turning(compiled, [kernel for kernel in compiled.kernels if kernel.language == language][-1], {})
@@ -50,6 +50,42 @@ def test_a_program_reads_its_rows_and_all_of_a_weight():
     assert parts(picture) == {("x", False): [(8, 12), (0, 100)], ("w", False): [(0, 100)], ("y", True): [(8, 12)]}
     assert picture["operands"][0]["boxes"] == [(8, 0, 4, 100)]
     assert parts(found.picture({"blocks": "4, 32"}, 7))["x", False] == [(28, 30), (0, 100)]
+
+
+def attention(hides):
+    def f(q, k, v, *given):
+        at = torch.arange(1024)
+        scores = (q @ k.mT).tanh().masked_fill(hides(at[:, None] - at, *given), -math.inf)
+        return scores.softmax(-1) @ v
+
+    return f
+
+
+@pytest.mark.parametrize(("block", "depth"), [(32, 128), (128, 64)])
+@pytest.mark.parametrize("hides", [lambda behind: behind < 0, lambda behind: (behind < 0) | (behind > 200)])
+def test_the_blocks_that_attention_skips_are_those_that_its_mask_hides(hides, block, depth):
+    inputs = torch.ones(3, 2, 1024, 64, dtype=torch.bfloat16).unbind()
+    found = turning(attention(hides), *inputs, language="triton", mode="max-autotune")
+    form, at = {"blocks": f"{block}, 64", "depth": str(depth)}, torch.arange(1024)
+    visible = (~hides(at[:, None] - at)).view(-1, block, 1024 // depth, depth).any(3).any(1)
+    picture, drawn = found.picture(form, len(visible) + 5), torch.zeros_like(visible)
+    for top, left, height, width in picture["blocks"]["boxes"]:
+        drawn[top : top + height, left : left + width] = True
+    assert torch.equal(drawn, visible) and picture["blocks"]["computed"] == visible.sum()
+    first, count = int(visible[5].int().argmax()), int(visible[5].sum())
+    assert picture["blocks"]["chosen"] == [(5, first, 1, count)]
+    assert parts(picture)["k", False] == [(1, 2), (first * depth, (first + count) * depth), (0, 64)]
+    assert found.picture(form | {"skips": "False"}, 0)["blocks"] is None
+
+
+def test_blocks_that_a_masks_values_decide_are_not_drawn():
+    inputs = *torch.ones(3, 2, 1024, 64, dtype=torch.bfloat16), torch.eye(1024) == 0
+    found = turning(attention(lambda _, mask: mask), *inputs, language="triton", mode="max-autotune")
+    assert not found.picture({}, 0)["blocks"]["known"]
+
+
+def test_every_knob_has_a_tooltip():
+    assert knobs.ABOUT.keys() == knobs.TYPES.keys()
 
 
 @pytest.mark.parametrize("language", ["cpp", "triton"])

@@ -19,6 +19,8 @@ ABOUT = {
     "cut": "Splits the outer axes into two sides, of which the second starts at this axis. 0 keeps them as one.",
     "loads": "How a tile is fetched: as it lies, from an aligned address, or through a transposed copy.",
     "warps": "The groups of 32 threads that share a tile.",
+    "depth": "How far a matrix product goes along its contracted axis in one step.",
+    "skips": "Whether a product's loop leaves out the steps that a mask makes pointless.",
     "stages": "With more than one, a loop fetches its next tiles while it works on this one.",
     "unrolled": "How many turns of a loop are written out together.",
     "wide_indices": "Works out addresses in 64 bits rather than 32.",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from compiler_lab.codegen.kernel import Kernel
@@ -14,6 +14,7 @@ from compiler_lab.notebook.workbench import knobs
 from compiler_lab.notebook.workbench.editing import plan_of
 from compiler_lab.notebook.workbench.footprint import footprint
 from compiler_lab.notebook.workbench.kept import as_generated
+from compiler_lab.notebook.workbench.skipping import blocks
 from compiler_lab.notebook.workbench.source_diff import changed_lines
 from compiler_lab.notebook.workbench.trial import Edit
 from compiler_lab.pipeline.compiled import CompiledGraph
@@ -63,7 +64,10 @@ class Turning:
         }
 
     def picture(self, form: Form, number: int) -> dict[str, Any]:
-        return asdict(footprint(self._program(self.schedule(form)), self._symbols, number))
+        program = self._program(schedule := self.schedule(form))
+        whole = self._program(replace(schedule, skips=False)) if schedule.depth else program
+        skipping = blocks(program, whole, self._symbols, number)
+        return asdict(footprint(program, self._symbols, number)) | {"blocks": skipping and asdict(skipping)}
 
     def edit(self, schedule: Schedule) -> Edit:
         """The calling code stays as it is, so the kernel must take the same arguments."""
