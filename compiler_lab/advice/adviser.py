@@ -28,9 +28,9 @@ from compiler_lab.report.collect import compile_seconds
 from compiler_lab.report.document import Advice, Document, Profile, Trial
 from compiler_lab.report.sources import Program
 from compiler_lab.report.stopwatch import Stopwatch
-from compiler_lab.report.verdict import judge
+from compiler_lab.report.verdict import NOISE, TOO_NOISY, judge
 
-LEAST_SHARE, LEAST_SECONDS = 0.1, 5e-5  # Of a step. A smaller saving is not worth an edit.
+_LEAST_SECONDS = 5e-5  # A smaller saving is not worth an edit.
 _STANDS_OUT = 4  # Times the saving.
 _QUICK_COMPILE = 2.0  # Seconds. A graph that took longer is compiled again only when that is asked for.
 _MOST_TRIED = 3
@@ -110,19 +110,10 @@ class Adviser:
         return [advice for finding in findings if (advice := self._weighed(facts, finding, findings))]
 
     def _weighed(self, facts: Facts, finding: Finding, findings: list[Finding]) -> Advice | None:
-        """A trial takes the place of the estimate. Findings that one trial stands for share what it saved."""
-        saves, trial, span = finding.saves, self._trials.get(finding.change), finding.span or facts.caller
-        step, is_measured = facts.seconds, False
-        if trial and trial.state == "done" and trial.before:
-            together = sum(each.saves for each in findings if each.change == finding.change)
-            saves = max(trial.before - trial.after, 0.0) * (saves / together if together else 1.0)
-            real = sum(graph.seconds for graph in facts.graphs if CHANGES[trial.change].applies(graph))
-            if is_measured := trial.measured:
-                step += trial.before - real
-            else:  # The machine ran at another speed then, so only the proportion is trusted.
-                saves *= real / trial.before
-        least = LEAST_SECONDS / (5 if facts.on_gpu else 1)
-        is_worth_it = saves >= max(LEAST_SHARE * step, least) or (finding.is_certain and finding.spent >= least)
+        trial, span = self._trials.get(finding.change), finding.span or facts.caller
+        saves, step, is_measured = _saving(facts, finding, findings, trial)
+        least = _LEAST_SECONDS / (5 if facts.on_gpu else 1)
+        is_worth_it = saves >= finding.least_share * step and (saves if finding.least_share else finding.spent) >= least
         if span is None or is_library(span.filename) or not is_worth_it:
             return None
         return Advice(
@@ -204,6 +195,21 @@ class Adviser:
         self._stopwatch.check_inputs()
         held = self._stopwatch.replayable
         return {graph: held[graph.index][1] for graph in graphs if graph.index in held}
+
+
+def _saving(facts: Facts, finding: Finding, findings: list[Finding], trial: Trial | None) -> tuple[float, float, bool]:
+    """With the step that it is of, and whether it is measured. Findings that one trial stands for share its saving."""
+    if not (trial and trial.state == "done" and trial.before):
+        return finding.saves, facts.seconds, False
+    estimated = sum(each.saves for each in findings if each.change == finding.change)
+    real = sum(graph.seconds for graph in facts.graphs if CHANGES[trial.change].applies(graph))
+    gain, share = max(1 - trial.after / trial.before, 0.0), finding.saves / estimated if estimated else 1.0
+    resolution = NOISE if trial.measured else TOO_NOISY
+    if gain < resolution and estimated < resolution * real:  # The trial could not have seen so small a saving.
+        return finding.saves, facts.seconds, False
+    if trial.measured:
+        return gain * trial.before * share, facts.seconds + trial.before - real, True
+    return gain * real * share, facts.seconds, False  # The machine ran at another speed, so only the ratio holds.
 
 
 def _facts_of(run: Following, document: Document, histories: Sequence[History], program: Program | None) -> Facts:

@@ -47,7 +47,7 @@ class Finding:
     detail: str = ""  # Which of the cause's remedies it is.
     operation: str = ""
     index: int = 0  # Which break or recompile.
-    is_certain: bool = False  # It is a waste however little time it takes.
+    least_share: float = 0.1  # Of a step. A smaller saving is not worth the edit. With 0, it is a waste in any case.
 
 
 @dataclass

@@ -17,7 +17,7 @@ from compiler_lab.report.costs import costs, total_microseconds
 from compiler_lab.report.document import Advice, Document, Graph, Limit, Profile, Verdict
 
 NOISE = 0.05  # A smaller change in speed is not claimed, nor is one within the measurements' spread.
-_TOO_NOISY = 0.25  # A spread this large could hide a real gain.
+TOO_NOISY = 0.25  # A spread this large could hide a real gain.
 NOTHING_TO_GAIN = "Nothing to gain was found."
 _OUTCOMES = {"running": "Still running", "interrupted": "Interrupted", "raised": "Stopped by an exception"}
 
@@ -88,7 +88,7 @@ def _speed(document: Document) -> tuple[str, str, bool]:
 
 def _is_noisy(document: Document) -> bool:
     (compiled, compiled_spread), (_, eager_spread) = _replayed(document, "compiled"), _replayed(document, "eager")
-    return document.timing.busy or (compiled_spread + eager_spread) / 2 > _TOO_NOISY * compiled
+    return document.timing.busy or (compiled_spread + eager_spread) / 2 > TOO_NOISY * compiled
 
 
 def _replayed(document: Document, kind: str) -> tuple[float, float]:
@@ -144,7 +144,7 @@ def _remarks(document: Document) -> Iterator[Advice]:
     is_measured = bool(timing.measurements) and len(timing.measurements) >= timing.expected
     costliest = _costliest(document, profile) if profile and is_measured and not document.errors else None
     if costliest and profile and not profile.advice:
-        yield replace(costliest, text=f"{NOTHING_TO_GAIN} {costliest.text}".strip())
+        yield replace(costliest, text=f"{costliest.text} {NOTHING_TO_GAIN}".strip())
     if document.reached_breaks:
         index, stop = max(enumerate(document.breaks), key=lambda entry: entry[1].count)
         yield Advice(f"Graph break at {document.label(stop.filename, stop.line)}. {stop.reason}", "breaks", index)

@@ -93,6 +93,22 @@ def test_so_it_is_under_explain_where_the_report_does_not_hold_that_line(clock):
     assert (advice.cause, advice.line) == ("float64", Model.__init__.__code__.co_firstlineno + 2)
 
 
+def test_a_mask_that_a_kernel_works_out_as_it_goes_is_no_repeated_work(notebook, clock):
+    notebook.run(f"{SET_UP}\nat = torch.arange(64)")
+    for term, expected in (("(at[:, None] - at > 0)", []), ("(at[:, None] - at).sin()", [("repeated-work", 3)])):
+        report = notebook.compile(f"for x in batches:\n    y = x * {term}")
+        report.measure(60)
+        assert ranked(report) == expected
+
+
+@pytest.mark.parametrize(("scores", "expected"), [("/ 8", [("costly-call", 2)]), (".tanh()", [])])
+def test_attention_is_advised_only_where_the_librarys_call_can_do_it(notebook, clock, scores, expected):
+    notebook.run("q = torch.randn(2, 256, 8)")
+    report = notebook.compile(f"y = ((q @ q.mT){scores}).softmax(-1) @ q", "--no-timing --off written-attention")
+    report.measure(60)
+    assert ranked(report) == expected
+
+
 def test_a_list_that_every_call_checks(notebook, clock):
     notebook.run("rows = np.ones((128, 128)).tolist()\ndef f(x):\n    return torch.tensor(rows) * x.sum()")
     assert ranked(notebook.compile("y = f(x)", EAGER))[0] == ("copy", 3)

@@ -48,6 +48,14 @@ def test_advice_that_a_trial_refutes_is_dropped(notebook, clock, monkeypatch):
     assert report.profile.advice and report.advice == [] and "Nothing to gain" in repr(report)
 
 
+def test_a_busy_machine_refutes_no_saving_that_is_below_its_noise(notebook, clock, monkeypatch):
+    monkeypatch.setattr(trials, "sample", lambda *args, **kwargs: (1000.0, 0.0))
+    monkeypatch.setattr(trials, "_was_kept_waiting", lambda *_: True)
+    report = notebook.compile("y = (x @ x @ x @ x @ x).double().sin()")
+    [advice] = report.advice
+    assert report.profile.trials[0].state == "done" and (advice.cause, advice.measured) == ("float64", False)
+
+
 @pytest.mark.parametrize(
     ("change", "cell", "after"),
     [

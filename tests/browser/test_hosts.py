@@ -157,7 +157,19 @@ def test_markup_stays_text_in_every_pane(page, tmp_path):
         structural = key in ("format", "id", "inputs", "parents", "groups", "nodes", "language", "mark", "kind")
         return value + MARKUP if isinstance(value, str) and not structural else value
 
-    fields = infected(json.loads(VERSION_1.read_text()) | {"notes": [""], "errors": [""]})
+    saved = json.loads(VERSION_1.read_text())
+    place = {"filename": saved["files"][0]["name"], "line": saved["files"][0]["lines"][0]["number"], "seconds": 1}
+    profile = {
+        "seconds": 1,
+        **dict.fromkeys(("host", "idle", "lines"), [{"kind": "python", **place}]),
+        "device": [{"kind": "kernel", "name": "", **place}],
+        "kernels": [{"name": "", **place}],
+        "modules": [{"module": ""}],
+        "alive": [{"role": "", "bytes": 1, **place}],
+        "advice": [{"text": "", "module": "", "change": "", **place}],
+        "trials": [{"change": "", "title": "", "state": "", "problem": ""}],
+    }
+    fields = infected(saved | {"notes": [""], "errors": [""], "profile": profile})
     explorer = open_page(page, tmp_path, fields)
     expect(explorer.locator(".cl-headline")).to_contain_text(MARKUP)
     chips = explorer.locator(".cl-chip")

@@ -126,7 +126,7 @@ def test_the_steppers_keys_work_after_any_click(notebook, two_breaks):
         breaks.get_by_role("button", name="Break 1"),
         breaks.locator(".cl-summary"),
         explorer.get_by_role("button", name="Previous break"),
-        explorer.locator(".cl-advice").first,
+        explorer.locator(".cl-advice", has_text="break").first,
         explorer.locator(".cl-headline"),
         pane(explorer, "source").get_by_text("w = z"),
     ):

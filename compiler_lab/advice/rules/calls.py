@@ -12,6 +12,7 @@ import torch
 
 from compiler_lab.advice.facts import Facts, Finding
 from compiler_lab.advice.operations import MATMULS, PRODUCTS, Operation, costliest, seconds_of
+from compiler_lab.capture.interpreting.values import words
 from compiler_lab.ir.origin import Span
 
 # Calls that are slow by nature, and are themselves the remedy for something slower.
@@ -19,6 +20,9 @@ _AS_GOOD_AS_IT_GETS = re.compile(
     r"\w*(solve|lstsq|cholesky|topk|kthvalue|cdist|svdvals|eigvalsh|fft|embedding|attention|lstm|gru|rnn|pool|norm)\w*"
     r"|\w*(dropout|rand|normal|bernoulli|uniform|loss|entropy|index|cat|stack|interpolate|grid_sample|scatter|gather)\w*"
 )
+_SCALES_OR_MASKS = words(
+    "softmax mul div add masked_fill where float to type_as"
+)  # All that the library's call can do.
 _LAYERS = os.path.dirname(torch.nn.__file__)
 _LEAST_SHARE, _LEAST_SECONDS = 0.5, 5e-4  # Of a call that has no known remedy.
 _LEAST_BROADCAST = 32  # Times as many elements as the operands and the result have.
@@ -104,7 +108,7 @@ def _written_product(op: Operation) -> Match | None:
 def _written_attention(op: Operation) -> Match | None:
     """The scores of every pair go to memory, unless the compiler has found the pattern."""
     between, scores = [op], op
-    while scores.inputs and scores.name not in PRODUCTS and len(between) < 8:
+    while scores.inputs and (scores.name in _SCALES_OR_MASKS or scores.is_view):
         between.append(scores := max(scores.inputs, key=lambda each: math.prod(each.shape)))
     is_large = len(op.shape) > 2 and min(op.shape[-2:]) >= 256
     readers = [found for each in _readers(op) for found in (_readers(each) if "dropout" in each.name else [each])]

@@ -24,7 +24,8 @@ def float64(facts: Facts) -> Iterator[Finding]:
     made = ((source, span) for source in ranked if (span := where_made(facts, source)))
     if ranked:
         source, span = next(made, (ranked[0], ranked[0].span))
-        yield Finding("float64", span, spent, spent / 2, source.origin.module * (source.position is None), "float32")
+        module = source.origin.module * (source.position is None)
+        yield Finding("float64", span, spent, spent / 2, module, "float32", least_share=0.03)
 
 
 def float64_sources(facts: Facts) -> dict[Operation, list[Operation]]:

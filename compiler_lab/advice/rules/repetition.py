@@ -107,7 +107,7 @@ def rows_of_the_cells_loop(facts: Facts) -> Iterator[Finding]:
     is_row = any(op.origin.variable in counters and len(op.shape) == 1 for graph in facts.graphs for op in graph.data())
     if takes_row or is_row:
         turns = max(steps.count, facts.document.run.iterations if facts.document.run else 0)
-        yield Finding("loop", loop, facts.seconds, 0.9 * facts.seconds, count=turns, is_certain=True)
+        yield Finding("loop", loop, facts.seconds, 0.9 * facts.seconds, count=turns, least_share=0)
 
 
 def small_batch(facts: Facts) -> Iterator[Finding]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -9,6 +10,8 @@ from compiler_lab.advice.facts import Facts, Finding
 from compiler_lab.advice.operations import Graph, Operation, costliest, module_of, seconds_of
 from compiler_lab.advice.rules.precision import outermost
 
+# Inside a kernel that runs anyway, other operations cost less than reading their result would.
+_DEAR = re.compile(r"a?(sin|cos|tan)h?|exp\w*|log\w*|pow|erf\w*|sigmoid|gelu|silu|softplus|\w*(softmax|norm)\w*")
 _LEAST_BESIDE_TRAINING = 0.25  # Of a step.
 
 
@@ -19,7 +22,7 @@ def unused_gradients(facts: Facts) -> Iterator[Finding]:
     ops = [op for graph in counted for op in recorded_for_autograd(graph)]
     if ops and (spent := seconds_of(ops)) >= trains * _LEAST_BESIDE_TRAINING * facts.seconds:
         span = outermost(costliest(ops))
-        yield Finding("unused-gradients", span, spent, spent / 10, change="no_grad", is_certain=True)
+        yield Finding("unused-gradients", span, spent, spent / 10, change="no_grad", least_share=0)
 
 
 def _counts_its_backwards(graph: Graph) -> bool:
@@ -58,7 +61,8 @@ def repeated_work(facts: Facts) -> Iterator[Finding]:
     """What is the same in every call, by the function that computes it. In a library, only `freeze` reaches it."""
     for graph in facts.graphs:
         groups: dict[tuple[str, str] | None, list[Operation]] = defaultdict(list)
-        for op in same_in_every_call(graph):
+        inlined = {op for _, ops in graph.steps if any(each.varies for each in ops) for op in ops}
+        for op in (op for op in same_in_every_call(graph) if op not in inlined or _DEAR.fullmatch(op.name)):
             groups[(op.span.filename, op.span.function) if op.span and op.is_own else None].append(op)
         for function, ops in groups.items():
             op, spent, module = costliest(ops), seconds_of(ops), module_of(ops)
