@@ -31,6 +31,8 @@ _AS_INTEGERS: dict[Any, Any] = {
     torch.ops.aten.storage_offset.default: torch.Tensor.storage_offset,
 }
 _OURS = (Proxy,)
+_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_WIDEST |= {torch.SymInt: torch.int64, torch.SymFloat: torch.float64}
 _SCALING = {torch.ops.aten.mul.Tensor, torch.ops.aten.div.Tensor}
 
 
@@ -80,6 +82,9 @@ class ProxyMode(TorchDispatchMode):
             result = self._run(torch.ops.aten.scalar_tensor.default, number, dtype=torch.complex128, device=CPU)
             result.number = number  # PyTorch must be given a tensor, but a kernel on any device can hold a number.
             return result
+        if op is internals.aten._to_copy.default and not isinstance(args[0], torch.Tensor):  # A vmap within a vmap.
+            dtype = _WIDEST[type(args[0])]
+            args = (self._run(torch.ops.aten.scalar_tensor.default, args[0], dtype=dtype, device=CPU),)
         if op in _SCALING and hasattr(args[1], "number"):
             args = args[0], args[1].number
         if op.namespace == internals.COLLECTIVES and op.name().endswith("_wrap_tensor_autograd"):

@@ -254,3 +254,11 @@ def test_item_under_vmap_raises_as_in_eager_and_is_the_only_break():
         fast(randn(3, 2))
     (found,) = lab.report_of(fast).breaks
     assert "vmap forbids" in found.reason
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int32])
+def test_python_numbers_under_a_vmap_within_a_vmap(engine, dtype):
+    def pairs(x):
+        return vmap(vmap(lambda a, b: (a * 2 + 0.1 - b / 3, a * 1e9, a + True), (None, 0)), (0, None))(x, x)
+
+    engine.check(pairs, (randn(7) * 9).to(dtype))

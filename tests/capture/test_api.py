@@ -198,3 +198,13 @@ print([name for name in ("torch._dynamo", "sympy", "IPython", "ipywidgets") if n
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert done.stdout.strip() == "[]", done.stderr
+
+
+def test_a_submodule_that_its_package_imports_on_first_use():
+    script = """
+import sys, torch, compiler_lab as lab
+fast = lab.compile(lambda x: x + len(torch.onnx.__name__), backend="eager", fullgraph=True)
+assert "torch.onnx" not in sys.modules and fast(torch.zeros(())) == 10
+assert len(lab.report_of(fast).graphs) == 1 and not lab.report_of(fast).errors
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

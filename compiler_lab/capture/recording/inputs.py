@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -32,34 +32,53 @@ def is_lazy(tensor: torch.Tensor) -> bool:
     return tensor.is_neg() or not (tensor.data_ptr() or tensor.is_meta or not tensor.numel())
 
 
-def why_opaque(tensor: torch.Tensor) -> str | None:
+class Opaque(NamedTuple):
+    what: str  # Ends the sentence "It is given a tensor that is".
+    remedy: str = "Use a plain, dense tensor here."
+
+
+_NESTED = Opaque("nested", "Pad it with to_padded_tensor outside the compiled function, and mask the padding.")
+_LAZY = Opaque(
+    "a lazy conjugate or negation", "Call resolve_conj() on it, or take the conjugate inside the compiled function."
+)
+_QUANTISED = Opaque("quantised", "Quantise with torchao, whose tensors are compiled.")
+
+
+def why_opaque(tensor: torch.Tensor) -> Opaque | None:
     """What keeps a proxy from standing for `tensor`, if anything does."""
     kind = type(tensor)
     if kind is not torch.Tensor and is_wrapper(tensor):
         if tensor.is_nested:
-            return "nested"
+            return _NESTED
         if is_distributed(tensor) and any(hasattr(each, "mask_buffer") for each in tensor.placements):  # type: ignore[attr-defined]
-            return "the partial result of a look-up in a sharded table"
+            return Opaque("the partial result of a look-up in a sharded table")
         if tensor.requires_grad and not takes_gradients(kind):
-            return f"a {kind.__name__} that needs a gradient, which its class has no way to hand to a compiled backward"
+            return Opaque(
+                f"a {kind.__name__} that needs a gradient, which its class has no way to hand to a compiled backward",
+                "If it is not being trained, call requires_grad_(False) on it. "
+                "If the class is yours, give it __coerce_same_metadata_as_tangent__.",
+            )
         try:
             return next(filter(None, map(why_opaque, Form.of(tensor).parts(tensor))), None)
         except AttributeError:
-            return f"a {kind.__name__} that is still being made"
+            return Opaque(f"a {kind.__name__} that is still being made")
     if kind is not torch.Tensor and (
         kind.__torch_function__ is not internals.disabled_torch_function_impl
         or kind.__torch_dispatch__ is not _DEFAULT_DISPATCH
     ):
-        return f"a {kind.__name__}, a subclass that gives operators a meaning of its own and has no __tensor_flatten__"
+        return Opaque(
+            f"a {kind.__name__}, a subclass that gives operators a meaning of its own and has no __tensor_flatten__",
+            "If the class is yours, give it __tensor_flatten__ and __tensor_unflatten__.",
+        )
     oddities = {
-        "wrapped by a torch.func transform": internals.functorch.is_functorch_wrapped_tensor(tensor),
-        "nested": tensor.is_nested,
-        "quantised": tensor.is_quantized,
-        "not laid out densely": tensor.layout is not torch.strided,
-        "a lazy conjugate or negation": tensor.is_conj() or tensor.is_neg(),
+        Opaque("wrapped by a torch.func transform"): internals.functorch.is_functorch_wrapped_tensor(tensor),
+        _NESTED: tensor.is_nested,
+        _QUANTISED: tensor.is_quantized,
+        Opaque("not laid out densely"): tensor.layout is not torch.strided,
+        _LAZY: tensor.is_conj() or tensor.is_neg(),
     }
-    found = next((name for name, present in oddities.items() if present), None)
-    return found or (None if tensor.is_meta or tensor.data_ptr() or not tensor.numel() else "without memory")
+    found = next((oddity for oddity, present in oddities.items() if present), None)
+    return found or (None if tensor.is_meta or tensor.data_ptr() or not tensor.numel() else Opaque("without memory"))
 
 
 def _is_buffer(source: Source) -> bool:

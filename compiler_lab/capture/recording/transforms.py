@@ -64,6 +64,7 @@ class Transforms:
         self.entered_at: list[Unsupported] = []  # For each of those and each dual level, the break that leaves it out.
         self.leaves: dict[int, Unsupported] = {}  # By a proxy's id: where it was told to need a gradient.
         self.freed: dict[Any, Unsupported] = {}  # Autograd's nodes that a derivative has used up, and where.
+        self.gathering = 0  # If not 0, a subscript of tensors is a gather. See `semantics.flex_attention`.
         self.is_used = False  # For more than `requires_grad_`, or weights of a subclass.
         self.shells: Shells = Shells(vm.graph.mode)
         vm.ambient.guard_operators()
@@ -156,6 +157,10 @@ def is_inside(vm: Interpreter) -> bool:
     """Whether a transform, or forward-mode differentiation, has been entered."""
     transforms = vm.graph.mode.transforms
     return transforms is not None and bool(transforms.entered_at)
+
+
+def is_gathering(vm: Interpreter) -> bool:
+    return vm.graph.mode.transforms is not None and bool(vm.graph.mode.transforms.gathering)
 
 
 def is_batched(vm: Interpreter, value: Any) -> bool:

@@ -95,6 +95,8 @@ def _module(vm: Interpreter, name: str) -> Any:
             vm.native(importlib.import_module, name)
         except Raised as raised:
             failure = raised
+        if name in modules:
+            raise Again  # It may have changed what has been read, as it does its own name in its package.
     if (module := vm.outside.entry(modules, name)) is MISSING or module is None:
         raise failure or in_its_turn()
     return module

@@ -13,6 +13,7 @@ from compiler_lab.capture.guarding.guards import IS
 from compiler_lab.capture.guarding.sources import Source
 from compiler_lab.capture.interpreting import polyfills
 from compiler_lab.capture.interpreting.values import MISSING, NUMPY_SCALARS, SYMBOLIC, UNHANDLED, Later, Raised
+from compiler_lab.capture.recording import transforms
 from compiler_lab.capture.semantics import attributes, data, floats, tensors
 from compiler_lab.capture.semantics.registry import handles
 from compiler_lab.proxy import Proxy
@@ -191,6 +192,11 @@ def _dimensions_taken(vm: Interpreter, part: Any) -> int:
 
 @handles(operator.getitem)
 def _get_item(vm: Interpreter, container: Any, key: Any) -> Any:
+    if type(container) is Proxy and transforms.is_gathering(vm):
+        parts = key if type(key) is tuple else (key,)
+        if Proxy in map(type, parts) and all(vm.type_of(part) in (int, torch.Tensor) for part in parts):
+            indices = [x if type(x) is Proxy else vm.call(torch.tensor, x, device=container.device) for x in parts]
+            return tensors.call_operator(vm, torch.ops.aten.index.Tensor, (container, indices), {})
     if type(container) is Proxy:
         view, rest = _select_by_sizes(vm, container, key)
         is_done = view is not container and not rest

@@ -204,6 +204,8 @@ def _is_compiling(vm: Interpreter) -> bool:
         vm.counters.in_a_step and asker.startswith("torch.")
     ):  # To suit Dynamo.
         return False
+    if asker == "torch.nn.attention.flex_attention":  # It would otherwise call Dynamo, for the same result.
+        return True
     vm.graph.asked_if_compiling = True
     span = users_span(vm.spans() or vm.point.spans())
     vm.notes.append(AsideAt.of(span, "torch.compiler.is_compiling() was true here, and eager code sees false."))

@@ -30,7 +30,7 @@ from compiler_lab.capture.interpreting.values import (
     words,
 )
 from compiler_lab.capture.recording import ambient, assertions, transforms
-from compiler_lab.capture.recording.inputs import why_opaque
+from compiler_lab.capture.recording.inputs import Opaque, why_opaque
 from compiler_lab.capture.recording.sizes import settled
 from compiler_lab.capture.semantics import floats, numbers, settings
 from compiler_lab.ir.graph import map_arguments
@@ -69,16 +69,6 @@ _REFUSALS = {  # What a method does and what to do about it, for those that cann
 }
 _REFUSED = {name: refusal for refusal, names in _REFUSALS.items() for name in words(names)}
 _MOST_BATCHED_ONE_BY_ONE = 2000  # Operators beneath one node.
-_IF_OPAQUE = {  # By a word of the cause.
-    "__tensor_flatten__": "If the class is yours, give it __tensor_flatten__ and __tensor_unflatten__.",
-    "needs a gradient": (
-        "If it is not being trained, call requires_grad_(False) on it. "
-        "If the class is yours, give it __coerce_same_metadata_as_tangent__."
-    ),
-    "nested": "Pad it with to_padded_tensor outside the compiled function, and mask the padding.",
-    "quantised": "Quantise with torchao, whose tensors are compiled.",
-    "conjugate": "Call resolve_conj() on it, or take the conjugate inside the compiled function.",
-}
 _OPERATOR_MODULES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
 _PYTHON_OPERATOR_MODULES = ("torch.nn.functional", "torch.functional", "torch._lowrank", "torch.masked._ops")
 _PYTHON_METHODS = {
@@ -405,9 +395,8 @@ def operand(vm: Interpreter, value: Any) -> Any:
 
 def cannot_take(vm: Interpreter, name: str, value: Any) -> Unsupported:
     if issubclass(type(value), torch.Tensor):
-        why = why_opaque(value) or ""
-        hint = next((hint for word, hint in _IF_OPAQUE.items() if word in why), "Use a plain, dense tensor here.")
-        return Unsupported(f"{name} is given a tensor that is {why}.", hint)
+        why = why_opaque(value) or Opaque("unknown to capture")
+        return Unsupported(f"{name} is given a tensor that is {why.what}.", why.remedy)
     reason = f"{name} is given a {vm.type_of(value).__name__}, which a graph cannot hold."
     if hasattr(type(value), "__array__"):
         return Unsupported(reason, "Convert it to a tensor outside the compiled function.", cause="value")
