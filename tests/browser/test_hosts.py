@@ -161,7 +161,7 @@ def test_markup_stays_text_in_every_pane(page, tmp_path):
     place = {"filename": saved["files"][0]["name"], "line": saved["files"][0]["lines"][0]["number"], "seconds": 1}
     profile = {
         "seconds": 1,
-        **dict.fromkeys(("host", "idle", "lines"), [{"kind": "python", **place}]),
+        **{key: [{"kind": "python", **place}] for key in ("host", "idle", "lines")},
         "device": [{"kind": "kernel", "name": "", **place}],
         "kernels": [{"name": "", **place}],
         "modules": [{"module": ""}],

@@ -29,6 +29,7 @@ export function generatedKernels({ engine, segments }: Report): { segment: numbe
 
 export class SchedulePane implements Pane {
   readonly body = h("div", "cl-stack");
+  private typedInto = ""; // The knob whose text has not been entered yet.
   private chooser = h("select", { class: "cl-select", "aria-label": "Kernel", onchange: () => this.load() });
   private knobs = h("div", "cl-knobs");
   private status = statusArea();
@@ -172,11 +173,17 @@ export class SchedulePane implements Pane {
   private drawKnobs(knobs: ReturnType<typeof readKnob>[], form: Form): void {
     const old = new Map([...this.knobs.children].map((label) => [label.firstChild?.textContent, label]));
     const labels = knobs.map(({ name, choices, about }) => {
-      const attributes = { class: "cl-select", name, onchange: () => void this.turn(this.form, name) };
+      const oninput = () => (this.typedInto = name);
+      const onchange = () => {
+        this.typedInto = "";
+        void this.turn(this.form, name);
+      };
+      const attributes = { class: "cl-select", name, oninput, onchange };
       const options = choices.map((choice) => h("option", {}, choice));
       const made = options.length ? h("select", attributes, ...options) : h("input", attributes);
       const label = old.get(name) ?? h("label", { title: about }, name, made);
-      (label.lastChild as HTMLInputElement).value = form.get(name) ?? "";
+      const control = label.lastChild as HTMLInputElement;
+      if (name !== this.typedInto || !control.matches(":focus")) control.value = form.get(name) ?? "";
       return label;
     });
     const isSame = labels.length === old.size && labels.every((label, at) => label === this.knobs.children[at]);
