@@ -66,7 +66,8 @@ LIBRARIES = (
     PRODUCT,
     CONVOLUTION,
     ATTENTION,
-    Library("sorting", _OPAQUE, "sort topk kthvalue median nanmedian mode searchsorted bucketize _unique2"),
+    Library("sorting", NONE, "sort topk"),
+    Library("searching", _OPAQUE, "kthvalue median nanmedian mode searchsorted bucketize _unique2"),
     Library("fft", _OPAQUE, "_fft_c2c _fft_c2r _fft_r2c"),
     Library(
         "linear algebra",

@@ -9,9 +9,9 @@ import torch
 
 from compiler_lab.codegen.cpp_helpers import HELPERS
 from compiler_lab.ir.listing import Line
-from compiler_lab.ir.loops import Buffer
-from compiler_lab.ir.tiles import Check, For, Program, Store, Transpose, Value, Variable
-from compiler_lab.prims.elementwise import ceil, floor, round_
+from compiler_lab.ir.loops import Buffer, stride_along
+from compiler_lab.ir.tiles import Check, For, Program, Statement, Store, Transpose, Value, Variable
+from compiler_lab.prims.elementwise import HEAVY, ceil, floor, round_, where
 from compiler_lab.prims.reductions import COMBINE
 from compiler_lab.prims.spelling import Call, choose
 from compiler_lab.tile.writer import ATOM, LOOSE, SUM, Text, Writer, spelled
@@ -56,7 +56,9 @@ class _Printer(Writer):
         statements = list(program.statements())
         self.failures = ["reduction(| : failed)"] * any(isinstance(x, Check) for x in statements)
         self.collapsed: set[For] = set()
+        self.reads_singly = False
         written = {self.pointers[x.buffer] for x in statements if isinstance(x, Store)}
+        written |= {self.pointers[x.buffer] for x in statements if isinstance(x, Transpose) and x.writes}
         types = {self.pointers[buffer]: _stored_type(buffer.type.dtype) for buffer in self.parameters}
         declared = [f"{'const ' * (x not in written)}{type_}* __restrict {x}" for x, type_ in types.items()]
         declared += [f"int64 {size}" for size in (*self.size_names, "threads")]
@@ -75,6 +77,11 @@ class _Printer(Writer):
 
     def ended(self, code: str) -> str:
         return f"{code};"
+
+    def fits_inside(self, text: Text, reader: Statement) -> bool:
+        """Inside `?:`, a call would be made in a branch, where it has no vector form."""
+        is_a_call = any(getattr(node.op, "cost", 0) >= HEAVY for node in text.nodes)
+        return super().fits_inside(text, reader) and not (is_a_call and getattr(reader, "detail", None) is where)
 
     def definition(self, name: str, value: Value, code: str) -> str:
         return f"const {TYPES[value.dtype]} {name} = {code};"
@@ -95,9 +102,13 @@ class _Printer(Writer):
             clauses = [f"collapse({len(nest)})"] * (len(nest) > 1) + self.failures
             clauses += [f"if({self.operand(statement.only_if).code})"] if statement.only_if else []
             self.line(" ".join(["#pragma omp parallel for num_threads(threads)", *clauses]))
+        elif statement.unrolled > 1:
+            self.line(f"#pragma GCC unroll {statement.unrolled}")
         name, (start, end) = self.counter(statement), (self.index(x).code for x in (statement.start, statement.end))
         step = f"{name}++" if statement.step == 1 else f"{name} += {statement.step}"
+        outside, self.reads_singly = self.reads_singly, _may_be_packed(statement)
         self.write_loop(statement, f"for (int64 {name} = {start}; {name} < {end}; {step}) {{")
+        self.reads_singly = outside
 
     def store(self, statement: Store) -> None:
         value, dtype = self.operand(statement.value), statement.buffer.type.dtype
@@ -105,7 +116,8 @@ class _Printer(Writer):
         place = f"{self.pointers[statement.buffer]}[{self.operand(statement.address).code}]"
         if statement.combine in ("max", "min"):
             code = f"{COMBINE[statement.combine].name}({place}, {code})"
-        self.line(f"{place} {'+=' if statement.combine == 'sum' else '='} {code};", statement.node, *value.nodes)
+        guard = f"if ({self.operand(statement.mask).code}) " if statement.mask else ""
+        self.line(f"{guard}{place} {'+=' if statement.combine == 'sum' else '='} {code};", statement.node, *value.nodes)
 
     def check(self, statement: Check) -> None:
         value = self.operand(statement.value)
@@ -118,7 +130,7 @@ class _Printer(Writer):
             corner,
             *map(self.index, (statement.stride, statement.height, statement.width)),
         ]
-        self.line(f"{spelled(Call('load_transposed'), given).code};", statement.variable.node)
+        self.line(f"{spelled(Call(statement.name), given).code};", statement.variable.node)
 
     # Expressions.
 
@@ -136,8 +148,11 @@ class _Printer(Writer):
                 )
                 return Text(clamped, ATOM, nodes)
             case "load":
-                text = _fetched(f"{self.pointers[value.detail]}[{operands[0].code}]", value.detail.type.dtype)
-                return Text(f"{operands[1].within(ATOM)} ? {text.code} : 0", LOOSE) if operands[1:] else text
+                place = f"{self.pointers[value.detail]}[{operands[0].code}]"
+                place = f"singly({place})" if operands[1:] and self.reads_singly else place
+                text = _fetched(place, value.detail.type.dtype)
+                otherwise = operands[2].within(ATOM) if operands[2:] else "0"
+                return Text(f"{operands[1].within(ATOM)} ? {text.code} : {otherwise}", LOOSE) if operands[1:] else text
             case "fma":
                 return spelled(Call("multiply_add" if value.dtype == torch.float32 else "__builtin_fma"), operands)
             case "cast" if value.dtype == torch.int64 and value.operands[0].detail in (floor, ceil, round_):
@@ -157,6 +172,15 @@ class _Printer(Writer):
 
     def operator(self, kind: str) -> str:
         return kind[0]
+
+
+def _may_be_packed(loop: For) -> bool:
+    """Whether the C++ compiler may fill a vector from several of its statements, and not from one in several turns."""
+    if loop.shared_by != "lanes":
+        return not any(isinstance(x, For) for x in loop.body)
+    counter = getattr(loop.body[0], "binds", None) or loop.counter
+    apart = [x.buffer for x in loop.body if isinstance(x, Store) and stride_along(x.address.index, counter) != 1]
+    return len(set(apart)) < len(apart)
 
 
 def _stored_type(dtype: torch.dtype) -> str:

@@ -13,6 +13,7 @@ VECTOR_UNARY = (
     *("asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
 VECTOR_BINARY = ["pow", "atan2", "hypot"]
+_JOINED = {"sum": "{} + {}", "prod": "{} * {}", "max": "maximum({}, {})", "min": "minimum({}, {})"}
 
 HELPERS: dict[str, str] = {
     "int64": "using int64 = long long;",
@@ -75,8 +76,34 @@ template <class To, class From> inline To bit_cast(From x) {
     return y;
 }""",
     # Of two zeros these give the first, so that `relu(-0.0)` keeps its sign as eager's does.
-    "maximum": "template <class T> inline T maximum(T a, T b) { return (a < b) | (b != b) ? b : a; }  // NaN wins.",
-    "minimum": "template <class T> inline T minimum(T a, T b) { return (a > b) | (b != b) ? b : a; }  // NaN wins.",
+    **{
+        name: f"""\
+template <class T> inline T {name}(T a, T b) {{  // NaN wins.
+    const T chosen = a {sign} b ? b : a;
+    return b != b ? b : chosen;
+}}"""
+        for name, sign in (("maximum", "<"), ("minimum", ">"))
+    },
+    **{
+        f"{kind}_of_lanes": f"""\
+template <class T, int N> inline T {kind}_of_lanes(const T (&lanes)[N]) {{
+    if constexpr (N == 1) return lanes[0];
+    else {{
+        T half[N / 2];
+        #pragma omp simd
+        for (int i = 0; i < N / 2; i++) half[i] = {joined.format("lanes[i]", "lanes[i + N / 2]")};
+        return {kind}_of_lanes(half);
+    }}
+}}"""
+        for kind, joined in _JOINED.items()
+    },
+    "singly": """\
+// Before 13.3, GCC loses the order of neighbouring elements that it loads together under a mask (its bug 114375).
+#if defined(__clang__) || __GNUC__ * 100 + __GNUC_MINOR__ >= 1303
+template <class T> inline T singly(const T& x) { return x; }
+#else
+template <class T> inline T singly(const volatile T& x) { return x; }
+#endif""",
     "hidden_zero": """\
 // GCC 12 reads element -1 for `true` if it can tell that an index is a bool. A bound that it cannot see stops that.
 inline int64 hidden_zero() { int64 x = 0; asm("" : "+r"(x)); return x; }""",
@@ -111,19 +138,19 @@ inline float16 to_float16(float x) {  // To the nearest, and ties to even.
     unsigned tiny = bit_cast<unsigned>(bit_cast<float>(rest) + 0.5f) - 0x3F000000;  // The addition rounds.
     return sign | (rest > 0x7F800000 ? 0x7E00 : rest >= 0x47800000 ? 0x7C00 : rest < 0x38800000 ? tiny : normal);
 }""",
-    "load_transposed": """\
-// tile[i][j] = from[j * stride + i]. Three rounds of interleaving transpose a block of 8 x 8 in registers.
-template <class T, int WIDTH>
-inline void load_transposed(T (*tile)[WIDTH], const T* from, int64 stride, int64 height, int64 width) {
+    "transpose_block": """\
+// to[i * pitch + j] = from[j * stride + i]. Three rounds of interleaving transpose 8 x 8 of them in registers.
+template <class T>
+inline void transpose_block(T* to, int64 pitch, const T* from, int64 stride, int64 height, int64 width) {
     int64 done_down = 0, done_across = 0;
 #if defined(__clang__) || __GNUC__ >= 12
     typedef T Row __attribute__((vector_size(8 * sizeof(T))));
     done_down = height & -8, done_across = width & -8;
     for (int64 j = 0; j < done_across; j += 8) {
         for (int64 i = 0; i < done_down; i += 8) {
-            // The processor does not foresee such long steps. A prefetch past the end is harmless.
+            // For the next block, since the processor cannot follow so many rows. Past the end it is harmless.
             #pragma GCC unroll 8
-            for (int k = 0; k < 8; k++) __builtin_prefetch(&from[(j + k + 32) * stride + i], 0, 2);
+            for (int k = 0; k < 8; k++) __builtin_prefetch(&from[(j + k) * stride + i + height], 0, 2);
             Row rows[4][8];
             #pragma GCC unroll 8
             for (int k = 0; k < 8; k++) __builtin_memcpy(&rows[0][k], &from[(j + k) * stride + i], sizeof(Row));
@@ -134,13 +161,23 @@ inline void load_transposed(T (*tile)[WIDTH], const T* from, int64 stride, int64
                 rows[k / 4 + 1][k % 4 * 2 + 1] = __builtin_shufflevector(a, b, 4, 12, 5, 13, 6, 14, 7, 15);
             }
             #pragma GCC unroll 8
-            for (int k = 0; k < 8; k++) __builtin_memcpy(&tile[i + k][j], &rows[3][k], sizeof(Row));
+            for (int k = 0; k < 8; k++) __builtin_memcpy(&to[(i + k) * pitch + j], &rows[3][k], sizeof(Row));
         }
     }
 #endif
     for (int64 j = done_down < height ? 0 : done_across; j < width; j++) {
-        for (int64 i = j < done_across ? done_down : 0; i < height; i++) tile[i][j] = from[j * stride + i];
+        for (int64 i = j < done_across ? done_down : 0; i < height; i++) to[i * pitch + j] = from[j * stride + i];
     }
+}""",
+    "load_transposed": """\
+template <class T, int WIDTH>
+inline void load_transposed(T (*tile)[WIDTH], const T* from, int64 stride, int64 height, int64 width) {
+    transpose_block(*tile, WIDTH, from, stride, height, width);
+}""",
+    "store_transposed": """\
+template <class T, int WIDTH>
+inline void store_transposed(T (*tile)[WIDTH], T* to, int64 stride, int64 height, int64 width) {
+    transpose_block(to, stride, *tile, WIDTH, width, height);
 }""",
     "multiply_add": """\
 inline float multiply_add(float a, float b, float c) {

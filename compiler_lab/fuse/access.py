@@ -16,15 +16,23 @@ def weighted_accesses(loop: Loop) -> list[tuple[Size, int]]:
     return weighted
 
 
-def transposed_axis(loop: Loop) -> Atom | None:
-    """Another outer axis that a good share of the traffic would like innermost. The loop is then tiled."""
+def transposed_axis(loop: Loop, least_share: float = 1 / 8) -> Atom | None:
+    """Another outer axis that this share of the traffic would like innermost. The loop is then tiled."""
     if loop.reduced or len(loop.outer) < 2:
         return None
     total = sum(weight for _, weight in weighted_accesses(loop))
     jumping = [(a, weight) for a, weight in weighted_accesses(loop) if average_step(a, loop.outer[-1]) > 2]
     gain = {x: sum(weight for a, weight in jumping if average_step(a, x) == 1) for x in loop.outer[:-1]}
     best = max(gain, key=gain.__getitem__)
-    return best if gain[best] * 8 > total and all(not store.positions for store in loop.stores) else None
+    return best if gain[best] > least_share * total and all(not store.positions for store in loop.stores) else None
+
+
+def short_axis(loop: Loop) -> Atom | None:
+    """One that runs along memory and is far too short for a vector, as an image's three channels are."""
+    if loop.reduced or len(loop.outer) < 2 or ordered_axes(loop):
+        return None
+    candidates = (loop.outer[-1], transposed_axis(loop))
+    return next((x for x in candidates if x and isinstance(length := extent(x), int) and length <= 4), None)
 
 
 def reduces_columns(loop: Loop) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from compiler_lab.fuse.steps import Group
 from compiler_lab.ir import sizes
-from compiler_lab.ir.loops import average_step, axis, dot, extent
+from compiler_lab.ir.loops import average_step, axis, dot, extent, stride_along
 from compiler_lab.ir.sizes import Atom, Size, hint
 from compiler_lab.ir.strides import row_major
 from compiler_lab.prims.structure import scan
@@ -62,6 +62,12 @@ def align(a: Group, b: Group, in_a: Size, in_b: Size) -> tuple[Group, Group] | s
         return group.renumbered(outer, inner, values)
 
     return moved(0, a), moved(1, b)
+
+
+def forwards(group: Group, index: Size) -> Group:
+    """The same pointwise work, in an order in which `index` never falls. It then can follow a flipped value's maker."""
+    falling = (x for x in group.outer if hint(stride_along(index, x) or 0) < 0)
+    return group.renumbered(group.outer, [], {x: extent(x) - 1 - x.expr for x in falling})
 
 
 def describe(group: Group) -> str:

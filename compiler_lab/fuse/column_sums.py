@@ -17,7 +17,7 @@ from compiler_lab.ir.loops import extent, volume
 from compiler_lab.ir.sizes import Atom, Size, hint, symbols_of
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
-from compiler_lab.prims.lowerings.helpers import innermost
+from compiler_lab.prims.layouts import innermost
 from compiler_lab.prims.reductions import is_unrolled
 from compiler_lab.simplify.column_sums import (
     FEWEST_ROWS,

@@ -17,10 +17,10 @@ from compiler_lab.ir.target import Target
 from compiler_lab.ir.verify import VerifierError
 from compiler_lab.prims.products import RULE as GENERATE_PRODUCTS
 from compiler_lab.prims.products import generated_on
-from compiler_lab.simplify import convolutions
 from compiler_lab.simplify.column_sums import RULE as ROWS_AND_COLUMNS
+from compiler_lab.simplify.convolution_calls import CHANNELS_LAST, run_channels_last
 
-RULES = ("fusion", "channels-last", deferred_outputs.RULE, GENERATE_PRODUCTS)
+RULES = ("fusion", deferred_outputs.RULE, GENERATE_PRODUCTS)
 
 
 def fuse(
@@ -32,11 +32,11 @@ def fuse(
     estimate: products.Estimate,
 ) -> FusedGraph:
     """`estimate` gives the time of a kernel that has matrix products."""
-    channels_last = set() if "channels-last" in off else convolutions.channels_last_convolutions(graph)
+    channels_last = set() if CHANNELS_LAST in off else run_channels_last(graph, target_of)
     if channels_last:
         ids = tuple(node.id for node in graph.nodes if node in channels_last)
-        reason = f"All {len(ids)} convolutions run channels-last, and the values between them stay in that layout."
-        log.append(Decision("rewritten", "channels-last", ids, reason))
+        reason = "The library's fast kernels work channels-last, so the values around them are kept in that layout."
+        log.append(Decision("rewritten", CHANNELS_LAST, ids, reason))
     generated = set() if {"fusion", GENERATE_PRODUCTS}.intersection(off) else generated_on(graph, target_of)
     while True:
         fused = _group(graph, target_of, off, trial := list[Decision](), channels_last, generated)
@@ -64,7 +64,7 @@ def _group(
     generated: set[Node],
 ) -> FusedGraph:
     stored = choose_stored(graph, target_of, "fusion" not in off, log, generated)
-    fused = make_nests(graph, stored, channels_last, generated)
+    fused = make_nests(graph, target_of, stored, channels_last, generated)
     if "fusion" not in off:
         homes = fused.homes
         fused.fuser = Fuser(

@@ -13,6 +13,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from compiler_lab.fuse import absorbing, axes, column_sums, contractions, products
+from compiler_lab.fuse.layout import cross
 from compiler_lab.fuse.order import Dependences
 from compiler_lab.fuse.steps import Group, Step
 from compiler_lab.ir.decisions import Decision
@@ -57,6 +58,10 @@ class Fuser:
         outcome = _too_heavy(a, b, self.target_of) or merge(a, b)
         if a.products or b.products:
             return outcome if isinstance(outcome, str) else self._misfit(outcome[0]) or Joined(*outcome)
+        if not isinstance(outcome, str) and _transposes_without_tiles(a, b, outcome[0]):
+            return (
+                "they walk memory in different directions, and a CPU transposes quickly only in a kernel that has tiles"
+            )
         if (
             isinstance(outcome, str)
             and self.sums_columns
@@ -145,6 +150,14 @@ def _with_column_sums(a: Group, b: Group, target: Target) -> tuple[Group, str, i
     return None
 
 
+def _transposes_without_tiles(a: Group, b: Group, merged: Group) -> bool:
+    def is_crossed(group: Group) -> bool:
+        return cross(group.walks, (*group.outer, *group.reduced))
+
+    untiled = [x for x in (a, b) if x.reduced or any(member.copies for member in x.members)]
+    return bool(untiled) and is_crossed(merged) and not any(map(is_crossed, untiled))
+
+
 def _too_heavy(a: Group, b: Group, target_of: Callable[[Any], Target]) -> str | None:
     for other, columns in ((a, b), (b, a)) if target_of(a.device).language == "triton" else ():
         loads = sum(map(len, other.elements.values()))
@@ -170,6 +183,10 @@ def merge(a: Group, b: Group) -> tuple[Group, str, int] | str:
     passed = [buffer for buffer in a.writes if buffer in b.elements]
     shared = [buffer for buffer in a.reads if buffer in b.elements]
     meetings: list[Any] = sorted(passed or shared, key=lambda buffer: -buffer.type.bytes) or [None]
+    if a.members[0].role == "scatter":  # Its loops keep their order, so they must be the same already.
+        meetings = [None]
+    if passed and not b.reduced and len(b.elements[meetings[0]]) == 1:
+        b = axes.forwards(b, _element(b, meetings[0]))
     # Two products may read one operand in ways that say nothing of their own axes.
     for meeting in meetings if a.products and b.products else meetings[:1]:
         if not isinstance(aligned := axes.align(a, b, _element(a, meeting), _element(b, meeting)), str):
@@ -202,8 +219,8 @@ def _forbidden(a: Group, b: Group) -> str | None:
         return "they run on different devices"
     if _is_one_element(a) != _is_one_element(b):
         return "single elements of a concat are written together, so that the kernels before them stay alike"
-    if any(member.role == "scatter" for member in (*a.members, *b.members)):
-        return "a scatter writes to places that depend on data, so it runs alone"
+    if any(member.role == "scatter" for member in (*a.members, *b.members)) and not _add_to_separate_buffers(a, b):
+        return "a scatter writes to places that depend on data, so it shares a kernel only with others that add"
     if any(member.role == "part" and member.buffer in b.elements for member in a.members):
         return "a concat of many parts is written by several kernels"
     if any(member.role == "columns" and member.buffer in b.elements for member in a.members):
@@ -211,6 +228,11 @@ def _forbidden(a: Group, b: Group) -> str | None:
     if len(a.members) + len(b.members) > _MOST_MEMBERS or len({*a.elements, *b.elements}) > _MOST_BUFFERS:
         return f"a kernel computes at most {_MOST_MEMBERS} stored values, from at most {_MOST_BUFFERS} buffers"
     return None
+
+
+def _add_to_separate_buffers(a: Group, b: Group) -> bool:
+    are_sums = all(x.role == "scatter" and x.node.args[-1] == "sum" for x in (*a.members, *b.members))
+    return are_sums and a.outer == b.outer and set(a.writes).isdisjoint(b.reads) and set(b.writes).isdisjoint(a.reads)
 
 
 def _is_one_element(group: Group) -> bool:

@@ -49,6 +49,7 @@ class Member:
     index: Index
     buffer: Buffer | None
     at: Index
+    copies: tuple[tuple[Buffer, Buffer], ...] = ()  # Operands that it reads from copies in another layout.
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Read:
     buffer: Buffer
     element: Size  # Counted in row-major order, so that it does not depend on the layout.
     address: Size
+    leaps: frozenset[Atom] | None  # If its address depends on data: the axes along which that changes.
 
 
 def viewed_index(node: Any, at: Index) -> Index:
@@ -104,10 +106,11 @@ class Inliner:
         self.held: dict[Buffer, Scalar] = {}  # What the kernel computes itself, and so need not load.
         self._known: dict[Any, Scalar] = {}
         self._positions: dict[Atom, Scalar] = {}
+        self._copies: dict[Buffer, Buffer] = {}
         self._contracting = 0  # How many products it is inside.
 
     def perform(self, member: Member) -> Store:
-        node, buffer = member.node, member.buffer
+        node, buffer, self._copies = member.node, member.buffer, dict(member.copies)
         if member.role == "check":
             store = Store(None, 0, self.value(node.args[0], member.index), node)
         elif member.role == "scatter":
@@ -176,13 +179,12 @@ class Inliner:
             return self.held[buffer]
         if buffer.type.dtype not in DTYPES:
             raise Unsupported(f"it would need a kernel that copies a tensor of {buffer.type.dtype}")
-        address = buffer.address(at)
-        self.reads.append(Read(buffer, dot(at, row_major(buffer.type.shape)), address))
+        buffer = self._copies.get(buffer, buffer)
+        positions = self._positions_in(address := buffer.address(at))
+        self.reads.append(Read(buffer, dot(at, row_major(buffer.type.shape)), address, _axes_behind(positions)))
         if sizes.surely_within(address, buffer.type.reach):
             mask = None  # It is in the buffer, so reading it does no harm.
-        return self.make(
-            "load", e.computed_in(buffer.type.dtype), node, self._positions_in(address), buffer, address, mask
-        )
+        return self.make("load", e.computed_in(buffer.type.dtype), node, positions, buffer, address, mask)
 
     def _positions_in(self, address: Size) -> tuple[Scalar, ...]:
         return tuple(scalar for atom, scalar in self._positions.items() if atom in sizes.symbols_of(address))
@@ -234,6 +236,8 @@ class Inliner:
             numbers = (torch.tensor(x.detail, dtype=x.dtype, device="cpu") for x in operands)
             return self.number(bool(prim.reference(*numbers)), torch.bool, node)
         indices = [index for x in operands if (index := _as_index(x)) is not None]
+        if prim is e.neg and indices:
+            return self._integer(-indices[0], node)
         if len(indices) == len(operands) == 2 and (folded := self._fold(prim, node, *indices)):
             return folded
         return self.make("apply", prim.gives or operands[-1].dtype, node, operands, prim)
@@ -286,6 +290,9 @@ class Inliner:
                 value = self.value(part, _replaced(at, dim, at[dim] - start), wanted)
                 chosen.append((before_end or self.number(True, torch.bool, node), value))
             start = end
+        if len(chosen) == 3 and chosen[0][1] is chosen[2][1] and len(parts) == 3:  # Padding on both sides.
+            inside = self.apply(e.and_, node, self._test(at[dim] - parts[0].shape[dim], node), chosen[1][0])
+            return self.apply(e.where, node, inside, chosen[1][1], chosen[0][1])
         result = chosen.pop()[1] if chosen else self.number(0, node.dtype, node)
         for condition, value in reversed(chosen):
             result = self.apply(e.where, node, condition, value, result)
@@ -378,6 +385,16 @@ _ON_INDICES: dict[e.Elementwise, Callable[[Size, Size], Size]] = {
     e.minimum: sizes.minimum,
     e.maximum: sizes.maximum,
 }
+
+
+def _axes_behind(positions: Sequence[Scalar]) -> frozenset[Atom] | None:
+    found, pending, seen = set[Atom](), list(positions), set[Scalar]()
+    while pending:
+        if (scalar := pending.pop()) not in seen:
+            seen.add(scalar)
+            found |= sizes.symbols_of(scalar.index)
+            pending += scalar.uses
+    return frozenset(found) if positions else None
 
 
 def _is(x: Scalar | None, truth: bool) -> bool:

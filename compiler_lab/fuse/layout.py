@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from compiler_lab.fuse.inline import Read
 from compiler_lab.fuse.steps import View
-from compiler_lab.ir.loops import average_step
-from compiler_lab.ir.sizes import Expr, Size, hint
+from compiler_lab.ir.loops import Buffer, average_step, stride_along
+from compiler_lab.ir.sizes import Atom, Expr, Size, hint, symbols_of
 from compiler_lab.ir.strides import Strides, channels_last, row_major, same_layout
 from compiler_lab.prims.calls import MATRIX_PRODUCTS
+
+_FEWEST_TO_TRANSPOSE = 1 << 13  # Elements. Fewer stay in the nearest cache, in any order.
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ def following_reads(shape: Sequence[Size], at: Sequence[Size], reads: Sequence[R
     axes = {dim: i.atom for dim, i in enumerate(at) if isinstance(i, Expr) and i.atom}
     for read in sorted(reads, key=lambda read: (-read.buffer.type.bytes, read.buffer.role == "input")):
         steps = {dim: average_step(read.address, axis) for dim, axis in axes.items()}
+        if read.leaps is not None and 1 in steps.values() and len(read.buffer.strides) == len(shape):
+            steps = {dim: step or hint(read.buffer.strides[dim]) for dim, step in steps.items()}
         if all(steps.values()):
             movable = [dim for dim in axes if not want.matrix or dim >= len(shape) - 2]
             ranked = iter(sorted(movable, key=lambda dim: -steps[dim]))
@@ -45,10 +50,48 @@ def following_reads(shape: Sequence[Size], at: Sequence[Size], reads: Sequence[R
     return row_major(shape)
 
 
+def misfits(reads: Sequence[Read], axes: Sequence[Atom], points: int) -> dict[Buffer, Strides]:
+    """The large operands of a nest that lie across the others, each with the strides that would suit those."""
+    ways = {read: way_of(read.address, axes) for read in walking(reads, axes, points)}
+    votes = Counter[Atom | None]()
+    for buffer, way in {read.buffer: way for read, way in ways.items() if way}.items():
+        votes[way] += hint(buffer.type.numel) + (buffer.role != "input")
+    if len(votes) < 2:
+        return {}
+    ((best, _),), found = votes.most_common(1), {}
+    for read in (read for read, way in ways.items() if way not in (None, best)):
+        type_, step = read.buffer.type, stride_along(read.address, best)
+        if dims := [dim for dim, stride in enumerate(read.buffer.strides) if stride == step and type_.shape[dim] != 1]:
+            order = sorted(range(len(type_.shape)), key=lambda dim: (dim == dims[0], -hint(read.buffer.strides[dim])))
+            found[read.buffer] = row_major(type_.shape, order)
+    return found
+
+
+def walking(reads: Sequence[Read], axes: Sequence[Atom], points: int) -> list[Read]:
+    """Those of large buffers, but for gathers that leap about along their way."""
+    return [x for x in reads if is_large(x.buffer, points) and way_of(x.address, axes) not in (x.leaps or ())]
+
+
+def cross(addresses: Collection[Size], axes: Sequence[Atom]) -> bool:
+    """Whether two of them each jump along the axis that the other walks."""
+    ways = {(way_of(address, axes), symbols_of(address)) for address in addresses}
+    return any(a != b and a in of_b and b in of_a for a, of_a in ways for b, of_b in ways)
+
+
+def is_large(buffer: Buffer, points: int) -> bool:
+    """Whether the order in which a nest of so many points reads it matters."""
+    return hint(buffer.type.numel) >= max(points // 16, _FEWEST_TO_TRANSPOSE)
+
+
+def way_of(address: Size, axes: Sequence[Atom]) -> Atom | None:
+    """The axis along which an address walks memory."""
+    return next((x for x in axes if stride_along(address, x) in (1, -1)), None)
+
+
 def wants_of(call: Any, is_channels_last: bool) -> list[Want]:
     """One for each tensor operand of a call."""
     if is_channels_last:
-        return [Want(channels_last(x.shape) if x.ndim == 4 else row_major(x.shape)) for x in call.inputs]
+        return [Want(channels_last(x.shape) if x.ndim > 1 else row_major(x.shape)) for x in call.inputs]
     if call.op.target in MATRIX_PRODUCTS:
         # On the CPU a product with a few columns is several times as quick if each of them lies along memory.
         last, strides = call.inputs[-1], call.op.operand_strides[-1]

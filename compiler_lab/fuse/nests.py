@@ -15,20 +15,23 @@ from compiler_lab.internals import OpOverload
 from compiler_lab.ir import boundary, sizes
 from compiler_lab.ir.graph import Graph, Node, Op, TensorType, map_arguments
 from compiler_lab.ir.loops import Buffer, axis, stride_along, volume
-from compiler_lab.ir.sizes import Atom, Size
-from compiler_lab.ir.strides import channels_last, is_dense, of_pairs, row_major
+from compiler_lab.ir.sizes import Atom, Size, hint
+from compiler_lab.ir.strides import Strides, channels_last, is_dense, of_pairs, row_major
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.calls import Extern, preparation
 from compiler_lab.prims.products import is_pointwise
 from compiler_lab.prims.reductions import is_unrolled
 from compiler_lab.prims.spelling import DTYPES
 from compiler_lab.proxy.mode import is_view
+from compiler_lab.simplify.simplify import TargetOf
 
 _COPY = Op("copy", boundary.copy_with_strides)
 
 
-def make_nests(graph: Graph, stored: set[Node], channels_last: set[Node], products: set[Node]) -> FusedGraph:
-    return _Nests(graph, stored, channels_last, products).fused
+def make_nests(
+    graph: Graph, target_of: TargetOf, stored: set[Node], channels_last: set[Node], products: set[Node]
+) -> FusedGraph:
+    return _Nests(graph, target_of, stored, channels_last, products).fused
 
 
 def _axes_over(shape: Sequence[Size], reduced: Sequence[int] = ()) -> tuple[Index, list[Atom], list[Atom]]:
@@ -44,11 +47,14 @@ def _axes_over(shape: Sequence[Size], reduced: Sequence[int] = ()) -> tuple[Inde
 
 
 class _Nests:
-    def __init__(self, graph: Graph, stored: set[Node], channels_last: set[Node], products: set[Node]) -> None:
-        self.fused = FusedGraph(graph, {}, [], [], [])
+    def __init__(
+        self, graph: Graph, target_of: TargetOf, stored: set[Node], channels_last: set[Node], products: set[Node]
+    ) -> None:
+        self.fused, self.target_of = FusedGraph(graph, {}, [], [], []), target_of
         self.homes, self.steps, self.channels_last = self.fused.homes, self.fused.steps, channels_last
         self.wishes = self._wishes(graph)
         self.copies: dict[tuple[Node, Want], View] = {}
+        self.relaid: dict[tuple[Buffer, Strides], Buffer] = {}  # Copies that only kernels read.
         self.parts: dict[Node, tuple[Call, tuple[int, ...]]] = {}  # Where each call's results are.
         self.handed: dict[Node, Buffer | View] = {}  # What the caller gets for a node.
         self.borrowed: set[Buffer] = set()  # Results of calls that may be views of their operands.
@@ -113,13 +119,30 @@ class _Nests:
         value = body.perform(member).value
         if member.role == "check" and value.kind == "constant" and value.detail:
             return
+        is_on_a_cpu, points = self.target_of(device).language == "cpp", hint(volume(every := (*outer, *reduced)))
+        # A CPU transposes quickly only in tiles, which a reduction or a gather does not have.
+        if is_on_a_cpu and (reduced or any(read.leaps for read in body.reads)):
+            misfits = layout.misfits(body.reads, every, points).items()
+            if copies := tuple((x, self._relaid(x, strides)) for x, strides in misfits if self.homes.get(x.node) is x):
+                member, body = replace(member, copies=copies), Inliner(self.homes)
+                body.perform(member)
         if want and member.buffer:
             strides = layout.following_reads(member.buffer.type.shape, member.at, body.reads, want)
             member.buffer.type = replace(member.buffer.type, strides=strides)
         elements: dict[Buffer, set[Size]] = {}
         for read in body.reads:
             elements.setdefault(read.buffer, set()).add(read.element)
-        self.steps.append(axes.without_divisions(Group(outer, reduced, [member], device, elements, body.nodes)))
+        walks = {read.address for read in layout.walking(body.reads, every, points)} if is_on_a_cpu else set()
+        if is_on_a_cpu and member.buffer and member.at == member.index and layout.is_large(member.buffer, points):
+            walks.add(member.buffer.address(member.at))
+        self.steps.append(
+            axes.without_divisions(Group(outer, reduced, [member], device, elements, body.nodes, frozenset(walks)))
+        )
+
+    def _relaid(self, buffer: Buffer, strides: Strides) -> Buffer:
+        if (buffer, strides) not in self.relaid:
+            self.relaid[buffer, strides] = self._copy(buffer.node, Want(strides))
+        return self.relaid[buffer, strides]
 
     def _scratch(self, node: Node, want: Want) -> Buffer:
         return Buffer(node, replace(node.type, strides=want.strides or row_major(node.type.shape)), "scratch")
@@ -251,7 +274,7 @@ class _Nests:
         self.parts[node] = call, path
         if isinstance(node.type, TensorType):
             type_ = node.type
-            if call.node in self.channels_last and len(type_.shape) == 4:
+            if call.node in self.channels_last and len(type_.shape) > 1:
                 type_ = replace(type_, strides=channels_last(type_.shape))
             self.homes[node] = call.results[path] = Buffer(node, type_, "library")
             if isinstance(target := call.node.op.target, OpOverload) and is_view(target):

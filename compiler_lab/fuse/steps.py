@@ -45,6 +45,7 @@ class Group:
     device: torch.device
     elements: dict[Buffer, set[Size]]  # Those that it reads of each buffer, in row-major order.
     nodes: dict[Node, None]
+    walks: frozenset[Size] = frozenset()  # On a CPU, the addresses of its large loads and stores.
     stored: list[Buffer] = field(default_factory=list)  # What other steps, or the caller, need of it.
     id: str = ""
 
@@ -67,7 +68,8 @@ class Group:
         """The work of both, which are on the same axes."""
         mine, theirs = self.elements, other.elements
         elements = {buffer: mine.get(buffer, set()) | theirs.get(buffer, set()) for buffer in mine | theirs}
-        return replace(self, members=self.members + other.members, elements=elements, nodes=self.nodes | other.nodes)
+        members, nodes, walks = self.members + other.members, self.nodes | other.nodes, self.walks | other.walks
+        return replace(self, members=members, elements=elements, nodes=nodes, walks=walks)
 
     def renumbered(self, outer: list[Atom], reduced: list[Atom], values: Mapping[Atom, Size]) -> Group:
         """The same work over other axes. `values` gives the old ones in terms of the new."""
@@ -79,7 +81,8 @@ class Group:
 
         members = [replace(member, index=moved(member.index), at=moved(member.at)) for member in self.members]
         elements = {buffer: set(moved(indices)) for buffer, indices in self.elements.items()}
-        return replace(self, outer=outer, reduced=reduced, members=members, elements=elements)
+        walks = frozenset(moved(self.walks))
+        return replace(self, outer=outer, reduced=reduced, members=members, elements=elements, walks=walks)
 
 
 @dataclass(eq=False)

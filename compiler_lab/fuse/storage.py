@@ -29,6 +29,8 @@ from compiler_lab.prims.reductions import is_unrolled
 _MOST_INLINED = 100  # Prims in one expression. This also bounds the inliner's recursion.
 _MOST_SOURCES = 12  # Buffers that one expression reads.
 MOST_INLINED_PARTS = 4  # Of a concat. Each element of an inlined one pays for every part.
+_DISPLACING = (s.slice_, s.concat, s.gather)
+_DISPLACED_LOAD = 8  # In operations. It has an address and a mask of its own, and is seldom aligned.
 
 
 @dataclass
@@ -37,6 +39,7 @@ class _Demand:
     elements: int = 0  # Evaluations, over all consumers.
     from_memory: bool = False  # A consumer is not a kernel, so it needs memory.
     spread: bool = False  # Through a broadcast, or over several tiles of a product.
+    is_gathered: bool = False
     is_multiplied: bool = False  # Its latest consumer is a generated product, or pointwise work for one alone.
 
     @property
@@ -51,6 +54,7 @@ class _Cost:
     operations: int = 0
     prims: int = 0
     sources: dict[Node, None] = field(default_factory=dict)
+    displaced: frozenset[Any] = frozenset()  # Its loads from other places than its own: a source, and the way there.
     is_counting: bool = False  # It is made from positions alone, and with no floats on the way.
 
 
@@ -104,6 +108,7 @@ def _demands(graph: Graph, products: Collection[Node]) -> dict[Node, _Demand]:
                 demand.consumers += 1
                 demand.elements += hint((user if user.op is s.gather else operand).type.numel)
                 demand.from_memory |= not isinstance(user.op, Prim)
+                demand.is_gathered |= user.op is s.gather and operand is user.args[0]
                 demand.is_multiplied = through.is_chained and is_pointwise(user)
     return demands
 
@@ -137,7 +142,19 @@ def _cost(node: Node, costs: dict[Node, _Cost]) -> _Cost:
         times * (own + sum(cost.operations for cost in operands)),
         times * (1 + sum(1 if cost.is_counting else cost.prims for cost in operands)),
         {source: None for cost in operands for source in cost.sources},
+        _displaced(node, operands),
     )
+
+
+def _displaced(node: Node, operands: list[_Cost]) -> frozenset[Any]:
+    if node.op in _DISPLACING:
+        return frozenset((x, node) for cost in operands for x in cost.displaced or _large(node, cost.sources))
+    return frozenset().union(*(cost.displaced for cost in operands))
+
+
+def _large(node: Node, sources: Collection[Node]) -> list[Node]:
+    """Those that are likely to differ from one element to its neighbour."""
+    return [source for source in sources if 32 * hint(source.type.numel) >= hint(node.type.numel)]
 
 
 def _must_store(node: Node, demand: _Demand, cost: _Cost, fusion: bool) -> bool:
@@ -167,7 +184,9 @@ def _pays_to_store(
     target = target_of(node.type.device)
     passes = min(demand.elements / numel, demand.consumers)  # A broadcast is served by the cache.
     read = sum(min(hint(source.type.numel), numel) * source.type.dtype.itemsize for source in cost.sources)
-    recomputing = (passes - 1) * read + (demand.elements - numel) * (cost.operations - 1) / target.operations_per_byte
+    loads = len(_large(node, cost.sources)) if demand.is_gathered else len(cost.displaced)
+    operations = cost.operations - 1 + _DISPLACED_LOAD * max(loads - 1, 0)
+    recomputing = (passes - 1) * read + (demand.elements - numel) * operations / target.operations_per_byte
     storing = (1 + passes) * node.type.bytes + (target.launch_bytes if demand.consumers == 1 else 0)
     reason = (
         f"Each element of {node.name} is needed {demand.elements / numel:.3g} times. Storing it costs as much as "

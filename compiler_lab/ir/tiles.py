@@ -25,6 +25,7 @@ wherever it is used.
     broadcast   its operand, repeated to `shape`
     reduce      its operand, combined by the kind `detail` along the dimension `index`, which is kept
     scan        likewise, but running
+    across      on a CPU, all the elements of the array that its operand reads, combined by the kind `detail`
     extreme     the "min" or the "max", by `detail`, of all the elements of its operand, an integer
 """
 
@@ -99,7 +100,7 @@ class Check:
 
 @dataclass(eq=False)
 class Transpose:
-    """Fills `variable[i][j]` from the buffer at `corner + i + j * stride`, for `height` by `width` elements."""
+    """Copies `height` by `width` elements between `variable[i][j]` and the buffer at `corner + i + j * stride`."""
 
     variable: Variable
     buffer: Buffer
@@ -107,6 +108,11 @@ class Transpose:
     stride: Size
     height: Size
     width: Size
+    writes: bool = False  # To the buffer.
+
+    @property
+    def name(self) -> str:
+        return "store_transposed" if self.writes else "load_transposed"
 
 
 @dataclass(eq=False)

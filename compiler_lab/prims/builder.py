@@ -109,6 +109,7 @@ class Builder:
     def __init__(self, stage: str, env: SizeEnv) -> None:
         self.graph = Graph(stage, env)
         self._origin, self._parent = Origin(()), ""
+        self.replaced_type: Any = None  # That of the current parent.
         self._known: dict[Any, Value] = {}
         self._first_new = 0
         self.results_used: set[int] | None = None  # If the operator being lowered has several: which ones matter.
@@ -123,6 +124,7 @@ class Builder:
     def at(self, parent: Node) -> None:
         """What is emitted from now on is made from `parent`, a node of the previous stage."""
         self._origin, self._parent, self._first_new = parent.origin, parent.id, len(self.graph.nodes)
+        self.replaced_type = parent.type
 
     def adopt(self, value: Any, label: str | None) -> None:
         """`value` now stands for the current parent. If it was made for it, it takes `label`."""

@@ -81,7 +81,7 @@ def _spelled(spelling: Spellings) -> str:
 
 
 def _members(library: Library) -> str:
-    return ", ".join(f"`{name}`" for name in library.operators.split())
+    return ", ".join(f"`{name}`" for name in library.operators.split()) or "Those of `torch.distributed`"
 
 
 if __name__ == "__main__":

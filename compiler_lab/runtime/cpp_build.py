@@ -37,6 +37,7 @@ _EXTRAS = (
     ["-DHAVE_LIBMVEC", "-lmvec"],
     ["-ftree-vectorize", "-fvect-cost-model=dynamic", "-fsplit-loops", "-funswitch-loops"],
     ["-fno-tree-pre"],  # It copies a choice into the addresses that depend on it, which then do not vectorise.
+    ["-fno-tree-sink", "-fno-thread-jumps"],  # They move a call into a branch, where it has no vector form.
     ["-fno-tree-slp-vectorize"],  # Outside loops, GCC 12 takes the greater of two bools to be the false one.
 )
 _PROBE = """\

@@ -9,7 +9,8 @@ from compiler_lab.ir.sizes import Size, hint
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim, Value
-from compiler_lab.prims.lowerings.helpers import count, innermost
+from compiler_lab.prims.layouts import innermost
+from compiler_lab.prims.lowerings.helpers import count
 from compiler_lab.prims.reductions import MOST_UNROLLED
 from compiler_lab.simplify import reductions
 

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 
 from compiler_lab import internals
-from compiler_lab.ir.graph import Graph, Node
-from compiler_lab.ir.sizes import Size, hint, product
+from compiler_lab.ir.sizes import hint, product
 from compiler_lab.ir.strides import row_major
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
@@ -22,6 +21,7 @@ from compiler_lab.prims.builder import Value
 from compiler_lab.prims.calls import Extern, extern
 from compiler_lab.prims.lowerings.helpers import padded
 from compiler_lab.simplify import products
+from compiler_lab.simplify.convolution_calls import for_each, gradient_of_bias, window_count
 
 aten = torch.ops.aten
 
@@ -53,19 +53,11 @@ def image_of(pixels: Value, like: Sequence[Any]) -> Value:
     return s.permute_to(s.reshape_to(pixels, (like[0], *like[2:4], pixels.shape[1])), (0, 3, 1, 2))
 
 
-def pair_of(numbers: Sequence[Any]) -> list[Any]:
-    return [*numbers, *numbers][:2]
-
-
-def window_count(length: Size, size: Size, step: Size, border: Size, gap: Size) -> Size:
-    return (length + 2 * border - gap * (size - 1) - 1) // step + 1
-
-
 def forward(op: Extern, target: Target, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value | None:
     stride, padding, dilation, transposed, _, groups = settings
     if not _applies(target, x, weight, transposed, groups):
         return None
-    windows = list(zip((2, 3), weight.shape[2:], *map(pair_of, (stride, padding, dilation)), strict=True))
+    windows = list(zip((2, 3), weight.shape[2:], *map(for_each, (stride, padding, dilation)), strict=True))
     counts = [window_count(x.shape[dim], *window) for dim, *window in windows]
     if weight.shape[2:] != (1, 1) and hint(x.shape[0] * product(counts)) > hint(weight.shape[0]):
         return None  # The windows, written out, would be larger than the weights.
@@ -80,25 +72,12 @@ def backward(op: Extern, target: Target, gradient: Value, x: Value, weight: Valu
     _, stride, padding, _, transposed, _, groups, wanted = settings
     if not _applies(target, x, weight, transposed, groups):
         return None
-    if (*weight.shape[2:], *pair_of(stride), *pair_of(padding)) != (1, 1, 1, 1, 0, 0):
+    if (*weight.shape[2:], *for_each(stride), *for_each(padding)) != (1, 1, 1, 1, 0, 0):
         return None
     rows = pixels_of(gradient)
     gradients = (
         image_of(matrix_product(target, rows, s.reshape_to(weight, weight.shape[:2])), x.shape),
         s.reshape_to(matrix_product(target, s.permute_to(rows, (1, 0)), pixels_of(x)), weight.shape),
-        s.reduce(rows, "sum", (0,)),
+        gradient_of_bias(target, gradient),
     )
     return tuple(each if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True))
-
-
-def channels_last_convolutions(graph: Graph) -> set[Node]:
-    """Those to run channels-last, as the libraries' fast kernels want. One alone does not repay the copies."""
-    found = {
-        node
-        for node in graph.nodes
-        if isinstance(node.op, Extern)
-        and node.op.target in (aten.convolution.default, aten.convolution_backward.default)
-        and node.args[0].ndim == 4
-        and node.args[0].dtype in (torch.float32, torch.float16, torch.bfloat16)
-    }
-    return found if len(found) > 1 else set()

@@ -10,16 +10,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from compiler_lab.ir.boundary import GETITEM
-from compiler_lab.ir.graph import TensorType
 from compiler_lab.ir.sizes import hint
-from compiler_lab.ir.strides import channels_last
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
-from compiler_lab.prims.builder import Value, current
-from compiler_lab.prims.calls import Extern, extern
-from compiler_lab.prims.lowerings.helpers import padded, wide
-from compiler_lab.simplify.convolutions import image_of, matrix_product, pair_of, pixels_of, window_count
+from compiler_lab.prims.builder import Value
+from compiler_lab.prims.calls import Extern
+from compiler_lab.prims.lowerings.helpers import padded
+from compiler_lab.simplify.convolution_calls import (
+    convolve,
+    for_each,
+    gradient_of_bias,
+    gradients,
+    window_count,
+    with_bias,
+)
+from compiler_lab.simplify.convolutions import image_of, matrix_product, pixels_of
 
 RULE = "few-channels"
 PATCHES = "Its windows cut the image into patches, so it is a matrix product with a row for each patch."
@@ -44,7 +49,7 @@ def _patches(target: Target, x: Value, weight: Value, *settings: Any) -> Value |
     if not _applies(target, x, weight, *settings):
         return None
     (batch, channels, height, width), (down, across) = x.shape, weight.shape[2:]
-    if (*pair_of(stride), *pair_of(padding), *pair_of(dilation)) != (down, across, 0, 0, 1, 1):
+    if (*for_each(stride), *for_each(padding), *for_each(dilation)) != (down, across, 0, 0, 1, 1):
         return None
     if height % down != 0 or width % across != 0 or hint(channels * down * across) < _LEAST_PATCH:
         return None
@@ -67,12 +72,12 @@ def patches_backward(op: Extern, target: Target, gradient: Value, x: Value, weig
         return None
     rows = pixels_of(gradient)
     of_weight = s.reshape_to(matrix_product(target, s.permute_to(rows, (1, 0)), patches), weight.shape)
-    return None, of_weight if wanted[1] else None, _of_bias(gradient) if wanted[2] else None
+    return None, of_weight if wanted[1] else None, gradient_of_bias(target, gradient) if wanted[2] else None
 
 
 def _folded(target: Target, x: Value, weight: Value, *settings: Any) -> tuple[Value, Value, tuple[Any, ...]] | None:
     """The same convolution with windows one pixel wide, whose channels are a whole row of the old window's."""
-    stride, padding, dilation = map(pair_of, settings[:3])
+    stride, padding, dilation = map(for_each, settings[:3])
     if not _applies(target, x, weight, *settings):
         return None
     channels, size = hint(weight.shape[1]), hint(weight.shape[3])
@@ -87,26 +92,15 @@ def _folded(target: Target, x: Value, weight: Value, *settings: Any) -> tuple[Va
 
     image = s.windows(padded(x, 3, padding[1], padding[1], 0), 3, count, stride[1], size, dilation[1])
     filters = s.reshape_to(weight, (*weight.shape[:3], 1, size))
-    others = ([stride[0], 1], [padding[0], 0], [dilation[0], 1], False, [0, 0], 1)
+    others = ([stride[0], 1], [padding[0], 0], [dilation[0], 1])
     return as_channels(image), as_channels(filters), others
-
-
-def _call(op: Extern, arguments: tuple[Any, ...], type_: Any) -> Value:
-    layouts = (channels_last(x.shape) if x.ndim == 4 else (1,) for x in arguments if isinstance(x, Value))
-    return current().emit(extern(op.target, tuple(layouts)), arguments, {}, type_)
-
-
-def _channels_last(shape: tuple[Any, ...], like: Value) -> TensorType:
-    return TensorType(shape, like.dtype, like.device, channels_last(shape))
 
 
 def folded_forward(op: Extern, target: Target, x: Value, weight: Value, bias: Any, *settings: Any) -> Value | None:
     if (folded := _folded(target, x, weight, *settings)) is None:
         return None
     image, filters, others = folded
-    height = window_count(x.shape[2], weight.shape[2], *(pair[0] for pair in others[:3]))
-    type_ = _channels_last((x.shape[0], weight.shape[0], height, image.shape[3]), x)
-    return _call(op, (image, filters, bias, *others), type_)
+    return with_bias(convolve(image, filters, *others), bias)
 
 
 def folded_backward(op: Extern, target: Target, gradient: Value, x: Value, weight: Value, *settings: Any) -> Any:
@@ -114,13 +108,9 @@ def folded_backward(op: Extern, target: Target, gradient: Value, x: Value, weigh
     if wanted[0] or not wanted[1] or (folded := _folded(target, x, weight, *settings[1:-1])) is None:
         return None
     image, filters, others = folded
-    type_ = _channels_last(filters.shape, x)
-    call = _call(op, (gradient, image, filters, None, *others, [False, True, False]), (None, type_, None))
+    _, of_filters = gradients(gradient, image, filters, *others, False, [0, 0], 1, wanted)
+    assert of_filters is not None
     outputs, channels, height, size = weight.shape
-    rows = s.slice_of(current().emit(GETITEM, (call, 1), {}, type_), 1, 0, channels * size)
+    rows = s.slice_of(of_filters, 1, 0, channels * size)
     of_weight = s.permute_to(s.reshape_to(rows, (outputs, channels, size, height)), (0, 1, 3, 2))
-    return None, of_weight, _of_bias(gradient) if wanted[2] else None
-
-
-def _of_bias(gradient: Value) -> Value:
-    return s.narrow(s.reduce(wide(gradient), "sum", (0, 2, 3)), gradient.dtype)
+    return None, of_weight, gradient_of_bias(target, gradient) if wanted[2] else None

@@ -14,7 +14,8 @@ from compiler_lab.ir.target import Target
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim, Value
-from compiler_lab.prims.lowerings.helpers import as_tensor, count, innermost, mean, padded, with_kept
+from compiler_lab.prims.layouts import innermost
+from compiler_lab.prims.lowerings.helpers import as_tensor, count, mean, padded, with_kept
 from compiler_lab.prims.lowerings.statistics import LONGEST_ROW, has_bits_to_spare
 from compiler_lab.prims.reductions import identity
 

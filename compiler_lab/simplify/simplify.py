@@ -24,6 +24,7 @@ from compiler_lab.prims.products import generable, transient
 from compiler_lab.prims.quick import QUICK
 from compiler_lab.simplify import (
     column_sums,
+    convolution_calls,
     convolutions,
     few_channel_convolution,
     mask_limits,
@@ -32,7 +33,10 @@ from compiler_lab.simplify import (
     quick_functions,
     reductions,
     selection,
+    short_axes,
+    transposed_convolution,
 )
+from compiler_lab.simplify.convolution_calls import BIAS, CHANNELS_LAST
 
 TargetOf = Callable[[Any], Target]
 
@@ -69,9 +73,10 @@ def _quickly(op: Elementwise, target: Target, *operands: Any) -> Value | None:
 
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
-_CONVOLUTION = (torch.ops.aten.convolution.default,)
-_CONVOLUTION_BACKWARD = (torch.ops.aten.convolution_backward.default,)
+_CONVOLUTION, _CONVOLUTION_BACKWARD = (convolution_calls.FORWARD,), (convolution_calls.BACKWARD,)
 _HOISTED = "Its operands only repeat smaller ones, so it is computed on those and its result is repeated."
+_AS_IMAGE = "As an image that is one pixel high, it can run channels-last."
+_BIAS = "The library would take a kernel for the bias alone. One of ours can deal with it in passing."
 _AS_PRODUCT = "As a matrix product it reads the weights where they lie, which the library's convolution cannot."
 
 # The first that applies to a node is used. So a reduction that need not be done is not split.
@@ -94,6 +99,7 @@ RULES = (
         given=mask_limits.has_a_backward,
         needs=GENERATE_PRODUCTS,
     ),
+    Rule(short_axes.RULE, (s.reduce,), short_axes.split, short_axes.REASON),
     Rule(column_sums.RULE, (s.reduce,), column_sums.in_chunks, column_sums.CHUNKED, given=column_sums.reduced_rows),
     Rule(
         "hoist-from-broadcast", [p for p in PRIMS.values() if isinstance(p, Elementwise)], _before_broadcast, _HOISTED
@@ -149,8 +155,17 @@ RULES = (
         "It has few rows, so its transpose is computed: the library is quicker with the larger operand first.",
         language="cpp",
     ),
-    Rule(convolutions.RULE, _CONVOLUTION, convolutions.forward, _AS_PRODUCT),
-    Rule(convolutions.RULE, _CONVOLUTION_BACKWARD, convolutions.backward, _AS_PRODUCT),
+    Rule(convolutions.RULE, _CONVOLUTION, convolutions.forward, _AS_PRODUCT, needs=CHANNELS_LAST),
+    Rule(convolutions.RULE, _CONVOLUTION_BACKWARD, convolutions.backward, _AS_PRODUCT, needs=CHANNELS_LAST),
+    Rule(
+        transposed_convolution.RULE,
+        _CONVOLUTION,
+        transposed_convolution.by_phases,
+        transposed_convolution.REASON,
+        language="cpp",
+    ),
+    Rule(CHANNELS_LAST, _CONVOLUTION, convolution_calls.forward_as_image, _AS_IMAGE, language="cpp"),
+    Rule(CHANNELS_LAST, _CONVOLUTION_BACKWARD, convolution_calls.backward_as_image, _AS_IMAGE, language="cpp"),
     Rule(
         few_channel_convolution.RULE,
         _CONVOLUTION,
@@ -175,6 +190,8 @@ RULES = (
         few_channel_convolution.folded_backward,
         few_channel_convolution.FOLDED,
     ),
+    Rule(BIAS, _CONVOLUTION, convolution_calls.forward_without_bias, _BIAS, language="triton"),
+    Rule(BIAS, _CONVOLUTION_BACKWARD, convolution_calls.backward_without_bias, _BIAS, language="triton"),
     Rule(
         "split-reduction",
         (s.reduce, s.deviation),
@@ -194,8 +211,6 @@ RULES = (
 def simplify(prims: Graph, target_of: TargetOf, off: Collection[str], decisions: list[Decision]) -> Graph:
     values: dict[Node, Value] = {}
     rules: dict[Any, list[Rule]] = {}
-    if "channels-last" in off or not convolutions.channels_last_convolutions(prims):
-        off = {*off, convolutions.RULE}
     survey = cache(lambda find: find(prims))
     for rule in RULES:
         for op in rule.ops if rule.name not in off and rule.needs not in off else ():

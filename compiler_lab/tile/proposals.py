@@ -8,14 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
-import torch
-
-from compiler_lab.fuse.access import ordered_axes, reduces_columns, transposed_axis
+from compiler_lab.fuse.access import reduces_columns, transposed_axis
 from compiler_lab.ir.loops import Loop, Scalar, extent, volume
 from compiler_lab.ir.sizes import Atom, Size, hint, symbols_of
 from compiler_lab.ir.target import Target
 from compiler_lab.simplify.mask_limits import RULE as SKIPPING
-from compiler_lab.tile import cost, product_cost
+from compiler_lab.tile import cost, cpu_proposals, product_cost
 from compiler_lab.tile.schedule import (
     ALIGNMENT,
     SHORTEST_DOT,
@@ -33,19 +31,13 @@ _ALIGNED = "Its rows have an odd length, so its tiles start on the boundary befo
 _MOST_STREAMS = 4  # Loads in a loop. With more, there is enough under way without fetching ahead.
 _LONG_ROW = 8192
 
-_WORTH_THREADS = 100_000  # Operations. Below this, waking a CPU's threads takes longer than the work.
-_LANES, _STRETCH = 256, 4096
-_LONGEST_FLOAT_SUM = {False: 8192, True: 256}  # Along rows, and along columns. Longer ones add up in double.
-_LONGEST_PART = 1024  # Of a sum over several axes, whose innermost loop adds up in float and the rest in double.
-_LONGEST_REMEMBERED = 32768
-
 
 def proposed(
     loop: Loop, target: Target, off: Collection[str], wide_indices: bool, note: Callable[[str, str], None]
 ) -> Iterator[Schedule]:
     """After the first come ever smaller tiles, in case it cannot be run. `note` takes a rule's name and its reason."""
     if target.language == "cpp":
-        yield _for_a_cpu(loop)
+        yield cpu_proposals.proposed(loop, target)
         return
     if loop.contractions():
         yield from (
@@ -63,37 +55,6 @@ def proposed(
     while min(schedule.blocks):
         yield schedule
         schedule = halved(schedule)
-
-
-# For a CPU.
-
-
-def _for_a_cpu(loop: Loop) -> Schedule:
-    operations = sum(x.detail.cost if x.kind == "apply" else 1 for x in loop.scalars)
-    schedule = Schedule((0,), threads_from=_WORTH_THREADS // max(operations, 1) + 1)
-    outer, rows = loop.outer, hint(volume(loop.outer[:-1]))
-    if not loop.reduced:
-        if not outer or ordered_axes(loop):
-            return schedule
-        if tiled := transposed_axis(loop):
-            return replace(schedule, blocks=(32, _LANES), cut=outer.index(tiled) + 1, loads="transposed")
-        return replace(schedule, blocks=(_STRETCH,)) if rows < 64 and hint(extent(outer[-1])) > _STRETCH else schedule
-    length, last = volume(loop.reduced), extent(loop.reduced[-1])
-    is_long = not isinstance(length, int) or length > _LONGEST_FLOAT_SUM[reduces_columns(loop)]
-    schedule = replace(schedule, blocks=(0, 0), sums="double" if is_long and _sums_floats(loop) else "float")
-    if reduces_columns(loop) and not ordered_axes(loop):
-        return replace(schedule, blocks=(_LANES if hint(volume(outer)) >= 8 * _LANES else _LANES // 4, 0))
-    # After each turn of an outer loop its lanes join the total one by one, which in float rounds as a serial sum does.
-    if len(loop.reduced) > 1 and _sums_floats(loop):
-        schedule = replace(schedule, sums="parts" if isinstance(last, int) and last <= _LONGEST_PART else "double")
-    return replace(schedule, remembered=4) if isinstance(length, int) and length <= _LONGEST_REMEMBERED else schedule
-
-
-def _sums_floats(loop: Loop) -> bool:
-    return any(x.kind == "reduce" and x.detail.kind == "sum" and x.dtype == torch.float32 for x in loop.scalars)
-
-
-# For a GPU.
 
 
 def _for_a_gpu(loop: Loop, target: Target) -> Schedule:

@@ -21,7 +21,7 @@ from compiler_lab.ir.target import Target
 ALIGNMENT = 8  # In elements. Under `loads="aligned"`, each row's tiles start at the multiple of this before it.
 SHORTEST_DOT = 16  # The tensor cores take no shorter side.
 _MOST_IN_A_BLOCK = 1 << 20  # Triton's limit.
-_MOST_ON_THE_STACK = 1 << 16  # Elements of one array of a C++ kernel.
+MOST_ON_THE_STACK = 1 << 17  # Elements of one array of a C++ kernel.
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,9 @@ class Schedule:
     wide_indices: bool = False  # 64 bits rather than 32.
     # On a CPU.
     threads_from: int = 0  # The number of points from which threads share the work.
+    flipped: bool = False  # Whether the two sides change places, so that vector lanes share the first.
+    lanes: int = 0  # If not 0, the innermost loop takes this many at a time, and masks those past its end.
+    stores_whole: bool = False  # Whether all but the last of those vectors are stored without a mask.
     remembered: int = 0  # How many costly values of a row may be kept from one sweep to the next.
     sums: Literal["float", "parts", "double"] = "float"  # With "parts", only the innermost loop adds in float.
 
@@ -109,19 +112,31 @@ def refusal(loop: Loop, schedule: Schedule, target: Target) -> str | None:
 
 def _refusal_on_a_cpu(loop: Loop, schedule: Schedule) -> str | None:
     length = volume(loop.reduced)
-    if min(schedule.blocks) < 0 or schedule.elements > _MOST_ON_THE_STACK:
-        return f"a block has from 0 to {_MOST_ON_THE_STACK} elements, which must fit on the stack"
+    if min(schedule.blocks) < 0 or schedule.elements > MOST_ON_THE_STACK:
+        return f"a block has from 0 to {MOST_ON_THE_STACK} elements, which must fit on the stack"
     if schedule.cut and 0 in schedule.blocks:
         return "a tile with two sides needs both cut into blocks"
+    if not schedule.cut and (schedule.flipped or schedule.loads == "transposed"):
+        return "only a tile with two sides can be transposed"
     if loop.reduced and schedule.blocks[-1]:
         return "a row is swept whole"
     if any(schedule.blocks) and (loop.chunk_axes() or ordered_axes(loop)):
         return "points that write to one address must keep their order"
-    if loop.reduced and schedule.blocks[0] and (schedule.remembered or schedule.sums == "parts"):
-        return "a block of columns keeps one running result for each, and nothing else"
-    if schedule.remembered and not (isinstance(length, int) and length <= _MOST_ON_THE_STACK):
-        return "values are remembered only for a row that is known to fit on the stack"
+    if schedule.sums == "parts" and (schedule.lanes or (loop.reduced and schedule.blocks[0])):
+        return "lanes that each keep a running result have no parts to add"
+    if schedule.remembered and not (isinstance(length, int) and length * schedule.elements <= MOST_ON_THE_STACK):
+        return "values are remembered only for rows that are known to fit on the stack"
+    if schedule.lanes:
+        if schedule.lanes.bit_count() != 1 or schedule.lanes > 256 or any(x % schedule.lanes for x in schedule.blocks):
+            return "lanes come in powers of two up to 256, and a block is a multiple of them"
+        is_along_rows = loop.reduced and not schedule.blocks[0]
+        if ordered_axes(loop) - {*loop.chunk_axes()} or (is_along_rows and not all(map(_can_share, loop.scalars))):
+            return "what has to be done in order cannot be shared among lanes"
     return None
+
+
+def _can_share(scalar: Scalar) -> bool:
+    return scalar.kind != "scan" and (scalar.kind != "reduce" or bool(scalar.detail.kind))
 
 
 def _refusal_on_a_gpu(loop: Loop, schedule: Schedule) -> str | None:

@@ -41,7 +41,7 @@ IN_PLACE = {"": "=", "sum": "+=", "prod": "*=", "any": "|="}
 _BINDING = {"*": PRODUCT, "/": PRODUCT, "//": PRODUCT, "%": PRODUCT, "+": SUM, "-": SUM}
 _LONGEST_INLINED = 56
 _NAME = re.compile(r"(?<![\w.])\w+")
-_NEVER_INLINED = ("load", "read", "reduce", "scan", "dot")
+_NEVER_INLINED = ("load", "read", "reduce", "scan", "dot", "across")
 
 
 @dataclass(frozen=True)
@@ -149,8 +149,9 @@ class Writer:
         """What is short and read once goes inside its reader, unless a variable may change on the way."""
         text, readers = self.expression(value), self._readers[value]
         is_free = len(readers) == 1 and stretches.get(readers[0]) == stretches[value] and not value.binds
-        if is_free and len(text.code) <= _LONGEST_INLINED and _reads_well_inside(value, readers[0]):
-            self.texts[value] = Text(text.code, text.binding, (*text.nodes, *filter(None, [value.node])))
+        inlined = Text(text.code, text.binding, (*text.nodes, *filter(None, [value.node])))
+        if is_free and _reads_well_inside(value, readers[0]) and self.fits_inside(inlined, readers[0]):
+            self.texts[value] = inlined
             return
         name = self.names.fresh(value.label or short_label(value.node))
         reached = [_node_of(readers[0])] if value.op == "load" and readers else []
@@ -210,6 +211,9 @@ class Writer:
 
     # What each language spells in its own way. These are the IR's own spellings.
 
+    def fits_inside(self, text: Text, reader: Statement) -> bool:
+        return len(text.code) <= _LONGEST_INLINED
+
     def definition(self, name: str, value: Value, code: str) -> str:
         return f"{name}: {_type_text(value)} = {code}"
 
@@ -257,7 +261,10 @@ class Writer:
     def transpose(self, statement: Transpose) -> None:
         numbers = (statement.corner, statement.stride, statement.height, statement.width)
         given = [self.texts[statement.variable], Text(self.pointers[statement.buffer]), *map(self.index, numbers)]
-        self.line(spelled(Call("transpose"), given).code, statement.variable.node)
+        self.line(
+            spelled(Call(statement.name), given).code,
+            statement.variable.node,
+        )
 
     def expression(self, value: Value) -> Text:
         operands = [self.operand(x) for x in value.operands]
@@ -268,6 +275,8 @@ class Writer:
                 return (self.index if value.op == "index" else self.test)(value.index)
             case "read":
                 return Text(self.place(value.detail, value.operands))
+            case "across":
+                return Text(f"{value.detail}_of_lanes({self.texts[value.operands[0].detail].code})")
             case "apply":
                 infix = [x for x in [value.detail.cpp] if isinstance(x, Infix)]
                 return spelled(infix[0] if infix else Call(value.detail.name), operands)

@@ -39,7 +39,7 @@ def test_a_tile_is_drawn_turned_run_and_kept(notebook):
     expect(pane(explorer, "cpp")).to_contain_text("+= 128")
     press(pane(explorer, "cpp"), "See this kernel's schedule")
     press(schedule, "Revert")
-    expect(schedule.locator("[name=blocks]")).to_have_value("32, 256")
+    expect(schedule.locator("[name=blocks]")).to_have_value("128, 64")
 
 
 def test_a_rule_is_tried_and_applied(notebook):

@@ -110,7 +110,7 @@ FAULTS = {
     ),
     "loops": (lambda: after_pass("loops", wrong_scalars), "kernel", "forward", "wave ="),
     "tiles": (lambda: after_pass("tiles", wrong_tiles), "kernel", "forward", "wave ="),
-    "kernel": (lambda: mock.patch.dict(cpp._OPERATORS, {"sum": "*"}), "kernel", "forward", "total ="),
+    "kernel": (lambda: wrong_spelling("] += ", "] -= "), "kernel", "forward", "total ="),
     "kernel backward": (lambda: wrong_spelling("* cosf(", "* -cosf("), "kernel", "backward", "wave ="),
 }
 

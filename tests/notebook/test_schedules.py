@@ -204,9 +204,9 @@ def test_a_search_checks_every_neighbour_at_the_latest_sizes(notebook, device):
 
 
 def test_a_knob_that_needs_another_moved_moves_it():
-    found = turning(lambda x: x.softmax(-1), torch.ones(256, 128), language="cpp")
+    found = turning(lambda x: x.softmax(-1), torch.ones(256, 4096), language="cpp")
     assert found.describe(None)["form"]["remembered"] != "0"
-    assert found.describe({"blocks": "16, 0"}, "blocks")["form"]["remembered"] == "0"
+    assert found.describe({"blocks": "64, 0"}, "blocks")["form"]["remembered"] == "0"
 
 
 @pytest.mark.parametrize("trains", [False, True])

@@ -80,6 +80,21 @@ MOTIFS = (
         "m0 = (a <*|-> <b|c>).<sum(1)|amax(1)|argmin(1)|to(f32).var(1)|to(f32).logsumexp(1)|count_nonzero()>",
     ),
     Motif(
+        "split-short-axis",
+        "(p, 1, r), (1, q, r), (q,)",
+        ((1, 5), (32, 45), (2, 3, 4)),
+        WIDE + NARROW,
+        "m0 = ((a - b) * ((a - b).abs().amax(2) <*|+> c)[..., None]).<sum(1)|amax(1)|sum((0, 1))|sum(2)>",
+    ),
+    Motif(
+        "fusion",
+        "(p, q), (r, q), (r,)",
+        ((3, 8), (5, 17), (4, 30)),
+        WIDE,
+        "m0 = whole(c * 8) % a.shape[0]\n m1 = a.index_add(0, m0, b * a[m0])"
+        "\n m2 = <a|m1|a.sign()>.index_add(0, <m0|m0.flip(0)>, <b|a[m0]|-b * a[m0]>)",
+    ),
+    Motif(
         "rows-and-columns",
         "(p, q), (q,), (p, 1)",
         ((4096, 4160, 4099), (256, 260), (1,)),
@@ -149,6 +164,27 @@ MOTIFS = (
         "m0 = F.conv2d(F.conv2d(a, b, <c|None>, padding=<0|1>).<relu|sign>(), b, stride=<1|2>, padding=1)",
     ),
     Motif(
+        "channels-last",
+        "(p, 4, q), (4, 4, r), (4,)",
+        ((1, 3), (9, 20), (1, 3)),
+        WIDE,
+        "m0 = F.<conv1d|conv_transpose1d>(a, b, <c|None>, <1|2>, <0|1>).<relu()|softmax(1)|amax(2)|cumsum(2)>",
+    ),
+    Motif(
+        "convolution-bias",
+        "(p, 4, q, r), (4, 4, 3, 3), (4,)",
+        ((1, 2), (5, 8), (6, 7)),
+        ("f32", "bf16"),
+        "m0 = F.<conv2d|conv_transpose2d>(a, b, <c|c|None>, <1|2>, <0|1>)<|.relu()|.mean((2, 3))>",
+    ),
+    Motif(
+        "transposed-by-phases",
+        "(2, 32, p, q), (32, 32, r, r), (32,)",
+        ((16, 17), (16, 19), (2, 3, 4)),
+        ("f32",),
+        "m0 = F.conv_transpose2d(a, b, <c|None>, <2|3|(2, 1)>, <0|1|2>, <0|(1, 0)>)<|.relu()|.amax(1)>",
+    ),
+    Motif(
         "convolution-as-product",
         "(p, 16, q, r), (16, 16, 1, 1), (16,)",
         ((1, 2), (3, 5), (4, 7)),
@@ -209,7 +245,8 @@ MOTIFS = (
         ((1, 2), (70, 130), (8, 16)),
         NARROW,
         f"m0 = {AT}[:, None].<ge|le|lt>({AT}) & (a[<0|:1>, <0|:1>, :, :1] <+|*> b[0, 0, :, 0]).<ge|ne>(0)"
-        f"\n m1 = (a @ b.mT / 16).masked_fill(~m0, {HIDDEN}).<softmax(-1)|sigmoid()> @ c",
+        f"\n m1 = (a @ b.mT / 16).masked_fill(~m0, <-inf|-1e4|torch.finfo(a.dtype).min>)"
+        ".<softmax(-1)|sigmoid()> @ c",
         **GENERATED,
     ),
     Motif(

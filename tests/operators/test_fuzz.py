@@ -54,7 +54,7 @@ def test_random_programs_match_eager(engine, seeds):
 
 
 ONLY_IN_TRITON = {"odd-rows", "online-softmax", "estimate-tiles", "quick-functions", "pad-products", "few-channels"}
-ONLY_IN_TRITON |= {"generate-products", "skip-hidden-blocks", "masked-attention"}
+ONLY_IN_TRITON |= {"generate-products", "skip-hidden-blocks", "masked-attention", "convolution-bias"}
 ONLY_ON_A_GPU = {"cuda-graphs", "tune-tiles"}
 
 
@@ -92,7 +92,7 @@ def test_overlapping_inputs_share_memory(overlap):
 FAULTS = {
     "slices start at 0": lambda: mock.patch.object(views, "_start", lambda x, dim, start: 0),
     "counters add wrongly": lambda: mock.patch.dict(inline._ON_INDICES, {elementwise.sub: lambda a, b: a + b}),
-    "sums multiply": lambda: mock.patch.dict(cpp._OPERATORS, {"sum": "*"}),
+    "maxima are minima": lambda: mock.patch.dict(cpp.HELPERS, maximum=cpp.HELPERS["maximum"].replace("a < b", "a > b")),
 }
 
 

@@ -28,7 +28,8 @@ PROGRAMS = {
 
 
 @pytest.fixture
-def two_threads():
+def one_machine(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     yield
@@ -37,7 +38,7 @@ def two_threads():
 
 @pytest.mark.parametrize("engine", ["cpp", "interpreter"], indirect=True)
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_every_stage(engine, golden, two_threads, name):
+def test_every_stage(engine, golden, one_machine, name):
     fn, inputs = PROGRAMS[name]
     fast = lab.compile(fn)
     with torch.enable_grad():

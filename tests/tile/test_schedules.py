@@ -38,9 +38,10 @@ def varied(rng, loop, schedule, target):
             changes |= {"loads": rng.choice(["plain", "aligned"]), "wide_indices": rng.random() < 0.3}
             changes |= {"stages": rng.choice([1, 2])}
         else:
-            blocks = tuple(rng.choice([0, 5, 8]) if loop.outer else 0 for _ in schedule.blocks)
+            blocks = tuple(rng.choice([0, 5, 8, 16]) if loop.outer else 0 for _ in schedule.blocks)
             changes = {"blocks": blocks, "threads_from": 0, "remembered": rng.choice([0, 2])}
-            changes |= {"sums": rng.choice(["float", "parts", "double"])}
+            changes |= {"sums": rng.choice(["float", "parts", "double"]), "lanes": rng.choice([0, 4, 16])}
+            changes |= {"flipped": rng.random() < 0.5, "stores_whole": rng.random() < 0.5}
         if not refusal(loop, candidate := replace(schedule, **changes), target):
             return candidate
 

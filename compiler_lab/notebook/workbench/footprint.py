@@ -80,7 +80,7 @@ class _Walk(Arithmetic):
         """`active` says which turns of the loops around it get here."""
         for statement in body:
             for load in self._new_loads([statement] if isinstance(statement, Value) else operands_of(statement)):
-                self._touch(load.detail, False, active, *map(self.value, load.operands))
+                self._touch(load.detail, False, active, *map(self.value, load.operands[:2]))
             match statement:
                 case Value(binds=Atom() as atom):
                     self.bound[atom] = self.value(statement)
@@ -104,7 +104,7 @@ class _Walk(Arithmetic):
         across, active = self._turns(0, copy.width, 1, active)
         parts: list[Any] = [self.size(copy.corner), down, across, self.size(copy.stride)]
         is_known = all(part is not None for part in parts)
-        self._touch(copy.buffer, False, active, parts[0] + down + across * parts[3] if is_known else None)
+        self._touch(copy.buffer, copy.writes, active, parts[0] + down + across * parts[3] if is_known else None)
 
     def _turns(self, start: Size, end: Size, step: int, active: Tensor) -> tuple[Tensor | None, Tensor]:
         """A loop's counter in all its turns, and where it is below the end."""

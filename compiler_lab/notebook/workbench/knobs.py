@@ -25,6 +25,9 @@ ABOUT = {
     "unrolled": "How many turns of a loop are written out together.",
     "wide_indices": "Works out addresses in 64 bits rather than 32.",
     "threads_from": "The number of points from which threads share the work.",
+    "flipped": "Makes vector lanes share the first side of a tile rather than the second.",
+    "lanes": "How many elements the innermost loop takes at a time. With 0 the C++ compiler decides.",
+    "stores_whole": "Stores all but the last vector of a loop without a mask.",
     "remembered": "How many costly values of a row are kept from one sweep to the next.",
     "sums": "Whether sums add up in float, in double, or in float only within the innermost loop.",
 }

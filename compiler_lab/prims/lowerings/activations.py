@@ -74,10 +74,23 @@ def softplus(out: TensorType, x: Value, beta: Any = 1, threshold: Any = 20) -> V
     return e.where(x * beta > threshold, x, e.log1p(e.exp(x * beta)) / beta)
 
 
+def _mish_gate(x: Value) -> tuple[Value, Value]:
+    """`tanh(softplus(x))` and its derivative, both from one exponential. Past 20 the gate is 1, even in float64."""
+    grown = e.exp(e.minimum(x, 20))
+    above = grown * (grown + 2)
+    share = 1 / (above + 2)
+    return e.where(x > 20, 1, above * share), e.where(x > 20, 0, 4 * (grown * share) * ((grown + 1) * share))
+
+
 @lowers(aten.mish)
 def mish(out: TensorType, x: Value) -> Value:
-    x = wide(x)
-    return x * e.tanh(e.log1p(e.exp(x)))
+    return wide(x) * _mish_gate(wide(x))[0]  # type: ignore[no-any-return]
+
+
+@lowers(aten.mish_backward)
+def mish_backward(out: TensorType, grad: Value, x: Value) -> Value:
+    gate, slope = _mish_gate(wide(x))
+    return wide(grad) * (gate + wide(x) * slope)  # type: ignore[no-any-return]
 
 
 def log_sigmoid(x: Value) -> Value:

@@ -240,7 +240,18 @@ def power(out: TensorType, base: Any, exponent: Any) -> Value:
         return _by_squaring(x, int(exponent))
     if exponent in (-1, -2):
         return 1 / _by_squaring(x, -int(exponent))
+    if abs(exponent) in (1.5, 2.5):
+        return _half_power(wide(x), exponent)
     return e.sqrt(x) if exponent == 0.5 else e.rsqrt(x) if exponent == -0.5 else e.pow_(x, exponent)
+
+
+def _half_power(x: Value, exponent: float) -> Value:
+    """From a square root, which is far quicker than `pow`. Unlike a root, a power of -inf or -0 is not negative."""
+    x = e.where(e.eq(x, -math.inf), math.inf, x)
+    result = e.sqrt(x) if exponent > 0 else e.rsqrt(x)
+    for _ in range(int(abs(exponent))):
+        result = result * x if exponent > 0 else result / x
+    return e.abs_(result)
 
 
 def _integer_power(base: Value, exponent: Value) -> Value:

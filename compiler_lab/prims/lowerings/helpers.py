@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from compiler_lab.aten.libraries import CONVOLUTION
-from compiler_lab.ir.boundary import GETITEM
 from compiler_lab.ir.graph import TensorType
 from compiler_lab.ir.sizes import Expr, Size, hint, product
 from compiler_lab.prims import elementwise as e
@@ -189,26 +186,3 @@ def padded(x: Value, dim: int, before: Size, after: Size, value: Any) -> Value:
 def joined(parts: Sequence[Value], dim: int) -> Value:
     kept = [part for part in parts if part.shape[dim] != 0] or [parts[0]]
     return kept[0] if len(kept) == 1 else s.concat(kept, dim)
-
-
-def innermost(x: Value) -> int:
-    """A guess at the dimension that runs along memory, from the nearest operand that has a layout."""
-    long = [dim for dim, size in enumerate(x.shape) if size != 1] or [0]
-    pending, seen = deque([x]), {x}
-    while pending and len(seen) < 64:
-        node = pending.popleft()
-        call = node.args[0] if node.op is GETITEM else node
-        if getattr(call.op, "library", None) is CONVOLUTION and node.ndim == 4:
-            return 1
-        if node.type.strides is not None:
-            return min(long, key=lambda dim: hint(node.type.strides[dim]) or 1 << 62)
-        if node.op is s.permute:
-            return node.args[1].index(innermost(node.args[0]))  # type: ignore[no-any-return]
-        if node.op is s.reshape and node.shape[0] == node.args[0].shape[0] and node.args[0].ndim > 2:
-            # What ran along memory before still does, if the reshape only splits it.
-            after = count(node.args[0], range(innermost(node.args[0]) + 1, node.args[0].ndim))
-            return next((dim for dim in long if count(node, range(dim + 1, node.ndim)) == after), long[-1])
-        if isinstance(node.op, e.Elementwise) or node.op in (s.cast, s.narrow):
-            pending += [operand for operand in node.inputs if operand not in seen]  # type: ignore[misc]
-            seen.update(pending)
-    return long[-1]

@@ -13,7 +13,8 @@ from compiler_lab.ir.sizes import Size
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
-from compiler_lab.prims.lowerings.helpers import along, aten, dims_of, innermost, lowers, mean, reduced, to, wide
+from compiler_lab.prims.layouts import innermost
+from compiler_lab.prims.lowerings.helpers import along, aten, dims_of, lowers, mean, reduced, to, wide
 from compiler_lab.prims.lowerings.statistics import variance
 
 

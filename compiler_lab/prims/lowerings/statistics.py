@@ -16,12 +16,12 @@ from compiler_lab.ir.sizes import hint
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
+from compiler_lab.prims.layouts import innermost
 from compiler_lab.prims.lowerings.helpers import (
     as_tensor,
     aten,
     count,
     dims_of,
-    innermost,
     lowers,
     mean,
     reduced,

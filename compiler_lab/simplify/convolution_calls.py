@@ -1,0 +1,154 @@
+"""How the library is asked for a convolution: in which layout, at which rank, and with or without its bias.
+
+Its fast kernels work channels-last. Given another layout, it transposes the image on the way in and the result on
+the way out. Our kernels on either side can do that in passing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from compiler_lab import internals
+from compiler_lab.ir.boundary import GETITEM
+from compiler_lab.ir.graph import Graph, Node, TensorType
+from compiler_lab.ir.sizes import Size, hint
+from compiler_lab.ir.strides import channels_last
+from compiler_lab.ir.target import Target
+from compiler_lab.prims import structure as s
+from compiler_lab.prims.builder import Value, current
+from compiler_lab.prims.calls import Extern, extern
+from compiler_lab.prims.lowerings.helpers import along, settle, wide
+from compiler_lab.simplify import reductions
+
+aten = torch.ops.aten
+
+CHANNELS_LAST, BIAS = "channels-last", "convolution-bias"
+FORWARD, BACKWARD = aten.convolution.default, aten.convolution_backward.default
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_MOST_FOR_PLAIN_LOOPS = 20480  # Elements of one volume. Up to here PyTorch has CPU loops of its own, channels-first.
+
+
+def window_count(length: Size, size: Size, step: Size, border: Size, gap: Size) -> Size:
+    return (length + 2 * border - gap * (size - 1) - 1) // step + 1
+
+
+def for_each(numbers: Sequence[Any], rank: int = 2) -> list[Any]:
+    """A setting for each side of the image. One number stands for all."""
+    return (list(numbers) * rank)[:rank]
+
+
+def _laid_out(shape: Sequence[Size], like: Value) -> TensorType:
+    return TensorType(tuple(shape), like.dtype, like.device, channels_last(shape) if len(shape) > 1 else (1,))
+
+
+def _call(op: Any, arguments: tuple[Any, ...], type_: Any) -> Value:
+    layouts = (_laid_out(x.shape, x).strides for x in arguments if isinstance(x, Value))
+    return current().emit(extern(op, tuple(layouts)), arguments, {}, type_)
+
+
+def convolve(x: Value, weight: Value, stride: list[Any], padding: list[Any], dilation: list[Any]) -> Value:
+    """By the library, channels-last."""
+    sides = map(window_count, x.shape[2:], weight.shape[2:], stride, padding, dilation)
+    arguments = (x, weight, None, stride, padding, dilation, False, [0] * len(stride), 1)
+    return _call(FORWARD, arguments, _laid_out((x.shape[0], weight.shape[0], *sides), x))
+
+
+def gradients(gradient: Value, x: Value, weight: Value, *settings: Any) -> tuple[Value | None, ...]:
+    """Of `x` and of `weight`, by the library, channels-last. The last setting says which are wanted."""
+    types = [_laid_out(of.shape, x) if settings[-1][n] else None for n, of in enumerate((x, weight))]
+    call = _call(BACKWARD, (gradient, x, weight, None, *settings[:-1], [*settings[-1][:2], False]), (*types, None))
+    return _results(call, types)
+
+
+def _results(call: Value, types: Sequence[TensorType | None]) -> tuple[Value | None, ...]:
+    return tuple(current().emit(GETITEM, (call, n), {}, type_) if type_ else None for n, type_ in enumerate(types))
+
+
+def gradient_of_bias(target: Target, gradient: Value) -> Value:
+    terms, dims = wide(gradient), (0, *range(2, gradient.ndim))
+    total = reductions.split(s.reduce, target, terms, "sum", dims) or s.reduce(terms, "sum", dims)
+    return settle(total, TensorType(total.shape, gradient.dtype, gradient.device))  # type: ignore[no-any-return]
+
+
+def run_channels_last(graph: Graph, target_of: Callable[[Any], Target]) -> set[Node]:
+    calls = [x for x in graph.nodes if isinstance(x.op, Extern) and x.op.target in (FORWARD, BACKWARD)]
+    calls = [x for x in calls if x.args[0].ndim in (4, 5) and x.args[0].dtype in _DTYPES]
+    is_shared = sum(x.args[0].ndim == 4 for x in calls) > 1  # Then the values between them need no transposing.
+    return {x for x in calls if (is_shared and x.args[0].ndim == 4) or _repays(x, target_of(x.args[0].device))}
+
+
+def _repays(call: Any, target: Target) -> bool:
+    """Whether the library would otherwise transpose."""
+    first = int(call.op.target is BACKWARD)
+    x, weight, groups = (call.args[first + n] for n in (0, 1, 8))
+    if target.language == "cpp":
+        return bool(x.ndim == 4 or groups > 1 or hint(x.shape[0]) > 1 or hint(x.type.numel) > _MOST_FOR_PLAIN_LOOPS)
+    has_tf32 = target.has_bfloat16 and internals.get_fp32_precision_getter("cuda", "conv") == "tf32"
+    is_a_product = set(weight.shape[2:]) == {1}  # The tensor cores take that in either layout.
+    return bool(groups == 1 and not is_a_product and (x.dtype.itemsize == 2 or has_tf32))
+
+
+# One dimension as two. PyTorch does that too, but only after it has put the channels first.
+
+
+def as_image(x: Value) -> Value:
+    return s.reshape_to(x, (*x.shape[:2], 1, x.shape[2]))
+
+
+def as_sequence(image: Value) -> Value:
+    return s.reshape_to(image, (*image.shape[:2], image.shape[3]))
+
+
+def _for_an_image(x: Value, *settings: Any) -> tuple[Any, ...] | None:
+    stride, padding, dilation, transposed, extra, *rest = settings
+    if x.ndim != 3 or x.dtype not in _DTYPES or hint(x.type.numel) == 0:
+        return None
+    return [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *extra], *rest
+
+
+def forward_as_image(op: Extern, target: Target, x: Value, weight: Value, bias: Any, *settings: Any) -> Value | None:
+    if (widened := _for_an_image(x, *settings)) is None:
+        return None
+    *first, length = current().replaced_type.shape
+    image = _call(FORWARD, (as_image(x), as_image(weight), bias, *widened), _laid_out((*first, 1, length), x))
+    return as_sequence(image)
+
+
+def backward_as_image(op: Extern, target: Target, gradient: Value, x: Value, weight: Value, *settings: Any) -> Any:
+    if (widened := _for_an_image(x, *settings[1:])) is None:
+        return None
+    found = gradients(*map(as_image, (gradient, x, weight)), *widened)
+    of_bias = gradient_of_bias(target, gradient) if settings[-1][2] else None
+    return *(each and as_sequence(each) for each in found), of_bias
+
+
+# On a GPU the library adds a bias, and sums its gradient, in kernels of their own.
+
+
+def with_bias(result: Value, bias: Value | None) -> Value:
+    return result if bias is None else result + along(bias, 1, result.ndim)
+
+
+def _has_its_own_kernel(x: Value, groups: int) -> bool:
+    """PyTorch's for a depthwise convolution adds the bias as it goes."""
+    return groups > 1 and groups == x.shape[1]
+
+
+def forward_without_bias(op: Extern, target: Target, x: Value, weight: Value, bias: Any, *settings: Any) -> Any:
+    if bias is None or x.dtype not in _DTYPES or hint(x.type.numel) == 0 or _has_its_own_kernel(x, settings[-1]):
+        return None
+    bare = extern(op.target, op.operand_strides[:2])
+    return with_bias(current().emit(bare, (x, weight, None, *settings), {}, current().replaced_type), bias)
+
+
+def backward_without_bias(op: Extern, target: Target, gradient: Value, *arguments: Any) -> Any:
+    *others, (of_x, of_weight, of_bias) = arguments
+    if not of_bias or gradient.dtype not in _DTYPES or hint(gradient.type.numel) == 0:
+        return None
+    types = current().replaced_type[:2]
+    call = current().emit(op, (gradient, *others, [of_x, of_weight, False]), {}, (*types, None))
+    return *_results(call, types), gradient_of_bias(target, gradient)

@@ -1,0 +1,131 @@
+"""The schedule that is proposed for a loop nest on a CPU."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from compiler_lab.fuse.access import ordered_axes, reduces_columns, short_axis
+from compiler_lab.fuse.phases import Phases
+from compiler_lab.ir.loops import Loop, Scalar, Store, extent, stride_along, volume
+from compiler_lab.ir.sizes import Atom, hint
+from compiler_lab.ir.target import Target
+from compiler_lab.tile.cpu_stages import (
+    MOST_TRANSPOSED,
+    buffer_of,
+    can_transpose,
+    changing,
+    irregular,
+    is_heavy,
+    positions_of,
+)
+from compiler_lab.tile.schedule import MOST_ON_THE_STACK, Schedule, power_of_two, refusal
+
+_WORTH_THREADS = 100_000  # Operations. Below this, waking a CPU's threads takes longer than the work.
+_LANES, _COLUMNS, _STRETCH = 16, 256, 4096
+_TRANSPOSED = (128, 64)
+_LONGEST_IN_LANES = 1024  # A longer loop spends little of its time on its end.
+_LONGEST_FLOAT_SUM = {False: 8192, True: 256}  # Along rows, and along columns. Longer ones add up in double.
+_LONGEST_PART = 1024  # Of a sum over several axes, whose innermost loop adds up in float and the rest in double.
+_SHORTEST_PART = 256  # With fewer, joining the lanes of each takes longer than adding in double.
+_MOST_REMEMBERED = 1 << 15  # Elements, which should stay in the cache.
+
+
+def proposed(loop: Loop, target: Target) -> Schedule:
+    operations = sum(x.detail.cost if x.kind == "apply" else 1 for x in loop.scalars)
+    schedule = Schedule((0,), threads_from=_WORTH_THREADS // max(operations, 1) + 1)
+    if not loop.reduced:
+        return _pointwise(loop, schedule, target)
+    length, in_columns = volume(loop.reduced), reduces_columns(loop) and not ordered_axes(loop)
+    is_long = not isinstance(length, int) or length > _LONGEST_FLOAT_SUM[reduces_columns(loop)]
+    schedule = replace(schedule, blocks=(0, 0), sums="double" if is_long and _sums_floats(loop) else "float")
+    return (_columns if in_columns else _rows)(loop, schedule, target)
+
+
+def _pointwise(loop: Loop, schedule: Schedule, target: Target) -> Schedule:
+    outer = [x for x in loop.outer if x != short_axis(loop)]
+    if not outer or ordered_axes(loop):
+        return schedule
+    along, is_whole = outer[-1], outer == loop.outer
+    if is_whole and (crossing := _crossing(loop)):
+        way, items = crossing
+        schedule = replace(schedule, blocks=_TRANSPOSED, cut=outer.index(way) + 1, loads="transposed")
+        if len(items) > MOST_TRANSPOSED or not all(can_transpose(x, way, along) for x in items):
+            along, schedule = way, replace(schedule, flipped=True)
+    elif hint(volume(outer[:-1])) < 64 and hint(extent(along)) > _STRETCH:
+        schedule = replace(schedule, blocks=(_STRETCH,))
+    return _in_lanes(loop, schedule, along, target) if is_whole else schedule
+
+
+def _crossing(loop: Loop) -> tuple[Atom, list[Scalar | Store]] | None:
+    """Another axis than the innermost that large loads or stores walk along, and those."""
+    *others, last = loop.outer
+    awkward, points = irregular(loop, last), hint(volume(loop.outer))
+    large = [x for x in loop.indexed() if x in awkward and 64 * hint(buffer_of(x).type.numel) >= points]
+    jumping = [x for x in large if stride_along(x.index, last) not in (1, -1, 2)]
+    walkers = {way: [x for x in jumping if stride_along(x.index, way) == 1] for way in others}
+    walkers = {
+        way: [x for x in items if changing(loop, way).isdisjoint(positions_of(x))] for way, items in walkers.items()
+    }
+    best = max(walkers.items(), key=lambda pair: len(pair[1]), default=None)
+    return best if best and best[1] else None
+
+
+def _columns(loop: Loop, schedule: Schedule, target: Target) -> Schedule:
+    length, along = volume(loop.reduced), loop.outer[-1]
+    block = _COLUMNS if hint(volume(loop.outer)) >= 8 * _COLUMNS else _COLUMNS // 4
+    block = min(block, -(-hint(extent(along)) // _LANES) * _LANES) if isinstance(extent(along), int) else block
+    if isinstance(length, int) and _has_several_sweeps(loop) and length * _LANES <= MOST_ON_THE_STACK:
+        block = min(block, max(_MOST_REMEMBERED // length // _LANES, 1) * _LANES)
+        schedule = replace(schedule, remembered=2)
+    schedule = replace(schedule, blocks=(block, 0))
+    return _in_lanes(loop, schedule, along, target)
+
+
+def _rows(loop: Loop, schedule: Schedule, target: Target) -> Schedule:
+    length, last = volume(loop.reduced), extent(loop.reduced[-1])
+    schedule = replace(schedule, remembered=4 * (isinstance(length, int) and length <= _MOST_REMEMBERED))
+    sums_rows = len(loop.reduced) > 1 and _sums_floats(loop)
+    if (spelled := _in_lanes(loop, schedule, loop.reduced[-1], target)).lanes:
+        if not sums_rows or hint(length) <= _LONGEST_PART:
+            return spelled
+        if hint(last) < _SHORTEST_PART or irregular(loop, loop.reduced[-1]):
+            return replace(spelled, sums="double")
+    # After each turn of an outer loop its lanes join the total one by one, which in float rounds as a serial sum does.
+    if sums_rows:
+        return replace(schedule, sums="parts" if isinstance(last, int) and last <= _LONGEST_PART else "double")
+    return schedule
+
+
+def _in_lanes(loop: Loop, schedule: Schedule, along: Atom, target: Target) -> Schedule:
+    """With its lanes spelled out, if it is short or its costly work might otherwise have no vector form."""
+    length, varying = extent(along), changing(loop, along)
+    lanes = min(power_of_two(length), _LANES) if isinstance(length, int) and not any(schedule.blocks) else _LANES
+    if isinstance(length, int) and target.masked_lanes and -length % lanes >= target.masked_lanes:
+        lanes = target.masked_lanes  # Or a whole vector would lie past the end.
+    is_short, is_ragged = hint(length) <= _LONGEST_IN_LANES, length % lanes != 0
+    awkward = irregular(loop, along)
+    if schedule.loads == "transposed":
+        down = loop.outer[-1 if schedule.flipped else schedule.cut - 1]
+        awkward = {x for x in awkward if not can_transpose(x, down, along)}
+    if any(isinstance(x, Store) for x in awkward) or (is_ragged and not target.masked_lanes):
+        return schedule
+    if awkward:
+        is_narrow = any(buffer_of(x).type.dtype.itemsize < 4 for x in awkward)
+        is_hard = is_short or any(x.uses or stride_along(x.index, along) is None for x in awkward)
+        pays = (is_hard and any(map(is_heavy, varying))) or (is_narrow and hint(length) < 4 * _LANES)
+    else:
+        pays = is_short and (is_ragged or along in loop.reduced)
+    has_slow_masks = target.masked_lanes < _LANES  # Under AVX2, AMD's processors take a dozen cycles for such a store.
+    spelled = replace(schedule, lanes=lanes, stores_whole=has_slow_masks and is_ragged and hint(length) > lanes)
+    return spelled if pays and not refusal(loop, spelled, target) else schedule
+
+
+def _has_several_sweeps(loop: Loop) -> bool:
+    phases = Phases(loop).phases
+    return sum(bool(phase.reductions or phase.stores) for phase in phases) > 1
+
+
+def _sums_floats(loop: Loop) -> bool:
+    return any(x.kind == "reduce" and x.detail.kind == "sum" and x.dtype == torch.float32 for x in loop.scalars)

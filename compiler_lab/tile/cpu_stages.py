@@ -1,0 +1,125 @@
+"""What a CPU kernel computes apart from the rest, and passes on in an array on the stack.
+
+One statement that has no vector form makes the C++ compiler take a whole loop an element at a time. A scan is such a
+statement, and so may be a load that does not walk memory. Those get loops of their own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+import torch
+
+from compiler_lab.fuse.phases import Phase, Phases, used_by
+from compiler_lab.ir.loops import Buffer, Loop, Scalar, Store, stride_along
+from compiler_lab.ir.sizes import Atom, hint, symbols_of
+from compiler_lab.prims.elementwise import HEAVY
+
+MOST_TRANSPOSED = 4  # Tiles on the stack at once.
+
+
+def is_heavy(scalar: Scalar) -> bool:
+    return scalar.kind == "apply" and scalar.detail.cost >= HEAVY
+
+
+def buffer_of(access: Scalar | Store) -> Buffer:
+    buffer = access.buffer if isinstance(access, Store) else access.detail
+    assert buffer is not None
+    return buffer
+
+
+def positions_of(access: Scalar | Store) -> tuple[Scalar, ...]:
+    return access.positions if isinstance(access, Store) else access.operands
+
+
+def is_plain(store: Store) -> bool:
+    return store.buffer is not None and not store.combine and not store.positions
+
+
+def can_transpose(access: Scalar | Store, down: Atom, across: Atom) -> bool:
+    """Whether a tile of it is a plain block of memory that runs down."""
+    if isinstance(access, Store):
+        is_a_copy = is_plain(access) and buffer_of(access).type.dtype == access.value.dtype
+    else:
+        is_a_copy = access.kind == "load" and not access.uses
+    return is_a_copy and stride_along(access.index, down) == 1 and hint(stride_along(access.index, across) or 0) > 2
+
+
+def changing(loop: Loop, along: Atom) -> set[Scalar]:
+    """The scalars that differ from one lane to the next, in a loop along that axis."""
+    found: set[Scalar] = set()
+    for x in loop.scalars:
+        is_finished = x.kind == "reduce" and along in loop.reduced
+        if not is_finished and (along in symbols_of(x.index) or x.kind == "scan" or not found.isdisjoint(x.uses)):
+            found.add(x)
+    return found
+
+
+def irregular(loop: Loop, along: Atom) -> set[Scalar | Store]:
+    """The loads and stores that are not one whole vector, or one number for all lanes.
+
+    Narrow numbers count too. To fill a vector with them, the compiler would take several of everything else.
+    """
+    varying, found = changing(loop, along), set[Scalar | Store]()
+    for item in loop.indexed():
+        if item.buffer if isinstance(item, Store) else item.kind == "load":
+            step = stride_along(item.index, along)
+            is_narrow = step != 0 and buffer_of(item).type.dtype.itemsize < 4
+            is_masked_alone = step == 0 and getattr(item, "mask", None) in varying
+            if step not in (0, 1) or is_narrow or is_masked_alone or not varying.isdisjoint(positions_of(item)):
+                found.add(item)
+    return found
+
+
+def needed(scalars: Sequence[Scalar], results: Iterable[Scalar], known: Collection[Scalar] = ()) -> list[Scalar]:
+    wanted = set(results)
+    for scalar in reversed(scalars):
+        if scalar in wanted and scalar not in known:
+            wanted.update(scalar.uses)
+    return [x for x in scalars if x in wanted and x not in known]
+
+
+def fetched_first(
+    scalars: Sequence[Scalar], results: Iterable[Scalar], loads: Collection[Scalar | Store], along: Atom
+) -> list[Scalar]:
+    """What is made cheaply of those loads, and is then needed by costly work or as a result.
+
+    Narrow numbers that walk memory are only widened, since what is made of them can take whole vectors.
+    """
+    early, late = set[Scalar](), set[Scalar]()
+    walking = {x for x in scalars if x in loads and not x.uses and stride_along(x.index, along) == 1}
+    for x in scalars:
+        if is_heavy(x) or x.kind == "scan" or any(y in late or y in walking for y in x.uses):
+            late.add(x)
+        elif x in loads or not early.isdisjoint(x.uses):
+            early.add(x)
+    passed = {*results, *used_by(late)}
+    return [x for x in scalars if x in early and x in passed and x.kind != "position"]
+
+
+def around_scans(body: list[Scalar]) -> list[list[Scalar]]:
+    """The sweeps for a row that is scanned. Costly work before or after a scan has its own."""
+    if not any(map(is_heavy, body)) or any(x.kind == "position" for x in body):
+        return [body]
+    numbers: dict[Scalar, int] = {}  # Odd for scans.
+    for x in body:
+        latest = max((numbers.get(y, 0) for y in x.uses), default=0)
+        numbers[x] = latest + (latest % 2 != (x.kind == "scan"))
+    return [[x for x in body if numbers[x] == number] for number in sorted(set(numbers.values()))]
+
+
+def worth_keeping(
+    phases: Phases, body: list[Scalar], kept: list[Scalar], later: list[Phase], along: Atom
+) -> list[Scalar]:
+    """The costly values of this sweep that a later one would compute again."""
+    varying, awkward, costly = changing(phases.loop, along), irregular(phases.loop, along), list[Scalar]()
+    for x in body:
+        is_dear = (
+            is_heavy(x) or (x in awkward and x.detail.type.dtype.itemsize >= 4) or any(y in costly for y in x.uses)
+        )
+        if is_dear and x in varying and x.kind != "position" and x.dtype != torch.bool:
+            costly.append(x)
+    again = set[Scalar]()
+    for phase in later:
+        again.update(used_by([*phases.sweep(phase, kept + costly), *phase.reductions, *phase.stores]))
+    return [x for x in costly if x in again]

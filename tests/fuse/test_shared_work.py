@@ -1,0 +1,26 @@
+"""Work that several results share is done once, in one kernel."""
+
+import torch
+from torch import randn
+
+from tests.support.engine import listing
+
+
+def test_scatters_of_one_gather_share_a_kernel_that_walks_memory(engine):
+    def exchange(x, source, target):
+        flow = (x[source] - x[target]).relu()
+        return x.index_add(0, target, flow), x.index_add(0, source, -flow)
+
+    compiled = engine.check(exchange, randn(9, 24), *torch.randint(9, (2, 50)))
+    (both,) = [part for part in listing(compiled, "fuse").split("\ngroup") if "= scatter(" in part]
+    assert both.count("= scatter(") == 2 and "loops [50 x 24]" in both
+
+
+def test_a_weight_for_each_pair_of_points_is_never_stored(engine):
+    def pull(position, mass):
+        apart = position[None] - position[:, None]
+        return (apart * (mass * (apart.square().sum(-1) + 0.01) ** -1.5)[..., None]).sum(1)
+
+    compiled = engine.check(pull, randn(70, 3), torch.rand(70))
+    assert sum(kernel.body.count("sqrt") for kernel in compiled.kernels) == 1
+    assert "[70, 70]" not in "".join(x for x in listing(compiled, "fuse").splitlines() if x.endswith("# stored"))

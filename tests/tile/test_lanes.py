@@ -1,0 +1,81 @@
+"""C++ kernels that spell their vector lanes out, go through transposed tiles, or fetch awkward loads first."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+
+from tests.support.engine import Engine, launches, listing
+
+CPP = Engine("cpp")
+
+
+@pytest.fixture(autouse=True, params=["AVX2", "AVX512"])
+def with_masks(monkeypatch, request):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: request.param)
+
+
+def source(compiled):
+    return "\n".join(kernel.body for kernel in compiled.kernels)
+
+
+SHORT = {
+    "pointwise": lambda x: (x.abs() + x[:, :1].abs()).log(),
+    "softmax of rows": lambda x: x.softmax(2),
+    "softmax of a middle axis": lambda x: x.softmax(1),
+    "product": lambda x: x.tanh().prod(2),
+    "greatest of negatives": lambda x: (-x.abs() - 2).amax(2),
+    "least of positives": lambda x: (x.abs() + 2).amin(2),
+    "sum over two axes": lambda x: x.exp().sum((0, 2)),
+}
+
+
+@pytest.mark.parametrize("length", [13, 19, 47])
+@pytest.mark.parametrize("name", SHORT)
+def test_lanes_past_the_end_of_a_short_loop_change_nothing(name, length):
+    assert "live" in source(CPP.check(SHORT[name], randn(3, 21, length)))
+
+
+@pytest.mark.parametrize("place", [0, 7, 18])
+def test_a_nan_in_any_lane_wins(place):
+    x = randn(4, 19)
+    x[1, place] = torch.nan
+    assert "max_of_lanes" in source(CPP.check(lambda x: x.amax(1), x))
+
+
+def test_a_lane_past_the_end_fails_no_check():
+    table, at = randn(1, 5), torch.zeros(4, 19, dtype=torch.int64)  # Such a lane reads 1, which is out of range.
+    CPP.check(lambda table, at: table[:, 0][at].sin(), table, at)
+
+
+@pytest.mark.parametrize("shape", [(2, 24, 9, 31), (1, 130, 8, 17), (3, 9, 15, 15)])
+def test_a_result_that_lies_across_its_operands_is_written_by_tiles(shape):
+    x, y = (randn(shape).contiguous(memory_format=torch.channels_last) for _ in range(2))
+    compiled = CPP.check(lambda x, y: F.max_pool2d(x * y, 2).tanh().contiguous(), x, y)
+    assert "store_transposed" in source(compiled) and launches(compiled) == 1
+
+
+def test_gathered_elements_are_fetched_before_costly_work():
+    compiled = CPP.check(lambda x, at: x.gather(1, at).tanh(), randn(6, 37), torch.randint(37, (6, 37)))
+    assert "_fetched" in source(compiled)
+
+
+def test_costly_work_around_a_scan_has_loops_of_its_own():
+    compiled = CPP.check(lambda x: x.tanh().cumsum(1).sin(), randn(5, 300))
+    assert launches(compiled) == 1 and source(compiled).count("#pragma omp simd") == 2
+
+
+def test_a_short_last_axis_is_unrolled():
+    compiled = CPP.check(lambda x, scale: (x * scale).sin(), randn(500, 3), randn(3))
+    assert "#pragma GCC unroll 3" in source(compiled)
+
+
+def test_without_masks_the_compiler_ends_the_loop(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    assert "lanes=" not in listing(CPP.check(SHORT["softmax of rows"], randn(3, 21, 19)), "tiles")
+
+
+@pytest.mark.parametrize("width", [2, 3, 4])
+@pytest.mark.parametrize("rows", [3, 36])
+def test_neighbouring_loads_under_a_mask_keep_their_order(rows, width):
+    CPP.check(lambda x: (F.pad(x * 2, (0, 0, 1, 0)), F.pad(x.roll(1, 1), (0, 0, 0, 2)) * 2), randn(rows, width))
