@@ -8,6 +8,7 @@ Those then share a loop, which computes each weight once and never stores it.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.target import Target
@@ -34,7 +35,7 @@ def split(op: Prim, target: Target, x: Value, kind: str, dims: Sequence[int]) ->
     return joined(parts, last - len(dims))
 
 
-def _computed_for_all_places(x: Value, whole: Value, depth: int) -> Iterator[Value]:
+def _computed_for_all_places(x: Any, whole: Value, depth: int) -> Iterator[Value]:
     """What goes into `x`, and differs along every axis but the last."""
     if x.op is s.broadcast and x.args[0].shape == (*whole.shape[:-1], 1) and is_pointwise(s.viewed(x)):
         yield x

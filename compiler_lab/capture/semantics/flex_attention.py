@@ -107,7 +107,7 @@ def _attend(indexing: Any, q: Tensor, k: Tensor, v: Tensor, score_mod: Any, mask
 
 def _laid_out_as(q: Tensor, out: Tensor) -> Tensor:
     """With the last dimension innermost. Of two with one stride, the later is the outer."""
-    order = [*sorted((2, 1, 0), key=lambda dim: -q.stride(dim)), 3]
+    order = [*sorted((2, 1, 0), key=lambda dim: -q.stride()[dim]), 3]
     laid_out = out.new_empty([out.shape[dim] for dim in order])
     return laid_out.permute([order.index(dim) for dim in range(4)]).copy_(out)
 
