@@ -107,7 +107,9 @@ class _Printer(Writer):
         name, (start, end) = self.counter(statement), (self.index(x).code for x in (statement.start, statement.end))
         step = f"{name}++" if statement.step == 1 else f"{name} += {statement.step}"
         outside, self.reads_singly = self.reads_singly, _may_be_packed(statement)
-        self.write_loop(statement, f"for (int64 {name} = {start}; {name} < {end}; {step}) {{")
+        self.write_loop(
+            statement, f"for ({'int' if statement.is_narrow else 'int64'} {name} = {start}; {name} < {end}; {step}) {{"
+        )
         self.reads_singly = outside
 
     def store(self, statement: Store) -> None:

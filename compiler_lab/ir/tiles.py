@@ -123,6 +123,7 @@ class For:
     step: int = 1
     body: list[Statement] = field(default_factory=list)
     shared_by: Literal["", "threads", "lanes"] = ""  # Its turns may then run in any order, or at once.
+    is_narrow: bool = False  # It counts a vector's lanes, and 32 bits make its masks cheaper.
     only_if: Value | None = None  # Otherwise one thread takes them all.
     reductions: Sequence[tuple[str, Variable]] = ()  # Each lane has its own copy of these, joined at the end.
     stages: int = 1  # With more than one, it fetches for its next turns while it works on this one.

@@ -38,6 +38,7 @@ _EXTRAS = (
     ["-ftree-vectorize", "-fvect-cost-model=dynamic", "-fsplit-loops", "-funswitch-loops"],
     ["-fno-tree-pre"],  # It copies a choice into the addresses that depend on it, which then do not vectorise.
     ["-fno-tree-sink", "-fno-thread-jumps"],  # They move a call into a branch, where it has no vector form.
+    ["-fno-tree-loop-distribute-patterns"],  # A vector that is cleared by `memset` is slow to read straight back.
     ["-fno-tree-slp-vectorize"],  # Outside loops, GCC 12 takes the greater of two bools to be the false one.
 )
 _PROBE = """\

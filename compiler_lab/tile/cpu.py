@@ -69,24 +69,28 @@ class _Tiler(Builder):
         sides = self._sides()
         varying = varying_along(self.loop, [*sides[-1:], *self.short])
         with self._shared_loops([x for x in self.loop.outer if x not in (*sides, *self.short)]):
-            copies = self._transposes(*sides) if self.schedule.loads == "transposed" else []
-            self.body += [copy for copy in copies if not copy.writes]
-            with self._loops(sides[:-1]):
+            with self._transposing(sides), self._loops(sides[:-1]):
                 self.define([x for x in self.loop.scalars if x not in varying])
                 scalars = [x for x in self.loop.scalars if x in varying]
                 with self._innermost(sides[-1:], scalars, [], self.loop.stores, self.ordered.isdisjoint(sides)):
                     self._stores(self.loop.stores)
-            self.body += [copy for copy in copies if copy.writes]
+
+    @contextmanager
+    def _transposing(self, sides: Sequence[Atom]) -> Iterator[None]:
+        """Tiles that lie the other way round go through the stack, so that the loops read and write in order."""
+        copies = self._transposes(*sides) if self.schedule.loads == "transposed" else []
+        self.body += [copy for copy in copies if not copy.writes]
+        yield
+        self.body += [copy for copy in copies if copy.writes]
 
     def _transposes(self, down: Atom, across: Atom) -> list[Transpose]:
-        """Tiles that lie the other way round go through the stack, so that the loops read and write in order."""
-        starts, copies = {x: self.starts[x].expr for x in (down, across)}, []
+        starts, copies = {x: self._range(x).start for x in (down, across)}, []
         crossing = [x for x in self.loop.indexed() if cpu_stages.can_transpose(x, down, across)]
         for item in crossing[-cpu_stages.MOST_TRANSPOSED :]:
             buffer, step = cpu_stages.buffer_of(item), stride_along(item.index, across)
-            lengths = (self.blocks[down], self.blocks[across] + _PADDING)
+            lengths = (self.blocks.get(down) or hint(extent(down)), self.blocks[across] + _PADDING)
             tile = self.declare(Variable("tile", buffer.type.dtype, (), item.node, lengths=lengths))
-            height, width = (self.ends[x] - start for x, start in starts.items())
+            height, width = (self._range(x).end - start for x, start in starts.items())
             corner = sizes.substitute(item.index, starts)
             copies.append(Transpose(tile, buffer, corner, step or 0, height, width, isinstance(item, loops.Store)))
             self.tiles[item] = tile, tuple(self.index(x.expr - start) for x, start in starts.items())
@@ -94,14 +98,17 @@ class _Tiler(Builder):
 
     def _reduction(self) -> None:
         phases, along = Phases(self.loop), (self.loop.outer if self.in_columns else self.loop.reduced)[-1]
-        with self._shared_loops([x for x in self.loop.outer if x not in self.blocks]):
+        whole = [x for x in self.loop.outer if x not in self.blocks]
+        with self._shared_loops(whole), self._transposing([self.loop.reduced[-1], along]):
             kept: list[Scalar] = []
             for number, phase in enumerate(phases.phases, 1):
                 is_last = phase is phases.phases[-1] and not phase.stores
                 self._once_a_row(phase.before, phases.row_stores if is_last else [])
                 if phase.reductions or phase.stores:
                     body, room = phases.sweep(phase, kept), max(self.schedule.remembered - len(kept), 0)
-                    remembered = cpu_stages.worth_keeping(phases, body, kept, phases.phases[number:], along)[:room]
+                    remembered = cpu_stages.worth_keeping(
+                        phases, body, kept, phases.phases[number:], along, self.tiles
+                    )[:room]
                     kept += remembered
                     self._sweeps(phase, body, remembered)
             if phases.phases[-1].stores:
@@ -189,7 +196,7 @@ class _Tiler(Builder):
 
         @contextmanager
         def each_of(number: Size, is_masked: bool = False) -> Iterator[None]:
-            with self.looping(For(lane, 0, number, shared_by="lanes")):
+            with self.looping(For(lane, 0, number, shared_by="lanes", is_narrow=True)):
                 self.let(self.index(first.expr + lane.expr), along.name, binds=along)
                 self._find_the_column(along)
                 if is_masked:
@@ -204,7 +211,7 @@ class _Tiler(Builder):
         with self.looping(For(first, whole.start, whole.end, lanes)):
             arrays, place = {x: self._array(x, "fetched", lanes) for x in early}, self.index(lane.expr)
             if arrays and count != lanes:
-                with self.looping(For(lane, 0, lanes)):
+                with self.looping(For(lane, 0, lanes, shared_by="lanes")):
                     self.body += [Update(x, self.constant(_PAST_THE_END, x.dtype), (place,)) for x in arrays.values()]
             if arrays:
                 with each_of(count):
@@ -317,7 +324,7 @@ class _Tiler(Builder):
                 starts[self.states[scalar][-1]] = start
         if self.width and running:
             lane = axis("lane", self.width)
-            with self.looping(For(lane, 0, extent(lane))):
+            with self.looping(For(lane, 0, extent(lane), shared_by="lanes")):
                 self.body += [Update(variable, start, (self.index(lane.expr),)) for variable, start in starts.items()]
 
     def _accumulate(self, scalar: Scalar, state: list[Variable], term: Value) -> None:

@@ -40,7 +40,9 @@ def proposed(loop: Loop, target: Target) -> Schedule:
     length, in_columns = volume(loop.reduced), reduces_columns(loop) and not ordered_axes(loop)
     is_long = not isinstance(length, int) or length > _LONGEST_FLOAT_SUM[reduces_columns(loop)]
     schedule = replace(schedule, blocks=(0, 0), sums="double" if is_long and _sums_floats(loop) else "float")
-    return (_columns if in_columns else _rows)(loop, schedule, target)
+    if in_columns:
+        return _columns(loop, schedule, target)
+    return _rows_side_by_side(loop, schedule, target) or _rows(loop, schedule, target)
 
 
 def _pointwise(loop: Loop, schedule: Schedule, target: Target) -> Schedule:
@@ -83,6 +85,25 @@ def _columns(loop: Loop, schedule: Schedule, target: Target) -> Schedule:
     return _in_lanes(loop, schedule, along, target)
 
 
+def _rows_side_by_side(loop: Loop, schedule: Schedule, target: Target) -> Schedule | None:
+    """A lane for each row, where a row is scanned, or so short that joining its lanes would be most of the work."""
+    if len(loop.reduced) > 1 or not loop.outer or not isinstance(length := volume(loop.reduced), int):
+        return None
+    along, has_scan = loop.outer[-1], any(x.kind == "scan" for x in loop.scalars)
+    is_a_chain = _has_several_sweeps(loop) or any(map(is_heavy, loop.scalars))
+    if has_scan:
+        pays = length <= _LONGEST_IN_LANES and (is_a_chain or length > 3 * _LANES)
+    else:
+        pays = is_a_chain and length <= (3 * _LANES if length % (target.masked_lanes or 1) else _LANES)
+    awkward = irregular(loop, along)
+    if not pays or hint(extent(along)) < 2 * _LANES or not 0 < len(awkward) <= MOST_TRANSPOSED:
+        return None
+    block = min(max(_LONGEST_IN_LANES // length // _LANES, 1), 4) * _LANES
+    together = replace(schedule, blocks=(block, 0), loads="transposed", remembered=2, lanes=target.masked_lanes)
+    is_possible = all(can_transpose(x, loop.reduced[0], along) for x in awkward) and not refusal(loop, together, target)
+    return together if is_possible else None
+
+
 def _rows(loop: Loop, schedule: Schedule, target: Target) -> Schedule:
     length, last = volume(loop.reduced), extent(loop.reduced[-1])
     schedule = replace(schedule, remembered=4 * (isinstance(length, int) and length <= _MOST_REMEMBERED))
@@ -101,9 +122,8 @@ def _rows(loop: Loop, schedule: Schedule, target: Target) -> Schedule:
 def _in_lanes(loop: Loop, schedule: Schedule, along: Atom, target: Target) -> Schedule:
     """With its lanes spelled out, if it is short or its costly work might otherwise have no vector form."""
     length, varying = extent(along), changing(loop, along)
-    lanes = min(power_of_two(length), _LANES) if isinstance(length, int) and not any(schedule.blocks) else _LANES
-    if isinstance(length, int) and target.masked_lanes and -length % lanes >= target.masked_lanes:
-        lanes = target.masked_lanes  # Or a whole vector would lie past the end.
+    lanes = target.masked_lanes or _LANES
+    lanes = min(power_of_two(length), lanes) if isinstance(length, int) and not any(schedule.blocks) else lanes
     is_short, is_ragged = hint(length) <= _LONGEST_IN_LANES, length % lanes != 0
     awkward = irregular(loop, along)
     if schedule.loads == "transposed":

@@ -109,10 +109,15 @@ def around_scans(body: list[Scalar]) -> list[list[Scalar]]:
 
 
 def worth_keeping(
-    phases: Phases, body: list[Scalar], kept: list[Scalar], later: list[Phase], along: Atom
+    phases: Phases,
+    body: list[Scalar],
+    kept: list[Scalar],
+    later: list[Phase],
+    along: Atom,
+    at_hand: Collection[Scalar | Store],
 ) -> list[Scalar]:
     """The costly values of this sweep that a later one would compute again."""
-    varying, awkward, costly = changing(phases.loop, along), irregular(phases.loop, along), list[Scalar]()
+    varying, awkward, costly = changing(phases.loop, along), irregular(phases.loop, along) - {*at_hand}, list[Scalar]()
     for x in body:
         is_dear = (
             is_heavy(x) or (x in awkward and x.detail.type.dtype.itemsize >= 4) or any(y in costly for y in x.uses)

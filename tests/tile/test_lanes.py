@@ -79,3 +79,18 @@ def test_without_masks_the_compiler_ends_the_loop(monkeypatch):
 @pytest.mark.parametrize("rows", [3, 36])
 def test_neighbouring_loads_under_a_mask_keep_their_order(rows, width):
     CPP.check(lambda x: (F.pad(x * 2, (0, 0, 1, 0)), F.pad(x.roll(1, 1), (0, 0, 0, 2)) * 2), randn(rows, width))
+
+
+TOGETHER = {
+    "softmax": lambda x, w: x.softmax(-1) * w,
+    "a scan among reductions": lambda x, w: (x * w).cumsum(-1).log_softmax(-1).amin(-1),
+    "two operands": lambda x, w: F.layer_norm(x + x.flip(0), w.shape, w),
+}
+
+
+@pytest.mark.parametrize("shape", [(64, 16), (101, 10), (2, 37, 21)])
+@pytest.mark.parametrize("name", TOGETHER)
+def test_short_rows_take_a_lane_each(name, shape):
+    x = randn(shape)
+    compiled = CPP.check(TOGETHER[name], x, randn(shape[-1]))
+    assert ("load_transposed" in source(compiled)) == (name != "two operands" or x.ndim == 3)
