@@ -15,7 +15,7 @@ from benchmarks.workloads import Builder, Model, first_output, hf_model, images,
 _AT_224 = (
     *("beit_base_patch16_224", "cait_xxs24_224", "coat_lite_tiny", "coatnet_pico_rw_224", "convit_tiny"),
     *("convnextv2_atto", "davit_tiny", "dla46_c", "efficientformer_l1", "efficientvit_b0", "eva02_tiny_patch14_224"),
-    *("ghostnet_050", "gmlp_ti16_224", "hrnet_w18_small", "levit_128s", "mixnet_s", "nf_regnet_b0", "poolformer_s12"),
+    *("ghostnet_050", "fasternet_t0", "hrnet_w18_small", "levit_128s", "mixnet_s", "nf_regnet_b0", "poolformer_s12"),
     *("pvt_v2_b0", "repvgg_a0", "res2net50_26w_4s", "resnest14d", "rexnet_100", "xcit_nano_12_p16_224"),
 )
 _WHOLE = (

@@ -80,7 +80,7 @@ def distance(found: list[Tensor], wanted: list[Tensor]) -> float:
         raise WrongResult("its results or gradients are not of eager's number and shapes")
     pairs = zip(found, (y.double() for y in wanted), strict=True)
     squares = [(float((x - y).norm()) ** 2, float(y.norm()) ** 2) for x, y in pairs]
-    return (sum(error for error, _ in squares) / sum(size for _, size in squares)) ** 0.5
+    return (sum(error for error, _ in squares) / (sum(size for _, size in squares) or 1)) ** 0.5
 
 
 def is_right(error: float, eager: float) -> bool:

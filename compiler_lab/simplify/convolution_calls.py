@@ -25,7 +25,7 @@ from compiler_lab.simplify import reductions
 
 aten = torch.ops.aten
 
-CHANNELS_LAST, BIAS = "channels-last", "convolution-bias"
+CHANNELS_LAST, BIAS = "channels-last", "bias-in-passing"
 FORWARD, BACKWARD = aten.convolution.default, aten.convolution_backward.default
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)

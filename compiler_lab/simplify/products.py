@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from compiler_lab import internals
-from compiler_lab.ir.graph import TensorType
+from compiler_lab.ir.graph import Graph, Node, TensorType
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.strides import row_major
 from compiler_lab.ir.target import Target
@@ -15,6 +15,7 @@ from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value, current
 from compiler_lab.prims.calls import Extern, extern
 from compiler_lab.prims.lowerings.helpers import padded
+from compiler_lab.prims.products import is_pointwise
 
 ONEDNN = "onednn-products"
 
@@ -25,6 +26,7 @@ _FEWEST_TO_TRANSPOSE = 1 << 19  # Weights.
 # With fewer or more, transposing gains little, or takes up to twice as long.
 _ROWS_TO_TRANSPOSE_ON_INTEL = range(8, 49)
 _LEAST_FOR_ONEDNN = 1 << 25  # Multiplications. It lays the weights out on each call.
+_FEWEST_TO_FILL = 1 << 15  # Elements of a result. Fewer stay in the cache.
 _FEWEST_TO_COPY = 512  # Columns, for oneDNN to repay a transposed copy of the first operand.
 
 
@@ -108,6 +110,22 @@ def weights_first(op: Extern, target: Target, *operands: Value) -> Value | None:
     transposed_op = extern(torch.ops.aten.mm.default, (op.operand_strides[-1][::-1], row_major(a.shape)[::-1]))
     transposed = s.permute_to(product_of(transposed_op, s.permute_to(b, (1, 0)), s.permute_to(a, (1, 0))), (1, 0))
     return transposed + added[0] if added else transposed
+
+
+def read_by_kernels(graph: Graph) -> set[Node]:
+    """The values that only pointwise work and reductions use."""
+    users, found = graph.users(), set[Node]()
+    for node in reversed(graph.nodes):
+        if all(x in found if x.op in s.VIEWS else is_pointwise(x) or x.op is s.reduce for x in users[node]):
+            found.add(node)
+    return found
+
+
+def bias_afterwards(op: Extern, target: Target, added: Value, a: Value, b: Value) -> Value | None:
+    """The CPU's library first fills the result with the bias, which takes a pass over memory."""
+    if b.dtype not in (torch.float32, torch.float64) or hint(a.shape[0] * b.shape[1]) < _FEWEST_TO_FILL:
+        return None
+    return product_of(extern(torch.ops.aten.mm.default, op.operand_strides[1:]), a, b) + added
 
 
 def _grown(x: Value, *amounts: int) -> Value:

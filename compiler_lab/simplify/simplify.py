@@ -155,6 +155,14 @@ RULES = (
         "It has few rows, so its transpose is computed: the library is quicker with the larger operand first.",
         language="cpp",
     ),
+    Rule(
+        BIAS,
+        (torch.ops.aten.addmm.default,),
+        products.bias_afterwards,
+        "The library would first fill its result with the bias. The kernel that reads it can add that in passing.",
+        only_in=products.read_by_kernels,
+        language="cpp",
+    ),
     Rule(convolutions.RULE, _CONVOLUTION, convolutions.forward, _AS_PRODUCT, needs=CHANNELS_LAST),
     Rule(convolutions.RULE, _CONVOLUTION_BACKWARD, convolutions.backward, _AS_PRODUCT, needs=CHANNELS_LAST),
     Rule(

@@ -93,8 +93,9 @@ def fetched_first(
             late.add(x)
         elif x in loads or not early.isdisjoint(x.uses):
             early.add(x)
-    passed = {*results, *used_by(late)}
-    return [x for x in scalars if x in early and x in passed and x.kind != "position"]
+    passed = early & {*results, *used_by(late)}
+    remade = {x for x in passed if x.kind == "apply" and passed.issuperset(early.intersection(x.uses))}
+    return [x for x in scalars if x in passed - remade and x.kind != "position"]
 
 
 def around_scans(body: list[Scalar]) -> list[list[Scalar]]:
@@ -114,10 +115,10 @@ def worth_keeping(
     kept: list[Scalar],
     later: list[Phase],
     along: Atom,
-    at_hand: Collection[Scalar | Store],
+    awkward: Collection[Scalar | Store],
 ) -> list[Scalar]:
     """The costly values of this sweep that a later one would compute again."""
-    varying, awkward, costly = changing(phases.loop, along), irregular(phases.loop, along) - {*at_hand}, list[Scalar]()
+    varying, costly = changing(phases.loop, along), list[Scalar]()
     for x in body:
         is_dear = (
             is_heavy(x) or (x in awkward and x.detail.type.dtype.itemsize >= 4) or any(y in costly for y in x.uses)

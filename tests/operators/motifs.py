@@ -171,7 +171,7 @@ MOTIFS = (
         "m0 = F.<conv1d|conv_transpose1d>(a, b, <c|None>, <1|2>, <0|1>).<relu()|softmax(1)|amax(2)|cumsum(2)>",
     ),
     Motif(
-        "convolution-bias",
+        "bias-in-passing",
         "(p, 4, q, r), (4, 4, 3, 3), (4,)",
         ((1, 2), (5, 8), (6, 7)),
         ("f32", "bf16"),

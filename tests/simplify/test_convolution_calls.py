@@ -65,4 +65,4 @@ def test_an_infinity_reaches_only_the_places_that_its_taps_do(at_any_size):
     [(lambda: nn.Conv1d(4, 6, 3), (2, 4, 9)), (lambda: nn.ConvTranspose2d(4, 6, 3, 2), (2, 4, 5, 7))],
 )
 def test_beside_triton_our_kernels_add_the_bias(engine, build, shape):
-    assert "convolution-bias" in rules_for(engine, build(), shape)
+    assert "bias-in-passing" in rules_for(engine, build(), shape)

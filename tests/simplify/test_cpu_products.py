@@ -82,7 +82,7 @@ def test_other_products_stay_with_mkl(cpp, processor, monkeypatch, why):
     processor(has_slow_blas=why != "quick MKL")
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", why != "oneDNN off")
     x, w, b = operands(torch.float64 if why == "float64" else torch.float32)
-    options = {"off": ["onednn-products"] * (why == "rule off")}
+    options = {"off": ["bias-in-passing"] + ["onednn-products"] * (why == "rule off")}
     compiled = cpp.check(fn, x[:20] if why == "small" else x, w, b, options=options)
     assert compiled.library_calls == ["aten.addmm"]
 
@@ -124,3 +124,10 @@ def test_gradients_through_onednn_are_eagers(processor, name, how):
     assert report.kernels and len(report.graphs) == 1 and not report.errors
     # The gradients of the weights sum over the batch, so they stay with MKL if that varies.
     assert report.library_calls.count(ONEDNN) == {"static": 6, "dynamic": 4, "rule off": 0}[how]
+
+
+@pytest.mark.parametrize(("after", "call"), [(torch.tanh, "aten.mm"), (lambda y: y.mT @ y.sin(), "aten.addmm")])
+def test_a_bias_is_added_by_the_kernel_that_reads_the_product(cpp, after, call):
+    given = torch.randn(300, 8), torch.randn(128, 8), torch.randn(128)
+    compiled = cpp.check(lambda x, w, b: after(F.linear(x, w, b)), *given)
+    assert compiled.library_calls[0] == call
