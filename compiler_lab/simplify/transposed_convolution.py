@@ -26,7 +26,7 @@ from compiler_lab.simplify.convolution_calls import as_image, as_sequence, convo
 RULE = "transposed-by-phases"
 REASON = "Each remainder of its stride sees only some taps, so it runs as plain convolutions that are then interleaved."
 
-_FEWEST_MULTIPLICATIONS = 1 << 22  # With fewer, more calls cost more than they save.
+_FEWEST_MULTIPLICATIONS = 1 << 24  # With fewer, more calls cost more than they save.
 
 
 class _Phases(NamedTuple):

@@ -117,7 +117,7 @@ def _refusal_on_a_cpu(loop: Loop, schedule: Schedule) -> str | None:
     if schedule.cut and 0 in schedule.blocks:
         return "a tile with two sides needs both cut into blocks"
     has_short_rows = len(loop.reduced) == 1 and isinstance(length, int) and schedule.blocks[0]
-    has_short_rows = has_short_rows and length * schedule.blocks[0] <= MOST_ON_THE_STACK // 8
+    has_short_rows = has_short_rows and hint(length) * schedule.blocks[0] <= MOST_ON_THE_STACK // 8
     if not schedule.cut and (schedule.flipped or (schedule.loads == "transposed" and not has_short_rows)):
         return "only a tile with two sides, or a block of short rows, can be transposed"
     if loop.reduced and schedule.blocks[-1]:
