@@ -79,9 +79,9 @@ class _Printer(Writer):
         return f"{code};"
 
     def fits_inside(self, text: Text, reader: Statement) -> bool:
-        """Inside `?:`, a call would be made in a branch, where it has no vector form."""
-        is_a_call = any(getattr(node.op, "cost", 0) >= HEAVY for node in text.nodes)
-        return super().fits_inside(text, reader) and not (is_a_call and getattr(reader, "detail", None) is where)
+        """Inside `?:`, a call or another choice would be made in a branch, where GCC may find no vector form for it."""
+        branches = " ? " in text.code or any(getattr(node.op, "cost", 0) >= HEAVY for node in text.nodes)
+        return super().fits_inside(text, reader) and not (branches and getattr(reader, "detail", None) is where)
 
     def definition(self, name: str, value: Value, code: str) -> str:
         return f"const {TYPES[value.dtype]} {name} = {code};"

@@ -86,7 +86,12 @@ def _repays(call: Any, target: Target) -> bool:
     first = int(call.op.target is BACKWARD)
     x, weight, groups = (call.args[first + n] for n in (0, 1, 8))
     if target.language == "cpp":
-        return bool(x.ndim == 4 or groups > 1 or hint(x.shape[0]) > 1 or hint(x.type.numel) > _MOST_FOR_PLAIN_LOOPS)
+        if first and target.masked_lanes < 16 and groups != x.shape[1]:
+            return False  # Without AVX-512, the gradient of the weights takes up to twice as long that way.
+        has_plain_loops = (
+            x.ndim == 5 and groups == hint(x.shape[0]) == 1 and hint(x.type.numel) <= _MOST_FOR_PLAIN_LOOPS
+        )
+        return x.dtype == torch.float32 and not has_plain_loops
     has_tf32 = target.has_bfloat16 and internals.get_fp32_precision_getter("cuda", "conv") == "tf32"
     is_a_product = set(weight.shape[2:]) == {1}  # The tensor cores take that in either layout.
     return bool(groups == 1 and not is_a_product and (x.dtype.itemsize == 2 or has_tf32))
@@ -105,7 +110,7 @@ def as_sequence(image: Value) -> Value:
 
 def _for_an_image(x: Value, *settings: Any) -> tuple[Any, ...] | None:
     stride, padding, dilation, transposed, extra, *rest = settings
-    if x.ndim != 3 or x.dtype not in _DTYPES or hint(x.type.numel) == 0:
+    if x.ndim != 3 or x.dtype != torch.float32 or hint(x.type.numel) == 0:
         return None
     return [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *extra], *rest
 

@@ -104,7 +104,7 @@ def weights_first(op: Extern, target: Target, *operands: Value) -> Value | None:
     if target.has_intel_blas:
         suits = not b_by_rows and rows in _ROWS_TO_TRANSPOSE_ON_INTEL
     else:  # The rows then run along the vectors, and a last vector that is partly filled takes back much of the gain.
-        suits = rows % 16 == 0 or (not b_by_rows and (rows % 8 == 0 or rows < 128))
+        suits = rows % 16 == 0 or (target.has_slow_blas and not b_by_rows and (rows % 8 == 0 or rows < 128))
     if not (b.dtype == torch.float32 and a_by_rows and is_large and rows > 1 and suits):
         return None
     transposed_op = extern(torch.ops.aten.mm.default, (op.operand_strides[-1][::-1], row_major(a.shape)[::-1]))

@@ -40,6 +40,7 @@ class Loops(Builder):
         self.width = schedule.blocks[0] if self.in_columns else schedule.lanes  # Of an array of running results.
         self.lane = axis("_lane" if self.in_columns else "lane", self.width or 1)
         self.at = (self.index(self.lane.expr),) if self.width else ()  # Where a running result is in its array.
+        self.along: Atom | None = None  # The axis that lanes share, inside its loop.
         self.is_live: Value | None = None  # Whether a lane is short of its loop's end, where some are not.
         self.masked: set[Scalar] = set()  # The scalars that then differ between lanes.
         self.waiting: dict[loops.Store, tuple[Variable, Value]] = {}  # Where a value is until its vector is stored.
@@ -100,10 +101,12 @@ class Loops(Builder):
         reductions: Sequence[tuple[str, Variable]] = (),
     ) -> Iterator[None]:
         """The loop over the one of `axes`, if there is one. It defines `scalars`, for `results` and `stores`."""
-        if axes and in_lanes and self.schedule.lanes:
-            yield from self._vectors(self._range(*axes), scalars, [*results, *used_by(stores)], stores)
-            return
         with ExitStack() as stack:
+            self.along = axes[0] if axes and in_lanes else None
+            stack.callback(setattr, self, "along", None)
+            if self.along and self.schedule.lanes:
+                yield from self._vectors(self._range(self.along), scalars, [*results, *used_by(stores)], stores)
+                return
             for x in axes:
                 statement = replace(self._range(x), shared_by="lanes", reductions=reductions) if in_lanes else None
                 stack.enter_context(self.looping(statement or self._range(x)))
@@ -240,7 +243,7 @@ class Loops(Builder):
     # Loads and stores.
 
     def scheduled(self, scalar: Scalar) -> Value:
-        address, mask = self.index(scalar.index), self.values[scalar.mask] if scalar.mask else None
+        address, mask = self._address_and_mask(scalar)
         tile, at = self.tiles.get(scalar, (None, ()))
         if scalar not in self.masked:
             return self.read(tile, *at) if tile else self.load(scalar, address, mask)
@@ -248,6 +251,16 @@ class Loops(Builder):
             return self.apply(e.where, self.is_live, self.read(tile, *at), _PAST_THE_END)
         operands: Any = (address, self.all_of([self.is_live, mask]), self.constant(_PAST_THE_END, scalar.dtype))
         return Value("load", scalar.dtype, (), operands, scalar.detail)
+
+    def _address_and_mask(self, load: Scalar) -> tuple[Value, Value | None]:
+        """A mask that all lanes share sends them to the start of the buffer instead, where any value will do."""
+        mask = self.values[load.mask] if load.mask else None
+        if mask and self.along and stride_along(load.index, self.along) == 1:
+            is_shared = cpu_stages.changing(self.loop, self.along).isdisjoint(load.uses)
+            if is_shared and sizes.surely_within(self.along.expr, load.detail.type.reach):
+                start = self.apply(e.mul, self.cast(mask, torch.int64), self.index(load.index - self.along.expr))
+                return self.apply(e.add, start, self.index(self.along.expr)), None
+        return self.index(load.index), mask
 
     def _stores(self, stores: Sequence[loops.Store]) -> None:
         for store in stores:

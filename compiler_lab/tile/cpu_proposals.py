@@ -26,6 +26,7 @@ _WORTH_THREADS = 100_000  # Operations. Below this, waking a CPU's threads takes
 _LANES, _COLUMNS, _STRETCH = 16, 256, 4096
 _TRANSPOSED = (128, 64)
 _LONGEST_IN_LANES = 1024  # A longer loop spends little of its time on its end.
+_SHUFFLED = (-1, 1, 2, 3, 4)  # The steps for which the C++ compiler makes vectors by itself.
 _LONGEST_FLOAT_SUM = {False: 8192, True: 256}  # Along rows, and along columns. Longer ones add up in double.
 _LONGEST_PART = 1024  # Of a sum over several axes, whose innermost loop adds up in float and the rest in double.
 _SHORTEST_PART = 256  # With fewer, joining the lanes of each takes longer than adding in double.
@@ -133,7 +134,7 @@ def _in_lanes(loop: Loop, schedule: Schedule, along: Atom, target: Target) -> Sc
         return schedule
     if awkward:
         is_narrow = any(buffer_of(x).type.dtype.itemsize < 4 for x in awkward)
-        is_hard = is_short or any(x.uses or stride_along(x.index, along) is None for x in awkward)
+        is_hard = is_short or any(x.uses or stride_along(x.index, along) not in _SHUFFLED for x in awkward)
         pays = (is_hard and any(map(is_heavy, varying))) or (is_narrow and hint(length) < 4 * _LANES)
     else:
         pays = is_short and (is_ragged or along in loop.reduced)

@@ -94,3 +94,8 @@ def test_short_rows_take_a_lane_each(name, shape):
     x = randn(shape)
     compiled = CPP.check(TOGETHER[name], x, randn(shape[-1]))
     assert ("load_transposed" in source(compiled)) == (name != "two operands" or x.ndim == 3)
+
+
+def test_a_mask_that_all_lanes_share_moves_the_address_instead():
+    compiled = CPP.check(lambda x: F.pad(x, (0, 0, 1, 2, 2, 1)).tanh(), randn(3, 4, 32))
+    assert "? x_ptr" not in source(compiled)
