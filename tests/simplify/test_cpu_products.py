@@ -26,7 +26,7 @@ def processor(monkeypatch):
 @pytest.mark.parametrize(("rows", "transposed"), [(1, False), (3, True), (48, True), (197, False), (1024, False)])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_product_of_few_rows_is_computed_as_its_transpose(cpp, processor, rows, transposed, dynamic):
-    processor(has_slow_blas=False, has_intel_blas=False)
+    processor(has_slow_blas=True, has_intel_blas=False)
 
     def fn(x, w, b):
         hidden = F.linear(x, w, b).relu()
