@@ -129,9 +129,7 @@ def _rules_that_fired(graph: Graph) -> set[str]:
 
 
 CHANGES: dict[str, Change] = {
-    "float32": Change(
-        "float32 for float64", lambda g: any(x.dtype == torch.float64 for x in g.operations), _in_float32
-    ),
+    "float32": Change("float32 for float64", lambda g: any(map(precision.is_wide, g.operations)), _in_float32),
     "autocast": Change("Autocast to 16 bits", precision.products_in_float32, _under_autocast),
     "tf32": Change(
         "TF32 for float32 matrix multiplications",

@@ -18,6 +18,8 @@ _SENTENCES: dict[tuple[Cause, str], str] = {
     'Set `torch.backends.cuda.matmul.fp32_precision = "tf32"`.',
     ("loop", ""): "This Python loop does {count:,} small, independent pieces of work one after another. "
     "Do them all at once, along a dimension of one tensor.",
+    ("loop", "part"): "This is done in each of a loop's {count:,} turns, and needs nothing from an earlier one. "
+    "Do it for them all at once, before the loop.",
     ("small-batch", ""): "With a batch of {count}, the time goes on reading the weights. "
     "Give the model more rows a call.",
     ("wait", ""): "Reading a tensor's values here takes {spent}. Keep them in a tensor, and read them less often.",

@@ -16,6 +16,7 @@ from compiler_lab.fuse import absorbing, axes, column_sums, contractions, produc
 from compiler_lab.fuse.layout import cross
 from compiler_lab.fuse.order import Dependences
 from compiler_lab.fuse.steps import Group, Step
+from compiler_lab.fuse.storage import is_serial
 from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.loops import Buffer, Loop, dot, volume
 from compiler_lab.ir.printer import bytes_text
@@ -23,6 +24,7 @@ from compiler_lab.ir.sizes import Size, hint, symbols_of
 from compiler_lab.ir.strides import row_major
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
+from compiler_lab.prims.elementwise import HEAVY
 from compiler_lab.simplify.column_sums import RULE as ROWS_AND_COLUMNS
 
 _MOST_MEMBERS = 48
@@ -159,6 +161,10 @@ def _transposes_without_tiles(a: Group, b: Group, merged: Group) -> bool:
 
 
 def _too_heavy(a: Group, b: Group, target_of: Callable[[Any], Target]) -> str | None:
+    for other, scan in ((a, b), (b, a)):
+        is_costly = any(getattr(node.op, "cost", 0) >= HEAVY for node in other.nodes)
+        if is_costly and any(is_serial(member.node, target_of) for member in scan.members):
+            return "a CPU takes so long a scan an element at a time, and would then take the costly work that way too"
     for other, columns in ((a, b), (b, a)) if target_of(a.device).language == "triton" else ():
         loads = sum(map(len, other.elements.values()))
         if not other.reduced and loads > _MOST_LOADS_INTO_COLUMNS and column_sums.is_column_sum(columns):

@@ -22,13 +22,15 @@ from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim
 from compiler_lab.prims.calls import Extern
-from compiler_lab.prims.elementwise import Elementwise, where
+from compiler_lab.prims.elementwise import HEAVY, Elementwise, where
+from compiler_lab.prims.layouts import innermost
 from compiler_lab.prims.products import feeding, is_pointwise, is_read_once, transient, widened
 from compiler_lab.prims.reductions import is_unrolled
 
 _MOST_INLINED = 100  # Prims in one expression. This also bounds the inliner's recursion.
 _MOST_SOURCES = 12  # Buffers that one expression reads.
 MOST_INLINED_PARTS = 4  # Of a concat. Each element of an inlined one pays for every part.
+LONGEST_ON_THE_STACK = 1 << 15  # Elements of a row that a CPU keeps between sweeps. They should stay in the cache.
 _DISPLACING = (s.slice_, s.concat, s.gather)
 _DISPLACED_LOAD = 8  # In operations. It has an address and a mask of its own, and is seldom aligned.
 
@@ -63,6 +65,7 @@ def choose_stored(
 ) -> set[Node]:
     """`products` are the library calls that kernels are to compute."""
     demands, unstored = _demands(graph, products), widened(products) | _never_stored(graph, products)
+    scanned = {s.viewed(x.args[0]) for x in graph.nodes if is_serial(x, target_of)}
     costs: dict[Node, _Cost] = {}
     stored: set[Node] = set()
     for node in graph.nodes:
@@ -70,7 +73,8 @@ def choose_stored(
             cost = costs[node] = _cost(node, costs)
             if node in unstored and cost.prims <= 4 * _MOST_INLINED:
                 continue
-            if not _must_store(node, demands[node], cost, fusion) and (
+            is_held_up = node in scanned and cost.operations >= HEAVY
+            if not (is_held_up or _must_store(node, demands[node], cost, fusion)) and (
                 node.op in s.VIEWS or not _pays_to_store(node, demands[node], cost, target_of, log)
             ):
                 continue
@@ -82,6 +86,14 @@ def choose_stored(
             stored.add(node)
         costs[node] = _Cost(sources={node: None})
     return stored
+
+
+def is_serial(node: Any, target_of: Callable[[Any], Target]) -> bool:
+    """Whether it is a scan that a CPU takes an element at a time, and with it all else in its loop."""
+    if node.op is not s.scan or target_of(node.device).language != "cpp":
+        return False
+    length = node.shape[node.args[2]]
+    return not (isinstance(length, int) and length <= LONGEST_ON_THE_STACK) and innermost(node.args[0]) == node.args[2]
 
 
 def _widens_a_computed_value(node: Node) -> bool:

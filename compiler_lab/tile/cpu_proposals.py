@@ -8,6 +8,7 @@ import torch
 
 from compiler_lab.fuse.access import ordered_axes, reduces_columns, short_axis
 from compiler_lab.fuse.phases import Phases
+from compiler_lab.fuse.storage import LONGEST_ON_THE_STACK
 from compiler_lab.ir.loops import Loop, Scalar, Store, extent, stride_along, volume
 from compiler_lab.ir.sizes import Atom, hint
 from compiler_lab.ir.target import Target
@@ -30,7 +31,6 @@ _SHUFFLED = (-1, 1, 2, 3, 4)  # The steps for which the C++ compiler makes vecto
 _LONGEST_FLOAT_SUM = {False: 8192, True: 256}  # Along rows, and along columns. Longer ones add up in double.
 _LONGEST_PART = 1024  # Of a sum over several axes, whose innermost loop adds up in float and the rest in double.
 _SHORTEST_PART = 256  # With fewer, joining the lanes of each takes longer than adding in double.
-_MOST_REMEMBERED = 1 << 15  # Elements, which should stay in the cache.
 
 
 def proposed(loop: Loop, target: Target) -> Schedule:
@@ -80,7 +80,7 @@ def _columns(loop: Loop, schedule: Schedule, target: Target) -> Schedule:
     block = _COLUMNS if hint(volume(loop.outer)) >= 8 * _COLUMNS else _COLUMNS // 4
     block = min(block, -(-hint(extent(along)) // _LANES) * _LANES) if isinstance(extent(along), int) else block
     if isinstance(length, int) and _has_several_sweeps(loop) and length * _LANES <= MOST_ON_THE_STACK:
-        block = min(block, max(_MOST_REMEMBERED // length // _LANES, 1) * _LANES)
+        block = min(block, max(LONGEST_ON_THE_STACK // length // _LANES, 1) * _LANES)
         schedule = replace(schedule, remembered=2)
     schedule = replace(schedule, blocks=(block, 0))
     return _in_lanes(loop, schedule, along, target)
@@ -107,7 +107,7 @@ def _rows_side_by_side(loop: Loop, schedule: Schedule, target: Target) -> Schedu
 
 def _rows(loop: Loop, schedule: Schedule, target: Target) -> Schedule:
     length, last = volume(loop.reduced), extent(loop.reduced[-1])
-    schedule = replace(schedule, remembered=4 * (isinstance(length, int) and length <= _MOST_REMEMBERED))
+    schedule = replace(schedule, remembered=4 * (isinstance(length, int) and length <= LONGEST_ON_THE_STACK))
     sums_rows = len(loop.reduced) > 1 and _sums_floats(loop)
     if (spelled := _in_lanes(loop, schedule, loop.reduced[-1], target)).lanes:
         if not sums_rows or hint(length) <= _LONGEST_PART:

@@ -27,6 +27,7 @@ BODIES = [
     "n = torch.arange(64, dtype=torch.float64)  # float64\nreturn (x * n).sin()",
     "return (x @ x).sin() + x.sum().double()",
     "rows = []\nfor i in range(64):  # loop\n    rows.append(x[i] @ w)\nreturn torch.stack(rows)",
+    "h = v\nfor i in range(64):\n    y = x[i] @ w  # loop\n    h = (y + h @ w).tanh()\nreturn h",
     "y = x.sin()\nreturn torch.cat([layer(y) for layer in layers])  # loop",
     "for layer in layers:\n    x = layer(x)\nreturn x",
     "h = x\nfor _ in range(8):\n    h = (h @ w).tanh()\nreturn h",

@@ -207,3 +207,18 @@ def test_autocast_and_tf32_are_advised_on_a_gpu(notebook):
     before = torch.backends.cuda.matmul.fp32_precision
     assert report.advice[0].cause in ("autocast", "tf32") and 0 < report.try_it("autocast").distance < 0.05
     assert report.try_it("mode=reduce-overhead").state == "done" and torch.backends.cuda.matmul.fp32_precision == before
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "torch.vmap(f)(x)",
+        "torch.func.grad(lambda x: f(x).sum())(x)",
+        "torch.func.jvp(f, (x,), (x,))[1]",
+        "torch.autograd.grad(f(y := x.detach().requires_grad_()).sum(), y, create_graph=True)[0].detach()",
+    ],
+)
+def test_a_change_is_tried_on_a_graph_that_has_a_transform(notebook, clock, call):
+    notebook.run(f"f = lambda x: x.double().sin()\ng = lambda x: {call}")
+    trial = notebook.compile("y = g(x)").try_it("float32")
+    assert (trial.state, trial.problem) == ("done", "") and 0 < trial.distance < 1e-5

@@ -99,3 +99,8 @@ def test_short_rows_take_a_lane_each(name, shape):
 def test_a_mask_that_all_lanes_share_moves_the_address_instead():
     compiled = CPP.check(lambda x: F.pad(x, (0, 0, 1, 2, 2, 1)).tanh(), randn(3, 4, 32))
     assert "? x_ptr" not in source(compiled)
+
+
+def test_costly_work_stays_out_of_a_scan_that_is_too_long_for_the_stack():
+    compiled = CPP.check(lambda x: x.tanh().cumsum(0).atan(), torch.rand(40_000))
+    assert launches(compiled) == 3 and source(compiled).count("#pragma omp simd") == 2

@@ -19,7 +19,7 @@ _LEAST_ON_A_CPU = 1e10  # Operations in a step's products. Below that, float32 i
 
 def float64(facts: Facts) -> Iterator[Finding]:
     """The line is the one that let it in. Inside a library, that can be mended only for the weights and the inputs."""
-    sources = {x: ops for x, ops in float64_sources(facts).items() if x.shape or any(map(_is_wide, ops))}
+    sources = {x: ops for x, ops in float64_sources(facts).items() if x.shape or any(map(is_wide, ops))}
     costs = {x: seconds_of(ops) for x, ops in sources.items() if x.position is not None or x.is_own}
     ranked, spent = sorted(costs, key=lambda source: -costs[source]), sum(costs.values())
     made = ((source, span) for source in ranked if (span := where_made(facts, source)))
@@ -29,7 +29,7 @@ def float64(facts: Facts) -> Iterator[Finding]:
         yield Finding("float64", span, spent, spent / 2, module, "float32", least_share=0.03)
 
 
-def _is_wide(op: Operation) -> bool:
+def is_wide(op: Operation) -> bool:
     return bool(op.shape) and op.dtype == torch.float64
 
 

@@ -31,13 +31,18 @@ def unrolled_loops(facts: Facts) -> Iterator[Finding]:
             if not (op.writes and op.inputs and graph.is_parameter(op.inputs[0].base)):
                 sites[op.origin.stack, op.name].append(op)
         loops: dict[Span, list[tuple[int, list[Operation]]]] = defaultdict(list)
+        recurrences = set[Span]()  # Each turn multiplies what the one before made.
         for ops in (ops for ops in sites.values() if len(ops) >= _FEWEST_TURNS):
             loop = _loop_around(facts, ops[0])
             if loop and (width := len(ops) // _longest_chain(graph, ops)) >= _FEWEST_TURNS and _are_alike(graph, ops):
                 loops[loop].append((width, ops))
+            elif loop and width == 1 and ops[0].name in PRODUCTS:
+                recurrences.add(loop)
         for loop, found in loops.items():
             if small := [op for _, ops in found if _gain_from_company(graph, ops) for op in ops]:
-                yield _all_at_once(facts, graph, loop, small, max(width for width, _ in found))
+                finding = _all_at_once(facts, graph, loop, small, max(width for width, _ in found))
+                is_a_part = loop in recurrences and finding.cause == "loop"
+                yield replace(finding, span=costliest(small).span, detail="part") if is_a_part else finding
 
 
 def _all_at_once(facts: Facts, graph: Graph, loop: Span, ops: list[Operation], width: int) -> Finding:

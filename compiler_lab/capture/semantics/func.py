@@ -67,6 +67,7 @@ handles(*_step("_jvp_increment_nesting"))(lambda vm: _enter_derivative(vm, "jvp"
 
 
 @handles(*_step("_vmap_decrement_nesting"), *_step("_grad_decrement_nesting"), *_step("_jvp_decrement_nesting"))
+@handles(derivatives.leave_transform)
 def _leave(vm: Interpreter) -> None:
     _record(vm, derivatives.leave_transform)
     Transforms.of(vm).entered_at.pop()
@@ -84,6 +85,12 @@ handles(*_step("_wrap_for_grad"))(lambda vm, x, level: _at_level(vm, level, deri
 handles(*_step("_unwrap_for_grad"))(lambda vm, x, level: _at_level(vm, level, derivatives.unwrap_for_grad, x))
 handles((_TRANSFORMS, "_set_tensor_requires_grad"))(lambda vm, x: call_operator(vm, derivatives.require_grad, (x,), {}))
 handles(functorch.is_batchedtensor)(lambda vm, x: functorch.is_batchedtensor(Transforms.of(vm).shells.wrapper(x)))
+
+# A graph's own nodes are captured again when a change is tried on it.
+handles(derivatives.transforms_entered)(lambda vm: len(Transforms.of(vm).layers))
+handles(derivatives.enter_vmap)(_enter_vmap)
+handles(derivatives.gradients)(lambda vm, *given: vm.dispatch(torch.autograd.grad, *given[:5], allow_unused=given[5]))
+handles(derivatives.require_grad)(lambda vm, x: call_operator(vm, derivatives.require_grad, (x,), {}))
 
 # The nodes above see to these.
 always(None, (_STEPS, "lazy_load_decompositions"), ("torch._functorch.vmap", "lazy_load_decompositions"))
@@ -166,6 +173,12 @@ def _exit_dual_level(vm: Interpreter, *, level: Any) -> Any:
     _set_dual_levels(vm, level)
     Transforms.of(vm).entered_at.pop()
     return None
+
+
+@handles(transforms.set_dual_levels)
+def _go_to_dual_level(vm: Interpreter, count: int) -> None:
+    """A graph's own node, which goes one level in or out."""
+    _enter_dual_level(vm) if count > vm.ambient.get(DUAL_LEVELS) else _exit_dual_level(vm, level=count)
 
 
 handles((_STEPS, "_make_dual"))(lambda vm, /, *args, **kwargs: vm.dispatch(internals.make_dual, *args, **kwargs))
