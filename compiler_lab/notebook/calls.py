@@ -48,6 +48,7 @@ _SHAPING = words(
     "view reshape unsqueeze squeeze flatten t transpose permute expand repeat contiguous clone "
     "float double half bfloat16 long int bool type uniform_ normal_ random_ fill_ zero_"
 )
+_LISTS_WEIGHTS = words("parameters named_parameters")  # As set-up, their generator would come from outside, and break.
 _BUILTINS = {
     **dict.fromkeys(words("next iter open input eval exec locals globals vars dir help breakpoint"), Purpose.SET_UP),
     **dict.fromkeys(words("list tuple dict zip enumerate reversed sorted map getattr"), Purpose.CONTAINER),
@@ -80,7 +81,7 @@ def purpose(callee: Guess, arguments: list[Guess]) -> Purpose:
     function = unwrapped(callee.value)
     name, package = _name_and_package(function)
     owner = function.__self__ if isinstance(function, MethodType) else None
-    if name in ("graph_break", "zero_grad"):
+    if name in ("graph_break", "zero_grad") or (isinstance(owner, torch.nn.Module) and name in _LISTS_WEIGHTS):
         return Purpose.NEUTRAL
     is_autograd = package == "torch.autograd" and name in ("backward", "grad")
     if is_autograd or name.startswith("clip_grad_") or (name == "step" and isinstance(owner, torch.optim.Optimizer)):

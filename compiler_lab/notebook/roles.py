@@ -131,7 +131,7 @@ def _hoistable(parts: list[Part]) -> list[Part]:
 
 
 def _draws_input(factory: Part) -> bool:
-    """Compiled code has its own random stream. Drawn outside, `torch.randn(8).sin()` has the values of a plain cell."""
+    """In `torch.randn(8).sin()` the draw only makes an input, so it is kept out of the graph and of its time."""
     call = factory.node
     return (
         isinstance(call, ast.Call)

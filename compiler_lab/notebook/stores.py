@@ -15,6 +15,8 @@ from compiler_lab.fuse.steps import FusedGraph, Group
 from compiler_lab.ir.printer import bytes_text
 from compiler_lab.notebook.pieces import Piece, stored_names
 
+_LEAST_SHARE = 0.1  # Of the largest buffer in its kernel. A smaller store costs too little to mention.
+
 
 def notes_on_stores(piece: Piece, cell: list[ast.stmt]) -> list[str]:
     names, costs = set(stored_names(piece.stretch.nodes)), dict[str, int]()
@@ -45,6 +47,7 @@ def _intermediates(fused: FusedGraph) -> Iterator[tuple[str, int]]:
     read = {buffer for step in fused.steps for buffer in step.reads}
     for group in (step for step in fused.steps if isinstance(step, Group)):
         used = {operand for node in group.nodes if not node.origin.backward for operand in node.inputs}
-        for buffer in group.stored:
+        largest = max((buffer.type.bytes for buffer in (*group.reads, *group.stored)), default=0)
+        for buffer in (buffer for buffer in group.stored if buffer.type.bytes >= _LEAST_SHARE * largest):
             if buffer.role == "escaping" and buffer not in read and buffer.node in used:
                 yield buffer.node.origin.variable, buffer.type.bytes

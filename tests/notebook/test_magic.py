@@ -135,6 +135,21 @@ def test_a_name_that_costs_a_store_is_pointed_out(notebook):
     [note] = notebook.compile("h = x + 1\ny = h.relu()").notes
     assert note.startswith("`h` is a top-level name, which costs a store")
     assert notebook.compile("h = x + 1\ny = h @ x").notes == []  # The product needs it in memory anyway.
+    assert notebook.compile("mean = x.mean(1, keepdim=True)\ny = x - mean").notes == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "model(x).sum().backward()\ntorch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)",
+        "loss = model(x).sum() + sum(p.abs().sum() for p in model.parameters())",
+        "loss = model(x).sum()\nloss = loss + sum(p.abs().sum() for _, p in model.named_parameters())",
+    ],
+)
+def test_a_models_parameters_are_listed_inside_the_graph(notebook, line):
+    notebook.run("model, x = torch.nn.Linear(4, 4), torch.ones(2, 4)")
+    report = notebook.compile(line)
+    assert not report.breaks and any(name in graph.stages["fx"] for graph in report.graphs for name in ("norm", "abs"))
 
 
 @pytest.mark.parametrize(
