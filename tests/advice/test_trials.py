@@ -124,7 +124,7 @@ def test_training_its_memory_and_its_modules(notebook, clock):
 
     modules = {cost.module: cost for cost in profile.modules}
     assert [*modules] == ["model", *(f"model.{at}" for at in range(6))]
-    assert modules["model.3"].forward.flops == pytest.approx(2 * 512 * 256 * 256, rel=0.01)
+    assert modules["model.3"].forward.flops == pytest.approx(2 * 512 * 256 * 256, rel=0.05)  # With a share of a kernel.
     assert modules["model.3"].backward.flops == pytest.approx(4 * 512 * 256 * 256, rel=0.02)
     assert modules["model"].forward.seconds == pytest.approx(
         sum(modules[f"model.{at}"].forward.seconds for at in range(6))

@@ -121,8 +121,8 @@ def test_it_is_one_graph(name):
     agree(PROGRAMS[name])
 
 
-# The forward mode of older releases takes no symbolic batch.
-@pytest.mark.parametrize("fn", [PROGRAMS["hessian" if torch.__version__ >= "2.14" else "jacrev"], residual])
+# Older releases take no symbolic batch in a Jacobian.
+@pytest.mark.parametrize("fn", [PROGRAMS["hessian" if torch.__version__ >= "2.14" else "jvp"], residual])
 def test_generated_kernels_run_both_ways_at_any_size(fn):
     (segment,) = graphs(agree(fn, backend="lab", dynamic=True, rows=(5, 7)))
     assert {kernel.phase for kernel in segment.compiled.kernels} == {"forward", "backward"}
