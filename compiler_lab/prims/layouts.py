@@ -12,7 +12,7 @@ from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
 from compiler_lab.prims.elementwise import Elementwise
 
-_MOST_VISITED = 64
+_MOST_VISITED, _DEEPEST = 64, 6  # Operands with the same dimensions, and views one behind another.
 
 
 class _Guess(NamedTuple):
@@ -25,37 +25,44 @@ def innermost(x: Value) -> int:
 
     On a CPU a convolution's counts for more than a nearer one, which will be transposed to suit it.
     """
-    return _guess(x, set()).dim
+    return (_guess(x, {}, _DEEPEST) or _Guess(_long(x)[-1])).dim
 
 
-def _guess(x: Value, seen: set[Value]) -> _Guess:
-    long = [dim for dim, size in enumerate(x.shape) if size != 1] or [0]
-    pending, nearest = deque([x]), None
+def _long(x: Value) -> list[int]:
+    return [dim for dim, size in enumerate(x.shape) if size != 1] or [0]
+
+
+def _guess(x: Value, known: dict[Value, _Guess | None], depth: int) -> _Guess | None:
+    long, pending, seen, nearest = _long(x), deque([x]), set[Value](), None
     while pending and len(seen) < _MOST_VISITED:
         if (node := pending.popleft()) in seen:
             continue
         seen.add(node)
-        if (found := _own(node, long, seen)) is None:
+        if node not in known:
+            known[node] = _own(node, long, known, depth)
+        if (found := known[node]) is None:
             pending += _with_the_same_dimensions(node)
-        elif found.is_convolved or x.device.type != "cpu":
-            return found if found.dim in long else _Guess(long[-1])
-        else:
+        elif found.dim in long and (found.is_convolved or x.device.type != "cpu"):
+            return found
+        elif found.dim in long:
             nearest = nearest or found
-    return nearest if nearest and nearest.dim in long else _Guess(long[-1])
+    return nearest
 
 
-def _own(node: Any, long: list[int], seen: set[Value]) -> _Guess | None:
+def _own(node: Any, long: list[int], known: dict[Value, _Guess | None], depth: int) -> _Guess | None:
     call = node.args[0] if node.op is GETITEM else node
     if getattr(call.op, "library", None) is CONVOLUTION and node.ndim > (2 if node.device.type == "cpu" else 3):
         return _Guess(1, is_convolved=True)
     if node.type.strides is not None:
         return _Guess(min(long, key=lambda dim: (dim < node.ndim and hint(node.type.strides[dim])) or 1 << 62))
-    if node.op not in (s.permute, s.reshape, s.reduce):
+    if node.op not in (s.permute, s.reshape, s.reduce) or not depth or len(known) > _DEEPEST * _MOST_VISITED:
         return None
     source = node.args[0]
     if node.op is s.reshape and not (node.shape[:1] == source.shape[:1] and source.ndim > 2):
         return None
-    dim, is_convolved = _guess(source, seen)
+    if (found := _guess(source, known, depth - 1)) is None and node.op is not s.permute:
+        return None
+    dim, is_convolved = found or _Guess(_long(source)[-1])
     if node.op is s.permute:
         return _Guess(node.args[1].index(dim), is_convolved)
     if node.op is s.reduce:
