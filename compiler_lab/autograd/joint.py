@@ -61,6 +61,7 @@ class Joint:
     updates: dict[int, int] = field(default_factory=dict)  # An input -> the output to copy to it, under autograd.
     tracked: list[int] = field(default_factory=list)  # The outputs that have a tangent.
     gradients: list[int] = field(default_factory=list)  # The inputs that get one.
+    lone_views: set[int] = field(default_factory=set)  # The tracked outputs that are the only view of a temporary.
     regions: list[Region] = field(default_factory=list)
     crossings: list[Crossing] = field(default_factory=list)
     births: dict[int, Birth] = field(default_factory=dict)
@@ -113,6 +114,7 @@ class _Differentiator:
         # To autograd, the copy of an updated input is that input.
         ends = [*(self.inputs[position] for position in updated), *values[len(updated) :]]
         joint.tracked = [n for n, x in enumerate(ends) if isinstance(x, Tensor) and x.requires_grad]
+        joint.lone_views = {n for n in joint.tracked if n >= len(updated) and values[n]._is_view()}
         self.tracer.hand_back(values, unwritten=[self.inputs[position] for position in updated])
         if joint.tracked:
             exposed = {number: ends[position] for number, position in enumerate(joint.tracked)}

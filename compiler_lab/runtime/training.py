@@ -54,6 +54,8 @@ class Training:
         self.backwards, self.replayer = backwards, replayer
         outputs, regions = parts.forward.outputs, self.joint.regions
         self.views = [n for n, x in enumerate(outputs[: self.joint.outputs]) if getattr(x, "op", None) is ALIAS]
+        fed = {number for region in regions for number in region.feeds}  # A `Watch` must see the head's own output.
+        self.aliased = [at for n, at in enumerate(self.joint.tracked) if at in self.joint.lone_views and n not in fed]
         # A stage's sinks are made before those of the stages that come sooner.
         stages = [[self.joint.gradients[position] for position in stage] for stage in backwards.stages]
         groups = {
@@ -70,8 +72,8 @@ class Training:
         self._layouts: list[Layout | None] | None = None
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        if torch.is_anomaly_enabled():
-            self.backwards.report(Unsupported("anomaly detection was on"), "A call ran eagerly")
+        if obstacle := self._obstacle(inputs):
+            self.backwards.report(Unsupported(obstacle), "A call ran eagerly")
             return self.replayer.eager(*inputs)
         grad_mode, set_grad_mode = torch.is_grad_enabled(), internals.set_grad_enabled
         try:
@@ -95,6 +97,12 @@ class Training:
                 raise
         finally:
             set_grad_mode(grad_mode)
+
+    def _obstacle(self, inputs: Sequence[Any]) -> str | None:
+        for position in self.joint.updates:  # Such a hook sees the uses before the write, and we sum them all.
+            if inputs[position]._backward_hooks and inputs[position]._is_view():
+                return "it writes to a view that has a hook"
+        return "anomaly detection was on" if torch.is_anomaly_enabled() else None
 
     def _layouts_of(self, results: Sequence[Any]) -> list[Layout | None]:
         if self._layouts is not None and not self.symbols:
@@ -159,6 +167,8 @@ class _Nodes:
                 self.results[joint.tracked[number]] = output
             for position, output in wiring.updates:
                 self.results[output] = inputs[position].copy_(self.results[output])
+        for position in self.training.aliased:  # A write to a view drops its hooks, and a write to any other does not.
+            self.results[position] = self.results[position][...]
         return [self._returned(position) for position in range(len(joint.returns))]
 
     def _exposed(self, number: int) -> Tensor:

@@ -136,6 +136,16 @@ def test_a_hook_added_inside_on_a_tensor_that_is_used_before_and_after():
     like_eager(lambda fn: grad(fn(x := leaf(4)), x), fn)
 
 
+@pytest.mark.parametrize("finish", [torch.flatten, torch.t, torch.neg])
+def test_a_write_to_a_result_drops_its_hook_only_if_it_is_a_view(finish):
+    def scenario(fn):
+        result = fn(x := leaf(3, 4))
+        result.register_hook(lambda gradient: gradient * 10)
+        return result._is_view(), grad(result.mul_(3).sum(), x)
+
+    like_eager(repeated(scenario), lambda x: finish(x.sin()))
+
+
 def test_grad_norm():
     def fn(x, shared, heads):
         trunk = (x @ shared).tanh()

@@ -296,6 +296,21 @@ def test_the_backward_frees_what_was_saved_and_autograd_keeps_our_gradient():
     trained(fast)
 
 
+def test_a_hook_on_a_view_that_is_written_sees_only_the_uses_before():
+    def gradient(fn, is_hooked):
+        x = torch.ones(2, 2, requires_grad=True)
+        view = (x * 2).view(-1)
+        if is_hooked:
+            view.register_hook(lambda gradient: gradient * 10)
+        return torch.autograd.grad(fn(view).sum(), x)[0].unique().item()
+
+    fast = lab.compile(fn := lambda view: view * 3 + view.mul_(2))
+    assert gradient(fast, is_hooked=False) == gradient(fn, is_hooked=False) == 10
+    (graph,) = trained(fast)
+    assert gradient(fast, is_hooked=True) == gradient(fn, is_hooked=True) == 64
+    assert not graph.errors and ["has a hook" in note for note in graph.notes] == [True]
+
+
 @pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:Error detected")
 def test_anomaly_detection_runs_eagerly_and_says_so():
     fast = lab.compile(lambda x: (x.sqrt() * 0).sum())
