@@ -74,6 +74,16 @@ def cpp():
 
 
 @pytest.fixture
+def one_machine(monkeypatch):
+    """For a test of listings, which depend on the width of a vector and on the number of threads."""
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
 def golden(request):
     def check(name, text):
         path = Path(__file__).parent / "golden" / name

@@ -111,6 +111,7 @@ def test_the_full_window_has_the_palette_and_keeps_keys_from_the_notebook(notebo
     screenshot(page, "full-window")
     page.locator(".lm-CommandPalette-item").click()  # A click must reach it, so nothing covers it.
     expect(title).not_to_have_text(before)
+    expect(page.locator(".lm-CommandPalette-input")).not_to_be_focused()  # It keeps the keys for a frame.
     page.keyboard.press("Escape")
     expect(full).to_have_count(0)
     assert notebook.explorer(two_breaks).bounding_box()["width"] < 1280

@@ -25,7 +25,7 @@ def test_sizes_stay_free(dynamic, graphs):
     fast, w = lab.compile(attend, dynamic=dynamic, fullgraph=True), torch.randn(6, 12, requires_grad=True)
     for n in range(12):
         x = torch.randn(2 + n, 15 + n, 6, requires_grad=True)
-        results = [fn(x, w) for fn in (fast, attend)]
+        results = [fn(x, w) for fn in (attend, fast)]  # Eager's first call fills a table that the guards read.
         torch.testing.assert_close(*results)
         torch.testing.assert_close(*(torch.autograd.grad(y.mean(), (x, w)) for y in results))
     report = lab.report_of(fast)

@@ -6,7 +6,6 @@ import runpy
 import sys
 
 import pytest
-import torch
 
 from compiler_lab.aten.rewrites import patterns
 from compiler_lab.pipeline.passes import PASSES, RULES
@@ -17,12 +16,9 @@ BLOCK = re.compile(r"(<!-- (listing|excerpt): (\w+) (\w+) -->\n```text\n)(.*?)(`
 
 
 @pytest.fixture
-def reports(tmp_path, request):
+def reports(tmp_path, request, one_machine):
     pytest.importorskip("triton")
-    threads = torch.get_num_threads()
-    request.addfinalizer(lambda: torch.set_num_threads(threads))
     request.addfinalizer(patterns.REGISTERED.clear)
-    torch.set_num_threads(2)
     (tmp_path / "walkthrough.py").write_text("\n".join(examples(PAGE)))
     return runpy.run_path(str(tmp_path / "walkthrough.py"))
 

@@ -27,15 +27,6 @@ PROGRAMS = {
 }
 
 
-@pytest.fixture
-def one_machine(monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("engine", ["cpp", "interpreter"], indirect=True)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_every_stage(engine, golden, one_machine, name):
