@@ -44,7 +44,12 @@ from compiler_lab.pipeline.backends import parse_options
 _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _modules, _DYNAMO = sys.modules, internals.DYNAMO_FRAMES
 _compiling = threading.RLock()
-_programs: weakref.WeakSet[Program] = weakref.WeakSet()
+_programs: weakref.WeakKeyDictionary[Program, None] = weakref.WeakKeyDictionary()
+
+
+def _every_program() -> list[Program]:
+    """`keyrefs` copies in one step. Iterating would raise if another thread made a program meanwhile."""
+    return [program for reference in _programs.keyrefs() if (program := reference())]
 
 
 def _unlock_in_child() -> None:
@@ -59,7 +64,7 @@ if hasattr(os, "register_at_fork"):
 
 def reset() -> None:
     with _compiling:
-        for program in list(_programs):
+        for program in _every_program():
             program.starts.clear()
             program.points.clear()
 
@@ -90,7 +95,7 @@ class Program:
         self._usual_stance: Any = None  # The latest of PyTorch's under which calls go on as usual.
         self._forced: dict[Any, Program] = {}  # By the back end that a stance has asked for.
         self.catcher = hook.Catcher(self.enter, self.note)
-        _programs.add(self)
+        _programs[self] = None
 
     # Running.
 
@@ -215,7 +220,7 @@ class Program:
                     reason = f"This runs under {found}, which must see each operator."
                     self._abandon(point, Unsupported(reason, "Call the compiled function outside it."))
                     return False
-                if entry := sharing.borrow(self, list(_programs), point, state):
+                if entry := sharing.borrow(self, _every_program(), point, state):
                     point.entries = [entry, *point.entries]
                     return True
                 if self._waits(controls := Controls.of(self.options), point, state):

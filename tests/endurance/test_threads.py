@@ -80,6 +80,18 @@ def test_threads_train_models_of_their_own_while_others_compile(device):
     together(work)
 
 
+def test_reset_while_others_make_programs(device):
+    made = []
+
+    def work(number):
+        for _ in range(200):
+            lab.reset() if number == 0 else made.append(lab.compile(activation))
+
+    together(work)
+    torch.testing.assert_close(made[0](x := torch.randn(4, 4, device=device)), activation(x))
+    graphs_that_ran(made[0])
+
+
 def test_reset_while_others_call(device):
     fast = lab.compile(activation)
 
