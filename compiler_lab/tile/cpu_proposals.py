@@ -25,7 +25,7 @@ from compiler_lab.tile.schedule import MOST_ON_THE_STACK, Schedule, power_of_two
 
 _WORTH_THREADS = 100_000  # Operations. Below this, waking a CPU's threads takes longer than the work.
 _LANES, _COLUMNS, _STRETCH = 16, 256, 4096
-_TRANSPOSED = (128, 64)
+_TRANSPOSED = {True: (32, 256), False: (128, 64)}  # By whether it has AVX-512, where long rows save a fifth.
 _LONGEST_IN_LANES = 1024  # A longer loop spends little of its time on its end.
 _SHUFFLED = (-1, 1, 2, 3, 4)  # The steps for which the C++ compiler makes vectors by itself.
 _LONGEST_FLOAT_SUM = {False: 8192, True: 256}  # Along rows, and along columns. Longer ones add up in double.
@@ -53,7 +53,8 @@ def _pointwise(loop: Loop, schedule: Schedule, target: Target) -> Schedule:
     along, is_whole = outer[-1], outer == loop.outer
     if is_whole and (crossing := _crossing(loop)):
         way, items = crossing
-        schedule = replace(schedule, blocks=_TRANSPOSED, cut=outer.index(way) + 1, loads="transposed")
+        blocks = _TRANSPOSED[target.masked_lanes == _LANES]
+        schedule = replace(schedule, blocks=blocks, cut=outer.index(way) + 1, loads="transposed")
         if len(items) > MOST_TRANSPOSED or not all(can_transpose(x, way, along) for x in items):
             along, schedule = way, replace(schedule, flipped=True)
     elif hint(volume(outer[:-1])) < 64 and hint(extent(along)) > _STRETCH:
