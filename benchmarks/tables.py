@@ -26,6 +26,7 @@ PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("perfor
 TABLE = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 ELSEWHERE = ("capture", "viewer")  # The groups that other pages show.
 SINGLE = ("lengths", "generation", "explorer", "overheads", *ELSEWHERE)  # Those that are not from `benchmarks.run`.
+WIDE = re.compile(r"seed\d+|single|batch")  # Groups with too many members to list.
 BEST = "torch best"  # For each workload, the faster of these two:
 BEST_OF = ("torch default", "torch reduce-overhead")
 RIVALS = {
@@ -72,7 +73,8 @@ def select(figures: Iterable[Figure], measure: Measure, rival: str, group: str =
 
 
 def groups_of(figures: Iterable[Figure]) -> list[str]:
-    return [group for group in dict.fromkeys(figure.group for figure in figures) if group not in SINGLE]
+    groups = dict.fromkeys(figure.group for figure in figures)
+    return [group for group in groups if group not in SINGLE and not WIDE.fullmatch(group)]
 
 
 def in_group(figures: list[Figure], measure: Measure, rival: str, group: str) -> list[Figure]:
@@ -103,7 +105,8 @@ def steps(device: str, everything: Results) -> Rows:
     columns = [select(everything[device], "milliseconds", rival) for rival in rivals]
     order = groups_of(everything[device])
     rows = [["Workload", "Ours, ms", *(f"Over {RIVALS[rival]}" for rival in rivals)]]
-    for name, figure in sorted(columns[0].items(), key=lambda item: order.index(item[1].group)):
+    listed = [(name, figure) for name, figure in columns[0].items() if figure.group in order]
+    for name, figure in sorted(listed, key=lambda item: order.index(item[1].group)):
         ours = number(figure.ours) + " (no kernel generated)" * (figure.kernels == 0)
         rows.append([f"`{name}`", ours, *(speed_up(column.get(name)) for column in columns)])
     return rows
@@ -119,6 +122,21 @@ def means(device: str, everything: Results) -> Rows:
     rows = [[f"`{g}/*`", *(mean_ratio(figures, *column, g) for column in columns.values())] for g in groups_of(figures)]
     goals = ["Goal over `torch.compile`", *(GOALS[device].get(group, "") for group in groups_of(figures))]
     return [[*row[:3], goal, *row[3:]] for row, goal in zip([["Workloads", *columns], *rows], goals, strict=True)]
+
+
+def untuned(everything: Results) -> Rows:
+    """The wide benchmarks, with their worst cases."""
+    rows = [["Programs", "Device", "Over", "Speed-up", "At 0.95 or more", "The worst", "Cold compile"]]
+    for device, figures in everything.items():
+        for group in filter(WIDE.fullmatch, dict.fromkeys(figure.group for figure in figures)):
+            for rival in (BEST, "eager"):
+                if ratios := {f.workload: f.ratio or 0 for f in in_group(figures, "milliseconds", rival, group)}:
+                    worst, level = min(ratios, key=ratios.__getitem__), sum(x >= 0.95 for x in ratios.values())
+                    cold = mean_ratio(figures, "compile_seconds", "torch default", group) * (rival == BEST)
+                    mean = mean_ratio(figures, "milliseconds", rival, group)
+                    spread = [f"{level} of {len(ratios)}", f"{times(ratios[worst])}, `{worst}`"]
+                    rows.append([f"`{group}/*`", DEVICES[device], RIVALS[rival], mean, *spread, cold])
+    return rows
 
 
 def compiling(everything: Results) -> Rows:
@@ -211,6 +229,7 @@ def headline(everything: Results) -> Rows:
 
 TABLES: dict[str, Callable[[Results], Rows]] = {
     "headline": headline,
+    "untuned": untuned,
     "GPU means": partial(means, "cuda"),
     "GPU steps": partial(steps, "cuda"),
     "CPU means": partial(means, "cpu"),
