@@ -179,6 +179,7 @@ template <class T, int WIDTH>
 inline void store_transposed(T (*tile)[WIDTH], T* to, int64 stride, int64 height, int64 width) {
     transpose_block(to, stride, *tile, WIDTH, width, height);
 }""",
+    "IN_PLACE": "#define IN_PLACE __attribute__((always_inline)) inline  // A call would stop its loop's vectors.",
     "multiply_add": """\
 inline float multiply_add(float a, float b, float c) {
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
@@ -189,7 +190,7 @@ inline float multiply_add(float a, float b, float c) {
 }""",
     "vector_exp": """\
 // Within two units in the last place. Unlike libmvec's, it stays fast on the -inf of a masked softmax.
-inline float vector_exp(float x) {
+IN_PLACE float vector_exp(float x) {
     float clamped = x < -104.0f ? 0.0f : x > 89.0f ? 89.0f : x;
     float shifted = multiply_add(clamped, 1.44269504f, 0x1.8p23f);  // Its low bits are round(x / ln 2).
     float n = shifted - 0x1.8p23f;
@@ -207,28 +208,30 @@ inline float polynomial(float x, float c) { return c; }  // The constant term co
 template <class... Rest> inline float polynomial(float x, float c, Rest... rest) {
     return multiply_add(x, polynomial(x, rest...), c);
 }""",
-    # The coefficients of these two are least-squares fits at Chebyshev points. Not every platform has libmvec.
+    "bounded_exp": """\
+inline float bounded_exp(float x) {  // For x between -20 and 20, or NaN.
+    float shifted = multiply_add(x, 1.44269504f, 0x1.8p23f + 127);  // Its low bits are the result's exponent.
+    float r = multiply_add(shifted - (0x1.8p23f + 127), -0.693147181f, x);
+    float series = polynomial(r, 1.0f, 1.0f, 0.49999989f, 0.16666518f, 0.041669544f, 0.0083689872f, 0.001375115f);
+    return series * bit_cast<float>(bit_cast<unsigned>(shifted) << 23);
+}""",
+    # The coefficients are least-squares fits at Chebyshev points. libmvec's forms of these two have up to three times
+    # eager's error, which shows when results near 1 are subtracted.
     "vector_tanh": """\
-inline float vector_tanh(float x) {  // Within two units in the last place, or libmvec's four.
-#ifdef HAVE_LIBMVEC
-    return tanhf(x);
-#endif
+IN_PLACE float vector_tanh(float x) {  // Within two units in the last place.
     float a = __builtin_fabsf(x), s = a * a;
     float series = polynomial(s, -0.333333291f, 0.133327806f, -0.0538523429f, 0.0210031135f, -0.00610434769f);
-    float near = multiply_add(a * s, series, a), far = 1.0f - 2.0f / (vector_exp(a + a) + 1.0f);
+    float near = multiply_add(a * s, series, a), far = 1.0f - 2.0f / (bounded_exp(a > 10.0f ? 20.0f : a + a) + 1.0f);
     return __builtin_copysignf(a < 0.625f ? near : far, x);
 }""",
     "vector_erf": """\
-inline float vector_erf(float x) {  // Within two units in the last place, or libmvec's four.
-#ifdef HAVE_LIBMVEC
-    return erff(x);
-#endif
-    float a = __builtin_fabsf(x), beyond = a - 1.0f;
+IN_PLACE float vector_erf(float x) {  // Within two units in the last place.
+    float a = __builtin_fabsf(x), beyond = a > 4.0f ? 3.0f : a - 1.0f;
     float series = polynomial(a * a, 0.128379166f, -0.376126269f, 0.112835975f, -0.0268543288f, 0.00518931194f,
                               -0.000801885499f, 7.88249711e-05f);
     float log_rest = polynomial(beyond, -1.84960584f, -2.63895366f, -0.843202937f, -0.0413141003f, 0.00973539979f,
                                 -0.00181093259f, 0.000224406302f, -1.33093904e-05f);
-    float near = multiply_add(a, series, a), far = 1.0f - vector_exp(log_rest);
+    float near = multiply_add(a, series, a), far = 1.0f - bounded_exp(log_rest);
     return __builtin_copysignf(a < 1.0f ? near : far, x);
 }""",
 }

@@ -126,16 +126,20 @@ def test_pairs_of_special_values(engine):
 
 
 @pytest.mark.parametrize(("fn", "low", "high"), [(torch.exp, -103, 88.7), (torch.tanh, -9, 9), (torch.erf, -5, 5)])
-@pytest.mark.parametrize(("libmvec", "units"), [(False, 2), (True, 4)])
-def test_our_own_functions_are_within_two_units_and_libmvecs_four(cpp, monkeypatch, libmvec, units, fn, low, high):
-    flags = [flag for flag in cpp_build._flags(cpp_build._compiler()) if libmvec or "MVEC" not in flag]
-    monkeypatch.setattr(cpp_build, "_flags", lambda compiler: flags)
-    monkeypatch.setattr(cpp_build, "_loaded", {})
+def test_our_own_functions_are_within_two_units(cpp, fn, low, high):
     x = torch.cat([torch.linspace(low, high, 200_001), 10.0 ** torch.linspace(-30, 0, 1000)])
     compiled = cpp.check(lambda x: fn(x), x)
     exact = fn(x.double())
     unit = torch.nextafter(exact.float(), torch.tensor(INF)).double() - exact.float().double()
-    assert ((compiled.run(x)[0] - exact).abs() / unit).max() <= units
+    assert ((compiled.run(x)[0] - exact).abs() / unit).max() <= 2
+
+
+@pytest.mark.parametrize(("fn", "low", "high"), [(torch.tanh, 4, 8), (torch.erf, 2, 3.5)])
+def test_differences_of_results_near_one_are_as_accurate_as_eagers(cpp, fn, low, high):
+    x = torch.linspace(low, high, 10_000)
+    compiled = cpp.check(lambda x: 1 - fn(x), x)
+    ours, eagers = ((y - (1 - fn(x.double()))).norm() for y in (compiled.run(x)[0], 1 - fn(x)))
+    assert ours <= 1.1 * eagers
 
 
 @pytest.mark.parametrize("dim", [0, 1])

@@ -27,9 +27,8 @@ def test_quick_functions_round_as_exact_ones_do_for_every_number(engine, name, d
     x = x.where(x.abs() != math.inf, 0) if "gelu" in name else x  # There PyTorch's own kernels differ.
     fast = lab.compile(FUNCTIONS[name])
     got, want = fast(x), FUNCTIONS[name](x.double()).to(dtype)
-    # Eager's GELU loses its tail to `1 + erf` too. In C++ that is libmvec's four units, times x / 2 at x = -5.6.
-    tail = 4e-7 if engine.language == "triton" else 4 * 2**-24 * 2.8
-    floor = tail if "gelu" in name else torch.finfo(dtype).tiny
+    # Eager's GELU loses its tail to `1 + erf` too.
+    floor = 4e-7 if "gelu" in name else torch.finfo(dtype).tiny
     torch.testing.assert_close(got, want, equal_nan=True, rtol=torch.finfo(dtype).eps, atol=floor)
     assert ((got - want).abs() > floor).float().mean() < 0.002
     assert ("quick-functions" in rules_fired(*engine.graphs(fast))) == (engine.language == "triton")
