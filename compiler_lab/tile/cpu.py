@@ -39,7 +39,11 @@ class _Tiler(Loops):
         with self._shared_loops(whole), self._transposing(sides), self._loops(sides[:-1]):
             self.define([x for x in self.loop.scalars if x not in varying])
             scalars = [x for x in self.loop.scalars if x in varying]
-            with self._innermost(sides[-1:], scalars, [], self.loop.stores, self.ordered.isdisjoint(sides)):
+            in_lanes = self.ordered.isdisjoint(sides)
+            if not in_lanes and not self.short and (costly := cpu_stages.costly_values(scalars, self.loop.stores)):
+                self._scatter(sides[-1], scalars, costly)
+                return
+            with self._innermost(sides[-1:], scalars, [], self.loop.stores, in_lanes):
                 self._stores(self.loop.stores)
 
     def _reduction(self) -> None:

@@ -121,6 +121,18 @@ class Loops(Builder):
             for position in self.positions:
                 self.let(self.values[position], "at", position.node, *sizes.symbols_of(position.index))
 
+    def _scatter(self, along: Atom, scalars: Sequence[Scalar], costly: list[Scalar]) -> None:
+        """The innermost loop, whose stores go one by one. Their `costly` values are made first, in vectors."""
+        stores = self.loop.stores
+        fetched = cpu_stages.fetched_first(cpu_stages.needed(scalars, costly), [], self._awkward(along), along)
+        with (
+            self._fetching(self._range(along), scalars, [fetched, costly]) as (part, arrays),
+            self.looping(part),
+        ):
+            self._recall(arrays, self.index(along.expr - part.start))
+            self.define(cpu_stages.needed(scalars, used_by(stores), arrays))
+            self._stores(stores)
+
     # Lanes that are spelled out.
 
     def _vectors(
@@ -143,7 +155,7 @@ class Loops(Builder):
             self.is_live = None
 
         with (
-            self._fetching(whole, scalars, early) as (part, arrays),
+            self._fetching(whole, scalars, [early]) as (part, arrays),
             self.looping(For(first, part.start, part.end, lanes)),
         ):
             if is_ragged:
@@ -153,8 +165,7 @@ class Loops(Builder):
                     x: (self._array(x.value, "out", lanes), place) for x in plain if self.schedule.stores_whole
                 }
             with each_lane(is_ragged):
-                at = self.index(along.expr - part.start)
-                self.values |= {x: self.cast(self.read(array, at), x.dtype) for x, array in arrays.items()}
+                self._recall(arrays, self.index(along.expr - part.start))
                 self.define(cpu_stages.needed(scalars, results, early))
                 yield
             if self.waiting:
@@ -178,13 +189,13 @@ class Loops(Builder):
 
     @contextmanager
     def _fetching(
-        self, whole: For, scalars: Sequence[Scalar], early: list[Scalar]
+        self, whole: For, scalars: Sequence[Scalar], stages: list[list[Scalar]]
     ) -> Iterator[tuple[For, dict[Scalar, Variable]]]:
-        """Gives each stretch of the loop, with its `early` values in arrays.
+        """Gives each stretch of the loop, with the values of `stages` in arrays. Each stage has a loop of its own.
 
         A stretch is long, since a vector is slow to read just after its elements were written one by one.
         """
-        along, lanes = whole.counter, self.schedule.lanes
+        along, lanes, early = whole.counter, self.schedule.lanes or 1, [x for stage in stages for x in stage]
         length, most = self.blocks.get(along, extent(along)), max(_STRETCH, lanes)
         with ExitStack() as stack:
             if early and not (isinstance(length, int) and length <= most):
@@ -197,10 +208,13 @@ class Loops(Builder):
                 with self.looping(For(step, 0, lanes, shared_by="lanes")):
                     at = (self.index((count - 1) // lanes * lanes + step.expr),)
                     self.body += [Update(x, self.constant(_PAST_THE_END, x.dtype), at) for x in arrays.values()]
-            if early:
+            known: dict[Scalar, Variable] = {}
+            for stage in filter(None, stages):
                 with self._from(whole.start, For(step, 0, count), along):
-                    self.define(cpu_stages.needed(scalars, early))
-                    self._remember(arrays, self.index(step.expr))
+                    self._recall(known, self.index(step.expr))
+                    self.define(cpu_stages.needed(scalars, stage, known))
+                    self._remember(made := {x: arrays[x] for x in stage}, self.index(step.expr))
+                known |= made
             yield whole, arrays
 
     # Arrays on the stack.
@@ -228,7 +242,8 @@ class Loops(Builder):
 
     def _array(self, scalar: Scalar, suffix: str, *lengths: int) -> Variable:
         label = f"{scalar.label() or scalar.node.label}_{suffix}"
-        dtype = torch.int32 if suffix == "fetched" and scalar.dtype.itemsize < 4 else scalar.dtype
+        is_widened = suffix in ("fetched", "lanes") and scalar.dtype.itemsize < 4  # See `cpu_stages.irregular`.
+        dtype = torch.int32 if is_widened else scalar.dtype
         return self.declare(Variable(label, dtype, (), scalar.node, lengths=lengths))
 
     def _remember(self, arrays: dict[Scalar, Variable], *at: Value) -> None:
@@ -237,7 +252,7 @@ class Loops(Builder):
         ]
 
     def _recall(self, arrays: dict[Scalar, Variable], *at: Value) -> None:
-        self.values |= {scalar: self.read(array, *at) for scalar, array in arrays.items()}
+        self.values |= {scalar: self.cast(self.read(array, *at), scalar.dtype) for scalar, array in arrays.items()}
         self.positions += [x for x in arrays if x.kind == "position"]
 
     # Loads and stores.

@@ -98,6 +98,11 @@ def fetched_first(
     return [x for x in scalars if x in passed - remade and x.kind != "position"]
 
 
+def costly_values(scalars: Sequence[Scalar], stores: Iterable[Store]) -> list[Scalar]:
+    values = dict.fromkeys(x.value for x in stores if x.value.kind == "apply")
+    return [x for x in values if any(map(is_heavy, needed(scalars, [x])))]
+
+
 def around_scans(body: list[Scalar]) -> list[list[Scalar]]:
     """The sweeps for a row that is scanned. Costly work before or after a scan has its own."""
     if not any(map(is_heavy, body)) or any(x.kind == "position" for x in body):

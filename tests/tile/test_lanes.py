@@ -60,6 +60,26 @@ def test_gathered_elements_are_fetched_before_costly_work():
     assert "_fetched" in source(compiled)
 
 
+SCATTERS = {
+    "sum": lambda x, at: x.new_zeros(4, 9).scatter_add(1, at, x.exp()),
+    "of gathered": lambda x, at: x.new_zeros(4, 9).scatter_add(1, at, x.gather(1, at).tanh() * x),
+    "into its own operand": lambda x, at: x.clone().scatter_add_(1, at, x.sigmoid()),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("length", [37, 300])
+@pytest.mark.parametrize("name", SCATTERS)
+def test_a_scatters_costly_values_are_made_first(name, length, dynamic):
+    compiled = CPP.check(SCATTERS[name], randn(4, length), torch.randint(9, (4, length)), dynamic=dynamic)
+    assert "_fetched" in source(compiled)
+
+
+def test_masks_that_a_column_keeps_are_as_wide_as_its_numbers():
+    kernels = source(CPP.check(lambda x: F.avg_pool2d(x, 3, 1, 1).mean(1), randn(2, 56, 16, 16)))
+    assert "int inside_lanes" in kernels and "uint8" not in kernels
+
+
 def test_costly_work_around_a_scan_has_loops_of_its_own():
     compiled = CPP.check(lambda x: x.tanh().cumsum(1).sin(), randn(5, 300))
     assert launches(compiled) == 1 and source(compiled).count("#pragma omp simd") == 2
