@@ -257,7 +257,11 @@ class _Runner(fx.Interpreter):
             below = tensor.detach() if number in self.watched and not is_transformed(self.module) else tensor
             route = partial(self.route.at_the_tensor, number in self.watched)
             self.joined[number] = _Junction.apply(below, self.handles[number], route, False)
-            self.env.update({node: self.joined[number] for node, value in self.env.items() if value is tensor})
+            for node, value in self.env.items():
+                if value is tensor:
+                    self.env[node] = self.joined[number]
+                elif isinstance(value, Tensor) and value._base is tensor:  # A view from before a write follows it too.
+                    self.env[node] = value._view_func(self.joined[number])
         return self.env[n]
 
 

@@ -319,6 +319,22 @@ def test_a_second_derivative_passes_through_an_output_that_was_saved(fn):
     like_eager(scenario, fn)
 
 
+def test_a_second_derivative_passes_from_an_older_view_through_its_base():
+    def fn(x):
+        base = x.sin()
+        view = base.view(-1)
+        view.mul_(3)
+        return base, view.square()
+
+    def scenario(fn):
+        base, squares = fn(x := leaf(2, 2))
+        base.register_hook(lambda gradient: gradient * 2)
+        (first,) = grad(base.sum() + squares.sum(), x, create_graph=True)
+        return first, grad(first.square().sum(), x)
+
+    like_eager(scenario, fn)
+
+
 @pytest.mark.parametrize("fn", [lambda a, b: (a[:0] + b, b * 2), lambda a, b: (a[1:1].mT, b * 2)])
 def test_a_second_derivative_through_an_empty_tensor(fn):
     def scenario(fn):

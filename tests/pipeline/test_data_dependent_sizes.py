@@ -147,6 +147,24 @@ def test_a_wrong_assumption_costs_only_that_call(backend):
     assert ">= 2, which did not hold, so that call ran eagerly" in history.notes[0]
 
 
+@pytest.mark.parametrize("backend", ["lab", "eager"])
+@pytest.mark.parametrize("select", [lambda x: x[x > 100], lambda x: x[torch.arange(7)]])
+@pytest.mark.parametrize(("start", "expected"), [(lambda w: w * 2, 7), (lambda w: torch.zeros(6)[:3], 1)])
+def test_a_write_that_is_rolled_back_leaves_no_history(backend, select, start, expected):
+    def fn(total, w):
+        total.mul_(3).add_(w)
+        try:
+            return select(total)
+        except IndexError:
+            return total * 1
+
+    fast, w = lab.compile(fn, backend=backend), torch.ones(3, requires_grad=True)
+    fast(total := start(w), w)
+    assert torch.autograd.grad(total.sum(), w)[0].tolist() == [expected] * 3
+    history = history_of(fast)
+    assert not history.errors and "so that call ran eagerly" in history.notes[0]
+
+
 def test_a_slice_beyond_the_end_is_clamped_as_in_eager():
     def fn(x, n):
         return x[: n.item()] * 2

@@ -40,6 +40,8 @@ class Transaction:
         self.at_risk = [
             i for i in self.written if memories[i] in mode.written_before_risk or vm.sizes.env.data_dependent
         ]
+        # A write's place in autograd's history cannot be undone, as its values can.
+        self.is_lasting = bool(mode.risks) and any(vm.graph.placeholders[i].example.grad_fn for i in self.at_risk)
         self.can_fail, self.random_on = bool(mode.risks), set(mode.random_on)
         self.state, self.has_collectives = vm.ambient.entry, mode.communication.since is not None
         self.point, self.mispredictions = None if vm.options.fullgraph else vm.point, 0
@@ -97,6 +99,8 @@ class Transaction:
             self.point.entries = [entry for entry in self.point.entries if entry.segment is not self.segment]
 
     def _save(self, inputs: Sequence[Any]) -> list[tuple[Callable[[Any], Any], Any]]:
+        if self.is_lasting and not self.compiled.atomic:
+            raise RolledBack("writes to a tensor that needs a gradient and may then fail")
         saved: list[Any] = [
             (inputs[i].data.copy_, inputs[i].detach().clone()) for i in self.at_risk if not self.compiled.atomic
         ]
