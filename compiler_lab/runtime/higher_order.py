@@ -261,7 +261,7 @@ class _Runner(fx.Interpreter):
                 if value is tensor:
                     self.env[node] = self.joined[number]
                 elif isinstance(value, Tensor) and value._base is tensor:  # A view from before a write follows it too.
-                    self.env[node] = value._view_func(self.joined[number])
+                    self.env[node] = value._view_func(self.joined[number])  # type: ignore[attr-defined]
         return self.env[n]
 
 
