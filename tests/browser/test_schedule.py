@@ -24,6 +24,8 @@ def test_a_tile_is_drawn_turned_run_and_kept(notebook):
     explorer = notebook.run(notebook.add("%%compile --no-timing --target none\nd = (a - b.T).abs()"))
     press(pane(explorer, "cpp"), "See this kernel's schedule")
     schedule = pane(explorer, "schedule")
+    expect(schedule.locator("[name=blocks]")).not_to_have_value("")
+    proposed = schedule.locator("[name=blocks]").input_value()  # It depends on the processor.
     expect(turn(schedule, "blocks", "many")).to_contain_text("whole number")
     status = turn(schedule, "blocks", "64, 128")
     expect(schedule).to_contain_text("Turn 1 of 24")
@@ -39,7 +41,7 @@ def test_a_tile_is_drawn_turned_run_and_kept(notebook):
     expect(pane(explorer, "cpp")).to_contain_text("+= 128")
     press(pane(explorer, "cpp"), "See this kernel's schedule")
     press(schedule, "Revert")
-    expect(schedule.locator("[name=blocks]")).to_have_value("128, 64")
+    expect(schedule.locator("[name=blocks]")).to_have_value(proposed)
 
 
 def test_a_rule_is_tried_and_applied(notebook):
