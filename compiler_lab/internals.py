@@ -136,6 +136,7 @@ tree_unflatten = _needed(lambda: torch.utils._pytree.tree_unflatten)
 tree_map = _needed(lambda: torch.utils._pytree.tree_map)
 execution_engine = _needed(lambda: torch.autograd.Variable._execution_engine)
 make_wrapper_subclass = _needed(lambda: torch.Tensor._make_wrapper_subclass)
+view_again = _needed(lambda: torch.Tensor._view_func)  # type: ignore[attr-defined]
 RecordFunctionFast = _needed(lambda: torch._C._profiler._RecordFunctionFast)
 profiler, IS_PROFILING = torch.autograd.profiler, "_is_profiler_enabled"  # A flag, which generated code reads itself.
 _needed(lambda: torch.autograd.profiler._is_profiler_enabled)

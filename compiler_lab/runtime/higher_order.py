@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from compiler_lab import internals
 from compiler_lab.aten.derivatives import is_transformed
 from compiler_lab.aten.libraries import effects_of
 from compiler_lab.aten.modes import Modes
@@ -261,7 +262,7 @@ class _Runner(fx.Interpreter):
                 if value is tensor:
                     self.env[node] = self.joined[number]
                 elif isinstance(value, Tensor) and value._base is tensor:  # A view from before a write follows it too.
-                    self.env[node] = value._view_func(self.joined[number])  # type: ignore[attr-defined]
+                    self.env[node] = internals.view_again(value, self.joined[number])
         return self.env[n]
 
 

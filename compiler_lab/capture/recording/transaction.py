@@ -41,7 +41,7 @@ class Transaction:
             i for i in self.written if memories[i] in mode.written_before_risk or vm.sizes.env.data_dependent
         ]
         # A write's place in autograd's history cannot be undone, as its values can.
-        self.is_lasting = bool(mode.risks) and any(vm.graph.placeholders[i].example.grad_fn for i in self.at_risk)
+        self.is_lasting = any(vm.graph.placeholders[i].example.grad_fn for i in self.at_risk)
         self.can_fail, self.random_on = bool(mode.risks), set(mode.random_on)
         self.state, self.has_collectives = vm.ambient.entry, mode.communication.since is not None
         self.point, self.mispredictions = None if vm.options.fullgraph else vm.point, 0
