@@ -9,7 +9,7 @@ import torch
 
 from compiler_lab.ir.boundary import reach_of
 from compiler_lab.runtime import addresses
-from compiler_lab.runtime.calling import Run
+from compiler_lab.runtime.calling import Run, atomically
 
 NOTE = "A call ran eagerly, because the graph writes to an input that shares memory with another input."
 
@@ -20,13 +20,7 @@ def unless_overlapping(run: Run, eager: Run, written: Sequence[int], notes: list
             return run(*inputs)
         if NOTE not in notes:
             notes.append(NOTE)
-        before = [inputs[position].detach().clone() for position in written]
-        try:
-            return eager(*inputs)
-        except Exception:  # Our caller relies on a failed call having written nothing.
-            for position, old in zip(written, before, strict=True):
-                inputs[position].data.copy_(old)
-            raise
+        return atomically(eager, inputs, written)
 
     return checked if written else run
 

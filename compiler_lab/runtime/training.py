@@ -23,7 +23,7 @@ from compiler_lab.ir.boundary import ALIAS, GETITEM, RESULT, SAVE, seen_as
 from compiler_lab.ir.graph import Node, Unsupported, nodes_in
 from compiler_lab.prims.calls import Extern, extern
 from compiler_lab.runtime.backward import Backwards, Call
-from compiler_lab.runtime.calling import Run, mark_as_the_programs
+from compiler_lab.runtime.calling import Run, atomically, mark_as_the_programs
 from compiler_lab.runtime.cuda_graphs.recorder import Lease, Recorder
 from compiler_lab.runtime.entry import Layout
 from compiler_lab.runtime.higher_order import Replayer
@@ -74,7 +74,7 @@ class Training:
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         if obstacle := self._obstacle(inputs):
             self.backwards.report(Unsupported(obstacle), "A call ran eagerly")
-            return self.replayer.eager(*inputs)
+            return atomically(self.replayer.eager, inputs, self.replayer.written)
         grad_mode, set_grad_mode = torch.is_grad_enabled(), internals.set_grad_enabled
         try:
             set_grad_mode(True)

@@ -311,6 +311,20 @@ def test_a_hook_on_a_view_that_is_written_sees_only_the_uses_before():
     assert not graph.errors and ["has a hook" in note for note in graph.notes] == [True]
 
 
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_a_call_that_runs_eagerly_and_is_rolled_back_writes_once():
+    def fn(x, count):
+        count += 1
+        return x[x > 0].squeeze().sin()
+
+    fast, count = lab.compile(fn), torch.zeros(())
+    fast(torch.ones(3, requires_grad=True), count).sum().backward()
+    assert lab.report_of(fast).kernels and not lab.report_of(fast).errors
+    with torch.autograd.detect_anomaly():
+        fast(torch.zeros(3, requires_grad=True), count)
+    assert count == 2 and "did not hold" in history_of(fast).notes[0]
+
+
 @pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:Error detected")
 def test_anomaly_detection_runs_eagerly_and_says_so():
     fast = lab.compile(lambda x: (x.sqrt() * 0).sum())
