@@ -24,6 +24,7 @@ from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim
 from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.elementwise import Elementwise, computed_in
+from compiler_lab.prims.halves import made_for
 from compiler_lab.proxy import mode
 
 _HIDDEN = 4  # Arithmetic in a kernel that waits for memory costs about this many times less than on its own.
@@ -52,7 +53,8 @@ def choose_saved(
     needed = {operand for node in backward for operand in node.inputs}.intersection(free)
     in_forward, in_backward = _in_memory(forward) | _held_across_calls(forward), _in_memory(backward)
     prices = {node: _price(node, by_reference, in_forward, in_backward, target_of) for node in free}
-    fragile = {node: replace(prices[node], recompute=UNCUTTABLE) for node in _fragile_comparisons(free)}
+    compared = set(_fragile_comparisons(free)) - made_for(backward)  # Halves need agree only with each other.
+    fragile = {node: replace(prices[node], recompute=UNCUTTABLE) for node in compared}
     prices |= dict.fromkeys([*_counters(free), *(x for x in free if x in transient)], _Prices(UNCUTTABLE, 0, 0))
     prices |= fragile
 

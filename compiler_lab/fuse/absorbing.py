@@ -37,6 +37,8 @@ def absorbed(rows: Group, product: Group) -> Group | None:
     used = sorted(symbols_of(element).intersection(product.outer), key=lambda x: -average_step(element, x))
     if element != _in_order(used) or volume(used) != volume(rows.outer):  # Otherwise some row would never be reduced.
         return None
+    if volume(product.outer) not in (volume(used) * side for shape in shapes for side in shape):
+        return None  # Each of a batch would reduce the rows again.
     values = dict(zip(rows.outer, unflatten(element, list(map(extent, rows.outer))), strict=True))
     moved = rows.renumbered(product.outer, [], values | {reduced: axis(f"{CONTRACTED}0", extent(reduced)).expr})
     inner = [replace(x, role="inner") if x.index != x.at else x for x in moved.members]

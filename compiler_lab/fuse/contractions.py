@@ -71,6 +71,14 @@ class Contractions:
             steps.setdefault((waits[x], x.index) if x.is_a_nest else x, []).append(x)
         return list(steps.values())
 
+    def only_for(self, choice: Scalar) -> set[Scalar]:
+        """What nothing needs but the second operand of a `rarely`."""
+        needed = {x for store in self.loop.stores for x in store.uses}
+        for scalar in reversed(self.loop.scalars):
+            if scalar in needed:
+                needed.update(scalar.operands[::2] if scalar is choice else scalar.uses)
+        return set(self.loop.scalars) - needed
+
     def left_and_right(self, scalar: Scalar, rows: Axes, columns: Axes) -> tuple[Scalar, Scalar] | None:
         """Of a product."""
         for left, right in (scalar.operands, scalar.operands[::-1]):
@@ -133,7 +141,7 @@ def holds_whole_rows(loop: Loop) -> bool:
 
 
 def _depth(along: Atom) -> int:
-    return int(along.name.removeprefix(CONTRACTED))
+    return int(along.name.removeprefix(CONTRACTED).partition("_")[0])
 
 
 def _subsets(axes: Sequence[Atom]) -> list[tuple[Atom, ...]]:

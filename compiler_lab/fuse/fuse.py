@@ -16,7 +16,7 @@ from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.ir.target import Target
 from compiler_lab.ir.verify import VerifierError
 from compiler_lab.prims.products import RULE as GENERATE_PRODUCTS
-from compiler_lab.prims.products import generated_on
+from compiler_lab.prims.products import generated_on, transient
 from compiler_lab.simplify.column_sums import RULE as ROWS_AND_COLUMNS
 from compiler_lab.simplify.convolution_calls import CHANNELS_LAST, run_channels_last
 
@@ -38,13 +38,20 @@ def fuse(
         reason = "The library's fast kernels work channels-last, so the values around them are kept in that layout."
         log.append(Decision("rewritten", CHANNELS_LAST, ids, reason))
     generated = set() if {"fusion", GENERATE_PRODUCTS}.intersection(off) else generated_on(graph, target_of)
+    estimate, unchained = products.remembering(estimate), set[Node]()
     while True:
-        fused = _group(graph, target_of, off, trial := list[Decision](), channels_last, generated)
+        stored = choose_stored(graph, target_of, "fusion" not in off, trial := list[Decision](), generated, unchained)
+        fused = make_nests(graph, target_of, stored, channels_last, generated)
+        _group(fused, target_of, off, trial, estimate)
         verdicts = products.verdicts(fused, target_of, estimate, off) if generated else {}
         if not (lost := [group for group, verdict in verdicts.items() if verdict.outcome != "rewritten"]):
             break
         log += map(verdicts.__getitem__, lost)
-        generated -= {node for group in lost for node in group.products}
+        passing = transient(graph, generated, unchained)
+        for group in lost:  # A transient value is the last to be stored.
+            inner = products.chained(group) - unchained
+            unchained |= inner - passing or inner
+            generated -= set() if inner else set(group.products)
     log += [*trial, *verdicts.values()]
     if "fusion" not in off:
         fused.unfused = partial(fuse, graph, target_of, {*off, "fusion"}, [], lambda fused: False, estimate)
@@ -56,19 +63,16 @@ def fuse(
 
 
 def _group(
-    graph: Graph,
+    fused: FusedGraph,
     target_of: Callable[[Any], Target],
     off: Collection[str],
     log: list[Decision],
-    channels_last: set[Node],
-    generated: set[Node],
-) -> FusedGraph:
-    stored = choose_stored(graph, target_of, "fusion" not in off, log, generated)
-    fused = make_nests(graph, target_of, stored, channels_last, generated)
+    estimate: products.Estimate,
+) -> None:
     if "fusion" not in off:
-        homes = fused.homes
+        homes, sums_columns = fused.homes, ROWS_AND_COLUMNS not in off
         fused.fuser = Fuser(
-            target_of, ROWS_AND_COLUMNS not in off, lambda x: products.loop_of(x, homes, target_of(x.device), off)
+            target_of, sums_columns, lambda x: products.loop_of(x, homes, target_of(x.device), off), estimate
         )
         fused.steps = fuse_nests(fused.steps, fused.fuser, log)
 
@@ -77,7 +81,6 @@ def _group(
         if isinstance(step, Group):
             step.stored = [buffer for buffer in step.writes if buffer in needed]
     fused.steps = [step for step in fused.steps if not isinstance(step, Group) or _has_effect(step)]
-    return fused
 
 
 def _has_effect(group: Group) -> bool:

@@ -46,6 +46,7 @@ class Fuser:
     target_of: Callable[[Any], Target]
     sums_columns: bool  # Whether a sum down columns may join a reduction along rows.
     loop_of: Callable[[Group], Loop]
+    estimate: products.Estimate
 
     def join(self, order: Dependences, first: int, second: int) -> Joined | str:
         """The two groups as one, or else why they cannot be. This is the only test, and "Why not fused?" uses it."""
@@ -54,12 +55,12 @@ class Fuser:
         if between := order.between(first, second) or order.between(second, first):
             return f"{name_of(between)} has to run between them"
         for rows, product in ((a, b), (b, a)):
-            if (inside := absorbing.absorbed(rows, product)) and not self._misfit(inside):
+            if (inside := absorbing.absorbed(rows, product)) and not contractions.obstacle(self._loop(inside)):
                 shared = set(rows.reads).intersection(product.reads)
                 return Joined(inside, absorbing.REASON, sum(buffer.type.bytes for buffer in shared))
         outcome = _too_heavy(a, b, self.target_of) or merge(a, b)
         if a.products or b.products:
-            return outcome if isinstance(outcome, str) else self._misfit(outcome[0]) or Joined(*outcome)
+            return outcome if isinstance(outcome, str) else self._misfit(outcome[0], a, b) or Joined(*outcome)
         if not isinstance(outcome, str) and _transposes_without_tiles(a, b, outcome[0]):
             return (
                 "they walk memory in different directions, and a CPU transposes quickly only in a kernel that has tiles"
@@ -72,10 +73,15 @@ class Fuser:
             return Joined(*transposed, ROWS_AND_COLUMNS)
         return outcome if isinstance(outcome, str) else Joined(*outcome)
 
-    def _misfit(self, group: Group) -> str | None:
+    def _misfit(self, joined: Group, a: Group, b: Group) -> str | None:
         """Why a group with a matrix product cannot, or should not, be one kernel."""
-        loop = self.loop_of(replace(group, stored=group.writes))
-        return contractions.obstacle(loop) or products.starves(group, self.target_of(group.device))
+        target = self.target_of(joined.device)
+        return contractions.obstacle(self._loop(joined)) or products.too_slow(
+            joined, (a, b), target, lambda x: self.estimate(self._loop(x), target)
+        )
+
+    def _loop(self, group: Group) -> Loop:
+        return self.loop_of(replace(group, stored=group.writes))
 
 
 def fuse_nests(steps: list[Step], fuser: Fuser, log: list[Decision]) -> list[Step]:

@@ -8,7 +8,7 @@ Whatever has no buffer of its own is computed on the spot, so inlining is the fi
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -16,13 +16,14 @@ import torch
 
 from compiler_lab.ir import sizes
 from compiler_lab.ir.graph import Node, Unsupported
-from compiler_lab.ir.loops import COLUMNS, Buffer, Kind, Scalar, Store, axis, dot, unflatten
+from compiler_lab.ir.loops import COLUMNS, Buffer, Factors, Kind, Scalar, Store, axis, dot, unflatten
 from compiler_lab.ir.sizes import Atom, Expr, Size, surely_nonnegative
 from compiler_lab.ir.strides import row_major
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.calls import Extern
-from compiler_lab.prims.products import multiplied_as
+from compiler_lab.prims.halves import LOW_SCALE, halves_of, is_split
+from compiler_lab.prims.products import WIDEST, multiplied_as
 from compiler_lab.prims.reductions import COMBINE, PLAIN, is_unrolled
 from compiler_lab.prims.spelling import DTYPES
 
@@ -154,7 +155,7 @@ class Inliner:
         if node.op in s.VIEWS:
             return self.value(node.args[0], viewed_index(node, at), mask)
         if isinstance(node.op, Extern):
-            return self._contract(node, at, mask)
+            return (self._split_product if is_split(node) else self._contract)(node, at, mask)
         rule = Inliner._elementwise if isinstance(node.op, e.Elementwise) else _RULES[node.op]
         return rule(self, node, at, mask)
 
@@ -358,12 +359,44 @@ class Inliner:
         self._contracting += 1
         given = self.value(a, (*at[:-1], along), mask), self.value(b, (*at[:-2], along, at[-1]), mask)
         self._contracting -= 1
-        dtype = multiplied_as(node)
+        dtype: Any = multiplied_as(a, b)
         operands = tuple(x.operands[0] if x.kind == "round" and x.detail == dtype else x for x in given)
-        total = self.make("contract", torch.float32, node, operands, dtype, along)
+        is_careful = node.dtype == torch.float32 and sizes.hint(a.shape[-1]) > WIDEST
+        total = self.make("contract", torch.float32, node, operands, Factors(dtype, is_careful), along)
         for x in added:
             total = self.apply(e.add, node, total, self.value(x, at[len(at) - x.ndim :], mask))
         return self.rounded(total, node.dtype, node)
+
+    def _split_product(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:
+        """See `prims/halves.py`. A total is no more than its terms' magnitudes, so those are seldom summed."""
+        (left, right), (a, b), half = halves_of(node.args), node.args[-2:], Factors(torch.float16)
+        main, again, plain = (axis(f"{CONTRACTED}0{x}", a.shape[-1]).expr for x in ("", "_again", "_plain"))
+
+        def pair(x: Any, y: Any, along: Size = 0) -> tuple[Scalar, ...]:
+            places = ((*at[:-2], free, along)[-x.ndim :] for free in at[-2:])
+            return tuple(self.value(each, place, mask) for each, place in zip((x, y), places, strict=True))
+
+        def apply(prim: e.Elementwise, *operands: Scalar) -> Scalar:
+            return self.apply(prim, node, *operands)
+
+        def contract(operands: Iterable[Scalar], factors: Factors, along: Size) -> Scalar:
+            return self.make("contract", torch.float32, node, tuple(operands), factors, along)
+
+        def falls_short(magnitude: Scalar) -> Scalar:
+            of_row, of_column = pair(left.need, right.need)
+            return apply(e.not_, apply(e.le, of_row, apply(e.sub, magnitude, of_column)))
+
+        large = contract(pair(left.high, right.high, main), Factors(torch.float16, is_careful=True), main)
+        small = (contract(pair(x, y, main), half, main) for x, y in ((left.low, right.high), (left.high, right.low)))
+        total = apply(e.add, large, apply(e.mul, apply(e.add, *small), self.number(1 / LOW_SCALE, a.dtype, node)))
+        is_in_doubt = falls_short(apply(e.abs_, total))
+        for unit in pair(left.unit, right.unit):
+            total = apply(e.mul, total, unit)
+        magnitudes = contract((apply(e.abs_, x) for x in pair(left.high, right.high, again)), half, again)
+        is_wrong = apply(e.or_, falls_short(magnitudes), apply(e.ne, total, total))
+        terms = self.value(a, (*at[:-1], plain), mask), self.value(b, (*at[:-2], plain, at[-1]), mask)
+        mended = self.make("rarely", a.dtype, node, (is_wrong, contract(terms, Factors(a.dtype), plain), total))
+        return self.make("rarely", a.dtype, node, (is_in_doubt, mended, total))
 
 
 _RULES: dict[Any, Callable[[Inliner, Any, Index, Scalar | None], Scalar]] = {

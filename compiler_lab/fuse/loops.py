@@ -24,7 +24,7 @@ from compiler_lab.ir.origin import Origin
 from compiler_lab.ir.printer import dtype_text
 from compiler_lab.ir.target import Target
 from compiler_lab.ir.verify import VerifierError
-from compiler_lab.prims.elementwise import computed_in, misuse
+from compiler_lab.prims.elementwise import computed_in, misuse, where
 
 Twins = dict[str, dict[str, Origin]]
 
@@ -77,7 +77,7 @@ def make_loops(
         loop = made.of_group[group] = build_loop(group, fused.homes)
         for total in online_softmax.rewrite(loop, target_of(group.device)) if online_softmax.RULE not in off else ():
             log.append(Decision("rewritten", online_softmax.RULE, (total.node.id,), online_softmax.REASON))
-        if (key := (group.device, _structure(loop))) not in nests:
+        if (key := (group.device, structure_of(loop))) not in nests:
             nests[key] = Nest(names.fresh(fused.graph.stage_name(kernel_name(loop))), key[1])
         made.nest_of[group] = nests[key]
         nests[key].uses[group] = loop
@@ -94,7 +94,7 @@ def twins_of(first: Loop, others: Iterable[Loop]) -> Twins:
     return twins
 
 
-def _structure(loop: Loop) -> Any:
+def structure_of(loop: Loop) -> Any:
     """All of a loop that shows in its code, but for names."""
     buffers = {buffer: number for number, buffer in enumerate(loop.buffers())}
     numbers: dict[Scalar | None, int] = {scalar: number for number, scalar in enumerate(loop.scalars)}
@@ -185,6 +185,8 @@ def _wrong_type(item: Scalar | Store) -> str | None:
         return "is a result that no reduction has"
     elif item.kind in ("reduce", "result", "scan", "round", "contract", "inner", "running"):
         expected, found = item.operands[0].dtype, item.dtype
+    elif item.kind == "rarely":
+        return misuse(where, [x.dtype for x in item.operands], item.dtype)
     else:
         return None
     return None if found == expected else f"has a {found} where a {expected} belongs"

@@ -222,10 +222,13 @@ class _Nests:
             strides[dim] = strides[dim + 1] * node.shape[dim + 1] if node.shape[dim] == 1 else strides[dim]
         return View(buffer, node.shape, tuple(strides), sizes.substitute(address, dict.fromkeys(outer, 0)))
 
-    def _tensor(self, node: Node, want: Want) -> View:
+    def _tensor(self, node: Any, want: Want) -> View:
         view = self._in_place(node)
         if view and want.accepts(view):
             return replace(view, strides=want.strides or view.strides)
+        if want == Want(matrix=True) and node.op is s.permute and node.ndim == 2:  # One copy serves both ways round.
+            view = self._tensor(node.args[0], want)
+            return replace(view, shape=view.shape[::-1], strides=view.strides[::-1])
         if (node, want) not in self.copies and node.op is boundary.CONSTANT and want.strides:  # It is copied just once.
             constant = replace(node, args=(boundary.copy_with_strides(node.args[0], want.strides),))  # type: ignore[arg-type]
             self.copies[node, want] = View.whole(Buffer(constant, replace(node.type, strides=want.strides), "constant"))

@@ -3,29 +3,32 @@
 A generated kernel at best draws level on the product itself. It wins by what it need not store: an operand that it
 computes on the way in, or a result that it uses on the way out. That is known only after fusion. So every product that
 could be generated is fused on trial, and goes back to the library unless its kernel is estimated to be clearly faster.
+The products of a chain that loses get a second trial, apart.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from compiler_lab.fuse import contractions, online_softmax
 from compiler_lab.fuse.body import build_loop
+from compiler_lab.fuse.loops import structure_of
 from compiler_lab.fuse.steps import FusedGraph, Group
 from compiler_lab.fuse.work import multiplications, traffic
 from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.graph import Node
-from compiler_lab.ir.loops import Buffer, Loop, volume
+from compiler_lab.ir.loops import Buffer, Loop
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
+from compiler_lab.prims.halves import is_split
 from compiler_lab.prims.products import RULE, WIDEST
 
 Estimate: TypeAlias = Callable[[Loop, Target], float]  # Microseconds under its best schedule.
 
 _SURELY_FASTER = 0.85
-_ROWS_OF_A_PROGRAM = 64
+_ALIGNMENT, _UNALIGNED = 8, 2  # Rows of another length get slower kernels from the library.
 
 
 def loop_of(group: Group, homes: Mapping[Node, Buffer], target: Target, off: Collection[str]) -> Loop:
@@ -35,24 +38,45 @@ def loop_of(group: Group, homes: Mapping[Node, Buffer], target: Target, off: Col
     return loop
 
 
-def starves(group: Group, target: Target) -> str | None:
-    """A program that reduces a product's rows takes all of its columns."""
-    length, programs = volume(group.reduced), -(-hint(volume(group.outer)) // _ROWS_OF_A_PROGRAM)
-    if hint(length) > WIDEST and 2 * programs < target.processors:
-        return f"reducing inside the product would leave work for only {programs} of {target.processors} processors"
+def remembering(estimate: Estimate) -> Estimate:
+    """Repeated layers, and later trials, ask about the same loops."""
+    known: dict[Any, float] = {}
+
+    def remembered(loop: Loop, target: Target) -> float:
+        if (key := (structure_of(loop), target)) not in known:
+            known[key] = estimate(loop, target)
+        return known[key]
+
+    return remembered
+
+
+def too_slow(joined: Group, parts: Sequence[Group], target: Target, time_of: Callable[[Group], float]) -> str | None:
+    """Another product takes registers from the tile, and a program that reduces rows has to take all their columns."""
+    kept = [x for x in parts if x.products]
+    if len(kept) == 1 and bool(joined.reduced) == bool(kept[0].reduced):
+        return None
+    if any(len(kept) > 1 or hint(x.args[-1].shape[-2]) > WIDEST for x in filter(is_split, joined.products)):
+        return "the totals of a float32 product leave no registers for another, or for a reduction"
+    apart = sum(time_of(x) if x.products else target.launch_time + traffic(x) / target.bytes_rate for x in parts)
+    if (together := time_of(joined)) > apart:
+        return f"one kernel would take an estimated {together:.1f} µs, and the two take {apart:.1f} µs"
     return None
 
 
 def verdicts(
-    fused: FusedGraph, target_of: Callable[[Any], Target], estimate: Estimate, off: Collection[str]
+    fused: FusedGraph,
+    target_of: Callable[[Any], Target],
+    estimate: Estimate,
+    off: Collection[str],
 ) -> dict[Group, Decision]:
     """For each kernel that has products. The outcome is "rewritten" if it is to stay."""
     found = {}
-    for group in (step for step in fused.steps if isinstance(step, Group) and step.products):
+    for group in (x for x in fused.steps if isinstance(x, Group) and x.products and not is_split(x.products[0])):
         target, names = target_of(group.device), " and ".join(f"`{node.name}`" for node in group.products)
         loop, ids = loop_of(group, fused.homes, target, off), tuple(node.id for node in group.products)
+        instead = f"{names} are not chained" if chained(group) else f"The library computes {names}"
         if problem := contractions.obstacle(loop):
-            found[group] = Decision("not fused", RULE, ids, f"The library computes {names}, because {problem}.")
+            found[group] = Decision("not fused", RULE, ids, f"{instead}, because {problem}.")
             continue
         ours, (library, saved) = estimate(loop, target), _with_the_library(group, fused.homes, target)
         figures = f"an estimated {ours:.1f} µs, against {library:.1f} µs for the library and the kernels around it"
@@ -60,9 +84,14 @@ def verdicts(
             reason = f"One generated kernel computes {names} in {figures}."
             found[group] = Decision("rewritten", RULE, ids, reason, saved)
         else:
-            reason = f"The library computes {names}, since a generated kernel would take {figures}."
+            reason = f"{instead}, since a generated kernel would take {figures}."
             found[group] = Decision("not fused", RULE, ids, reason)
     return found
+
+
+def chained(group: Group) -> set[Node]:
+    """The products that it computes inside others."""
+    return set(group.products) - {member.node for member in group.members} if len(group.products) > 1 else set()
 
 
 def _with_the_library(group: Group, homes: Mapping[Node, Buffer], target: Target) -> tuple[float, int]:
@@ -72,17 +101,30 @@ def _with_the_library(group: Group, homes: Mapping[Node, Buffer], target: Target
     computed = [x for x in operands if x not in homes and x not in products]
     read_by_others = {s.viewed(x) for node in group.nodes if node not in products for x in node.inputs if _works(node)}
     unstored = [x for x in (*computed, *products) if x not in stored]
-    besides = sum(2 * x.type.bytes for x in unstored)
+    copied = {x for node in products for x in node.args[-2:] if _joins_apart_dimensions(x) and s.viewed(x) in homes}
+    besides = sum(2 * x.type.bytes for x in (*unstored, *copied))
     besides += sum(x.type.bytes for x in products if x in stored and x in read_by_others)
     time, moved = 0.0, 0
     for node in products:
         own = node.type.bytes + sum(s.viewed(x).type.bytes for x in node.inputs)
         rate = target.product_rate if node.type.dtype.itemsize == 2 else 2 * target.operations_rate
         multiplying = 2 * hint(multiplications(node)) / (target.library_products * rate)
-        time, moved = time + target.launch_time + max(multiplying, own / target.bytes_rate), moved + own
-    kernels = len(computed) + any(member.node not in products for member in group.members)
+        is_odd = any(size % _ALIGNMENT != 0 for size in node.args[-1].shape[-2:] if isinstance(size, int))
+        time += target.launch_time + max(multiplying, own / target.bytes_rate) * (_UNALIGNED if is_odd else 1)
+        moved += own
+    kernels = len(computed) + len(copied) + any(member.node not in products for member in group.members)
     around = max(traffic(group) + besides - moved, 0) if kernels else 0
     return time + kernels * target.launch_time + around / target.bytes_rate, besides
+
+
+def _joins_apart_dimensions(x: Any) -> bool:
+    """As a batch's with its heads, which strides cannot describe. A kernel reads that where it lies."""
+    if x.op is not s.reshape or x.ndim != 3:
+        return False
+    while (x := x.args[0]).op in s.VIEWS:
+        if x.op is s.permute and list(x.args[1][:-2]) != list(range(x.ndim - 2)):
+            return True
+    return False
 
 
 def _works(node: Node) -> bool:

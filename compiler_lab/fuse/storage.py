@@ -23,8 +23,9 @@ from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim
 from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.elementwise import HEAVY, Elementwise, where
+from compiler_lab.prims.halves import is_split, made_for
 from compiler_lab.prims.layouts import innermost
-from compiler_lab.prims.products import feeding, is_pointwise, is_read_once, transient, widened
+from compiler_lab.prims.products import feeding, is_pointwise, is_read_once, reduces_a_batch, transient, widened
 from compiler_lab.prims.reductions import is_unrolled
 
 _MOST_INLINED = 100  # Prims in one expression. This also bounds the inliner's recursion.
@@ -61,10 +62,17 @@ class _Cost:
 
 
 def choose_stored(
-    graph: Graph, target_of: Callable[[Any], Target], fusion: bool, log: list[Decision], products: Collection[Node]
+    graph: Graph,
+    target_of: Callable[[Any], Target],
+    fusion: bool,
+    log: list[Decision],
+    products: set[Node],
+    unchained: set[Node],
 ) -> set[Node]:
-    """`products` are the library calls that kernels are to compute."""
-    demands, unstored = _demands(graph, products), widened(products) | _never_stored(graph, products)
+    """`products` are the library calls that kernels are to compute. None of `unchained` is computed inside another."""
+    demands, passing = _demands(graph, products), transient(graph, products, unchained)
+    forced = unchained | _summed_over_a_batch(graph, passing)
+    unstored = (widened(products) | _never_stored(graph, products, passing)) - forced
     scanned = {s.viewed(x.args[0]) for x in graph.nodes if is_serial(x, target_of)}
     costs: dict[Node, _Cost] = {}
     stored: set[Node] = set()
@@ -74,7 +82,7 @@ def choose_stored(
             if node in unstored and cost.prims <= 4 * _MOST_INLINED:
                 continue
             is_held_up = node in scanned and cost.operations >= HEAVY
-            if not (is_held_up or _must_store(node, demands[node], cost, fusion)) and (
+            if not (is_held_up or node in forced or _must_store(node, demands[node], cost, fusion)) and (
                 node.op in s.VIEWS or not _pays_to_store(node, demands[node], cost, target_of, log)
             ):
                 continue
@@ -128,17 +136,36 @@ def _demands(graph: Graph, products: Collection[Node]) -> dict[Node, _Demand]:
 def _demand_of_a_product(product: Any, operand: Node, demand: _Demand) -> None:
     """An operand is computed on its way in only if one tile reads it. Otherwise each would compute it again."""
     demand.consumers += product.args.count(operand)
+    if is_split(product):  # It seldom reads more than the halves.
+        demand.is_multiplied = False
+        if operand in product.args[:-2]:
+            demand.from_memory = demand.spread = True
+        return
     demand.elements += product.args.count(operand) * hint(operand.type.numel)
     demand.is_multiplied = operand in product.args[-2:]
     if not is_read_once(product, operand):
         demand.from_memory = demand.spread = True
 
 
-def _never_stored(graph: Graph, products: Collection[Node]) -> set[Node]:
-    """The transient values, and their masks, which would take as many elements and hide what can be skipped."""
-    passing = transient(graph, products)
+def _never_stored(graph: Graph, products: Collection[Node], passing: set[Node]) -> set[Node]:
+    """The transient values, and their masks, which would take as many elements and hide what can be skipped.
+
+    Also the steps towards a float32 operand's halves.
+    """
     chosen = (x for x in feeding(graph, passing) if x.op is where or (is_pointwise(x) and x.type.dtype == torch.bool))
-    return passing | {x for x in chosen if len(x.type.shape) > 1 and 1 not in x.type.shape[-2:]}
+    halves = {x for node in filter(is_split, products) for x in node.args[:-2]}
+    steps = {x for x in made_for(products) - halves if is_pointwise(x)}
+    return passing | steps | {x for x in chosen if len(x.type.shape) > 1 and 1 not in x.type.shape[-2:]}
+
+
+def _summed_over_a_batch(graph: Graph, passing: set[Node]) -> set[Node]:
+    """A tile of a product lies in one matrix, so these need memory after all, as for a learned bias's gradient."""
+    found = set()
+    for node in graph.nodes if passing else ():
+        if reduces_a_batch(node) and node.args[0] in passing:
+            x = s.viewed(node.args[0])
+            found.add(s.viewed(x.args[0]) if x.op is s.cast and x.dtype == torch.float32 else x)
+    return found
 
 
 def _cost(node: Node, costs: dict[Node, _Cost]) -> _Cost:
@@ -172,7 +199,7 @@ def _large(node: Node, sources: Collection[Node]) -> list[Node]:
 def _must_store(node: Node, demand: _Demand, cost: _Cost, fusion: bool) -> bool:
     if node.op in (s.scan, s.scatter) or (node.op is s.reduce and not is_unrolled(node)):
         return True
-    if isinstance(node.op, Extern) and not demand.is_chained:
+    if isinstance(node.op, Extern) and (is_split(node) or not demand.is_chained):
         return True
     if node.op in s.VIEWS:
         return cost.prims > 2 * _MOST_INLINED and not demand.spread

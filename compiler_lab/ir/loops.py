@@ -16,18 +16,20 @@ Every cast, mask and index is decided here. The kinds of scalar are:
     reduce     its operand, combined over the reduced axes by the `Reduction` in `detail`; of several results, the first
     result     the result number `detail` of its operand, a reduction
     scan       as a reduction, but running
-    contract   the sum of the products of its two operands, each rounded to the dtype `detail`, over an axis of its own,
+    contract   the sum of the products of its two operands, as the `Factors` in `detail`, over an axis of its own,
                `index`. It is a nest inside the nest: what varies along that axis is seen only through it.
     inner      another such nest: its operand, combined over the axis `index` by the plain `Reduction` in `detail`
     running    the maximum of its operand so far along the axis `index`, or 0 while that is -inf. A sum of terms that
                have `exp(-running)` as a factor is kept in terms of its latest value, and so ends in terms of the last.
+    rarely     its second operand where its first holds. Elsewhere that and the third are both right, so what only the
+               second needs is left out of every tile in which the first holds nowhere.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -52,9 +54,15 @@ Kind = Literal[
     "contract",
     "inner",
     "running",
+    "rarely",
 ]
 
 COLUMNS = "columns"  # A store of the sum over the outer axes that its address lacks. They run through a chunk of rows.
+
+
+class Factors(NamedTuple):
+    dtype: torch.dtype  # What each is rounded to.
+    is_careful: bool = False  # Tensor cores truncate as they add. If that would show, each step is added outside them.
 
 
 @dataclass(eq=False, repr=False)

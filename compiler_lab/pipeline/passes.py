@@ -50,10 +50,10 @@ class Job:
 
     @property
     def off(self) -> frozenset[str]:
-        """Generated products have to be timed and checked on the card, which only the `max-autotune` modes do."""
+        """With the rules that only pay where kernels compute the matrix products."""
         off = self.options.off
-        generates = self.options.mode.startswith("max-autotune") and off.isdisjoint(("fusion", PRODUCTS))
-        return off if generates and self.options.backend == "lab" else off | {PRODUCTS, masked_attention.RULE}
+        generates = off.isdisjoint(("fusion", PRODUCTS)) and self.options.backend == "lab"
+        return off if generates else off | {PRODUCTS, masked_attention.RULE}
 
     def target_of(self, device: torch.device) -> Target:
         if device not in self._targets:

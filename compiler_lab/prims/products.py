@@ -20,6 +20,7 @@ from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.calls import MATRIX_PRODUCTS
 from compiler_lab.prims.elementwise import Elementwise, implied
+from compiler_lab.prims.halves import is_split, made_for
 from compiler_lab.prims.reductions import is_unrolled
 
 RULE = "generate-products"
@@ -28,26 +29,26 @@ WIDEST = 256  # The most columns in a tile of a product.
 _NARROW = (torch.float16, torch.bfloat16)
 
 
-def multiplied_as(product: Node) -> torch.dtype | None:
-    """The 16-bit float that holds both of its operands exactly. They may have been widened since."""
-    sources = (
-        x.args[0] if x.op is s.cast and x.dtype == torch.float32 else x for x in map(s.viewed, product.args[-2:])
-    )
+def multiplied_as(a: Node, b: Node) -> torch.dtype | None:
+    """The 16-bit float that holds both operands exactly. They may have been widened since."""
+    sources = (x.args[0] if x.op is s.cast and x.dtype == torch.float32 else x for x in map(s.viewed, (a, b)))
     first, second = (x.dtype for x in sources)
     return first if first == second and first in _NARROW else None
 
 
 def widened(products: Collection[Node]) -> set[Node]:
     """The casts of their operands, which the kernels never make."""
-    return {s.viewed(x) for node in products for x in node.args[-2:] if x.type.dtype == torch.float32}
+    operands = (x for node in products if not is_split(node) for x in node.args[-2:])
+    return {s.viewed(x) for x in operands if x.type.dtype == torch.float32}
 
 
 def generable(graph: Graph) -> set[Node]:
     def is_fit(node: Any) -> bool:
         has_terms = hint(node.type.numel) > 0 and hint(node.args[-1].shape[-2]) > 1
-        return has_terms and multiplied_as(node) is not None
+        return has_terms and multiplied_as(*node.args[-2:]) is not None
 
-    return {x for x in graph.nodes if getattr(x.op, "target", None) in MATRIX_PRODUCTS and not x.kwargs and is_fit(x)}
+    plain = (x for x in graph.nodes if getattr(x.op, "target", None) in MATRIX_PRODUCTS and not x.kwargs)
+    return {*filter(is_fit, plain), *filter(is_split, graph.nodes)}
 
 
 def generated_on(graph: Graph, target_of: Callable[[Any], Target]) -> set[Node]:
@@ -64,21 +65,27 @@ def is_pointwise(node: Node) -> bool:
     return isinstance(node.op, Elementwise) or node.op in (s.cast, s.narrow)
 
 
-def transient(graph: Graph, products: Collection[Node]) -> set[Node]:
-    """Of those that are made from `products`."""
-    if not products:
+def reduces_a_batch(node: Any) -> bool:
+    return bool(node.op is s.reduce and min(node.args[2]) < node.args[0].ndim - 2)
+
+
+def transient(graph: Graph, products: Collection[Node], stored: Collection[Node] = ()) -> set[Node]:
+    """Of those that are made from `products`, but for those that are to be stored."""
+    if not (products := {node for node in products if not is_split(node)}):
         return set()
     users, dissolving, found = graph.users(), set[Node](), set[Node]()
 
     def takes_it_in(user: Node, node: Node) -> bool:
         if user in products:
             return node not in user.args[:-2] and is_read_once(user, node)
-        return not is_unrolled(user) if user.op is s.reduce else user in dissolving and _keeps_its_elements(user)
+        if user.op is s.reduce:
+            return not is_unrolled(user) or reduces_a_batch(user)
+        return user in dissolving and _keeps_its_elements(user)
 
     for node in reversed(graph.nodes):
         if users[node] and all(takes_it_in(user, node) for user in users[node]):
             dissolving.add(node)
-    for node in (x for x in graph.nodes if x in dissolving):
+    for node in (x for x in graph.nodes if x in dissolving and x not in stored):
         if _is_cheap(node) if node in products else _keeps_its_elements(node) and not found.isdisjoint(node.inputs):
             found.add(node)
     return found
@@ -99,7 +106,7 @@ def never_saved(graph: Graph, products: Collection[Node]) -> set[Node]:
     for node in filter(feeding(graph, passing).__contains__, graph.nodes):
         if node.op is implied or ((is_pointwise(node) or node.op in s.VIEWS) and not limited.isdisjoint(node.inputs)):
             limited.add(node)
-    return passing | limited | widened(products)
+    return passing | limited | widened(products) | made_for(products)
 
 
 def _keeps_its_elements(node: Node) -> bool:
@@ -107,5 +114,6 @@ def _keeps_its_elements(node: Node) -> bool:
 
 
 def _is_cheap(product: Any) -> bool:
-    depth = product.args[-1].shape[-2]
-    return hint(depth) <= WIDEST and 2 * hint(depth) <= min(map(hint, product.shape[-2:]))
+    """The library would also want a copy of each operand of a batch, as of attention's heads."""
+    depth, shorter = hint(product.args[-1].shape[-2]), min(map(hint, product.shape[-2:]))
+    return depth <= WIDEST and depth * (1 if product.ndim > 2 else 2) <= shorter

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from compiler_lab.prims import elementwise as e
-from compiler_lab.prims.spelling import Call, Infix, Spelling
+from compiler_lab.prims.spelling import Call, Infix, Spelling, Template
 
 TRITON = {
     # One instruction each. Triton's own spend three more on subnormal numbers, which cannot matter here.
@@ -47,3 +47,9 @@ QUICK = {
     e.tanh: _quick(e.tanh, Call("quick_tanh")),
     e.erf: _quick(e.erf, Call("quick_erf")),
 }
+flushed_exp = replace(
+    QUICK[e.exp],
+    name="flushed_exp",
+    triton=Template("bare_exp2({} * 1.44269504)"),
+    summary="As `quick_exp`, but 0 for a subnormal number. It is for the terms of a softmax between two products.",
+)

@@ -19,6 +19,7 @@ from compiler_lab.fuse.work import traffic
 from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.sizes import hint
 from compiler_lab.plan.instructions import Launch, Plan
+from compiler_lab.prims.halves import is_split
 from compiler_lab.runtime import cache as disk
 from compiler_lab.runtime import clock, executor, triton_build
 from compiler_lab.tile import search
@@ -74,7 +75,9 @@ def tune(plan: Plan, log: list[Decision], notes: list[str]) -> None:
 
 
 def _can_be_timed(launch: Launch) -> bool:
-    """Made-up values would fail a kernel's checks, and send all of a scatter to one place."""
+    """Made-up values would fail a kernel's checks, send all of a scatter to one place, and take a rare path."""
+    if any(map(is_split, launch.group.products)):
+        return False
     scatters = any(member.role == "scatter" for member in launch.group.members)
     is_worth_it = bool(launch.group.products) or traffic(launch.group) >= _LEAST_TRAFFIC
     return is_worth_it and not launch.kernel.problems and not scatters

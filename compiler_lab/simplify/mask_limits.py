@@ -11,6 +11,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
+
 from compiler_lab.ir.graph import Graph, Node, ancestry
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import elementwise as e
@@ -43,8 +45,9 @@ def limited(trains: bool, op: Prim, target: Target, condition: Value, a: Any, b:
     for dim in range(mask.ndim)[-2 if trains else -1 :]:
         if (length := mask.shape[dim]) != 1:
             place = s.broadcast_to(positions(mask.shape, dim, mask.device), mask.shape)
-            first = reduced(e.where(seen, place, length), "min", [dim])
-            end = reduced(e.where(seen, place + 1, 0), "max", [dim])
+            short = s.cast(place, torch.int32)
+            first = s.cast(reduced(e.where(seen, short, length), "min", [dim]), place.dtype)
+            end = s.cast(reduced(e.where(seen, short, -1), "max", [dim]), place.dtype) + 1
             limits = limits & e.implied(first <= place) & e.implied(place < end)
     return e.where(s.broadcast_to(limits, condition.shape), *((b, a) if _hides(a) else (a, b)))
 

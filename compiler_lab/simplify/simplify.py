@@ -18,6 +18,7 @@ from compiler_lab.ir.graph import Graph, Node, map_arguments
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import PRIMS, Builder, Prim, Value
+from compiler_lab.prims.calls import MATRIX_PRODUCTS
 from compiler_lab.prims.elementwise import Elementwise, div, exp, where
 from compiler_lab.prims.products import RULE as GENERATE_PRODUCTS
 from compiler_lab.prims.products import generable, transient
@@ -34,6 +35,7 @@ from compiler_lab.simplify import (
     reductions,
     selection,
     short_axes,
+    split_products,
     transposed_convolution,
 )
 from compiler_lab.simplify.convolution_calls import BIAS, CHANNELS_LAST
@@ -130,6 +132,7 @@ RULES = (
         language="triton",
         needs=GENERATE_PRODUCTS,
     ),
+    Rule(split_products.RULE, MATRIX_PRODUCTS, split_products.split, split_products.REASON, needs=GENERATE_PRODUCTS),
     Rule(
         "pad-products",
         _PRODUCTS,

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 
 from compiler_lab.fuse.contractions import WIDEST, Contractions, holds_whole_rows
@@ -18,16 +18,17 @@ from compiler_lab.ir.loops import Loop, Scalar, extent, stride_along
 from compiler_lab.ir.sizes import hint, substitute, symbols_of
 from compiler_lab.ir.target import Target
 from compiler_lab.ir.tiles import For, Statement, Value, Variable, operands_of
-from compiler_lab.prims.quick import QUICK
+from compiler_lab.prims.quick import QUICK, flushed_exp
 from compiler_lab.tile.products import ProductTiler
 from compiler_lab.tile.schedule import SHORTEST_DOT, Schedule, power_of_two, sides_of
 
 _TILES = ((128, 256), (128, 128), (256, 64), (128, 64), (64, 256), (64, 128), (64, 64), (64, 32), (32, 64))
 _DEPTHS = (64, 128)
 _MOST_STAGES = 4
-_REGISTERS = 160  # Of a thread's 255, those that totals and the state of reductions may take.
+_REGISTERS = 192  # Of a thread's 255, those that totals and the state of reductions may take.
 _OTHER_REGISTERS = 64
 _CACHE_OVER_MEMORY = 2.0  # How much faster the shared cache is.
+_CACHED, _LEAST_BAND = 1 << 22, 12  # Elements of an operand, and the side of a square of tiles that run at once.
 _WAIT = 0.6  # Microseconds, for a load from memory.
 _NARROW = 4  # What a load costs if it has to go an element at a time, and cannot be fetched ahead.
 _QUICK = 5  # Instructions, for a function that is computed to 16 bits.
@@ -62,7 +63,7 @@ def ranked(loop: Loop, target: Target) -> dict[Schedule, float]:
         warps = 8 if work.registers > 96 * 128 else 4
         stages = min(target.shared_bytes * 7 // 8 // work.in_a_step, _MOST_STAGES) if work.in_a_step else 1
         if stages > bool(work.in_a_step) and work.registers <= _REGISTERS * 32 * warps:
-            schedule = Schedule(shape.blocks, warps=warps, depth=shape.depth, stages=stages)
+            schedule = replace(shape, warps=warps, stages=stages, band=_band(loop, shape))
             times[schedule] = _microseconds(loop, work, schedule, hint(program.grid), slowness, target)
     return dict(sorted(times.items(), key=lambda item: item[1]))
 
@@ -79,6 +80,16 @@ def _shapes(loop: Loop) -> Iterator[Schedule]:
         yield Schedule((min(rows, most[0]), min(columns, most[1])), depth=min(depth, deepest))
 
 
+def _band(loop: Loop, shape: Schedule) -> int:
+    """If the right operand does not stay in the cache, each row of tiles would read it from memory again."""
+    rows, columns = sides_of(loop, shape)
+    depth = max(hint(extent(x.contracted)) for x in loop.contractions())
+    if loop.reduced or depth * hint(columns.size) <= _CACHED or not isinstance(rows.tiles, int):
+        return 1
+    most = max(_CACHED // (depth * rows.block), _LEAST_BAND)
+    return max(n for n in range(1, min(most, rows.tiles) + 1) if rows.tiles % n == 0)
+
+
 def _count(body: list[Statement], times: float, work: _Work, seen: set[Value]) -> None:
     def visit(item: Statement) -> None:
         for operand in operands_of(item):
@@ -87,7 +98,8 @@ def _count(body: list[Statement], times: float, work: _Work, seen: set[Value]) -
             seen.add(item)
             _count_one(item, times, work)
 
-    work.carried = max(work.carried, sum(math.prod(x.shape) for x in body if isinstance(x, Variable)))
+    totals = [x for x in body if isinstance(x, Variable) and x.initial and x.initial.op == "constant"]
+    work.carried = max(work.carried, sum(math.prod(x.shape) for x in totals))
     for statement in body:
         visit(statement)
         if isinstance(statement, tiles.Store):
@@ -115,7 +127,13 @@ def _count_one(value: Value, times: float, work: _Work) -> None:
         size = elements * value.detail.type.dtype.itemsize
         work.loaded, work.fetched = work.loaded + times * size, work.fetched + size
     elif value.op in ("apply", "fma", "cast", "round", "reduce") and value.dtype.is_floating_point:
-        cost = _QUICK if value.detail in QUICK.values() else value.detail.cost if value.op == "apply" else 1
+        cost = (
+            _QUICK
+            if value.detail in (*QUICK.values(), flushed_exp)
+            else value.detail.cost
+            if value.op == "apply"
+            else 1
+        )
         work.instructions += times * cost * math.prod(value.operands[-1].shape if value.op == "reduce" else value.shape)
 
 

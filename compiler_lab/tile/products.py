@@ -12,6 +12,7 @@ operand is computed from is computed on that tile. What follows the product work
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -25,8 +26,9 @@ from compiler_lab.fuse.hidden_blocks import Limit, limits
 from compiler_lab.ir import sizes
 from compiler_lab.ir.loops import Loop, Scalar, Store, axis, extent, unflatten, volume
 from compiler_lab.ir.sizes import Atom, Size, hint
-from compiler_lab.ir.tiles import For, Shape, Update, Value, Variable
+from compiler_lab.ir.tiles import For, If, Shape, Update, Value, Variable
 from compiler_lab.prims import elementwise as e
+from compiler_lab.prims.quick import QUICK, flushed_exp
 from compiler_lab.prims.reductions import COMBINE
 from compiler_lab.tile.gpu import Tiler
 from compiler_lab.tile.schedule import Schedule, Side, contracted_side
@@ -41,9 +43,9 @@ class ProductTiler(Tiler):
         self.batch, self.tiles = placement.batch, self.program.grid
         self.program.grid = self.tiles * volume(self.batch)
         self.number_of: dict[Atom, int] = {}  # The side of each contracted axis.
-        for along in sorted(self.products.inner):
+        for along, nest in sorted({x.contracted: x for x in self.products.all}.items()):
             self.number_of[along] = len(self.sides)
-            self.sides.append(contracted_side(along, schedule))
+            self.sides.append(contracted_side(nest, schedule))
             self.names.append("k")
             self.counters.append(along)
         for scalar, axes in self.products.axes.items():
@@ -53,6 +55,20 @@ class ProductTiler(Tiler):
         self.unconverted: set[Scalar] = set()
         self.tops: dict[Scalar, Variable] = {}  # For each running maximum,
         self.rescalings: dict[Scalar, Value] = {}  # and the factor by which its latest step changes the sums so far.
+        self.rare = {x: self.products.only_for(x) for x in loop.scalars if x.kind == "rarely"}
+        self.sums = self._sums_of_products()
+
+    def _sums_of_products(self) -> dict[Scalar, Scalar]:
+        """Two products that are only added to each other keep one total. For each, that addition."""
+        uses = Counter(x for item in self.loop.indexed() for x in item.uses)
+
+        def can_share(x: Scalar) -> bool:
+            is_direct = all(y.kind == "load" and not y.uses for y in x.operands)  # So both are in the first loop.
+            return x.kind == "contract" and not x.detail.is_careful and uses[x] == 1 and is_direct
+
+        sums = (x for x in self.loop.scalars if x.detail is e.add and all(map(can_share, x.operands)))
+        sums = (x for x in sums if x.operands[0].index == x.operands[1].index)
+        return {x: total for total in sums for x in total.operands}
 
     def _place_the_tile(self) -> None:
         if self.batch:
@@ -60,7 +76,13 @@ class ProductTiler(Tiler):
             self.let(self.index(self.program_id // self.tiles), "batch", binds=counter)
             self.axes.update(zip(self.batch, unflatten(counter.expr, list(map(extent, self.batch))), strict=True))
             self.program_id %= self.tiles
-        super()._place_the_tile()
+        down, across = (side.tiles for side in self.sides[:2])
+        if not self.row and isinstance(down, int) and (band := math.gcd(self.schedule.band, down)) > 1:
+            first, column, row = unflatten(self.program_id, (down // band, across, band))
+            self._count(0, (first * band + row) * self.sides[0].block)
+            self._count(1, column * self.sides[1].block)
+        else:
+            super()._place_the_tile()
 
     def _shape(self, span: frozenset[int] | set[int]) -> Shape:
         return tuple(self.sides[number].block if number in span else 1 for number in self.tile)
@@ -70,15 +92,38 @@ class ProductTiler(Tiler):
 
     def _along(self, end: Size, step: int) -> For:
         """Only the innermost loop fetches ahead."""
-        is_innermost = all(side.tiles == 1 for side in self.sides[2:])
+        usual = set(self.products.all).difference(*self.rare.values())
+        is_innermost = all(self.sides[self.number_of[x.contracted]].tiles == 1 for x in usual)
         return replace(super()._along(end, step), stages=self.schedule.stages if is_innermost else 1)
 
     def define(self, scalars: Iterable[Scalar]) -> None:
-        for step in self.products.in_order([x for x in scalars if self.products.level(x) == self.level]):
+        here = [x for x in scalars if self.products.level(x) == self.level]
+        later = set[Scalar]().union(*(self.rare[x] for x in here if x in self.rare))
+        for step in self.products.in_order([x for x in here if x not in later]):
             if step[0].is_a_nest:
                 self._loop(step)
-            else:
+            elif step[0] in self.rare:
+                self._rarely(step[0], [x for x in here if x in self.rare[step[0]]])
+            elif step[0] not in self.sums.values():
                 super().define(step)
+
+    def _rarely(self, choice: Scalar, needed: list[Scalar]) -> None:
+        condition, unusual, usual = choice.operands
+        initial = self._spread(self.values[usual], self._shape({0, 1}))
+        result = self.declare(Variable("result", choice.dtype, initial.shape, choice.node, initial))
+        holds: Any = self.all_of([self._mask(frozenset((0, 1))), self.values[condition]])
+        holds = self.let(self._spread(self.cast(holds, torch.int32), initial.shape), "in_doubt", choice.node)
+        anywhere = Value("extreme", torch.int32, (), (self._along_the_row("max", holds),), "max")
+        self.body.append(branch := If(self.cast(anywhere, torch.bool)))
+        with self.inside(branch.body):
+            self.define(needed)
+            self.body.append(Update(result, self._spread(self.values[unusual], initial.shape)))
+        self.values[choice] = self.read(result)
+
+    def apply(self, prim: e.Elementwise, *operands: Any) -> Value:
+        """Subnormal numbers take three more instructions, and add nothing to a sum whose largest term is 1."""
+        is_shifted = prim is QUICK[e.exp] and self.level is not None and operands[0].detail is e.sub
+        return super().apply(flushed_exp if is_shifted else prim, *operands)
 
     def scheduled(self, scalar: Scalar) -> Value:
         if scalar.kind == "running":
@@ -102,9 +147,12 @@ class ProductTiler(Tiler):
         tops = {x.operands: self.tops[x] for x in maxima}
         states = {x: tops[x.operands] for x in inners if x.detail.kind == "max" and x.operands in tops}
         summed = [x for x in nests if x not in states]
-        for x in summed if side.tiles != 1 or inners or tops else ():
+        for x in summed:
             start, span = (0, {down, across}) if x in pairs else (x.detail.init(x.dtype)[0], {down})
-            states[x] = self._variable("total" if x in pairs else x.detail.state[0], x, start, span)
+            if x in self.sums:
+                states[x] = states[self.sums[x]] = states.get(self.sums[x]) or self._variable("total", x, start, span)
+            elif side.tiles != 1 or inners or tops:
+                states[x] = self._variable("total" if x in pairs else x.detail.state[0], x, start, span)
 
         def so_far(scalar: Scalar) -> Value:
             factors = (self.rescalings[x] for x in running[scalar])
@@ -118,13 +166,17 @@ class ProductTiler(Tiler):
                 step = self._along_the_row(x.detail.kind, lefts[x])
                 self.body.append(Update(states[x], self.apply(COMBINE[x.detail.kind], so_far(x), step)))
             rights = self._operands((number, across), start, {x: pair[1] for x, pair in pairs.items()}) if pairs else {}
+            careful = [x for x in pairs if x in states and x.detail.is_careful]
             for x in pairs:
-                operands = (lefts[x], rights[x], *([so_far(x)] if x in states else []))
-                total = Value("dot", torch.float32, self._shape({down, across}), operands)
-                if x in states:
-                    self.body.append(Update(states[x], total))
+                is_carried = x in states and x not in careful
+                operands = (lefts[x], rights[x], *([so_far(x)] if is_carried else []))
+                dot = Value("dot", torch.float32, self._shape({down, across}), operands)
+                if is_carried:
+                    self.body.append(Update(states[x], dot))
                 else:
-                    self.values[x] = self.let(total, "", x.node)
+                    self.values[x] = self.let(dot, "step" * (x in careful), x.node)
+            for x in careful:  # Last, while the tensor cores work on the rest. Triton would fold a `+` into the `dot`.
+                self.body.append(Update(states[x], self.fma(self.values[x], 1.0, so_far(x))))
         self.values |= {x: self.read(state) for x, state in states.items()}
 
     def _variable(self, label: str, scalar: Scalar, start: Any, span: set[int]) -> Variable:
@@ -186,15 +238,15 @@ class ProductTiler(Tiler):
             elif operand in self.unconverted:
                 ready[nest] = self._spread(value, self._shape(set(tile)))
             else:
-                ready[nest] = self.cast(self._whole(value, 0), nest.detail)
+                ready[nest] = self.cast(self._whole(value, 0), nest.detail.dtype)
         self.tile, self.level, self.unconverted = outside
         return ready
 
     def _is_only_multiplied(self, x: Scalar) -> bool:
         if x.kind != "load" or x.mask:
             return False
-        as_it_is = ("contract", x.detail.type.dtype, self.level and self.level.expr)
-        return all((user.kind, user.detail, user.index) == as_it_is for user in self.loop.scalars if x in user.uses)
+        users, as_it_is = [y for y in self.loop.scalars if x in y.uses], (x.detail.type.dtype, self.level)
+        return all(y.kind == "contract" and (y.detail.dtype, y.contracted) == as_it_is for y in users)
 
     def _whole(self, value: Value, past_the_end: Any) -> Value:
         assert self.level is not None

@@ -32,6 +32,7 @@ class Schedule:
     # On a GPU.
     warps: int = 0
     depth: int = 0  # How far a matrix product goes along its contracted axis in one step.
+    band: int = 1  # Its tiles are taken a column at a time, through this many rows of them, which share operands.
     skips: bool = True  # Whether its loop leaves out the steps that a mask makes pointless.
     stages: int = 1  # With more than one, a loop fetches its next tiles while it works on this one.
     unrolled: int = 1  # The same aim, for loads too narrow to be fetched ahead.
@@ -89,8 +90,11 @@ def sides_of(loop: Loop, schedule: Schedule) -> list[Side]:
     return sides
 
 
-def contracted_side(along: Atom, schedule: Schedule) -> Side:
-    return Side((along,), max(min(schedule.depth, power_of_two(hint(extent(along)))), SHORTEST_DOT))
+def contracted_side(nest: Scalar, schedule: Schedule) -> Side:
+    """Without the tensor cores, a step is written out term by term, so it is short."""
+    is_plain = nest.kind == "contract" and nest.detail.dtype.itemsize == 4
+    depth = min(schedule.depth, power_of_two(hint(extent(nest.contracted))))
+    return Side((nest.contracted,), SHORTEST_DOT if is_plain else max(depth, SHORTEST_DOT))
 
 
 def is_a_stream(item: Scalar | Store, loop: Loop) -> bool:
@@ -150,6 +154,8 @@ def _refusal_on_a_gpu(loop: Loop, schedule: Schedule) -> str | None:
     if loop.contractions():
         if min(*schedule.blocks, schedule.depth) < SHORTEST_DOT or schedule.depth.bit_count() != 1:
             return f"the sides and the depth of a matrix product's tile are powers of two, from {SHORTEST_DOT} up"
+        if schedule.band < 1:
+            return "a band has at least one row of tiles"
         if schedule.cut or schedule.loads != "plain":
             return "a matrix product has its own rows and columns, and plain loads"
     if sides[0].chunk and sides[-1].tiles != 1:
@@ -187,9 +193,7 @@ def neighbours(loop: Loop, schedule: Schedule, target: Target) -> list[Schedule]
 def _is_sensible(loop: Loop, schedule: Schedule) -> bool:
     sides, least = sides_of(loop, schedule), SHORTEST_DOT if schedule.depth else 1
     fits = all(side.block <= max(power_of_two(side.chunk or hint(side.size)), least) for side in sides)
-    fits &= not schedule.depth or any(
-        contracted_side(x.contracted, schedule).block == schedule.depth for x in loop.contractions()
-    )
+    fits &= not schedule.depth or any(contracted_side(x, schedule).block == schedule.depth for x in loop.contractions())
     return fits and 32 * schedule.warps <= schedule.elements <= min(4096 * schedule.warps, 1 << 15)
 
 

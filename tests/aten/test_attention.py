@@ -61,7 +61,8 @@ def fired(fast):
     compiled = segment.compiled
     assert compiled.executable and not compiled.errors and not compiled.notes
     was_fused = any(decision.rule == "written-attention" for decision in compiled.decisions)
-    assert was_fused != any("mm" in name for name in compiled.library_calls)
+    has_products = any("mm" in x for x in compiled.library_calls) or any("tl.dot" in x.source for x in compiled.kernels)
+    assert was_fused != has_products
     assert was_fused == any("attention" in name for name in compiled.library_calls)
     return was_fused
 

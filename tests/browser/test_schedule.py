@@ -78,7 +78,7 @@ def test_an_absent_gpus_schedule_has_estimates_and_fits(notebook):
 
 
 def test_attentions_skipped_blocks_are_drawn(notebook):
-    cell = """%%compile --no-timing --mode max-autotune --target sm_90 --show schedule
+    cell = """%%compile --no-timing --target sm_90 --show schedule
 def attention(q, k, v):
     at = torch.arange(1024)
     scores = (q @ k.mT).tanh().masked_fill(at > at[:, None], -torch.inf)

@@ -10,7 +10,6 @@ from compiler_lab.capture.semantics import flex_attention as captured
 from compiler_lab.fuse.steps import Group
 from tests.operators.compare import assert_agrees, with_gradients
 from tests.support.engine import Engine
-from tests.support.products import GENERATING
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 CPP = Engine("cpp")
@@ -107,6 +106,6 @@ def test_generated_kernels_store_no_scores(generating, monkeypatch, trains):
     monkeypatch.setattr(captured, "_MOST_SCORES", 1 << 30)
     slopes, mask = SLOPES.to(generating.device) / 50, create_block_mask(causal, None, None, 150, 200, generating.device)
     given = [x.requires_grad_(trains) for x in generating.place(heads(150, 200, 1, (2, 2), torch.bfloat16))]
-    assert_agrees(with_gradients(given, *given), fast := lab.compile(attend, fullgraph=True, **GENERATING), attend)
+    assert_agrees(with_gradients(given, *given), fast := lab.compile(attend, fullgraph=True), attend)
     (compiled,) = generating.graphs(fast)
     assert not compiled.library_calls and max(stored(compiled)) < 2 * 150 * 200

@@ -7,7 +7,7 @@ and `r`, each drawn from its own choices. Random lines follow.
 import re
 from dataclasses import dataclass
 
-from tests.support.products import GENERATING, WITHOUT_A_RIVAL
+from tests.support.products import WITHOUT_A_RIVAL
 
 NARROW, WIDE = ("bf16", "f16"), ("f32", "f32", "f64")
 
@@ -32,7 +32,7 @@ class Motif:
 ATTENTION = ((1, 2), (128, 130, 192), (16, 32))
 HIDDEN = "<-inf|-1e4|-1e9|torch.finfo(a.dtype).min>"
 AT = "torch.arange(a.shape[2], device=a.device)"
-GENERATED = {"machine": tuple(WITHOUT_A_RIVAL.items()), "mode": GENERATING["mode"], "off": ("tune-tiles",)}
+GENERATED = {"machine": tuple(WITHOUT_A_RIVAL.items())}
 BEFORE = "<a|a|a.relu()|(a * 2)|a.flip(-1)|a.sign()|torch.cat([a, a], -2)|a[..., 1:, :]>"
 AFTER = "<|.relu()| * 2|.mT|.amax(-1)|.to(f32).sum(-2)|.argmin(-1)|.softmax(-1)|.sign() @ b.mT|.flatten()|.cumsum(-1)>"
 
@@ -237,6 +237,14 @@ MOTIFS = (
         NARROW,
         f"m0 = ({BEFORE} @ b){AFTER}"
         "\n m1 = <a @ c|(a @ c).sign() * (a @ c.mT)|c @ (c @ b).sign()|F.linear(a, c, c[0])>",
+        **GENERATED,
+    ),
+    Motif(
+        "split-float32",
+        "(p, q), (q, r), (r,)",
+        ((2, 7, 33, 70), (2, 17, 64, 130), (2, 5, 16, 70, 260)),
+        ("f32",),
+        f"m0 = ({BEFORE} @ <b|b|b.abs()|(b * c)>< + c|>){AFTER}\n m1 = <a.mT @ a|a @ a.mT|F.linear(c, b)|b.mT @ a.mT>",
         **GENERATED,
     ),
     Motif(

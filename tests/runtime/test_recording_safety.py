@@ -119,6 +119,7 @@ def test_a_recording_follows_the_libraries_settings(name, request):
     if name == "enabled":
         owner, fn = torch.backends.cudnn, lambda x, w: F.conv2d(x, w).neg()
         inputs = randn(4, 64, 16, 16, device="cuda"), randn(64, 64, 3, 3, device="cuda")
+        inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]  # So that eager's call is ours.
     else:
         owner, fn = torch.backends.cuda.matmul, lambda x, w: (x @ w).neg()
         inputs = randn(2, 2048, 2048, device="cuda", dtype=torch.float16).unbind()

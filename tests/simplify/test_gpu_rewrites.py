@@ -54,7 +54,7 @@ def test_a_convolution_that_cuts_patches_is_a_product(engine, size):
     fast, x = lab.compile(model), randn(2, 3, *size).to(layer.weight)
     assert_agrees(with_gradients([*layer.parameters()], x), fast, model)
     (compiled,) = engine.graphs(fast)
-    assert (compiled.library_calls == ["aten.mm"] * 2) == (engine.language == "triton" and size == (16, 24))
+    assert (set(compiled.library_calls) <= {"aten.mm"}) == (engine.language == "triton" and size == (16, 24))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -9,7 +9,6 @@ import compiler_lab as lab
 from compiler_lab.ir.target import Target
 from compiler_lab.pipeline import driver
 
-GENERATING = {"mode": "max-autotune-no-cudagraphs", "options": {"off": ["tune-tiles"]}}
 # Traits of a card on which the library never wins, and any kernel has work for every processor.
 WITHOUT_A_RIVAL = {"library_products": 1e-9, "processors": 1}
 
@@ -22,7 +21,7 @@ class _Planned(BaseException):
     pass
 
 
-def planned(fn, shapes, mode="max-autotune", card="sm_90"):
+def planned(fn, shapes, card="sm_90", dtype=torch.bfloat16):
     """The plan and the decisions that a card would have for large operands. Nothing is built or run."""
     found = []
 
@@ -37,7 +36,5 @@ def planned(fn, shapes, mode="max-autotune", card="sm_90"):
         mock.patch.object(driver._Driver, "_build", stop),
         suppress(_Planned),
     ):
-        lab.compile(fn, mode=mode, options=GENERATING["options"])(
-            *(torch.empty(x, dtype=torch.bfloat16) for x in shapes)
-        )
+        lab.compile(fn)(*(torch.empty(x, dtype=dtype) for x in shapes))
     return found

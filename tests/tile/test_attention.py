@@ -12,9 +12,10 @@ import compiler_lab as lab
 from compiler_lab.aten.rewrites import masked_attention
 from compiler_lab.fuse.steps import Group
 from tests.operators.compare import assert_agrees, with_gradients
-from tests.support.products import GENERATING
+from tests.support.engine import launches, listing
+from tests.support.products import randn
 
-OPTIONS = GENERATING | {"options": {"off": ["tune-tiles", "written-attention"]}}
+OPTIONS = {"options": {"off": ["written-attention"]}}
 
 PRODUCTS = (
     "q @ k.mT",
@@ -89,9 +90,7 @@ def test_what_is_skipped_is_never_read(generating):
     q, k, v, *others = operands(64, 400)
     v[:, :, 300:] = math.nan
     fast = lab.compile(variant(seen=SEEN[1]), **OPTIONS)
-    unskipped = lab.compile(
-        variant(seen=SEEN[1]), mode=OPTIONS["mode"], options={"off": ["tune-tiles", "skip-hidden-blocks"]}
-    )
+    unskipped = lab.compile(variant(seen=SEEN[1]), options={"off": ["skip-hidden-blocks"]})
     given = generating.place((q, k, v, *others))
     assert fast(*given).isfinite().all() and unskipped(*given).isnan().all()
 
@@ -136,6 +135,27 @@ def test_a_mask_that_is_given_to_the_library_is_skipped_too(generating, monkeypa
 
     monkeypatch.setattr(masked_attention, "_LEAST_LENGTH", 0)
     assert all(map(skips, agrees(generating, fn, operands(), trains)))
+
+
+def test_a_learned_mask_gets_its_gradient(generating):
+    def fn(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, bias.masked_fill(bias[:, :1] > 1, -math.inf))
+
+    q, k, v, bias, *_ = operands(70, 100)
+    leaves, fast = [x.requires_grad_() for x in generating.place((q, k, v, bias.bfloat16()))], lab.compile(fn)
+    assert_agrees(with_gradients(leaves, *leaves), fast, fn)
+    (compiled,) = generating.graphs(fast)
+    saved = [line for line in listing(compiled, "partition").splitlines() if line.startswith("saved")]
+    assert saved and not compiled.library_calls and not any("2, 70, 100]" in line for line in saved)
+
+
+def test_attention_stays_whole_before_a_narrow_projection(generating):
+    def fn(x, w):
+        q, k, v = x.permute(2, 0, 3, 1, 4)
+        return ((q @ k.mT / 4).softmax(-1) @ v).transpose(1, 2).flatten(2) @ w
+
+    compiled = generating.check(fn, *randn((2, 25, 3, 2, 16), (32, 32)), **OPTIONS)
+    assert not compiled.library_calls and launches(compiled) == 2
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 40))])

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 import compiler_lab as lab
 from compiler_lab.ir.target import Target
 from compiler_lab.runtime import clock, executor, tuning
-from compiler_lab.tile import search
+from compiler_lab.tile import product_cost, search
 from tests.operators.compare import assert_agrees, with_gradients
 from tests.support.engine import launches, listing
-from tests.support.products import GENERATING, planned, randn
+from tests.support.products import planned, randn
 
 
 def mlp(x, a, b, c):
@@ -68,7 +68,7 @@ QUICK = ("activation", "batches", "gated pair", "chain", "minimum of long rows",
 @pytest.mark.parametrize("name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in PROGRAMS])
 def test_a_product_and_its_neighbours(generating, name):
     fn, operands, count = PROGRAMS[name]
-    compiled = generating.check(fn, *operands(), **GENERATING)
+    compiled = generating.check(fn, *operands())
     assert not compiled.library_calls and "contract(" in listing(compiled, "loops")
     assert count in (None, launches(compiled))
 
@@ -77,17 +77,23 @@ def test_what_lies_past_the_end_of_an_operand_is_never_multiplied(generating):
     x, w = (
         F.pad(each, (0, 9, 0, 9), value=torch.nan)[:-9, :-9] for each in randn((20, 70), (70, 20), dtype=torch.half)
     )
-    compiled = generating.check(
-        lambda x, w: ((x.abs() + 1).log() @ w).reciprocal().clamp(-2, 2) @ w[:20], x, w, **GENERATING
-    )
+    compiled = generating.check(lambda x, w: ((x.abs() + 1).log() @ w).reciprocal().clamp(-2, 2) @ w[:20], x, w)
     assert not compiled.library_calls
+
+
+def test_tiles_go_in_bands_when_an_operand_leaves_the_cache(generating, monkeypatch):
+    monkeypatch.setattr(product_cost, "_CACHED", 0)
+    monkeypatch.setattr(product_cost, "_LEAST_BAND", 3)
+    monkeypatch.setattr(product_cost, "_TILES", [(16, 16)])
+    (kernel,) = generating.check(lambda x, w: (x @ w).relu(), *randn((2, 90, 20), (2, 20, 40))).kernels
+    assert kernel.schedule.band == 3
 
 
 def test_sizes_that_vary_share_one_kernel(generating):
     def fn(x, w):
         return (x @ w).relu()
 
-    fast = lab.compile(fn, dynamic=True, **GENERATING)
+    fast = lab.compile(fn, dynamic=True)
     for rows, depth, columns in ((20, 30, 40), (70, 150, 9), (2, 3, 70)):
         generating.agree(fast, fn, *randn((rows, depth), (depth, columns)))
     (compiled,) = generating.graphs(fast)
@@ -96,7 +102,7 @@ def test_sizes_that_vary_share_one_kernel(generating):
 
 def test_a_backward_has_its_products_generated_too(generating):
     leaves = [x.requires_grad_() for x in generating.place(randn((50, 20), (40, 20), (30, 40), (7, 30)))]
-    fast = lab.compile(mlp, **GENERATING)
+    fast = lab.compile(mlp)
     assert_agrees(with_gradients(leaves, *leaves), fast, mlp)
     (compiled,) = generating.graphs(fast)
     assert not compiled.library_calls and "contract(" in listing(compiled, "backward_loops")
@@ -106,7 +112,7 @@ def test_a_chain_that_mixes_rows_with_columns_goes_to_the_library(generating):
     def fn(a, b, c):
         return (a @ b).view(10, 48).relu() @ c
 
-    compiled = generating.check(fn, *randn((20, 30), (30, 24), (48, 5)), **GENERATING)
+    compiled = generating.check(fn, *randn((20, 30), (30, 24), (48, 5)))
     assert any("do not fall into a product's rows" in decision.reason for decision in compiled.decisions)
 
 
@@ -127,17 +133,16 @@ def test_the_estimates_choose_and_say_why(name):
     assert generated in (None, verdict == "rewritten")
 
 
-@pytest.mark.parametrize(("mode", "card"), [("default", "sm_90"), ("max-autotune", "sm_75")])
-def test_otherwise_the_library_keeps_them(mode, card):
+def test_on_an_old_card_the_library_keeps_them():
     fn, shapes, _ = CHOICES["a narrow chain"]
-    plan, _ = planned(fn, shapes, mode, card)
+    plan, _ = planned(fn, shapes, "sm_75")
     assert not any(kernel.schedule.depth for kernel in plan.kernels)
 
 
 @pytest.mark.parametrize("card", ["sm_80", *(pytest.param(x, marks=pytest.mark.slow) for x in ("sm_89", "sm_100"))])
 def test_a_preview_builds_them_for_other_cards(cpp, card):
     x, centres = randn((16384, 32), (512, 32))
-    report = lab.explain(lambda x, c: (x @ c.T).amin(1), mode="max-autotune", target=card)(x, centres)
+    report = lab.explain(lambda x, c: (x @ c.T).amin(1), target=card)(x, centres)
     assert not report.errors
     assert any("tl.dot" in kernel.source and "mma" in kernel.assembly["ptx"] for kernel in report.kernels)
 

@@ -2,6 +2,7 @@
 
 The library's kernels read every element of a mask, and compute every block. Here the scores are a float32 product of
 16-bit operands, which no kernel stores, and the backward makes the weights again from each row's statistics.
+A mask that is learned is written out too, since the library has only its slowest kernel for one.
 """
 
 from __future__ import annotations
@@ -17,25 +18,31 @@ from compiler_lab.ir.symbolic import size_of
 from compiler_lab.ir.target import Target
 
 RULE = "masked-attention"
-REASON = "It is written out as two products and a softmax, so that its kernels can skip the blocks that its mask hides."
+REASON = "It is written out as two products and a softmax, so that generated kernels deal with its mask."
 
 _LEAST_LENGTH = 1024  # A shorter mask has too few blocks to skip.
+_LEAST_LEARNED = 64
 _WIDEST = 128
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **settings: Any) -> Tensor | None:
     """None where the library is the better choice."""
     operands, device = (query, key, value), query.device
-    if not isinstance(attn_mask, Tensor) or attn_mask.dtype != torch.bool or any(x.ndim != 4 for x in operands):
+    if not isinstance(attn_mask, Tensor) or any(x.ndim != 4 for x in operands):
+        return None
+    is_learned = attn_mask.requires_grad and torch.is_grad_enabled()
+    if attn_mask.dtype != torch.bool and not is_learned:
         return None
     if settings.get("dropout_p") or settings.get("is_causal") or not Target.of(device).our_products:
         return None
     if torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
         query, key, value = (x if x.dtype == torch.float64 else x.to(dtype) for x in operands)
+        attn_mask = attn_mask.to(dtype) if is_learned and attn_mask.dtype != torch.float64 else attn_mask
     lengths, widths = ([size_of(x.shape[dim]) for x in operands] for dim in (2, 3))
     suits = all(isinstance(width, int) and 0 < width <= _WIDEST and width % 8 == 0 for width in widths)
-    suits &= min(map(hint, lengths)) >= _LEAST_LENGTH and query.dtype in (torch.float16, torch.bfloat16)
+    suits &= min(map(hint, lengths)) >= (_LEAST_LEARNED if is_learned else _LEAST_LENGTH)
+    suits &= query.dtype in (torch.float16, torch.bfloat16)
     if not suits or attn_mask.ndim < 2 or attn_mask.shape[-2] == 1 or key.shape[:2] != value.shape[:2]:
         return None
     if settings.get("enable_gqa"):
@@ -48,7 +55,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **s
 
 
 def _scores(q: Tensor, k: Tensor, mask: Tensor, scale: float) -> Tensor:
-    return torch.where(mask, q.float() @ k.float().mT * scale, -math.inf)
+    scores = q.float() @ k.float().mT * scale
+    return torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
 
 
 class _Attention(torch.autograd.Function):
@@ -70,5 +78,11 @@ class _Attention(torch.autograd.Function):
         q, k, v, mask, out, shift, share = context.saved_tensors
         weights = (_scores(q, k, mask, context.scale) - shift).exp() * share
         mean = (gradient.float() * out.float()).sum(-1, keepdim=True)
-        into_scores = (weights * (gradient.float() @ v.float().mT - mean) * context.scale).to(q.dtype)
-        return into_scores @ k, into_scores.mT @ q, weights.to(v.dtype).mT @ gradient, None, None
+        into_sum = weights * (gradient.float() @ v.float().mT - mean)
+        into_values = weights.to(v.dtype).mT @ gradient
+        if not context.needs_input_grad[3]:
+            into_scores = (into_sum * context.scale).to(q.dtype)
+            return into_scores @ k, into_scores.mT @ q, into_values, None, None
+        stored = into_sum.to(q.dtype)
+        into_q, into_k = (x * context.scale for x in (stored @ k, stored.mT @ q))
+        return into_q, into_k, into_values, stored.sum_to_size(mask.shape).to(mask.dtype), None
