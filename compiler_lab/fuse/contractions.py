@@ -45,13 +45,13 @@ class Contractions:
 
     def level(self, scalar: Scalar) -> Atom | None:
         """The innermost contracted axis that it varies along. It is computed inside the loop over that one."""
-        return max(self.axes[scalar] & self.inner, key=_depth, default=None)
+        return max(self.axes[scalar] & self.inner, key=depth_of, default=None)
 
     def inside(self, operands: Sequence[Scalar], along: Atom) -> list[Scalar]:
         """What has to be computed for these at each step along a contracted axis."""
         needed = set(operands)
         for scalar in reversed(self.loop.scalars):
-            if scalar in needed and (level := self.level(scalar)) and _depth(level) >= _depth(along):
+            if scalar in needed and (level := self.level(scalar)) and depth_of(level) >= depth_of(along):
                 needed.update(scalar.uses)
         return [x for x in self.loop.scalars if x in needed and self.level(x) == along]
 
@@ -140,7 +140,8 @@ def holds_whole_rows(loop: Loop) -> bool:
     return isinstance(length := volume(loop.reduced), int) and length <= WIDEST
 
 
-def _depth(along: Atom) -> int:
+def depth_of(along: Atom) -> int:
+    """How many products lie around the one that contracts it."""
     return int(along.name.removeprefix(CONTRACTED).partition("_")[0])
 
 

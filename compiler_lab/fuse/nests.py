@@ -19,7 +19,7 @@ from compiler_lab.ir.sizes import Atom, Size, hint
 from compiler_lab.ir.strides import Strides, channels_last, is_dense, of_pairs, row_major
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.calls import Extern, preparation
-from compiler_lab.prims.products import is_pointwise
+from compiler_lab.prims.products import is_pointwise, scattered_biases, transient
 from compiler_lab.prims.reductions import is_unrolled
 from compiler_lab.prims.spelling import DTYPES
 from compiler_lab.proxy.mode import is_view
@@ -52,7 +52,8 @@ class _Nests:
     ) -> None:
         self.fused, self.target_of = FusedGraph(graph, {}, [], [], []), target_of
         self.homes, self.steps, self.channels_last = self.fused.homes, self.fused.steps, channels_last
-        self.wishes = self._wishes(graph)
+        biases = scattered_biases(graph, transient(graph, products))
+        self.wishes = self._wishes(graph) | {x: Want(row_major(x.type.shape)) for x in biases}
         self.copies: dict[tuple[Node, Want], View] = {}
         self.relaid: dict[tuple[Buffer, Strides], Buffer] = {}  # Copies that only kernels read.
         self.parts: dict[Node, tuple[Call, tuple[int, ...]]] = {}  # Where each call's results are.

@@ -22,12 +22,13 @@ from compiler_lab.ir.loops import Buffer, Loop
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
+from compiler_lab.prims.elementwise import HEAVY
 from compiler_lab.prims.halves import is_split
 from compiler_lab.prims.products import RULE, WIDEST
 
 Estimate: TypeAlias = Callable[[Loop, Target], float]  # Microseconds under its best schedule.
 
-_SURELY_FASTER = 0.85
+_SURELY_FASTER = 0.9
 _ALIGNMENT, _UNALIGNED = 8, 2  # Rows of another length get slower kernels from the library.
 
 
@@ -53,6 +54,9 @@ def remembering(estimate: Estimate) -> Estimate:
 def too_slow(joined: Group, parts: Sequence[Group], target: Target, time_of: Callable[[Group], float]) -> str | None:
     """Another product takes registers from the tile, and a program that reduces rows has to take all their columns."""
     kept = [x for x in parts if x.products]
+    is_heavy = any(getattr(node.op, "cost", 0) >= HEAVY for x in parts if x not in kept for node in x.nodes)
+    if is_heavy and not joined.reduced and any(map(is_split, joined.products)):
+        return "the tensor cores would wait for its costly functions, which can run while the next operand is split"
     if len(kept) == 1 and bool(joined.reduced) == bool(kept[0].reduced):
         return None
     if any(len(kept) > 1 or hint(x.args[-1].shape[-2]) > WIDEST for x in filter(is_split, joined.products)):
@@ -78,7 +82,8 @@ def verdicts(
         if problem := contractions.obstacle(loop):
             found[group] = Decision("not fused", RULE, ids, f"{instead}, because {problem}.")
             continue
-        ours, (library, saved) = estimate(loop, target), _with_the_library(group, fused.homes, target)
+        (library, saved), ours = _with_the_library(group, fused.homes, target), _at_best(group, target)
+        ours = estimate(loop, target) if ours < _SURELY_FASTER * library else ours
         figures = f"an estimated {ours:.1f} µs, against {library:.1f} µs for the library and the kernels around it"
         if ours < _SURELY_FASTER * library:
             reason = f"One generated kernel computes {names} in {figures}."
@@ -92,6 +97,12 @@ def verdicts(
 def chained(group: Group) -> set[Node]:
     """The products that it computes inside others."""
     return set(group.products) - {member.node for member in group.members} if len(group.products) > 1 else set()
+
+
+def _at_best(group: Group, target: Target) -> float:
+    """Most products lose even so, and need no schedule."""
+    multiplying = 2 * hint(sum(map(multiplications, group.products))) / (target.our_products * target.product_rate)
+    return target.launch_time + max(multiplying, traffic(group) / target.bytes_rate)
 
 
 def _with_the_library(group: Group, homes: Mapping[Node, Buffer], target: Target) -> tuple[float, int]:

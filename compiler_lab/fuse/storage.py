@@ -25,7 +25,15 @@ from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.elementwise import HEAVY, Elementwise, where
 from compiler_lab.prims.halves import is_split, made_for
 from compiler_lab.prims.layouts import innermost
-from compiler_lab.prims.products import feeding, is_pointwise, is_read_once, reduces_a_batch, transient, widened
+from compiler_lab.prims.products import (
+    feeding,
+    is_pointwise,
+    is_read_once,
+    reduces_a_batch,
+    scattered_biases,
+    transient,
+    widened,
+)
 from compiler_lab.prims.reductions import is_unrolled
 
 _MOST_INLINED = 100  # Prims in one expression. This also bounds the inliner's recursion.
@@ -71,7 +79,7 @@ def choose_stored(
 ) -> set[Node]:
     """`products` are the library calls that kernels are to compute. None of `unchained` is computed inside another."""
     demands, passing = _demands(graph, products), transient(graph, products, unchained)
-    forced = unchained | _summed_over_a_batch(graph, passing)
+    forced = unchained | _summed_over_a_batch(graph, passing) | scattered_biases(graph, passing)
     unstored = (widened(products) | _never_stored(graph, products, passing)) - forced
     scanned = {s.viewed(x.args[0]) for x in graph.nodes if is_serial(x, target_of)}
     costs: dict[Node, _Cost] = {}

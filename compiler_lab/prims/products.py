@@ -100,6 +100,17 @@ def feeding(graph: Graph, values: Collection[Node]) -> set[Node]:
     return found
 
 
+def scattered_biases(graph: Graph, passing: Collection[Node]) -> set[Node]:
+    """Matrices that are looked up or transposed, and repeated for a batch of transient values. Tiles want rows."""
+    fed, scattered = feeding(graph, passing).difference(passing), set[Node]()
+    for node in filter(fed.__contains__, graph.nodes):
+        is_transposed = node.op is s.permute and node.args[1][-1] != len(node.args[1]) - 1
+        if node.op is s.gather or is_transposed or (_keeps_its_elements(node) and scattered.intersection(node.inputs)):
+            scattered.add(node)
+    repeated = (x.args[0] for x in fed if x.op is s.broadcast and x.args[0] in scattered)
+    return {x for x in repeated if x.dtype.is_floating_point and x.ndim > 1 and 1 not in x.shape[-2:]}
+
+
 def never_saved(graph: Graph, products: Collection[Node]) -> set[Node]:
     """What a backward has to compute for itself. A saved mask would no longer show its limits."""
     passing, limited = transient(graph, products), set[Node]()

@@ -40,7 +40,7 @@ _FEW, _SHORT = 8, 2.0**11 + 1  # Entries of a row, and the factor that rounds a 
 _TILE, _DEPTH = 128, 64
 _BETWEEN_TILES = 4  # What starting and ending a tile costs, in steps.
 _MOST_CHUNKS = 64
-_SURELY_FASTER = 0.75
+_SURELY_FASTER = 0.9
 
 
 def split(op: Extern, target: Target, *operands: Value) -> Value | None:

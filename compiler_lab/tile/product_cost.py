@@ -1,8 +1,7 @@
 """The schedules of a loop nest with matrix products, ranked by a time that is estimated from its tiles.
 
-A program's tensor cores and its loads from the shared cache work at once, and its plain arithmetic comes on top. The
-busiest processor decides, unless memory does. The constants come from data sheets and hand-written kernels, and have
-not been fitted.
+One program multiplies, computes and waits in turn, and those that share a processor fill each other's gaps. So a
+kernel takes as long as its programs do one after the other, or as the busiest unit of a processor, or as memory.
 """
 
 from __future__ import annotations
@@ -11,42 +10,71 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
+from typing import NamedTuple
 
-from compiler_lab.fuse.contractions import WIDEST, Contractions, holds_whole_rows
+from compiler_lab.fuse.contractions import WIDEST, holds_whole_rows
 from compiler_lab.ir import tiles
-from compiler_lab.ir.loops import Loop, Scalar, extent, stride_along
-from compiler_lab.ir.sizes import hint, substitute, symbols_of
+from compiler_lab.ir.loops import Buffer, Loop, Scalar, extent, stride_along
+from compiler_lab.ir.sizes import Atom, hint, substitute, symbols_of
 from compiler_lab.ir.target import Target
 from compiler_lab.ir.tiles import For, Statement, Value, Variable, operands_of
 from compiler_lab.prims.quick import QUICK, flushed_exp
 from compiler_lab.tile.products import ProductTiler
-from compiler_lab.tile.schedule import SHORTEST_DOT, Schedule, power_of_two, sides_of
+from compiler_lab.tile.schedule import SHORTEST_DOT, Schedule, Side, power_of_two, sides_of
 
-_TILES = ((128, 256), (128, 128), (256, 64), (128, 64), (64, 256), (64, 128), (64, 64), (64, 32), (32, 64))
-_DEPTHS = (64, 128)
-_MOST_STAGES = 4
-_REGISTERS = 192  # Of a thread's 255, those that totals and the state of reductions may take.
-_OTHER_REGISTERS = 64
-_CACHE_OVER_MEMORY = 2.0  # How much faster the shared cache is.
+_TILES = ((128, 256), (128, 128), (128, 64), (64, 256), (64, 128), (64, 64), (64, 32))
+_DEPTHS, _WARPS, _STAGES = (32, 64, 128), (4, 8), (2, 3, 4)
+_MOST_REGISTERS, _REGISTERS = 255, 192  # Of a thread, and those that totals and the state of reductions may take.
+_SHARPNESS = 5  # How much the largest of a kernel's limits outweighs the others.
 _CACHED, _LEAST_BAND = 1 << 22, 12  # Elements of an operand, and the side of a square of tiles that run at once.
-_WAIT = 0.6  # Microseconds, for a load from memory.
-_NARROW = 4  # What a load costs if it has to go an element at a time, and cannot be fetched ahead.
 _QUICK = 5  # Instructions, for a function that is computed to 16 bits.
 _ROWS_OF_A_WARP_GROUP = 64  # A tile with fewer gets slower instructions.
 
 
+class Weights(NamedTuple):
+    """Fitted to the logarithms of 315 times of 39 kernels on an H200. Their mean error there is 13%."""
+
+    tensor_cores: float = 1.45  # Their rate while they are busy, over `Target.our_products`.
+    few_rows: float = 3.3  # What a product costs if its tile has too few rows for its warps,
+    few_columns: float = 6.4  # and the columns that any one costs besides its own.
+    cache: float = 2.2  # How much faster the shared cache is than memory.
+    narrow: float = 3.0  # What a load costs if it has to go an element at a time.
+    arithmetic: float = 1.5  # Instructions, for each that is counted,
+    joining: float = 3.6  # for each element that is reduced,
+    storing: float = 25.0  # and for each that is stored.
+    start: float = 0.55  # Microseconds, for a program's first loads and last stores,
+    wait: float = 0.54  # for a step's loads, were they fetched only one step ahead,
+    step: float = 0.045  # and for its barriers.
+    together: float = 1.14  # How much longer it takes for eight warps that reduce, and so keep in step.
+    lone: float = 1.5  # How much longer arithmetic takes with only four warps.
+    overlap: float = 0.14  # The share of a program's loads that does not hide behind its other work.
+    registers: float = 0.78  # Of a thread, for each that its totals take,
+    others: float = 59.0  # and besides,
+    addresses: float = 0.17  # and for each element that it loads in a step.
+    memory: float = 1.15  # What a byte costs, over a copy's.
+    spill: float = 1.0  # What it costs to need twice as many as there are.
+    sharing: float = 0.54  # The share of multiplying or computing that does not hide behind the other.
+    turn: float = 0.042  # Microseconds for which a step keeps the processor from all programs.
+
+
+WEIGHTS = Weights()
+
+
 @dataclass
-class _Work:
+class Work:
     """Of one program."""
 
-    multiplications: float = 0
-    loaded: float = 0  # Bytes.
+    dots: list[tuple[float, int, int]] = field(default_factory=list)  # The depth in all, the rows and the columns.
+    loaded: float = 0  # Bytes,
+    narrowly: float = 0  # and those of them that go an element at a time.
     instructions: float = 0
-    waits: float = 0
+    reduced: float = 0  # Elements.
+    stored: float = 0
+    steps: float = 0
     carried: int = 0  # Elements, from one step of a loop to the next.
     results: list[int] = field(default_factory=list)  # The elements of each product that is not carried.
-    fetched: int = 0  # Bytes, since the latest loop began.
-    in_a_step: int = 0  # The most bytes that one step of a loop fetches, into shared memory.
+    in_a_step: int = 0  # The most bytes that one step of a loop fetches, into shared memory,
+    kept: int = 0  # and those that stay there.
 
     @property
     def registers(self) -> int:
@@ -55,16 +83,14 @@ class _Work:
 
 def ranked(loop: Loop, target: Target) -> dict[Schedule, float]:
     """Microseconds for each schedule that seems to fit, the fastest first."""
-    times, slowness = {}, _NARROW if not all(map(_is_wide, _operand_loads(loop))) else 1
+    times, moved = {}, sum(buffer.type.bytes for buffer in loop.buffers())
     for shape in dict.fromkeys(_shapes(loop)):
-        program = ProductTiler(loop, shape).build()
-        work = _Work()
-        _count(program.body, 1, work, set())
-        warps = 8 if work.registers > 96 * 128 else 4
-        stages = min(target.shared_bytes * 7 // 8 // work.in_a_step, _MOST_STAGES) if work.in_a_step else 1
-        if stages > bool(work.in_a_step) and work.registers <= _REGISTERS * 32 * warps:
-            schedule = replace(shape, warps=warps, stages=stages, band=_band(loop, shape))
-            times[schedule] = _microseconds(loop, work, schedule, hint(program.grid), slowness, target)
+        work, programs = work_of(loop, shape)
+        for warps, stages in product(_WARPS, _STAGES if work.in_a_step else (1,)):
+            fits = work.kept + stages * work.in_a_step <= target.shared_bytes * 7 // 8 or stages == 1
+            if fits and work.registers <= _REGISTERS * 32 * warps:
+                schedule = replace(shape, warps=warps, stages=stages)
+                times[schedule] = microseconds(work, schedule, programs, moved, target)
     return dict(sorted(times.items(), key=lambda item: item[1]))
 
 
@@ -73,90 +99,116 @@ def least_time(loop: Loop, target: Target) -> float:
 
 
 def _shapes(loop: Loop) -> Iterator[Schedule]:
-    most = [max(power_of_two(hint(side.size)), SHORTEST_DOT) for side in sides_of(loop, Schedule((1, 1)))]
-    deepest = max(SHORTEST_DOT, *(power_of_two(hint(extent(x.contracted))) for x in loop.contractions()))
+    sides = sides_of(loop, Schedule((1, 1)))
+    most = [max(power_of_two(hint(side.size)), SHORTEST_DOT) for side in sides]
+    depths = [hint(extent(x.contracted)) for x in loop.contractions()]
+    deepest = max(SHORTEST_DOT, *map(power_of_two, depths))
     for (rows, columns), depth in product(_TILES, _DEPTHS):
         columns = WIDEST if loop.reduced and holds_whole_rows(loop) else columns
-        yield Schedule((min(rows, most[0]), min(columns, most[1])), depth=min(depth, deepest))
+        shape = Schedule((min(rows, most[0]), min(columns, most[1])), depth=min(depth, deepest))
+        if depth > _DEPTHS[0] or any(x % _DEPTHS[1] for x in depths):
+            yield replace(
+                shape,
+                band=1 if loop.reduced else _band(replace(sides[0], block=shape.blocks[0]), sides[1], max(depths)),
+            )
 
 
-def _band(loop: Loop, shape: Schedule) -> int:
+def _band(rows: Side, columns: Side, depth: int) -> int:
     """If the right operand does not stay in the cache, each row of tiles would read it from memory again."""
-    rows, columns = sides_of(loop, shape)
-    depth = max(hint(extent(x.contracted)) for x in loop.contractions())
-    if loop.reduced or depth * hint(columns.size) <= _CACHED or not isinstance(rows.tiles, int):
+    if depth * hint(columns.size) <= _CACHED or not isinstance(rows.tiles, int):
         return 1
     most = max(_CACHED // (depth * rows.block), _LEAST_BAND)
     return max(n for n in range(1, min(most, rows.tiles) + 1) if rows.tiles % n == 0)
 
 
-def _count(body: list[Statement], times: float, work: _Work, seen: set[Value]) -> None:
-    def visit(item: Statement) -> None:
-        for operand in operands_of(item):
-            visit(operand) if operand not in seen else None
-        if isinstance(item, Value) and item not in seen:
-            seen.add(item)
-            _count_one(item, times, work)
+def work_of(loop: Loop, shape: Schedule) -> tuple[Work, int]:
+    """And how many programs there are."""
+    program = ProductTiler(loop, shape).build()
+    counter = _Counter({x.detail for x in loop.scalars if x.kind == "load" and not _is_wide(x)})
+    counter.count(program.body, 1, 1, set())
+    return counter.work, hint(program.grid)
 
-    totals = [x for x in body if isinstance(x, Variable) and x.initial and x.initial.op == "constant"]
-    work.carried = max(work.carried, sum(math.prod(x.shape) for x in totals))
-    for statement in body:
-        visit(statement)
-        if isinstance(statement, tiles.Store):
-            work.loaded += times * math.prod(statement.address.shape) * statement.buffer.type.dtype.itemsize
-        if isinstance(statement, For):
-            work.waits, work.fetched = work.waits + times * _turns(statement), 0
-            _count(statement.body, times * _turns(statement), work, seen)
-            work.in_a_step = max(work.in_a_step, work.fetched)
+
+class _Counter:
+    def __init__(self, narrow: set[Buffer]) -> None:
+        self.work, self.narrow, self.seen = Work(), narrow, set[Value]()
+
+    def count(self, body: list[Statement], times: float, outside: float, varying: set[Atom | Value]) -> int:
+        """Returns the bytes that it fetches. Triton moves what does not vary in a loop out of it."""
+        work, fetched = self.work, 0
+
+        def visit(item: Statement) -> None:
+            nonlocal fetched
+            for operand in (x for x in operands_of(item) if x not in self.seen):
+                visit(operand)
+            if isinstance(item, Value):
+                self.seen.add(item)
+                if item.op == "read" or not varying.isdisjoint((*item.operands, *symbols_of(item.index))):
+                    varying.update(filter(None, (item, item.binds)))
+                size = self._count_one(item, times if item in varying else outside)
+                fetched += size * (item in varying and times != outside)
+                work.kept += size * (item not in varying and times != outside)
+
+        totals = [x for x in body if isinstance(x, Variable) and x.initial and x.initial.op == "constant"]
+        work.carried = max(work.carried, sum(math.prod(x.shape) for x in totals))
+        for statement in body:
+            visit(statement)
+            if isinstance(statement, tiles.Store):
+                work.stored += times * math.prod(statement.address.shape)
+            if isinstance(statement, For):
+                work.steps += (steps := times * _turns(statement))
+                in_a_step = self.count(statement.body, steps, times, {statement.counter})
+                work.in_a_step = max(work.in_a_step, in_a_step)
+        return fetched
+
+    def _count_one(self, value: Value, times: float) -> int:
+        """Returns the bytes that it puts into shared memory."""
+        work, elements = self.work, math.prod(value.shape)
+        if value.op == "dot":
+            a, b, *carried = value.operands
+            work.dots.append((times * a.shape[1], *value.shape))  # type: ignore[arg-type]
+            work.results += [] if carried else [elements]
+            return math.prod(b.shape) * b.dtype.itemsize * (b.op != "load")
+        if value.op == "load":
+            size = elements * value.detail.type.dtype.itemsize
+            work.loaded += times * size
+            work.narrowly += times * size * (value.detail in self.narrow and 1 not in value.shape)
+            return size  # type: ignore[no-any-return]
+        if value.op == "reduce":
+            work.reduced += times * math.prod(value.operands[0].shape)
+        elif value.op in ("apply", "fma", "cast", "round") and value.dtype.is_floating_point:
+            is_quick = value.detail in (*QUICK.values(), flushed_exp)
+            work.instructions += times * elements * (_QUICK if is_quick else getattr(value.detail, "cost", 1))
+        return 0
 
 
 def _turns(loop: For) -> float:
-    """One that skips is taken to skip half, as under a causal mask."""
-    skips = any(x.high is not None for x in symbols_of(loop.start) | symbols_of(loop.end))
-    return -(-hint(loop.end) // loop.step) * (0.5 if skips else 1)
+    """One that skips is taken to skip half, as under a causal mask, and one that skips at both ends a great deal."""
+    ends = sum(any(x.high is not None for x in symbols_of(end)) for end in (loop.start, loop.end))
+    turns = -(-hint(loop.end) // loop.step)
+    return min(turns * (1, 1 / 2, 1 / 12)[ends] + 1, turns)
 
 
-def _count_one(value: Value, times: float, work: _Work) -> None:
-    elements = math.prod(value.shape)
-    if value.op == "dot":
-        a, b, *carried = value.operands
-        work.multiplications += times * elements * a.shape[1] * (1 if a.shape[0] >= _ROWS_OF_A_WARP_GROUP else 2)
-        work.fetched += math.prod(b.shape) * b.dtype.itemsize * (b.op != "load")
-        work.results += [] if carried else [elements]
-    elif value.op == "load":
-        size = elements * value.detail.type.dtype.itemsize
-        work.loaded, work.fetched = work.loaded + times * size, work.fetched + size
-    elif value.op in ("apply", "fma", "cast", "round", "reduce") and value.dtype.is_floating_point:
-        cost = (
-            _QUICK
-            if value.detail in (*QUICK.values(), flushed_exp)
-            else value.detail.cost
-            if value.op == "apply"
-            else 1
-        )
-        work.instructions += times * cost * math.prod(value.operands[-1].shape if value.op == "reduce" else value.shape)
-
-
-def _microseconds(loop: Loop, work: _Work, schedule: Schedule, programs: int, slowness: int, target: Target) -> float:
-    each, share = -(-programs // target.processors), 1 / target.processors
-    registers = work.registers + _OTHER_REGISTERS * 32 * schedule.warps
-    at_once = max(min(target.shared_bytes // max(work.in_a_step * schedule.stages, 1), (1 << 16) // registers), 1)
-    multiplying = 2 * work.multiplications / (target.our_products * target.product_rate * share)
-    loading = slowness * work.loaded / (_CACHE_OVER_MEMORY * target.bytes_rate * share)
-    computing = work.instructions / (target.operations_rate * share)
-    waiting = _WAIT * (1 + work.waits / (schedule.stages if slowness == 1 else 1))
-    # Programs that share a processor fill each other's gaps.
-    busy = max(multiplying, loading, computing) if min(each, at_once) > 1 else max(multiplying, loading) + computing
-    moving = sum(buffer.type.bytes for buffer in loop.buffers()) / target.bytes_rate
-    moving *= 1 + 0.5 / (at_once * schedule.stages)  # Memory is idle while all programs compute.
-    limits = (moving, each * busy, -(-each // at_once) * waiting)
-    return target.launch_time + math.pow(sum(x**4 for x in limits), 1 / 4)
-
-
-def _operand_loads(loop: Loop) -> list[Scalar]:
-    """Those that fill a whole tile of an operand."""
-    products = Contractions(loop)
-    return [x for x in loop.scalars if x.kind == "load" and products.level(x) and len(products.axes[x]) > 1]
+def microseconds(
+    work: Work, schedule: Schedule, programs: int, moved: int, target: Target, by: Weights = WEIGHTS
+) -> float:
+    each, share, threads = -(-programs // target.processors), 1 / target.processors, 32 * schedule.warps
+    registers = (by.registers * work.registers + by.addresses * work.in_a_step / 2) / threads + by.others
+    shared = work.kept + work.in_a_step * schedule.stages
+    by_registers = (1 << 16) // int(min(registers, _MOST_REGISTERS) * threads)
+    at_once = max(min(target.shared_bytes // (shared + 1024), by_registers, each), 1)
+    rows = _ROWS_OF_A_WARP_GROUP * schedule.warps // 4
+    terms = sum(k * m * (n + by.few_columns) * (by.few_rows if m < rows else 1) for k, m, n in work.dots)
+    multiplying = 2 * terms / (by.tensor_cores * target.our_products * target.product_rate * share)
+    loading = (work.loaded + by.narrow * work.narrowly) / (by.cache * target.bytes_rate * share)
+    instructions = by.arithmetic * work.instructions + by.joining * work.reduced + by.storing * work.stored
+    computing = instructions * (by.together if work.reduced and threads > 128 else 1) / (target.operations_rate * share)
+    ahead = max(by.wait / max(schedule.stages - 1, 1) ** 2 * work.steps, by.overlap * loading)
+    alone = by.start + by.step * work.steps + ahead + multiplying + computing * (by.lone if threads == 128 else 1)
+    busy = max(multiplying, computing) + by.sharing * min(multiplying, computing) + by.turn * work.steps
+    limits = (each * busy, each * loading, each / at_once * alone, by.memory * moved / target.bytes_rate)
+    spilling = 1 + by.spill * max(registers / _MOST_REGISTERS - 1, 0)
+    return target.launch_time + spilling * math.pow(sum(x**_SHARPNESS for x in limits), 1 / _SHARPNESS)
 
 
 def _is_wide(load: Scalar) -> bool:

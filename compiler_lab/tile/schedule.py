@@ -12,7 +12,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 from compiler_lab.fuse.access import ordered_axes
-from compiler_lab.fuse.contractions import Contractions
+from compiler_lab.fuse.contractions import Contractions, depth_of
 from compiler_lab.ir.loops import Loop, Scalar, Store, dot, extent, volume
 from compiler_lab.ir.sizes import Atom, Size, ceil_divide, hint
 from compiler_lab.ir.strides import row_major
@@ -20,6 +20,7 @@ from compiler_lab.ir.target import Target
 
 ALIGNMENT = 8  # In elements. Under `loads="aligned"`, each row's tiles start at the multiple of this before it.
 SHORTEST_DOT = 16  # The tensor cores take no shorter side.
+_LONGEST_WHOLE = 128
 _MOST_IN_A_BLOCK = 1 << 20  # Triton's limit.
 MOST_ON_THE_STACK = 1 << 17  # Elements of one array of a C++ kernel.
 
@@ -91,9 +92,13 @@ def sides_of(loop: Loop, schedule: Schedule) -> list[Side]:
 
 
 def contracted_side(nest: Scalar, schedule: Schedule) -> Side:
-    """Without the tensor cores, a step is written out term by term, so it is short."""
+    """Without the tensor cores, a step is written out term by term, so it is short.
+
+    A short product inside another is taken whole, since Triton fetches ahead only in an innermost loop.
+    """
     is_plain = nest.kind == "contract" and nest.detail.dtype.itemsize == 4
-    depth = min(schedule.depth, power_of_two(hint(extent(nest.contracted))))
+    whole = power_of_two(hint(extent(nest.contracted)))
+    depth = whole if depth_of(nest.contracted) and whole <= _LONGEST_WHOLE else min(schedule.depth, whole)
     return Side((nest.contracted,), SHORTEST_DOT if is_plain else max(depth, SHORTEST_DOT))
 
 

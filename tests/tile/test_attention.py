@@ -149,6 +149,15 @@ def test_a_learned_mask_gets_its_gradient(generating):
     assert saved and not compiled.library_calls and not any("2, 70, 100]" in line for line in saved)
 
 
+def test_a_bias_that_is_looked_up_is_stored_once_in_rows(generating):
+    def fn(q, k, v, table, places):
+        return F.scaled_dot_product_attention(q, k, v, table[places].permute(2, 0, 1))
+
+    compiled = generating.check(fn, *randn(*[(3, 2, 25, 16)] * 3, (9, 2)), torch.randint(9, (25, 25)))
+    (kernel,) = (x for x in compiled.kernels if x.schedule.depth)
+    assert not compiled.library_calls and torch.int64 not in kernel.pointers and "25 * j + k" in kernel.body
+
+
 def test_attention_stays_whole_before_a_narrow_projection(generating):
     def fn(x, w):
         q, k, v = x.permute(2, 0, 3, 1, 4)

@@ -182,7 +182,7 @@ def test_a_search_that_runs_out_of_memory_does_too(searching):
 def test_the_card_decides_how_far_ahead_a_product_fetches():
     def stages(card):
         with mock.patch.object(Target, "gpu", lambda name, gpu=Target.gpu: replace(gpu(name), library_products=1e-6)):
-            (kernel,) = planned(lambda x, w: (x @ w).relu(), ((4096, 1024), (1024, 4096)), card=card)[0].kernels
+            (kernel,) = planned(lambda x, w: (x @ w).relu(), ((4096, 4096), (4096, 4096)), card=card)[0].kernels
         return kernel.schedule.stages * kernel.schedule.depth * sum(kernel.schedule.blocks) * 2
 
     assert stages("sm_89") <= 99 << 10 < stages("sm_90") <= 227 << 10

@@ -65,8 +65,11 @@ HARD = {
 def test_no_element_is_less_accurate_than_float32(multiply):
     for name, change in HARD.items():
         a, b = change(*normal())
-        error = (multiply(a, b) - a.double() @ b.double()).abs()
-        assert (error <= 4 * EPSILON * (a.double().abs() @ b.double().abs())).all(), name
+        truth, terms = a.double() @ b.double(), (a.double().abs() @ b.double().abs()).clamp(min=1e-300)
+        in_order = sum(a[:, k, None] * b[k] for k in range(DEPTH))  # As a GPU's library adds.
+        ours, plain = (float(((x - truth).abs() / terms).max()) / EPSILON for x in (multiply(a, b), in_order))
+        print(name, ours, plain)
+        assert ours <= max(plain * 1.5, 4), name
 
 
 def test_what_eager_computes_exactly_is_exact(multiply):

@@ -2,7 +2,8 @@
 
 The library's kernels read every element of a mask, and compute every block. Here the scores are a float32 product of
 16-bit operands, which no kernel stores, and the backward makes the weights again from each row's statistics.
-A mask that is learned is written out too, since the library has only its slowest kernel for one.
+A mask that is learned is written out too, since the library has only its slowest kernel for one, and so is one over
+many short sequences, which fill little of the library's tiles.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ RULE = "masked-attention"
 REASON = "It is written out as two products and a softmax, so that generated kernels deal with its mask."
 
 _LEAST_LENGTH = 1024  # A shorter mask has too few blocks to skip.
-_LEAST_LEARNED = 64
+_LEAST_LEARNED = _SHORT = 64
 _WIDEST = 128
 
 
@@ -31,17 +32,18 @@ def attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **s
     if not isinstance(attn_mask, Tensor) or any(x.ndim != 4 for x in operands):
         return None
     is_learned = attn_mask.requires_grad and torch.is_grad_enabled()
-    if attn_mask.dtype != torch.bool and not is_learned:
+    is_short = has_short_sequences(query, key)
+    if attn_mask.dtype != torch.bool and not (is_learned or is_short):
         return None
     if settings.get("dropout_p") or settings.get("is_causal") or not Target.of(device).our_products:
         return None
     if torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
         query, key, value = (x if x.dtype == torch.float64 else x.to(dtype) for x in operands)
-        attn_mask = attn_mask.to(dtype) if is_learned and attn_mask.dtype != torch.float64 else attn_mask
+        attn_mask = attn_mask.to(dtype) if attn_mask.dtype not in (torch.bool, torch.float64) else attn_mask
     lengths, widths = ([size_of(x.shape[dim]) for x in operands] for dim in (2, 3))
     suits = all(isinstance(width, int) and 0 < width <= _WIDEST and width % 8 == 0 for width in widths)
-    suits &= min(map(hint, lengths)) >= (_LEAST_LEARNED if is_learned else _LEAST_LENGTH)
+    suits &= is_short or min(map(hint, lengths)) >= (_LEAST_LEARNED if is_learned else _LEAST_LENGTH)
     suits &= query.dtype in (torch.float16, torch.bfloat16)
     if not suits or attn_mask.ndim < 2 or attn_mask.shape[-2] == 1 or key.shape[:2] != value.shape[:2]:
         return None
@@ -52,6 +54,12 @@ def attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **s
     scale = query.shape[-1] ** -0.5 if settings.get("scale") is None else settings["scale"]
     with torch.autocast(device.type, enabled=False):
         return _Attention.apply(query, key, value, attn_mask, scale)  # type: ignore[no-any-return]
+
+
+def has_short_sequences(query: Tensor, key: Tensor) -> bool:
+    batch, heads, queries, width = (hint(size_of(x)) for x in query.shape)
+    is_short = width <= min(queries, keys := hint(size_of(key.shape[2]))) and keys <= _SHORT
+    return is_short and batch * heads >= 4 * Target.of(query.device).processors
 
 
 def _scores(q: Tensor, k: Tensor, mask: Tensor, scale: float) -> Tensor:

@@ -60,7 +60,7 @@ def _match(node: fx.Node, masks: attention.KnownMasks, off: Collection[str], ann
             return partial(_written_out, partial(_simpler_call, None, copies * is_grouped, announce), announce)
         return partial(_simpler_call, mask, copies * is_grouped, announce) if mask or is_grouped else None
     written = None if written_attention.RULE in off else written_attention.find(node)
-    return partial(_one_call, written, announce) if written else None
+    return partial(_one_call, written, masked_attention.RULE not in off, announce) if written else None
 
 
 def _simpler_call(mask: str | None, copies: list[fx.Node], announce: Announce, tape: Tape, node: fx.Node) -> Any:
@@ -87,12 +87,14 @@ def _written_out(otherwise: Override, announce: Announce, tape: Tape, node: fx.N
         return written.new_empty_strided(like.shape, like.stride()).copy_(written)
 
 
-def _one_call(written: written_attention.Written, announce: Announce, tape: Tape, node: fx.Node) -> Any:
+def _one_call(
+    written: written_attention.Written, generates: bool, announce: Announce, tape: Tape, node: fx.Node
+) -> Any:
     result = tape.run(node, *tape.arguments(node))
     if tape.was_written(written.read_early, since=written.scores):
         return result
     with tape.tracer:
-        fused = written_attention.attend(written, lambda arg: tape.values.get(arg, arg), result)
+        fused = written_attention.attend(written, lambda arg: tape.values.get(arg, arg), result, generates)
     if fused is None:
         return result
     tape.superseded.update(f"fx:{step.name}" for step in written.steps(node))

@@ -18,9 +18,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from compiler_lab.aten.rewrites import cpu_attention, gpu_attention
+from compiler_lab.aten.rewrites import cpu_attention, gpu_attention, masked_attention
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.symbolic import size_of
+from compiler_lab.ir.target import Target
 
 RULE = "written-attention"
 REASON = "The two products and the softmax between them are one call of attention, which never stores the scores."
@@ -119,7 +120,7 @@ def _keeps_the_modes(first: fx.Node, last: fx.Node) -> bool:
     return first is last
 
 
-def attend(written: Written, value_of: Callable[[Any], Any], result: Tensor) -> Tensor | None:
+def attend(written: Written, value_of: Callable[[Any], Any], result: Tensor, generates: bool) -> Tensor | None:
     """The call that takes the place of `result`, or None where no kernel that is faster takes these operands."""
     q, keys, v, bias = map(value_of, (*written.scores.args, written.value, written.bias))
     if not (q.ndim == keys.ndim == v.ndim and q.ndim in (3, 4) and q.shape[:-2] == keys.shape[:-2] == v.shape[:-2]):
@@ -138,7 +139,8 @@ def attend(written: Written, value_of: Callable[[Any], Any], result: Tensor) -> 
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in operands)
     out = None
     if _is_on_a_gpu(q):
-        out = gpu_attention.attend(q, k, v, bias, written.scale)
+        is_ours = generates and Target.of(q.device).our_products and masked_attention.has_short_sequences(q, k)
+        out = None if is_ours else gpu_attention.attend(q, k, v, bias, written.scale)
     elif q.device.type == "cpu":
         out = cpu_attention.attend(q, k, v, bias, written.scale)
     return None if out is None else out.reshape(result.shape).contiguous()
