@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-from compiler_lab.fuse import deferred_outputs, products
+from compiler_lab.fuse import deferred_outputs, near_attention, products
 from compiler_lab.fuse.fusion import Fuser, fuse_nests
 from compiler_lab.fuse.nests import make_nests
 from compiler_lab.fuse.steps import FusedGraph, Group
@@ -37,7 +37,10 @@ def fuse(
         ids = tuple(node.id for node in graph.nodes if node in channels_last)
         reason = "The library's fast kernels work channels-last, so the values around them are kept in that layout."
         log.append(Decision("rewritten", CHANNELS_LAST, ids, reason))
-    generated = set() if {"fusion", GENERATE_PRODUCTS}.intersection(off) else generated_on(graph, target_of)
+    generated: set[Node] = set()
+    if {"fusion", GENERATE_PRODUCTS}.isdisjoint(off):
+        generated = generated_on(graph, target_of)
+        log += near_attention.explain(graph, target_of)
     estimate, unchained = products.remembering(estimate), set[Node]()
     while True:
         stored = choose_stored(graph, target_of, "fusion" not in off, trial := list[Decision](), generated, unchained)

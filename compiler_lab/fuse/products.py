@@ -29,6 +29,7 @@ from compiler_lab.prims.products import RULE, WIDEST
 Estimate: TypeAlias = Callable[[Loop, Target], float]  # Microseconds under its best schedule.
 
 _SURELY_FASTER = 0.9
+_OF_A_COPY = 0.9  # The share of a copy's speed that the library, and the kernels around it, reach.
 _ALIGNMENT, _UNALIGNED = 8, 2  # Rows of another length get slower kernels from the library.
 
 
@@ -115,17 +116,17 @@ def _with_the_library(group: Group, homes: Mapping[Node, Buffer], target: Target
     copied = {x for node in products for x in node.args[-2:] if _joins_apart_dimensions(x) and s.viewed(x) in homes}
     besides = sum(2 * x.type.bytes for x in (*unstored, *copied))
     besides += sum(x.type.bytes for x in products if x in stored and x in read_by_others)
-    time, moved = 0.0, 0
+    time, moved, rate_of_memory = 0.0, 0, _OF_A_COPY * target.bytes_rate
     for node in products:
         own = node.type.bytes + sum(s.viewed(x).type.bytes for x in node.inputs)
         rate = target.product_rate if node.type.dtype.itemsize == 2 else 2 * target.operations_rate
         multiplying = 2 * hint(multiplications(node)) / (target.library_products * rate)
         is_odd = any(size % _ALIGNMENT != 0 for size in node.args[-1].shape[-2:] if isinstance(size, int))
-        time += target.launch_time + max(multiplying, own / target.bytes_rate) * (_UNALIGNED if is_odd else 1)
+        time += target.launch_time + max(multiplying, own / rate_of_memory) * (_UNALIGNED if is_odd else 1)
         moved += own
     kernels = len(computed) + len(copied) + any(member.node not in products for member in group.members)
     around = max(traffic(group) + besides - moved, 0) if kernels else 0
-    return time + kernels * target.launch_time + around / target.bytes_rate, besides
+    return time + kernels * target.launch_time + around / rate_of_memory, besides
 
 
 def _joins_apart_dimensions(x: Any) -> bool:

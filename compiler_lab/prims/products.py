@@ -80,13 +80,13 @@ def transient(graph: Graph, products: Collection[Node], stored: Collection[Node]
             return node not in user.args[:-2] and is_read_once(user, node)
         if user.op is s.reduce:
             return not is_unrolled(user) or reduces_a_batch(user)
-        return user in dissolving and _keeps_its_elements(user)
+        return user in dissolving and keeps_its_elements(user)
 
     for node in reversed(graph.nodes):
         if users[node] and all(takes_it_in(user, node) for user in users[node]):
             dissolving.add(node)
     for node in (x for x in graph.nodes if x in dissolving and x not in stored):
-        if _is_cheap(node) if node in products else _keeps_its_elements(node) and not found.isdisjoint(node.inputs):
+        if is_cheap(node) if node in products else keeps_its_elements(node) and not found.isdisjoint(node.inputs):
             found.add(node)
     return found
 
@@ -105,7 +105,7 @@ def scattered_biases(graph: Graph, passing: Collection[Node]) -> set[Node]:
     fed, scattered = feeding(graph, passing).difference(passing), set[Node]()
     for node in filter(fed.__contains__, graph.nodes):
         is_transposed = node.op is s.permute and node.args[1][-1] != len(node.args[1]) - 1
-        if node.op is s.gather or is_transposed or (_keeps_its_elements(node) and scattered.intersection(node.inputs)):
+        if node.op is s.gather or is_transposed or (keeps_its_elements(node) and scattered.intersection(node.inputs)):
             scattered.add(node)
     repeated = (x.args[0] for x in fed if x.op is s.broadcast and x.args[0] in scattered)
     return {x for x in repeated if x.dtype.is_floating_point and x.ndim > 1 and 1 not in x.shape[-2:]}
@@ -120,11 +120,11 @@ def never_saved(graph: Graph, products: Collection[Node]) -> set[Node]:
     return passing | limited | widened(products) | made_for(products)
 
 
-def _keeps_its_elements(node: Node) -> bool:
+def keeps_its_elements(node: Node) -> bool:
     return is_pointwise(node) or node.op in (s.reshape, s.permute)
 
 
-def _is_cheap(product: Any) -> bool:
+def is_cheap(product: Any) -> bool:
     """The library would also want a copy of each operand of a batch, as of attention's heads."""
     depth, shorter = hint(product.args[-1].shape[-2]), min(map(hint, product.shape[-2:]))
     return depth <= WIDEST and depth * (1 if product.ndim > 2 else 2) <= shorter

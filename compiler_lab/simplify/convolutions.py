@@ -1,4 +1,5 @@
-"""Convolutions on the CPU as matrix products, where that saves the library laying the weights out on every call.
+"""Convolutions as matrix products. On a CPU that saves the library laying the weights out on every call, and on a GPU
+a kernel can then compute them with their neighbours.
 
     conv2d(x, w), 1 x 1   ->   pixels [n * h * w, in] @ w.T [in, out]
 
@@ -19,6 +20,7 @@ from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
 from compiler_lab.prims.calls import Extern, extern
+from compiler_lab.prims.layouts import innermost
 from compiler_lab.prims.lowerings.helpers import padded
 from compiler_lab.simplify import products
 from compiler_lab.simplify.convolution_calls import for_each, gradient_of_bias, window_count
@@ -54,9 +56,24 @@ def image_of(pixels: Value, like: Sequence[Any]) -> Value:
 
 
 def forward(op: Extern, target: Target, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value | None:
-    stride, padding, dilation, transposed, _, groups = settings
-    if not _applies(target, x, weight, transposed, groups):
+    *_, transposed, _, groups = settings
+    return (
+        _as_a_product(target, x, weight, bias, *settings) if _applies(target, x, weight, transposed, groups) else None
+    )
+
+
+def pointwise(trains: bool, op: Extern, target: Target, x: Value, weight: Value, bias: Any, *settings: Any) -> Any:
+    """In training, the statistics of a batch come between a convolution and what could join it."""
+    *_, transposed, _, groups = settings
+    is_plain = weight.shape[2:] == (1, 1) and not transposed and groups == 1 and x.dtype.itemsize == 2
+    is_aligned = all(isinstance(n, int) and n >= _FEWEST_CHANNELS and n % 8 == 0 for n in weight.shape[:2])
+    if trains or not (target.our_products and is_plain and is_aligned and hint(x.type.numel) and innermost(x) == 1):
         return None
+    return _as_a_product(target, x, weight, bias, *settings)
+
+
+def _as_a_product(target: Target, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value | None:
+    stride, padding, dilation = settings[:3]
     windows = list(zip((2, 3), weight.shape[2:], *map(for_each, (stride, padding, dilation)), strict=True))
     counts = [window_count(x.shape[dim], *window) for dim, *window in windows]
     if weight.shape[2:] != (1, 1) and hint(x.shape[0] * product(counts)) > hint(weight.shape[0]):

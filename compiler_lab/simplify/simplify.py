@@ -169,6 +169,14 @@ RULES = (
     Rule(convolutions.RULE, _CONVOLUTION, convolutions.forward, _AS_PRODUCT, needs=CHANNELS_LAST),
     Rule(convolutions.RULE, _CONVOLUTION_BACKWARD, convolutions.backward, _AS_PRODUCT, needs=CHANNELS_LAST),
     Rule(
+        convolutions.RULE,
+        _CONVOLUTION,
+        convolutions.pointwise,
+        "As a matrix product, a kernel may compute it together with its neighbours.",
+        given=mask_limits.has_a_backward,
+        needs=GENERATE_PRODUCTS,
+    ),
+    Rule(
         transposed_convolution.RULE,
         _CONVOLUTION,
         transposed_convolution.by_phases,

@@ -37,7 +37,8 @@ def parse():
     parser.add_argument("--backend", default="lab")
     parser.add_argument("--interpret", action="store_true", help="generate Triton, and run it in the interpreter")
     parser.add_argument("--sanitize", action="store_true", help="build the C++ with GCC's AddressSanitizer")
-    parser.add_argument("--rule", help="start every program with one of the openings that are made for this rule")
+    parser.add_argument("--rule", nargs="+", help="start every program with one of the openings for these rules")
+    parser.add_argument("--whole", action="store_true", help="print a failure as it is, without shrinking it")
     parser.add_argument("--verbose", action="store_true", help="say what became of each program")
     parser.add_argument("--seeds", type=int, nargs="+", help=argparse.SUPPRESS)  # Makes this process a worker.
     flags = parser.parse_args()
@@ -53,9 +54,9 @@ def work(flags):
     context = nullcontext
     if flags.interpret:
         from tests.support.interpreter import interpreted_triton as context
-    motifs = [motif for motif in fuzz.MOTIFS if motif.rule == flags.rule] if flags.rule else [None]
+    motifs = [motif for motif in fuzz.MOTIFS if motif.rule in flags.rule] if flags.rule else [None]
     if not motifs:
-        raise SystemExit(f"No opening is made for a rule {flags.rule!r}.")
+        raise SystemExit(f"No opening is made for {' or '.join(flags.rule)}.")
     warnings.simplefilter("ignore")
     with context():
         for seed in flags.seeds:
@@ -65,7 +66,8 @@ def work(flags):
             tell(seed, None, f"# Seed {seed}\n{program.source()}")
             outcome, why = fuzz.run(program, flags.backend)
             if outcome == "failed":
-                why = fuzz.describe(program, why, flags.backend)
+                whole = f"# Seed {seed}: {why}\n{program.source()}"
+                why = whole if flags.whole else fuzz.describe(program, why, flags.backend)
             tell(seed, outcome, why)
 
 

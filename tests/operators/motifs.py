@@ -192,6 +192,15 @@ MOTIFS = (
         "m0 = F.conv2d(F.conv2d(a, b, <c|None>).<relu|sign>(), b, stride=<1|2>, padding=<0|0|1>)",
     ),
     Motif(
+        "convolution-as-product",
+        "(p, 16, q, r), (16, 16, 1, 1), (16,)",
+        ((1, 2), (3, 5), (4, 7)),
+        NARROW,
+        "m0 = F.conv2d(F.conv2d(a, b, padding=1).sign(), b, <c|None>, stride=<1|2>, padding=<0|0|1>).<relu|abs>()",
+        constant="abc",
+        **GENERATED,
+    ),
+    Motif(
         "few-channels",
         "(p, 3, q, r), (8, 3, 4, 4), (8,)",
         ((1, 2), (8, 12, 12, 9), (4, 16)),

@@ -13,7 +13,7 @@ from compiler_lab.aten.rewrites import masked_attention
 from compiler_lab.fuse.steps import Group
 from tests.operators.compare import assert_agrees, with_gradients
 from tests.support.engine import launches, listing
-from tests.support.products import randn
+from tests.support.products import planned, randn
 
 OPTIONS = {"options": {"off": ["written-attention"]}}
 
@@ -156,6 +156,21 @@ def test_a_bias_that_is_looked_up_is_stored_once_in_rows(generating):
     compiled = generating.check(fn, *randn(*[(3, 2, 25, 16)] * 3, (9, 2)), torch.randint(9, (25, 25)))
     (kernel,) = (x for x in compiled.kernels if x.schedule.depth)
     assert not compiled.library_calls and torch.int64 not in kernel.pointers and "25 * j + k" in kernel.body
+
+
+NEARLY = {
+    "Autocast": (lambda s, v: s.softmax(-1) @ v, torch.float32),
+    "keeps it": (lambda s, v: (w := s.softmax(-1), w @ v), torch.bfloat16),
+    r"\(cumsum\) needs it": (lambda s, v: s.softmax(-1).cumsum(-1) @ v, torch.bfloat16),
+}
+
+
+@pytest.mark.parametrize("reason", NEARLY)
+def test_scores_that_are_stored_say_why(reason):
+    rest, dtype = NEARLY[reason]
+    _, decisions = planned(lambda q, k, v: rest((q @ k.mT).tanh(), v), [(8, 512, 32)] * 3, dtype=dtype)
+    (decision,) = (x for x in decisions if "looks like attention" in x.reason)
+    assert re.search(reason, decision.reason)
 
 
 def test_attention_stays_whole_before_a_narrow_projection(generating):

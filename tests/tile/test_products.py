@@ -100,6 +100,14 @@ def test_sizes_that_vary_share_one_kernel(generating):
     assert not compiled.library_calls
 
 
+def test_a_pointwise_convolution_is_one_of_them(generating):
+    def fn(x, first, w, b):
+        return (F.conv2d(y := F.conv2d(x, first, padding=1).sign(), w, b) + y).relu()
+
+    compiled = generating.check(fn, *randn((2, 8, 5, 7), (16, 8, 3, 3), (16, 16, 1, 1), (16,)))
+    assert compiled.library_calls == ["aten.convolution"] and "contract(" in listing(compiled, "loops")
+
+
 def test_a_backward_has_its_products_generated_too(generating):
     leaves = [x.requires_grad_() for x in generating.place(randn((50, 20), (40, 20), (30, 40), (7, 30)))]
     fast = lab.compile(mlp)
