@@ -81,6 +81,7 @@ def choose_stored(
     demands, passing = _demands(graph, products), transient(graph, products, unchained)
     forced = unchained | _summed_over_a_batch(graph, passing) | scattered_biases(graph, passing)
     unstored = (widened(products) | _never_stored(graph, products, passing)) - forced
+    reread = _operands_beside(products, passing)
     scanned = {s.viewed(x.args[0]) for x in graph.nodes if is_serial(x, target_of)}
     costs: dict[Node, _Cost] = {}
     stored: set[Node] = set()
@@ -90,7 +91,8 @@ def choose_stored(
             if node in unstored and cost.prims <= 4 * _MOST_INLINED:
                 continue
             is_held_up = node in scanned and cost.operations >= HEAVY
-            if not (is_held_up or node in forced or _must_store(node, demands[node], cost, fusion)) and (
+            is_costly = node in reread and (node in products or cost.operations > 1 or bool(cost.displaced))
+            if not (is_held_up or is_costly or node in forced or _must_store(node, demands[node], cost, fusion)) and (
                 node.op in s.VIEWS or not _pays_to_store(node, demands[node], cost, target_of, log)
             ):
                 continue
@@ -164,6 +166,13 @@ def _never_stored(graph: Graph, products: Collection[Node], passing: set[Node]) 
     halves = {x for node in filter(is_split, products) for x in node.args[:-2]}
     steps = {x for x in made_for(products) - halves if is_pointwise(x)}
     return passing | steps | {x for x in chosen if len(x.type.shape) > 1 and 1 not in x.type.shape[-2:]}
+
+
+def _operands_beside(products: Collection[Node], passing: set[Node]) -> set[Node]:
+    """Such as attention's queries, keys and values. They are read at each step of a loop, in several kernels."""
+    batches = (x for x in products if len(x.type.shape) > 2 and not passing.isdisjoint((x, *x.inputs)))
+    operands, casts = {s.viewed(x) for node in batches for x in node.args[-2:]}, widened(products)
+    return {s.viewed(x.args[0]) if x in casts else x for x in operands} - passing
 
 
 def _summed_over_a_batch(graph: Graph, passing: set[Node]) -> set[Node]:
