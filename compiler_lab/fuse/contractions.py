@@ -90,7 +90,8 @@ class Contractions:
         """The one with the largest sides, if there is any."""
         outermost = [x for x in self.all if self.level(x) is None]
         for rows, columns in sorted(self._candidates(outermost), key=lambda x: -hint(volume((*x[0], *x[1])))):
-            if self._fit(outermost, frozenset(rows), frozenset(columns)):
+            is_filled = not columns or all(self.axes[x] & {*columns} for x in outermost if x.kind == "contract")
+            if is_filled and self._fit(outermost, frozenset(rows), frozenset(columns)):
                 return Placement(tuple(x for x in self.loop.outer if x not in (*rows, *columns)), rows, columns)
         return None
 

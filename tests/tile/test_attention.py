@@ -1,6 +1,7 @@
 """Attention, however it is written, as one loop with an online softmax that skips what is hidden."""
 
 import math
+import os
 import random
 import re
 
@@ -15,6 +16,7 @@ from tests.operators.compare import assert_agrees, with_gradients
 from tests.support.engine import launches, listing
 from tests.support.products import planned, randn
 
+VARIANTS = int(os.environ.get("ATTENTION_VARIANTS", 40))
 OPTIONS = {"options": {"off": ["written-attention"]}}
 
 PRODUCTS = (
@@ -182,7 +184,7 @@ def test_attention_stays_whole_before_a_narrow_projection(generating):
     assert not compiled.library_calls and launches(compiled) == 2
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 40))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, VARIANTS))])
 def test_random_variants(generating, seed):
     rng = random.Random(seed)
     fn = variant(*map(rng.choice, (SCORES, SEEN, HIDING, WEIGHTS, PRODUCTS)))

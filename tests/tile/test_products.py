@@ -60,6 +60,7 @@ PROGRAMS = {
     "4 bits": (unpacked, lambda: (*randn((3, 160)), packed(300, 80), *randn((300, 1))), 1),
     "gathered rows": (lambda x, w, at: x[at % 9] @ w, lambda: (*randn((9, 70), (70, 20)), packed(50).long()), None),
     "joined operand": (lambda a, b, w: torch.cat([a, b], 1) @ w, lambda: randn((20, 9), (20, 70), (79, 20)), 1),
+    "one column beside a reduction": (lambda x, w: ((x @ w) * 2, x.sum(1)), lambda: randn((20, 70), (70, 1)), 2),
     "scan after": (lambda x, w: (x @ w).float().cumsum(1), lambda: randn((20, 30), (30, 40)), 2),
 }
 QUICK = ("activation", "batches", "gated pair", "chain", "minimum of long rows", "softmax of long rows", "4 bits")
