@@ -32,28 +32,56 @@ _BY_HALVES = (
     r"{ .reg .b16 a<2>, b<2>; .reg .b32 whole; mov.b32 whole, \4; mov.b32 {a0, a1}, whole; mov.b32 whole, \5; "
     r"mov.b32 {b0, b1}, whole; \1.\2 a0, a0, b0; \1.\2 a1, a1, b1; mov.b32 \3, {a0, a1}; }"
 )
+# The tensor cores of sm_90 find an operand by a descriptor: a 14-bit address, widened, plus a constant. ptxas 12.8 may
+# drop the widened address and add the constant to registers that hold anything. So the halves are made apart.
+_WIDENED = re.compile(r"cvt\.u64\.u32\s+(%rd\d+), (%r\d+);")
+_DESCRIPTOR = re.compile(r"\b(add\.s|or\.b)64\s+(%rd\d+), (%rd\d+), (-?\d{18,});")
+
+
+def _without_traps(ptx: str) -> str:
+    used = set(re.findall(r"%rd\d+", " ".join(re.findall(r"wgmma\.mma_async.*", ptx))))
+    widened = dict(_WIDENED.findall(ptx))
+
+    def by_halves(match: re.Match[str]) -> str:
+        how, result, address, constant = match.groups()
+        if result not in used or address not in widened:
+            return match[0]
+        high, low = divmod(int(constant) % (1 << 64), 1 << 32)
+        first = f"cvt.u32.u64 low, {address}; {how}32 low, low, {low}; mov.b32 high, {high};"
+        return f"{{ .reg .b32 low, high; {first} mov.b64 {result}, {{low, high}}; }}"
+
+    return _DESCRIPTOR.sub(by_halves, _PACKED.sub(_BY_HALVES, ptx))
 
 
 def build(
     name: str, source: str, signature: tuple[str, ...], options: dict[str, Any], target: str, aligned: bool
 ) -> Built:
     import triton
+    from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget
 
     function = load(name, source, {})
     hints = {(n,): [["tt.divisibility", 16]] for n, type_ in enumerate(signature) if aligned and type_.startswith("*")}
     parsed = triton.compiler.ASTSource(function, dict(zip(function.arg_names, signature, strict=True)), attrs=hints)
     gpu = GPUTarget("cuda", int(target.removeprefix("sm_")), 32)
-    compiled = triton.compile(parsed, target=gpu, options=options)
+    backend, context, stages = triton.compiler.make_backend(gpu), ir.context(), dict[str, Any]()
+    settings = backend.parse_options(options)
+    backend.add_stages(stages, settings, parsed.language)
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    module = parsed.make_ir(
+        gpu, settings, backend.get_codegen_implementation(settings), backend.get_module_map(), context
+    )
+    facts, code = {"target": gpu, **vars(settings)}, dict[str, str]()
+    for stage, run in stages.items():  # As `triton.compile` does, which would assemble the PTX as it is.
+        module = run(module, facts)
+        module = _without_traps(module) if stage == "ptx" else module
+        code |= {stage: str(module)} if stage in _STAGES else {}
     _has_built.set()
-    code = {stage: compiled.asm[stage] for stage in (*_STAGES, "cubin")}
-    if (ptx := _PACKED.sub(_BY_HALVES, code["ptx"])) != code["ptx"]:
-        backend = triton.compiler.make_backend(gpu)
-        code |= {"ptx": ptx, "cubin": backend.make_cubin(ptx, {}, backend.parse_options(options), gpu.arch)}
-    declaration = re.search(r"\.entry \w+\((.*?)\)", ptx, re.DOTALL)
+    declaration = re.search(r"\.entry \w+\((.*?)\)", code["ptx"], re.DOTALL)
     assert declaration is not None
-    return code["cubin"], {
-        "shared_bytes": compiled.metadata.shared,
+    return module, {
+        "shared_bytes": facts["shared"],
         "parameters": declaration[1].count(".param"),
         "assembly": {stage: _without_locations(code[stage]) for stage in _STAGES},
     }

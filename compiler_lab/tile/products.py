@@ -28,6 +28,7 @@ from compiler_lab.ir.loops import Loop, Scalar, Store, axis, extent, unflatten, 
 from compiler_lab.ir.sizes import Atom, Size, hint
 from compiler_lab.ir.tiles import For, If, Shape, Update, Value, Variable
 from compiler_lab.prims import elementwise as e
+from compiler_lab.prims.halves import is_split
 from compiler_lab.prims.quick import QUICK, flushed_exp
 from compiler_lab.prims.reductions import COMBINE
 from compiler_lab.tile.gpu import Tiler
@@ -59,15 +60,13 @@ class ProductTiler(Tiler):
         self.sums = self._sums_of_products()
 
     def _sums_of_products(self) -> dict[Scalar, Scalar]:
-        """Two products that are only added to each other keep one total. For each, that addition."""
+        """The two products with a low half are only added to each other, and keep one total. For each, that addition."""
         uses = Counter(x for item in self.loop.indexed() for x in item.uses)
 
         def can_share(x: Scalar) -> bool:
-            is_direct = all(y.kind == "load" and not y.uses for y in x.operands)  # So both are in the first loop.
-            return x.kind == "contract" and not x.detail.is_careful and uses[x] == 1 and is_direct
+            return x.kind == "contract" and is_split(x.node) and not x.detail.is_careful and uses[x] == 1
 
         sums = (x for x in self.loop.scalars if x.detail is e.add and all(map(can_share, x.operands)))
-        sums = (x for x in sums if x.operands[0].index == x.operands[1].index)
         return {x: total for total in sums for x in total.operands}
 
     def _place_the_tile(self) -> None:

@@ -1,5 +1,6 @@
 """Matrix products that kernels compute, with the work before and after them."""
 
+import re
 from dataclasses import replace
 from unittest import mock
 
@@ -13,7 +14,7 @@ from compiler_lab.runtime import clock, executor, tuning
 from compiler_lab.tile import product_cost, search
 from tests.operators.compare import assert_agrees, with_gradients
 from tests.support.engine import launches, listing
-from tests.support.products import planned, randn
+from tests.support.products import WITHOUT_A_RIVAL, planned, randn
 
 
 def mlp(x, a, b, c):
@@ -154,6 +155,15 @@ def test_a_preview_builds_them_for_other_cards(cpp, card):
     report = lab.explain(lambda x, c: (x @ c.T).amin(1), target=card)(x, centres)
     assert not report.errors
     assert any("tl.dot" in kernel.source and "mma" in kernel.assembly["ptx"] for kernel in report.kernels)
+
+
+def test_no_descriptor_of_an_operand_is_a_64_bit_sum():
+    """ptxas 12.8 assembles this kernel wrongly if one is. On a GPU, "chain of a transpose" checks its values."""
+    with mock.patch.object(Target, "gpu", lambda name, gpu=Target.gpu: replace(gpu(name), **WITHOUT_A_RIVAL)):
+        (kernel,) = planned(PROGRAMS["chain of a transpose"][0], ((70, 20), (20, 90), (70, 9)))[0].kernels
+    ptx = kernel.assembly["ptx"]
+    descriptors = set(re.findall(r"%rd\d+", " ".join(re.findall(r"wgmma\.mma_async.*", ptx))))
+    assert len(descriptors) > 8 and descriptors.isdisjoint(re.findall(r"(?:add\.s|or\.b)64\s+(%rd\d+)", ptx))
 
 
 @pytest.fixture

@@ -68,7 +68,6 @@ def test_no_element_is_less_accurate_than_float32(multiply):
         truth, terms = a.double() @ b.double(), (a.double().abs() @ b.double().abs()).clamp(min=1e-300)
         in_order = sum(a[:, k, None] * b[k] for k in range(DEPTH))  # As a GPU's library adds.
         ours, plain = (float(((x - truth).abs() / terms).max()) / EPSILON for x in (multiply(a, b), in_order))
-        print(name, ours, plain)
         assert ours <= max(plain * 1.5, 4), name
 
 
@@ -158,6 +157,7 @@ def test_batches_and_a_reduction(generating):
         (((384, 12608), (1152, 12608)), "sm_90", "none", True),
         (((8192, 768), (768, 768)), "sm_90", "tf32", False),
         (((8192, 768), (768, 768)), "sm_89", "none", False),
+        (((8192, 768), (768, 768)), "sm_100", "none", False),
         (((64, 768), (768, 768)), "sm_90", "none", False),
     ],
 )
