@@ -14,7 +14,7 @@ _SENTENCES: dict[tuple[Cause, str], str] = {
         f"Run the model under `torch.autocast` with {dtype}."
         for dtype in ("bfloat16", "float16")
     },
-    ("tf32", ""): "float32 matrix multiplications take {spent}, and leave the tensor cores unused. "
+    ("tf32", ""): "Matrix multiplications take {spent} at float32's full precision. "
     'Set `torch.backends.cuda.matmul.fp32_precision = "tf32"`.',
     ("loop", ""): "This Python loop does {count:,} small, independent pieces of work one after another. "
     "Do them all at once, along a dimension of one tensor.",

@@ -11,8 +11,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
+from compiler_lab.fuse.product_storage import AroundProducts
 from compiler_lab.ir import boundary
 from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.graph import Graph, Node
@@ -22,16 +21,12 @@ from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim
 from compiler_lab.prims.calls import Extern
-from compiler_lab.prims.elementwise import HEAVY, Elementwise, where
-from compiler_lab.prims.halves import is_split, made_for
+from compiler_lab.prims.elementwise import HEAVY, Elementwise
+from compiler_lab.prims.halves import is_split
 from compiler_lab.prims.layouts import innermost
 from compiler_lab.prims.products import (
-    feeding,
     is_pointwise,
     is_read_once,
-    reduces_a_batch,
-    scattered_biases,
-    transient,
     widened,
 )
 from compiler_lab.prims.reductions import is_unrolled
@@ -77,22 +72,19 @@ def choose_stored(
     products: set[Node],
     unchained: set[Node],
 ) -> set[Node]:
-    """`products` are the library calls that kernels are to compute. None of `unchained` is computed inside another."""
-    demands, passing = _demands(graph, products), transient(graph, products, unchained)
-    forced = unchained | _summed_over_a_batch(graph, passing) | scattered_biases(graph, passing)
-    unstored = (widened(products) | _never_stored(graph, products, passing)) - forced
-    reread = _operands_beside(products, passing)
+    """`products` are the library calls that kernels are to compute."""
+    demands, around = _demands(graph, products), AroundProducts(graph, products, unchained)
     scanned = {s.viewed(x.args[0]) for x in graph.nodes if is_serial(x, target_of)}
     costs: dict[Node, _Cost] = {}
     stored: set[Node] = set()
     for node in graph.nodes:
         if (isinstance(node.op, Prim) and node.op is not s.check) or node in products:
             cost = costs[node] = _cost(node, costs)
-            if node in unstored and cost.prims <= 4 * _MOST_INLINED:
+            if node in around.never and cost.prims <= 4 * _MOST_INLINED:
                 continue
             is_held_up = node in scanned and cost.operations >= HEAVY
-            is_costly = node in reread and (node in products or cost.operations > 1 or bool(cost.displaced))
-            if not (is_held_up or is_costly or node in forced or _must_store(node, demands[node], cost, fusion)) and (
+            is_needed = around.needs(node, cost.sources, is_trivial=cost.operations <= 1 and not cost.displaced)
+            if not (is_held_up or is_needed or _must_store(node, demands[node], cost, fusion)) and (
                 node.op in s.VIEWS or not _pays_to_store(node, demands[node], cost, target_of, log)
             ):
                 continue
@@ -155,34 +147,6 @@ def _demand_of_a_product(product: Any, operand: Node, demand: _Demand) -> None:
     demand.is_multiplied = operand in product.args[-2:]
     if not is_read_once(product, operand):
         demand.from_memory = demand.spread = True
-
-
-def _never_stored(graph: Graph, products: Collection[Node], passing: set[Node]) -> set[Node]:
-    """The transient values, and their masks, which would take as many elements and hide what can be skipped.
-
-    Also the steps towards a float32 operand's halves.
-    """
-    chosen = (x for x in feeding(graph, passing) if x.op is where or (is_pointwise(x) and x.type.dtype == torch.bool))
-    halves = {x for node in filter(is_split, products) for x in node.args[:-2]}
-    steps = {x for x in made_for(products) - halves if is_pointwise(x)}
-    return passing | steps | {x for x in chosen if len(x.type.shape) > 1 and 1 not in x.type.shape[-2:]}
-
-
-def _operands_beside(products: Collection[Node], passing: set[Node]) -> set[Node]:
-    """Such as attention's queries, keys and values. They are read at each step of a loop, in several kernels."""
-    batches = (x for x in products if len(x.type.shape) > 2 and not passing.isdisjoint((x, *x.inputs)))
-    operands, casts = {s.viewed(x) for node in batches for x in node.args[-2:]}, widened(products)
-    return {s.viewed(x.args[0]) if x in casts else x for x in operands} - passing
-
-
-def _summed_over_a_batch(graph: Graph, passing: set[Node]) -> set[Node]:
-    """A tile of a product lies in one matrix, so these need memory after all, as for a learned bias's gradient."""
-    found = set()
-    for node in graph.nodes if passing else ():
-        if reduces_a_batch(node) and node.args[0] in passing:
-            x = s.viewed(node.args[0])
-            found.add(s.viewed(x.args[0]) if x.op is s.cast and x.dtype == torch.float32 else x)
-    return found
 
 
 def _cost(node: Node, costs: dict[Node, _Cost]) -> _Cost:

@@ -24,6 +24,7 @@ from compiler_lab.tile.schedule import SHORTEST_DOT, Schedule, Side, power_of_tw
 
 _TILES = ((128, 256), (128, 128), (128, 64), (64, 256), (64, 128), (64, 64), (64, 32))
 _DEPTHS, _WARPS, _STAGES = (32, 64, 128), (4, 8), (2, 3, 4)
+_LEAST_FOR_EIGHT_WARPS = 128 * 64
 _MOST_REGISTERS, _REGISTERS = 255, 192  # Of a thread, and those that totals and the state of reductions may take.
 _SHARPNESS = 5  # How much the largest of a kernel's limits outweighs the others.
 _CACHED, _LEAST_BAND = 1 << 22, 12  # Elements of an operand, and the side of a square of tiles that run at once.
@@ -32,29 +33,33 @@ _ROWS_OF_A_WARP_GROUP = 64  # A tile with fewer gets slower instructions.
 
 
 class Weights(NamedTuple):
-    """Fitted to the logarithms of 315 times of 39 kernels on an H200. Their mean error there is 13%."""
+    """Fitted to the logarithms of 330 times of 54 kernels on an H200. Their mean error there is 14%."""
 
     tensor_cores: float = 1.45  # Their rate while they are busy, over `Target.our_products`.
-    few_rows: float = 3.3  # What a product costs if its tile has too few rows for its warps,
-    few_columns: float = 6.4  # and the columns that any one costs besides its own.
-    cache: float = 2.2  # How much faster the shared cache is than memory.
-    narrow: float = 3.0  # What a load costs if it has to go an element at a time.
-    arithmetic: float = 1.5  # Instructions, for each that is counted,
-    joining: float = 3.6  # for each element that is reduced,
-    storing: float = 25.0  # and for each that is stored.
-    start: float = 0.55  # Microseconds, for a program's first loads and last stores,
-    wait: float = 0.54  # for a step's loads, were they fetched only one step ahead,
-    step: float = 0.045  # and for its barriers.
-    together: float = 1.14  # How much longer it takes for eight warps that reduce, and so keep in step.
-    lone: float = 1.5  # How much longer arithmetic takes with only four warps.
-    overlap: float = 0.14  # The share of a program's loads that does not hide behind its other work.
-    registers: float = 0.78  # Of a thread, for each that its totals take,
-    others: float = 59.0  # and besides,
-    addresses: float = 0.17  # and for each element that it loads in a step.
-    memory: float = 1.15  # What a byte costs, over a copy's.
-    spill: float = 1.0  # What it costs to need twice as many as there are.
-    sharing: float = 0.54  # The share of multiplying or computing that does not hide behind the other.
-    turn: float = 0.042  # Microseconds for which a step keeps the processor from all programs.
+    few_rows: float = 3.21  # What a product costs if its tile has too few rows for its warps,
+    few_columns: float = 2.43  # and the columns that any one costs besides its own.
+    cache: float = 1.94  # How much faster the shared cache is than memory.
+    narrow: float = 2.21  # What a load costs if it has to go an element at a time.
+    arithmetic: float = 1.6  # Instructions, for each that is counted,
+    joining: float = 2.6  # for each element that is reduced,
+    storing: float = 20.1  # and for each that is stored.
+    converting: float = 9.95  # Likewise for each that a product's operand is computed from.
+    start: float = 0.888  # Microseconds, for a program's first loads and last stores,
+    wait: float = 0.494  # for a step's loads, were they fetched only one step ahead,
+    step: float = 0.0182  # and for its barriers.
+    together: float = 1.12  # How much longer it takes for eight warps that reduce, and so keep in step.
+    lone: float = 1.47  # How much longer arithmetic takes with only four warps.
+    overlap: float = 0.118  # The share of a program's loads that does not hide behind its other work.
+    registers: float = 0.818  # Of a thread, for each that its totals take,
+    others: float = 59.6  # and besides,
+    addresses: float = 0.0967  # and for each element that it loads in a step.
+    beside: float = 1.06  # For each element that is loaded after the products,
+    vectors: float = 0.0874  # and for each of a thread's share of a row that is.
+    memory: float = 1.07  # What a byte costs, over a copy's.
+    spill: float = 0.913  # What it costs to need twice as many as there are.
+    spilled: float = 62.6  # Instructions, for each that is lacking at the end.
+    sharing: float = 0.602  # The share of multiplying or computing that does not hide behind the other.
+    turn: float = 0.0289  # Microseconds for which a step keeps the processor from all programs.
 
 
 WEIGHTS = Weights()
@@ -70,6 +75,9 @@ class Work:
     instructions: float = 0
     reduced: float = 0  # Elements.
     stored: float = 0
+    converted: float = 0  # Loaded into registers, ahead of a product.
+    later: int = 0  # Loaded since the latest product, as whole tiles,
+    in_rows: int = 0  # and as single rows.
     steps: float = 0
     carried: int = 0  # Elements, from one step of a loop to the next.
     results: list[int] = field(default_factory=list)  # The elements of each product that is not carried.
@@ -88,6 +96,7 @@ def ranked(loop: Loop, target: Target) -> dict[Schedule, float]:
         work, programs = work_of(loop, shape)
         for warps, stages in product(_WARPS, _STAGES if work.in_a_step else (1,)):
             fits = work.kept + stages * work.in_a_step <= target.shared_bytes * 7 // 8 or stages == 1
+            fits &= warps == _WARPS[0] or shape.elements >= _LEAST_FOR_EIGHT_WARPS
             if fits and work.registers <= _REGISTERS * 32 * warps:
                 schedule = replace(shape, warps=warps, stages=stages)
                 times[schedule] = microseconds(work, schedule, programs, moved, target)
@@ -168,10 +177,15 @@ class _Counter:
             a, b, *carried = value.operands
             work.dots.append((times * a.shape[1], *value.shape))  # type: ignore[arg-type]
             work.results += [] if carried else [elements]
+            work.converted += times * work.later * (a.op != "load" and len(work.dots) == 1)
+            work.later = work.in_rows = 0
             return math.prod(b.shape) * b.dtype.itemsize * (b.op != "load")
         if value.op == "load":
             size = elements * value.detail.type.dtype.itemsize
             work.loaded += times * size
+            if value.dtype.itemsize != 2 and value.shape and value.shape[1] > 1:
+                work.later += elements * (value.shape[0] > 1)
+                work.in_rows += elements * (value.shape[0] == 1)
             work.narrowly += times * size * (value.detail in self.narrow and 1 not in value.shape)
             return size  # type: ignore[no-any-return]
         if value.op == "reduce":
@@ -194,6 +208,9 @@ def microseconds(
 ) -> float:
     each, share, threads = -(-programs // target.processors), 1 / target.processors, 32 * schedule.warps
     registers = (by.registers * work.registers + by.addresses * work.in_a_step / 2) / threads + by.others
+    at_the_end = (max([work.carried, *work.results]) + by.beside * work.later) / threads + by.vectors * work.in_rows / 4
+    spilling = 1 + by.spill * max(registers / _MOST_REGISTERS - 1, 0)
+    registers = max(registers, at_the_end + by.others)
     shared = work.kept + work.in_a_step * schedule.stages
     by_registers = (1 << 16) // int(min(registers, _MOST_REGISTERS) * threads)
     at_once = max(min(target.shared_bytes // (shared + 1024), by_registers, each), 1)
@@ -202,12 +219,12 @@ def microseconds(
     multiplying = 2 * terms / (by.tensor_cores * target.our_products * target.product_rate * share)
     loading = (work.loaded + by.narrow * work.narrowly) / (by.cache * target.bytes_rate * share)
     instructions = by.arithmetic * work.instructions + by.joining * work.reduced + by.storing * work.stored
+    instructions += by.converting * work.converted + by.spilled * max(registers - _MOST_REGISTERS, 0) * threads
     computing = instructions * (by.together if work.reduced and threads > 128 else 1) / (target.operations_rate * share)
     ahead = max(by.wait / max(schedule.stages - 1, 1) ** 2 * work.steps, by.overlap * loading)
     alone = by.start + by.step * work.steps + ahead + multiplying + computing * (by.lone if threads == 128 else 1)
     busy = max(multiplying, computing) + by.sharing * min(multiplying, computing) + by.turn * work.steps
     limits = (each * busy, each * loading, each / at_once * alone, by.memory * moved / target.bytes_rate)
-    spilling = 1 + by.spill * max(registers / _MOST_REGISTERS - 1, 0)
     return target.launch_time + spilling * math.pow(sum(x**_SHARPNESS for x in limits), 1 / _SHARPNESS)
 
 

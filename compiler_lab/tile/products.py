@@ -60,7 +60,7 @@ class ProductTiler(Tiler):
         self.sums = self._sums_of_products()
 
     def _sums_of_products(self) -> dict[Scalar, Scalar]:
-        """The two products with a low half are only added to each other, and keep one total. For each, that addition."""
+        """The two products with a low half are only added together, and keep one total. For each, that addition."""
         uses = Counter(x for item in self.loop.indexed() for x in item.uses)
 
         def can_share(x: Scalar) -> bool:
