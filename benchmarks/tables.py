@@ -47,9 +47,17 @@ UNITS = {
     "models": "models",
     "tokens_per_second": "tokens a second",
 }
-HEADLINES = {"kernel": "Fused kernels", "infer": "Inference on a batch", "train": "Training steps"}
+HEADLINES = {
+    "kernel": "Fused kernels",
+    "product": "Matrix products with their neighbours",
+    "attention": "Variants of attention",
+    "float32": "Transformers in float32",
+    "infer": "Inference on a batch",
+    "train": "Training steps",
+}
 GOALS = {  # For the mean speed-up over `torch.compile`.
-    "cuda": {"kernel": "1.4", "latency": "1.1", "infer": "1.15", "train": "1.1"},
+    "cuda": {"kernel": "1.4", "latency": "1.5", "infer": "1.4", "train": "1.3"}
+    | {"product": "2.2", "attention": "2.5", "float32": "2.2"},
     "cpu": {"kernel": "1.25", "latency": "1.05", "infer": "1.05", "train": "1.05"},
 }
 MEMORY_GOAL = 1.1
