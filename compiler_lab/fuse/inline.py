@@ -363,8 +363,14 @@ class Inliner:
         operands = tuple(x.operands[0] if x.kind == "round" and x.detail == dtype else x for x in given)
         is_careful = node.dtype == torch.float32 and sizes.hint(a.shape[-1]) > WIDEST
         total = self.make("contract", torch.float32, node, operands, Factors(dtype, is_careful), along)
+
+        def times(x: Scalar, name: str) -> Scalar:
+            factor = node.kwargs.get(name, 1)
+            return x if factor == 1 else self.apply(e.mul, node, x, self.number(factor, x.dtype, node))
+
+        total = times(total, "alpha")
         for x in added:
-            total = self.apply(e.add, node, total, self.value(x, at[len(at) - x.ndim :], mask))
+            total = self.apply(e.add, node, total, times(self.value(x, at[len(at) - x.ndim :], mask), "beta"))
         return self.rounded(total, node.dtype, node)
 
     def _split_product(self, node: Any, at: Index, mask: Scalar | None) -> Scalar:

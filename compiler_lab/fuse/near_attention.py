@@ -14,7 +14,7 @@ from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim
 from compiler_lab.prims.calls import MATRIX_PRODUCTS
 from compiler_lab.prims.halves import is_split
-from compiler_lab.prims.products import RULE, WIDEST, generable, is_cheap, keeps_its_elements, transient
+from compiler_lab.prims.products import RULE, WIDEST, generable, is_cheap, keeps_its_elements, multiplied_as, transient
 
 
 def explain(graph: Graph, target_of: Callable[[Any], Target]) -> Iterator[Decision]:
@@ -36,8 +36,10 @@ def explain(graph: Graph, target_of: Callable[[Any], Target]) -> Iterator[Decisi
 
 
 def _obstacle(scores: Any, readers: list[Node], products: set[Node]) -> str | None:
-    if scores not in products or is_split(scores):
+    if not multiplied_as(*scores.args[-2:]):
         return "only products of 16-bit numbers are chained. Autocast would make them so"
+    if scores not in products:
+        return "its product has a single term, or a factor that is zero or not a plain number"
     if not is_cheap(scores):
         return f"its heads are wider than {WIDEST} or than a sequence is long, so that storing it costs less"
     for node in readers:

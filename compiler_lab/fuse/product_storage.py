@@ -35,7 +35,12 @@ class AroundProducts:
 
 def _masks(graph: Graph, passing: set[Node]) -> set[Node]:
     """Those of transient values would take as many elements, and hide what can be skipped."""
-    chosen = (x for x in feeding(graph, passing) if x.op is where or (is_pointwise(x) and x.type.dtype == torch.bool))
+
+    def is_chosen(x: Node) -> bool:
+        is_converted = x.op in (s.cast, s.narrow) and is_chosen(x.args[0])
+        return x.op is where or is_converted or (is_pointwise(x) and x.type.dtype == torch.bool)
+
+    chosen = filter(is_chosen, feeding(graph, passing))
     return {x for x in chosen if len(x.type.shape) > 1 and 1 not in x.type.shape[-2:]}
 
 

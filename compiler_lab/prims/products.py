@@ -45,9 +45,10 @@ def widened(products: Collection[Node]) -> set[Node]:
 def generable(graph: Graph) -> set[Node]:
     def is_fit(node: Any) -> bool:
         has_terms = hint(node.type.numel) > 0 and hint(node.args[-1].shape[-2]) > 1
-        return has_terms and multiplied_as(*node.args[-2:]) is not None
+        has_factors = all(isinstance(factor, int | float) and factor != 0 for factor in node.kwargs.values())
+        return has_terms and has_factors and multiplied_as(*node.args[-2:]) is not None
 
-    plain = (x for x in graph.nodes if getattr(x.op, "target", None) in MATRIX_PRODUCTS and not x.kwargs)
+    plain = (x for x in graph.nodes if getattr(x.op, "target", None) in MATRIX_PRODUCTS)
     return {*filter(is_fit, plain), *filter(is_split, graph.nodes)}
 
 

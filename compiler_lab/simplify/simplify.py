@@ -28,6 +28,7 @@ from compiler_lab.simplify import (
     convolution_calls,
     convolutions,
     few_channel_convolution,
+    joined_scores,
     mask_limits,
     one_hot,
     products,
@@ -90,6 +91,15 @@ RULES = (
         selection.REASON,
         optional=False,
         only_in=selection.selected_and_shared,
+    ),
+    Rule(
+        joined_scores.RULE,
+        [s.cast, s.narrow, s.reduce, s.slice_, *(p for p in PRIMS.values() if isinstance(p, Elementwise))],
+        joined_scores.by_parts,
+        joined_scores.REASON,
+        only_in=joined_scores.after_joins,
+        language="triton",
+        needs=GENERATE_PRODUCTS,
     ),
     Rule(one_hot.RULE, (s.reduce,), one_hot.look_up, one_hot.REASON),
     Rule(

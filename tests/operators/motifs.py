@@ -267,6 +267,15 @@ MOTIFS = (
         **GENERATED,
     ),
     Motif(
+        "joined-scores",
+        "(p, q, r), (p, q, r), (p, q, r)",
+        ((1, 2), (20, 70), (8, 16)),
+        NARROW,
+        "m0 = torch.cat([a @ b.mT / 16, c[..., :<1|1|2>]], -1).<softmax(-1)|log_softmax(-1)|sigmoid()>"
+        "\n m1 = m0[..., <:|:|1:1 + >a.shape[1]] @ c",
+        **GENERATED,
+    ),
+    Motif(
         "masked-attention",
         "(1, 1, q, r), (1, 1, q, r), (1, 1, q, r)",
         ((1,), (1024, 1030), (8,)),

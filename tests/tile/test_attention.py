@@ -160,6 +160,21 @@ def test_a_bias_that_is_looked_up_is_stored_once_in_rows(generating):
     assert not compiled.library_calls and torch.int64 not in kernel.pointers and "25 * j + k" in kernel.body
 
 
+def with_sinks(q, k, v, bias, *others):
+    scores = torch.cat([q @ k.mT / 4, bias[: q.shape[1], :1, None].to(q.dtype).expand(*q.shape[:3], 1)], -1)
+    return (scores - scores.amax(-1, keepdim=True).detach()).softmax(-1)[..., :-1] @ v
+
+
+def with_factors(q, k, v, bias, *others):
+    return torch.baddbmm(bias[:1].to(q.dtype), q[0], k[0].mT, beta=0.5, alpha=0.25).softmax(-1) @ v[0]
+
+
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fn", [with_sinks, with_factors])
+def test_other_spellings_store_no_scores(generating, fn, trains):
+    agrees(generating, fn, operands(70, 100), trains)
+
+
 NEARLY = {
     "Autocast": (lambda s, v: s.softmax(-1) @ v, torch.float32),
     "keeps it": (lambda s, v: (w := s.softmax(-1), w @ v), torch.bfloat16),
