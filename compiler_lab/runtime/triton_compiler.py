@@ -36,6 +36,9 @@ _BY_HALVES = (
 # drop the widened address and add the constant to registers that hold anything. So the halves are made apart.
 _WIDENED = re.compile(r"cvt\.u64\.u32\s+(%rd\d+), (%r\d+);")
 _DESCRIPTOR = re.compile(r"\b(add\.s|or\.b)64\s+(%rd\d+), (%rd\d+), (-?\d{18,});")
+# Before 13.3, it may also give an operand's registers to another value while a product still reads them
+# (triton-lang/triton#11781). So none whose operand is in registers is left running by the wait that follows it.
+_LEFT_RUNNING = re.compile(r"(wgmma\.mma_async\S* \{[^}]*\}, \{.*?wgmma\.wait_group\S*) \d+;", re.DOTALL)
 
 
 def _without_traps(ptx: str) -> str:
@@ -50,7 +53,7 @@ def _without_traps(ptx: str) -> str:
         first = f"cvt.u32.u64 low, {address}; {how}32 low, low, {low}; mov.b32 high, {high};"
         return f"{{ .reg .b32 low, high; {first} mov.b64 {result}, {{low, high}}; }}"
 
-    return _DESCRIPTOR.sub(by_halves, _PACKED.sub(_BY_HALVES, ptx))
+    return _DESCRIPTOR.sub(by_halves, _PACKED.sub(_BY_HALVES, _LEFT_RUNNING.sub(r"\1 0;", ptx)))
 
 
 def build(

@@ -83,7 +83,7 @@ def attention(q, k, v):
     at = torch.arange(1024)
     scores = (q @ k.mT).tanh().masked_fill(at > at[:, None], -torch.inf)
     return scores.softmax(-1) @ v
-q = torch.randn(2, 1024, 64).bfloat16()
+q = torch.randn(8, 1024, 64).bfloat16()
 y = attention(q, q.neg(), q.abs())"""
     schedule = pane(notebook.run(notebook.add(cell)), "schedule")
     chooser = schedule.get_by_label("Kernel")

@@ -64,7 +64,7 @@ def attention(hides):
 @pytest.mark.parametrize(("block", "depth"), [(32, 128), (128, 64)])
 @pytest.mark.parametrize("hides", [lambda behind: behind < 0, lambda behind: (behind < 0) | (behind > 200)])
 def test_the_blocks_that_attention_skips_are_those_that_its_mask_hides(hides, block, depth):
-    inputs = torch.ones(3, 2, 1024, 64, dtype=torch.bfloat16).unbind()
+    inputs = torch.ones(3, 8, 1024, 64, dtype=torch.bfloat16).unbind()
     found = turning(attention(hides), *inputs, language="triton")
     form, at = {"blocks": f"{block}, 64", "depth": str(depth)}, torch.arange(1024)
     visible = (~hides(at[:, None] - at)).view(-1, block, 1024 // depth, depth).any(3).any(1)
@@ -79,7 +79,7 @@ def test_the_blocks_that_attention_skips_are_those_that_its_mask_hides(hides, bl
 
 
 def test_blocks_that_a_masks_values_decide_are_not_drawn():
-    inputs = *torch.ones(3, 2, 1024, 64, dtype=torch.bfloat16), torch.eye(1024) == 0
+    inputs = *torch.ones(3, 8, 1024, 64, dtype=torch.bfloat16), torch.eye(1024) == 0
     found = turning(attention(lambda _, mask: mask), *inputs, language="triton")
     assert not found.picture({}, 0)["blocks"]["known"]
 

@@ -166,6 +166,13 @@ def test_no_descriptor_of_an_operand_is_a_64_bit_sum():
     assert len(descriptors) > 8 and descriptors.isdisjoint(re.findall(r"(?:add\.s|or\.b)64\s+(%rd\d+)", ptx))
 
 
+def test_no_product_is_left_reading_registers_that_the_next_step_fills():
+    (kernel,) = planned(lambda x, w: F.linear(x, w * w), ((8, 8192), (14336, 8192)))[0].kernels
+    ptx = kernel.assembly["ptx"]
+    assert re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", ptx) and "for start in" in kernel.source
+    assert set(re.findall(r"wgmma\.wait_group\S* (\d+)", ptx)) == {"0"}
+
+
 @pytest.fixture
 def searching(generating, tmp_path, monkeypatch):
     monkeypatch.setenv("COMPILER_LAB_CACHE_DIR", str(tmp_path))

@@ -20,6 +20,7 @@ ABOUT = {
     "loads": "How a tile is fetched: as it lies, from an aligned address, or through a transposed copy.",
     "warps": "The groups of 32 threads that share a tile.",
     "depth": "How far a matrix product goes along its contracted axis in one step.",
+    "band": "How many rows of a product's tiles are taken together, a column at a time, to share what they read.",
     "skips": "Whether a product's loop leaves out the steps that a mask makes pointless.",
     "stages": "With more than one, a loop fetches its next tiles while it works on this one.",
     "unrolled": "How many turns of a loop are written out together.",
