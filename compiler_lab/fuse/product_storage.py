@@ -10,7 +10,15 @@ from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.elementwise import where
 from compiler_lab.prims.halves import is_split, made_for
-from compiler_lab.prims.products import feeding, is_pointwise, reduces_a_batch, scattered_biases, transient, widened
+from compiler_lab.prims.products import (
+    feeding,
+    is_pointwise,
+    reduces_a_batch,
+    scattered_biases,
+    transient,
+    unwidened,
+    widened,
+)
 
 
 class AroundProducts:
@@ -23,8 +31,7 @@ class AroundProducts:
         self.operands = {s.viewed(x) for node in products if not is_split(node) for x in node.args[-2:]}
         # Such as attention's queries, keys and values, which are read at each step of a loop, in several kernels.
         batches = (x for x in products if len(x.type.shape) > 2 and not passing.isdisjoint((x, *x.inputs)))
-        beside = {s.viewed(x) for node in batches for x in node.args[-2:]}
-        self.reread = {s.viewed(x.args[0]) if x in casts else x for x in beside} - passing
+        self.reread = {unwidened(x) for node in batches for x in node.args[-2:]} - passing
 
     def needs(self, node: Node, sources: Collection[Node], is_trivial: bool) -> bool:
         """`sources` are the stored values that it is computed from. A product is slow to combine two whole tiles."""
@@ -51,5 +58,4 @@ def _towards_halves(products: set[Node]) -> set[Node]:
 
 def _summed_over_a_batch(graph: Graph, passing: set[Node]) -> set[Node]:
     """A tile of a product lies in one matrix, so these need memory after all, as for a learned bias's gradient."""
-    terms = (s.viewed(x.args[0]) for x in graph.nodes if reduces_a_batch(x) and x.args[0] in passing)
-    return {s.viewed(x.args[0]) if x.op is s.cast and x.dtype == torch.float32 else x for x in terms}
+    return {unwidened(x.args[0]) for x in graph.nodes if reduces_a_batch(x) and x.args[0] in passing}

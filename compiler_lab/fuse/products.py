@@ -24,13 +24,13 @@ from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.elementwise import HEAVY
 from compiler_lab.prims.halves import is_split
-from compiler_lab.prims.products import RULE, WIDEST
+from compiler_lab.prims.products import ALIGNMENT, RULE, WIDEST
 
 Estimate: TypeAlias = Callable[[Loop, Target], float]  # Microseconds under its best schedule.
 
 _SURELY_FASTER = 0.9
 _OF_A_COPY = 0.9  # The share of a copy's speed that the library, and the kernels around it, reach.
-_ALIGNMENT, _UNALIGNED = 8, 2  # Rows of another length get slower kernels from the library.
+_UNALIGNED = 2  # How much slower the library's kernels are for rows that are not aligned.
 
 
 def loop_of(group: Group, homes: Mapping[Node, Buffer], target: Target, off: Collection[str]) -> Loop:
@@ -69,10 +69,7 @@ def too_slow(joined: Group, parts: Sequence[Group], target: Target, time_of: Cal
 
 
 def verdicts(
-    fused: FusedGraph,
-    target_of: Callable[[Any], Target],
-    estimate: Estimate,
-    off: Collection[str],
+    fused: FusedGraph, target_of: Callable[[Any], Target], estimate: Estimate, off: Collection[str]
 ) -> dict[Group, Decision]:
     """For each kernel that has products. The outcome is "rewritten" if it is to stay."""
     found = {}
@@ -121,7 +118,7 @@ def _with_the_library(group: Group, homes: Mapping[Node, Buffer], target: Target
         own = node.type.bytes + sum(s.viewed(x).type.bytes for x in node.inputs)
         rate = target.product_rate if node.type.dtype.itemsize == 2 else 2 * target.operations_rate
         multiplying = 2 * hint(multiplications(node)) / (target.library_products * rate)
-        is_odd = any(size % _ALIGNMENT != 0 for size in node.args[-1].shape[-2:] if isinstance(size, int))
+        is_odd = any(size % ALIGNMENT != 0 for size in node.args[-1].shape[-2:] if isinstance(size, int))
         time += target.launch_time + max(multiplying, own / rate_of_memory) * (_UNALIGNED if is_odd else 1)
         moved += own
     kernels = len(computed) + len(copied) + any(member.node not in products for member in group.members)

@@ -24,11 +24,7 @@ from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.elementwise import HEAVY, Elementwise
 from compiler_lab.prims.halves import is_split
 from compiler_lab.prims.layouts import innermost
-from compiler_lab.prims.products import (
-    is_pointwise,
-    is_read_once,
-    widened,
-)
+from compiler_lab.prims.products import is_pointwise, is_read_once, widened
 from compiler_lab.prims.reductions import is_unrolled
 
 _MOST_INLINED = 100  # Prims in one expression. This also bounds the inliner's recursion.

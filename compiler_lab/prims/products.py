@@ -25,14 +25,20 @@ from compiler_lab.prims.reductions import is_unrolled
 
 RULE = "generate-products"
 WIDEST = 256  # The most columns in a tile of a product.
+ALIGNMENT = 8  # 16-bit elements. Tensor cores' fast kernels need rows that start on 16 bytes.
 
 _NARROW = (torch.float16, torch.bfloat16)
 
 
+def unwidened(x: Node) -> Node:
+    """What it is a view of, before any cast to float32."""
+    x = s.viewed(x)
+    return s.viewed(x.args[0]) if x.op is s.cast and x.type.dtype == torch.float32 else x  # type: ignore[no-any-return]
+
+
 def multiplied_as(a: Node, b: Node) -> torch.dtype | None:
     """The 16-bit float that holds both operands exactly. They may have been widened since."""
-    sources = (x.args[0] if x.op is s.cast and x.dtype == torch.float32 else x for x in map(s.viewed, (a, b)))
-    first, second = (x.dtype for x in sources)
+    first, second = (unwidened(x).type.dtype for x in (a, b))
     return first if first == second and first in _NARROW else None
 
 

@@ -34,7 +34,7 @@ _BY_HALVES = (
 )
 # The tensor cores of sm_90 find an operand by a descriptor: a 14-bit address, widened, plus a constant. ptxas 12.8 may
 # drop the widened address and add the constant to registers that hold anything. So the halves are made apart.
-_WIDENED = re.compile(r"cvt\.u64\.u32\s+(%rd\d+), (%r\d+);")
+_WIDENED = re.compile(r"cvt\.u64\.u32\s+(%rd\d+), %r\d+;")
 _DESCRIPTOR = re.compile(r"\b(add\.s|or\.b)64\s+(%rd\d+), (%rd\d+), (-?\d{18,});")
 # Before 13.3, it may also give an operand's registers to another value while a product still reads them
 # (triton-lang/triton#11781). So none whose operand is in registers is left running by the wait that follows it.
@@ -43,7 +43,7 @@ _LEFT_RUNNING = re.compile(r"(wgmma\.mma_async\S* \{[^}]*\}, \{.*?wgmma\.wait_gr
 
 def _without_traps(ptx: str) -> str:
     used = set(re.findall(r"%rd\d+", " ".join(re.findall(r"wgmma\.mma_async.*", ptx))))
-    widened = dict(_WIDENED.findall(ptx))
+    widened = set(_WIDENED.findall(ptx))
 
     def by_halves(match: re.Match[str]) -> str:
         how, result, address, constant = match.groups()

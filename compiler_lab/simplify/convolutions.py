@@ -22,6 +22,7 @@ from compiler_lab.prims.builder import Value
 from compiler_lab.prims.calls import Extern, extern
 from compiler_lab.prims.layouts import innermost
 from compiler_lab.prims.lowerings.helpers import padded
+from compiler_lab.prims.products import ALIGNMENT
 from compiler_lab.simplify import products
 from compiler_lab.simplify.convolution_calls import for_each, gradient_of_bias, window_count
 
@@ -57,16 +58,16 @@ def image_of(pixels: Value, like: Sequence[Any]) -> Value:
 
 def forward(op: Extern, target: Target, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value | None:
     *_, transposed, _, groups = settings
-    return (
-        _as_a_product(target, x, weight, bias, *settings) if _applies(target, x, weight, transposed, groups) else None
-    )
+    if not _applies(target, x, weight, transposed, groups):
+        return None
+    return _as_a_product(target, x, weight, bias, *settings)
 
 
 def pointwise(trains: bool, op: Extern, target: Target, x: Value, weight: Value, bias: Any, *settings: Any) -> Any:
     """In training, the statistics of a batch come between a convolution and what could join it."""
     *_, transposed, _, groups = settings
     is_plain = weight.shape[2:] == (1, 1) and not transposed and groups == 1 and x.dtype.itemsize == 2
-    is_aligned = all(isinstance(n, int) and n >= _FEWEST_CHANNELS and n % 8 == 0 for n in weight.shape[:2])
+    is_aligned = all(isinstance(n, int) and n >= _FEWEST_CHANNELS and n % ALIGNMENT == 0 for n in weight.shape[:2])
     if trains or not (target.our_products and is_plain and is_aligned and hint(x.type.numel) and innermost(x) == 1):
         return None
     return _as_a_product(target, x, weight, bias, *settings)

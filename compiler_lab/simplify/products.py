@@ -15,11 +15,10 @@ from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value, current
 from compiler_lab.prims.calls import Extern, extern
 from compiler_lab.prims.lowerings.helpers import padded
-from compiler_lab.prims.products import is_pointwise
+from compiler_lab.prims.products import ALIGNMENT, is_pointwise
 
 ONEDNN = "onednn-products"
 
-_ALIGNMENT = 8  # 16-bit elements. Tensor cores' fast kernels need rows that start on 16 bytes.
 _LEAST_SIDE = 384  # Below this, copying the operands costs more than the faster kernel saves.
 _FEWEST_ROWS, _FEWEST_WEIGHTS = 16, 1 << 22  # For a second call to pay.
 _FEWEST_TO_TRANSPOSE = 1 << 19  # Weights.
@@ -48,8 +47,8 @@ def split_off(op: Extern, target: Target, *operands: Value) -> Value | None:
     if not (_uses_tensor_cores(target, added, b) and isinstance(inner, int) and isinstance(columns, int)):
         return None
     is_a_weight = b.op is s.permute and b.args[0].type.strides == (inner, 1) and op.operand_strides[-2][1] == 1
-    is_large = hint(a.shape[0]) >= _FEWEST_ROWS and inner * columns >= _FEWEST_WEIGHTS and columns > _ALIGNMENT
-    if not (is_a_weight and is_large and (spare := columns % _ALIGNMENT)) or inner % _ALIGNMENT:
+    is_large = hint(a.shape[0]) >= _FEWEST_ROWS and inner * columns >= _FEWEST_WEIGHTS and columns > ALIGNMENT
+    if not (is_a_weight and is_large and (spare := columns % ALIGNMENT)) or inner % ALIGNMENT:
         return None
     parts = [
         product_of(op, *(s.slice_of(x, 0, start, count) for x in added), a, s.slice_of(b, 1, start, count))
@@ -67,7 +66,7 @@ def pad(op: Extern, target: Target, *operands: Value) -> Value | None:
     a_by_rows, b_by_rows = (strides[1] == 1 for strides in op.operand_strides[-2:])
     runs_along_memory = (not a_by_rows, a_by_rows or not b_by_rows, True)
     down, deep, across = (
-        -size % _ALIGNMENT if matters and isinstance(size, int) else 0
+        -size % ALIGNMENT if matters and isinstance(size, int) else 0
         for size, matters in zip((rows, inner, columns), runs_along_memory, strict=True)
     )
     if not (down or deep or across):

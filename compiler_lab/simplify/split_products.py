@@ -21,7 +21,7 @@ from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.halves import LOW_SCALE, Halves, split_product
 from compiler_lab.prims.layouts import innermost
 from compiler_lab.prims.lowerings.helpers import padded
-from compiler_lab.prims.products import multiplied_as
+from compiler_lab.prims.products import ALIGNMENT, multiplied_as
 from compiler_lab.simplify import reductions
 
 RULE = "split-float32"
@@ -30,7 +30,6 @@ REASON = (
     "A tile for which the halves will not do is computed in plain float32."
 )
 
-_ALIGNMENT = 8
 _UNITS = (2.0**-96, 2.0**44)  # Beyond these, scaling the result back could underflow, or hide an overflow.
 _LEAST_WHOLE = 2.0**-13  # In units. A smaller entry is off by up to 2^-36, and meets one of up to 2^15.
 _NEED = 8.0  # So this much, for the root of their number, keeps the loss under 2^-24 of the terms.
@@ -56,9 +55,7 @@ def split(op: Extern, target: Target, *operands: Value) -> Value | None:
     ways = [innermost(x) != x.ndim - 2 for x in sides]  # Whether memory runs along the contracted axis.
     if (chunks := _chunks(target, sides, ways)) is None:
         return None
-    depth = a.shape[-1]
-    step = _ALIGNMENT if any(ways) else 1
-    depth = ceil_divide(depth, step * chunks) * step * chunks
+    depth = _aligned(a.shape[-1], chunks * (ALIGNMENT if any(ways) else 1))
     sides = tuple(x if along else _grown(x, -2, _aligned(x.shape[-2])) for x, along in zip(sides, ways, strict=True))
     left, right = (_in_chunks(x, depth, chunks) for x in sides)
     halves = (*_halves(target, sides[0], left), *_halves(target, sides[1], right))
@@ -126,8 +123,8 @@ def _transposed(x: Value) -> Value:
     return s.permute_to(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
-def _aligned(size: Size) -> Size:
-    return ceil_divide(size, _ALIGNMENT) * _ALIGNMENT
+def _aligned(size: Size, step: int = ALIGNMENT) -> Size:
+    return ceil_divide(size, step) * step
 
 
 def _grown(x: Value, dim: int, size: Size) -> Value:

@@ -12,7 +12,6 @@ operand is computed from is computed on that tile. What follows the product work
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -61,10 +60,9 @@ class ProductTiler(Tiler):
 
     def _sums_of_products(self) -> dict[Scalar, Scalar]:
         """The two products with a low half are only added together, and keep one total. For each, that addition."""
-        uses = Counter(x for item in self.loop.indexed() for x in item.uses)
 
         def can_share(x: Scalar) -> bool:
-            return x.kind == "contract" and is_split(x.node) and not x.detail.is_careful and uses[x] == 1
+            return x.kind == "contract" and is_split(x.node) and not x.detail.is_careful
 
         sums = (x for x in self.loop.scalars if x.detail is e.add and all(map(can_share, x.operands)))
         return {x: total for total in sums for x in total.operands}
