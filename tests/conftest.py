@@ -53,17 +53,19 @@ def engine(request):
 
 
 @pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
-def generating(request):
-    """An engine that runs Triton, on a card where every product that can be generated is."""
+def triton(request):
     pytest.importorskip("triton")
     from tests.support.interpreter import interpreted_triton
 
-    with (
-        interpreted_triton() if request.param == "interpreter" else nullcontext(),
-        mock.patch.object(Target, "of", lambda device, of=Target.of: replace(of(device), **WITHOUT_A_RIVAL)),
-        torch.no_grad(),
-    ):
+    with interpreted_triton() if request.param == "interpreter" else nullcontext(), torch.no_grad():
         yield Engine(request.param)
+
+
+@pytest.fixture
+def generating(triton):
+    """An engine that runs Triton, on a card where every product that can be generated is."""
+    with mock.patch.object(Target, "of", lambda device, of=Target.of: replace(of(device), **WITHOUT_A_RIVAL)):
+        yield triton
 
 
 @pytest.fixture

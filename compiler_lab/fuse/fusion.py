@@ -128,7 +128,7 @@ def _sharing_buffers(steps: list[Step], order: Dependences) -> list[tuple[int, i
 
 
 def _tiny_and_alike(order: Dependences, target_of: Callable[[Any], Target]) -> list[tuple[int, int]]:
-    """Only groups that wait for the same steps are batched, so that batching never delays anything."""
+    """Only groups that wait for the same step are batched, so that batching never delays anything."""
     alike: dict[Any, list[int]] = defaultdict(list)
     for position, step in order.steps.items():
         if isinstance(step, Group):

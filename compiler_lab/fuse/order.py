@@ -43,8 +43,9 @@ class Dependences:
             position = self._merged_into[position]
         return position
 
-    def waits_for(self, position: int) -> frozenset[int]:
-        return frozenset(self._before[position])
+    def waits_for(self, position: int) -> int:
+        """The latest of the steps that it needs."""
+        return max(self._before[position], default=-1)
 
     def between(self, first: int, second: int) -> Step | None:
         """A step that needs `first` and that `second` needs."""

@@ -11,6 +11,7 @@ from compiler_lab.prims import structure as s
 from compiler_lab.prims.elementwise import where
 from compiler_lab.prims.halves import is_split, made_for
 from compiler_lab.prims.products import (
+    OF_SPLIT_KEYS,
     feeding,
     is_pointwise,
     reduces_a_batch,
@@ -31,7 +32,9 @@ class AroundProducts:
         self.operands = {s.viewed(x) for node in products if not is_split(node) for x in node.args[-2:]}
         # Such as attention's queries, keys and values, which are read at each step of a loop, in several kernels.
         batches = (x for x in products if len(x.type.shape) > 2 and not passing.isdisjoint((x, *x.inputs)))
-        self.reread = {unwidened(x) for node in batches for x in node.args[-2:]} - passing
+        self.reread = {
+            unwidened(x) for node in batches if node.op not in OF_SPLIT_KEYS for x in node.args[-2:]
+        } - passing
 
     def needs(self, node: Node, sources: Collection[Node], is_trivial: bool) -> bool:
         """`sources` are the stored values that it is computed from. A product is slow to combine two whole tiles."""

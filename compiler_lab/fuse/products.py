@@ -16,15 +16,17 @@ from compiler_lab.fuse.body import build_loop
 from compiler_lab.fuse.loops import structure_of
 from compiler_lab.fuse.steps import FusedGraph, Group
 from compiler_lab.fuse.work import multiplications, traffic
+from compiler_lab.ir import boundary
 from compiler_lab.ir.decisions import Decision
-from compiler_lab.ir.graph import Node
+from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.ir.loops import Buffer, Loop
 from compiler_lab.ir.sizes import hint
+from compiler_lab.ir.symbolic import Condition
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.elementwise import HEAVY
 from compiler_lab.prims.halves import is_split
-from compiler_lab.prims.products import ALIGNMENT, RULE, WIDEST
+from compiler_lab.prims.products import ALIGNMENT, FEW_ROWS, OF_SPLIT_KEYS, RULE, WIDEST, generable, has_few_rows
 
 Estimate: TypeAlias = Callable[[Loop, Target], float]  # Microseconds under its best schedule.
 
@@ -58,6 +60,8 @@ def too_slow(joined: Group, parts: Sequence[Group], target: Target, time_of: Cal
     is_heavy = any(getattr(node.op, "cost", 0) >= HEAVY for x in parts if x not in kept for node in x.nodes)
     if is_heavy and not joined.reduced and any(map(is_split, joined.products)):
         return "the tensor cores would wait for its costly functions, which can run while the next operand is split"
+    if all(x.op in OF_SPLIT_KEYS for x in joined.products):
+        return None
     if len(kept) == 1 and bool(joined.reduced) == bool(kept[0].reduced):
         return None
     if any(len(kept) > 1 or hint(x.args[-1].shape[-2]) > WIDEST for x in filter(is_split, joined.products)):
@@ -72,13 +76,17 @@ def verdicts(
     fused: FusedGraph, target_of: Callable[[Any], Target], estimate: Estimate, off: Collection[str]
 ) -> dict[Group, Decision]:
     """For each kernel that has products. The outcome is "rewritten" if it is to stay."""
-    found = {}
+    found, thin = {}, _with_few_rows(fused.graph)
     for group in (x for x in fused.steps if isinstance(x, Group) and x.products and not is_split(x.products[0])):
         target, names = target_of(group.device), " and ".join(f"`{node.name}`" for node in group.products)
         loop, ids = loop_of(group, fused.homes, target, off), tuple(node.id for node in group.products)
         instead = f"{names} are not chained" if chained(group) else f"The library computes {names}"
         if problem := contractions.obstacle(loop):
             found[group] = Decision("not fused", RULE, ids, f"{instead}, because {problem}.")
+            continue
+        if all(x.op in OF_SPLIT_KEYS or x in thin for x in group.products):
+            reason = f"One generated kernel computes {names}, since with so few rows only memory and launches count."
+            found[group] = Decision("rewritten", RULE, ids, reason)
             continue
         (library, saved), ours = _with_the_library(group, fused.homes, target), _at_best(group, target)
         ours = estimate(loop, target) if ours < _SURELY_FASTER * library else ours
@@ -90,6 +98,14 @@ def verdicts(
             reason = f"{instead}, since a generated kernel would take {figures}."
             found[group] = Decision("not fused", RULE, ids, reason)
     return found
+
+
+def _with_few_rows(graph: Graph) -> set[Node]:
+    """In inference. Where the number varies, a guard keeps it small."""
+    if any(node.op is boundary.SAVE for node in graph.nodes) or graph.phase == "backward":
+        return set()
+    few = (x for x in generable(graph) if has_few_rows(x) and not graph.env.last_data_dependent(x.type.shape[0]))
+    return {x for x in few if graph.env.decide(Condition(x.type.shape[0] - FEW_ROWS - 1, "<"))}
 
 
 def chained(group: Group) -> set[Node]:

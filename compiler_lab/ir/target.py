@@ -52,6 +52,11 @@ class Target:
     def has_bfloat16(self) -> bool:
         return capability_of(self.architecture) >= 80
 
+    @property
+    def overlaps_kernels(self) -> bool:
+        """Whether a kernel can start while the one before still runs, by programmatic dependent launch."""
+        return capability_of(self.architecture) >= 90
+
     @classmethod
     def gpu(cls, architecture: str) -> Target:
         """A common card of that architecture, or else of the nearest older one."""

@@ -141,16 +141,17 @@ class _Driver:
         options = self.job.options
         graphs = [result.forward, result.backward] if isinstance(result, Partition) else [result]
         asked = options.mode == "reduce-overhead" or options.backend == "cudagraphs"
-        allowed = choice.RULE not in options.off and options.mode != "max-autotune-no-cudagraphs"
         on_gpu = any(isinstance(x.type, TensorType) and x.type.device.type == "cuda" for x in graphs[0].nodes)
-        if not (allowed and on_gpu and (asked or fused)):
+        if not (choice.is_allowed(options) and on_gpu and (asked or fused)):
+            return False
+        if fused and choice.is_left_to_batches(fused, asked):
             return False
         pays, reason = False, next(filter(None, map(choice.obstacle, graphs)), None)
         if reason is None and asked:
             pays, reason = True, "that was asked for"
         elif reason is None and fused:
             pays, reason = choice.weigh(fused)
-        verdict = f"It runs as a CUDA graph: {reason}." if pays else f"It is not a CUDA graph: {reason}."
+        verdict = f"It runs as a CUDA graph: {reason}." if pays else f"It is not recorded as a CUDA graph: {reason}."
         self.compiled.decisions.append(Decision("rewritten" if pays else "not fused", choice.RULE, (), verdict))
         return pays
 
@@ -166,7 +167,9 @@ class _Driver:
             compiled.library_calls.pop(max(n for n, name in enumerate(compiled.library_calls) if name == node.op.name))
         compiled.kernels += plan.kernels
         progress.reached(f"building {len(plan.kernels)} kernels")
-        executable = Executable(plan, self.module.forward)
+        executable = Executable(plan, self.module.forward, choice.is_allowed(self.job.options))
+        if executable.kernel_graphs and not self._decision:
+            compiled.decisions.append(choice.batched([x.batch for x in executable.kernel_graphs]))
         if self.job.options.on_built:
             self.job.options.on_built(compiled, executable)
         compiled.stages[-1].seconds += time.perf_counter() - started

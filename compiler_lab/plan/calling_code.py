@@ -22,6 +22,7 @@ from compiler_lab.ir.sizes import Atom, Expr
 from compiler_lab.plan.instructions import (
     TAKE_OUT,
     Allocate,
+    Batch,
     EndRecording,
     HandOver,
     Launch,
@@ -108,6 +109,7 @@ class _Printer:
         handlers: dict[type, Any] = {
             Allocate: self._allocate,
             Launch: self._launch,
+            Batch: self._batch,
             Call: self._call,
             Release: self._release,
             HandOver: self._hand_over,
@@ -237,6 +239,12 @@ class _Printer:
         code = f"{kernel.name}({', '.join(arguments)})"
         self.program.work[len(self.program.lines)] = launch, code
         self._line(code, *(member.node for member in launch.group.members), step=launch.group.id)
+
+    def _batch(self, batch: Batch) -> None:
+        device = self._value(batch.launches[0].group.device)
+        scratch = f"empty(({batch.scratch_bytes},), (1,), dtype=torch.uint8, device={device})"
+        tensors = ", ".join([*map(self._name, batch.buffers), scratch])
+        self._line(f"{self._constant(batch, 'batch')}(({tensors},), {', '.join(map(self._value, batch.sizes))})")
 
     def _call(self, call: Call) -> None:
         op = call.node.op

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
 from typing import Any, TypeAlias
 
@@ -23,7 +24,7 @@ from compiler_lab.fuse.steps import Call, FusedGraph, Group, View
 from compiler_lab.ir.graph import Node
 from compiler_lab.ir.listing import Listing
 from compiler_lab.ir.loops import Buffer, Loop
-from compiler_lab.ir.sizes import symbols_of
+from compiler_lab.ir.sizes import Size, symbols_of
 from compiler_lab.ir.strides import same_layout
 from compiler_lab.tile.tile import Tiles
 
@@ -53,6 +54,25 @@ class Launch:
 
 
 @dataclass
+class Batch:
+    """Launches that reach the driver together. The buffers in `offsets` lie in its own scratch memory."""
+
+    launches: list[Launch]
+    offsets: dict[Buffer, int]
+    scratch_bytes: int
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(x for launch in self.launches for x in launch.buffers if x not in self.offsets))
+
+    @cached_property
+    def sizes(self) -> list[Size]:
+        """Those that differ from call to call."""
+        every = (x for launch in self.launches for x in (*launch.kernel.sizes, launch.kernel.programs))
+        return list(dict.fromkeys(x for x in every if not isinstance(x, int)))
+
+
+@dataclass
 class Release:
     buffers: list[Buffer]
 
@@ -76,7 +96,7 @@ class EndRecording:
     """What follows is launched after each replay of a CUDA graph."""
 
 
-Instruction: TypeAlias = Allocate | Launch | Call | Release | WriteBack | HandOver | EndRecording
+Instruction: TypeAlias = Allocate | Launch | Batch | Call | Release | WriteBack | HandOver | EndRecording
 
 
 @dataclass

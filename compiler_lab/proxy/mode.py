@@ -47,17 +47,24 @@ class ProxyMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise PyTorch imports Dynamo, which takes seconds, only to switch it off.
 
-    def from_real(self, tensor: torch.Tensor, name: str, dynamic_dims: Collection[int] = ()) -> Proxy:
+    def from_real(
+        self, tensor: torch.Tensor, name: str, dynamic_dims: Collection[int] = (), like: Proxy | None = None
+    ) -> Proxy:
         """A proxy for `tensor`. The sizes in `dynamic_dims` become symbols, unless they are 0 or 1.
 
         A stride that is the extent of the dimensions inside it is written in terms of their sizes.
         Any other becomes a symbol too. A caller must guard each stride to equal the proxy's. The
         storage offset is always 0: nothing traced may depend on where in its storage an input starts.
+        With `like`, it has that one's sizes and no new ones.
         """
-        shape = [
-            self.env.symbol(f"{name}.shape[{dim}]", size) if dim in dynamic_dims and size > 1 else size
-            for dim, size in enumerate(tensor.shape)
-        ]
+        shape = (
+            list(like.shape)
+            if like is not None
+            else [
+                self.env.symbol(f"{name}.shape[{dim}]", size) if dim in dynamic_dims and size > 1 else size
+                for dim, size in enumerate(tensor.shape)
+            ]
+        )
         strides: list[Any] = list(tensor.stride())
         if any(isinstance(size, torch.SymInt) for size in shape):
             extents: dict[int, Any] = {0: 0, 1: 1}

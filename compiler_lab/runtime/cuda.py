@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import cache, partial, reduce
 from operator import or_
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -73,6 +73,22 @@ def start_loading() -> Callable[[], Any]:
     return extensions.load_in_the_background("launcher", Path(__file__).with_name("launcher.c"))
 
 
+class Facts(NamedTuple):
+    """As `launcher.c` reads them."""
+
+    launch_kernel: Any
+    function: Any
+    threads: int
+    shared_bytes: int
+    pointers: int
+    parameters: int
+
+
+def facts_of(launch: Callable[..., None]) -> Facts | None:
+    """Of what `launcher` has made in C."""
+    return Facts(*struct.unpack("6Q", launch.args[0])) if isinstance(launch, partial) else None
+
+
 def launcher(kernel: Kernel, binary: Binary, device: int) -> Callable[..., None]:
     """A function of the kernel's addresses, its sizes and the number of programs.
 
@@ -84,7 +100,7 @@ def launcher(kernel: Kernel, binary: Binary, device: int) -> Callable[..., None]
         return in_python
     function = _function(kernel.name, binary.cubin, binary.shared_bytes, device)
     entry = ctypes.cast(driver().cuLaunchKernel, ctypes.c_void_p).value
-    facts = (entry, function, 32 * kernel.warps, binary.shared_bytes, len(kernel.pointers), binary.parameters)
+    facts = Facts(entry, function, 32 * kernel.warps, binary.shared_bytes, len(kernel.pointers), binary.parameters)
     stream = partial(internals.cuda_getCurrentRawStream, device)
     return partial(extension.launch, struct.pack("6Q", *facts), stream, in_python)
 

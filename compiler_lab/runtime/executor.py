@@ -13,15 +13,18 @@ from compiler_lab.aten.modes import Modes
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.fuse.steps import Call
 from compiler_lab.ir.graph import Unsupported
+from compiler_lab.plan.batches import in_batches
 from compiler_lab.plan.calling_code import Seam, print_plan
-from compiler_lab.plan.instructions import Launch, Plan, WriteBack
+from compiler_lab.plan.instructions import Batch, Launch, Plan, WriteBack
 from compiler_lab.runtime import cpp_build, cuda, entry, memory, profiling, triton_build
 from compiler_lab.runtime.calling import Run
+from compiler_lab.runtime.cuda_graphs.kernel_graph import KernelGraph
 from compiler_lab.runtime.cuda_graphs.recording import Halves
 
 
 class Executable:
-    def __init__(self, plan: Plan, eager: Run) -> None:
+    def __init__(self, plan: Plan, eager: Run, batches: bool) -> None:
+        """With `batches`, runs of kernels on a GPU are launched as CUDA graphs."""
         self.plan, self.eager, self.program = plan, eager, print_plan(plan)
         launches = [instruction for instruction in plan.instructions if isinstance(instruction, Launch)]
         self.program.namespace |= {"conform": entry.conform, "empty_large": memory.empty_large}
@@ -33,11 +36,29 @@ class Executable:
             raise Unsupported("it computes on several GPUs")
         # The plan has made its own casts, and needs no gradients. Capture guards these modes, so they are known now.
         self.modes = Modes.current()
+        self.kernel_graphs: list[KernelGraph] = []
         self.run = self._define(profiling.with_a_twin(self.program, graph.phase == "backward", self._define))
+        if batches:
+            self.run = self._in_batches(self.run)
         if graph.phase == "forward":  # Autograd sets the device and the grad mode for a backward.
             self.run = self._in_context(self.run)
         self.whole = self.run  # Takes and returns what `eager` does. In training that is more than `run`.
         self.halves = self._halves(self.program.seam) if self.program.seam else None
+
+    def _in_batches(self, singly: Run) -> Run:
+        plan = in_batches(self.plan)
+        if not any(isinstance(x, Batch) for x in plan.instructions):
+            return singly
+        program = print_plan(plan)
+        batches = {name: x for name, x in program.namespace.items() if isinstance(x, Batch)}
+        self.kernel_graphs = [KernelGraph(x, self.program.namespace) for x in batches.values()]
+        # Both programs find their kernels in one namespace, and each has constants of its own.
+        own = program.namespace | dict(zip(batches, self.kernel_graphs, strict=True))
+        lines = [f"def bind({', '.join(own)}):", *(f"    {line.text}" for line in program.lines), "    return run"]
+        together: Run = self._define([*lines, "run = bind"])(**own)
+        if not profiling.scopes_of(plan.fused.graph.nodes):
+            return together
+        return lambda *inputs: (singly if internals.is_profiling() else together)(*inputs)
 
     def _halves(self, seam: Seam) -> Halves:
         lines, variables = [line.text for line in self.program.lines], ", ".join(seam.variables)

@@ -1,4 +1,4 @@
-/* Launches a kernel through the CUDA driver at little more than the driver's own cost. cuda.py explains it. */
+/* Launches kernels through the CUDA driver at little more than its own cost. See cuda.py and kernel_graph.py. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -45,7 +45,62 @@ static PyObject *launch(PyObject *module, PyObject *const *given, Py_ssize_t cou
     return PyObject_Vectorcall(given[2], arguments, count - 3, NULL);
 }
 
-static PyMethodDef methods[] = {{"launch", (PyCFunction)(void (*)(void))launch, METH_FASTCALL, NULL}, {NULL}};
+typedef struct {
+    void *function;
+    unsigned grid[3], block[3], shared_bytes;
+    int64_t **parameters;
+    void *extra, *handle;
+    int64_t pointers, arguments;
+} Node;
+
+typedef struct {
+    int (*set_parameters)(void *graph, void *handle, const Node *node);
+    int (*launch)(void *graph, void *stream);
+    int (*is_capturing)(void *stream, int *status);
+    void *runnable;
+    Node *nodes;
+    int64_t count;
+} Graph;
+
+/* `source` has a slot and a constant for each argument of each node, and then for its number of programs. */
+static int patch(const Graph *graph, const int64_t *source, const int64_t *given) {
+    for (Node *node = graph->nodes; node < graph->nodes + graph->count; node++, source += 2) {
+        int64_t changes = 0, low_bits = 0;
+        for (int64_t n = 0; n < node->arguments; n++, source += 2) {
+            int64_t value = given[source[0]] + source[1];
+            changes |= value ^ *node->parameters[n];
+            *node->parameters[n] = value;
+            if (n < node->pointers) low_bits |= value & 15;
+        }
+        int64_t programs = given[source[0]] + source[1];
+        if (!changes && programs && programs == node->grid[0]) continue;
+        node->grid[0] = programs;
+        if (low_bits || programs < 1 || programs > INT32_MAX || graph->set_parameters(graph->runnable, node->handle, node)) {
+            node->grid[0] = 0; /* So that the next call does not take it for patched. */
+            return 0;
+        }
+    }
+    return 1;
+}
+
+/* replay(graph, sources, given, stream). If it returns False, nothing was launched. */
+static PyObject *replay(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    const Graph *graph = (const Graph *)PyBytes_AS_STRING(arguments[0]);
+    const int64_t *sources = (int64_t *)PyBytes_AS_STRING(arguments[1]), *given = (int64_t *)PyBytes_AS_STRING(arguments[2]);
+    void *stream = PyLong_AsVoidPtr(arguments[3]);
+    int status, has_run;
+    Py_BEGIN_ALLOW_THREADS
+    has_run = !graph->is_capturing(stream, &status) && !status && patch(graph, sources, given) &&
+              !graph->launch(graph->runnable, stream);
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(has_run);
+}
+
+static PyMethodDef methods[] = {
+    {"launch", (PyCFunction)(void (*)(void))launch, METH_FASTCALL, NULL},
+    {"replay", (PyCFunction)(void (*)(void))replay, METH_FASTCALL, NULL},
+    {NULL},
+};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "launcher", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit_launcher(void) { return PyModule_Create(&definition); }

@@ -39,6 +39,16 @@ _DESCRIPTOR = re.compile(r"\b(add\.s|or\.b)64\s+(%rd\d+), (%rd\d+), (-?\d{18,});
 # Before 13.3, it may also give an operand's registers to another value while a product still reads them
 # (triton-lang/triton#11781). So none whose operand is in registers is left running by the wait that follows it.
 _LEFT_RUNNING = re.compile(r"(wgmma\.mma_async\S* \{[^}]*\}, \{.*?wgmma\.wait_group\S*) \d+;", re.DOTALL)
+# From sm_90 on, a CUDA graph may start a kernel while the one before still runs. It then waits for that one before its
+# first branch or use of memory, and lets the next start. Under an ordinary launch these two do nothing.
+_FIRST_USE = re.compile(r"^.*(\b(ld(?!\.param)|st|atom|red|cp(?!\S*prefetch)|bra|call|ret)[.; \t]|\$L__BB)", re.MULTILINE)
+_WAIT = "\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;\n"
+
+
+def _waiting_its_turn(ptx: str) -> str:
+    first = _FIRST_USE.search(ptx, ptx.index("{", ptx.index(".entry ")))
+    assert first is not None
+    return ptx[: first.start()] + _WAIT + ptx[first.start() :]
 
 
 def _without_traps(ptx: str) -> str:
@@ -78,7 +88,8 @@ def build(
     facts, code = {"target": gpu, **vars(settings)}, dict[str, str]()
     for stage, run in stages.items():  # As `triton.compile` does, which would assemble the PTX as it is.
         module = run(module, facts)
-        module = _without_traps(module) if stage == "ptx" else module
+        if stage == "ptx":
+            module = _without_traps(_waiting_its_turn(module) if gpu.arch >= 90 else module)
         code |= {stage: str(module)} if stage in _STAGES else {}
     _has_built.set()
     declaration = re.search(r"\.entry \w+\((.*?)\)", code["ptx"], re.DOTALL)

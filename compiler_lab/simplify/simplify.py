@@ -31,11 +31,13 @@ from compiler_lab.simplify import (
     joined_scores,
     mask_limits,
     one_hot,
+    one_row,
     products,
     quick_functions,
     reductions,
     selection,
     short_axes,
+    split_keys,
     split_products,
     transposed_convolution,
 )
@@ -48,13 +50,14 @@ TargetOf = Callable[[Any], Target]
 class Rule:
     name: str
     ops: Sequence[Any]
-    rewrite: Callable[..., Value | None]
+    rewrite: Callable[..., Value | tuple[Value, ...] | None]
     reason: str
     optional: bool = True
     only_in: Callable[[Graph], Collection[Node]] | None = None  # The nodes that it may rewrite, if not all.
     given: Callable[[Graph], Any] | None = None  # What it must know of the whole graph, as its first argument.
     language: str | None = None  # That of the kernels which it is for, if not both.
     needs: str = ""  # Another rule, without which it is off too.
+    takes_keywords: bool = False
 
 
 def _before_broadcast(op: Elementwise, target: Target, *operands: Any) -> Value | None:
@@ -141,6 +144,25 @@ RULES = (
         only_in=lambda graph: transient(graph, generable(graph)),
         language="triton",
         needs=GENERATE_PRODUCTS,
+    ),
+    Rule(
+        one_row.RULE,
+        MATRIX_PRODUCTS,
+        one_row.as_a_sum,
+        one_row.REASON,
+        given=mask_limits.has_a_backward,
+        language="triton",
+        needs=GENERATE_PRODUCTS,
+        takes_keywords=True,
+    ),
+    Rule(
+        split_keys.RULE,
+        split_keys.KERNELS,
+        split_keys.split,
+        split_keys.REASON,
+        only_in=split_keys.only_for_their_results,
+        needs=GENERATE_PRODUCTS,
+        takes_keywords=True,
     ),
     Rule(split_products.RULE, MATRIX_PRODUCTS, split_products.split, split_products.REASON, needs=GENERATE_PRODUCTS),
     Rule(
@@ -255,12 +277,14 @@ def simplify(prims: Graph, target_of: TargetOf, off: Collection[str], decisions:
             if node.op is boundary.GETITEM and isinstance(args[0], tuple):  # A rule has replaced each result.
                 builder.adopt(values.setdefault(node, args[0][args[1]]), node.label)
                 continue
-            for rule in rules.get(getattr(node.op, "target", node.op), ()) if not kwargs else ():
+            for rule in rules.get(getattr(node.op, "target", node.op), ()):
+                if kwargs and not rule.takes_keywords:
+                    continue
                 target = target_of(node.inputs[0].type.device)
                 if rule.language not in (None, target.language) or (rule.only_in and node not in survey(rule.only_in)):
                     continue
                 known = [survey(rule.given)] if rule.given else []
-                if (value := rule.rewrite(*known, node.op, target, *args)) is not None:
+                if (value := rule.rewrite(*known, node.op, target, *args, **kwargs)) is not None:
                     decisions.append(Decision("rewritten", rule.name, (node.id,), rule.reason))
                     break
             else:

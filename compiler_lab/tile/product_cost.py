@@ -18,6 +18,7 @@ from compiler_lab.ir.loops import Buffer, Loop, Scalar, extent, stride_along
 from compiler_lab.ir.sizes import Atom, hint, substitute, symbols_of
 from compiler_lab.ir.target import Target
 from compiler_lab.ir.tiles import For, Statement, Value, Variable, operands_of
+from compiler_lab.prims.products import FEW_ROWS, OF_SPLIT_KEYS, has_few_rows
 from compiler_lab.prims.quick import QUICK, flushed_exp
 from compiler_lab.tile.products import ProductTiler
 from compiler_lab.tile.schedule import SHORTEST_DOT, Schedule, Side, power_of_two, sides_of
@@ -28,6 +29,7 @@ _LEAST_FOR_EIGHT_WARPS = 128 * 64
 _MOST_REGISTERS, _REGISTERS = 255, 192  # Of a thread, and those that totals and the state of reductions may take.
 _SHARPNESS = 5  # How much the largest of a kernel's limits outweighs the others.
 _CACHED, _LEAST_BAND = 1 << 22, 12  # Elements of an operand, and the side of a square of tiles that run at once.
+_STREAMED = 24 << 10  # Bytes, in one step of a product with few rows.
 _QUICK = 5  # Instructions, for a function that is computed to 16 bits.
 _ROWS_OF_A_WARP_GROUP = 64  # A tile with fewer gets slower instructions.
 
@@ -92,6 +94,11 @@ class Work:
 def ranked(loop: Loop, target: Target) -> dict[Schedule, float]:
     """Microseconds for each schedule that seems to fit, the fastest first."""
     times, moved = {}, sum(buffer.type.bytes for buffer in loop.buffers())
+    if not loop.reduced and all(has_few_rows(x.node) for x in loop.contractions()):
+        return {_streaming(loop, target): target.launch_time + moved / target.bytes_rate}
+    if not loop.reduced and all(x.node.op in OF_SPLIT_KEYS for x in loop.contractions()):
+        blocks = tuple(max(power_of_two(hint(x.size)), SHORTEST_DOT) for x in sides_of(loop, Schedule((1, 1))))
+        return {Schedule(blocks, warps=4, depth=64, stages=2): target.launch_time + moved / target.bytes_rate}
     for shape in dict.fromkeys(_shapes(loop)):
         work, programs = work_of(loop, shape)
         for warps, stages in product(_WARPS, _STAGES if work.in_a_step else (1,)):
@@ -105,6 +112,16 @@ def ranked(loop: Loop, target: Target) -> dict[Schedule, float]:
 
 def least_time(loop: Loop, target: Target) -> float:
     return min(ranked(loop, target).values(), default=math.inf)
+
+
+def _streaming(loop: Loop, target: Target) -> Schedule:
+    """For few rows: programs enough for every processor, and deep steps, to keep many bytes on their way."""
+    lengths = [hint(side.size) for side in sides_of(loop, Schedule((1, 1)))]
+    across = min(max(power_of_two(max(lengths) // (4 * target.processors)), SHORTEST_DOT), 64)
+    blocks = tuple(across if length > FEW_ROWS else SHORTEST_DOT for length in lengths)
+    tiles_in_a_step = SHORTEST_DOT + across * len(loop.contractions())
+    depth = power_of_two(min(_STREAMED, target.shared_bytes // 8) // (2 * tiles_in_a_step) + 1) // 2
+    return Schedule(blocks, warps=4, depth=max(depth, SHORTEST_DOT), stages=4, prefetches=target.overlaps_kernels)
 
 
 def _shapes(loop: Loop) -> Iterator[Schedule]:

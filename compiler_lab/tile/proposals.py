@@ -30,6 +30,7 @@ _ALIGNED = "Its rows have an odd length, so its tiles start on the boundary befo
 
 _MOST_STREAMS = 4  # Loads in a loop. With more, there is enough under way without fetching ahead.
 _LONG_ROW = 8192
+_STREAMED = 8192  # Weights, for each program of a product with one row.
 
 
 def proposed(
@@ -49,7 +50,7 @@ def proposed(
     if ODD_ROWS not in off and (aligned := _with_aligned_loads(loop, schedule)) and not refusal(loop, aligned, target):
         note(ODD_ROWS, _ALIGNED)
         yield aligned
-    elif cost.RULE not in off and (found := cost.improved(loop, schedule, target)):
+    elif cost.RULE not in off and not schedule.prefetches and (found := cost.improved(loop, schedule, target)):
         note(cost.RULE, f"With {found[0]}, it is estimated to take {found[1]:.0%} of its time with {schedule}.")
         yield found[0]
     while min(schedule.blocks):
@@ -76,6 +77,10 @@ def _pointwise(loop: Loop, target: Target) -> Schedule:
     is_light = _is_plain(loop) and all(x.mask is None for x in streams) and _has_16_bit_loads(streams)
     if is_light and points >= 63_000 * target.processors:
         return Schedule((2048,), warps=4)
+    if not isinstance(
+        volume(outer), int
+    ):  # It may grow, as a cache does, and a small one takes a launch's time anyway.
+        return Schedule((1024,), warps=4)
     block = min(max(power_of_two(points // (2 * target.processors)), 128), 1024, power_of_two(points))
     return Schedule((block,), warps=_warps(block, 8 if block == 1024 else 2))
 
@@ -94,6 +99,11 @@ def _transposing(loop: Loop, tiled: Atom) -> Schedule:
 
 def _rows(loop: Loop, target: Target) -> Schedule:
     rows, length, most = hint(volume(loop.outer)), volume(loop.reduced), target.longest_in_registers
+    if isinstance(length, int) and length <= most and rows >= target.processors and (matrices := _multiplied(loop)):
+        width = power_of_two(length)
+        block = max(min(_STREAMED // power_of_two(width * matrices), power_of_two(rows // (4 * target.processors))), 1)
+        warps = max(_warps(block * width, 64), min(_warps(width, 8), 4))
+        return Schedule((block, width), warps=warps, prefetches=target.overlaps_kernels)
     if isinstance(length, int) and length <= most:
         width = power_of_two(length)
     elif hint(length) > most and rows >= 8 * target.processors and _has_one_plain_stream(loop):
@@ -102,6 +112,16 @@ def _rows(loop: Loop, target: Target) -> Schedule:
         width = min(max(power_of_two(hint(length)), 128), 4096)
     block = min(max(1024 // width, 1), power_of_two(rows // (2 * target.processors)))
     return Schedule((block, width), warps=_warps(block * width, 16 if hint(length) <= width else 8))
+
+
+def _multiplied(loop: Loop) -> int:
+    """If all that it does along a row is to multiply matrices by a vector: how many."""
+    along = _loads_along(loop, loop.reduced)
+    matrices = {x.detail for x in _loads_along(loop, loop.outer) if x in along}
+    is_a_sum = all(x.detail.kind == "sum" for x in loop.scalars if x.kind == "reduce")
+    stores_rows = any(not symbols_of(x.index).isdisjoint(loop.reduced) for x in loop.stores)
+    has_a_vector = any(symbols_of(x.index).isdisjoint(loop.outer) for x in along)
+    return len(matrices) * (is_a_sum and has_a_vector and not stores_rows and all(x.role == "input" for x in matrices))
 
 
 def _columns(loop: Loop, target: Target) -> Schedule:

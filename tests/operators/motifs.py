@@ -284,6 +284,31 @@ MOTIFS = (
         **GENERATED,
     ),
     Motif(
+        "one-row",
+        "(p, 1, q), (p, q, r), (p, 1, r)",
+        ((1, 1, 3), (2, 17, 64, 300), (1, 8, 150, 264)),
+        (*NARROW, "f32"),
+        "m0 = <a @ b|a.relu() @ b + c|(b.mT @ a.mT).mT|torch.baddbmm(c, a, b, alpha=2, beta=0.5)|a[0] @ b[0].sign()>"
+        "\n m1 = m0<|.relu()|.amax(-1)|.sign() @ b.mT|.flatten()>",
+    ),
+    Motif(
+        "split-keys",
+        "(p, 4, 2, r), (p, 2, q, r), (p, 2, q, r)",
+        ((1, 3), (5, 64, 130, 300), (8, 24)),
+        NARROW,
+        "m0 = F.scaled_dot_product_attention(a[:, :, :<1|1|2>], b, c, <None|b[:, :1, None, :, 0].gt(0)|c[:1, 0, :, 0]>,"
+        " enable_gqa=True)",
+        constant="abc",
+    ),
+    Motif(
+        "varying-attention",
+        "(p, 2, q, r), (p, 2, q, r), (p, 2, q, r)",
+        ((1, 3), (20, 64, 130), (16, 64)),
+        NARROW,
+        "m0 = F.scaled_dot_product_attention(a, b, c, <None|is_causal=True|b[:, :1, None, :, 0].gt(-2)>)",
+        constant="abc",
+    ),
+    Motif(
         "results-last",
         "(p, q), (q, q), (q,)",
         ((512, 520), (8, 16), (1,)),

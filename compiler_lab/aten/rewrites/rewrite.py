@@ -14,13 +14,19 @@ import torch.nn.functional as F
 from torch import fx
 
 from compiler_lab.aten.derivatives import is_transformed
-from compiler_lab.aten.rewrites import attention, grouped_attention, masked_attention, written_attention
+from compiler_lab.aten.rewrites import (
+    attention,
+    grouped_attention,
+    masked_attention,
+    varying_attention,
+    written_attention,
+)
 from compiler_lab.aten.tape import Override, Tape
 from compiler_lab.aten.trace import Forward, record
 from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.graph import Graph, Node
 
-RULES = (attention.RULE, grouped_attention.RULE, masked_attention.RULE, written_attention.RULE)
+RULES = (attention.RULE, grouped_attention.RULE, masked_attention.RULE, varying_attention.RULE, written_attention.RULE)
 
 # How an override says that it has fired. It may decline, by modes that hold only while its node runs.
 Announce = Callable[[fx.Node, str, str], None]
@@ -56,14 +62,18 @@ def _match(node: fx.Node, masks: attention.KnownMasks, off: Collection[str], ann
         mask = None if attention.RULE in off else masks.kind(node)
         copies = [named["key"], named["value"]]
         is_grouped = grouped_attention.RULE not in off and all(map(grouped_attention.repeated, copies))
+        varies = varying_attention.RULE not in off and varying_attention.applies(node)
+        simpler = partial(_simpler_call, mask, copies * is_grouped, varies, announce)
         if named.get("attn_mask") is not None and not mask and masked_attention.RULE not in off:
-            return partial(_written_out, partial(_simpler_call, None, copies * is_grouped, announce), announce)
-        return partial(_simpler_call, mask, copies * is_grouped, announce) if mask or is_grouped else None
+            return partial(_written_out, simpler, announce)
+        return simpler if mask or is_grouped or varies else None
     written = None if written_attention.RULE in off else written_attention.find(node)
     return partial(_one_call, written, masked_attention.RULE not in off, announce) if written else None
 
 
-def _simpler_call(mask: str | None, copies: list[fx.Node], announce: Announce, tape: Tape, node: fx.Node) -> Any:
+def _simpler_call(
+    mask: str | None, copies: list[fx.Node], varies: bool, announce: Announce, tape: Tape, node: fx.Node
+) -> Any:
     named = attention.by_name(*tape.arguments(node))
     with tape.tracer:
         if mask and (simpler := attention.without_mask(named, mask, tape)):
@@ -72,7 +82,11 @@ def _simpler_call(mask: str | None, copies: list[fx.Node], announce: Announce, t
         if copies and (simpler := grouped_attention.ungrouped(named, copies, tape)):
             named = simpler
             announce(node, grouped_attention.RULE, grouped_attention.REASON)
-    return tape.run(node, (), named)
+        other = varying_attention.attend(named) if varies else None
+    if other is None:
+        return tape.run(node, (), named)
+    announce(node, varying_attention.RULE, varying_attention.REASON)
+    return _in_place_of(other, tape, node)
 
 
 def _written_out(otherwise: Override, announce: Announce, tape: Tape, node: fx.Node) -> Any:
@@ -80,11 +94,15 @@ def _written_out(otherwise: Override, announce: Announce, tape: Tape, node: fx.N
         written = masked_attention.attend(**attention.by_name(*tape.arguments(node)))
     if written is None:
         return otherwise(tape, node)
+    announce(node, masked_attention.RULE, masked_attention.REASON)
+    return _in_place_of(written, tape, node)
+
+
+def _in_place_of(result: Any, tape: Tape, node: fx.Node) -> Any:
     like = tape.run(node, *tape.arguments(node))  # For the strides that the library gives.
     tape.superseded.add(f"fx:{node.name}")
-    announce(node, masked_attention.RULE, masked_attention.REASON)
     with tape.tracer:
-        return written.new_empty_strided(like.shape, like.stride()).copy_(written)
+        return result.new_empty_strided(like.shape, like.stride()).copy_(result)
 
 
 def _one_call(

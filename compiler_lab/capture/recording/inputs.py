@@ -90,6 +90,7 @@ class Inputs:
         self.vm = vm
         self._proxies: dict[int, Proxy] = {}
         self._scalars: dict[Source, Proxy] = {}
+        self._alike: dict[Any, Proxy] = {}
         self._is_a_part = False
         self._marked: list[Any] = []  # The symbols for sizes that the user has marked as dynamic.
 
@@ -116,7 +117,11 @@ class Inputs:
         known, marks = len(vm.sizes.env.names), Marks.of(tensor)
         varying = [dim for dim in self._dynamic_dims(tensor, source) if dim not in marks.static]
         is_fixed = vm.point.has_fixed_sizes or self._is_a_part
-        proxy = vm.graph.mode.from_real(tensor, label, [] if is_fixed else marks.dynamic + varying)
+        dims = [] if is_fixed else marks.dynamic + varying
+        # The layers of a cache grow together. With one symbol for all, they also share their kernels.
+        kind = (tensor.shape, *dims) if vm.point.is_driven and dims and tensor.ndim > 2 else None
+        proxy = vm.graph.mode.from_real(tensor, label, dims, self._alike.get(kind))
+        self._alike |= {kind: proxy} if kind else {}
         vm.guards.add(IS, source.attribute("dtype"), tensor.dtype)
         if tensor.is_cpu:  # Much quicker than making a device to compare.
             vm.guards.add(IS, source.attribute("is_cpu"), True)
@@ -184,7 +189,7 @@ class Inputs:
     def _guard_geometry(self, proxy: Proxy, source: Source, symbols: list[Any]) -> None:
         guards, sizes = self.vm.guards, self.vm.sizes
         shape, strides = source.attribute("shape"), source.method("stride")
-        if not symbols:
+        if not symbols and is_constant(proxy.shape):
             guards.add(SHAPE, shape, tuple(proxy.shape))
             guards.add(MATCHES, strides, proxy.stride())
             return

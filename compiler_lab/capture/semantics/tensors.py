@@ -334,6 +334,8 @@ def _guard_attention_kernels(vm: Interpreter, name: str, args: Args, kwargs: Kwa
     tensors = tensors_in((args, kwargs))
     if name == "softmax" and not any(x.ndim > 2 for x in tensors):  # A larger one may be attention, written out.
         return
+    if name == "scaled_dot_product_attention" and all(x.ndim > 1 for x in tensors[1:3]) and len(args) > 2:
+        bool(tensors[1].shape[-2] == tensors[2].shape[-2])  # The lengths of keys and values become one symbol.
     for setting in ambient.ATTENTION_KERNELS:
         vm.ambient.get(setting)
     if any(x.is_cuda for x in tensors):

@@ -14,14 +14,19 @@ from compiler_lab.aten.libraries import CONVOLUTION, PRODUCT, Library, library_o
 from compiler_lab.fuse.steps import Call, FusedGraph
 from compiler_lab.fuse.work import flops, traffic
 from compiler_lab.ir.data_dependent import FINDS
+from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.graph import Graph, TensorType
 from compiler_lab.ir.printer import bytes_text
 from compiler_lab.ir.target import Target
+from compiler_lab.options import Options
+from compiler_lab.plan.batches import FEWEST
+from compiler_lab.plan.instructions import Batch
 from compiler_lab.prims.calls import Extern
 
 RULE = "cuda-graphs"
 
 _EFFICIENT_ATTENTION = internals.aten._scaled_dot_product_efficient_attention.default
+_FEW_CALLS = 1 / 5  # Of a graph's steps.
 _MOST_OF_MEMORY = 1 / 8  # The share of the card that the recordings of one graph may hold.
 _TO_CALL_A_LIBRARY, _TO_LAUNCH_A_KERNEL, _SHORTEST_KERNEL = 40.0, 15.0, 2.0  # Microseconds.
 _OF_BANDWIDTH, _OF_PRODUCT_RATE = 0.585, 0.5  # The shares of a card's rates that a model's kernels reach on average.
@@ -41,6 +46,25 @@ _SETTINGS[CONVOLUTION] = (
     internals.get_cudnn_benchmark,
     *_SETTINGS[PRODUCT],  # Without cuDNN, it is one.
 )
+
+
+def is_allowed(options: Options) -> bool:
+    return RULE not in options.off and options.mode != "max-autotune-no-cudagraphs"
+
+
+def is_left_to_batches(fused: FusedGraph, is_asked: bool) -> bool:
+    """A recording is good for one set of sizes, and copies what goes in and out. Only library calls need one."""
+    calls = sum(isinstance(step, Call) for step in fused.steps)
+    types = [node.type for node in fused.graph.inputs]
+    if any(not isinstance(x, TensorType) or not isinstance(x.numel, int) for x in types):
+        return len(fused.steps) >= FEWEST and calls <= _FEW_CALLS * len(fused.steps)
+    return len(fused.steps) >= FEWEST and not calls and not is_asked
+
+
+def batched(batches: list[Batch]) -> Decision:
+    graphs = "one CUDA graph, which is" if len(batches) == 1 else f"{len(batches)} CUDA graphs, which are"
+    kernels = sum(len(x.launches) for x in batches)
+    return Decision("rewritten", RULE, (), f"{kernels} kernels are launched as {graphs} patched for each call.")
 
 
 def obstacle(graph: Graph) -> str | None:

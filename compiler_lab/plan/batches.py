@@ -1,0 +1,75 @@
+"""A plan in which each run of launches on a GPU is one instruction, which the runtime hands to the driver at once.
+
+    Allocate(t); Launch(f, [x, t]); Allocate(y); Launch(g, [t, y]); Release(t)   ->   Allocate(y); Batch(f, g)
+
+What outlives a batch is allocated before it, and what was there before is released after it. Whatever is born and dies
+inside gets a place in one block of scratch memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+
+from compiler_lab.ir.loops import Buffer
+from compiler_lab.ir.sizes import hint
+from compiler_lab.plan.instructions import Allocate, Batch, EndRecording, Instruction, Launch, Plan, Release
+
+FEWEST = 3  # Launches.
+_MOST_HELD = 64 << 20  # Bytes that a batch may keep for longer than single launches would.
+_BOUNDARY = 256
+
+
+def in_batches(plan: Plan) -> Plan:
+    unbroken = (x for x in plan.instructions if not isinstance(x, EndRecording))
+    made: list[Instruction] = []
+    for can_join, run in groupby(unbroken, _can_join):
+        made += _batched(list(run)) if can_join else run
+    return replace(plan, instructions=made)
+
+
+def _can_join(x: Instruction) -> bool:
+    return isinstance(x, Allocate | Release) or (isinstance(x, Launch) and x.kernel.language == "triton")
+
+
+def _batched(run: list[Instruction]) -> Iterator[Instruction]:
+    launches = [x for x in run if isinstance(x, Launch)]
+    if len(launches) < FEWEST:
+        yield from run
+        return
+    owners: dict[Buffer, Buffer] = {}  # Of the memory of each that is born here.
+    for x in (x for x in run if isinstance(x, Allocate)):
+        owners[x.buffer] = owners.get(x.reusing, x.reusing) if x.reusing else x.buffer
+    released = [buffer for x in run if isinstance(x, Release) for buffer in x.buffers]
+    inside = {owner for x in released if (owner := owners.get(x)) in owners and isinstance(owner.type.reach, int)}
+    offsets, scratch = _pack(run, {x: owner for x, owner in owners.items() if owner in inside})
+    late = [x for x in released if x not in offsets]
+    if scratch + sum(x.type.bytes for x in late) > _MOST_HELD:
+        middle = run.index(launches[len(launches) // 2])
+        while isinstance(run[middle - 1], Allocate):
+            middle -= 1
+        yield from (*_batched(run[:middle]), *_batched(run[middle:]))
+        return
+    yield from (x for x in run if isinstance(x, Allocate) and x.buffer not in offsets)
+    yield Batch(launches, offsets, scratch)
+    yield Release(late)
+
+
+def _pack(run: list[Instruction], owners: dict[Buffer, Buffer]) -> tuple[dict[Buffer, int], int]:
+    """Each takes the first gap that holds it. Also gives the bytes of the whole."""
+    offsets: dict[Buffer, int] = {}
+    taken: dict[int, int] = {}  # From a start to its end.
+    total = 0
+    for x in run:
+        if isinstance(x, Release):
+            for buffer in filter(owners.__contains__, x.buffers):
+                del taken[offsets[buffer]]
+        elif isinstance(x, Allocate) and x.buffer in owners and x.reusing:
+            offsets[x.buffer] = offsets[x.reusing]
+        elif isinstance(x, Allocate) and x.buffer in owners:
+            size = (hint(x.buffer.type.reach) * x.buffer.type.dtype.itemsize // _BOUNDARY + 1) * _BOUNDARY
+            ends = sorted((0, *taken.values()))
+            start = next(a for a in ends if all(end <= a or a + size <= other for other, end in taken.items()))
+            offsets[x.buffer], taken[start], total = start, start + size, max(total, start + size)
+    return offsets, total

@@ -1,0 +1,46 @@
+"""A matrix product with one row, or one column, as a multiplication and a sum.
+
+    mm(x: [1, k], w: [k, n])   ->   sum(x * w.T, -1)
+
+Each weight is used once, so the tensor cores gain nothing and memory sets the time. As an ordinary reduction it fuses
+with its neighbours, unpacks narrow weights on the way, and is launched together with the other kernels.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from compiler_lab.ir.sizes import hint
+from compiler_lab.ir.target import Target
+from compiler_lab.prims import structure as s
+from compiler_lab.prims.builder import Value
+from compiler_lab.prims.calls import Extern
+from compiler_lab.prims.lowerings.helpers import to, wide
+from compiler_lab.simplify import reductions
+
+RULE = "one-row"
+REASON = "It has one row or one column, so it is computed as a multiplication and a sum, with its neighbours."
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def as_a_sum(trains: bool, op: Extern, target: Target, *operands: Value, alpha: Any = 1, beta: Any = 1) -> Value | None:
+    *added, a, b = operands
+    (*batch, rows, depth), columns = a.shape, b.shape[-1]
+    has_factors = all(isinstance(factor, int | float) and factor != 0 for factor in (alpha, beta))
+    if trains or 1 not in (rows, columns) or a.dtype not in _DTYPES or not has_factors:
+        return None
+    if hint(depth) < 2 or not hint(a.type.numel * columns):
+        return None
+    by_columns = s.permute_to(b, (*range(len(batch)), b.ndim - 1, b.ndim - 2))
+    factors = s.reshape_to(a, (*batch, rows, 1, depth)), s.reshape_to(by_columns, (*batch, 1, columns, depth))
+    # They are widened last, so that what is stored for them keeps its own dtype.
+    left, right = (wide(s.broadcast_to(x, (*batch, rows, columns, depth))) for x in factors)
+    terms, dims = left * right, (a.ndim,)
+    total = reductions.split(s.reduce, target, terms, "sum", dims) or s.reduce(terms, "sum", dims)
+    total = total if alpha == 1 else total * alpha
+    for x in added:
+        total = total + (wide(x) if beta == 1 else wide(x) * beta)
+    return to(total, a.dtype)  # type: ignore[no-any-return]
