@@ -18,6 +18,7 @@ from compiler_lab.plan.instructions import Allocate, Batch, EndRecording, Instru
 
 FEWEST = 3  # Launches.
 _MOST_HELD = 64 << 20  # Bytes that a batch may keep for longer than single launches would.
+_MOST_AWAITED = 16  # Allocations before the first batch. The GPU is idle meanwhile, and busy during those of the next.
 _BOUNDARY = 256
 
 
@@ -25,7 +26,7 @@ def in_batches(plan: Plan) -> Plan:
     unbroken = (x for x in plan.instructions if not isinstance(x, EndRecording))
     made: list[Instruction] = []
     for can_join, run in groupby(unbroken, _can_join):
-        made += _batched(list(run)) if can_join else run
+        made += _batched(list(run), not made) if can_join else run
     return replace(plan, instructions=made)
 
 
@@ -33,7 +34,7 @@ def _can_join(x: Instruction) -> bool:
     return isinstance(x, Allocate | Release) or (isinstance(x, Launch) and x.kernel.language == "triton")
 
 
-def _batched(run: list[Instruction]) -> Iterator[Instruction]:
+def _batched(run: list[Instruction], is_first: bool) -> Iterator[Instruction]:
     launches = [x for x in run if isinstance(x, Launch)]
     if len(launches) < FEWEST:
         yield from run
@@ -45,13 +46,15 @@ def _batched(run: list[Instruction]) -> Iterator[Instruction]:
     inside = {owner for x in released if (owner := owners.get(x)) in owners and isinstance(owner.type.reach, int)}
     offsets, scratch = _pack(run, {x: owner for x, owner in owners.items() if owner in inside})
     late = [x for x in released if x not in offsets]
-    if scratch + sum(x.type.bytes for x in late) > _MOST_HELD:
-        middle = run.index(launches[len(launches) // 2])
+    before = [x for x in run if isinstance(x, Allocate) and x.buffer not in offsets]
+    is_too_large = scratch + sum(x.type.bytes for x in late) > _MOST_HELD
+    if is_too_large or (is_first and len(before) > _MOST_AWAITED and len(launches) >= 4 * FEWEST):
+        middle = run.index(launches[len(launches) // (2 if is_too_large else 4)])
         while isinstance(run[middle - 1], Allocate):
             middle -= 1
-        yield from (*_batched(run[:middle]), *_batched(run[middle:]))
+        yield from (*_batched(run[:middle], is_first), *_batched(run[middle:], False))
         return
-    yield from (x for x in run if isinstance(x, Allocate) and x.buffer not in offsets)
+    yield from before
     yield Batch(launches, offsets, scratch)
     yield Release(late)
 

@@ -33,7 +33,7 @@ SPLIT_SCORES, SPLIT_VALUES = OF_SPLIT_KEYS = tuple(
     replace(extern(torch.ops.aten.bmm.default, ((), ()))) for _ in range(2)
 )
 
-_FEWEST_WEIGHTS = 1 << 16
+_FEWEST_WEIGHTS = 1 << 14
 _NARROW = (torch.float16, torch.bfloat16)
 
 
@@ -72,7 +72,7 @@ def generated_on(graph: Graph, target_of: Callable[[Any], Target]) -> set[Node]:
 def has_few_rows(product: Any) -> bool:
     """Then the library has nothing to add to reading the weights, and calling it takes longer than that."""
     is_a_layer = product.ndim == 2 and hint(product.args[-1].type.numel) >= _FEWEST_WEIGHTS and not is_split(product)
-    return is_a_layer and hint(product.shape[0]) <= FEW_ROWS and hint(product.shape[1]) > WIDEST
+    return is_a_layer and hint(product.shape[0]) <= FEW_ROWS
 
 
 def is_read_once(product: Any, operand: Node) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,11 +16,7 @@ from compiler_lab.proxy.tensor import tensors_in
 aten = torch.ops.aten
 
 _MATMUL_FIXES_SIZES = torch.__version__ < "2.14"
-_REACHES_MATMUL: dict[str, Callable[[Tensor], bool]] = {  # By the first operand: whether it may multiply in batches.
-    **dict.fromkeys(("matmul", "__matmul__", "multi_head_attention_forward"), lambda x: True),
-    "linear": lambda x: not x.is_contiguous(),
-    "scaled_dot_product_attention": lambda x: x.ndim != 4 or x.is_cpu,
-}
+_REACH_MATMUL = ("matmul", "__matmul__", "linear", "multi_head_attention_forward", "scaled_dot_product_attention")
 _KERNELS = {
     **{("nearest", rank): getattr(aten, f"upsample_nearest{rank}d") for rank in (1, 2, 3)},
     **{("nearest-exact", rank): getattr(aten, f"_upsample_nearest_exact{rank}d") for rank in (1, 2, 3)},
@@ -71,8 +67,7 @@ def max_pool1d(
 
 def keeping_sizes(target: Any, operands: Any) -> AbstractContextManager[Any]:
     """Where to call `target` on proxies. In older versions only the Python form of `matmul` keeps symbols."""
-    if _MATMUL_FIXES_SIZES and (reaches := _REACHES_MATMUL.get(getattr(target, "__name__", target))):
-        tensors = tensors_in(operands)
-        if any(isinstance(size, torch.SymInt) for x in tensors for size in x.shape) and reaches(tensors[0]):
-            return internals.EnablePythonDispatcher()  # type: ignore[no-any-return]
+    may_fix = _MATMUL_FIXES_SIZES and getattr(target, "__name__", target) in _REACH_MATMUL
+    if may_fix and any(isinstance(size, torch.SymInt) for x in tensors_in(operands) for size in x.shape):
+        return internals.EnablePythonDispatcher()  # type: ignore[no-any-return]
     return nullcontext()

@@ -55,16 +55,15 @@ class ProxyMode(TorchDispatchMode):
         A stride that is the extent of the dimensions inside it is written in terms of their sizes.
         Any other becomes a symbol too. A caller must guard each stride to equal the proxy's. The
         storage offset is always 0: nothing traced may depend on where in its storage an input starts.
-        With `like`, it has that one's sizes and no new ones.
+        With `like`, it has that one's sizes and strides.
         """
-        shape = (
-            list(like.shape)
-            if like is not None
-            else [
-                self.env.symbol(f"{name}.shape[{dim}]", size) if dim in dynamic_dims and size > 1 else size
-                for dim, size in enumerate(tensor.shape)
-            ]
-        )
+        if like is not None:
+            meta = Meta(tuple(like.shape), like.stride(), tensor.dtype, tensor.device)
+            return Proxy(meta, self).requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
+        shape = [
+            self.env.symbol(f"{name}.shape[{dim}]", size) if dim in dynamic_dims and size > 1 else size
+            for dim, size in enumerate(tensor.shape)
+        ]
         strides: list[Any] = list(tensor.stride())
         if any(isinstance(size, torch.SymInt) for size in shape):
             extents: dict[int, Any] = {0: 0, 1: 1}

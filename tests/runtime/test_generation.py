@@ -9,6 +9,7 @@ import torch
 
 import compiler_lab as lab
 from compiler_lab.api import history_of
+from compiler_lab.fuse.steps import Call
 from tests.operators.compare import assert_matches
 
 transformers = pytest.importorskip("transformers")
@@ -61,7 +62,7 @@ def assert_scored_as_eager(model, prompt, made):
     found, eager = torch.stack(made.logits, 1), logits(model)
     if "beam_indices" in made:
         found = found[made.beam_indices, torch.arange(found.shape[1])]
-    assert_matches(found.bfloat16(), eager.contiguous().bfloat16(), lambda: logits(copy.deepcopy(model).double()))
+    assert_matches(found.bfloat16(), eager.contiguous().bfloat16(), lambda: logits(copy.deepcopy(model).float()))
 
 
 def generate(model, prompt, tokens, **more):
@@ -85,7 +86,9 @@ def test_each_step_scores_as_eager(name, way):
     step = max(graphs, key=graphs.get)
     if way != "assisted":
         assert graphs[step] > 100 and all(graph.replays >= graphs[step] - 1 for graph in step.kernel_graphs)
-        assert len(step.kernel_graphs) == 1 or name == "mixtral"
+        assert step.kernel_graphs and (
+            name == "mixtral" or not any(isinstance(x, Call) for x in step.plan.instructions)
+        )
 
 
 class Stopped(Exception):

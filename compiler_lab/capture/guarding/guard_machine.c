@@ -8,6 +8,7 @@ enum {
     ITEM, ATTRIBUTE, METHOD, CALL,
     HOLDS, IS, TYPE, LACKS, LENGTH, EMPTY, EQUALS, DISTINCT,
     SIZES, STRIDES, DTYPE, DEVICE, REQUIRES_GRAD, IS_LAZY,
+    SAME_SIZES, SAME_STRIDES,
     RECALL, REMEMBER, RETURN
 };
 
@@ -166,6 +167,14 @@ static PyObject *run(int64_t *at, PyObject *constants, PyObject **values, Py_ssi
         case STRIDES:
             if (!is_laid_out(HANDLE(OPERAND(2)), at[0], at + 3, at[1] - 1)) return NULL;
             continue;
+        case SAME_SIZES:
+        case SAME_STRIDES: {
+            int64_t rank, *numbers;
+            void *other = HANDLE(OPERAND(3));
+            if (get_dim(other, &rank) || (at[0] == SAME_SIZES ? get_sizes : get_strides)(other, &numbers)) return NULL;
+            if (!is_laid_out(HANDLE(OPERAND(2)), at[0] == SAME_SIZES ? SIZES : STRIDES, numbers, rank)) return NULL;
+            continue;
+        }
         case DTYPE: {
             int32_t dtype;
             if (get_dtype(HANDLE(OPERAND(2)), &dtype) || dtype != at[3]) return NULL;
@@ -206,13 +215,17 @@ static PyObject *run(int64_t *at, PyObject *constants, PyObject **values, Py_ssi
     }
 }
 
-/* check(program, constants, room, *inputs) */
+/* check(program, constants, last, *inputs). `last` has room for the values, and holds the addresses of the last run's.
+ * They are never followed, but most will be wanted again, and memory answers sooner if it is asked for all at once. */
 static PyObject *check(PyObject *module, PyObject *const *arguments, Py_ssize_t given) {
-    PyObject **values = PyMem_Malloc(PyLong_AsSsize_t(arguments[2]) * sizeof(PyObject *));
+    Py_ssize_t room = PyByteArray_GET_SIZE(arguments[2]) / sizeof(PyObject *);
+    PyObject **values = PyMem_New(PyObject *, room), **last = (PyObject **)PyByteArray_AS_STRING(arguments[2]);
     if (values == NULL) return PyErr_NoMemory();
+    for (Py_ssize_t n = 0; n < room; n++) __builtin_prefetch(last[n]);
     Py_ssize_t count = 0;
     for (; count < given - 3; count++) values[count] = Py_NewRef(arguments[3 + count]);
     PyObject *result = run((int64_t *)PyByteArray_AS_STRING(arguments[0]), arguments[1], values, &count);
+    memcpy(last, values, count * sizeof(PyObject *));
     while (count) Py_XDECREF(values[--count]);
     PyMem_Free(values);
     if (result != NULL || (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))) return result;

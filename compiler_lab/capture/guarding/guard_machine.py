@@ -31,6 +31,7 @@ _FLAGS = {
     Op.REQUIRES_GRAD: "_ZNK3c1010TensorImpl13requires_gradEv",
     Op.IS_LAZY: "_ZN2at6native6is_negERKNS_6TensorE",
 }
+_COMPARED = {"shape": Op.SAME_SIZES, "stride": Op.SAME_STRIDES}
 _TESTS = {guards.IS: Op.IS, guards.TYPE: Op.TYPE, guards.LACKS: Op.LACKS}
 
 
@@ -44,7 +45,10 @@ def executor(checks: Guards, inputs: Sequence[Source], wanted: Iterable[Source])
     writer.emit(Op.RETURN, *map(writer.operand, wanted))
     room = len(writer.values) + max(len(instruction.operands) for instruction in writer.program)
     return partial(
-        machine.check, assemble(writer.program, len(inputs), writer.constants), tuple(writer.constants), room
+        machine.check,
+        assemble(writer.program, len(inputs), writer.constants),
+        tuple(writer.constants),
+        bytearray(8 * room),
     )
 
 
@@ -109,7 +113,10 @@ class _Writer:
         if check is guards.TYPE and issubclass(expected, torch.Tensor):
             self._tensors.add(source)
         tensor = next(iter(source.arguments_of(is_lazy) or source.operands), None)
-        if type(tensor) is Source and tensor in self._tensors and (layout := _of_a_tensor(guard)):
+        is_mirrored = type(expected) is Source and (expected.kind, expected.name) == (source.kind, source.name)
+        if is_mirrored and source.name in _COMPARED and self._tensors.issuperset((tensor, expected.operands[0])):
+            self.emit(_COMPARED[source.name], self.operand(tensor), self.operand(expected.operands[0]))
+        elif type(tensor) is Source and tensor in self._tensors and (layout := _of_a_tensor(guard)):
             self.emit(layout[0], self.operand(tensor), numbers=layout[1:])
         elif check in _TESTS:
             self.emit(_TESTS[check], self.operand(source), self.operand(expected))

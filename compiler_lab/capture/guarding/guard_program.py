@@ -25,7 +25,8 @@ class Op(IntEnum):
     ITEM, ATTRIBUTE, METHOD, CALL = range(4)
     HOLDS, IS, TYPE, LACKS, LENGTH, EMPTY, EQUALS, DISTINCT = range(4, 12)
     SIZES, STRIDES, DTYPE, DEVICE, REQUIRES_GRAD, IS_LAZY = range(12, 18)
-    RECALL, REMEMBER, RETURN = range(18, 21)
+    SAME_SIZES, SAME_STRIDES = range(18, 20)
+    RECALL, REMEMBER, RETURN = range(20, 23)
 
 
 class Instruction(NamedTuple):

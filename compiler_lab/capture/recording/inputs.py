@@ -90,7 +90,7 @@ class Inputs:
         self.vm = vm
         self._proxies: dict[int, Proxy] = {}
         self._scalars: dict[Source, Proxy] = {}
-        self._alike: dict[Any, Proxy] = {}
+        self._alike: dict[Any, tuple[Proxy, Source]] = {}
         self._is_a_part = False
         self._marked: list[Any] = []  # The symbols for sizes that the user has marked as dynamic.
 
@@ -119,9 +119,10 @@ class Inputs:
         is_fixed = vm.point.has_fixed_sizes or self._is_a_part
         dims = [] if is_fixed else marks.dynamic + varying
         # The layers of a cache grow together. With one symbol for all, they also share their kernels.
-        kind = (tensor.shape, *dims) if vm.point.is_driven and dims and tensor.ndim > 2 else None
-        proxy = vm.graph.mode.from_real(tensor, label, dims, self._alike.get(kind))
-        self._alike |= {kind: proxy} if kind else {}
+        kind = (tensor.shape, tensor.stride(), *dims) if vm.point.is_driven and dims and tensor.ndim > 2 else None
+        twin, twins_source = self._alike.get(kind, (None, None))
+        proxy = vm.graph.mode.from_real(tensor, label, dims, twin)
+        self._alike |= {kind: (proxy, source)} if kind and twin is None else {}
         vm.guards.add(IS, source.attribute("dtype"), tensor.dtype)
         if tensor.is_cpu:  # Much quicker than making a device to compare.
             vm.guards.add(IS, source.attribute("is_cpu"), True)
@@ -134,7 +135,11 @@ class Inputs:
         if tensor.requires_grad and not tensor.is_leaf:
             vm.guards.add(IS, source.attribute("is_leaf"), False)
             proxy = self.differentiable(proxy)
-        self._guard_geometry(proxy, source, list(vm.sizes.env.names)[known:])
+        if twins_source:
+            vm.guards.add(MATCHES, source.attribute("shape"), twins_source.attribute("shape"))
+            vm.guards.add(MATCHES, source.method("stride"), twins_source.method("stride"))
+        else:
+            self._guard_geometry(proxy, source, list(vm.sizes.env.names)[known:])
         self._marked += [size_of(proxy.shape[dim]) for dim in marks.firm]
         for dim, bounds in marks.bounds.items():
             if not is_within(proxy.shape[dim], bounds):
@@ -189,7 +194,7 @@ class Inputs:
     def _guard_geometry(self, proxy: Proxy, source: Source, symbols: list[Any]) -> None:
         guards, sizes = self.vm.guards, self.vm.sizes
         shape, strides = source.attribute("shape"), source.method("stride")
-        if not symbols and is_constant(proxy.shape):
+        if not symbols:
             guards.add(SHAPE, shape, tuple(proxy.shape))
             guards.add(MATCHES, strides, proxy.stride())
             return
