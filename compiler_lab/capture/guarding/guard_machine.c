@@ -215,17 +215,13 @@ static PyObject *run(int64_t *at, PyObject *constants, PyObject **values, Py_ssi
     }
 }
 
-/* check(program, constants, last, *inputs). `last` has room for the values, and holds the addresses of the last run's.
- * They are never followed, but most will be wanted again, and memory answers sooner if it is asked for all at once. */
+/* check(program, constants, room, *inputs) */
 static PyObject *check(PyObject *module, PyObject *const *arguments, Py_ssize_t given) {
-    Py_ssize_t room = PyByteArray_GET_SIZE(arguments[2]) / sizeof(PyObject *);
-    PyObject **values = PyMem_New(PyObject *, room), **last = (PyObject **)PyByteArray_AS_STRING(arguments[2]);
+    PyObject **values = PyMem_Malloc(PyLong_AsSsize_t(arguments[2]) * sizeof(PyObject *));
     if (values == NULL) return PyErr_NoMemory();
-    for (Py_ssize_t n = 0; n < room; n++) __builtin_prefetch(last[n]);
     Py_ssize_t count = 0;
     for (; count < given - 3; count++) values[count] = Py_NewRef(arguments[3 + count]);
     PyObject *result = run((int64_t *)PyByteArray_AS_STRING(arguments[0]), arguments[1], values, &count);
-    memcpy(last, values, count * sizeof(PyObject *));
     while (count) Py_XDECREF(values[--count]);
     PyMem_Free(values);
     if (result != NULL || (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))) return result;

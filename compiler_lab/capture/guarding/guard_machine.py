@@ -8,10 +8,12 @@ instruction for is a call to a Python function. `guard_program` turns the instru
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -48,7 +50,7 @@ def executor(checks: Guards, inputs: Sequence[Source], wanted: Iterable[Source])
         machine.check,
         assemble(writer.program, len(inputs), writer.constants),
         tuple(writer.constants),
-        bytearray(8 * room),
+        room,
     )
 
 
@@ -92,6 +94,9 @@ class _Writer:
         self._tensors: set[Source] = set()  # Those that a guard has shown to be tensors.
 
     def emit(self, op: Op, *operands: int, numbers: Sequence[int] = (), makes: int | None = None) -> None:
+        if op in (Op.ITEM, Op.LACKS) and operands[0] < 0 and type(self.constants[~operands[0]]) is MappingProxyType:
+            # A class's namespace. The dictionary behind it can be watched, so that it is seldom looked into.
+            operands = (self.operand(gc.get_referents(self.constants[~operands[0]])[0]), *operands[1:])
         self.program.append(Instruction(op, operands, tuple(numbers), makes))
 
     def operand(self, value: Any) -> int:
