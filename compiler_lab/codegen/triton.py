@@ -24,11 +24,6 @@ HELPERS = {
     # It converts a pair, of which the zero becomes the low half. So the result is a float32 with no more work.
     "as_bfloat16": "@triton.jit\ndef as_bfloat16(x):\n"
     '    return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0.0;", "=r,f", [x], tl.float32, True, 1)',
-    # One thread asks, from an aligned address. Cards before sm_90 have no such instruction.
-    "prefetch": "@triton.jit\ndef prefetch(pointer, size):\n    return tl.inline_asm_elementwise(\n"
-    '        "{ .reg .pred p; .reg .b64 a; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; and.b64 a, $1, -16; "\n'
-    '        "@p cp.async.bulk.prefetch.L2.global [a], $2; }",\n'
-    '        "=&r,l,r", [pointer.to(tl.int64), tl.full([], size, tl.int32)], tl.int32, False, 1)',
     **quick.TRITON,
     "floor_mod": "@triton.jit\ndef floor_mod(a, b):\n    return (a % b + b) % b",
     "floor_div": "@triton.jit\ndef floor_div(a, b):\n    return (a - floor_mod(a, b)) // b",
@@ -112,9 +107,6 @@ class _Printer(Writer):
         match value.op:
             case "constant":
                 return self._full(value) if value.shape else self._literal(value.detail, value.dtype)
-            case "prefetch":
-                size = Text(str(value.index * value.detail.type.dtype.itemsize))
-                return spelled(Call("prefetch"), [self._pointer(value.detail, value.operands[0]), size])
             case "program":
                 return Text("tl.program_id(0)")
             case "lanes":

@@ -16,7 +16,6 @@ wherever it is used.
     clamp       its operand, brought between 0 and `index`
     load        from the buffer `detail` at its first operand, where the second, if any, holds. Elsewhere it gives the
                 third, or else anything. 16-bit floats are widened, unless its dtype is theirs.
-    prefetch    asks the cache for `index` elements of the buffer `detail`, from its operand on. Its value is of no use.
     read        the variable `detail`, at the subscripts that are its operands
     apply       the elementwise prim `detail`
     fma         the product of its first two operands plus the third, rounded once

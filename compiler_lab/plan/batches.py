@@ -25,8 +25,8 @@ _BOUNDARY = 256
 def in_batches(plan: Plan) -> Plan:
     unbroken = (x for x in plan.instructions if not isinstance(x, EndRecording))
     made: list[Instruction] = []
-    for can_join, run in groupby(unbroken, _can_join):
-        made += _batched(list(run), not made) if can_join else run
+    for run in (list(group) for _, group in groupby(unbroken, _can_join)):
+        made += _batched(run, not made) if _can_join(run[0]) else run
     return replace(plan, instructions=made)
 
 

@@ -18,6 +18,8 @@ from typing import Any
 
 from compiler_lab.runtime import cache as disk
 
+_modules: dict[str, Any] = {}
+
 
 def load(name: str, source: Path) -> Any:
     """The module, or the reason why there is none, as the end of a sentence about it."""
@@ -51,7 +53,9 @@ def load_in_the_background(name: str, source: Path) -> Callable[[], Any]:
 
 
 def _imported(name: str, path: Path) -> Any:
-    return module_from_spec(ModuleSpec(name, ExtensionFileLoader(name, str(path)), origin=str(path)))
+    """Threads that build at once must get one copy. Two frame hooks would pass each frame to each other for ever."""
+    spec = ModuleSpec(name, ExtensionFileLoader(name, str(path)), origin=str(path))
+    return _modules.setdefault(path.name, module_from_spec(spec))
 
 
 def _build(source: Path, output: Path) -> str | None:

@@ -41,9 +41,7 @@ _DESCRIPTOR = re.compile(r"\b(add\.s|or\.b)64\s+(%rd\d+), (%rd\d+), (-?\d{18,});
 _LEFT_RUNNING = re.compile(r"(wgmma\.mma_async\S* \{[^}]*\}, \{.*?wgmma\.wait_group\S*) \d+;", re.DOTALL)
 # From sm_90 on, a CUDA graph may start a kernel while the one before still runs. It then waits for that one before its
 # first branch or use of memory, and lets the next start. Under an ordinary launch these two do nothing.
-_FIRST_USE = re.compile(
-    r"^.*(\b(ld(?!\.param)|st|atom|red|cp(?!\S*prefetch)|bra|call|ret)[.; \t]|\$L__BB)", re.MULTILINE
-)
+_FIRST_USE = re.compile(r"^.*(\b(ld(?!\.param)|st|atom|red|cp|bra|call|ret)[.; \t]|\$L__BB)", re.MULTILINE)
 _WAIT = "\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;\n"
 
 

@@ -1,6 +1,7 @@
 """Rewrites of the prims graph, each a small named rule that can be switched off.
 
-A rule takes a node's type and arguments, already rewritten, and returns what replaces it, or None.
+A rule takes a node's type and arguments, already rewritten, and returns what replaces it, or None. For a call with
+several results, that is a tuple.
 """
 
 from __future__ import annotations
@@ -50,7 +51,7 @@ TargetOf = Callable[[Any], Target]
 class Rule:
     name: str
     ops: Sequence[Any]
-    rewrite: Callable[..., Value | tuple[Value, ...] | None]
+    rewrite: Callable[..., Any]
     reason: str
     optional: bool = True
     only_in: Callable[[Graph], Collection[Node]] | None = None  # The nodes that it may rewrite, if not all.

@@ -92,8 +92,8 @@ def _suits(q: Value, k: Value, v: Value, target: Target) -> bool:
     (_, heads, queries, width), keys = q.shape, k.shape[2]
     if not all(isinstance(n, int) and n for n in (heads, queries, width, k.shape[1], v.shape[3])):
         return False
-    is_few = queries <= FEW_ROWS and (not isinstance(keys, int) or keys >= 4 * queries)
-    fits = all(n % ALIGNMENT == 0 and n <= WIDEST for n in (width, v.shape[3])) and k.shape[:3] == v.shape[:3]
+    is_few = hint(queries) <= FEW_ROWS and (not isinstance(keys, int) or keys >= 4 * hint(queries))
+    fits = all(n % ALIGNMENT == 0 and hint(n) <= WIDEST for n in (width, v.shape[3])) and k.shape[:3] == v.shape[:3]
     return bool(is_few and fits and q.dtype.itemsize == 2 and target.our_products and hint(q.shape[0] * keys))
 
 
@@ -111,8 +111,8 @@ def _each_head_once(x: Any) -> Value:
 
 
 def _shares(sequences: int, keys: Size, target: Target) -> int:
-    most = min(ceil_divide(keys, _STEP), _MOST_SHARES) if isinstance(keys, int) else _MOST_SHARES
-    return max(min(2 * target.processors // sequences, most), 1)  # type: ignore[type-var, return-value]
+    most = min(-(-keys // _STEP), _MOST_SHARES) if isinstance(keys, int) else _MOST_SHARES
+    return max(min(2 * target.processors // sequences, most), 1)
 
 
 def _product(op: Extern, a: Value, b: Value) -> Value:

@@ -13,7 +13,6 @@ time. With aligned loads a row's tiles start at the multiple of 8 before it, and
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -27,8 +26,6 @@ from compiler_lab.prims import elementwise as e
 from compiler_lab.prims.reductions import COMBINE
 from compiler_lab.tile.builder import Builder
 from compiler_lab.tile.schedule import ALIGNMENT, Schedule, Side, is_a_stream, sides_of
-
-_SHORTEST_PREFETCHED, _MOST_PREFETCHED = 128, 1 << 15  # Elements of a row, and of a program.
 
 
 class _Aligned(NamedTuple):
@@ -55,7 +52,6 @@ class Tiler(Builder):
             own = self._span(0 if scalar.kind == "position" else scalar.index, scalar.uses)
             self.spans[scalar] = own if whole is None else frozenset(range(len(whole)))
         self.masks: dict[int, Value] = {}
-        self.starts: dict[int, Size] = {}
         self.carries: dict[Scalar, Variable] = {}
         self.aligned: _Aligned | None = None
 
@@ -64,8 +60,6 @@ class Tiler(Builder):
         self.let(self.cast(Value("program", torch.int32, ()), self.program.index_dtype), "program", binds=program)
         self.program_id: Size = program.expr
         self._place_the_tile()
-        if self.schedule.prefetches:
-            self._prefetch()
         if self.row and self.row.tiles != 1:
             self._sweeps(self.row)
         elif self.sides[0].chunk:
@@ -96,7 +90,7 @@ class Tiler(Builder):
 
     def _count(self, number: int, start: Size) -> None:
         """Give a side's counter the places from `start` on."""
-        side, name, self.starts[number] = self.sides[number], self.names[number], start
+        side, name = self.sides[number], self.names[number]
         lanes = Value("lanes", torch.int32, self._shape({number}), detail=self._dimension(number))
         lanes = self.cast(lanes, self.program.index_dtype)
         places = self.apply(e.add, self.index(start), lanes) if start != 0 else lanes
@@ -111,16 +105,6 @@ class Tiler(Builder):
             inside = self.apply(e.and_, self.apply(e.le, 0, counter), inside) if side.slack else inside
             self.masks[number] = self.let(inside, f"{name}_ok")
         self._name_axes(number)
-
-    def _prefetch(self) -> None:
-        """Of each input whose rows lie end to end along a side of the tile. It is only a hint to the cache."""
-        inputs = {x.detail: x for x in self.loop.scalars if x.kind == "load" and x.detail.role == "input"}
-        for (buffer, load), (number, side) in product(inputs.items(), enumerate(self.outer)):
-            step = loops.stride_along(sizes.substitute(load.index, self.axes), self.counters[number])
-            is_whole = isinstance(step, int) and step * side.size == buffer.type.reach and not side.is_ragged
-            if is_whole and number in self.starts and step >= _SHORTEST_PREFETCHED and step * side.block % 16 == 0:
-                address, count = self.index(self.starts[number] * step), min(step * side.block, _MOST_PREFETCHED)
-                self.let(Value("prefetch", torch.int32, (), (address,), buffer, count), "ahead", load.node)
 
     def _aligned(self, side: Side, start: Size, lanes: Value) -> _Aligned:
         def rounded_down(size: Size) -> Value:  # Spelled out, so that Triton can see that it is a multiple.

@@ -29,7 +29,6 @@ _LEAST_FOR_EIGHT_WARPS = 128 * 64
 _MOST_REGISTERS, _REGISTERS = 255, 192  # Of a thread, and those that totals and the state of reductions may take.
 _SHARPNESS = 5  # How much the largest of a kernel's limits outweighs the others.
 _CACHED, _LEAST_BAND = 1 << 22, 12  # Elements of an operand, and the side of a square of tiles that run at once.
-_STREAMED = 24 << 10  # Bytes, in one step of a product with few rows.
 _QUICK = 5  # Instructions, for a function that is computed to 16 bits.
 _ROWS_OF_A_WARP_GROUP = 64  # A tile with fewer gets slower instructions.
 
@@ -117,11 +116,11 @@ def least_time(loop: Loop, target: Target) -> float:
 def _streaming(loop: Loop, target: Target) -> Schedule:
     """For few rows: programs enough for every processor, and deep steps, to keep many bytes on their way."""
     lengths = [hint(side.size) for side in sides_of(loop, Schedule((1, 1)))]
-    across = min(max(power_of_two(max(lengths) // (4 * target.processors)), SHORTEST_DOT), 64)
+    across = min(max(power_of_two(max(lengths) // target.processors), SHORTEST_DOT), 64)
     blocks = tuple(across if length > FEW_ROWS else SHORTEST_DOT for length in lengths)
     tiles_in_a_step = SHORTEST_DOT + across * len(loop.contractions())
-    depth = power_of_two(min(_STREAMED, target.shared_bytes // 8) // (2 * tiles_in_a_step) + 1) // 2
-    return Schedule(blocks, warps=4, depth=max(depth, SHORTEST_DOT), stages=4, prefetches=target.overlaps_kernels)
+    depth = power_of_two(target.shared_bytes * 7 // 8 // (2 * _STAGES[-1] * tiles_in_a_step) + 1) // 2
+    return Schedule(blocks, warps=4, depth=max(depth, SHORTEST_DOT), stages=_STAGES[-1])
 
 
 def _shapes(loop: Loop) -> Iterator[Schedule]:

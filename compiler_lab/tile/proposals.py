@@ -30,7 +30,7 @@ _ALIGNED = "Its rows have an odd length, so its tiles start on the boundary befo
 
 _MOST_STREAMS = 4  # Loads in a loop. With more, there is enough under way without fetching ahead.
 _LONG_ROW = 8192
-_STREAMED = 8192  # Weights, for each program of a product with one row.
+_STREAMED = 4096  # Weights, for each program of a product with one row.
 
 
 def proposed(
@@ -50,7 +50,7 @@ def proposed(
     if ODD_ROWS not in off and (aligned := _with_aligned_loads(loop, schedule)) and not refusal(loop, aligned, target):
         note(ODD_ROWS, _ALIGNED)
         yield aligned
-    elif cost.RULE not in off and not schedule.prefetches and (found := cost.improved(loop, schedule, target)):
+    elif cost.RULE not in off and not _multiplied(loop, target) and (found := cost.improved(loop, schedule, target)):
         note(cost.RULE, f"With {found[0]}, it is estimated to take {found[1]:.0%} of its time with {schedule}.")
         yield found[0]
     while min(schedule.blocks):
@@ -61,6 +61,10 @@ def proposed(
 def _for_a_gpu(loop: Loop, target: Target) -> Schedule:
     if loop.chunk_axes():
         return _chunks_of_rows(loop, target)
+    if matrices := _multiplied(loop, target):
+        width = power_of_two(hint(volume(loop.reduced)))
+        block = max(_STREAMED // power_of_two(width * matrices), 1)
+        return Schedule((block, width), warps=_warps(block * width * min(matrices, 2), 32))
     if loop.reduced:
         return (_columns if reduces_columns(loop) else _rows)(loop, target)
     if tiled := transposed_axis(loop):
@@ -99,11 +103,6 @@ def _transposing(loop: Loop, tiled: Atom) -> Schedule:
 
 def _rows(loop: Loop, target: Target) -> Schedule:
     rows, length, most = hint(volume(loop.outer)), volume(loop.reduced), target.longest_in_registers
-    if isinstance(length, int) and length <= most and rows >= target.processors and (matrices := _multiplied(loop)):
-        width = power_of_two(length)
-        block = max(min(_STREAMED // power_of_two(width * matrices), power_of_two(rows // (4 * target.processors))), 1)
-        warps = max(_warps(block * width, 64), min(_warps(width, 8), 4))
-        return Schedule((block, width), warps=warps, prefetches=target.overlaps_kernels)
     if isinstance(length, int) and length <= most:
         width = power_of_two(length)
     elif hint(length) > most and rows >= 8 * target.processors and _has_one_plain_stream(loop):
@@ -114,8 +113,12 @@ def _rows(loop: Loop, target: Target) -> Schedule:
     return Schedule((block, width), warps=_warps(block * width, 16 if hint(length) <= width else 8))
 
 
-def _multiplied(loop: Loop) -> int:
-    """If all that it does along a row is to multiply matrices by a vector: how many."""
+def _multiplied(loop: Loop, target: Target) -> int:
+    """If all that it does along a row is to multiply large matrices by a vector: how many."""
+    length, rows = volume(loop.reduced), hint(volume(loop.outer))
+    is_long = isinstance(length, int) and _STREAMED // 8 <= length <= target.longest_in_registers
+    if not is_long or rows < 2 * target.processors or reduces_columns(loop):
+        return 0
     along = _loads_along(loop, loop.reduced)
     matrices = {x.detail for x in _loads_along(loop, loop.outer) if x in along}
     is_a_sum = all(x.detail.kind == "sum" for x in loop.scalars if x.kind == "reduce")

@@ -37,7 +37,6 @@ class Schedule:
     skips: bool = True  # Whether its loop leaves out the steps that a mask makes pointless.
     stages: int = 1  # With more than one, a loop fetches its next tiles while it works on this one.
     unrolled: int = 1  # The same aim, for loads too narrow to be fetched ahead.
-    prefetches: bool = False  # Whether a program asks for its rows of an input while the kernel before still runs.
     wide_indices: bool = False  # 64 bits rather than 32.
     # On a CPU.
     threads_from: int = 0  # The number of points from which threads share the work.
@@ -117,8 +116,6 @@ def refusal(loop: Loop, schedule: Schedule, target: Target) -> str | None:
         return "only the outer axes of a loop that reduces nothing can be cut in two"
     if len(schedule.blocks) != expected:
         return f"its tile has {expected} sides"
-    if schedule.prefetches and not target.overlaps_kernels:
-        return "only a GPU from sm_90 on starts a kernel early"
     return (_refusal_on_a_cpu if target.language == "cpp" else _refusal_on_a_gpu)(loop, schedule)
 
 

@@ -280,9 +280,8 @@ class Writer:
             case "apply":
                 infix = [x for x in [value.detail.cpp] if isinstance(x, Infix)]
                 return spelled(infix[0] if infix else Call(value.detail.name), operands)
-        before = [self.pointers[value.detail]] if value.op in ("load", "prefetch") else []
+        before = [self.pointers[value.detail]] if value.op == "load" else []
         after = {
-            "prefetch": [str(value.index)],
             "lanes": [str(list(value.shape))],
             "broadcast": [str(list(value.shape))],
             "extreme": [repr(value.detail)],

@@ -10,6 +10,7 @@ import torch
 
 import compiler_lab as lab
 from compiler_lab.api import history_of
+from compiler_lab.capture import hook
 from tests.endurance.support import Net, activation, graphs_that_ran
 
 THREADS = 8
@@ -104,3 +105,10 @@ def test_reset_while_others_call(device):
 
     together(work)
     graphs_that_ran(fast)
+
+
+def test_threads_that_build_the_frame_hook_at_once_get_one(device, monkeypatch, tmp_path):
+    monkeypatch.setenv("COMPILER_LAB_CACHE_DIR", str(tmp_path))
+    found = []
+    together(lambda number: found.append(hook.load.__wrapped__()))
+    assert found == [hook.load()] * THREADS

@@ -114,7 +114,7 @@ def _assembly(self, text, constraints, values, dtypes, is_pure, pack):
     def rounded(x):
         return torch.from_numpy(np.array(x)).bfloat16().float().numpy()
 
-    function = {"ex2": np.exp2, "rcp": np.reciprocal, "cvt": rounded, "{ ": np.float32}[text.partition(".")[0]]
+    function = {"ex2": np.exp2, "rcp": np.reciprocal, "cvt": rounded}[text.partition(".")[0]]
     result = interpreter.TensorHandle(function(values[0].data), tl.float32)
     return types.SimpleNamespace(get_result=lambda n: result)
 

@@ -1,12 +1,14 @@
 """What a step of decoding is made of: products of one row or a few, and attention of a few queries."""
 
 import math
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import compiler_lab as lab
+from compiler_lab.runtime import triton_build
 from tests.support.engine import Engine, launches, rules_fired
 from tests.support.products import planned, randn
 
@@ -48,12 +50,14 @@ def test_rows_that_vary_are_few_only_under_a_guard(triton):
     assert [bool(compiled.library_calls) for compiled in triton.graphs(fast)] == [False, True]
 
 
-@pytest.mark.parametrize(("card", "prefetches"), [("sm_80", False), ("sm_90", True)])
+@pytest.mark.parametrize(("card", "overlaps"), [("sm_75", False), ("sm_89", False), ("sm_90", True), ("sm_100", True)])
 @pytest.mark.parametrize("rows", [1, 8])
-def test_weights_are_asked_for_early_where_kernels_overlap(card, prefetches, rows):
-    plan, _ = planned(F.linear, [(rows, 2048), (4096, 2048)], card)
-    (kernel,) = plan.kernels
-    assert ("= prefetch(" in kernel.source) == prefetches
+def test_a_kernel_touches_no_memory_before_the_one_before_it_has_ended(card, overlaps, rows):
+    pytest.importorskip("triton")
+    plan, _ = planned(lambda x, w: F.linear(x, w).relu(), [(rows, 2048), (4096, 2048)], card, torch.float16)
+    (binary,) = triton_build.compile_all(plan.kernels)
+    before, wait, _ = binary.assembly["ptx"].partition(".entry")[2].partition("griddepcontrol.wait")
+    assert bool(wait) == overlaps and (not overlaps or not re.search(r"(ld|st|shared)\.global", before))
 
 
 MASKS = {

@@ -24,7 +24,6 @@ ABOUT = {
     "skips": "Whether a product's loop leaves out the steps that a mask makes pointless.",
     "stages": "With more than one, a loop fetches its next tiles while it works on this one.",
     "unrolled": "How many turns of a loop are written out together.",
-    "prefetches": "Asks the cache for a program's rows of the weights while the kernel before still runs.",
     "wide_indices": "Works out addresses in 64 bits rather than 32.",
     "threads_from": "The number of points from which threads share the work.",
     "flipped": "Makes vector lanes share the first side of a tile rather than the second.",

@@ -7,6 +7,7 @@ only the nodes whose arguments have changed are told. That takes a tenth of the 
 from __future__ import annotations
 
 import ctypes
+import struct
 import threading
 import weakref
 from array import array
@@ -22,6 +23,7 @@ from compiler_lab.runtime import addresses, cuda
 from compiler_lab.runtime.cuda import check, driver
 
 _PATCHING = ("cuGraphExecKernelNodeSetParams", "cuGraphLaunch", "cuStreamIsCapturing")
+_NONE, _ONE = ctypes.c_size_t(0), ctypes.c_size_t(1)
 _OVERLAPPING = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # An edge's data: the next kernel starts once this one says that it may.
 
 
@@ -92,12 +94,12 @@ class KernelGraph:
             node.function, node.grid, node.block = kernel.function, (1, 1, 1), (kernel.threads, 1, 1)
             node.shared_bytes, node.pointers, node.arguments = kernel.shared_bytes, kernel.pointers, len(sources) - 1
             node.parameters, first, handle = first, first + 8 * kernel.parameters, ctypes.c_void_p()
-            check(driver().cuGraphAddKernelNode(ctypes.byref(handle), graph, None, _size(0), ctypes.byref(node)))
+            check(driver().cuGraphAddKernelNode(ctypes.byref(handle), graph, None, _NONE, ctypes.byref(node)))
             node.handle = handle
         self._link(graph, nodes)
-        check(driver().cuGraphInstantiateWithFlags(ctypes.byref(runnable), graph, _size(0)))
+        check(driver().cuGraphInstantiateWithFlags(ctypes.byref(runnable), graph, _NONE))
         entries = [ctypes.cast(getattr(driver(), name), ctypes.c_void_p).value for name in _PATCHING]
-        header = array("Q", (*entries, runnable.value, ctypes.addressof(nodes), len(nodes))).tobytes()  # type: ignore[arg-type]
+        header = struct.pack("6Q", *entries, runnable.value, ctypes.addressof(nodes), len(nodes))
         table = array("q", (n for sources in self.sources for pair in sources for n in pair)).tobytes()
         replay, kept = cuda.start_loading()().replay, (nodes, values, pointers)
         return lambda given, stream, kept=kept: replay(header, table, given, stream)
@@ -108,12 +110,9 @@ class KernelGraph:
         for pair in pairwise(nodes):
             ends = [ctypes.byref(ctypes.c_void_p(node.handle)) for node in pair]
             if can_overlap and hasattr(driver(), "cuGraphAddDependencies_v2"):
-                check(driver().cuGraphAddDependencies_v2(graph, *ends, _OVERLAPPING, _size(1)))
+                check(driver().cuGraphAddDependencies_v2(graph, *ends, _OVERLAPPING, _ONE))
             else:
-                check(driver().cuGraphAddDependencies(graph, *ends, _size(1)))
-
-
-_size = ctypes.c_size_t
+                check(driver().cuGraphAddDependencies(graph, *ends, _ONE))
 
 
 def _destroy(graph: ctypes.c_void_p, runnable: ctypes.c_void_p) -> None:
