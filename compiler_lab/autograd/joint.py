@@ -42,6 +42,7 @@ class Return:
     geometry: range | None = None  # The outputs that hold such a view's shape, strides and offset from its base.
     through: int | None = None  # Another returned view, of which this is a view.
     kind: tuple[Any, ...] = ()  # The last arguments of `seen_as`, if it does not see the base's numbers as they are.
+    is_renewed: bool = False  # It is older than a write to its input, so its history starts at that input's own base.
 
 
 @dataclass(frozen=True)
@@ -101,8 +102,11 @@ class _Differentiator:
         if not updated and not any(x.requires_grad for x in made):
             self.tracer.hand_back(outputs)
             return None
-        if any(x.requires_grad and x.grad_fn is None for x in made):
-            raise Unsupported("it returns a new leaf of autograd's graph")
+        try:
+            if any(x.requires_grad and x.grad_fn is None for x in made):
+                raise Unsupported("it returns a new leaf of autograd's graph")
+        except RuntimeError:  # Eager raises only if the program goes on to ask for that view's history.
+            raise Unsupported("it returns a view whose history autograd cannot renew after a write") from None
 
         joint, values = Joint(len(self.inputs), functions=self.tape.functions), list[Any]()
         joint.has_empty = any(x.requires_grad and type_of(x).numel == 0 for x in tensors_in(list(traced.values())))
@@ -147,7 +151,9 @@ class _Differentiator:
             # Strides cannot say which of the elements at one address a gradient belongs to.
             raise Unsupported("it returns a view of a tensor whose elements share memory, which the program also holds")
         if position is not None:
-            return Return("input", position, geometry, through, kind)
+            maker = next(node for node, value in self.tape.values.items() if value is output)
+            is_renewed = base.grad_fn is not self.tape.histories[position] and self.tape.was_written([maker], maker)
+            return Return("input", position, geometry, through, kind, is_renewed)
         return Return("output", _position_in(values, base), geometry, through, kind)
 
     def _trace_backward(self, joint: Joint, values: list[Any], exposed: dict[int, Tensor]) -> None:

@@ -487,7 +487,9 @@ class BoolNode(_Node):
         return self.expr.proof() is not None
 
     def statically_known_true(self, *where: Any) -> bool:
-        return self.expr.proof() is True
+        """For `x[:]` PyTorch asks whether a size is at most the largest int64, and if so makes no view."""
+        is_unreachable = self.expr.relation == ">=" and sizes.terms_of(self.expr.difference).get((), 0) > 1 << 62
+        return self.expr.proof() is True or (is_unreachable and self.expr.holds_now())
 
     def value(self, *where: Any) -> bool:
         return self.env.decide(self.expr)

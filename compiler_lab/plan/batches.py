@@ -23,7 +23,7 @@ _BOUNDARY = 256
 
 
 def in_batches(plan: Plan) -> Plan:
-    unbroken = (x for x in plan.instructions if not isinstance(x, EndRecording))
+    unbroken: Iterator[Instruction] = (x for x in plan.instructions if not isinstance(x, EndRecording))
     made: list[Instruction] = []
     for run in (list(group) for _, group in groupby(unbroken, _can_join)):
         made += _batched(run, not made) if _can_join(run[0]) else run

@@ -56,6 +56,7 @@ class Training:
         self.views = [n for n, x in enumerate(outputs[: self.joint.outputs]) if getattr(x, "op", None) is ALIAS]
         fed = {number for region in regions for number in region.feeds}  # A `Watch` must see the head's own output.
         self.aliased = [at for n, at in enumerate(self.joint.tracked) if at in self.joint.lone_views and n not in fed]
+        self.renewed = [position for position, how in enumerate(self.joint.returns) if how.is_renewed]
         # A stage's sinks are made before those of the stages that come sooner.
         stages = [[self.joint.gradients[position] for position in stage] for stage in backwards.stages]
         groups = {
@@ -155,6 +156,8 @@ class _Nodes:
         sinks: list[list[Tensor]] = [[] for _ in joint.regions]
         for stage, number, positions in self.training.sinks:
             sinks[number].append(_apply_sink(call, stage, positions, *[inputs[position] for position in positions]))
+        for position in self.training.renewed:  # Autograd renews it, as it does eager's, after the write below.
+            self._returned(position)
         tokens: list[Tensor] = []
         for wiring, own_sinks in zip(self.training.wirings, sinks, strict=True):
             region = wiring.region
@@ -175,6 +178,7 @@ class _Nodes:
         tracked = self.joint.tracked
         tensor = self.results[tracked[number]] if number < len(tracked) else self._returned(number - len(tracked))
         if number not in self.watches:
+            _ = tensor.grad_fn  # Autograd crashes if it has to renew a view's node while it adds a hook.
             self.watches[number] = Watch(tensor)
             self.call.watches[number] = weakref.ref(self.watches[number])
         return tensor  # type: ignore[no-any-return]

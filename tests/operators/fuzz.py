@@ -5,6 +5,7 @@ that differs is shrunk and printed. Values are small multiples of a power of two
 that is not is returned and never used again, so rounding cannot flip a later comparison. `fuzz_many` is the command.
 """
 
+import functools
 import math
 import random
 import re
@@ -14,6 +15,7 @@ from dataclasses import dataclass, replace
 from unittest import mock
 
 import torch
+from torch.utils import _pytree as pytree
 
 import compiler_lab as lab
 from compiler_lab.api import history_of
@@ -22,12 +24,14 @@ from compiler_lab.pipeline.backends import rule_names
 from compiler_lab.pipeline.driver import _Driver
 from tests.operators import observers
 from tests.operators.compare import assert_matches, attempt, brief, outcome_of
+from tests.operators.conditioning import RoundingOtherwise
 from tests.operators.motifs import MOTIFS, Motif
 from tests.operators.statements import DTYPES, random_line, whole
 
 SIZES = (0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 12, 17, 33, 70)
 MOST_ELEMENTS = 40_000
 EXPONENTS = (-100, -64, -30, 30, 64, 100)  # Of two. Squares of the outer four leave float32's range.
+_MAY_HIDE_A_NAN = ("skip-hidden-blocks", "masked-attention", "varying-attention")  # As the manual says.
 _SPREAD = 18  # The bits that one exact tensor spans, which leaves room in float32 for a sum in any order.
 
 
@@ -85,7 +89,8 @@ class Program:
         order, gap = rng.sample(range(len(shape)), len(shape)), rng.choice([1, 1, 1, 2])
         order, gap = (order, gap) if rng.random() < (0.15 if self.motif else 0.5) else (sorted(order), 1)
         x = torch.randint(-8, 9, (2 + gap * math.prod(shape),), generator=generator)
-        if rng.random() < 0.1 and dtype.is_floating_point and not self.differentiated:
+        may_hide = self.motif and self.motif.rule in _MAY_HIDE_A_NAN
+        if rng.random() < 0.1 and dtype.is_floating_point and not self.differentiated and not may_hide:
             x = torch.where(x == 8, math.nan, torch.where(x == -8, -math.inf, x))
         if dtype.is_floating_point:
             x = (x * 2.0 ** ((exponent // 8 if dtype == torch.float16 else exponent) - 2)).to(dtype)
@@ -198,9 +203,9 @@ def settings(rng, seed, motif=None):
     )
 
 
-def observe(program, fn, sizes, precise=False):
+def observe(program, fn, sizes, precise=False, inputs=None):
     """All that a caller can see: results, inputs, which of those share memory, gradients, and the next draw."""
-    inputs = program.inputs(sizes, precise)
+    inputs = inputs or program.inputs(sizes, precise)
     torch.manual_seed(program.seed)
     results, more = program.observer(fn, inputs)
     places = [x.untyped_storage().data_ptr() if x.numel() else None for x in (*inputs, *results)]
@@ -229,11 +234,40 @@ def run(program, backend="lab", fast=None):
             expected = observe(program, program.function(), sizes)
         with _on_its_machine(program):
             actual, is_tried = attempt(observe, program, fast, sizes), True
-        try:
-            assert_matches(actual, expected, lambda s=sizes: observe(program, program.function(True), s, True))
-        except AssertionError as error:
+        if program.observer is observers.saved_tensors_moved and outcome_of(fast)[0] == "eager":
+            # Some of eager's own derivatives go wrong on tensors that lie so, and then must in the same way.
+            moved = attempt(observe, program, functools.wraps(fast)(program.function()), sizes)
+            expected = expected if _difference(program, sizes, actual, moved) else moved
+        if error := _difference(program, sizes, actual, expected):
+            if _is_luck(program, sizes, expected, error):
+                return "untried", f"eager is as far from itself when it rounds or adds otherwise: {brief(error)}"
             return "failed", f"with sizes {sizes}: {brief(error)}"
     return outcome_of(fast) if is_tried else ("untried", "")
+
+
+def _difference(program, sizes, actual, expected):
+    return attempt(assert_matches, actual, expected, lambda: observe(program, program.function(True), sizes, True))
+
+
+def _is_luck(program, sizes, expected, error):
+    """Whether the very value that differs does so in eager too, if only rounding changes."""
+    if not (which := re.match(r"value (\d+) (errs|loses|differs)", str(error))):
+        return False
+    position, precise = (
+        int(which[1]),
+        pytree.tree_leaves(attempt(observe, program, program.function(True), sizes, True)),
+    )
+    for seed in range(8):
+        inputs = program.inputs(sizes)
+        with RoundingOtherwise(seed) as mode:
+            other = pytree.tree_leaves(attempt(observe, program, program.function(), sizes, False, inputs))
+        if mode.may_overflow:
+            return True
+        if len(other) == len(precise) > position:
+            found, wanted = other[position], pytree.tree_leaves(expected)[position]
+            if attempt(assert_matches, found, wanted, lambda: precise[position]):
+                return True
+    return False
 
 
 def _on_its_machine(program):

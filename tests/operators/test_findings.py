@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import compiler_lab as lab
-from tests.operators.compare import attempt, outcome_of
+from tests.operators.compare import assert_matches, attempt, outcome_of
 
 
 def scan_of_one_element(x):
@@ -211,3 +211,41 @@ def test_rows_whose_length_depends_on_data_may_come_to_overlap(program):
         assert torch.equal(fast(ours, mask), selecting(eagers, mask)) and torch.equal(ours, eagers)
     report = lab.report_of(fast)
     assert report.kernels and not report.errors
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_view_that_is_older_than_a_write_gives_no_gradient_to_the_view_that_it_was_made_from(is_older):
+    def fn(part):
+        older = part[1:]
+        part.mul_(3)
+        return older if is_older else part[1:]
+
+    def observe(each):
+        x = torch.ones(6, requires_grad=True)
+        part = (x * 2)[:4]
+        return torch.autograd.grad(each(part).sum(), [x, part], allow_unused=True)
+
+    assert_matches(found := observe(fast := lab.compile(fn)), observe(fn))
+    assert (found[1] is None) == is_older and outcome_of(fast)[0] == "generated"
+
+
+def test_a_write_to_a_whole_slice_at_symbolic_sizes_saves_nothing():
+    def fn(x):
+        y = x.roll(1, 0)
+        y[:] = 2
+        return y
+
+    y = (fast := lab.compile(fn, dynamic=True))(x := torch.ones(5, requires_grad=True))
+    for _ in range(2):
+        y.backward(torch.ones(5))
+    assert not x.grad.any() and outcome_of(fast)[0] == "generated"
+
+
+def test_a_view_whose_history_cannot_be_renewed_is_no_fault_of_ours():
+    def fn(x):
+        (part,) = (x * 2).split(9)
+        part.detach().add_(1)
+        return part
+
+    found = (fast := lab.compile(fn))(torch.ones(3, requires_grad=True))
+    assert found.detach().tolist() == [3, 3, 3] and outcome_of(fast)[0] == "eager"

@@ -6,11 +6,14 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
+import compiler_lab as lab
 from compiler_lab.codegen import cpp
 from compiler_lab.fuse import inline
 from compiler_lab.pipeline.backends import rule_names
@@ -128,3 +131,17 @@ def test_the_sanitizer_sees_a_read_that_changes_no_result(tmp_path, monkeypatch)
     monkeypatch.setenv("CXX", str(compiler))
     done = command("--count=3", "--sanitize")
     assert done.returncode == 1 and "heap-buffer-overflow" in done.stdout and "def program" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "exponent", "is_luck"),
+    [("v0 = a @ b.mT", 64, True), ("v0 = a @ b.mT", 0, False), ("v0 = a.softmax(-1) * b", 0, False)],
+)
+def test_only_a_result_that_eager_gets_by_luck_is_excused(line, exponent, is_luck):
+    motif = next(motif for motif in MOTIFS if motif.rule == "fusion")
+    program = fuzz.Program(
+        2, "cpu", ((8, 17, 1),), exponents=(exponent,) * 3, motif=motif, lines=(line,), returned=("v0",)
+    )
+    program = replace(program, motif=replace(motif, dtypes=("f32",)), rounded=frozenset({"v0"}))
+    wrong = lab.compile(lambda *inputs: [torch.ones_like(y) for y in program.function()(*inputs)])
+    assert fuzz.run(program, fast=wrong)[0] == ("untried" if is_luck else "failed")

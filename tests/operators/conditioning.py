@@ -1,0 +1,61 @@
+"""Whether eager's own result is too much a matter of luck to judge ours by. It is asked only if they differ."""
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from compiler_lab.checking.rounding import shaken
+from compiler_lab.proxy.mode import is_composite
+from tests.operators.compare import attempt
+
+_SUMS = ("mm", "bmm", "addmm", "baddbmm", "mv", "dot", "convolution", "convolution_backward", "sum", "mean", "cumsum")
+_ATTENTION = "_scaled_dot_product"
+
+
+class RoundingOtherwise(TorchDispatchMode):
+    """Moves the last bits of each result that had to be rounded, and of no other, so that ties stay ties.
+
+    `may_overflow` says whether some sum has terms that pass the largest float in one order and not in another.
+    """
+
+    def __init__(self, seed):
+        super().__init__()
+        self.generator, self.may_overflow = torch.Generator().manual_seed(seed), False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, op.overloadpacket.__name__
+        if is_composite(op):  # In inference mode nothing has expanded it yet.
+            with self:
+                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        result = op(*args, **kwargs)
+        is_plain = not any(x.alias_info for x in op._schema.arguments) and "empty" not in name
+        if name.startswith(_ATTENTION) and not name.endswith("backward"):
+            self._look_for_overflow(_widened(args[0]).abs() @ _widened(args[1][:, :1]).abs().mT, torch.float32)
+        elif not is_plain or torch.Tag.nondeterministic_seeded in op.tags:
+            return result
+        found = pytree.tree_leaves(result)
+        if name in _SUMS:
+            sizes = op(*pytree.tree_map(lambda x: _widened(x).abs() if _is_float(x) else x, args), **_widened(kwargs))
+            for size, x in zip(pytree.tree_leaves(sizes), found, strict=True):
+                if _is_float(x):
+                    self._look_for_overflow(size, x.dtype)
+        precise = pytree.tree_leaves(attempt(lambda: op(*_widened(args), **_widened(kwargs))))
+        for x, truth in zip(found, precise, strict=False):
+            if _is_float(x) and _is_float(truth) and x.layout == torch.strided and x.shape == truth.shape:
+                is_rounded = truth != (x.float() if x.dtype == torch.float64 else x)
+                x.copy_(torch.where(is_rounded, shaken(x, self.generator), x))
+        return result
+
+    def _look_for_overflow(self, size, dtype):
+        self.may_overflow |= bool((size.isfinite() & (size > torch.finfo(dtype).max)).any())
+
+
+def _is_float(x):
+    return isinstance(x, torch.Tensor) and x.is_floating_point()
+
+
+def _widened(tree):
+    def widen(x):
+        return x.double() if _is_float(x) else torch.float64 if getattr(x, "is_floating_point", None) is True else x
+
+    return pytree.tree_map(widen, tree)
