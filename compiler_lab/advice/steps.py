@@ -9,8 +9,9 @@ from __future__ import annotations
 import statistics
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from difflib import SequenceMatcher
 from functools import cache, partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -56,6 +57,7 @@ def steps_of(run: Following, syntax: Syntax) -> Steps:
     windows, loop = _windows(run, marks)
     latest = [(window, _cut(marks, window)) for window in windows[len(windows) > 1 :][-_MOST_STEPS:]]
     steady = [step for step in latest if len(windows) > 1 and not any(x.activity.kind == "compiling" for x in step[1])]
+    steady = [step for step in steady if step[0] != run.traced] or steady  # A profiler slows the host.
     chosen = steady or latest
     split = _splitter(run, windows[len(windows) > 1 :], syntax, is_loop=len(windows) > 1)
 
@@ -65,18 +67,34 @@ def steps_of(run: Following, syntax: Syntax) -> Steps:
             seconds[part] += typical * share
     calls = Counter(x.activity.segment for _, stretches in chosen for x in stretches if x.activity.kind == "graph")
 
-    window, stretches = sorted(chosen, key=lambda step: step[0][1] - step[0][0])[(len(chosen) - 1) // 2]
-    if traced := run.traced in windows and run.traced:
-        window, stretches = traced, _cut(marks, traced)
+    _, stretches = sorted(chosen, key=lambda step: step[0][1] - step[0][0])[(len(chosen) - 1) // 2]
+    device = []
+    if run.traced and run.traced in windows:
+        events = [event._replace(start=event.start - run.traced[0]) for event in run.device_events]
+        device = [*_carried_over(events, _cut(marks, run.traced), stretches)]
     shown = []
     for start, length, processor, activity in stretches:
         for part, share in split(activity):
             shown.append(Stretch(start, length * share, processor * share, part))
             start += length * share
-    device = [event._replace(start=event.start - window[0]) for event in run.device_events if traced]
     per_step = {segment: count / len(chosen) for segment, count in calls.items()}
     compiling = {bisect_right(windows, (mark.time,)) for mark in marks if mark.activity.kind == "compiling"}
     return Steps(len(windows), len(steady), len(compiling), loop, dict(seconds), per_step, shown, device)
+
+
+def _carried_over(events: list[DeviceEvent], traced: list[Stretch], shown: list[Stretch]) -> Iterator[DeviceEvent]:
+    """Each keeps its length, and starts at the same point of the host's work, or once the one before has ended."""
+    matcher = SequenceMatcher(None, [x.activity for x in traced], [x.activity for x in shown])
+    pairs = [(a + n, b + n) for a, b, count in matcher.get_matching_blocks() for n in range(count)]
+    moments = [(0.0, 0.0), *((traced[a].start, shown[b].start) for a, b in pairs)]
+    moments.append((traced[-1].start + traced[-1].seconds, shown[-1].start + shown[-1].seconds))
+    free = 0.0
+    for event in events:
+        at = min(max(bisect_right(moments, (event.start,)), 1), len(moments) - 1)
+        (old, new), (next_old, next_new) = moments[at - 1 : at + 1]
+        share = min(max(event.start - old, 0) / (next_old - old or 1), 1)
+        yield (moved := event._replace(start=max(new + share * (next_new - new), free)))
+        free = moved.start + moved.seconds
 
 
 def _windows(run: Following, marks: list[Mark]) -> tuple[list[Window], Span | None]:

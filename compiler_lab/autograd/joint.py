@@ -42,7 +42,6 @@ class Return:
     geometry: range | None = None  # The outputs that hold such a view's shape, strides and offset from its base.
     through: int | None = None  # Another returned view, of which this is a view.
     kind: tuple[Any, ...] = ()  # The last arguments of `seen_as`, if it does not see the base's numbers as they are.
-    is_renewed: bool = False  # It is older than a write to its input, so its history starts at that input's own base.
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,7 @@ class Joint:
     outputs: int = 0
     returns: list[Return] = field(default_factory=list)
     updates: dict[int, int] = field(default_factory=dict)  # An input -> the output to copy to it, under autograd.
+    renewing: set[int] = field(default_factory=set)  # Those of them with a view that is older than the write.
     tracked: list[int] = field(default_factory=list)  # The outputs that have a tangent.
     gradients: list[int] = field(default_factory=list)  # The inputs that get one.
     lone_views: set[int] = field(default_factory=set)  # The tracked outputs that are the only view of a temporary.
@@ -113,6 +113,8 @@ class _Differentiator:
         for position in updated:
             with self.tracer:
                 joint.updates[position] = _position_in(values, self.inputs[position].detach().clone())
+            views = (node for node, x in traced.items() if getattr(x, "_base", None) is self.inputs[position])
+            joint.renewing.update(position for node in views if self.tape.was_written([node], since=node))
         joint.returns = [self._return(output, outputs, values) for output in outputs]
         joint.outputs = len(values)
         # To autograd, the copy of an updated input is that input.
@@ -151,9 +153,7 @@ class _Differentiator:
             # Strides cannot say which of the elements at one address a gradient belongs to.
             raise Unsupported("it returns a view of a tensor whose elements share memory, which the program also holds")
         if position is not None:
-            maker = next(node for node, value in self.tape.values.items() if value is output)
-            is_renewed = base.grad_fn is not self.tape.histories[position] and self.tape.was_written([maker], maker)
-            return Return("input", position, geometry, through, kind, is_renewed)
+            return Return("input", position, geometry, through, kind)
         return Return("output", _position_in(values, base), geometry, through, kind)
 
     def _trace_backward(self, joint: Joint, values: list[Any], exposed: dict[int, Tensor]) -> None:

@@ -7,6 +7,7 @@ readers all end up in the kernel that writes it is dropped again.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -80,6 +81,7 @@ def choose_stored(
                 continue
             is_held_up = node in scanned and cost.operations >= HEAVY
             is_needed = around.needs(node, cost.sources, is_trivial=cost.operations <= 1 and not cost.displaced)
+            is_needed |= _lets_go_of_much(node, cost, target_of)
             if not (is_held_up or is_needed or _must_store(node, demands[node], cost, fusion)) and (
                 node.op in s.VIEWS or not _pays_to_store(node, demands[node], cost, target_of, log)
             ):
@@ -100,6 +102,12 @@ def is_serial(node: Any, target_of: Callable[[Any], Target]) -> bool:
         return False
     length = node.shape[node.args[2]]
     return not (isinstance(length, int) and length <= LONGEST_ON_THE_STACK) and innermost(node.args[0]) == node.args[2]
+
+
+def _lets_go_of_much(node: Node, cost: _Cost, target_of: Callable[[Any], Target]) -> bool:
+    """A few elements that are picked from a huge value are stored at once, so that it can be freed."""
+    least = max(target_of(node.type.device).huge_bytes // 8, 16 * node.type.bytes) if node.op is s.gather else math.inf
+    return any(x.op is not boundary.INPUT and x.type.bytes >= least for x in cost.sources)
 
 
 def _widens_a_computed_value(node: Node) -> bool:

@@ -25,6 +25,7 @@ class Target:
     launch_time: float = 1.4  # What one more kernel costs, however little it does.
     library_products: float = 0.72  # The share of `product_rate` that the library's kernels reach,
     our_products: float = 0  # and that generated ones are counted on for. At 0, none is generated.
+    huge_bytes: int = 1 << 30  # A value between products that is this large is made in chunks.
     masked_lanes: int = 0  # The floats in a CPU's vector, if it can load and store only some of them.
     has_slow_blas: bool = False  # MKL, which multiplies PyTorch's matrices, leaves AVX-512 unused on AMD's processors.
     has_intel_blas: bool = False  # On Intel's it has other kernels, which suit other shapes.

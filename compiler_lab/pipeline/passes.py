@@ -28,7 +28,7 @@ from compiler_lab.prims.lower import lower
 from compiler_lab.prims.products import RULE as PRODUCTS
 from compiler_lab.runtime import tuning
 from compiler_lab.runtime.cuda_graphs import choice
-from compiler_lab.simplify import freezing, products, simplify
+from compiler_lab.simplify import freezing, products, row_chunks, simplify
 from compiler_lab.tile import cost, product_cost, proposals, tile
 from compiler_lab.tile.verify import verify_tiles
 
@@ -150,6 +150,15 @@ PASSES = (
         "Each operator in a small closed set of primitives, with broadcasts and casts explicit. "
         "Matrix products, convolutions and attention stay whole, as library calls.",
     ),
+    # Before the rules, so that each chunk's products get them.
+    Pass(
+        "chunks",
+        "Prims in chunks",
+        lambda graph, job: row_chunks.rewrite(graph, job.target_of, job.decisions),
+        verify_graph,
+        "A huge value between matrix products is made a chunk of rows at a time, with the gradients that need it.",
+        applies=lambda job: job.joint is not None and row_chunks.RULE not in job.off,
+    ),
     Pass(
         "simplify",
         "Rewritten prims",
@@ -210,6 +219,7 @@ FOR_EACH_GRAPH = frozenset({"fuse", "loops", "tiles", "plan"})  # In training th
 RULES = (
     *fuse.RULES,
     *dict.fromkeys(rule.name for rule in simplify.RULES if rule.optional),
+    row_chunks.RULE,
     online_softmax.RULE,
     proposals.ODD_ROWS,
     cost.RULE,

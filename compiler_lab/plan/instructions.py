@@ -21,10 +21,11 @@ from compiler_lab.codegen.generate import KernelTable
 from compiler_lab.codegen.kernel import Kernel
 from compiler_lab.fuse.phases import Phases
 from compiler_lab.fuse.steps import Call, FusedGraph, Group, View
+from compiler_lab.fuse.storage import LONGEST_ON_THE_STACK
 from compiler_lab.ir.graph import Node
 from compiler_lab.ir.listing import Listing
-from compiler_lab.ir.loops import Buffer, Loop
-from compiler_lab.ir.sizes import Size, symbols_of
+from compiler_lab.ir.loops import Buffer, Loop, Scalar, volume
+from compiler_lab.ir.sizes import Size, substitute, symbols_of
 from compiler_lab.ir.strides import same_layout
 from compiler_lab.tile.tile import Tiles
 
@@ -264,6 +265,17 @@ def _may_fail(step: Group | Call) -> bool:
     return step.device.type == "cpu" and any(member.role == "check" for member in step.members)
 
 
+def _picked_early(loop: Loop, address: Size) -> set[Scalar]:
+    """The single elements that it loads from the row at `address` ahead of a whole sweep, which all lanes wait for."""
+    length = volume(loop.reduced)
+    if len(loop.reduced) != 1 or loop.contractions() or not isinstance(length, int) or length <= LONGEST_ON_THE_STACK:
+        return set()
+    gathers = (
+        x for phase in Phases(loop).phases[:-1] for x in phase.before if x.kind == "load" and len(x.operands) == 1
+    )
+    return {x for x in gathers if x.index == substitute(address, {loop.reduced[0]: x.operands[0].index})}
+
+
 def _can_overwrite(loop: Loop, old: Buffer, new: Buffer) -> bool:
     """Whether each element of `old` is read only where the same element of `new` is written, and before that."""
     a, b = old.type, new.type
@@ -272,9 +284,10 @@ def _can_overwrite(loop: Loop, old: Buffer, new: Buffer) -> bool:
     ):
         return False
     stores = [store for store in loop.stores if store.buffer is new]
-    loads = {scalar.index for scalar in loop.scalars if scalar.kind == "load" and scalar.detail is old}
+    picked = _picked_early(loop, stores[0].index) if stores else set()
+    loads = {x.index for x in loop.scalars if x.kind == "load" and x.detail is old and x not in picked}
     if len(stores) != 1 or stores[0].combine or not loads <= {stores[0].index} or new.type.reach != new.type.numel:
         return False
     if loop.contractions() and not symbols_of(stores[0].index).issuperset(loop.outer):
         return False  # Each tile along a row of a product would read it and write it.
-    return not (loop.reduced and loads) or stores[0] in Phases(loop).phases[-1].stores
+    return not (loop.reduced and (loads or picked)) or stores[0] in Phases(loop).phases[-1].stores

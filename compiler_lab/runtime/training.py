@@ -56,7 +56,6 @@ class Training:
         self.views = [n for n, x in enumerate(outputs[: self.joint.outputs]) if getattr(x, "op", None) is ALIAS]
         fed = {number for region in regions for number in region.feeds}  # A `Watch` must see the head's own output.
         self.aliased = [at for n, at in enumerate(self.joint.tracked) if at in self.joint.lone_views and n not in fed]
-        self.renewed = [position for position, how in enumerate(self.joint.returns) if how.is_renewed]
         # A stage's sinks are made before those of the stages that come sooner.
         stages = [[self.joint.gradients[position] for position in stage] for stage in backwards.stages]
         groups = {
@@ -103,6 +102,8 @@ class Training:
         for position in self.joint.updates:  # Such a hook sees the uses before the write, and we sum them all.
             if inputs[position]._backward_hooks and inputs[position]._is_view():
                 return "it writes to a view that has a hook"
+            if position in self.joint.renewing and inputs[position]._is_view():
+                return "it writes to a view of which it has made another, whose gradient autograd then routes past it"
         return "anomaly detection was on" if torch.is_anomaly_enabled() else None
 
     def _layouts_of(self, results: Sequence[Any]) -> list[Layout | None]:
@@ -156,8 +157,6 @@ class _Nodes:
         sinks: list[list[Tensor]] = [[] for _ in joint.regions]
         for stage, number, positions in self.training.sinks:
             sinks[number].append(_apply_sink(call, stage, positions, *[inputs[position] for position in positions]))
-        for position in self.training.renewed:  # Autograd renews it, as it does eager's, after the write below.
-            self._returned(position)
         tokens: list[Tensor] = []
         for wiring, own_sinks in zip(self.training.wirings, sinks, strict=True):
             region = wiring.region
@@ -178,7 +177,6 @@ class _Nodes:
         tracked = self.joint.tracked
         tensor = self.results[tracked[number]] if number < len(tracked) else self._returned(number - len(tracked))
         if number not in self.watches:
-            _ = tensor.grad_fn  # Autograd crashes if it has to renew a view's node while it adds a hook.
             self.watches[number] = Watch(tensor)
             self.call.watches[number] = weakref.ref(self.watches[number])
         return tensor  # type: ignore[no-any-return]

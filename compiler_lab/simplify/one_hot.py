@@ -24,7 +24,7 @@ def look_up(op: Prim, target: Target, x: Value, kind: str, dims: Sequence[int]) 
     chosen = x
     while chosen.op in (s.cast, s.narrow):
         chosen = chosen.args[0]
-    if kind != "sum" or len(dims) != 1 or chosen.op is not e.where or not _is_zero(chosen.args[2]):
+    if kind != "sum" or len(dims) != 1 or chosen.op is not e.where or not is_zero(chosen.args[2]):
         return None
     (dim,) = dims
     if not surely_nonnegative(x.shape[dim] - 1) or (label := _only_position(chosen.args[0], dim)) is None:
@@ -33,7 +33,7 @@ def look_up(op: Prim, target: Target, x: Value, kind: str, dims: Sequence[int]) 
     return s.reshape_to(picked, (*x.shape[:dim], *x.shape[dim + 1 :]))
 
 
-def _is_zero(x: Any) -> bool:
+def is_zero(x: Any) -> bool:
     while isinstance(x, Value) and x.op in (s.full, s.broadcast, s.cast):
         x = x.args[0]
     return not isinstance(x, Value) and x == 0

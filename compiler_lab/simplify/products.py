@@ -61,7 +61,8 @@ def pad(op: Extern, target: Target, *operands: Value) -> Value | None:
     """`mm` or `addmm` on operands padded with zeros, where a dimension that runs along memory is misaligned."""
     *added, a, b = operands
     (rows, inner), columns = a.shape, b.shape[1]
-    if not _uses_tensor_cores(target, added, b) or min(map(hint, (rows, inner, columns))) < _LEAST_SIDE:
+    rows_added = [x for x in added if x.shape != (rows, columns)]
+    if not _uses_tensor_cores(target, rows_added, b) or min(map(hint, (rows, inner, columns))) < _LEAST_SIDE:
         return None
     a_by_rows, b_by_rows = (strides[1] == 1 for strides in op.operand_strides[-2:])
     runs_along_memory = (not a_by_rows, a_by_rows or not b_by_rows, True)
@@ -71,7 +72,9 @@ def pad(op: Extern, target: Target, *operands: Value) -> Value | None:
     )
     if not (down or deep or across):
         return None
-    product = product_of(op, *(_grown(x, across) for x in added), _grown(a, down, deep), _grown(b, deep, across))
+    product = product_of(
+        op, *(_grown(x, *(down, across)[-x.ndim :]) for x in added), _grown(a, down, deep), _grown(b, deep, across)
+    )
     return s.slice_of(s.slice_of(product, 0, 0, rows), 1, 0, columns)
 
 

@@ -284,6 +284,15 @@ MOTIFS = (
         **GENERATED,
     ),
     Motif(
+        "row-chunks",
+        "(p, q), (r, q), (r,)",
+        ((16, 21, 70), (2, 4), (33, 64)),
+        ("f32", "bf16"),
+        "m0 = F.cross_entropy(F.linear(a, b<|, c>)<|.to(f32)|.tanh()| / 4>, whole(a[:, 0]) % b.shape[0]"
+        "<|, reduction='sum'|, ignore_index=1|, label_smoothing=0.25|, reduction='none'>)",
+        machine=(("huge_bytes", 1),),
+    ),
+    Motif(
         "one-row",
         "(p, 1, q), (p, q, r), (p, 1, r)",
         ((1, 1, 3), (2, 17, 64, 300), (1, 8, 150, 264)),

@@ -216,9 +216,9 @@ def test_rows_whose_length_depends_on_data_may_come_to_overlap(program):
 @pytest.mark.parametrize("is_older", [False, True])
 def test_a_view_that_is_older_than_a_write_gives_no_gradient_to_the_view_that_it_was_made_from(is_older):
     def fn(part):
-        older = part[1:]
+        older = part[1:] if is_older else None
         part.mul_(3)
-        return older if is_older else part[1:]
+        return (older if is_older else part[1:]) * 2
 
     def observe(each):
         x = torch.ones(6, requires_grad=True)
@@ -226,7 +226,7 @@ def test_a_view_that_is_older_than_a_write_gives_no_gradient_to_the_view_that_it
         return torch.autograd.grad(each(part).sum(), [x, part], allow_unused=True)
 
     assert_matches(found := observe(fast := lab.compile(fn)), observe(fn))
-    assert (found[1] is None) == is_older and outcome_of(fast)[0] == "generated"
+    assert (found[1] is None) == is_older and outcome_of(fast)[0] == ("eager" if is_older else "generated")
 
 
 def test_a_write_to_a_whole_slice_at_symbolic_sizes_saves_nothing():
