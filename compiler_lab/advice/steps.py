@@ -88,8 +88,12 @@ def _carried_over(events: list[DeviceEvent], traced: list[Stretch], shown: list[
     pairs = [(a + n, b + n) for a, b, count in matcher.get_matching_blocks() for n in range(count)]
     moments = [(0.0, 0.0), *((traced[a].start, shown[b].start) for a, b in pairs)]
     moments.append((traced[-1].start + traced[-1].seconds, shown[-1].start + shown[-1].seconds))
-    free = 0.0
+    free = ended = 0.0
     for event in events:
+        end = event.start + event.seconds
+        if event.start < ended < end:  # It was started early, and waited for the one before.
+            event = event._replace(start=ended, seconds=end - ended)
+        ended = end
         at = min(max(bisect_right(moments, (event.start,)), 1), len(moments) - 1)
         (old, new), (next_old, next_new) = moments[at - 1 : at + 1]
         share = min(max(event.start - old, 0) / (next_old - old or 1), 1)

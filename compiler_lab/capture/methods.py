@@ -48,7 +48,7 @@ class Ways(dict[FunctionType, Any]):
         # By the id of a module's `__dict__`, which a compiled module has in common with its original.
         self.programs: dict[int, Program] = {id(vars(module)): program}
         self.strangers = Counter[type]()
-        self.settled: set[str] = set()  # The methods whose latest watched call compiled nothing.
+        self.settled: set[str] = set()  # The methods whose latest watched call compiled nothing, or was long.
         self.notes: dict[str, str] = {}
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -115,7 +115,7 @@ class Ways(dict[FunctionType, Any]):
             _running.tally = None
             tally.pause()
         name = function.__qualname__
-        if len(self.program.history.segments) == segments:
+        if len(self.program.history.segments) == segments or tally.was_cut_short:
             self.settled.add(name)
         is_given_tensors = any(issubclass(type(value), torch.Tensor) for value in (*args, *kwargs.values()))
         if tally.lines and (tally.has_reached_a_module or is_given_tensors):

@@ -1,5 +1,7 @@
 """Runs of kernels that are launched together, as a CUDA graph that is patched for each call."""
 
+import ctypes
+import struct
 import threading
 
 import pytest
@@ -8,6 +10,8 @@ from torch import randn
 
 import compiler_lab as lab
 from compiler_lab.plan import batches
+from compiler_lab.runtime import cuda
+from compiler_lab.runtime.cuda_graphs import kernel_graph
 from tests.support.engine import Engine, assert_same, rules_fired
 
 
@@ -41,6 +45,34 @@ def test_a_batch_ends_before_it_holds_too_much(triton, monkeypatch):
     graphs = kernel_graphs(triton, fast)
     assert all(graph.batch.scratch_bytes <= 20_000 for graph in graphs)
     assert len(graphs[0].batch.launches) < len(triton.graphs(fast)[0].executable.plan.fused.steps)
+
+
+def test_only_the_nodes_whose_arguments_have_changed_are_patched():
+    told, capturing = [], [0]
+    call = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
+    entries = [
+        call(lambda graph, handle, node: told.append(handle) or 0),
+        call(lambda graph, stream, _: told.append("launch") or 0),
+        call(lambda stream, status, _: ctypes.memmove(status, struct.pack("i", *capturing), 4) * 0),
+    ]
+    values, nodes = (ctypes.c_int64 * 4)(), (kernel_graph._Node * 2)()
+    pointers = (ctypes.c_void_p * 4)(*range(ctypes.addressof(values), ctypes.addressof(values) + 32, 8))
+    for n, node in enumerate(nodes):
+        node.parameters, node.handle, node.pointers, node.arguments = ctypes.addressof(pointers) + 16 * n, n + 1, 1, 2
+    header = struct.pack("6Q", *(ctypes.cast(x, ctypes.c_void_p).value for x in entries), 1, ctypes.addressof(nodes), 2)
+    sources = struct.pack("12q", *(0, 256, 3, 7, 3, 5), *(1, 0, 2, 0, 2, 0))  # The second node takes the size.
+
+    def replay(*given):
+        told.clear()
+        return cuda.start_loading()().replay(header, sources, struct.pack("4q", *given, 0), 0), told
+
+    assert replay(16, 32, 9) == (True, [1, 2, "launch"]) and [*values, nodes[1].grid[0]] == [272, 7, 32, 9, 9]
+    assert replay(16, 32, 9) == (True, ["launch"])
+    assert replay(16, 32, 10) == (True, [2, "launch"])
+    assert replay(16, 34, 10) == replay(16, 34, 10) == replay(16, 32, 0) == (False, [])
+    assert replay(16, 32, 10) == (True, [2, "launch"])
+    capturing[0] = 1
+    assert replay(48, 32, 10) == (False, [])
 
 
 @pytest.mark.gpu
