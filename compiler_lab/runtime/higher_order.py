@@ -45,7 +45,8 @@ class Replayer:
         self.symbols = [size.atom for size in forward.outputs[joint.outputs :][: parts.symbols]]
         self.written = {forward.inputs.index(x.args[0]) for x in forward.nodes if x.op is boundary.WRITE_BACK}
         self.written |= set(joint.updates)
-        self.copied = {*parts.overwritten, *joint.updates}
+        # What is written may also have decided a size, though no gradient needs it.
+        self.copied = self.written if forward.env.data_dependent else {*parts.overwritten, *joint.updates}
         self.devices = {_first_type(x.type).device for x in forward.nodes if effects_of(x.op).draws and x.type}
         always = [*filter(_may_refuse_zeros, forward.nodes), *forward.inputs * joint.has_empty]
         self.needs = _needs(parts, always)

@@ -249,3 +249,17 @@ def test_a_view_whose_history_cannot_be_renewed_is_no_fault_of_ours():
 
     found = (fast := lab.compile(fn))(torch.ones(3, requires_grad=True))
     assert found.detach().tolist() == [3, 3, 3] and outcome_of(fast)[0] == "eager"
+
+
+def test_a_second_derivative_finds_the_sizes_that_the_forward_found_before_its_writes():
+    def fn(x, counter):
+        counter.add_(1)
+        return x[: (counter > 1).sum().item()].sin()
+
+    def observe(each):
+        x = torch.ones(6, requires_grad=True)
+        (first,) = torch.autograd.grad(each(x, torch.arange(6) - 2).sum(), x, create_graph=True)
+        return first, torch.autograd.grad(first.sum(), x)
+
+    assert_matches(observe(fast := lab.compile(fn)), observe(fn))
+    assert outcome_of(fast)[0] == "generated"
