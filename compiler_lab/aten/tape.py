@@ -101,7 +101,7 @@ class Tape:
         tracer = self.tracer
         first_new = len(tracer.graph.nodes)
         try:
-            with tracer, composites.keeping_sizes(node.target, args):
+            with tracer, composites.keeping_sizes(node.target, (args, kwargs)):
                 if node.op == "call_method":
                     result = getattr(args[0], node.target)(*args[1:], **kwargs)  # type: ignore[arg-type]
                 else:

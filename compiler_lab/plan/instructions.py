@@ -193,6 +193,7 @@ class _Memory:
         if reuse:
             self._write_inputs_in_place()
             self._overwrite_operands()
+            self._add_products_in_place()
             self._reuse_dead()
 
     def last_use(self, output: Buffer | View | None) -> int:
@@ -231,6 +232,16 @@ class _Memory:
                     and _can_overwrite(self.loops[step], operand, buffer)
                 ):
                     self._donate(operand, buffer, overwrites=True)
+
+    def _add_products_in_place(self) -> None:
+        """The library would first copy what is added into its result."""
+        for position, step in enumerate(self.fused.steps[: self.recorded]):
+            if isinstance(step, Call) and writes_to_our_memory(step) and len(step.args) == 3:
+                (added, *factors), result = step.args, step.results[()]
+                is_spent = added.buffer in self.dying[position] and added.buffer not in self.pinned | self.donated
+                is_alike = added == View.whole(added.buffer) and added.buffer.type == result.type
+                if is_spent and is_alike and all(x.buffer is not added.buffer for x in factors):
+                    self._donate(added.buffer, result, overwrites=True)
 
     def _reuse_dead(self) -> None:
         live = [0] * len(self.fused.steps)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, partial, reduce
 from operator import or_
 from pathlib import Path
@@ -16,7 +15,6 @@ import torch
 
 from compiler_lab import internals
 from compiler_lab.codegen.kernel import Kernel
-from compiler_lab.ir.target import Target
 from compiler_lab.runtime import extensions
 from compiler_lab.runtime.triton_build import Binary, compile_kernel
 
@@ -75,24 +73,6 @@ def start_loading() -> Callable[[], Any]:
     return extensions.load_in_the_background("launcher", Path(__file__).with_name("launcher.c"))
 
 
-def can_overlap(architecture: str) -> bool:
-    """Whether a CUDA graph can start a kernel while the one before still runs. The driver must be of 12.3 or later."""
-    return Target.gpu(architecture).overlaps_kernels and hasattr(driver(), "cuGraphAddDependencies_v2")
-
-
-@contextmanager
-def overlapping(device: torch.device) -> Iterator[None]:
-    """For a recording. This thread's kernels may start early, and wait by themselves for what they need."""
-    if isinstance(extension := start_loading()(), str):
-        yield
-        return
-    try:
-        extension.overlap(can_overlap(Target.of(device).architecture))
-        yield
-    finally:
-        extension.overlap(False)
-
-
 class Facts(NamedTuple):
     """As `launcher.c` reads them."""
 
@@ -119,7 +99,7 @@ def launcher(kernel: Kernel, binary: Binary, device: int) -> Callable[..., None]
     if isinstance(extension := start_loading()(), str):
         return in_python
     function = _function(kernel.name, binary.cubin, binary.shared_bytes, device)
-    entry = ctypes.cast(driver().cuLaunchKernelEx, ctypes.c_void_p).value
+    entry = ctypes.cast(driver().cuLaunchKernel, ctypes.c_void_p).value
     facts = Facts(entry, function, 32 * kernel.warps, binary.shared_bytes, len(kernel.pointers), binary.parameters)
     stream = partial(internals.cuda_getCurrentRawStream, device)
     return partial(extension.launch, struct.pack("6Q", *facts), stream, in_python)

@@ -6,22 +6,9 @@
 
 #define MOST_PARAMETERS 256
 
-/* The driver's CUlaunchAttribute and CUlaunchConfig. */
-typedef struct {
-    int64_t id, value[8];
-} Attribute;
-
-typedef struct {
-    unsigned grid[3], block[3], shared_bytes;
-    void *stream;
-    const Attribute *attributes;
-    unsigned count;
-} Configuration;
-
-typedef int (*LaunchKernel)(const Configuration *, void *function, void **parameters, void **extra);
-
-static const Attribute MAY_START_EARLY = {6, {1}};
-static _Thread_local int overlapping;
+typedef int (*LaunchKernel)(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                            unsigned block_y, unsigned block_z, unsigned shared, void *stream, void **parameters,
+                            void **extra);
 
 typedef struct {
     int64_t launch_kernel, function, threads, shared_bytes, pointers, parameters;
@@ -47,21 +34,15 @@ static PyObject *launch(PyObject *module, PyObject *const *given, Py_ssize_t cou
             if (handle == NULL) return NULL;
             void *stream = PyLong_AsVoidPtr(handle);
             Py_DECREF(handle);
-            Configuration how = {{programs, 1, 1}, {kernel->threads, 1, 1}, kernel->shared_bytes, stream,
-                                 &MAY_START_EARLY, overlapping};
             int status;
             Py_BEGIN_ALLOW_THREADS /* The driver waits when its queue is full. */
-            status = ((LaunchKernel)kernel->launch_kernel)(&how, (void *)kernel->function, parameters, NULL);
+            status = ((LaunchKernel)kernel->launch_kernel)((void *)kernel->function, programs, 1, 1, kernel->threads, 1,
+                                                           1, kernel->shared_bytes, stream, parameters, NULL);
             Py_END_ALLOW_THREADS
             if (status == 0) Py_RETURN_NONE;
         }
     }
     return PyObject_Vectorcall(given[2], arguments, count - 3, NULL);
-}
-
-static PyObject *overlap(PyObject *module, PyObject *is_on) {
-    overlapping = is_on == Py_True;
-    Py_RETURN_NONE;
 }
 
 typedef struct {
@@ -94,8 +75,7 @@ static int patch(const Graph *graph, const int64_t *source, const int64_t *given
         int64_t programs = given[source[0]] + source[1];
         if (!changes && programs && programs == node->grid[0]) continue;
         node->grid[0] = programs;
-        int is_unusual = low_bits || programs < 1 || programs > INT32_MAX;
-        if (is_unusual || graph->set_parameters(graph->runnable, node->handle, node)) {
+        if (low_bits || programs < 1 || programs > INT32_MAX || graph->set_parameters(graph->runnable, node->handle, node)) {
             node->grid[0] = 0; /* So that the next call does not take it for patched. */
             return 0;
         }
@@ -106,8 +86,7 @@ static int patch(const Graph *graph, const int64_t *source, const int64_t *given
 /* replay(graph, sources, given, stream). If it returns False, nothing was launched. */
 static PyObject *replay(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     const Graph *graph = (const Graph *)PyBytes_AS_STRING(arguments[0]);
-    const int64_t *sources = (int64_t *)PyBytes_AS_STRING(arguments[1]);
-    const int64_t *given = (int64_t *)PyBytes_AS_STRING(arguments[2]);
+    const int64_t *sources = (int64_t *)PyBytes_AS_STRING(arguments[1]), *given = (int64_t *)PyBytes_AS_STRING(arguments[2]);
     void *stream = PyLong_AsVoidPtr(arguments[3]);
     int status, has_run;
     Py_BEGIN_ALLOW_THREADS
@@ -119,7 +98,6 @@ static PyObject *replay(PyObject *module, PyObject *const *arguments, Py_ssize_t
 
 static PyMethodDef methods[] = {
     {"launch", (PyCFunction)(void (*)(void))launch, METH_FASTCALL, NULL},
-    {"overlap", overlap, METH_O, NULL},
     {"replay", (PyCFunction)(void (*)(void))replay, METH_FASTCALL, NULL},
     {NULL},
 };

@@ -10,7 +10,7 @@ import math
 import random
 import re
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from unittest import mock
 
@@ -23,7 +23,7 @@ from compiler_lab.ir.target import Target
 from compiler_lab.pipeline.backends import rule_names
 from compiler_lab.pipeline.driver import _Driver
 from tests.operators import observers
-from tests.operators.compare import assert_matches, attempt, brief, outcome_of
+from tests.operators.compare import assert_matches, attempt, brief, copy_of, outcome_of
 from tests.operators.conditioning import RoundingOtherwise
 from tests.operators.motifs import MOTIFS, Motif
 from tests.operators.statements import DTYPES, random_line, whole
@@ -89,8 +89,7 @@ class Program:
         order, gap = rng.sample(range(len(shape)), len(shape)), rng.choice([1, 1, 1, 2])
         order, gap = (order, gap) if rng.random() < (0.15 if self.motif else 0.5) else (sorted(order), 1)
         x = torch.randint(-8, 9, (2 + gap * math.prod(shape),), generator=generator)
-        may_hide = self.motif and self.motif.rule in _MAY_HIDE_A_NAN
-        if rng.random() < 0.1 and dtype.is_floating_point and not self.differentiated and not may_hide:
+        if rng.random() < 0.1 and dtype.is_floating_point and not self.differentiated:
             x = torch.where(x == 8, math.nan, torch.where(x == -8, -math.inf, x))
         if dtype.is_floating_point:
             x = (x * 2.0 ** ((exponent // 8 if dtype == torch.float16 else exponent) - 2)).to(dtype)
@@ -158,8 +157,8 @@ def generate(seed, device="cpu", motif=None):
         line = random_line(rng, usable, f"v{number}", any(program.exponents), program.differentiated)
         if ".data" in line and program.observer is observers.saved_tensors_moved:
             continue  # Autograd cannot see a write through it, so a gradient depends on when the hook made its copy.
-        if program.differentiated and re.search(r"_foreach_\w+\(\[(\w+), \1\]", line):
-            continue  # Eager's gradient leaves out one of the two updates.
+        if (program.differentiated or device != "cpu") and re.search(r"_foreach_\w+\(\[(\w+), \1\]", line):
+            continue  # Eager's gradient leaves out one of the two updates, and on a GPU they race.
         longer = replace(program, lines=(*program.lines, line))
         found = attempt(longer.variables, sizes) if _is_small(longer, sizes, most) else Exception()
         if not isinstance(found, Exception) and all(x.numel() <= most for x in found.values()):
@@ -232,8 +231,12 @@ def run(program, backend="lab", fast=None):
             continue
         elif program.device != "cpu":
             expected = observe(program, program.function(), sizes)
+            torch.cuda.synchronize()  # So that a crash of eager's is not taken for ours.
         with _on_its_machine(program):
             actual, is_tried = attempt(observe, program, fast, sizes), True
+        if program.motif and program.motif.rule in _MAY_HIDE_A_NAN and not isinstance(actual, Exception):
+            with suppress(ValueError):  # Another structure is for the comparison to report.
+                expected = pytree.tree_map(_without_hidden_nans, expected, actual)
         if program.observer is observers.saved_tensors_moved and outcome_of(fast)[0] == "eager":
             # Some of eager's own derivatives go wrong on tensors that lie so, and then must in the same way.
             moved = attempt(observe, program, functools.wraps(fast)(program.function()), sizes)
@@ -243,6 +246,13 @@ def run(program, backend="lab", fast=None):
                 return "untried", f"eager is as far from itself when it rounds or adds otherwise: {brief(error)}"
             return "failed", f"with sizes {sizes}: {brief(error)}"
     return outcome_of(fast) if is_tried else ("untried", "")
+
+
+def _without_hidden_nans(expected, actual):
+    is_alike = all(isinstance(x, torch.Tensor) and x.is_floating_point() for x in (expected, actual))
+    if not is_alike or (expected.shape, expected.dtype) != (actual.shape, actual.dtype) or not expected.isnan().any():
+        return expected
+    return copy_of(expected.detach()).copy_(torch.where(expected.isnan(), actual, expected).detach())
 
 
 def _difference(program, sizes, actual, expected):

@@ -58,6 +58,7 @@ def work(flags):
     if not motifs:
         raise SystemExit(f"No opening is made for {' or '.join(flags.rule)}.")
     warnings.simplefilter("ignore")
+    faulthandler.enable()
     with context():
         for seed in flags.seeds:
             faulthandler.dump_traceback_later(PATIENCE, exit=True)
@@ -94,7 +95,7 @@ def supervise(seeds, environment, verbose):
         if seeds and running is None:
             raise SystemExit(f"A worker could not start:\n{''.join(said)}")
         if seeds and running == _GENERATING:
-            print(f"# Seed {seeds[0]} crashed eager itself, before anything was compiled.\n")
+            print(f"# Seed {seeds[0]} crashed eager itself, before anything was compiled:\n{''.join(said[:8])}")
             table["untried"], seeds = table["untried"] + 1, seeds[1:]
         elif seeds:
             print(f"{running}\n# The process ended with status {worker.returncode}:\n{''.join(said[:30])}")

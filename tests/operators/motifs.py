@@ -305,8 +305,9 @@ MOTIFS = (
         "(p, 4, 2, r), (p, 2, q, r), (p, 2, q, r)",
         ((1, 3), (5, 64, 130, 300), (8, 24)),
         NARROW,
-        "m0 = F.scaled_dot_product_attention(a[:, :, :<1|1|2>], b, c, <None|b[:, :1, None, :, 0].gt(0)|c[:1, 0, :, 0]>,"
-        " enable_gqa=True)",
+        # Copies, since cuDNN crashes on the inputs' odd addresses.
+        "m0 = F.scaled_dot_product_attention(a[:, :, :<1|1|2>].neg(), b * 1, c * 1,"
+        " <None|b[:, :1, None, :, 0].gt(0)|c[:1, 0, :, 0]>, enable_gqa=True)",
         constant="abc",
     ),
     Motif(
@@ -314,7 +315,7 @@ MOTIFS = (
         "(p, 2, q, r), (p, 2, q, r), (p, 2, q, r)",
         ((1, 3), (20, 64, 130), (16, 64)),
         NARROW,
-        "m0 = F.scaled_dot_product_attention(a, b, c, <None|is_causal=True|b[:, :1, None, :, 0].gt(-2)>)",
+        "m0 = F.scaled_dot_product_attention(a * 1, b * 1, c * 1, <None|is_causal=True|b[:, :1, None, :, 0].gt(-2)>)",
         constant="abc",
     ),
     Motif(

@@ -93,16 +93,15 @@ def test_a_tile_too_large_for_the_card_is_built_smaller(triton, monkeypatch):
 def test_the_launcher_passes_what_the_driver_expects_and_leaves_the_rest_to_python():
     launched, left, statuses = [], [], [0, 201]
 
-    @ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
-    def driver(configuration, function, parameters, extra):
-        *how, _, attributes = struct.unpack("7IPPI", ctypes.string_at(configuration, 52))
-        pointers = ctypes.cast(parameters, ctypes.POINTER(ctypes.POINTER(ctypes.c_int64)))
-        launched.append((function, *how, attributes, [pointers[n][0] for n in range(5)], extra))
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *[ctypes.c_uint] * 7, *[ctypes.c_void_p] * 3)
+    def driver(*arguments):
+        pointers = ctypes.cast(arguments[9], ctypes.POINTER(ctypes.POINTER(ctypes.c_int64)))
+        launched.append((*arguments[:9], [pointers[n][0] for n in range(5)], arguments[10]))
         return statuses.pop(0)
 
     kernel = struct.pack("6Q", ctypes.cast(driver, ctypes.c_void_p).value, 1234, 128, 512, 2, 5)
     calls = [(1 << 47, 32, -7, 3), (16, 34, 7, 3), (16, 32, 7, 0), (16, 32, 7, 3)]
     for call in calls:
         cuda.start_loading()().launch(kernel, lambda: 99, lambda *arguments: left.append(arguments), *call)
-    assert launched[0] == (1234, 3, 1, 1, 128, 1, 1, 512, 99, 0, [1 << 47, 32, -7, 0, 0], None)
+    assert launched[0] == (1234, 3, 1, 1, 128, 1, 1, 512, 99, [1 << 47, 32, -7, 0, 0], None)
     assert len(launched) == 2 and left == calls[1:]

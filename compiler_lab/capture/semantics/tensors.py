@@ -248,7 +248,7 @@ def _with_floats(vm: Interpreter, target: Any, name: str, args: Args, kwargs: Kw
 def run(vm: Interpreter, function: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
     try:
         try:
-            with composites.keeping_sizes(function, args):
+            with composites.keeping_sizes(function, (args, kwargs)):
                 return vm.graph.mode.call(function, args, kwargs)
         except (RuntimeError, TypeError, NotImplementedError):
             if not vm.sizes.env.names or vm.graph.finds:

@@ -17,6 +17,7 @@ from operator import itemgetter
 from typing import Any
 
 from compiler_lab import internals
+from compiler_lab.ir.target import Target
 from compiler_lab.plan.instructions import Batch
 from compiler_lab.runtime import addresses, cuda
 from compiler_lab.runtime.cuda import check, driver
@@ -105,10 +106,10 @@ class KernelGraph:
 
     def _link(self, graph: ctypes.c_void_p, nodes: Any) -> None:
         """From sm_90 on each kernel waits for the one before by itself, and so can be started ahead of that."""
-        can_overlap = cuda.can_overlap(self.batch.launches[0].kernel.target)
+        can_overlap = Target.gpu(self.batch.launches[0].kernel.target).overlaps_kernels
         for pair in pairwise(nodes):
             ends = [ctypes.byref(ctypes.c_void_p(node.handle)) for node in pair]
-            if can_overlap:
+            if can_overlap and hasattr(driver(), "cuGraphAddDependencies_v2"):
                 check(driver().cuGraphAddDependencies_v2(graph, *ends, _OVERLAPPING, _ONE))
             else:
                 check(driver().cuGraphAddDependencies(graph, *ends, _ONE))

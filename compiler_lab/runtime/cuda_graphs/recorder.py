@@ -20,7 +20,7 @@ from torch import Tensor
 from compiler_lab import internals
 from compiler_lab.ir.boundary import WRITE_BACK
 from compiler_lab.ir.graph import Graph, TensorType
-from compiler_lab.runtime import addresses, cuda
+from compiler_lab.runtime import addresses
 from compiler_lab.runtime.calling import Run
 from compiler_lab.runtime.cuda_graphs.choice import device_of, room_on, settings_of
 from compiler_lab.runtime.cuda_graphs.recording import BackwardRun, Halves, Recording
@@ -128,7 +128,7 @@ class Recorder:
             torch.cuda.empty_cache()  # A pool cannot use what the earlier calls have left in the allocator's cache.
         before = torch.cuda.memory_reserved(self.device)
         try:
-            with torch.cuda.device(self.device), cuda.overlapping(self.device):
+            with torch.cuda.device(self.device):
                 recording = self._record(inputs, shape, stream)
         except RuntimeError as error:  # Out of memory, or an operator that waits for the GPU.
             self._room = 0
