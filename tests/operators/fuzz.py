@@ -159,6 +159,8 @@ def generate(seed, device="cpu", motif=None):
             continue  # Autograd cannot see a write through it, so a gradient depends on when the hook made its copy.
         if (program.differentiated or device != "cpu") and re.search(r"_foreach_\w+\(\[(\w+), \1\]", line):
             continue  # Eager's gradient leaves out one of the two updates, and on a GPU they race.
+        if "logcumsumexp" in line and program.observer is observers.gradient_penalty and any(program.exponents):
+            continue  # A known fault: eager's formula divides by the gradient, which a hook makes us give it in parts.
         longer = replace(program, lines=(*program.lines, line))
         found = attempt(longer.variables, sizes) if _is_small(longer, sizes, most) else Exception()
         if not isinstance(found, Exception) and all(x.numel() <= most for x in found.values()):
@@ -267,16 +269,17 @@ def _is_luck(program, sizes, expected, error):
         int(which[1]),
         pytree.tree_leaves(attempt(observe, program, program.function(True), sizes, True)),
     )
+    if len(precise) <= position:
+        return False
+    eagers, truth = pytree.tree_leaves(expected)[position], precise[position]
     for seed in range(8):
         inputs = program.inputs(sizes)
         with RoundingOtherwise(seed) as mode:
             other = pytree.tree_leaves(attempt(observe, program, program.function(), sizes, False, inputs))
         if mode.may_overflow:
             return True
-        if len(other) == len(precise) > position:
-            found, wanted = other[position], pytree.tree_leaves(expected)[position]
-            if attempt(assert_matches, found, wanted, lambda: precise[position]):
-                return True
+        if len(other) == len(precise) and attempt(assert_matches, other[position], eagers, lambda: truth):
+            return True
     return False
 
 

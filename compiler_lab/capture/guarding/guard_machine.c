@@ -84,11 +84,12 @@ static int watch(PyObject *dict) { return 1; }
 static int64_t version_of(PyObject *dict) { return ((PyDictObject *)dict)->ma_version_tag; }
 #else
 #define COUNTERS 16381 /* Dictionaries that share one only seem to change more often. */
-static int64_t changes[COUNTERS];
+static int64_t changes[COUNTERS], fillings; /* The latter, of any that was empty, count as a change to all. */
 static int watcher = -1;
 
 static int count_change(PyDict_WatchEvent event, PyObject *dict, PyObject *key, PyObject *value) {
     changes[(uintptr_t)dict % COUNTERS]++;
+    fillings += PyDict_GET_SIZE(dict) == 0 && event != PyDict_EVENT_DEALLOCATED;
     return 0;
 }
 
@@ -102,8 +103,10 @@ static int watch(PyObject *dict) {
     return watcher >= 0 && PyDict_Watch(watcher, dict) == 0;
 }
 
-static int64_t version_of(PyObject *dict) { return 1 + changes[(uintptr_t)dict % COUNTERS]; }
+static int64_t version_of(PyObject *dict) { return 1 + fillings + changes[(uintptr_t)dict % COUNTERS]; }
 #endif
+
+static int is_watched_table(PyObject *x) { return (PyDict_CheckExact(x) || PyODict_CheckExact(x)) && watch(x); }
 
 /* The operands of RECALL. The values are borrowed from the dictionary, and NULL where nothing later reads them. */
 typedef struct {
@@ -151,9 +154,11 @@ static PyObject *run(int64_t *at, PyObject *constants, PyObject **values, Py_ssi
             continue;
         case LENGTH:
             if (PyObject_Length(OPERAND(2)) != at[3]) return NULL;
+            if (version && !is_watched_table(OPERAND(2))) version = 0;
             continue;
         case EMPTY:
             if (PyObject_IsTrue(OPERAND(2))) return NULL;
+            if (version && !is_watched_table(OPERAND(2))) version = 0;
             continue;
         case EQUALS:
             if (is_surely_same(OPERAND(2), OPERAND(3))) continue;
@@ -203,6 +208,7 @@ static PyObject *run(int64_t *at, PyObject *constants, PyObject **values, Py_ssi
         case REMEMBER: /* For each value, whether it is read later. */
             memory->dict = (intptr_t)VALUE(memory->operand);
             memory->version = version;
+            version = 0;
             for (int64_t n = 0; n < at[1]; n++) memory->values[n] = at[2 + n] * (intptr_t)values[*count - at[1] + n];
             continue;
         default:

@@ -8,7 +8,9 @@ skips it and takes the values that it remembered. Most of a model's guards are o
 
 from __future__ import annotations
 
+import sys
 from array import array
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from types import ModuleType, NoneType
@@ -17,6 +19,7 @@ from typing import Any, NamedTuple
 from compiler_lab.capture.interpreting.values import is_immutable_type
 
 _FEWEST_TO_REMEMBER = 2  # Instructions.
+_SEES_FILLING = sys.version_info >= (3, 12)  # The machine is then told when an empty dictionary gets its first item.
 
 
 class Op(IntEnum):
@@ -69,6 +72,7 @@ def _blocks(program: list[Instruction], constants: Sequence[Any]) -> list[list[I
     by_dictionary: dict[int, list[Instruction]] = {}
     by_item: dict[int | None, list[Instruction]] = {}
     known_to_be_plain = {~n for n, constant in enumerate(constants) if type(constant) is dict}
+    tables: set[int] = set()
     for instruction in program:
         op, (subject, *others) = instruction.op, instruction.operands or (0,)
         other = constants[~others[0]] if others and others[0] < 0 else instruction
@@ -77,8 +81,15 @@ def _blocks(program: list[Instruction], constants: Sequence[Any]) -> list[list[I
                 blocks.append(by_dictionary.setdefault(subject, []))
             by_item[instruction.makes] = by_dictionary[subject]
             by_dictionary[subject].append(instruction)
-        elif subject in by_item and other is not instruction and _holds_for_good(op, other):
+        elif subject in by_item and (
+            (
+                _SEES_FILLING
+                and (op is Op.EMPTY or (op is Op.LENGTH and subject in tables and instruction.numbers == (0,)))
+            )
+            or (other is not instruction and _holds_for_good(op, other))
+        ):
             by_item[subject].append(instruction)
+            tables.update([subject] * (op is Op.TYPE and other in (dict, OrderedDict)))
         else:
             blocks.append([instruction])
         known_to_be_plain.update(_plain_dictionaries(instruction, other))
