@@ -109,7 +109,7 @@ def _run_meta_kernel(
         kwargs = {key: value for key, value in kwargs.items() if key != "pin_memory"} | {"device": torch.device("meta")}
     try:
         return map_arguments(from_meta, op(*map_arguments(to_meta, args), **map_arguments(to_meta, kwargs)))
-    except NotImplementedError as error:
+    except (NotImplementedError, ZeroDivisionError) as error:  # Some divide by the number of elements.
         raise NoMetadata(str(op)) from error
     except RuntimeError as error:  # How a custom operator's description says that it has none, or cannot have one.
         if "data-dependent" in str(error):

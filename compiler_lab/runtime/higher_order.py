@@ -50,8 +50,8 @@ class Replayer:
         self.devices = {_first_type(x.type).device for x in forward.nodes if effects_of(x.op).draws and x.type}
         always = [*filter(_may_refuse_zeros, forward.nodes), *forward.inputs * joint.has_empty]
         self.needs = _needs(parts, always)
-        # Any value will do for the others, unless it may decide how many random numbers are drawn.
-        matter = _needs(parts, []) if always and not self.devices else self.needs
+        # Any value will do for the others, unless it may decide a size or how many random numbers are drawn.
+        matter = self.needs if self.devices or forward.env.data_dependent else _needs(parts, [], with_results=False)
         self.must_not_change = {position for positions in matter for position in positions} - self.written
         examples = (node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder"))
         self.differentiable = {n for n, x in enumerate(examples) if getattr(x, "requires_grad", False)}
@@ -67,14 +67,14 @@ class Replayer:
         return Replay(self, list(map(weakref.ref, kept)), generator_states(self.devices) if self.devices else {}), kept
 
 
-def _needs(parts: Partition, always: list[Node]) -> list[list[int]]:
+def _needs(parts: Partition, always: list[Node], with_results: bool = True) -> list[list[int]]:
     """For each region, the inputs that matter to its gradients and to none beneath it. Zeros will do for the others."""
     forward, joint = parts.forward, parts.joint
     needing = dict.fromkeys(always, (1 << len(joint.regions)) - 1)
     for saver, readers in zip(forward.outputs[joint.outputs + parts.symbols :], parts.readers, strict=True):
         needing[saver] = needing.get(saver, 0) | readers
     for number, region in enumerate(joint.regions):
-        results = (forward.outputs[joint.tracked[n]] for n in region.tangents)
+        results = (forward.outputs[joint.tracked[n]] for n in region.tangents if with_results)
         for node in (*results, *(forward.inputs[n] for n in region.saved_inputs)):
             needing[node] = needing.get(node, 0) | 1 << number
     for node in reversed(forward.nodes):

@@ -104,6 +104,11 @@ class Training:
                 return "it writes to a view that has a hook"
             if position in self.joint.renewing and inputs[position]._is_view():
                 return "it writes to a view of which it has made another, whose gradient autograd then routes past it"
+        if self.joint.updates:  # Even a write that it does not overlap renews a view's history.
+            bases = [id(x._base if x._is_view() else x) for x in inputs if isinstance(x, Tensor) and x.requires_grad]
+            written = (inputs[position] for position in self.joint.updates)
+            if any(bases.count(id(x._base if x._is_view() else x)) > 1 for x in written):
+                return "it writes to one of several views of a tensor that needs a gradient"
         return "anomaly detection was on" if torch.is_anomaly_enabled() else None
 
     def _layouts_of(self, results: Sequence[Any]) -> list[Layout | None]:

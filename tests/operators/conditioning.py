@@ -9,13 +9,14 @@ from compiler_lab.proxy.mode import is_composite
 from tests.operators.compare import attempt
 
 _SUMS = ("mm", "bmm", "addmm", "baddbmm", "mv", "dot", "convolution", "convolution_backward", "sum", "mean", "cumsum")
+_CENTRING = ("_layer_norm", "_group_norm", "_batch_norm")  # A result near 0 is rounded like the largest.
 _ATTENTION = "_scaled_dot_product"
 
 
 class RoundingOtherwise(TorchDispatchMode):
     """Moves the last bits of each result that had to be rounded, and of no other, so that ties stay ties.
 
-    `may_overflow` says whether some sum has terms that pass the largest float in one order and not in another.
+    `may_overflow` says whether the terms of some sum or product pass the largest float in one order only.
     """
 
     def __init__(self, seed):
@@ -39,11 +40,15 @@ class RoundingOtherwise(TorchDispatchMode):
             for size, x in zip(pytree.tree_leaves(sizes), found, strict=True):
                 if _is_float(x):
                     self._look_for_overflow(size, x.dtype)
+        if name in ("prod", "cumprod") and _is_float(result):
+            factors = _widened(args[0]).abs().nan_to_num(1, 1).clamp(min=1)
+            self._look_for_overflow(op(factors, *args[1:], **_widened(kwargs)).nan_to_num(), result.dtype)
         precise = pytree.tree_leaves(attempt(lambda: op(*_widened(args), **_widened(kwargs))))
         for x, truth in zip(found, precise, strict=False):
             if _is_float(x) and _is_float(truth) and x.layout == torch.strided and x.shape == truth.shape:
                 is_rounded = truth != (x.float() if x.dtype == torch.float64 else x)
-                x.copy_(torch.where(is_rounded, shaken(x, self.generator), x))
+                top = x.abs().nan_to_num(0, 0).max() if name.endswith(_CENTRING) and x.numel() else 0
+                x.copy_(torch.where(is_rounded, shaken(x + top, self.generator) - top, x))
         return result
 
     def _look_for_overflow(self, size, dtype):

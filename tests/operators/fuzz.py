@@ -157,8 +157,10 @@ def generate(seed, device="cpu", motif=None):
         line = random_line(rng, usable, f"v{number}", any(program.exponents), program.differentiated)
         if ".data" in line and program.observer is observers.saved_tensors_moved:
             continue  # Autograd cannot see a write through it, so a gradient depends on when the hook made its copy.
-        if (program.differentiated or device != "cpu") and re.search(r"_foreach_\w+\(\[(\w+), \1\]", line):
-            continue  # Eager's gradient leaves out one of the two updates, and on a GPU they race.
+        if program.differentiated and re.search(r"_foreach_\w+\(\[(\w+), \1\]", line):
+            continue  # Eager's gradient leaves out one of the two updates.
+        if device != "cpu" and re.search(r"_foreach_\w+_\(\[\w+, ", line):
+            continue  # On a GPU, eager's updates race if the two share memory.
         if "logcumsumexp" in line and program.observer is observers.gradient_penalty and any(program.exponents):
             continue  # A known fault: eager's formula divides by the gradient, which a hook makes us give it in parts.
         longer = replace(program, lines=(*program.lines, line))

@@ -263,3 +263,36 @@ def test_a_second_derivative_finds_the_sizes_that_the_forward_found_before_its_w
 
     assert_matches(observe(fast := lab.compile(fn)), observe(fn))
     assert outcome_of(fast)[0] == "generated"
+
+
+def test_a_second_derivative_does_not_mind_a_write_to_an_input_that_no_gradient_depends_on():
+    def observe(each):
+        x, shift = torch.ones(3, requires_grad=True), torch.ones(3)
+        y = each(x, shift)
+        shift.add_(1)
+        (first,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return first, torch.autograd.grad(first.sum(), x)
+
+    fast = lab.compile(fn := lambda x, shift: x.sin() + shift)
+    assert_matches(observe(fast), observe(fn))
+    assert outcome_of(fast)[0] == "generated"
+
+
+def test_a_write_to_one_view_renews_the_history_of_another_beside_it():
+    def observe(each):
+        whole = torch.ones(6, requires_grad=True) * 2
+        result = each(whole[:3], beside := whole[3:])
+        _ = beside.grad_fn
+        beside.retain_grad()
+        result.sum().backward()
+        return beside.grad
+
+    fast = lab.compile(fn := lambda written, beside: written.mul_(2) + beside * 3)
+    assert_matches(observe(fast), observe(fn))
+    assert outcome_of(fast)[0] == "eager"
+
+
+def test_the_gradient_of_a_mean_loss_over_nothing():
+    x = torch.ones(3, 0, dtype=torch.float64, requires_grad=True)
+    fast = lab.compile(lambda x: torch.nn.functional.mse_loss(x * 2, x), dynamic=True)
+    assert torch.autograd.grad(fast(x), x, allow_unused=True)[0].shape == (3, 0) and outcome_of(fast)[0] != "failed"
