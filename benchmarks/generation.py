@@ -109,6 +109,7 @@ def measure(name: str, batch: int, arguments: argparse.Namespace, run: results.R
             check(callers["ours"], model)
             torch.cuda.empty_cache()
             tables.publish(figures, arguments.results)
+        ready.wait()  # A process that ends holds up the others' use of the device.
 
 
 def main() -> None:

@@ -129,7 +129,7 @@ class Call:
         values = {output: given[position] for position, output in self.joint.updates.items()}
         for how, value in zip(self.joint.returns, outputs, strict=True):
             if how.source == "output":
-                values.setdefault(how.position, value._base if how.geometry else value)
+                values.setdefault(how.position, value._base if how.geometry and value._is_view() else value)
         self._tracked = {n: values[n].detach() for n in self.joint.tracked}
         return {n: values[n] for n, is_present in zip(self.joint.tracked, self.present, strict=True) if is_present}
 

@@ -156,7 +156,7 @@ class Replayed:
         outputs = {output: given[position] for position, output in joint.updates.items()}
         for how, value in zip(joint.returns, returned, strict=True):
             if how.source == "output" and (not how.geometry or how.position not in outputs):
-                outputs[how.position] = value._base if how.geometry else value
+                outputs[how.position] = value._base if how.geometry and value._is_view() else value
         self.outputs = [runner.beneath.get(n, outputs[position]) for n, position in enumerate(joint.tracked)]
         self.stops = {number: tensor for number, tensor in runner.joined.items() if number in watched}
 

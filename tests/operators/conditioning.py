@@ -34,12 +34,13 @@ class RoundingOtherwise(TorchDispatchMode):
             self._look_for_overflow(_widened(args[0]).abs() @ _widened(args[1][:, :1]).abs().mT, torch.float32)
         elif not is_plain or torch.Tag.nondeterministic_seeded in op.tags:
             return result
-        found = pytree.tree_leaves(result)
+        found, lost = pytree.tree_leaves(result), {}
         if name in _SUMS:
             sizes = op(*pytree.tree_map(lambda x: _widened(x).abs() if _is_float(x) else x, args), **_widened(kwargs))
             for size, x in zip(pytree.tree_leaves(sizes), found, strict=True):
                 if _is_float(x):
                     self._look_for_overflow(size, x.dtype)
+                    lost[id(x)] = x.abs() < size * torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
         if name in ("prod", "cumprod") and _is_float(result):
             factors = _widened(args[0]).abs().nan_to_num(1, 1).clamp(min=1)
             self._look_for_overflow(op(factors, *args[1:], **_widened(kwargs)).nan_to_num(), result.dtype)
@@ -49,6 +50,8 @@ class RoundingOtherwise(TorchDispatchMode):
                 is_rounded = truth != (x.float() if x.dtype == torch.float64 else x)
                 top = x.abs().nan_to_num(0, 0).max() if name.endswith(_CENTRING) and x.numel() else 0
                 x.copy_(torch.where(is_rounded, shaken(x + top, self.generator) - top, x))
+                if id(x) in lost:  # In another order, what is left of terms that cancel is absorbed by them.
+                    x.masked_fill_(lost[id(x)], 0)
         return result
 
     def _look_for_overflow(self, size, dtype):

@@ -216,6 +216,14 @@ MOTIFS = (
         f"m0 = F.scaled_dot_product_attention(a, b, c, {AT}[:, None].<ge|ge|le|ne>({AT} <- 0|- 0|- 1|* 0 - 1>))",
     ),
     Motif(
+        "known-mask",
+        "(p, 2, q, r), (p, 2, q, r), (p, 2, q, r)",
+        ((1, 2), (5, 16), (8, 16)),
+        ("f32", "bf16"),
+        f"m0 = F.scaled_dot_product_attention(a, b, c, {AT}[:, None].ge({AT})) if torch.compiler.is_compiling() else "
+        "F.scaled_dot_product_attention(a, b, c, is_causal=True)",
+    ),
+    Motif(
         "grouped-attention",
         "(p, 4, q, r), (p, 2, q, r), (p, 2, q, r)",
         ((1, 2), (5, 16), (8, 16)),

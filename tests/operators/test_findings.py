@@ -296,3 +296,27 @@ def test_the_gradient_of_a_mean_loss_over_nothing():
     x = torch.ones(3, 0, dtype=torch.float64, requires_grad=True)
     fast = lab.compile(lambda x: torch.nn.functional.mse_loss(x * 2, x), dynamic=True)
     assert torch.autograd.grad(fast(x), x, allow_unused=True)[0].shape == (3, 0) and outcome_of(fast)[0] != "failed"
+
+
+def test_a_second_derivative_of_a_product_of_one_element_that_is_returned_with_its_view():
+    def fn(a, b):
+        flat = (product := a @ b).flatten()
+        return product, flat, flat.sin()
+
+    def observe(each):
+        a, b = torch.ones(1, 1, 2, requires_grad=True), torch.ones(1, 2, 1, requires_grad=True)
+        (first,) = torch.autograd.grad(sum(x.square().sum() for x in each(a, b)), a, create_graph=True)
+        return first, torch.autograd.grad(first.sum(), b)
+
+    assert_matches(observe(fast := lab.compile(fn, dynamic=True)), observe(fn))
+    assert outcome_of(fast)[0] != "failed" and lab.report_of(fast).kernels
+
+
+def test_a_mask_that_hides_nothing_still_spreads_a_nan_on_the_cpu():
+    def fn(q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(q * 2, k, v, torch.ones(5, 5, dtype=torch.bool))
+
+    q, k, v = torch.ones(3, 1, 1, 5, 8)
+    q[0, 0, 0, 0] = torch.nan
+    assert_matches((fast := lab.compile(fn))(q, k, v), fn(q, k, v))
+    assert outcome_of(fast)[0] == "library"

@@ -17,8 +17,8 @@ from tests.support.engine import listing, rules_fired
 def test_a_mask_made_from_sizes_is_dropped_where_it_can_be(engine, hides):
     def fn(q):
         at = torch.arange(q.shape[2], device=q.device)
-        if hides == "the future" and not torch.compiler.is_compiling():  # As libraries do.
-            return F.scaled_dot_product_attention(q * 2, q, q, is_causal=True)
+        if hides != "the past" and not torch.compiler.is_compiling():  # As libraries do.
+            return F.scaled_dot_product_attention(q * 2, q, q, is_causal=hides == "the future")
         mask = {"nothing": at[:, None] + at >= 0, "the future": at[:, None] >= at, "the past": at[:, None] <= at}[hides]
         return F.scaled_dot_product_attention(q * 2, q, q, mask)
 

@@ -65,8 +65,8 @@ def without_mask(named: dict[str, Any], kind: str, tape: Tape) -> dict[str, Any]
     """The arguments of `scaled_dot_product_attention` without a mask of this kind, if that is the same."""
     if kind == "causal" and named["attn_mask"].shape[-2:] != (named["query"].shape[-2], named["key"].shape[-2]):
         return None
-    if kind == "causal" and named["query"].is_cpu and not tape.module.meta.get("asked_if_compiling"):
-        return None  # Under a mask a NaN in a later key or value reaches every query, and under the flag it does not.
+    if named["query"].is_cpu and not tape.module.meta.get("asked_if_compiling"):
+        return None  # Under a mask, that kernel spreads a NaN to queries that it does not reach without one.
     simpler = named | {"attn_mask": None, "is_causal": kind == "causal"}
     return simpler if draws_alike(named, simpler, tape) else None
 
