@@ -86,6 +86,8 @@ def measure(name: str, batch: int, arguments: argparse.Namespace, run: results.R
         caches = ("COMPILER_LAB_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
         os.environ.update({variable: f"{folder}/{n}" for n, variable in enumerate(caches)})
         try:
+            # Its first use replaces `Module.__init__`, which would cost us a recompile between our calls.
+            torch.compile(torch.neg, backend="eager")(torch.ones(1))
             model = model_of(name, arguments.device, arguments.layers)
             callers = {"ours": Caller(lab.compile(model), batch, arguments.tokens)}
             if arguments.device == "cuda":
@@ -109,7 +111,6 @@ def measure(name: str, batch: int, arguments: argparse.Namespace, run: results.R
             check(callers["ours"], model)
             torch.cuda.empty_cache()
             tables.publish(figures, arguments.results)
-        ready.wait()  # A process that ends holds up the others' use of the device.
 
 
 def main() -> None:
