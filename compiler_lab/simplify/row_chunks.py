@@ -89,9 +89,14 @@ class _Rewriter:
         self.ends = [x for x in prims.nodes if x not in inside and not inside.isdisjoint(x.inputs)]
         _require(all(isinstance(x.type, TensorType) for x in self.ends))
         late = self._made_from(x for x in prims.inputs if x.origin.backward)
-        numbers = {x for x in late if isinstance(x.type, TensorType) and x.type.numel == 1}
+        numbers = {x for x in late if isinstance(x.type, TensorType) and x.type.numel == 1} - {*self.ends}
         flowing = late & ancestry(prims.nodes, self.ends, stop=numbers)
-        _require(len(flowing & numbers) == 1)
+        while len(flowing & numbers) > 1:  # A loss of several terms. Go back to the number that they all come from.
+            last = max(flowing & numbers, key=prims.nodes.index)
+            _require(last.op is not boundary.INPUT)
+            numbers.remove(last)
+            flowing = late & ancestry(prims.nodes, self.ends, stop=numbers)
+        _require(flowing & numbers)
         (self.gradient,), self.scaled = flowing & numbers, flowing - numbers
         _require(all(_is_linear(x, flowing) for x in self.scaled))
         self.builder, self.values, self.inside = Builder("chunks", prims.env), dict[Node, Any](), inside
@@ -216,9 +221,11 @@ class _Rewriter:
 
     def _summed(self, node: Any, so_far: Value | None) -> Value | None:
         """If it adds up over the rows: its total with this chunk's share."""
-        if node.op is s.reduce and node.args[2] == tuple(range(self._leading(node.args[0]))):
-            _require(node.args[1] == "sum")
-            share = s.reduce(self.part(node.args[0]), "sum", (0,))
+        if node.op is s.reduce and node.args[2][:1] == (0,):
+            x, kind, dims = node.args
+            leading = self._leading(x)
+            _require(kind == "sum" and dims[:leading] == tuple(range(leading)))
+            share = s.reduce(self.part(x), "sum", (0, *(dim - leading + 1 for dim in dims[leading:])))
             return so_far + share if so_far else share
         if getattr(node.op, "target", None) is not _MM or node.args[0].op is not s.permute:
             return None

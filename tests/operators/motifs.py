@@ -220,6 +220,7 @@ MOTIFS = (
         "(p, 2, q, r), (p, 2, q, r), (p, 2, q, r)",
         ((1, 2), (5, 16), (8, 16)),
         ("f32", "bf16"),
+        "a, b, c = (x.nan_to_num().clamp(-4, 4) for x in (a, b, c))\n "  # Its two branches spread a NaN differently.
         f"m0 = F.scaled_dot_product_attention(a, b, c, {AT}[:, None].ge({AT})) if torch.compiler.is_compiling() else "
         "F.scaled_dot_product_attention(a, b, c, is_causal=True)",
     ),
@@ -298,6 +299,15 @@ MOTIFS = (
         ("f32", "bf16"),
         "m0 = F.cross_entropy(F.linear(a, b<|, c>)<|.to(f32)|.tanh()| / 4>, whole(a[:, 0]) % b.shape[0]"
         "<|, reduction='sum'|, ignore_index=1|, label_smoothing=0.25|, reduction='none'>)",
+        machine=(("huge_bytes", 1),),
+    ),
+    Motif(
+        "row-chunks",
+        "(p, q), (r, q), (r,)",
+        ((16, 21, 70), (2, 4), (33, 64)),
+        ("f32", "bf16"),
+        "m0 = <F.softplus(z := a @ b.T * c[0])|(z := F.linear(a, b, c)).tanh()|(z := a @ b.T).log_softmax(1) * c>"
+        ".<sum|mean>()<| + z.logsumexp(1).mean()| * z.square().mean()| - z.sum(0).amax()>",
         machine=(("huge_bytes", 1),),
     ),
     Motif(

@@ -30,6 +30,15 @@ def looked_up(x, w, b, labels):
     return -F.linear(x, w, b).log_softmax(-1).gather(-1, labels.clamp(min=0).view(2, -1, 1)).mean()
 
 
+def of_several_terms(x, w, b, labels):
+    logits = F.linear(x.flatten(0, 1), w, b)
+    return F.cross_entropy(logits, labels, label_smoothing=0.1) + 1e-2 * logits.logsumexp(-1).square().mean()
+
+
+def over_all_elements(x, w, b, labels):
+    return F.softplus(F.linear(x, w) * b[0].exp()).mean()
+
+
 def also_returned(x, w, b, labels):
     return F.cross_entropy(logits := F.linear(x.flatten(0, 1), w), labels), logits
 
@@ -66,7 +75,8 @@ def run(engine, fn, dtype=torch.float32, ignored=5, lengths=(ROWS // 2,), words=
 
 @pytest.mark.parametrize(
     ("fn", "dtype"),
-    [(plain, torch.bfloat16), (plain, torch.float32), (weighted, torch.float32), (looked_up, torch.float32)],
+    [(plain, torch.bfloat16)]
+    + [(fn, torch.float32) for fn in (plain, weighted, looked_up, of_several_terms, over_all_elements)],
 )
 def test_the_logits_are_never_whole(engine, fn, dtype):
     compiled = run(engine, fn, dtype)
@@ -83,9 +93,10 @@ def test_long_rows_are_overwritten_by_their_gradients(engine):
     assert max(sum(x.type.shape[1:] == (33_000,) for x in launch.buffers) for launch in launches) == 1
 
 
-def test_rows_that_vary_or_are_all_ignored(cpp):
-    assert "row-chunks" in rules_fired(run(cpp, plain, lengths=(21, 32, 9)))
-    assert "row-chunks" in rules_fired(run(cpp, plain, ignored=ROWS))
+@pytest.mark.parametrize("fn", [plain, of_several_terms])
+def test_rows_that_vary_or_are_all_ignored(cpp, fn):
+    assert "row-chunks" in rules_fired(run(cpp, fn, lengths=(21, 32, 9)))
+    assert "row-chunks" in rules_fired(run(cpp, fn, ignored=ROWS))
 
 
 @pytest.mark.parametrize("fn", [also_returned, for_each_row, down_the_columns, clipped])
