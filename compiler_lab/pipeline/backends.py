@@ -21,6 +21,7 @@ _BUILT_IN = {
         "aten",
         "patterns",
         "prims",
+        "slices",
         "chunks",
         "simplify",
         "freeze",

@@ -28,7 +28,7 @@ from compiler_lab.prims.lower import lower
 from compiler_lab.prims.products import RULE as PRODUCTS
 from compiler_lab.runtime import tuning
 from compiler_lab.runtime.cuda_graphs import choice
-from compiler_lab.simplify import freezing, products, row_chunks, simplify
+from compiler_lab.simplify import freezing, products, row_chunks, simplify, sliced_rows
 from compiler_lab.tile import cost, product_cost, proposals, tile
 from compiler_lab.tile.verify import verify_tiles
 
@@ -150,7 +150,15 @@ PASSES = (
         "Each operator in a small closed set of primitives, with broadcasts and casts explicit. "
         "Matrix products, convolutions and attention stay whole, as library calls.",
     ),
-    # Before the rules, so that each chunk's products get them.
+    # These two come before the rules, so that the products that they make get them.
+    Pass(
+        "slices",
+        "Prims for the rows kept",
+        lambda graph, job: sliced_rows.rewrite(graph, job.decisions),
+        verify_graph,
+        "Where a slice keeps only some rows of a matrix product, the others are not computed.",
+        applies=lambda job: sliced_rows.RULE not in job.off,
+    ),
     Pass(
         "chunks",
         "Prims in chunks",
@@ -220,6 +228,7 @@ RULES = (
     *fuse.RULES,
     *dict.fromkeys(rule.name for rule in simplify.RULES if rule.optional),
     row_chunks.RULE,
+    sliced_rows.RULE,
     online_softmax.RULE,
     proposals.ODD_ROWS,
     cost.RULE,

@@ -21,35 +21,30 @@ from compiler_lab.ir import boundary
 from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.graph import Graph, Node, TensorType, ancestry, map_arguments, nodes_in
 from compiler_lab.ir.printer import bytes_text
-from compiler_lab.ir.sizes import Size, hint, product
+from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.strides import row_major
 from compiler_lab.ir.symbolic import Condition
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
-from compiler_lab.prims.builder import Builder, Prim, Value
+from compiler_lab.prims.builder import Prim, Value
 from compiler_lab.prims.calls import extern
 from compiler_lab.prims.lowerings.helpers import to, wide
-from compiler_lab.prims.products import is_pointwise
+from compiler_lab.simplify.by_rows import ADDMM, MM, ByRows, Misfit, is_a_product, require
 from compiler_lab.simplify.one_hot import is_zero
 from compiler_lab.simplify.products import product_of
 
 RULE = "row-chunks"
 
-_MM, _ADDMM = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
 _CHUNKS = 4  # With more, the roundings of a 16-bit sum over them could pass twice eager's error.
 _KEEPING = (s.cast, s.narrow, s.reshape, s.permute, s.broadcast, e.neg)
-
-
-class _Misfit(Exception):
-    pass
 
 
 def rewrite(prims: Graph, target_of: Callable[[Any], Target], decisions: list[Decision]) -> Graph:
     """`prims` itself if it has no such value. Of several, the last that fits is taken."""
     for node in reversed(prims.nodes):
         if _is_huge(node, target_of) and not prims.env.last_data_dependent(node.type.shape[0]):
-            with suppress(_Misfit):
+            with suppress(Misfit):
                 graph = _Rewriter(prims, node).rewritten()
                 reason = (
                     f"`{node.name}` would take {bytes_text(node.type.bytes)}. The forward makes it in {_CHUNKS} chunks "
@@ -62,7 +57,7 @@ def rewrite(prims: Graph, target_of: Callable[[Any], Target], decisions: list[De
 
 def _is_huge(node: Any, target_of: Callable[[Any], Target]) -> bool:
     """Not in float16, whose gradients rely on a scale that is not known in the forward."""
-    if getattr(node.op, "target", None) not in (_MM, _ADDMM) or node.origin.backward or node.kwargs:
+    if not is_a_product(node) or node.origin.backward:
         return False
     least = max(target_of(node.device).huge_bytes, 2 * sum(x.type.bytes for x in node.inputs))
     return (
@@ -72,34 +67,30 @@ def _is_huge(node: Any, target_of: Callable[[Any], Target]) -> bool:
     )
 
 
-def _require(holds: object) -> None:
-    if not holds:
-        raise _Misfit
-
-
-class _Rewriter:
+class _Rewriter(ByRows):
     def __init__(self, prims: Graph, first: Any) -> None:
-        self.prims, self.first, self.rows = prims, first, first.shape[0]
+        super().__init__("chunks", prims)
+        self.first, self.rows = first, first.shape[0]
         self.after, self.later = self._made_from([first]), set(prims.nodes[prims.nodes.index(first) :])
         huge = {
             x for x in prims.nodes if isinstance(x.type, TensorType) and hint(x.type.numel) >= hint(first.type.numel)
         }
         inside = huge & self.after
-        _require(inside.isdisjoint(nodes_in(prims.outputs)))
+        require(inside.isdisjoint(nodes_in(prims.outputs)))
         self.ends = [x for x in prims.nodes if x not in inside and not inside.isdisjoint(x.inputs)]
-        _require(all(isinstance(x.type, TensorType) for x in self.ends))
+        require(all(isinstance(x.type, TensorType) for x in self.ends))
         late = self._made_from(x for x in prims.inputs if x.origin.backward)
         numbers = {x for x in late if isinstance(x.type, TensorType) and x.type.numel == 1} - {*self.ends}
         flowing = late & ancestry(prims.nodes, self.ends, stop=numbers)
         while len(flowing & numbers) > 1:  # A loss of several terms. Go back to the number that they all come from.
             last = max(flowing & numbers, key=prims.nodes.index)
-            _require(last.op is not boundary.INPUT)
+            require(last.op is not boundary.INPUT)
             numbers.remove(last)
             flowing = late & ancestry(prims.nodes, self.ends, stop=numbers)
-        _require(flowing & numbers)
+        require(flowing & numbers)
         (self.gradient,), self.scaled = flowing & numbers, flowing - numbers
-        _require(all(_is_linear(x, flowing) for x in self.scaled))
-        self.builder, self.values, self.inside = Builder("chunks", prims.env), dict[Node, Any](), inside
+        require(all(_is_linear(x, flowing) for x in self.scaled))
+        self.inside = inside
 
     def _made_from(self, sources: Iterable[Node]) -> set[Node]:
         found = set(sources)
@@ -118,17 +109,8 @@ class _Rewriter:
                     self.values[node] = self._scale(totals[node]) if node in self.scaled else totals[node]
                 elif node not in self.values and node not in self.inside:
                     self._copy(node, self.values.__getitem__)
-        _require(self.prims.env.decide(Condition(self.rows - 4 * _CHUNKS, ">=")))
-        graph = self.builder.graph
-        graph.inputs = [self.values[node] for node in self.prims.inputs]
-        graph.outputs = map_arguments(lambda x: self.values[x] if isinstance(x, Node) else x, self.prims.outputs)
-        return self.builder.finish()
-
-    def _copy(self, node: Node, value_of: Callable[[Node], Value]) -> None:
-        args, kwargs = map_arguments(lambda x: value_of(x) if isinstance(x, Node) else x, (node.args, node.kwargs))
-        self.builder.at(node)
-        self.values[node] = self.builder.emit(node.op, args, kwargs, node.type, share=node.op is not boundary.INPUT)
-        self.builder.adopt(self.values[node], node.label)
+        require(self.prims.env.decide(Condition(self.rows - 4 * _CHUNKS, ">=")))
+        return self._finish()
 
     def _scale(self, x: Value) -> Value:
         """What no gradient reaches stays zero, though a mean over no rows at all makes the number infinite."""
@@ -153,88 +135,36 @@ class _Rewriter:
         """What does not depend on the huge value, and is the same for every chunk."""
         if node is self.gradient:
             return s.full(1, node.type.shape, node.type.dtype, node.type.device)
-        _require(node not in self.after and (node not in self.scaled or isinstance(node.op, Prim)))
+        require(node not in self.after and (node not in self.scaled or isinstance(node.op, Prim)))
         if node in self.scaled:
             return node.op(*map_arguments(lambda x: self._whole(x) if isinstance(x, Node) else x, node.args))  # type: ignore[no-any-return]
         if node not in self.values:
-            _require(node.op is boundary.CONSTANT or isinstance(node.op, Prim))
+            require(node.op is boundary.CONSTANT or isinstance(node.op, Prim))
             self._copy(node, self._whole)
         return self.values[node]  # type: ignore[no-any-return]
 
-    def _leading(self, node: Any) -> int:
-        """How many of its dimensions make up the rows."""
-        found = next((n for n in range(1, node.ndim + 1) if product(node.shape[:n]) == self.rows), 0)
-        _require(found)
-        return found
+    def _is_remade(self, node: Any, leading: int) -> bool:
+        return node in self.after or (node in self.later and self._keeps_the_rows(node, leading))
 
-    def _part(self, node: Any) -> Value:
-        """This chunk of it, with the rows as one dimension."""
-        leading = self._leading(node)
-        shape: tuple[Size, ...] = (self.count, *node.shape[leading:])
-        if node.op is s.broadcast:
-            source = node.args[0]
-            aligned = (1,) * (node.ndim - source.ndim) + source.shape
-            if product(aligned[:leading]) == 1:
-                return s.broadcast_to(s.reshape_to(self._whole(source), aligned[leading:]), shape)
-            if aligned[:leading] == node.shape[:leading]:
-                return s.broadcast_to(s.reshape_to(self.part(source), (self.count, *aligned[leading:])), shape)
-        if node not in self.after and not (node in self.later and self._keeps_the_rows(node, leading)):
-            return s.slice_of(s.reshape_to(self._whole(node), (self.rows, *shape[1:])), 0, self.start, self.count)
-        args = self._operands(node, leading, shape)
-        self.builder.at(node)
-        made = node.op(*args) if isinstance(node.op, Prim) else product_of(node.op, *args)
-        self.builder.adopt(made, node.label)
-        return made
-
-    def _keeps_the_rows(self, node: Any, leading: int) -> bool:
-        if node.op is s.reshape:
-            return any(product(node.args[0].shape[:n]) == self.rows for n in range(1, node.args[0].ndim + 1))
-        if node.op is s.scatter:
-            return [*node.args[1][:leading]] == [*range(leading)]
-        return is_pointwise(node) or (node.op is s.reduce and min(node.args[2]) >= leading)
-
-    def _operands(self, node: Any, leading: int, shape: tuple[Size, ...]) -> list[Any]:
-        if is_pointwise(node):
-            return [self.part(x) if isinstance(x, Node) else x for x in node.args]
-        if node.op is s.reshape:
-            return [self.part(node.args[0]), shape]
-        if node.op is s.reduce:
-            x, kind, dims = node.args
-            _require(min(dims) >= leading == self._leading(x))
-            return [self.part(x), kind, tuple(dim - leading + 1 for dim in dims)]
-        if node.op in (s.gather, s.scatter):
-            x, given, *more = node.args
-            rows, others = given[:leading], given[leading:]
-            _require([*rows] == [*range(self._leading(x))] and all(isinstance(at, Node) for at in others))
-            return [self.part(x), [0, *map(self.part, others)], *map(self.part, more[:1]), *more[1:]]
-        _require(getattr(node.op, "target", None) in (_MM, _ADDMM) and not node.kwargs)
-        *added, a, b = node.args
-        return [
-            *(self.part(x) if x.shape == node.shape else self._whole_row(x) for x in added),
-            self.part(a),
-            self._whole(b),
-        ]
-
-    def _whole_row(self, node: Any) -> Value:
-        _require(node.type.numel == node.shape[-1] if node.ndim else True)
-        return self._whole(node)
+    def _cut(self, rows: Value) -> Value:
+        return s.slice_of(rows, 0, self.start, self.count)
 
     def _summed(self, node: Any, so_far: Value | None) -> Value | None:
         """If it adds up over the rows: its total with this chunk's share."""
         if node.op is s.reduce and node.args[2][:1] == (0,):
             x, kind, dims = node.args
             leading = self._leading(x)
-            _require(kind == "sum" and dims[:leading] == tuple(range(leading)))
+            require(kind == "sum" and dims[:leading] == tuple(range(leading)))
             share = s.reduce(self.part(x), "sum", (0, *(dim - leading + 1 for dim in dims[leading:])))
             return so_far + share if so_far else share
-        if getattr(node.op, "target", None) is not _MM or node.args[0].op is not s.permute:
+        if getattr(node.op, "target", None) is not MM or node.args[0].op is not s.permute:
             return None
         a, b = node.args
         operands = s.permute_to(self.part(a.args[0]), (1, 0)), self.part(b)
         self.builder.at(node)
         if so_far is None:
             return product_of(node.op, *operands)
-        return product_of(extern(_ADDMM, (row_major(node.shape), *node.op.operand_strides)), so_far, *operands)
+        return product_of(extern(ADDMM, (row_major(node.shape), *node.op.operand_strides)), so_far, *operands)
 
 
 def _is_linear(node: Any, flowing: set[Node]) -> bool:
@@ -245,7 +175,7 @@ def _is_linear(node: Any, flowing: set[Node]) -> bool:
         return count == sum(x in flowing for x in terms) and all(x in flowing or is_zero(x) for x in terms)
     if node.op is s.scatter:
         return count == 1 and node.args[2] in flowing and is_zero(node.args[0]) and node.args[3] in ("", "sum")
-    if node.op is e.mul or getattr(node.op, "target", None) is _MM:
+    if node.op is e.mul or getattr(node.op, "target", None) is MM:
         return count == 1
     is_in_the_first = node.op in (*_KEEPING, e.div, s.gather) or (node.op is s.reduce and node.args[1] == "sum")
     return is_in_the_first and count == 1 and node.args[0] in flowing and node.dtype.is_floating_point

@@ -311,6 +311,16 @@ MOTIFS = (
         machine=(("huge_bytes", 1),),
     ),
     Motif(
+        "sliced-rows",
+        "(p, q, r), (r, r), (r,)",
+        ((1, 3), (40, 67), (96,)),
+        ("f32", "bf16"),
+        "m0 = (<a + F.linear(a.relu(), b, c)|(a.sign() @ b.sign()).sign() @ b|"
+        "(a.mT.contiguous().mT @ b) * a[:1, :, :1]|"
+        "a @ b - a.amax(1, keepdim=True)>)<|.softmax(-1)|.amax(-1)|.cumsum(1)|.flatten(0, 1)[None]|.var(-1)|.to(f64)>"
+        "<[:, -1]|[:, 0]|[:, 1::3]|[:, 5:9]|[:1]|[..., :2]|.flip(1)[:, :2]> * 2",
+    ),
+    Motif(
         "one-row",
         "(p, 1, q), (p, q, r), (p, 1, r)",
         ((1, 1, 3), (2, 17, 64, 300), (1, 8, 150, 264)),
