@@ -86,14 +86,15 @@ class _Rewriter(ByRows):
     def _move_up(self, cut: Any, leading: int, remade: set[Node]) -> Decision:
         self._choose(cut, leading)
         self.remade, self.part = remade, cache(self._part)
+        in_order = [x for x in self.prims.nodes if x in remade]
+        for node in in_order:  # From the top, or a deep network would pass Python's limit on recursion.
+            self.builder.at(node)
+            self.part(node)
         self.builder.at(cut)
-        rows = self.part(cut.args[0])
-        self.builder.at(cut)
-        self.values[cut] = s.reshape_to(rows, cut.shape)
+        self.values[cut] = s.reshape_to(self.part(cut.args[0]), cut.shape)
         self.builder.adopt(self.values[cut], cut.label)
-        products = [x for x in self.prims.nodes if x in remade and is_a_product(x)]
-        names = " and ".join(f"`{x.name}`" for x in products)
-        reason = f"`{cut.name}` keeps {self.count} of {self.rows} rows, so only those are computed of {names}."
+        products = [*filter(is_a_product, in_order)]
+        reason = f"`{cut.name}` keeps {self.count} of {self.rows} rows, so the products before it compute only those."
         return Decision("rewritten", RULE, (cut.id, *(x.id for x in products)), reason)
 
     def _is_remade(self, node: Any, leading: int) -> bool:

@@ -55,3 +55,12 @@ def test_gradients_and_lengths_that_vary(engine):
         assert_agrees(with_gradients([x, *layers.parameters()], x), fast, fn)
     (compiled,) = engine.graphs(fast)
     assert "sliced-rows" in rules_fired(compiled)
+
+
+def test_a_slice_moves_up_through_many_layers(cpp):
+    def fn(x, w, b):
+        for _ in range(150):
+            x = (x @ w[:64] / 4 + b[:64]).tanh()
+        return x[:, 0] * 2
+
+    assert "f32[150, 64] = aten.mm" not in listing(cpp.check(fn, *operands()), "slices")
