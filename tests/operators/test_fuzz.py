@@ -77,7 +77,7 @@ def test_the_fuzzer_reaches_each_rule(rule):
 
 
 def test_the_fuzzer_draws_every_setting():
-    programs = [fuzz.settings(random.Random(seed), seed) for seed in range(2000)]
+    programs = [fuzz.settings(random.Random(seed), seed) for seed in range(6000)]
     assert {program.observer for program in programs} == {*observers.FORWARD_ONLY, *observers.WITH_GRADIENTS}
     assert {program.motif.rule for program in programs if program.motif} == set(rule_names())
     assert {program.overlap for program in programs} == {"", "same", "view", "storage"}
