@@ -11,9 +11,9 @@ from compiler_lab.prims import structure as s
 from compiler_lab.prims.elementwise import where
 from compiler_lab.prims.halves import is_split, made_for
 from compiler_lab.prims.products import (
-    OF_SPLIT_KEYS,
     feeding,
     is_pointwise,
+    of_split_keys,
     reduces_a_batch,
     scattered_biases,
     transient,
@@ -33,7 +33,7 @@ class AroundProducts:
         # Such as attention's queries, keys and values, which are read at each step of a loop, in several kernels.
         batches = (x for x in products if len(x.type.shape) > 2 and not passing.isdisjoint((x, *x.inputs)))
         self.reread = {
-            unwidened(x) for node in batches if node.op not in OF_SPLIT_KEYS for x in node.args[-2:]
+            unwidened(x) for node in batches if node.op not in of_split_keys() for x in node.args[-2:]
         } - passing
 
     def needs(self, node: Node, sources: Collection[Node], is_trivial: bool) -> bool:

@@ -26,7 +26,7 @@ from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.elementwise import HEAVY
 from compiler_lab.prims.halves import is_split
-from compiler_lab.prims.products import ALIGNMENT, FEW_ROWS, OF_SPLIT_KEYS, RULE, WIDEST, generable, has_few_rows
+from compiler_lab.prims.products import ALIGNMENT, FEW_ROWS, RULE, WIDEST, generable, has_few_rows, of_split_keys
 
 Estimate: TypeAlias = Callable[[Loop, Target], float]  # Microseconds under its best schedule.
 
@@ -60,7 +60,7 @@ def too_slow(joined: Group, parts: Sequence[Group], target: Target, time_of: Cal
     is_heavy = any(getattr(node.op, "cost", 0) >= HEAVY for x in parts if x not in kept for node in x.nodes)
     if is_heavy and not joined.reduced and any(map(is_split, joined.products)):
         return "the tensor cores would wait for its costly functions, which can run while the next operand is split"
-    if all(x.op in OF_SPLIT_KEYS for x in joined.products):
+    if all(x.op in of_split_keys() for x in joined.products):
         return None
     if len(kept) == 1 and bool(joined.reduced) == bool(kept[0].reduced):
         return None
@@ -84,7 +84,7 @@ def verdicts(
         if problem := contractions.obstacle(loop):
             found[group] = Decision("not fused", RULE, ids, f"{instead}, because {problem}.")
             continue
-        if all(x.op in OF_SPLIT_KEYS or x in thin for x in group.products):
+        if all(x.op in of_split_keys() or x in thin for x in group.products):
             reason = f"One generated kernel computes {names}, since with so few rows only memory and launches count."
             found[group] = Decision("rewritten", RULE, ids, reason)
             continue

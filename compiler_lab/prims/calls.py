@@ -55,7 +55,7 @@ def _is_a_wait(op: Any) -> bool:
 
 @lru_cache(maxsize=4096)
 def extern(op: OpOverload | Op, operand_strides: tuple[tuple[Size, ...], ...]) -> Extern:
-    target = op.reference if isinstance(op, Op) else op
+    target = op if isinstance(op, OpOverload) else op.reference
 
     def reference(*args: Any, **kwargs: Any) -> Any:
         position = count()

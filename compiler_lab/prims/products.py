@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
-from compiler_lab.prims.calls import MATRIX_PRODUCTS, extern
+from compiler_lab.prims.calls import MATRIX_PRODUCTS, Extern, extern
 from compiler_lab.prims.elementwise import Elementwise, implied
 from compiler_lab.prims.halves import is_split, made_for
 from compiler_lab.prims.reductions import is_unrolled
@@ -28,10 +29,6 @@ RULE = "generate-products"
 WIDEST = 256  # The most columns in a tile of a product.
 ALIGNMENT = 8  # 16-bit elements. Tensor cores' fast kernels need rows that start on 16 bytes.
 FEW_ROWS = 16  # They fit in the shortest tile, so that the other operand is read once, at the speed of memory.
-# The products that `simplify/split_keys.py` makes. They are shaped for kernels, and the library would do badly.
-SPLIT_SCORES, SPLIT_VALUES = OF_SPLIT_KEYS = tuple(
-    replace(extern(torch.ops.aten.bmm.default, ((), ()))) for _ in range(2)
-)
 
 _FEWEST_WEIGHTS = 1 << 14
 _NARROW = (torch.float16, torch.bfloat16)
@@ -67,6 +64,12 @@ def generable(graph: Graph) -> set[Node]:
 
 def generated_on(graph: Graph, target_of: Callable[[Any], Target]) -> set[Node]:
     return {node for node in generable(graph) if target_of(node.type.device).our_products}
+
+
+@cache
+def of_split_keys() -> tuple[Extern, ...]:
+    """The two products that `simplify/split_keys.py` makes. They are shaped for kernels, and suit no library."""
+    return tuple(replace(extern(torch.ops.aten.bmm.default, ((), ()))) for _ in range(2))
 
 
 def has_few_rows(product: Any) -> bool:
@@ -147,4 +150,4 @@ def keeps_its_elements(node: Node) -> bool:
 def is_cheap(product: Any) -> bool:
     """The library would also want a copy of each operand of a batch, as of attention's heads."""
     depth, shorter = hint(product.args[-1].shape[-2]), min(map(hint, product.shape[-2:]))
-    return product.op is SPLIT_SCORES or (depth <= WIDEST and depth * (1 if product.ndim > 2 else 2) <= shorter)
+    return product.op is of_split_keys()[0] or (depth <= WIDEST and depth * (1 if product.ndim > 2 else 2) <= shorter)

@@ -26,7 +26,7 @@ from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value, current
 from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.lowerings.helpers import padded, reduced, to, wide
-from compiler_lab.prims.products import ALIGNMENT, FEW_ROWS, SPLIT_SCORES, SPLIT_VALUES, WIDEST
+from compiler_lab.prims.products import ALIGNMENT, FEW_ROWS, WIDEST, of_split_keys
 from compiler_lab.prims.quick import QUICK
 
 RULE = "split-keys"
@@ -71,7 +71,8 @@ def split(op: Extern, target: Target, *args: Any, **kwargs: Any) -> tuple[Value]
         return in_a_batch(s.permute_to(x, (0, 1, 3, 2, 4)))
 
     repeated = in_a_batch(s.broadcast_to(s.reshape_to(q, (batch, groups, 1, rows, width)), (*outer, rows, width)))
-    scores = _product(SPLIT_SCORES, repeated, s.permute_to(shared(k), (0, 2, 1))) * (
+    for_scores, for_values = of_split_keys()
+    scores = _product(for_scores, repeated, s.permute_to(shared(k), (0, 2, 1))) * (
         width**-0.5 if scale is None else scale
     )
     scores = scores if bias is None else scores + as_scores(wide(bias), 0)
@@ -79,7 +80,7 @@ def split(op: Extern, target: Target, *args: Any, **kwargs: Any) -> tuple[Value]
     top = reduced(scores, "max", (2,))
     weights = _relative(scores, top)
     total = reduced(weights, "sum", (2,))
-    out = _product(SPLIT_VALUES, to(weights * _inverse(total), v.dtype), shared(v))
+    out = _product(for_values, to(weights * _inverse(total), v.dtype), shared(v))
     if shares > 1:  # All three take the result's shape, so that one kernel reduces them.
         shape = (*outer, rows, v.shape[3])
         top, total, out = (s.reshape_to(s.broadcast_to(x, out.shape), shape) for x in (top, total, out))

@@ -18,7 +18,7 @@ from compiler_lab.ir.loops import Buffer, Loop, Scalar, extent, stride_along
 from compiler_lab.ir.sizes import Atom, hint, substitute, symbols_of
 from compiler_lab.ir.target import Target
 from compiler_lab.ir.tiles import For, Statement, Value, Variable, operands_of
-from compiler_lab.prims.products import FEW_ROWS, OF_SPLIT_KEYS, has_few_rows
+from compiler_lab.prims.products import FEW_ROWS, has_few_rows, of_split_keys
 from compiler_lab.prims.quick import QUICK, flushed_exp
 from compiler_lab.tile.products import ProductTiler
 from compiler_lab.tile.schedule import SHORTEST_DOT, Schedule, Side, power_of_two, sides_of
@@ -95,7 +95,7 @@ def ranked(loop: Loop, target: Target) -> dict[Schedule, float]:
     times, moved = {}, sum(buffer.type.bytes for buffer in loop.buffers())
     if not loop.reduced and all(has_few_rows(x.node) for x in loop.contractions()):
         return {_streaming(loop, target): target.launch_time + moved / target.bytes_rate}
-    if not loop.reduced and all(x.node.op in OF_SPLIT_KEYS for x in loop.contractions()):
+    if not loop.reduced and all(x.node.op in of_split_keys() for x in loop.contractions()):
         blocks = tuple(max(power_of_two(hint(x.size)), SHORTEST_DOT) for x in sides_of(loop, Schedule((1, 1))))
         return {Schedule(blocks, warps=4, depth=64, stages=2): target.launch_time + moved / target.bytes_rate}
     for shape in dict.fromkeys(_shapes(loop)):
