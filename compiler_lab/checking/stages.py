@@ -20,6 +20,7 @@ from compiler_lab.ir.boundary import ALIAS, INPUT, WRITE_BACK, copy_with_strides
 from compiler_lab.ir.evaluate import evaluate
 from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.pipeline.compiled import CompiledGraph
+from compiler_lab.runtime.aliasing import base_of
 from compiler_lab.runtime.replay import computed_from, copy_of, replaying, safe_inputs
 
 
@@ -129,7 +130,7 @@ class Call:
         values = {output: given[position] for position, output in self.joint.updates.items()}
         for how, value in zip(self.joint.returns, outputs, strict=True):
             if how.source == "output":
-                values.setdefault(how.position, value._base if how.geometry and value._is_view() else value)
+                values.setdefault(how.position, base_of(value) if how.geometry else value)
         self._tracked = {n: values[n].detach() for n in self.joint.tracked}
         return {n: values[n] for n, is_present in zip(self.joint.tracked, self.present, strict=True) if is_present}
 

@@ -37,3 +37,8 @@ def _overlap(inputs: Sequence[Any], written: Sequence[int]) -> bool:
 
 def _span(x: torch.Tensor) -> tuple[int, int]:
     return x.data_ptr(), x.data_ptr() + reach_of(x) * x.element_size()
+
+
+def base_of(x: torch.Tensor) -> torch.Tensor:
+    """The tensor that it is a view of, or else itself."""
+    return x if x._base is None else x._base

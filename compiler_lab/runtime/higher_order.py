@@ -25,6 +25,7 @@ from compiler_lab.autograd.regions import members
 from compiler_lab.ir import boundary, sizes
 from compiler_lab.ir.graph import Node, TensorType, map_arguments
 from compiler_lab.ir.sizes import Atom, Size
+from compiler_lab.runtime.aliasing import base_of
 from compiler_lab.runtime.replay import generator_states
 
 
@@ -156,7 +157,7 @@ class Replayed:
         outputs = {output: given[position] for position, output in joint.updates.items()}
         for how, value in zip(joint.returns, returned, strict=True):
             if how.source == "output" and (not how.geometry or how.position not in outputs):
-                outputs[how.position] = value._base if how.geometry and value._is_view() else value
+                outputs[how.position] = base_of(value) if how.geometry else value
         self.outputs = [runner.beneath.get(n, outputs[position]) for n, position in enumerate(joint.tracked)]
         self.stops = {number: tensor for number, tensor in runner.joined.items() if number in watched}
 

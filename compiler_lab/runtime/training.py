@@ -22,6 +22,7 @@ from compiler_lab.autograd.regions import Region
 from compiler_lab.ir.boundary import ALIAS, GETITEM, RESULT, SAVE, seen_as
 from compiler_lab.ir.graph import Node, Unsupported, nodes_in
 from compiler_lab.prims.calls import Extern, extern
+from compiler_lab.runtime.aliasing import base_of
 from compiler_lab.runtime.backward import Backwards, Call
 from compiler_lab.runtime.calling import Run, atomically, mark_as_the_programs
 from compiler_lab.runtime.cuda_graphs.recorder import Lease, Recorder
@@ -105,9 +106,8 @@ class Training:
             if position in self.joint.renewing and inputs[position]._is_view():
                 return "it writes to a view of which it has made another, whose gradient autograd then routes past it"
         if self.joint.updates:  # Even a write that it does not overlap renews a view's history.
-            bases = [id(x._base if x._is_view() else x) for x in inputs if isinstance(x, Tensor) and x.requires_grad]
-            written = (inputs[position] for position in self.joint.updates)
-            if any(bases.count(id(x._base if x._is_view() else x)) > 1 for x in written):
+            bases = [id(base_of(x)) for x in inputs if isinstance(x, Tensor) and x.requires_grad]
+            if any(bases.count(id(base_of(inputs[position]))) > 1 for position in self.joint.updates):
                 return "it writes to one of several views of a tensor that needs a gradient"
         return "anomaly detection was on" if torch.is_anomaly_enabled() else None
 

@@ -47,10 +47,7 @@ def executor(checks: Guards, inputs: Sequence[Source], wanted: Iterable[Source])
     writer.emit(Op.RETURN, *map(writer.operand, wanted))
     room = len(writer.values) + max(len(instruction.operands) for instruction in writer.program)
     return partial(
-        machine.check,
-        assemble(writer.program, len(inputs), writer.constants),
-        tuple(writer.constants),
-        room,
+        machine.check, assemble(writer.program, len(inputs), writer.constants), tuple(writer.constants), room
     )
 
 
