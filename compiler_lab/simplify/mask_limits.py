@@ -25,11 +25,15 @@ RULE = "skip-hidden-blocks"
 REASON = "The first and last place that its mask shows are found for each row, so that the blocks beyond are skipped."
 
 
-def masks_of_transients(graph: Graph) -> set[Node]:
-    """The choices of -inf, by data, that go into a transient value."""
+def masks_of_transients(graph: Graph, by_data: bool = True) -> set[Node]:
+    """The choices of -inf that go into a transient value. With `by_data`, not those by positions alone."""
     fed = products.feeding(graph, products.transient(graph, products.generable(graph)))
     choices = (x for x in graph.nodes if x in fed and x.op is e.where and any(map(_hides, x.args[1:])))
-    return {x for x in choices if any(not isinstance(y.op, Prim) for y in ancestry(graph.nodes, x.args[:1]))}
+    return {x for x in choices if not by_data or _depends_on_data(graph, x.args[0])}
+
+
+def _depends_on_data(graph: Graph, node: Node) -> bool:
+    return any(not isinstance(x.op, Prim) for x in ancestry(graph.nodes, [node]))
 
 
 def has_a_backward(graph: Graph) -> bool:

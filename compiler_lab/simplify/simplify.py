@@ -25,6 +25,7 @@ from compiler_lab.prims.products import RULE as GENERATE_PRODUCTS
 from compiler_lab.prims.products import generable, transient
 from compiler_lab.prims.quick import QUICK
 from compiler_lab.simplify import (
+    blind_rows,
     column_sums,
     convolution_calls,
     convolutions,
@@ -113,6 +114,15 @@ RULES = (
         mask_limits.REASON,
         only_in=mask_limits.masks_of_transients,
         given=mask_limits.has_a_backward,
+        needs=GENERATE_PRODUCTS,
+    ),
+    Rule(
+        mask_limits.RULE,
+        MATRIX_PRODUCTS,
+        blind_rows.with_their_nan,
+        blind_rows.REASON,
+        only_in=blind_rows.gradients_behind_masks,
+        language="triton",
         needs=GENERATE_PRODUCTS,
     ),
     Rule(short_axes.RULE, (s.reduce,), short_axes.split, short_axes.REASON),

@@ -97,9 +97,15 @@ def test_what_is_skipped_is_never_read(generating):
     assert fast(*given).isfinite().all() and unskipped(*given).isnan().all()
 
 
-@pytest.mark.parametrize("hiding", [HIDING[0], HIDING[3]])
-def test_a_row_that_sees_nothing_is_as_it_was_written(generating, hiding):
-    agrees(generating, variant(seen="j < i - 70", hiding=hiding), operands(), trains=False)
+@pytest.mark.parametrize(
+    "seen, hiding",
+    [
+        *(("j < i - 70", hiding) for hiding in (HIDING[0], *HIDING[2:])),
+        ("(j <= i) & (j >= lengths[:, None, None, None] * torch.arange(2, device=j.device)[:, None, None])", HIDING[1]),
+    ],
+)
+def test_a_row_that_sees_nothing_is_as_it_was_written(generating, seen, hiding):
+    agrees(generating, variant(seen=seen, hiding=hiding), operands(), trains=True)
 
 
 UNUSUAL = {
