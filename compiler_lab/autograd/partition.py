@@ -18,8 +18,9 @@ from typing import Any
 from compiler_lab.aten.libraries import is_pure
 from compiler_lab.autograd.checkpoints import with_recomputation
 from compiler_lab.autograd.joint import Joint
+from compiler_lab.autograd.old_values import read_old_values
 from compiler_lab.autograd.regions import members
-from compiler_lab.autograd.saving import choose_saved, is_view
+from compiler_lab.autograd.saving import choose_saved, is_computed_forward, is_view
 from compiler_lab.ir import boundary
 from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.evaluate import symbol_sources
@@ -92,31 +93,38 @@ def partition(
             del carriers[node]
     symbols = [atom.expr for atom in (*symbol_sources(graph.inputs[: joint.inputs]), *graph.env.data_dependent)]
 
-    savers = {node: carriers.get(node) or _saver(node) for node in saved}
+    sizes = [_input(graph.inputs[0], symbol, f"{symbol}_value") for symbol in symbols]
+    stand_ins = {node: _input(node, node.type, node.name) for node in saved}
+    recomputed = ancestry(graph.nodes, late, chosen) - late - chosen
+    given = [*sizes, *stand_ins.values()]
+    second = copied(graph, [*given, *_when_needed(ordered(late), chosen)], [*given, *tangents], gradients, stand_ins)
+    standing_for = dict(zip(second.inputs[len(sizes) :], saved, strict=False))
+    copies = read_old_values(second, (x for x, node in standing_for.items() if node in carriers))
+    second.inputs[len(given) : len(given)] = copies.values()
+    twice = [standing_for[x] for x in copies]
+    read_by = [readers[node] for node in saved + twice]
+    if twice:  # A region that reads only the copy must not mind if the original is overwritten.
+        direct = _readers(graph, joint, late, chosen | set(filter(is_computed_forward, needed)))
+        read_by[: len(saved)] = [direct.get(node, 0) if node in twice else readers[node] for node in saved]
+
+    savers = [*(carriers.get(node) or _saver(node) for node in saved), *map(_copier, twice)]
     early = ordered(ancestry(graph.nodes, [*forward, *saved]))
-    new = [saver for saver in savers.values() if saver not in forward]
+    new = [saver for saver in savers if saver not in forward]
     last = [node for node in early if node.op in (boundary.WRITE_BACK, boundary.ALIAS)]
-    outputs = [*graph.outputs[: joint.outputs], *symbols, *savers.values()]
+    outputs = [*graph.outputs[: joint.outputs], *symbols, *savers]
     # Results claim their buffers before anything is saved in them.
     first = Graph(
         graph.stage, graph.env, [x for x in early if x not in last] + new + last, graph.inputs[: joint.inputs], outputs
     )
 
-    sizes = [_input(graph.inputs[0], symbol, f"{symbol}_value") for symbol in symbols]
-    stand_ins = {node: _input(node, node.type, node.name) for node in saved}
-    recomputed = ancestry(graph.nodes, late, chosen) - late - chosen
-    inputs = [*sizes, *stand_ins.values(), *tangents]
-    second = copied(
-        graph, [*sizes, *stand_ins.values(), *_when_needed(ordered(late), chosen)], inputs, gradients, stand_ins
-    )
-
     choices = [(node, _why_saved(node, node in carriers)) for node in saved]
+    choices += [(node, _why_copied(node)) for node in twice]
     choices += [(x, _why_recomputed(x, x in passing)) for x in ordered(recomputed & forward) if _is_worth_listing(x)]
     choices += [(node, _why_checkpointed(node)) for node in repeated if _is_worth_listing(node)]
     position_of = {node: n for n, node in enumerate(graph.nodes)}
     choices.sort(key=lambda choice: position_of[choice[0]])
     matter = [graph.inputs.index(node) for node in written if node in needed]
-    return Partition(joint, first, second, len(symbols), choices, matter, [readers[node] for node in saved])
+    return Partition(joint, first, second, len(symbols), choices, matter, read_by)
 
 
 def _readers(graph: Graph, joint: Joint, late: set[Node], saved: set[Node]) -> dict[Node, int]:
@@ -154,10 +162,15 @@ def companions(graph: Graph, flowing: Container[Node]) -> dict[Node, Node]:
 
 
 def _saver(node: Node) -> Node:
-    if node.op is boundary.INPUT:  # The caller may overwrite it, so it is copied.
-        strides = row_major(node.type.shape)
-        return replace(node, op=boundary.RESULT, args=(node, strides), type=replace(node.type, strides=strides))
+    if node.op is boundary.INPUT:  # The caller may overwrite it.
+        return _copier(node)
     return replace(node, op=boundary.SAVE, args=(node,), kwargs={})
+
+
+def _copier(node: Node) -> Node:
+    strides = row_major(node.type.shape)
+    type_ = replace(node.type, strides=strides)
+    return replace(node, op=boundary.RESULT, args=(node, strides), kwargs={}, type=type_)
 
 
 def _input(node: Node, type_: Any, name: str) -> Node:
@@ -212,6 +225,11 @@ def _why_saved(node: Node, by_reference: bool) -> Decision:
         reason = "Recomputing it would move more bytes, or keep more."
     else:
         reason = "It comes from a call that is too costly, or not safe, to repeat."
+    return Decision("saved", "partition", (node.id,), reason)
+
+
+def _why_copied(node: Node) -> Decision:
+    reason = "It is also copied, so that a write through .data cannot change what is recomputed from it."
     return Decision("saved", "partition", (node.id,), reason)
 
 

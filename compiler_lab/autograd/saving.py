@@ -30,6 +30,7 @@ from compiler_lab.proxy import mode
 _HIDDEN = 4  # Arithmetic in a kernel that waits for memory costs about this many times less than on its own.
 _LIBRARY_PASSES = 16  # Running a library call again, as a multiple of the bytes of its result.
 _DEAREST = 1 << 12
+_SMALL = 1 << 20  # Bytes.
 _RESHAPE = torch.ops.aten.reshape.default
 
 
@@ -57,6 +58,9 @@ def choose_saved(
     fragile = {node: replace(prices[node], recompute=UNCUTTABLE) for node in compared}
     prices |= dict.fromkeys([*_counters(free), *(x for x in free if x in transient)], _Prices(UNCUTTABLE, 0, 0))
     prices |= fragile
+    copied = {node: node for node in by_reference if is_small(node)}  # See `old_values.py`.
+    for node in filter(is_view, free):
+        copied |= {node: copied[node.args[0]]} if node.args[0] in copied else {}
 
     def cut(dearness: float) -> set[Node]:
         network = Network()
@@ -66,6 +70,10 @@ def choose_saved(
             network.connect((node, "made"), (node, "used"), price.save + int(dearness * price.memory))
             for operand in node.inputs:
                 network.connect((operand, "used"), (node, "made"))
+                if operand in copied and is_computed_forward(node):
+                    network.connect((copied[operand], "copied"), (node, "made"))
+        for node in dict.fromkeys(copied.values()):
+            network.connect("forward", (node, "copied"), 2 * node.type.bytes)
         for node in needed:
             network.connect((node, "used"), "backward")
         recomputed = network.sink_side("forward", "backward")
@@ -94,6 +102,15 @@ def is_view(node: Node) -> bool:
     return node.op in (*s.VIEWS, STRIDED, boundary.AS_REAL, boundary.AS_COMPLEX) or (
         isinstance(node.op, OpOverload) and (mode.is_view(node.op) or node.op is _RESHAPE)
     )
+
+
+def is_computed_forward(node: Node) -> bool:
+    return not (node.origin.backward or is_view(node))
+
+
+def is_small(node: Node) -> bool:
+    """Whether a copy of it costs next to nothing. One of a large tensor would cost all that recomputing gains."""
+    return bool(node.type.bytes <= _SMALL)
 
 
 def _price(

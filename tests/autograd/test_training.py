@@ -177,6 +177,48 @@ def test_what_eager_did_not_save_may_be_overwritten():
     like_eager(scenario, lambda w, x: (((z := w + x) + 1).sin(), z))
 
 
+WRITTEN_THROUGH_DATA = {
+    "a norm": lambda x, w, b: F.layer_norm(x, (8,), w, b).tanh() * x,
+    "a chain": lambda x, w, b: (x * w).cos().sin() + b,
+    "views": lambda x, w, b: (x.t()[1:] * w[1:, None]).sin() * b[1:].unsqueeze(1),
+    "a quotient": lambda x, w, b: (x / (w * w + b * b)).square(),
+}
+
+
+@pytest.mark.parametrize("position", [1, 2])
+@pytest.mark.parametrize("name", WRITTEN_THROUGH_DATA)
+def test_a_write_through_data_before_the_backward_does_not_reach_what_is_recomputed(name, position):
+    def scenario(fn):
+        leaves = leaf(4, 8), leaf(8), leaf(8)
+        loss = fn(*leaves)
+        leaves[position].data.mul_(3).add_(1)
+        return torch.autograd.grad(loss, leaves)
+
+    like_eager(scenario, lambda *leaves: WRITTEN_THROUGH_DATA[name](*leaves).sum(), tolerance=1e-4)
+
+
+def test_a_write_through_the_data_of_a_saved_output_does_not_reach_what_is_recomputed():
+    def scenario(fn):
+        y, loss = fn(x := leaf(4, 8))
+        y.data.add_(1)
+        return torch.autograd.grad(loss, x)
+
+    like_eager(scenario, lambda x: (y := x.tanh(), (y + 2).sin().sum()))
+
+
+def test_a_late_part_is_differentiated_though_a_weight_of_an_earlier_one_was_overwritten():
+    def fn(x, w):
+        hidden = x * w
+        return hidden, (hidden * (w.detach() + 1)).sum()
+
+    def scenario(fn):
+        hidden, loss = fn(leaf(64, 8), w := leaf(8))
+        w.detach().add_(1)
+        return torch.autograd.grad(loss, hidden)
+
+    like_eager(scenario, fn)
+
+
 def test_views_of_outputs_and_inputs_follow_later_writes():
     def scenario(fn):
         w = leaf(3, 4)
@@ -266,10 +308,10 @@ def saved_bytes(graph):
 
 
 def test_pointwise_work_is_recomputed_and_each_choice_has_a_reason():
-    (graph,) = like_eager(lambda fn: torch.autograd.grad(fn(x := leaf(64)).sum(), x), lambda x: x.cos().cos())
+    (graph,) = like_eager(lambda fn: torch.autograd.grad(fn(x := leaf(1 << 19)).sum(), x), lambda x: x.cos().cos())
     assert saved_bytes(graph) == 0
     text = listing(graph, "partition")
-    assert "saved(x)" in text and "recomputed(cos)" in text and "256 B" in text
+    assert "saved(x)" in text and "recomputed(cos)" in text and "2.1 MB" in text
     assert {kernel.phase for kernel in graph.kernels} == {"forward", "backward"}
     assert graph.kernels[0].lines == graph.kernels[1].lines
 
