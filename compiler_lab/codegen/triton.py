@@ -125,7 +125,8 @@ class _Printer(Writer):
             case "extreme":
                 return spelled(Call(f"tl.{value.detail}"), [x])
             case "dot":
-                in_full = [Text('input_precision="ieee"')] * (value.operands[0].dtype == torch.float32)
+                precision = "tf32x3" if value.detail else "ieee"
+                in_full = [Text(f'input_precision="{precision}"')] * (value.operands[0].dtype == torch.float32)
                 return spelled(Call("tl.dot"), [*map(self._typed, value.operands), *in_full])
             case "cast" if value.dtype == torch.bool:
                 return Text(f"{x.within(SUM)} != 0", LOOSE, x.nodes)

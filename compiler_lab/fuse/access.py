@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from compiler_lab.ir import sizes
-from compiler_lab.ir.loops import Loop, average_step, extent, stride_along, volume
+from compiler_lab.ir.loops import Loop, Scalar, average_step, extent, stride_along, volume
 from compiler_lab.ir.sizes import Atom, Size
+
+LONGEST_COLUMN = 512  # That a GPU's tile holds whole.
 
 
 def weighted_accesses(loop: Loop) -> list[tuple[Size, int]]:
@@ -47,7 +49,7 @@ def reduces_columns(loop: Loop) -> bool:
         sum(weight for address, weight in swept if 0 < average_step(address, innermost) <= 2)
         for innermost in (loop.outer[-1], loop.reduced[-1])
     )
-    return across > along
+    return across > along or (not along and any(average_step(address, loop.reduced[-1]) > 2 for address, _ in swept))
 
 
 def ordered_axes(loop: Loop) -> set[Atom]:
@@ -61,3 +63,10 @@ def ordered_axes(loop: Loop) -> set[Atom]:
 
     scatters = [store.index for store in loop.stores if store.positions or store.combine]
     return {x for x in loop.outer if not all(keeps_apart(address, x) for address in scatters)}
+
+
+def is_wide(load: Scalar) -> bool:
+    """Whether it can go 16 bytes at a time."""
+    unit = 16 // load.detail.type.dtype.itemsize
+    along = [x for x in sizes.symbols_of(load.index) if x.high is not None and stride_along(load.index, x) == 1]
+    return any(extent(x) % unit == 0 and sizes.substitute(load.index, {x: 0}) % unit == 0 for x in along)

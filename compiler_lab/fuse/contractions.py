@@ -17,7 +17,7 @@ from compiler_lab.fuse.inline import CONTRACTED
 from compiler_lab.fuse.phases import Phases
 from compiler_lab.ir.loops import COLUMNS, Loop, Scalar, volume
 from compiler_lab.ir.sizes import Atom, hint, symbols_of
-from compiler_lab.prims.products import WIDEST
+from compiler_lab.prims.products import WIDEST, of_windows
 
 Axes: TypeAlias = frozenset[Atom]
 
@@ -102,7 +102,8 @@ class Contractions:
         families = [[x for x in self.loop.outer if x in own and x not in other] for own, other in ((a, b), (b, a))]
         # The tensor cores take only their left operand from registers. Otherwise columns run along the result's memory.
         computed = [x.kind != "load" for x in first.operands]
-        if computed[1] if computed[0] != computed[1] else not set(self.loop.outer[-1:]).isdisjoint(families[0]):
+        swaps = computed[1] if computed[0] != computed[1] else not set(self.loop.outer[-1:]).isdisjoint(families[0])
+        if swaps and first.node.op is not of_windows():  # Threads lie along a tile's columns, and so must the pixels.
             families.reverse()
         for rows, columns in (families, families[::-1]):
             yield from product(_subsets(rows), [tuple(self.loop.reduced)] if self.loop.reduced else _subsets(columns))

@@ -175,6 +175,9 @@ def _too_heavy(a: Group, b: Group, target_of: Callable[[Any], Target]) -> str | 
         loads = sum(map(len, other.elements.values()))
         if not other.reduced and loads > _MOST_LOADS_INTO_COLUMNS and column_sums.is_column_sum(columns):
             return f"a sum down columns runs too few threads to hide {loads} loads for each element"
+        most_of_one = max(map(len, other.elements.values()), default=0)
+        if not other.reduced and columns.reduced and most_of_one > _MOST_LOADS_INTO_COLUMNS:
+            return f"a reduction has too few registers for {loads} loads of each element"
     return None
 
 

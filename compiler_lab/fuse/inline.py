@@ -23,7 +23,7 @@ from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.halves import LOW_SCALE, halves_of, is_split
-from compiler_lab.prims.products import WIDEST, multiplied_as
+from compiler_lab.prims.products import WIDEST, multiplied_as, of_windows
 from compiler_lab.prims.reductions import COMBINE, PLAIN, is_unrolled
 from compiler_lab.prims.spelling import DTYPES
 
@@ -359,10 +359,11 @@ class Inliner:
         self._contracting += 1
         given = self.value(a, (*at[:-1], along), mask), self.value(b, (*at[:-2], along, at[-1]), mask)
         self._contracting -= 1
-        dtype: Any = multiplied_as(a, b)
+        dtype = multiplied_as(a, b) or torch.float32
         operands = tuple(x.operands[0] if x.kind == "round" and x.detail == dtype else x for x in given)
-        is_careful = node.dtype == torch.float32 and sizes.hint(a.shape[-1]) > WIDEST
-        total = self.make("contract", torch.float32, node, operands, Factors(dtype, is_careful), along)
+        as_tf32 = dtype == torch.float32 and node.op is of_windows()  # Triton adds its steps up outside by itself.
+        is_careful = node.dtype == torch.float32 and sizes.hint(a.shape[-1]) > WIDEST and not as_tf32
+        total = self.make("contract", torch.float32, node, operands, Factors(dtype, is_careful, as_tf32), along)
 
         def times(x: Scalar, name: str) -> Scalar:
             factor = node.kwargs.get(name, 1)

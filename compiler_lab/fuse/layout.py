@@ -14,6 +14,7 @@ from compiler_lab.ir.sizes import Atom, Expr, Size, hint, symbols_of
 from compiler_lab.ir.strides import Strides, channels_last, row_major, same_layout
 from compiler_lab.prims.calls import MATRIX_PRODUCTS
 
+_FEWEST_FOR_WEIGHTS = 1 << 18  # Points, to repay the kernel that copies them.
 _FEWEST_TO_TRANSPOSE = 1 << 13  # Elements. Fewer stay in the nearest cache, in any order.
 
 
@@ -58,9 +59,24 @@ def misfits(reads: Sequence[Read], axes: Sequence[Atom], points: int) -> dict[Bu
         votes[way] += hint(buffer.type.numel) + (buffer.role != "input")
     if len(votes) < 2:
         return {}
-    ((best, _),), found = votes.most_common(1), {}
-    for read in (read for read, way in ways.items() if way not in (None, best)):
-        type_, step = read.buffer.type, stride_along(read.address, best)
+    ((best, _),) = votes.most_common(1)
+    return _running_along(best, [read for read, way in ways.items() if way not in (None, best)])
+
+
+def scattered_weights(reads: Sequence[Read], axes: Sequence[Atom], points: int) -> dict[Buffer, Strides]:
+    """Likewise the small operands that a large nest reads several times over, with gaps, as a stencil's weights."""
+    large = walking(reads, axes, points) if points >= _FEWEST_FOR_WEIGHTS else []
+    if not large or not (way := way_of(large[0].address, axes)):
+        return {}
+    small = (x for x in reads if not is_large(x.buffer, points) and stride_along(x.address, way) not in (None, 0, 1))
+    counts = Counter(x.buffer for x in set(small))
+    return _running_along(way, [x for x in reads if counts[x.buffer] > 2])
+
+
+def _running_along(way: Atom, reads: Sequence[Read]) -> dict[Buffer, Strides]:
+    found = {}
+    for read in reads:
+        type_, step = read.buffer.type, stride_along(read.address, way)
         if dims := [dim for dim, stride in enumerate(read.buffer.strides) if stride == step and type_.shape[dim] != 1]:
             order = sorted(range(len(type_.shape)), key=lambda dim: (dim == dims[0], -hint(read.buffer.strides[dim])))
             found[read.buffer] = row_major(type_.shape, order)

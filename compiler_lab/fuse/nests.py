@@ -122,8 +122,9 @@ class _Nests:
             return
         is_on_a_cpu, points = self.target_of(device).language == "cpp", hint(volume(every := (*outer, *reduced)))
         # A CPU transposes quickly only in tiles, which a reduction or a gather does not have.
-        if is_on_a_cpu and (reduced or any(read.leaps for read in body.reads)):
-            misfits = layout.misfits(body.reads, every, points).items()
+        # A GPU does, but has no wide loads for the weights of a channels-last stencil.
+        if not is_on_a_cpu or reduced or any(read.leaps for read in body.reads):
+            misfits = (layout.misfits if is_on_a_cpu else layout.scattered_weights)(body.reads, every, points).items()
             if copies := tuple((x, self._relaid(x, strides)) for x, strides in misfits if self.homes.get(x.node) is x):
                 member, body = replace(member, copies=copies), Inliner(self.homes)
                 body.perform(member)

@@ -6,7 +6,7 @@ largest = reduce(max, x); total = reduce(sum, exp(x - largest))   ->   largest, 
 from __future__ import annotations
 
 from compiler_lab.fuse import online_products
-from compiler_lab.fuse.access import reduces_columns
+from compiler_lab.fuse.access import LONGEST_COLUMN, reduces_columns
 from compiler_lab.ir.loops import Loop, Scalar, volume
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import elementwise as e
@@ -17,12 +17,10 @@ from compiler_lab.prims.reductions import PLAIN, softmax_statistics
 RULE = "online-softmax"
 REASON = "Its rows are too long for registers, so their maximum and their sum of exponentials are found in one sweep."
 
-_LONGEST_COLUMN = 128  # That a tile holds whole.
-
 
 def rewrite(loop: Loop, target: Target) -> list[Scalar]:
     """Returns the sums that it has joined to their maximum. A CPU's second sweep reads its cache, and costs less."""
-    length, most = volume(loop.reduced), _LONGEST_COLUMN if reduces_columns(loop) else target.longest_in_registers
+    length, most = volume(loop.reduced), LONGEST_COLUMN if reduces_columns(loop) else target.longest_in_registers
     most = WIDEST if loop.contractions() else most
     joined = online_products.rewrite(loop)
     if target.language == "cpp" or (isinstance(length, int) and length <= most):

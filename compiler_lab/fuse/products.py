@@ -26,7 +26,17 @@ from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.elementwise import HEAVY
 from compiler_lab.prims.halves import is_split
-from compiler_lab.prims.products import ALIGNMENT, FEW_ROWS, RULE, WIDEST, generable, has_few_rows, of_split_keys
+from compiler_lab.prims.products import (
+    ALIGNMENT,
+    FEW_ROWS,
+    RULE,
+    WIDEST,
+    generable,
+    has_few_rows,
+    of_split_keys,
+    of_windows,
+    spare_time,
+)
 
 Estimate: TypeAlias = Callable[[Loop, Target], float]  # Microseconds under its best schedule.
 
@@ -88,7 +98,11 @@ def verdicts(
             reason = f"One generated kernel computes {names}, since with so few rows only memory and launches count."
             found[group] = Decision("rewritten", RULE, ids, reason)
             continue
+        if any(x.op is of_windows() for x in group.products):
+            found[group] = Decision("rewritten", RULE, ids, f"One generated kernel computes {names} from its windows.")
+            continue
         (library, saved), ours = _with_the_library(group, fused.homes, target), _at_best(group, target)
+        library += spare_time(fused.graph, target)
         ours = estimate(loop, target) if ours < _SURELY_FASTER * library else ours
         figures = f"an estimated {ours:.1f} µs, against {library:.1f} µs for the library and the kernels around it"
         if ours < _SURELY_FASTER * library:

@@ -32,6 +32,7 @@ _MOST_INLINED = 100  # Prims in one expression. This also bounds the inliner's r
 _MOST_SOURCES = 12  # Buffers that one expression reads.
 MOST_INLINED_PARTS = 4  # Of a concat. Each element of an inlined one pays for every part.
 LONGEST_ON_THE_STACK = 1 << 15  # Elements of a row that a CPU keeps between sweeps. They should stay in the cache.
+_STENCIL = 16  # Operations.
 _DISPLACING = (s.slice_, s.concat, s.gather)
 _DISPLACED_LOAD = 8  # In operations. It has an address and a mask of its own, and is seldom aligned.
 
@@ -74,6 +75,7 @@ def choose_stored(
     scanned = {s.viewed(x.args[0]) for x in graph.nodes if is_serial(x, target_of)}
     costs: dict[Node, _Cost] = {}
     stored: set[Node] = set()
+    users, after_stencils = graph.users(), set[Node]()
     for node in graph.nodes:
         if (isinstance(node.op, Prim) and node.op is not s.check) or node in products:
             cost = costs[node] = _cost(node, costs)
@@ -81,7 +83,10 @@ def choose_stored(
                 continue
             is_held_up = node in scanned and cost.operations >= HEAVY
             is_needed = around.needs(node, cost.sources, is_trivial=cost.operations <= 1 and not cost.displaced)
-            is_needed |= _lets_go_of_much(node, cost, target_of)
+            is_needed |= _lets_go_of_much(node, cost, target_of) or node in after_stencils
+            if _is_a_stencil(node, cost, target_of):
+                is_needed = True
+                after_stencils.add(_end_of_its_chain(node, users))
             if not (is_held_up or is_needed or _must_store(node, demands[node], cost, fusion)) and (
                 node.op in s.VIEWS or not _pays_to_store(node, demands[node], cost, target_of, log)
             ):
@@ -108,6 +113,20 @@ def _lets_go_of_much(node: Node, cost: _Cost, target_of: Callable[[Any], Target]
     """A few elements that are picked from a huge value are stored at once, so that it can be freed."""
     least = max(target_of(node.type.device).huge_bytes // 8, 16 * node.type.bytes) if node.op is s.gather else math.inf
     return any(x.op is not boundary.INPUT and x.type.bytes >= least for x in cost.sources)
+
+
+def _is_a_stencil(node: Node, cost: _Cost, target_of: Callable[[Any], Target]) -> bool:
+    """Its many loads would not fit in a GPU's registers inside a reduction. Pointwise work joins it later."""
+    has_windows = node.op is s.reduce and is_unrolled(node) and node.args[0].ndim > 4
+    return has_windows and cost.operations >= _STENCIL and target_of(node.type.device).language == "triton"
+
+
+def _end_of_its_chain(node: Node, users: dict[Node, list[Node]]) -> Node:
+    """The last 16-bit value of the pointwise work that alone reads it. Storing that takes half the bytes."""
+    end = node
+    while len(users[node]) == 1 and (is_pointwise(node := users[node][0]) or node.op is s.reshape):
+        end = node if node.type.dtype.itemsize == 2 and node.op is not s.reshape else end
+    return end
 
 
 def _widens_a_computed_value(node: Node) -> bool:

@@ -16,7 +16,7 @@ from compiler_lab.ir.loops import Buffer
 from compiler_lab.ir.sizes import hint
 from compiler_lab.plan.instructions import Allocate, Batch, EndRecording, Instruction, Launch, Plan, Release
 
-FEWEST = 3  # Launches.
+FEWEST = 2  # Launches.
 _MOST_HELD = 64 << 20  # Bytes that a batch may keep for longer than single launches would.
 _MOST_AWAITED = 16  # Allocations before the first batch. The GPU is idle meanwhile, and busy during those of the next.
 _BOUNDARY = 256
@@ -48,7 +48,7 @@ def _batched(run: list[Instruction], is_first: bool) -> Iterator[Instruction]:
     late = [x for x in released if x not in offsets]
     before = [x for x in run if isinstance(x, Allocate) and x.buffer not in offsets]
     is_too_large = scratch + sum(x.type.bytes for x in late) > _MOST_HELD
-    if is_too_large or (is_first and len(before) > _MOST_AWAITED and len(launches) >= 4 * FEWEST):
+    if is_too_large or (is_first and len(before) > _MOST_AWAITED and len(launches) >= 6 * FEWEST):
         middle = run.index(launches[len(launches) // (2 if is_too_large else 4)])
         while isinstance(run[middle - 1], Allocate):
             middle -= 1

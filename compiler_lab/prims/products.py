@@ -9,14 +9,15 @@ tiles of it. Attention is the usual case, and nothing here asks whether it is at
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
 
-from compiler_lab.ir.graph import Graph, Node
+from compiler_lab.ir.boundary import SAVE
+from compiler_lab.ir.graph import Graph, Node, TensorType
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
@@ -31,6 +32,9 @@ ALIGNMENT = 8  # 16-bit elements. Tensor cores' fast kernels need rows that star
 FEW_ROWS = 16  # They fit in the shortest tile, so that the other operand is read once, at the speed of memory.
 
 _FEWEST_WEIGHTS = 1 << 14
+_SHALLOW = 16  # Terms. A float32 product with no more takes as long as its memory does.
+_SHORT_GRAPH, _FEW_CALLS, _BRIEF = 400, 3, 4  # Nodes, library calls, and launches for a pass over the largest value.
+_SPARED = 16  # Microseconds.
 _NARROW = (torch.float16, torch.bfloat16)
 
 
@@ -46,24 +50,58 @@ def multiplied_as(a: Node, b: Node) -> torch.dtype | None:
     return first if first == second and first in _NARROW else None
 
 
+def is_in_full(product: Node) -> bool:
+    """Whether its kernel takes float32 operands as they are."""
+    return product.type.dtype == torch.float32 and not is_split(product) and not multiplied_as(*product.args[-2:])
+
+
 def widened(products: Collection[Node]) -> set[Node]:
     """The casts of their operands, which the kernels never make."""
-    operands = (x for node in products if not is_split(node) for x in node.args[-2:])
+    operands = (x for node in products if not (is_split(node) or is_in_full(node)) for x in node.args[-2:])
     return {s.viewed(x) for x in operands if x.type.dtype == torch.float32}
 
 
-def generable(graph: Graph) -> set[Node]:
+def _plain(graph: Graph) -> Iterator[Node]:
     def is_fit(node: Any) -> bool:
         has_terms = hint(node.type.numel) > 0 and hint(node.args[-1].shape[-2]) > 1
-        has_factors = all(isinstance(factor, int | float) and factor != 0 for factor in node.kwargs.values())
-        return has_terms and has_factors and multiplied_as(*node.args[-2:]) is not None
+        return has_terms and all(isinstance(factor, int | float) and factor != 0 for factor in node.kwargs.values())
 
-    plain = (x for x in graph.nodes if getattr(x.op, "target", None) in MATRIX_PRODUCTS)
-    return {*filter(is_fit, plain), *filter(is_split, graph.nodes)}
+    return filter(is_fit, (x for x in graph.nodes if getattr(x.op, "target", None) in MATRIX_PRODUCTS))
+
+
+def generable(graph: Graph) -> set[Node]:
+    """Those that the tensor cores take in 16 bits."""
+    return {*(x for x in _plain(graph) if multiplied_as(*x.args[-2:])), *filter(is_split, graph.nodes)}
 
 
 def generated_on(graph: Graph, target_of: Callable[[Any], Target]) -> set[Node]:
-    return {node for node in generable(graph) if target_of(node.type.device).our_products}
+    """Plain float32 arithmetic is slower than the library's, so it is tried only where that takes little time."""
+
+    def is_slight(x: Any) -> bool:
+        return x.op is of_windows() or hint(x.args[-1].shape[-2]) <= _SHALLOW or spare_time(graph, target_of(x.device))
+
+    slight = (x for x in _plain(graph) if is_in_full(x) and is_slight(x))
+    return {node for node in (*generable(graph), *slight) if target_of(node.type.device).our_products}
+
+
+def spare_time(graph: Graph, target: Target) -> float:
+    """Microseconds that a kernel may take longer than a library's, in a graph so short that the host sets its time.
+
+    With no call of a library the host is done much sooner.
+    """
+    if len(graph.nodes) > _SHORT_GRAPH or graph.phase == "backward":
+        return 0
+    calls = [x for x in graph.nodes if isinstance(x.op, Extern)]
+    largest = max(x.type.bytes for x in graph.nodes if isinstance(x.type, TensorType) and x.op not in s.VIEWS)
+    trains = any(x.op is SAVE or x.origin.backward for x in graph.nodes)
+    is_brief = len(calls) <= _FEW_CALLS and largest < _BRIEF * target.launch_bytes
+    return _SPARED / max(len(calls), 1) if is_brief and not trains else 0
+
+
+@cache
+def of_windows() -> Extern:
+    """The product that `simplify/windowed_products.py` makes. Float32 takes three passes of TF32 there."""
+    return replace(extern(torch.ops.aten.bmm.default, ((), ())))
 
 
 @cache
@@ -74,8 +112,8 @@ def of_split_keys() -> tuple[Extern, ...]:
 
 def has_few_rows(product: Any) -> bool:
     """Then the library has nothing to add to reading the weights, and calling it takes longer than that."""
-    is_a_layer = product.ndim == 2 and hint(product.args[-1].type.numel) >= _FEWEST_WEIGHTS and not is_split(product)
-    return is_a_layer and hint(product.shape[0]) <= FEW_ROWS
+    is_a_layer = product.ndim == 2 and hint(product.args[-1].type.numel) >= _FEWEST_WEIGHTS
+    return is_a_layer and not (is_split(product) or is_in_full(product)) and hint(product.shape[0]) <= FEW_ROWS
 
 
 def is_read_once(product: Any, operand: Node) -> bool:
@@ -94,7 +132,7 @@ def reduces_a_batch(node: Any) -> bool:
 
 def transient(graph: Graph, products: Collection[Node], stored: Collection[Node] = ()) -> set[Node]:
     """Of those that are made from `products`, but for those that are to be stored."""
-    if not (products := {node for node in products if not is_split(node)}):
+    if not (products := {x for x in products if not (is_split(x) or is_in_full(x) or x.op is of_windows())}):
         return set()
     users, dissolving, found = graph.users(), set[Node](), set[Node]()
 

@@ -41,6 +41,12 @@ def for_each(numbers: Sequence[Any], rank: int = 2) -> list[Any]:
     return (list(numbers) * rank)[:rank]
 
 
+def flipped(weight: Value, dims: Sequence[int]) -> Value:
+    for dim in dims:
+        weight = s.slice_of(weight, dim, weight.shape[dim] - 1, weight.shape[dim], -1)
+    return weight
+
+
 def _laid_out(shape: Sequence[Size], like: Value) -> TensorType:
     return TensorType(tuple(shape), like.dtype, like.device, channels_last(shape) if len(shape) > 1 else (1,))
 
@@ -92,9 +98,17 @@ def _repays(call: Any, target: Target) -> bool:
             x.ndim == 5 and groups == hint(x.shape[0]) == 1 and hint(x.type.numel) <= _MOST_FOR_PLAIN_LOOPS
         )
         return x.dtype == torch.float32 and not has_plain_loops
+    return _is_transposed_for_tensor_cores(target, x, weight, groups)
+
+
+def _is_transposed_for_tensor_cores(target: Target, x: Value, weight: Value, groups: int) -> bool:
+    is_a_product = set(weight.shape[2:]) == {1}  # They take that in either layout.
+    return suits_tensor_cores(target, x) and not is_a_product and not _has_its_own_kernel(x, groups)
+
+
+def suits_tensor_cores(target: Target, x: Value) -> bool:
     has_tf32 = target.has_bfloat16 and internals.get_fp32_precision_getter("cuda", "conv") == "tf32"
-    is_a_product = set(weight.shape[2:]) == {1}  # The tensor cores take that in either layout.
-    return bool(groups == 1 and not is_a_product and (x.dtype.itemsize == 2 or has_tf32))
+    return x.dtype in _DTYPES and (x.dtype.itemsize == 2 or has_tf32)
 
 
 # One dimension as two. PyTorch does that too, but only after it has put the channels first.
@@ -108,23 +122,26 @@ def as_sequence(image: Value) -> Value:
     return s.reshape_to(image, (*image.shape[:2], image.shape[3]))
 
 
-def _for_an_image(x: Value, *settings: Any) -> tuple[Any, ...] | None:
+def _for_an_image(target: Target, x: Value, weight: Value, *settings: Any) -> tuple[Any, ...] | None:
     stride, padding, dilation, transposed, extra, *rest = settings
-    if x.ndim != 3 or x.dtype != torch.float32 or hint(x.type.numel) == 0:
+    is_on_a_cpu = target.language == "cpp"
+    repays = x.dtype == torch.float32 if is_on_a_cpu else _is_transposed_for_tensor_cores(target, x, weight, rest[0])
+    if x.ndim != 3 or not repays or hint(x.type.numel) == 0:
         return None
     return [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *extra], *rest
 
 
 def forward_as_image(op: Extern, target: Target, x: Value, weight: Value, bias: Any, *settings: Any) -> Value | None:
-    if (widened := _for_an_image(x, *settings)) is None:
+    if (widened := _for_an_image(target, x, weight, *settings)) is None:
         return None
     *first, length = current().replaced_type.shape
-    image = _call(FORWARD, (as_image(x), as_image(weight), bias, *widened), _laid_out((*first, 1, length), x))
-    return as_sequence(image)
+    given, later = (bias, None) if target.language == "cpp" else (None, bias)
+    image = _call(FORWARD, (as_image(x), as_image(weight), given, *widened), _laid_out((*first, 1, length), x))
+    return with_bias(as_sequence(image), later)
 
 
 def backward_as_image(op: Extern, target: Target, gradient: Value, x: Value, weight: Value, *settings: Any) -> Any:
-    if (widened := _for_an_image(x, *settings[1:])) is None:
+    if (widened := _for_an_image(target, x, weight, *settings[1:])) is None:
         return None
     found = gradients(*map(as_image, (gradient, x, weight)), *widened)
     of_bias = gradient_of_bias(target, gradient) if settings[-1][2] else None
@@ -154,6 +171,11 @@ def backward_without_bias(op: Extern, target: Target, gradient: Value, *argument
     *others, (of_x, of_weight, of_bias) = arguments
     if not of_bias or gradient.dtype not in _DTYPES or hint(gradient.type.numel) == 0:
         return None
-    types = current().replaced_type[:2]
-    call = current().emit(op, (gradient, *others, [of_x, of_weight, False]), {}, (*types, None))
-    return *_results(call, types), gradient_of_bias(target, gradient)
+    return *gradients_by(op, gradient, *others, [of_x, of_weight]), gradient_of_bias(target, gradient)
+
+
+def gradients_by(op: Extern, *arguments: Any) -> tuple[Value | None, ...]:
+    """The call that is being replaced, asked only for those of its first two results that the last argument names."""
+    *others, wanted = arguments
+    types = [type_ if is_wanted else None for type_, is_wanted in zip(current().replaced_type, wanted, strict=False)]
+    return _results(current().emit(op, (*others, [*wanted, False]), {}, (*types, None)), types)

@@ -15,11 +15,14 @@ from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value, current
 from compiler_lab.prims.calls import Extern, extern
 from compiler_lab.prims.lowerings.helpers import padded
-from compiler_lab.prims.products import ALIGNMENT, is_pointwise
+from compiler_lab.prims.products import ALIGNMENT, generable, is_pointwise, transient
 
 ONEDNN = "onednn-products"
 
-_LEAST_SIDE = 384  # Below this, copying the operands costs more than the faster kernel saves.
+_LEAST_SIDE = 384  # From here on, copying the operands always costs less than the faster kernel saves.
+_UNALIGNED = 9  # How much slower than the card's full rate the library multiplies rows that are not aligned.
+_TILE, _MOST_UNBATCHED = 64, 32
+_CALL = 8  # Launches, for the host's time to call the library.
 _FEWEST_ROWS, _FEWEST_WEIGHTS = 16, 1 << 22  # For a second call to pay.
 _FEWEST_TO_TRANSPOSE = 1 << 19  # Weights.
 # With fewer or more, transposing gains little, or takes up to twice as long.
@@ -31,13 +34,13 @@ _FEWEST_TO_COPY = 512  # Columns, for oneDNN to repay a transposed copy of the f
 
 def product_of(op: Extern, *operands: Value) -> Value:
     a, b = operands[-2:]
-    shape = (a.shape[0], b.shape[1])
+    shape = (*a.shape[:-1], b.shape[-1])
     return current().emit(op, operands, {}, TensorType(shape, a.dtype, a.device, row_major(shape)))
 
 
 def _uses_tensor_cores(target: Target, added: Sequence[Value], b: Value) -> bool:
     is_narrow = b.dtype in (torch.float16, torch.bfloat16)
-    return target.language == "triton" and is_narrow and all(x.shape == b.shape[1:] for x in added)
+    return target.language == "triton" and is_narrow and all(x.shape == b.shape[-1:] for x in added)
 
 
 def split_off(op: Extern, target: Target, *operands: Value) -> Value | None:
@@ -57,25 +60,58 @@ def split_off(op: Extern, target: Target, *operands: Value) -> Value | None:
     return s.concat(parts, 1)
 
 
+def apart_from_transients(graph: Graph) -> set[Node]:
+    """All but the products that make or take a value which is never stored. Those are for generated kernels."""
+    passing = transient(graph, generable(graph))
+    return {node for node in graph.nodes if passing.isdisjoint((node, *node.inputs))}
+
+
 def pad(op: Extern, target: Target, *operands: Value) -> Value | None:
-    """`mm` or `addmm` on operands padded with zeros, where a dimension that runs along memory is misaligned."""
+    """On operands padded with zeros, where a dimension that runs along memory is misaligned."""
     *added, a, b = operands
-    (rows, inner), columns = a.shape, b.shape[1]
-    rows_added = [x for x in added if x.shape != (rows, columns)]
-    if not _uses_tensor_cores(target, rows_added, b) or min(map(hint, (rows, inner, columns))) < _LEAST_SIDE:
+    (*batch, rows, inner), columns = a.shape, b.shape[-1]
+    if not _uses_tensor_cores(target, [x for x in added if x.shape != (*batch, rows, columns)], b):
         return None
-    a_by_rows, b_by_rows = (strides[1] == 1 for strides in op.operand_strides[-2:])
+    a_by_rows, b_by_rows = (strides[-1] == 1 for strides in op.operand_strides[-2:])
     runs_along_memory = (not a_by_rows, a_by_rows or not b_by_rows, True)
     down, deep, across = (
         -size % ALIGNMENT if matters and isinstance(size, int) else 0
         for size, matters in zip((rows, inner, columns), runs_along_memory, strict=True)
     )
-    if not (down or deep or across):
+    copied = a.type.bytes * bool(down or deep) + b.type.bytes * bool(deep or across)
+    if not copied or not (min(map(hint, (rows, inner, columns))) >= _LEAST_SIDE or _repays(target, a, b, copied)):
         return None
     product = product_of(
         op, *(_grown(x, *(down, across)[-x.ndim :]) for x in added), _grown(a, down, deep), _grown(b, deep, across)
     )
-    return s.slice_of(s.slice_of(product, 0, 0, rows), 1, 0, columns)
+    return s.slice_of(s.slice_of(product, a.ndim - 2, 0, rows), a.ndim - 1, 0, columns)
+
+
+def _repays(target: Target, a: Value, b: Value, copied: int) -> bool:
+    """Whether copying so many bytes takes less time than aligned rows save."""
+    multiplying, moving = _microseconds(target, a, b)
+    copying = 2 * target.launch_time + 3 * copied / target.bytes_rate
+    return max(2 * multiplying, moving) + copying < max(_UNALIGNED * multiplying, 2.5 * moving)
+
+
+def _microseconds(target: Target, a: Value, b: Value) -> tuple[float, float]:
+    """Of its arithmetic and of its traffic, at the card's full rates."""
+    rate = target.product_rate if a.dtype.itemsize == 2 else 2 * target.operations_rate
+    moved = a.type.bytes + b.type.bytes + current().replaced_type.bytes
+    return 2 * hint(a.type.numel * b.shape[-1]) / rate, moved / target.bytes_rate
+
+
+def one_by_one(op: Extern, target: Target, a: Value, b: Value) -> Value | None:
+    batch, rows, columns = a.shape[0], hint(a.shape[1]), hint(b.shape[2])
+    if not isinstance(batch, int) or not 1 < batch <= _MOST_UNBATCHED or not rows * columns:
+        return None
+    tiles, (multiplying, moving) = batch * -(-rows // _TILE) * -(-columns // _TILE), _microseconds(target, a, b)
+    together = max(multiplying, moving / 2) * target.processors / tiles
+    if 2 * (max(multiplying, moving) + batch * _CALL * target.launch_time) > together:
+        return None
+    single = extern(torch.ops.aten.mm.default, tuple(strides[1:] for strides in op.operand_strides))
+    matrices = ([s.reshape_to(s.slice_(x, 0, n, 1, 1), x.shape[1:]) for x in (a, b)] for n in range(batch))
+    return s.concat([s.reshape_to(product_of(single, *pair), (1, a.shape[1], b.shape[2])) for pair in matrices], 0)
 
 
 def by_onednn(op: Extern, target: Target, *operands: Value) -> Value | None:
@@ -131,8 +167,9 @@ def bias_afterwards(op: Extern, target: Target, added: Value, a: Value, b: Value
 
 
 def _grown(x: Value, *amounts: int) -> Value:
-    if x.op is s.permute:  # So that a matrix and its transpose share one padded copy.
-        return s.permute_to(_grown(x.args[0], *amounts[::-1]), (1, 0))
-    for dim, amount in enumerate(amounts):
+    """Its last dimensions, by these amounts."""
+    if x.op is s.permute and x.args[1][-2:] == (x.ndim - 1, x.ndim - 2):  # A matrix and its transpose share one copy.
+        return s.permute_to(_grown(x.args[0], *amounts[::-1]), x.args[1])
+    for dim, amount in enumerate(amounts, x.ndim - len(amounts)):
         x = padded(x, dim, 0, amount, 0)
     return x

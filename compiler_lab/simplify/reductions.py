@@ -24,7 +24,7 @@ _SHORT = 64  # Fewer elements side by side than this waste much of a vector, or 
 
 
 @dataclass(frozen=True)
-class _Chunks:
+class Chunks:
     """The reduced dimensions after `dim` whole, and a piece of `dim`."""
 
     dims: Sequence[int]
@@ -50,7 +50,7 @@ class _Chunks:
 
 
 @dataclass(frozen=True)
-class _Channels(_Chunks):
+class _Channels(Chunks):
     """One chunk for each place along `dim`, a short dimension that runs along memory, as a group's channels do."""
 
     @property
@@ -115,7 +115,9 @@ def split(op: Prim, target: Target, x: Value, *how: Any) -> Value | None:
         return again or s.reduce(partials, kind, chunks.outer)
 
     def in_chunks(x: Value, kind: str) -> Value:
-        return combined(s.reduce(chunks.of(x, identity(kind, x.dtype)), kind, chunks.inner), kind)
+        how = (chunks.of(x, identity(kind, x.dtype)), kind, chunks.inner)
+        again = split(s.reduce, target, *how) if isinstance(chunks, _Channels) else None
+        return combined(again or s.reduce(*how), kind)
 
     if op is s.reduce:
         return in_chunks(x, how[0])
@@ -159,7 +161,7 @@ def is_split(target: Target, x: Value, dims: Sequence[int]) -> bool:
     return _choose_chunks(target, x, dims) is not None
 
 
-def _choose_chunks(target: Target, x: Value, dims: Sequence[int]) -> _Chunks | None:
+def _choose_chunks(target: Target, x: Value, dims: Sequence[int]) -> Chunks | None:
     length = hint(count(x, dims))
     rows = hint(x.type.numel) // max(length, 1)
     along_memory = innermost(x)
@@ -178,14 +180,16 @@ def _choose_chunks(target: Target, x: Value, dims: Sequence[int]) -> _Chunks | N
     most = 1 if whole >= _WHOLE_ROW and not along_columns else max(wanted // whole, 1)
     size = x.shape[dim]
     divisors = [n for n in range(most, most // 2, -1) if isinstance(size, int) and size % n == 0]
-    return _Chunks(dims, dim, divisors[0] if divisors else most)  # A divisor saves padding.
+    return Chunks(dims, dim, divisors[0] if divisors else most)  # A divisor saves padding.
 
 
 def _column_chunk(target: Target, rows: int, length: int) -> int | None:
     if target.language == "cpp":  # A chunk stays in the cache for a second pass.
         return 64 if length >= 512 and rows * length > 1 << 17 and rows < 1 << 16 else None
     tiles = -(-rows // 64)
-    if rows * length < 1 << 20 or tiles >= 4 * target.processors:
+    is_brief = rows * length < 1 << 20 and length * min(rows, 8) <= 1 << 14  # For a program that takes 8 columns.
+    is_brief |= length <= _WHOLE_ROW and rows >= 16 * target.processors  # One holds 16 such columns whole.
+    if is_brief or tiles >= 4 * target.processors:
         return None
     return min(max(length * tiles // (8 * target.processors), 32), 2048)
 

@@ -29,6 +29,7 @@ from compiler_lab.simplify import (
     column_sums,
     convolution_calls,
     convolutions,
+    depthwise,
     few_channel_convolution,
     joined_scores,
     mask_limits,
@@ -37,11 +38,13 @@ from compiler_lab.simplify import (
     products,
     quick_functions,
     reductions,
+    scans,
     selection,
     short_axes,
     split_keys,
     split_products,
     transposed_convolution,
+    windowed_products,
 )
 from compiler_lab.simplify.convolution_calls import BIAS, CHANNELS_LAST
 
@@ -175,6 +178,14 @@ RULES = (
         needs=GENERATE_PRODUCTS,
         takes_keywords=True,
     ),
+    Rule(
+        "unbatch-products",
+        (torch.ops.aten.bmm.default,),
+        products.one_by_one,
+        "It has few tiles and a long contracted axis, which the library shares among programs only for a lone matrix.",
+        only_in=products.apart_from_transients,
+        language="triton",
+    ),
     Rule(split_products.RULE, MATRIX_PRODUCTS, split_products.split, split_products.REASON, needs=GENERATE_PRODUCTS),
     Rule(
         "pad-products",
@@ -184,9 +195,10 @@ RULES = (
     ),
     Rule(
         "pad-products",
-        _PRODUCTS,
+        MATRIX_PRODUCTS,
         products.pad,
         "Its operands are padded with zeros to a multiple of 8, which the fast tensor-core kernels need.",
+        only_in=products.apart_from_transients,
     ),
     Rule(
         products.ONEDNN,
@@ -209,6 +221,8 @@ RULES = (
         only_in=products.read_by_kernels,
         language="cpp",
     ),
+    Rule(depthwise.RULE, _CONVOLUTION, depthwise.forward, depthwise.REASON, language="triton"),
+    Rule(depthwise.RULE, _CONVOLUTION_BACKWARD, depthwise.backward, depthwise.REASON, language="triton"),
     Rule(convolutions.RULE, _CONVOLUTION, convolutions.forward, _AS_PRODUCT, needs=CHANNELS_LAST),
     Rule(convolutions.RULE, _CONVOLUTION_BACKWARD, convolutions.backward, _AS_PRODUCT, needs=CHANNELS_LAST),
     Rule(
@@ -226,8 +240,17 @@ RULES = (
         transposed_convolution.REASON,
         language="cpp",
     ),
-    Rule(CHANNELS_LAST, _CONVOLUTION, convolution_calls.forward_as_image, _AS_IMAGE, language="cpp"),
-    Rule(CHANNELS_LAST, _CONVOLUTION_BACKWARD, convolution_calls.backward_as_image, _AS_IMAGE, language="cpp"),
+    Rule(
+        windowed_products.RULE,
+        _CONVOLUTION,
+        windowed_products.forward,
+        windowed_products.REASON,
+        only_in=windowed_products.among_few,
+        given=lambda graph: graph,
+        needs=GENERATE_PRODUCTS,
+    ),
+    Rule(CHANNELS_LAST, _CONVOLUTION, convolution_calls.forward_as_image, _AS_IMAGE),
+    Rule(CHANNELS_LAST, _CONVOLUTION_BACKWARD, convolution_calls.backward_as_image, _AS_IMAGE),
     Rule(
         few_channel_convolution.RULE,
         _CONVOLUTION,
@@ -254,6 +277,7 @@ RULES = (
     ),
     Rule(BIAS, _CONVOLUTION, convolution_calls.forward_without_bias, _BIAS, language="triton"),
     Rule(BIAS, _CONVOLUTION_BACKWARD, convolution_calls.backward_without_bias, _BIAS, language="triton"),
+    Rule(scans.RULE, (s.scan,), scans.split, scans.REASON, language="triton"),
     Rule(
         "split-reduction",
         (s.reduce, s.deviation),

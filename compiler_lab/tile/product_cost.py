@@ -12,19 +12,22 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import NamedTuple
 
+from compiler_lab.fuse.access import is_wide
 from compiler_lab.fuse.contractions import WIDEST, holds_whole_rows
 from compiler_lab.ir import tiles
-from compiler_lab.ir.loops import Buffer, Loop, Scalar, extent, stride_along
-from compiler_lab.ir.sizes import Atom, hint, substitute, symbols_of
+from compiler_lab.ir.loops import Buffer, Loop, extent
+from compiler_lab.ir.sizes import Atom, hint, symbols_of
 from compiler_lab.ir.target import Target
 from compiler_lab.ir.tiles import For, Statement, Value, Variable, operands_of
-from compiler_lab.prims.products import FEW_ROWS, has_few_rows, of_split_keys
+from compiler_lab.prims.products import FEW_ROWS, has_few_rows, is_in_full, of_split_keys
 from compiler_lab.prims.quick import QUICK, flushed_exp
 from compiler_lab.tile.products import ProductTiler
 from compiler_lab.tile.schedule import SHORTEST_DOT, Schedule, Side, power_of_two, sides_of
 
 _TILES = ((128, 256), (128, 128), (128, 64), (64, 256), (64, 128), (64, 64), (64, 32))
 _DEPTHS, _WARPS, _STAGES = (32, 64, 128), (4, 8), (2, 3, 4)
+_FOR_FLOAT32 = ((64, 64), (64, 32), (32, 128), (32, 32), (16, 64)), (32,)  # Larger ones spill, and compile slowly.
+_SLOWER = {True: 9, None: 45}  # A float32 product than a 16-bit one: by way of TF32, and in plain arithmetic.
 _LEAST_FOR_EIGHT_WARPS = 128 * 64
 _MOST_REGISTERS, _REGISTERS = 255, 192  # Of a thread, and those that totals and the state of reductions may take.
 _SHARPNESS = 5  # How much the largest of a kernel's limits outweighs the others.
@@ -128,10 +131,11 @@ def _shapes(loop: Loop) -> Iterator[Schedule]:
     most = [max(power_of_two(hint(side.size)), SHORTEST_DOT) for side in sides]
     depths = [hint(extent(x.contracted)) for x in loop.contractions()]
     deepest = max(SHORTEST_DOT, *map(power_of_two, depths))
-    for (rows, columns), depth in product(_TILES, _DEPTHS):
+    in_full = any(is_in_full(x.node) for x in loop.contractions())
+    for (rows, columns), depth in product(*(_FOR_FLOAT32 if in_full else (_TILES, _DEPTHS))):
         columns = WIDEST if loop.reduced and holds_whole_rows(loop) else columns
         shape = Schedule((min(rows, most[0]), min(columns, most[1])), depth=min(depth, deepest))
-        if depth > _DEPTHS[0] or any(x % _DEPTHS[1] for x in depths):
+        if in_full or depth > _DEPTHS[0] or any(x % _DEPTHS[1] for x in depths):
             yield replace(
                 shape,
                 band=1 if loop.reduced else _band(replace(sides[0], block=shape.blocks[0]), sides[1], max(depths)),
@@ -149,7 +153,7 @@ def _band(rows: Side, columns: Side, depth: int) -> int:
 def work_of(loop: Loop, shape: Schedule) -> tuple[Work, int]:
     """And how many programs there are."""
     program = ProductTiler(loop, shape).build()
-    counter = _Counter({x.detail for x in loop.scalars if x.kind == "load" and not _is_wide(x)})
+    counter = _Counter({x.detail for x in loop.scalars if x.kind == "load" and not is_wide(x)})
     counter.count(program.body, 1, 1, set())
     return counter.work, hint(program.grid)
 
@@ -191,7 +195,9 @@ class _Counter:
         work, elements = self.work, math.prod(value.shape)
         if value.op == "dot":
             a, b, *carried = value.operands
-            work.dots.append((times * a.shape[1], *value.shape))  # type: ignore[arg-type]
+            slower = _SLOWER[value.detail] if a.dtype.itemsize == 4 else 1
+            slower /= WEIGHTS.few_rows if slower > 1 and value.shape[0] < _ROWS_OF_A_WARP_GROUP else 1
+            work.dots.append((times * slower * a.shape[1], *value.shape))  # type: ignore[arg-type]
             work.results += [] if carried else [elements]
             work.converted += times * work.later * (a.op != "load" and len(work.dots) == 1)
             work.later = work.in_rows = 0
@@ -242,10 +248,3 @@ def microseconds(
     busy = max(multiplying, computing) + by.sharing * min(multiplying, computing) + by.turn * work.steps
     limits = (each * busy, each * loading, each / at_once * alone, by.memory * moved / target.bytes_rate)
     return target.launch_time + spilling * math.pow(sum(x**_SHARPNESS for x in limits), 1 / _SHARPNESS)
-
-
-def _is_wide(load: Scalar) -> bool:
-    """Whether it can go 16 bytes at a time."""
-    unit = 16 // load.detail.type.dtype.itemsize
-    along = [x for x in symbols_of(load.index) if x.high is not None and stride_along(load.index, x) == 1]
-    return any(extent(x) % unit == 0 and substitute(load.index, {x: 0}) % unit == 0 for x in along)

@@ -167,7 +167,7 @@ class ProductTiler(Tiler):
             for x in pairs:
                 is_carried = x in states and x not in careful
                 operands = (lefts[x], rights[x], *([so_far(x)] if is_carried else []))
-                dot = Value("dot", torch.float32, self._shape({down, across}), operands)
+                dot = Value("dot", torch.float32, self._shape({down, across}), operands, x.detail.as_tf32 or None)
                 if is_carried:
                     self.body.append(Update(states[x], dot))
                 else:

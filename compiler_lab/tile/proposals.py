@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
-from compiler_lab.fuse.access import reduces_columns, transposed_axis
-from compiler_lab.ir.loops import Loop, Scalar, extent, volume
+from compiler_lab.fuse.access import LONGEST_COLUMN, is_wide, reduces_columns, transposed_axis
+from compiler_lab.fuse.phases import Phases
+from compiler_lab.ir.loops import Loop, Scalar, average_step, extent, volume
 from compiler_lab.ir.sizes import Atom, Size, hint, symbols_of
 from compiler_lab.ir.target import Target
 from compiler_lab.simplify.mask_limits import RULE as SKIPPING
@@ -29,6 +30,7 @@ ODD_ROWS = "odd-rows"
 _ALIGNED = "Its rows have an odd length, so its tiles start on the boundary before each row, where loads can be wide."
 
 _MOST_STREAMS = 4  # Loads in a loop. With more, there is enough under way without fetching ahead.
+_MOST_NARROW = 8  # Loads of an element at a time. With more, a thread has registers for few elements.
 _LONG_ROW = 8192
 _STREAMED = 4096  # Weights, for each program of a product with one row.
 
@@ -78,6 +80,10 @@ def _pointwise(loop: Loop, target: Target) -> Schedule:
         # A flat tile would straddle rows, and load what belongs to a row once for each element.
         return Schedule((1, 2048), cut=len(outer) - 1, warps=4)
     streams = _loads_along(loop, outer[-1:])
+    has_many = sum(not is_wide(x) for x in streams) > _MOST_NARROW
+    if (has_many or _has_gaps(streams, outer[-1:])) and points >= 1024 * target.processors:
+        cut = _where_weights_end(loop)
+        return Schedule((1, 256), cut, warps=4 - 2 * has_many) if cut else Schedule((256,), warps=4)
     is_light = _is_plain(loop) and all(x.mask is None for x in streams) and _has_16_bit_loads(streams)
     if is_light and points >= 63_000 * target.processors:
         return Schedule((2048,), warps=4)
@@ -87,6 +93,15 @@ def _pointwise(loop: Loop, target: Target) -> Schedule:
         return Schedule((1024,), warps=4)
     block = min(max(power_of_two(points // (2 * target.processors)), 128), 1024, power_of_two(points))
     return Schedule((block,), warps=_warps(block, 8 if block == 1024 else 2))
+
+
+def _where_weights_end(loop: Loop) -> int:
+    """The first of the axes that several loads do not follow, if those make long rows. Otherwise 0."""
+    for cut in range(1, len(loop.outer)):
+        fixed = set(_loads_along(loop, loop.outer[:cut])).difference(_loads_along(loop, loop.outer[cut:]))
+        if len(fixed) > 2 and hint(volume(loop.outer[cut:])) >= 1024:
+            return cut
+    return 0
 
 
 def _transposing(loop: Loop, tiled: Atom) -> Schedule:
@@ -132,6 +147,11 @@ def _columns(loop: Loop, target: Target) -> Schedule:
     block = min(64, power_of_two(hint(extent(loop.outer[-1]))), max(power_of_two(rows // target.processors), 8))
     streams = _loads_along(loop, loop.reduced)
     is_light = _is_plain(loop) and len(streams) <= _MOST_STREAMS and not _is_odd(extent(loop.outer[-1]))
+    is_light &= all(is_wide(x) and not x.mask for x in streams if loop.outer[-1] in symbols_of(x.index))
+    sweeps = sum(bool(x.reductions or x.stores) for x in Phases(loop).phases)
+    if sweeps > 1 and (width := power_of_two(length)) <= LONGEST_COLUMN:  # It stays in registers.
+        block = min(block, LONGEST_COLUMN * 16 // width)
+        return Schedule((block, width), warps=_warps(block * width, 16))
     if is_light and block == 64 and rows // block >= 6 * target.processors and length > 8:
         return Schedule((block, 8), warps=1, stages=3)  # A warp on its own adds up its lanes with no barrier.
     # Many small tiles keep more loads in flight than a few large ones.
@@ -165,6 +185,11 @@ def _with_aligned_loads(loop: Loop, schedule: Schedule) -> Schedule | None:
 
 def _loads_along(loop: Loop, axes: Sequence[Atom]) -> list[Scalar]:
     return [x for x in loop.scalars if x.kind == "load" and not symbols_of(x.index).isdisjoint(axes)]
+
+
+def _has_gaps(loads: list[Scalar], axes: Sequence[Atom]) -> bool:
+    """Such loads take an element at a time, and so touch the fewest lines if each thread has few elements."""
+    return any(1 < average_step(x.index, along) <= 8 and not x.operands for x in loads for along in axes)
 
 
 def _has_16_bit_loads(loads: list[Scalar]) -> bool:

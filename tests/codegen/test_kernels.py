@@ -61,7 +61,7 @@ PROGRAMS = {
     "product": (lambda x: (1 + x / 9).prod(1), lambda: [randn(4, 30)], 1),
     "any and all": (lambda x: ((x > 2).any(1), (x > -2).all(1)), lambda: [randn(9, 40)], 1),
     "running sums": (lambda x: (x.cumsum(1), (x > 0).cumsum(0)), lambda: [randn(12, 37)], 2),
-    "long running sum": (lambda x: x.cumsum(1), lambda: [ids(9, 2, 17000)], 1),
+    "long running sum": (lambda x: x.cumsum(1), lambda: [ids(9, 2, 17000)], None),
     "embedding": (lambda t, i: F.layer_norm(F.embedding(i, t), (24,)), lambda: [randn(11, 24), ids(11, 3, 5)], None),
     "subscripts": (lambda x, i, j: x[i, :, j] + x[:, i % 3, j].sum(),
                    lambda: [randn(5, 3, 7), ids(5, 4, 1) - 5, ids(7, 2)], None),

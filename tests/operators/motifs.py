@@ -80,6 +80,56 @@ MOTIFS = (
         "m0 = (a <*|-> <b|c>).<sum(1)|amax(1)|argmin(1)|to(f32).var(1)|to(f32).logsumexp(1)|count_nonzero()>",
     ),
     Motif(
+        "split-scan",
+        "(p, q), (q,), (p, 1)",
+        ((1025, 1100, 1280), (2, 3, 17), (1,)),
+        ("f32", "bf16", "i32"),
+        "m0 = (a <*|-> <b|c>)<|.flip(0)|.flatten().repeat(8)>.<cumsum(0)|cummax(0)[0]|cummin(0)[1]|sign().cumprod(0)>",
+    ),
+    Motif(
+        "cumprod-gradient",
+        "(p, q), (q,), (p, 1)",
+        ((2, 5), (3, 9), (1,)),
+        WIDE + NARROW,
+        "m0 = <a|a.relu()|(a * b.round())|(a + c)>.cumprod(<0|1|dim=-1>)",
+    ),
+    Motif(
+        "depthwise-as-sum",
+        "(p, 4, q, 7), (4, 1, r, r), (4,)",
+        ((1, 2), (9, 12), (1, 2, 3, 3, 5)),
+        ("f32", *NARROW),
+        "m0 = F.conv2d(<a|a.relu()|a.contiguous(memory_format=torch.channels_last)>, b, <c|None>, <1|1|2|(1, 2)>, "
+        "<0|1|(2, 0)|3>, <1|1|(2, 1)>, 4)<|.relu()|.mean((2, 3))>"
+        "\n m1 = <F.conv1d(a[:, :, 0], b[:, :, 0], c, 1, 1, 1, 4)|F.conv3d(a[:, :, None], b[:, None], c, 1, 1, 1, 4)>",
+    ),
+    Motif(
+        "windowed-products",
+        "(p, 4, q, 7), (4, 4, r, r), (4,)",
+        ((1, 2), (9, 12), (1, 2, 3, 3, 5)),
+        ("f32", *NARROW),
+        "m0 = <F.conv2d(a, b, c, 2, 1)|F.conv2d(a.relu(), b[:, :2], None, 1, (2, 0), (2, 1), 2)|"
+        "F.conv_transpose2d(a, b, c, 1, 1)|F.conv_transpose2d(a, b[:, :2], c, 1, 0, (0, 1), 2, 2)|"
+        "F.conv1d(a[:, :, 0], b[:, :, 0], c, 1, 2)|F.conv3d(a[:, :, None], b[:, :, None], c, 1, 1)>"
+        "<|.relu()|.mean(2)|.softmax(1)|.amax(1)| * 2>",
+        **GENERATED,
+    ),
+    Motif(
+        "generate-products",
+        "(p, q), (q, r), (r,)",
+        ((0, 1, 7, 33, 70), (1, 2, 16, 17, 64, 300), (1, 5, 16, 70)),
+        ("f32",),
+        f"m0 = ({BEFORE} @ <b|b|b.abs()|(b * c)>< + c|>){AFTER}",
+        constant="abc",
+    ),
+    Motif(
+        "unbatch-products",
+        "(p, q, r), (p, q, r), (p, r, r)",
+        ((2, 3), (16_384, 17_001), (2, 9)),
+        ("f32", "f64"),
+        "m0 = <a.mT @ b|a.relu().mT @ b + c|(a.mT.contiguous() @ b.sign()).amax(1)>",
+        machine=(("launch_time", 1e-3),),
+    ),
+    Motif(
         "split-short-axis",
         "(p, 1, r), (1, q, r), (q,)",
         ((1, 5), (32, 45), (2, 3, 4)),
@@ -154,7 +204,7 @@ MOTIFS = (
         "(p, q), (r, q), (r,)",
         ((384, 385), (387, 392), (389, 390)),
         ("bf16",),
-        "m0 = F.linear(a, b<, c|>)<| * 2|.relu()>",
+        "m0 = <F.linear(a, b, c)|F.linear(a, b)|(a.expand(2, -1, -1) * 1 @ torch.stack([b, -b]).mT)><| * 2|.relu()>",
     ),
     Motif(
         "channels-last",

@@ -62,7 +62,7 @@ def test_an_infinity_reaches_only_the_places_that_its_taps_do(at_any_size):
 @pytest.mark.parametrize("engine", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize(
     ("build", "shape"),
-    [(lambda: nn.Conv1d(4, 6, 3), (2, 4, 9)), (lambda: nn.ConvTranspose2d(4, 6, 3, 2), (2, 4, 5, 7))],
+    [(lambda: nn.Conv1d(4, 300, 1), (2, 4, 9)), (lambda: nn.ConvTranspose2d(4, 6, 3, 2), (2, 4, 5, 7))],
 )
 def test_beside_triton_our_kernels_add_the_bias(engine, build, shape):
     assert "bias-in-passing" in rules_for(engine, build(), shape)

@@ -83,8 +83,8 @@ def test_a_schedule_that_cannot_run_is_refused_and_the_next_is_used(engine, monk
 @pytest.mark.parametrize("engine", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("whole", [False, True])
 def test_a_reduction_with_a_pair_of_state(engine, monkeypatch, whole):
-    proposing(monkeypatch, lambda loop, schedule, target: replace(schedule, blocks=(2, 512 if whole else 32)))
-    x = randn(300, 3) * 30
+    proposing(monkeypatch, lambda loop, schedule, target: replace(schedule, blocks=(2, 1024 if whole else 32)))
+    x = randn(600, 3) * 30
     x[:40, 1] = x[:, 2] = -torch.inf
     compiled = engine.check(lambda x: F.log_softmax(x, 0), x)
     assert "online-softmax" in rules_fired(compiled) and "reduce(max_and_sum_exp" in listing(compiled, "loops")

@@ -18,6 +18,7 @@ from compiler_lab.aten.rewrites import (
     attention,
     grouped_attention,
     masked_attention,
+    running_product,
     varying_attention,
     written_attention,
 )
@@ -26,7 +27,8 @@ from compiler_lab.aten.trace import Forward, record
 from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.graph import Graph, Node
 
-RULES = (attention.RULE, grouped_attention.RULE, masked_attention.RULE, varying_attention.RULE, written_attention.RULE)
+_MODULES = (attention, grouped_attention, masked_attention, running_product, varying_attention, written_attention)
+RULES = tuple(module.RULE for module in _MODULES)
 
 # How an override says that it has fired. It may decline, by modes that hold only while its node runs.
 Announce = Callable[[fx.Node, str, str], None]
@@ -35,9 +37,8 @@ Announce = Callable[[fx.Node, str, str], None]
 def rewrite(forward: Forward, off: Collection[str], decisions: list[Decision]) -> Forward:
     """`forward` itself if no rule fires."""
     assert forward.tape is not None
-    if is_transformed(
-        forward.tape.module
-    ):  # The kernels of attention have no second derivative, and few batching rules.
+    # The kernels of attention have no second derivative, and few batching rules.
+    if is_transformed(forward.tape.module):
         return forward
     fired: dict[tuple[str, str], str] = {}
 
@@ -67,6 +68,8 @@ def _match(node: fx.Node, masks: attention.KnownMasks, off: Collection[str], ann
         if named.get("attn_mask") is not None and not mask and masked_attention.RULE not in off:
             return partial(_written_out, simpler, announce)
         return simpler if mask or is_grouped or varies else None
+    if running_product.RULE not in off and running_product.applies(node):
+        return partial(_with_its_gradient, announce)
     written = None if written_attention.RULE in off else written_attention.find(node)
     return partial(_one_call, written, masked_attention.RULE not in off, announce) if written else None
 
@@ -96,6 +99,16 @@ def _written_out(otherwise: Override, announce: Announce, tape: Tape, node: fx.N
         return otherwise(tape, node)
     announce(node, masked_attention.RULE, masked_attention.REASON)
     return _in_place_of(written, tape, node)
+
+
+def _with_its_gradient(announce: Announce, tape: Tape, node: fx.Node) -> Any:
+    args, kwargs = tape.arguments(node)
+    with tape.tracer:
+        result = running_product.cumprod(*args, **kwargs)
+    if result is None:
+        return tape.run(node, args, kwargs)
+    announce(node, running_product.RULE, running_product.REASON)
+    return result
 
 
 def _in_place_of(result: Any, tape: Tape, node: fx.Node) -> Any:

@@ -10,6 +10,9 @@ from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
 from compiler_lab.prims.lowerings.helpers import aten, held_below, lowers, wide
+from compiler_lab.prims.quick import QUICK
+
+_over = QUICK[e.div]  # Within two units in the last place, which is as good as the exponential that it divides by.
 
 
 @lowers(aten.relu)
@@ -19,13 +22,13 @@ def relu(out: TensorType, x: Value) -> Value:
 
 @lowers(aten.sigmoid)
 def sigmoid(out: TensorType, x: Value) -> Value:
-    return 1 / (1 + e.exp(-wide(x, out.dtype)))
+    return _over(1, 1 + e.exp(-wide(x, out.dtype)))
 
 
 @lowers(aten.silu)
 def silu(out: TensorType, x: Value) -> Value:
     x = wide(x)
-    return x / (1 + e.exp(-x))
+    return _over(x, 1 + e.exp(-x))
 
 
 @lowers(aten.gelu)
@@ -71,6 +74,8 @@ def elu(out: TensorType, x: Value, alpha: Any = 1, scale: Any = 1, input_scale: 
 @lowers(aten.softplus)
 def softplus(out: TensorType, x: Value, beta: Any = 1, threshold: Any = 20) -> Value:
     x = wide(x)
+    if beta == 1:
+        return e.where(x > threshold, x, e.log1p(e.exp(x)))
     return e.where(x * beta > threshold, x, e.log1p(e.exp(x * beta)) / beta)
 
 
@@ -78,7 +83,7 @@ def _mish_gate(x: Value) -> tuple[Value, Value]:
     """`tanh(softplus(x))` and its derivative, both from one exponential. Past 20 the gate is 1, even in float64."""
     grown = e.exp(e.minimum(x, 20))
     above = grown * (grown + 2)
-    share = 1 / (above + 2)
+    share = _over(1, above + 2)
     return e.where(x > 20, 1, above * share), e.where(x > 20, 0, 4 * (grown * share) * ((grown + 1) * share))
 
 

@@ -30,7 +30,6 @@ from compiler_lab.prims.lowerings.helpers import (
     wide,
 )
 from compiler_lab.prims.lowerings.indexing import scattered
-from compiler_lab.prims.lowerings.pooling import average_pool_backward
 from compiler_lab.prims.lowerings.views import select_scatter, slice_scatter
 
 
@@ -231,15 +230,3 @@ def max_pool(
         chosen, own = chosen.args[0], to(own, chosen.args[0].dtype)
     taken = e.where(covers & e.eq(s.gather(chosen, coordinates), own), s.gather(wide(grad), coordinates), 0)
     return s.reshape_to(reduced(taken, "sum", (x.ndim, x.ndim + 1)), x.shape)
-
-
-@lowers(aten.avg_pool2d_backward)
-def average_pool(
-    out: TensorType, grad: Value, x: Value, kernel: Any, stride: Any, padding: Any, ceil: bool, *how: Any
-) -> Value:
-    count_padding, divisor = how
-    if divisor is None and (ceil or (any(padding) and not count_padding)):
-        return average_pool_backward(out, 2, grad, x, kernel, stride, padding, ceil, *how)
-    coordinates, covers, _ = _covering_windows(x, grad, kernel, stride, padding)
-    total = reduced(e.where(covers, s.gather(wide(grad), coordinates), 0), "sum", (x.ndim, x.ndim + 1))
-    return s.reshape_to(total, x.shape) / (divisor or math.prod(_pair(kernel)))

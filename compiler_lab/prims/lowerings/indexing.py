@@ -13,7 +13,7 @@ from compiler_lab.ir.sizes import Size
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
-from compiler_lab.prims.lowerings.helpers import NoLowering, along, aten, dim_of, flat, is_nan, lowers, to
+from compiler_lab.prims.lowerings.helpers import NoLowering, along, aten, dim_of, flat, is_nan, lowers, positions, to
 
 
 def checked(index: Value, size: Size, wraps: bool = False) -> Value:
@@ -99,6 +99,8 @@ def scattered(x: Value, coordinates: Sequence[Value | int], values: Value, combi
     """`scatter` for any dtype. A combined result may be left in a wider one."""
     if values.type.numel == 0:
         return x
+    if not combine and (chosen := _one_in_each_row(x, coordinates, values)) is not None:
+        return e.where(chosen, values, x)
     if x.device.type == "cuda" and torch.are_deterministic_algorithms_enabled():
         raise NoLowering  # Our kernel's writes race.
     if not combine:
@@ -110,6 +112,14 @@ def scattered(x: Value, coordinates: Sequence[Value | int], values: Value, combi
         nans = s.scatter(to(is_nan(x), torch.int32), coordinates, to(is_nan(values), torch.int32), "sum")
         return e.where(nans > 0, math.nan, result)
     return result
+
+
+def _one_in_each_row(x: Value, coordinates: Sequence[Value | int], values: Value) -> Value | None:
+    """The places that a new tensor is given, if they are as for the gradient of `max(dim)`. A choice fuses."""
+    dims = [dim for dim, at in enumerate(coordinates) if isinstance(at, Value) or at != dim]
+    if x.op is not s.full or len(dims) != 1 or values.shape != (*x.shape[: dims[0]], 1, *x.shape[dims[0] + 1 :]):
+        return None
+    return e.eq(positions(x.shape, dims[0], x.device), coordinates[dims[0]])
 
 
 def spread(x: Value, dim: int, size: Size, at: Value) -> Value:

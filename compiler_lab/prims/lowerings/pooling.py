@@ -28,6 +28,7 @@ from compiler_lab.prims.lowerings.helpers import (
     with_window,
 )
 from compiler_lab.prims.lowerings.indexing import replacing, scattered, spread
+from compiler_lab.prims.reductions import MOST_UNROLLED
 
 
 @dataclass(frozen=True)
@@ -117,9 +118,19 @@ def _average_pool(
     divisor: Any = None,
 ) -> Value:
     windows, x = _windows(out, rank, kernel, stride, padding), wide(x)
-    total = s.reshape_to(reduced(_unfolded(x, windows, 0), "sum", range(x.ndim, x.ndim + rank)), out.shape)
+    total = x
+    for some in _in_turn(windows):
+        unfolded = _unfolded(total, some, 0)
+        total = s.reshape_to(reduced(unfolded, "sum", range(x.ndim, unfolded.ndim)), unfolded.shape[: x.ndim])
     divisor = divisor or _counted(windows, x.type, out, count_padding, ceil)
     return total / to(divisor, x.dtype) if x.dtype.is_floating_point else e.quotient(total, divisor)
+
+
+def _in_turn(windows: Sequence[Window]) -> list[Sequence[Window]]:
+    """A sum over a box is one along each side in turn. That suits one whose sides alone can be unrolled."""
+    is_large = math.prod(w.size for w in windows) > MOST_UNROLLED
+    has_short_sides = all(w.size <= MOST_UNROLLED for w in windows) and windows[-1].count != 1
+    return [[w] for w in reversed(windows)] if is_large and has_short_sides else [windows]
 
 
 def _counted(windows: Sequence[Window], image: TensorType, out: TensorType, count_padding: bool, ceil: bool) -> Any:
@@ -134,20 +145,24 @@ def _counted(windows: Sequence[Window], image: TensorType, out: TensorType, coun
     return area
 
 
-def average_pool_backward(out: TensorType, rank: int, grad: Value, x: Value, *settings: Any) -> Value:
+def _average_pool_backward(out: TensorType, rank: int, grad: Value, x: Value, *settings: Any) -> Value:
     kernel, stride, padding, ceil, count_padding, divisor = settings
     windows, grad = _windows(grad.type, rank, kernel, stride, padding), wide(grad)
     grad = grad / to(divisor or _counted(windows, out, grad.type, count_padding, ceil), grad.dtype)
     for w in windows:
-        shape, size = (*grad.shape, w.size), out.shape[w.dim]
-        at = positions(shape, w.dim, x.device) * w.step - w.padding + positions(shape, grad.ndim, x.device)
-        grad = spread(e.where((at >= 0) & (at < size), with_window(grad), 0), w.dim, size, at)
+        shape = (*grad.shape[: w.dim], out.shape[w.dim], *grad.shape[w.dim + 1 :], -(-w.size // w.step))
+        place = positions(shape, w.dim, x.device) + w.padding
+        which = e.quotient(place, w.step) - positions(shape, grad.ndim, x.device)
+        covers = (which >= 0) & (which < w.count) & (place - which * w.step < w.size)
+        terms = e.where(covers, s.gather(grad, replacing(grad, w.dim, s.broadcast_to(which, shape))), 0)
+        grad = s.reshape_to(reduced(terms, "sum", [grad.ndim]), shape[:-1])
     return grad
 
 
 lowers(aten.avg_pool2d)(lambda out, *args: _average_pool(out, 2, *args))
 lowers(aten.avg_pool3d)(lambda out, *args: _average_pool(out, 3, *args))
-lowers(aten.avg_pool3d_backward)(lambda out, *args: average_pool_backward(out, 3, *args))
+lowers(aten.avg_pool2d_backward)(lambda out, *args: _average_pool_backward(out, 2, *args))
+lowers(aten.avg_pool3d_backward)(lambda out, *args: _average_pool_backward(out, 3, *args))
 
 
 def _adaptive_windows(x: Value, dim: int, count: Size, border: Any) -> tuple[Value, Any]:
