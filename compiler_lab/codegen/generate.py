@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from compiler_lab.codegen import cpp_helpers, triton
@@ -72,6 +73,7 @@ class KernelTable:
         else:
             (helpers, lines), gap = triton.print_triton(name, program, shared, target.has_bfloat16), "\n\n\n"
         preamble = [Line(text) for text in (gap.join(helpers) + "\n" * (1 + (gap != "\n"))).split("\n")]
+        plain = self._generate(name, recipe, replace(schedule, loads="plain")) if schedule.loads == "tma" else None
         return Kernel(
             name,
             target.language,
@@ -85,5 +87,6 @@ class KernelTable:
             programs=program.grid,
             warps=schedule.warps,
             schedule=schedule,
+            without_tma=plain.source if plain else "",
             problems=tuple(dict.fromkeys(store.node.args[1] for store in loop.stores if store.buffer is None)),
         )

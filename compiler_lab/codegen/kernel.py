@@ -38,11 +38,12 @@ class Kernel:
     programs: Size = 1
     warps: int = 0
     schedule: Schedule | None = None
+    without_tma: str = ""  # If it loads by TMA: the source that runs instead where an address is not aligned.
     problems: tuple[str, ...] = ()  # What it checks for.
 
     def become(self, other: Kernel) -> None:
         """Take the code of the same kernel under another schedule."""
-        for name in ("text", "helpers", "body", "sizes", "programs", "warps", "schedule"):
+        for name in ("text", "helpers", "body", "sizes", "programs", "warps", "schedule", "without_tma"):
             setattr(self, name, getattr(other, name))
 
     @property

@@ -70,6 +70,7 @@ class _Printer(Writer):
     def loop(self, statement: For) -> None:
         hints = {"num_stages": statement.stages, "loop_unroll_factor": statement.unrolled}
         given = "".join(f", {name}={value}" for name, value in hints.items() if value > 1)
+        given += ", flatten=True" * statement.is_flat
         bounds = ", ".join(self.index(x).code for x in (statement.start, statement.end, statement.step))
         self.write_loop(statement, f"for {self.counter(statement)} in {'tl.' * bool(given)}range({bounds}{given}):")
 
@@ -112,6 +113,15 @@ class _Printer(Writer):
             case "lanes":
                 placed = _KEPT_DIMENSION[1 - value.detail] if len(value.shape) > 1 else ""
                 return Text(f"tl.arange(0, {value.shape[value.detail]}){placed}")
+            case "descriptor":
+                buffer, start, shape, strides = value.detail
+                first = self.pointers[buffer] + f" + {start}" * bool(start)
+                return Text(f"tl.make_tensor_descriptor({first}, {list(shape)}, {list(strides)}, {list(value.shape)})")
+            case "fetch":
+                descriptor, *corner = value.operands
+                flattened = f".reshape{descriptor.shape[-2:]}" * (len(corner) > 2)
+                at = ", ".join(self.operand(place).code for place in corner)
+                return Text(f"{x.code}.load([{at}]){flattened}{'.T' * value.detail}")
             case "clamp":
                 clamped = self.extreme("min", self.extreme("max", x.code, "0"), self.index(value.index).code)
                 return Text(

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations, product
 from typing import NamedTuple, TypeAlias
 
+from compiler_lab.fuse.access import is_wide
 from compiler_lab.fuse.inline import CONTRACTED
 from compiler_lab.fuse.phases import Phases
 from compiler_lab.ir.loops import COLUMNS, Loop, Scalar, volume
@@ -103,10 +104,16 @@ class Contractions:
         # The tensor cores take only their left operand from registers. Otherwise columns run along the result's memory.
         computed = [x.kind != "load" for x in first.operands]
         swaps = computed[1] if computed[0] != computed[1] else not set(self.loop.outer[-1:]).isdisjoint(families[0])
-        if swaps and first.node.op is not of_windows():  # Threads lie along a tile's columns, and so must the pixels.
+        if first.node.op is of_windows() and not any(x.kind == "load" and is_wide(x) for x in self._behind(first)):
+            swaps = hint(volume(families[0])) > hint(volume(families[1]))  # Threads lie along the columns: the pixels.
+        if swaps:
             families.reverse()
         for rows, columns in (families, families[::-1]):
             yield from product(_subsets(rows), [tuple(self.loop.reduced)] if self.loop.reduced else _subsets(columns))
+
+    def _behind(self, nest: Scalar) -> list[Scalar]:
+        """What its operand with the most elements is computed from."""
+        return self.inside([max(nest.operands, key=lambda x: hint(volume(self.axes[x])))], nest.contracted)
 
     def _fit(self, scalars: Sequence[Scalar], rows: Axes, columns: Axes) -> bool:
         """An inner reduction lies as a left operand does."""

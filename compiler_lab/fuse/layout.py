@@ -73,7 +73,7 @@ def scattered_weights(reads: Sequence[Read], axes: Sequence[Atom], points: int) 
     return _running_along(way, [x for x in reads if counts[x.buffer] > 2])
 
 
-def _running_along(way: Atom, reads: Sequence[Read]) -> dict[Buffer, Strides]:
+def _running_along(way: Any, reads: Sequence[Read]) -> dict[Buffer, Strides]:
     found = {}
     for read in reads:
         type_, step = read.buffer.type, stride_along(read.address, way)

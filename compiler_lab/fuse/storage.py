@@ -227,7 +227,7 @@ def _pays_to_store(
     target = target_of(node.type.device)
     passes = min(demand.elements / numel, demand.consumers)  # A broadcast is served by the cache.
     read = sum(min(hint(source.type.numel), numel) * source.type.dtype.itemsize for source in cost.sources)
-    loads = len(_large(node, cost.sources)) if demand.is_gathered else len(cost.displaced)
+    loads = max(len(_large(node, cost.sources)) * demand.is_gathered, len(cost.displaced))
     operations = cost.operations - 1 + _DISPLACED_LOAD * max(loads - 1, 0)
     recomputing = (passes - 1) * read + (demand.elements - numel) * operations / target.operations_per_byte
     storing = (1 + passes) * node.type.bytes + (target.launch_bytes if demand.consumers == 1 else 0)

@@ -58,6 +58,11 @@ class Target:
         """Whether a kernel can start while the one before still runs, by programmatic dependent launch."""
         return capability_of(self.architecture) >= 90
 
+    @property
+    def has_tma(self) -> bool:
+        """Later cards have it too, but none of them has been timed."""
+        return capability_of(self.architecture) == 90
+
     @classmethod
     def gpu(cls, architecture: str) -> Target:
         """A common card of that architecture, or else of the nearest older one."""

@@ -16,6 +16,8 @@ wherever it is used.
     clamp       its operand, brought between 0 and `index`
     load        from the buffer `detail` at its first operand, where the second, if any, holds. Elsewhere it gives the
                 third, or else anything. 16-bit floats are widened, unless its dtype is theirs.
+    descriptor  of the `Tensor` in `detail`, for tiles of `shape`
+    fetch       the tile of its first operand, a descriptor, whose corner the others give. Transposed if `detail`.
     read        the variable `detail`, at the subscripts that are its operands
     apply       the elementwise prim `detail`
     fma         the product of its first two operands plus the third, rounded once
@@ -34,7 +36,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
@@ -44,6 +46,15 @@ from compiler_lab.ir.loops import Buffer
 from compiler_lab.ir.sizes import Atom, Size
 
 Shape: TypeAlias = tuple[int, ...]  # Empty for a single number.
+
+
+class Tensor(NamedTuple):
+    """Part of a buffer, in elements."""
+
+    buffer: Buffer
+    start: int
+    shape: Shape
+    strides: Shape
 
 
 @dataclass(eq=False)
@@ -128,6 +139,7 @@ class For:
     reductions: Sequence[tuple[str, Variable]] = ()  # Each lane has its own copy of these, joined at the end.
     stages: int = 1  # With more than one, it fetches for its next turns while it works on this one.
     unrolled: int = 1
+    is_flat: bool = False  # It runs as one with the loop inside, which then fetches across the end of a turn.
 
 
 @dataclass(eq=False)

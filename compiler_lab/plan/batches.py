@@ -31,7 +31,9 @@ def in_batches(plan: Plan) -> Plan:
 
 
 def _can_join(x: Instruction) -> bool:
-    return isinstance(x, Allocate | Release) or (isinstance(x, Launch) and x.kernel.language == "triton")
+    """Not a kernel that loads by TMA, which needs a workspace."""
+    is_plain = isinstance(x, Launch) and x.kernel.language == "triton" and not x.kernel.without_tma
+    return is_plain or isinstance(x, Allocate | Release)
 
 
 def _batched(run: list[Instruction], is_first: bool) -> Iterator[Instruction]:

@@ -78,7 +78,8 @@ def generated_on(graph: Graph, target_of: Callable[[Any], Target]) -> set[Node]:
     """Plain float32 arithmetic is slower than the library's, so it is tried only where that takes little time."""
 
     def is_slight(x: Any) -> bool:
-        return x.op is of_windows() or hint(x.args[-1].shape[-2]) <= _SHALLOW or spare_time(graph, target_of(x.device))
+        is_shallow = hint(x.args[-1].shape[-2]) <= _SHALLOW
+        return x.op is of_windows() or is_shallow or spare_time(graph, target_of(x.device)) > 0
 
     slight = (x for x in _plain(graph) if is_in_full(x) and is_slight(x))
     return {node for node in (*generable(graph), *slight) if target_of(node.type.device).our_products}

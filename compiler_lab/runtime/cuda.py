@@ -93,10 +93,10 @@ def launcher(kernel: Kernel, binary: Binary, device: int) -> Callable[..., None]
     """A function of the kernel's addresses, its sizes and the number of programs.
 
     It is C where that can be built. The C leaves to Python an address that is not aligned, an empty grid, and
-    a launch that fails, as a thread's first does.
+    a launch that fails, as a thread's first does. A kernel that needs a workspace is long, and is launched from Python.
     """
     in_python = _in_python(kernel, binary, device)
-    if isinstance(extension := start_loading()(), str):
+    if binary.workspace_bytes or isinstance(extension := start_loading()(), str):
         return in_python
     function = _function(kernel.name, binary.cubin, binary.shared_bytes, device)
     entry = ctypes.cast(driver().cuLaunchKernel, ctypes.c_void_p).value
@@ -121,6 +121,9 @@ def _in_python(kernel: Kernel, binary: Binary, device: int, aligned: bool = True
             unaligned()(*arguments)
         elif programs := arguments[-1]:
             pack(room.values, 0, *arguments[:-1])
+            if binary.workspace_bytes:  # The allocator lends it to nothing else before the kernel is done.
+                workspace = torch.empty(programs * binary.workspace_bytes, dtype=torch.uint8, device=device)
+                room.values[len(arguments) - 1] = workspace.data_ptr()
             check(launch_kernel(function, programs, 1, 1, threads, 1, 1, shared, stream(device), room.address, None))
 
     return launch

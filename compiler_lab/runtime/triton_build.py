@@ -40,7 +40,8 @@ _POINTERS = {
 class Binary:
     cubin: bytes
     shared_bytes: int
-    parameters: int  # Triton adds some of its own after ours, for scratch memory that we never use.
+    parameters: int  # Triton adds some of its own after ours. The first is for a workspace,
+    workspace_bytes: int  # in which each program makes its descriptors.
     assembly: dict[str, str]
 
 
@@ -83,7 +84,7 @@ def _order(kernel: Kernel, aligned: bool) -> Order:
     options = {"num_warps": kernel.warps, "num_stages": 1, "debug": bool(kernel.problems), "sanitize_overflow": False}
     return {
         "name": kernel.name,
-        "source": _COMMENT.sub("", kernel.source),
+        "source": _COMMENT.sub("", kernel.source if aligned else kernel.without_tma or kernel.source),
         "signature": (*(_POINTERS[dtype] for dtype in kernel.pointers), *["i64"] * len(kernel.sizes)),
         "options": options | {"enable_fp_fusion": False, "enable_reflect_ftz": False},
         "target": kernel.target,

@@ -96,6 +96,7 @@ def build(
     assert declaration is not None
     return module, {
         "shared_bytes": facts["shared"],
+        "workspace_bytes": facts["global_scratch_size"],
         "parameters": declaration[1].count(".param"),
         "assembly": {stage: _without_locations(code[stage]) for stage in _STAGES},
     }

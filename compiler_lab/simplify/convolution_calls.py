@@ -20,13 +20,18 @@ from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value, current
 from compiler_lab.prims.calls import Extern, extern
-from compiler_lab.prims.lowerings.helpers import along, settle, wide
+from compiler_lab.prims.layouts import innermost
+from compiler_lab.prims.lowerings.helpers import along, padded, settle, wide
+from compiler_lab.prims.products import ALIGNMENT
 from compiler_lab.simplify import reductions
+from compiler_lab.simplify.tf32 import is_exact_in_eager
 
 aten = torch.ops.aten
 
 CHANNELS_LAST, BIAS = "channels-last", "bias-in-passing"
 FORWARD, BACKWARD = aten.convolution.default, aten.convolution_backward.default
+
+FEW_CONVOLUTIONS = 3
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _MOST_FOR_PLAIN_LOOPS = 20480  # Elements of one volume. Up to here PyTorch has CPU loops of its own, channels-first.
@@ -84,7 +89,12 @@ def run_channels_last(graph: Graph, target_of: Callable[[Any], Target]) -> set[N
     calls = [x for x in graph.nodes if isinstance(x.op, Extern) and x.op.target in (FORWARD, BACKWARD)]
     calls = [x for x in calls if x.args[0].ndim in (4, 5) and x.args[0].dtype in _DTYPES]
     is_shared = sum(x.args[0].ndim == 4 for x in calls) > 1  # Then the values between them need no transposing.
-    return {x for x in calls if (is_shared and x.args[0].ndim == 4) or _repays(x, target_of(x.args[0].device))}
+    calls = [x for x in calls if (is_shared and x.args[0].ndim == 4) or _repays(x, target_of(x.args[0].device))]
+    # A deep network whose widest layer rounds is no more accurate for a few that do not.
+    widest = sorted(calls, key=lambda x: hint(x.args[0].shape[1]))[-1:]
+    if len(calls) > FEW_CONVOLUTIONS and not is_exact_in_eager(widest[0].op, widest[0].args):
+        return set(calls)
+    return {x for x in calls if not is_exact_in_eager(x.op, x.args)}
 
 
 def _repays(call: Any, target: Target) -> bool:
@@ -103,7 +113,7 @@ def _repays(call: Any, target: Target) -> bool:
 
 def _is_transposed_for_tensor_cores(target: Target, x: Value, weight: Value, groups: int) -> bool:
     is_a_product = set(weight.shape[2:]) == {1}  # They take that in either layout.
-    return suits_tensor_cores(target, x) and not is_a_product and not _has_its_own_kernel(x, groups)
+    return suits_tensor_cores(target, x) and not is_a_product and groups == 1  # Groups can take ten times as long.
 
 
 def suits_tensor_cores(target: Target, x: Value) -> bool:
@@ -134,6 +144,8 @@ def _for_an_image(target: Target, x: Value, weight: Value, *settings: Any) -> tu
 def forward_as_image(op: Extern, target: Target, x: Value, weight: Value, bias: Any, *settings: Any) -> Value | None:
     if (widened := _for_an_image(target, x, weight, *settings)) is None:
         return None
+    if is_exact_in_eager(op, (x, weight, bias, *settings)):
+        return None
     *first, length = current().replaced_type.shape
     given, later = (bias, None) if target.language == "cpp" else (None, bias)
     image = _call(FORWARD, (as_image(x), as_image(weight), given, *widened), _laid_out((*first, 1, length), x))
@@ -143,9 +155,26 @@ def forward_as_image(op: Extern, target: Target, x: Value, weight: Value, bias: 
 def backward_as_image(op: Extern, target: Target, gradient: Value, x: Value, weight: Value, *settings: Any) -> Any:
     if (widened := _for_an_image(target, x, weight, *settings[1:])) is None:
         return None
+    if is_exact_in_eager(op, (gradient, x, weight, *settings)):
+        return None
     found = gradients(*map(as_image, (gradient, x, weight)), *widened)
     of_bias = gradient_of_bias(target, gradient) if settings[-1][2] else None
     return *(each and as_sequence(each) for each in found), of_bias
+
+
+def with_aligned_channels(
+    trains: bool, op: Extern, target: Target, x: Value, weight: Value, bias: Any, *settings: Any
+) -> Value | None:
+    """The library would pad them in kernels of its own. Ours do that as they write the image."""
+    *steps, transposed, _, groups = settings
+    if trains or x.ndim != 4 or x.dtype.itemsize != 2 or transposed or groups != 1 or innermost(x) != 1:
+        return None
+    after, before = (-size % ALIGNMENT if isinstance(size, int) else 0 for size in weight.shape[:2])
+    if not (before or after) or min(map(hint, weight.shape[:2])) <= ALIGNMENT or hint(x.type.numel) == 0:
+        return None
+    filters = padded(padded(weight, 0, 0, after, 0), 1, 0, before, 0)
+    result = convolve(padded(x, 1, 0, before, 0), filters, *map(for_each, steps))
+    return with_bias(s.slice_of(result, 1, 0, weight.shape[0]), bias)
 
 
 # On a GPU the library adds a bias, and sums its gradient, in kernels of their own.

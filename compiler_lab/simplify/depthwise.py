@@ -18,6 +18,7 @@ from compiler_lab.prims.builder import Value, current
 from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.layouts import innermost
 from compiler_lab.prims.lowerings.helpers import along, padded, positions, reduced, settle, wide
+from compiler_lab.prims.products import ALIGNMENT
 from compiler_lab.prims.reductions import MOST_UNROLLED
 from compiler_lab.simplify.convolution_calls import flipped, for_each, gradient_of_bias, gradients_by, window_count
 
@@ -31,7 +32,10 @@ def _applies(x: Value, weight: Value, transposed: bool, groups: int) -> bool:
     is_fixed = all(isinstance(size, int) for size in weight.shape)
     if transposed or not is_fixed or not 1 < groups == x.shape[1] == weight.shape[0]:
         return False
-    most = MOST_UNROLLED if x.ndim == 3 or (x.ndim == 4 and innermost(x) == 1) else _MOST_TERMS
+    is_channels_last = x.ndim == 4 and innermost(x) == 1
+    if is_channels_last and groups % ALIGNMENT:  # Without wide loads, cuDNN's is quicker.
+        return False
+    most = MOST_UNROLLED if x.ndim == 3 or is_channels_last else _MOST_TERMS
     is_short = hint(product(weight.shape[2:])) <= most and hint(product(weight.shape[3:])) <= MOST_UNROLLED
     return is_short and x.dtype.is_floating_point and hint(x.type.numel) > 0
 

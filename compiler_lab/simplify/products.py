@@ -61,9 +61,10 @@ def split_off(op: Extern, target: Target, *operands: Value) -> Value | None:
 
 
 def apart_from_transients(graph: Graph) -> set[Node]:
-    """All but the products that make or take a value which is never stored. Those are for generated kernels."""
+    """All but the products that take a value which is never stored, or make one that padding would have to cut."""
     passing = transient(graph, generable(graph))
-    return {node for node in graph.nodes if passing.isdisjoint((node, *node.inputs))}
+    whole = {x for x in passing if isinstance(x.op, Extern) and x.type.shape[-1] % ALIGNMENT == 0}
+    return {node for node in graph.nodes if passing.isdisjoint(node.inputs) and (node not in passing or node in whole)}
 
 
 def pad(op: Extern, target: Target, *operands: Value) -> Value | None:

@@ -20,7 +20,9 @@ from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import PRIMS, Builder, Prim, Value
 from compiler_lab.prims.calls import MATRIX_PRODUCTS
-from compiler_lab.prims.elementwise import Elementwise, div, exp, where
+from compiler_lab.prims.elementwise import Elementwise, div, exp, rem, where
+from compiler_lab.prims.lowerings.helpers import positions
+from compiler_lab.prims.lowerings.indexing import replacing
 from compiler_lab.prims.products import RULE as GENERATE_PRODUCTS
 from compiler_lab.prims.products import generable, transient
 from compiler_lab.prims.quick import QUICK
@@ -79,6 +81,16 @@ def _cast_before_broadcast(op: Prim, target: Target, x: Value, dtype: Any) -> Va
     return s.broadcast_to(op(x.args[0], dtype), x.shape) if x.op is s.broadcast else None
 
 
+def _rolled(op: Prim, target: Target, parts: Sequence[Value], dim: int) -> Value | None:
+    if len(parts) != 2 or any(x.op is not s.slice_ for x in parts):
+        return None
+    (x, _, start, *_), (last, first) = parts[0].args, parts
+    if (last.args[1:], first.args) != ((dim, start, x.shape[dim] - start, 1), (x, dim, 0, start, 1)):
+        return None
+    at = rem(positions(x.shape, dim, x.device) + start, x.shape[dim])
+    return s.gather(x, replacing(x, dim, s.broadcast_to(at, x.shape)))
+
+
 def _quickly(op: Elementwise, target: Target, *operands: Any) -> Value | None:
     return QUICK[op](*operands)
 
@@ -108,6 +120,14 @@ RULES = (
         only_in=joined_scores.after_joins,
         language="triton",
         needs=GENERATE_PRODUCTS,
+    ),
+    Rule(
+        "wrapped-index",
+        (s.concat,),
+        _rolled,
+        "Its two parts are the ends of one tensor, so one load at an index that wraps round does for both.",
+        optional=False,
+        language="triton",
     ),
     Rule(one_hot.RULE, (s.reduce,), one_hot.look_up, one_hot.REASON),
     Rule(
@@ -245,7 +265,6 @@ RULES = (
         _CONVOLUTION,
         windowed_products.forward,
         windowed_products.REASON,
-        only_in=windowed_products.among_few,
         given=lambda graph: graph,
         needs=GENERATE_PRODUCTS,
     ),
@@ -274,6 +293,14 @@ RULES = (
         _CONVOLUTION_BACKWARD,
         few_channel_convolution.folded_backward,
         few_channel_convolution.FOLDED,
+    ),
+    Rule(
+        "pad-products",
+        _CONVOLUTION,
+        convolution_calls.with_aligned_channels,
+        "Its channels are padded with zeros to a multiple of 8, which the fast tensor-core kernels need.",
+        given=mask_limits.has_a_backward,
+        language="triton",
     ),
     Rule(BIAS, _CONVOLUTION, convolution_calls.forward_without_bias, _BIAS, language="triton"),
     Rule(BIAS, _CONVOLUTION_BACKWARD, convolution_calls.backward_without_bias, _BIAS, language="triton"),

@@ -52,13 +52,18 @@ class Tiler(Builder):
             own = self._span(0 if scalar.kind == "position" else scalar.index, scalar.uses)
             self.spans[scalar] = own if whole is None else frozenset(range(len(whole)))
         self.masks: dict[int, Value] = {}
+        self.starts: dict[int, Size] = {}  # Where the tile begins, along each side.
         self.carries: dict[Scalar, Variable] = {}
         self.aligned: _Aligned | None = None
 
     def build(self) -> Program:
         program = axis("_program", self.program.grid)
         self.let(self.cast(Value("program", torch.int32, ()), self.program.index_dtype), "program", binds=program)
-        self.program_id: Size = program.expr
+        self._work_on(program.expr)
+        return self.program
+
+    def _work_on(self, tile: Size) -> None:
+        self.program_id = tile
         self._place_the_tile()
         if self.row and self.row.tiles != 1:
             self._sweeps(self.row)
@@ -67,7 +72,6 @@ class Tiler(Builder):
         else:
             self.define(self.loop.scalars)
             self._stores(self.loop.stores)
-        return self.program
 
     # The tile. Its sides are known by their numbers.
 
@@ -90,7 +94,7 @@ class Tiler(Builder):
 
     def _count(self, number: int, start: Size) -> None:
         """Give a side's counter the places from `start` on."""
-        side, name = self.sides[number], self.names[number]
+        side, name, self.starts[number] = self.sides[number], self.names[number], start
         lanes = Value("lanes", torch.int32, self._shape({number}), detail=self._dimension(number))
         lanes = self.cast(lanes, self.program.index_dtype)
         places = self.apply(e.add, self.index(start), lanes) if start != 0 else lanes

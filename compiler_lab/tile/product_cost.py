@@ -22,16 +22,17 @@ from compiler_lab.ir.tiles import For, Statement, Value, Variable, operands_of
 from compiler_lab.prims.products import FEW_ROWS, has_few_rows, is_in_full, of_split_keys
 from compiler_lab.prims.quick import QUICK, flushed_exp
 from compiler_lab.tile.products import ProductTiler
-from compiler_lab.tile.schedule import SHORTEST_DOT, Schedule, Side, power_of_two, sides_of
+from compiler_lab.tile.schedule import SHORTEST_DOT, Schedule, Side, has_symbols, power_of_two, sides_of
 
 _TILES = ((128, 256), (128, 128), (128, 64), (64, 256), (64, 128), (64, 64), (64, 32))
 _DEPTHS, _WARPS, _STAGES = (32, 64, 128), (4, 8), (2, 3, 4)
 _FOR_FLOAT32 = ((64, 64), (64, 32), (32, 128), (32, 32), (16, 64)), (32,)  # Larger ones spill, and compile slowly.
-_SLOWER = {True: 9, None: 45}  # A float32 product than a 16-bit one: by way of TF32, and in plain arithmetic.
+_SLOWER = 130  # A product of float32 operands, than a 16-bit one.
 _LEAST_FOR_EIGHT_WARPS = 128 * 64
 _MOST_REGISTERS, _REGISTERS = 255, 192  # Of a thread, and those that totals and the state of reductions may take.
 _SHARPNESS = 5  # How much the largest of a kernel's limits outweighs the others.
 _CACHED, _LEAST_BAND = 1 << 22, 12  # Elements of an operand, and the side of a square of tiles that run at once.
+_BY_TMA, _LEAST_FOR_TMA = 0.9, 40  # The share of its time that a kernel then takes, and the microseconds to repay it.
 _QUICK = 5  # Instructions, for a function that is computed to 16 bits.
 _ROWS_OF_A_WARP_GROUP = 64  # A tile with fewer gets slower instructions.
 
@@ -101,15 +102,31 @@ def ranked(loop: Loop, target: Target) -> dict[Schedule, float]:
     if not loop.reduced and all(x.node.op in of_split_keys() for x in loop.contractions()):
         blocks = tuple(max(power_of_two(hint(x.size)), SHORTEST_DOT) for x in sides_of(loop, Schedule((1, 1))))
         return {Schedule(blocks, warps=4, depth=64, stages=2): target.launch_time + moved / target.bytes_rate}
+    suits_tma = target.has_tma and _suits_tma(loop)
     for shape in dict.fromkeys(_shapes(loop)):
         work, programs = work_of(loop, shape)
+        is_long = suits_tma and work.in_a_step > 0
         for warps, stages in product(_WARPS, _STAGES if work.in_a_step else (1,)):
             fits = work.kept + stages * work.in_a_step <= target.shared_bytes * 7 // 8 or stages == 1
             fits &= warps == _WARPS[0] or shape.elements >= _LEAST_FOR_EIGHT_WARPS
             if fits and work.registers <= _REGISTERS * 32 * warps:
                 schedule = replace(shape, warps=warps, stages=stages)
                 times[schedule] = microseconds(work, schedule, programs, moved, target)
+                if is_long and times[schedule] > _LEAST_FOR_TMA and programs > target.processors:
+                    at_once = min(target.shared_bytes // (stages * work.in_a_step + 1024), 8 // warps)
+                    persistent = replace(schedule, loads="tma", programs=at_once * target.processors)
+                    times[persistent] = _BY_TMA * times[schedule]
     return dict(sorted(times.items(), key=lambda item: item[1]))
+
+
+def _suits_tma(loop: Loop) -> bool:
+    """One long loop for each tile, all of whose loads it can fetch."""
+    if loop.reduced or has_symbols(loop) or min(hint(extent(x.contracted)) for x in loop.contractions()) <= WIDEST:
+        return False
+    program = ProductTiler(loop, Schedule((64, 64), loads="tma", depth=64)).build()
+    steps, *others = [x for x in program.body if isinstance(x, For)]
+    kinds = {x.op for x in steps.body if isinstance(x, Value)}
+    return not others and steps.start == 0 and "fetch" in kinds and kinds <= {"fetch", "dot"}
 
 
 def least_time(loop: Loop, target: Target) -> float:
@@ -195,7 +212,7 @@ class _Counter:
         work, elements = self.work, math.prod(value.shape)
         if value.op == "dot":
             a, b, *carried = value.operands
-            slower = _SLOWER[value.detail] if a.dtype.itemsize == 4 else 1
+            slower = _SLOWER if a.dtype.itemsize == 4 else 1.0
             slower /= WEIGHTS.few_rows if slower > 1 and value.shape[0] < _ROWS_OF_A_WARP_GROUP else 1
             work.dots.append((times * slower * a.shape[1], *value.shape))  # type: ignore[arg-type]
             work.results += [] if carried else [elements]

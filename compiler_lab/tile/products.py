@@ -25,11 +25,12 @@ from compiler_lab.fuse.hidden_blocks import Limit, limits
 from compiler_lab.ir import sizes
 from compiler_lab.ir.loops import Loop, Scalar, Store, axis, extent, unflatten, volume
 from compiler_lab.ir.sizes import Atom, Size, hint
-from compiler_lab.ir.tiles import For, If, Shape, Update, Value, Variable
+from compiler_lab.ir.tiles import For, If, Shape, Tensor, Update, Value, Variable
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims.halves import is_split
 from compiler_lab.prims.quick import QUICK, flushed_exp
 from compiler_lab.prims.reductions import COMBINE
+from compiler_lab.tile.descriptors import Described, described
 from compiler_lab.tile.gpu import Tiler
 from compiler_lab.tile.schedule import Schedule, Side, contracted_side
 
@@ -41,7 +42,10 @@ class ProductTiler(Tiler):
         placement = self.products.placement()
         assert placement is not None
         self.batch, self.tiles = placement.batch, self.program.grid
-        self.program.grid = self.tiles * volume(self.batch)
+        self.program.grid = self.all_tiles = self.tiles * volume(self.batch)
+        if schedule.programs:
+            self.program.grid = sizes.minimum(self.all_tiles, schedule.programs)
+        self.descriptors: dict[tuple[Tensor, Shape], Value] = {}
         self.number_of: dict[Atom, int] = {}  # The side of each contracted axis.
         for along, nest in sorted({x.contracted: x for x in self.products.all}.items()):
             self.number_of[along] = len(self.sides)
@@ -66,6 +70,14 @@ class ProductTiler(Tiler):
 
         sums = (x for x in self.loop.scalars if x.detail is e.add and all(map(can_share, x.operands)))
         return {x: total for total in sums for x in total.operands}
+
+    def _work_on(self, tile: Size) -> None:
+        if not self.schedule.programs:
+            return super()._work_on(tile)
+        with self.looping(turns := For(axis("tile", self.all_tiles), tile, self.all_tiles, self.schedule.programs)):
+            super()._work_on(turns.counter.expr)
+        inner = [x for x in self.program.statements() if isinstance(x, For | If) and x is not turns]
+        turns.is_flat = len(inner) == 1 and isinstance(inner[0], For) and isinstance(inner[0].end, int)
 
     def _place_the_tile(self) -> None:
         if self.batch:
@@ -125,11 +137,27 @@ class ProductTiler(Tiler):
     def scheduled(self, scalar: Scalar) -> Value:
         if scalar.kind == "running":
             return self._advance(scalar)
+        if found := self._described(scalar):
+            return self._fetch(scalar, found)
         value = super().scheduled(scalar)
         if scalar in self.unconverted:  # So that it can go from memory to the tensor cores without touching registers.
             zero = [self.constant(0, torch.float32)] * (len(value.operands) > 1)
             return replace(value, dtype=scalar.detail.type.dtype, operands=(*value.operands, *zero))
         return value
+
+    def _described(self, load: Scalar) -> Described | None:
+        is_asked = self.schedule.loads == "tma" and load in self.unconverted
+        return described(load, [self.sides[number] for number in self.tile], self.batch) if is_asked else None
+
+    def _fetch(self, load: Scalar, how: Described) -> Value:
+        numbers, dtype = self.tile[:: -1 if how.is_transposed else 1], load.detail.type.dtype
+        block = (*[1] * len(how.batch), *(self.sides[number].block for number in numbers))
+        if (key := (how.tensor, block)) not in self.descriptors:
+            self.descriptors[key] = Value("descriptor", dtype, block, (), how.tensor, node=load.node, label="tiles")
+            self.program.body.insert(len(self.descriptors), self.descriptors[key])
+        corner = (*(x.expr for x in how.batch), *(self.starts[number] for number in numbers))
+        operands = (self.descriptors[key], *(self.cast(self.index(x), torch.int32) for x in corner))
+        return Value("fetch", dtype, self._shape(set(self.tile)), operands, how.is_transposed)
 
     def _loop(self, nests: Sequence[Scalar]) -> None:
         """One loop along their axis, unless one step takes all of it."""
@@ -226,7 +254,9 @@ class ProductTiler(Tiler):
         needed = self.products.inside(list(of.values()), along)
         self.tile, self.level = tile, along
         self.unconverted = set(filter(self._is_only_multiplied, needed))
-        self._count(self.number_of[along], start)
+        self.starts[self.number_of[along]] = start
+        if not (needed and all(map(self._described, needed)) and set(of.values()) <= set(needed)):
+            self._count(self.number_of[along], start)
         self.define(needed)
         for nest, operand in of.items():
             value = self.values[operand]

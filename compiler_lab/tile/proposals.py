@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from compiler_lab.fuse.access import LONGEST_COLUMN, is_wide, reduces_columns, transposed_axis
 from compiler_lab.fuse.phases import Phases
-from compiler_lab.ir.loops import Loop, Scalar, average_step, extent, volume
+from compiler_lab.ir.loops import Loop, Scalar, extent, stride_along, volume
 from compiler_lab.ir.sizes import Atom, Size, hint, symbols_of
 from compiler_lab.ir.target import Target
 from compiler_lab.simplify.mask_limits import RULE as SKIPPING
@@ -118,6 +118,9 @@ def _transposing(loop: Loop, tiled: Atom) -> Schedule:
 
 def _rows(loop: Loop, target: Target) -> Schedule:
     rows, length, most = hint(volume(loop.outer)), volume(loop.reduced), target.longest_in_registers
+    is_pairwise = set(_loads_along(loop, loop.reduced)).isdisjoint(_loads_along(loop, loop.outer))
+    if is_pairwise and _sweeps(loop) == 1 and rows >= 16 * target.processors and hint(length) >= 1024:
+        return Schedule((8, 128), warps=4)  # Each load then serves eight rows.
     if isinstance(length, int) and length <= most:
         width = power_of_two(length)
     elif hint(length) > most and rows >= 8 * target.processors and _has_one_plain_stream(loop):
@@ -148,11 +151,11 @@ def _columns(loop: Loop, target: Target) -> Schedule:
     streams = _loads_along(loop, loop.reduced)
     is_light = _is_plain(loop) and len(streams) <= _MOST_STREAMS and not _is_odd(extent(loop.outer[-1]))
     is_light &= all(is_wide(x) and not x.mask for x in streams if loop.outer[-1] in symbols_of(x.index))
-    sweeps = sum(bool(x.reductions or x.stores) for x in Phases(loop).phases)
-    if sweeps > 1 and (width := power_of_two(length)) <= LONGEST_COLUMN:  # It stays in registers.
+    is_light &= block == 64 and rows // block >= 6 * target.processors and length > 8
+    if _sweeps(loop) > 1 and not (is_light and length <= 128) and (width := power_of_two(length)) <= LONGEST_COLUMN:
         block = min(block, LONGEST_COLUMN * 16 // width)
         return Schedule((block, width), warps=_warps(block * width, 16))
-    if is_light and block == 64 and rows // block >= 6 * target.processors and length > 8:
+    if is_light:
         return Schedule((block, 8), warps=1, stages=3)  # A warp on its own adds up its lanes with no barrier.
     # Many small tiles keep more loads in flight than a few large ones.
     width = min(power_of_two(length), (2048 if rows // block >= 2 * target.processors else 8192) // block)
@@ -187,9 +190,14 @@ def _loads_along(loop: Loop, axes: Sequence[Atom]) -> list[Scalar]:
     return [x for x in loop.scalars if x.kind == "load" and not symbols_of(x.index).isdisjoint(axes)]
 
 
+def _sweeps(loop: Loop) -> int:
+    """Over a row that no tile holds whole."""
+    return sum(bool(x.reductions or x.stores) for x in Phases(loop).phases)
+
+
 def _has_gaps(loads: list[Scalar], axes: Sequence[Atom]) -> bool:
     """Such loads take an element at a time, and so touch the fewest lines if each thread has few elements."""
-    return any(1 < average_step(x.index, along) <= 8 and not x.operands for x in loads for along in axes)
+    return any(1 < hint(stride_along(x.index, along) or 0) <= 8 and not x.operands for x in loads for along in axes)
 
 
 def _has_16_bit_loads(loads: list[Scalar]) -> bool:

@@ -14,9 +14,10 @@ from typing import Literal
 from compiler_lab.fuse.access import ordered_axes
 from compiler_lab.fuse.contractions import Contractions, depth_of
 from compiler_lab.ir.loops import Loop, Scalar, Store, dot, extent, volume
-from compiler_lab.ir.sizes import Atom, Size, ceil_divide, hint
+from compiler_lab.ir.sizes import Atom, Size, ceil_divide, hint, symbols_of
 from compiler_lab.ir.strides import row_major
 from compiler_lab.ir.target import Target
+from compiler_lab.prims.products import WIDEST
 
 ALIGNMENT = 8  # In elements. Under `loads="aligned"`, each row's tiles start at the multiple of this before it.
 SHORTEST_DOT = 16  # The tensor cores take no shorter side.
@@ -29,11 +30,12 @@ MOST_ON_THE_STACK = 1 << 17  # Elements of one array of a C++ kernel.
 class Schedule:
     blocks: tuple[int, ...]  # For each side of the tile. On a CPU, 0 leaves a side whole.
     cut: int = 0  # If not 0, the outer axes make two sides, of which the second starts at this one.
-    loads: Literal["plain", "aligned", "transposed"] = "plain"
+    loads: Literal["plain", "aligned", "transposed", "tma"] = "plain"
     # On a GPU.
     warps: int = 0
     depth: int = 0  # How far a matrix product goes along its contracted axis in one step.
     band: int = 1  # Its tiles are taken a column at a time, through this many rows of them, which share operands.
+    programs: int = 0  # If not 0, the grid is persistent: only so many programs run, and take its tiles in turn.
     skips: bool = True  # Whether its loop leaves out the steps that a mask makes pointless.
     stages: int = 1  # With more than one, a loop fetches its next tiles while it works on this one.
     unrolled: int = 1  # The same aim, for loads too narrow to be fetched ahead.
@@ -116,6 +118,10 @@ def refusal(loop: Loop, schedule: Schedule, target: Target) -> str | None:
         return "only the outer axes of a loop that reduces nothing can be cut in two"
     if len(schedule.blocks) != expected:
         return f"its tile has {expected} sides"
+    if schedule.programs < 0 or ((schedule.programs or schedule.loads == "tma") and not schedule.depth):
+        return "only a matrix product has a persistent grid, of one program or more, or loads by TMA"
+    if schedule.loads == "tma" and not target.has_tma:
+        return "only sm_90 loads by TMA"
     return (_refusal_on_a_cpu if target.language == "cpp" else _refusal_on_a_gpu)(loop, schedule)
 
 
@@ -146,6 +152,13 @@ def _refusal_on_a_cpu(loop: Loop, schedule: Schedule) -> str | None:
     return None
 
 
+def has_symbols(loop: Loop) -> bool:
+    lengths = (*map(extent, (*loop.outer, *loop.reduced)), *(x.index for x in loop.indexed()))
+    return any(atom.high is None for length in lengths for atom in symbols_of(length)) or any(
+        not isinstance(extent(x.contracted), int) for x in loop.contractions()
+    )
+
+
 def _can_share(scalar: Scalar) -> bool:
     return scalar.kind != "scan" and (scalar.kind != "reduce" or bool(scalar.detail.kind))
 
@@ -161,8 +174,10 @@ def _refusal_on_a_gpu(loop: Loop, schedule: Schedule) -> str | None:
             return f"the sides and the depth of a matrix product's tile are powers of two, from {SHORTEST_DOT} up"
         if schedule.band < 1:
             return "a band has at least one row of tiles"
-        if schedule.cut or schedule.loads != "plain":
-            return "a matrix product has its own rows and columns, and plain loads"
+        if schedule.cut or schedule.loads not in ("plain", "tma"):
+            return "a matrix product has its own rows and columns, and plain loads or TMA"
+        if schedule.loads == "tma" and (max(*schedule.blocks, schedule.depth) > WIDEST or has_symbols(loop)):
+            return f"TMA needs fixed sizes, and fetches at most {WIDEST} elements along a side"
     if sides[0].chunk and sides[-1].tiles != 1:
         return "a kernel that also sums columns must hold each row whole"
     if schedule.loads == "aligned":
@@ -182,7 +197,7 @@ def halved(schedule: Schedule) -> Schedule:
 def neighbours(loop: Loop, schedule: Schedule, target: Target) -> list[Schedule]:
     """On a GPU, the sensible schedules that have a side, the warps or both doubled or halved.
 
-    A matrix product also has its depth and its stages turned.
+    A matrix product also has its depth, its stages, its loads and the persistence of its grid turned.
     """
     found = []
     for side, with_warps in itertools.product((None, *range(len(schedule.blocks))), (False, True)):
@@ -192,7 +207,9 @@ def neighbours(loop: Loop, schedule: Schedule, target: Target) -> list[Schedule]
     if schedule.depth:
         found += [replace(schedule, depth=depth) for depth in (schedule.depth * 2, schedule.depth // 2)]
         found += [replace(schedule, stages=schedule.stages + more) for more in (1, -1) if schedule.stages > 1]
-    return [x for x in found if not refusal(loop, x, target) and _is_sensible(loop, x)]
+        found += [replace(schedule, loads="tma" if schedule.loads == "plain" else "plain")]
+        found += [replace(schedule, programs=n * target.processors) for n in range(3)]
+    return [x for x in found if x != schedule and not refusal(loop, x, target) and _is_sensible(loop, x)]
 
 
 def _is_sensible(loop: Loop, schedule: Schedule) -> bool:

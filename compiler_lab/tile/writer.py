@@ -41,7 +41,7 @@ IN_PLACE = {"": "=", "sum": "+=", "prod": "*=", "any": "|="}
 _BINDING = {"*": PRODUCT, "/": PRODUCT, "//": PRODUCT, "%": PRODUCT, "+": SUM, "-": SUM}
 _LONGEST_INLINED = 56
 _NAME = re.compile(r"(?<![\w.])\w+")
-_NEVER_INLINED = ("load", "read", "reduce", "scan", "dot", "across")
+_NEVER_INLINED = ("load", "fetch", "descriptor", "read", "reduce", "scan", "dot", "across")
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ class Writer:
             self.texts[value] = inlined
             return
         name = self.names.fresh(value.label or short_label(value.node))
-        reached = [_node_of(readers[0])] if value.op == "load" and readers else []
+        reached = [_node_of(readers[0])] if value.op in ("load", "fetch") and readers else []
         self.line(self.definition(name, value, text.code), *reached, value.node, *text.nodes)
         self.texts[value] = Text(name)
         if value.binds:
@@ -275,6 +275,9 @@ class Writer:
                 return (self.index if value.op == "index" else self.test)(value.index)
             case "read":
                 return Text(self.place(value.detail, value.operands))
+            case "descriptor":
+                buffer, *geometry = value.detail
+                return Text(f"descriptor({self.pointers[buffer]}, {', '.join(map(str, geometry))})")
             case "across":
                 return Text(f"{value.detail}_of_lanes({self.texts[value.operands[0].detail].code})")
             case "apply":
@@ -282,6 +285,7 @@ class Writer:
                 return spelled(infix[0] if infix else Call(value.detail.name), operands)
         before = [self.pointers[value.detail]] if value.op == "load" else []
         after = {
+            "fetch": ["transposed=True"] * (value.detail is True),
             "lanes": [str(list(value.shape))],
             "broadcast": [str(list(value.shape))],
             "extreme": [repr(value.detail)],

@@ -17,10 +17,11 @@ TYPES: dict[str, Any] = typing.get_type_hints(Schedule)
 ABOUT = {
     "blocks": "The length of each side of a tile. On a CPU, 0 leaves a side whole.",
     "cut": "Splits the outer axes into two sides, of which the second starts at this axis. 0 keeps them as one.",
-    "loads": "How a tile is fetched: as it lies, from an aligned address, or through a transposed copy.",
+    "loads": "How a tile is fetched: as it lies, from an aligned address, through a transposed copy, or by TMA.",
     "warps": "The groups of 32 threads that share a tile.",
     "depth": "How far a matrix product goes along its contracted axis in one step.",
     "band": "How many rows of a product's tiles are taken together, a column at a time, to share what they read.",
+    "programs": "If not 0, only so many programs run, and each takes a product's tiles in turn.",
     "skips": "Whether a product's loop leaves out the steps that a mask makes pointless.",
     "stages": "With more than one, a loop fetches its next tiles while it works on this one.",
     "unrolled": "How many turns of a loop are written out together.",

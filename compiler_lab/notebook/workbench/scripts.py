@@ -22,6 +22,8 @@ def tensor(shape, strides, dtype, device):
     return memory.to(dtype).as_strided(shape, strides)
 '''
 
+_WORKSPACE = 'triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.uint8, device="cuda"))\n'
+
 _BUILD_CPP = """\
 with tempfile.TemporaryDirectory() as folder:
     library = os.path.join(folder, "kernel.so")
@@ -45,6 +47,7 @@ def kernel_script(kernel: Kernel, launch: Launch) -> str:
         imports, source = "import torch\n", kernel.source
         options = f"num_warps={kernel.warps}, num_stages=1, enable_fp_fusion=False"
         call = f"{kernel.name}[({hint(kernel.programs)},)](*arguments, *sizes, {options})\n"
+        call = _WORKSPACE * bool(kernel.without_tma) + call
     else:
         imports = "import ctypes\nimport os\nimport subprocess\nimport tempfile\n\nimport torch\n"
         escaped = kernel.source.replace("\\", "\\\\").replace('"""', '\\"\\"\\"')

@@ -29,6 +29,7 @@ from compiler_lab.prims.lowerings.helpers import (
     truth,
     wide,
 )
+from compiler_lab.prims.quick import QUICK
 
 
 def _in_result_dtype(compute: Callable[..., Value]) -> Callable[..., Value]:
@@ -250,7 +251,7 @@ def _half_power(x: Value, exponent: float) -> Value:
     x = e.where(e.eq(x, -math.inf), math.inf, x)
     result = e.sqrt(x) if exponent > 0 else e.rsqrt(x)
     for _ in range(int(abs(exponent))):
-        result = result * x if exponent > 0 else result / x
+        result = result * x if exponent > 0 else QUICK[e.div](result, x)
     return e.abs_(result)
 
 
