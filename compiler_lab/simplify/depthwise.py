@@ -25,19 +25,16 @@ from compiler_lab.simplify.convolution_calls import flipped, for_each, gradient_
 RULE = "depthwise-as-sum"
 REASON = "Each channel is a short sum over windows, which a kernel computes together with its neighbours."
 
-_MOST_TERMS = 3 * MOST_UNROLLED  # Where cuDNN has no kernel, and PyTorch only a plain one.
+_FEW_CHANNELS = 64  # For which cuDNN has only slow kernels.
 
 
 def _applies(x: Value, weight: Value, transposed: bool, groups: int) -> bool:
     is_fixed = all(isinstance(size, int) for size in weight.shape)
     if transposed or not is_fixed or not 1 < groups == x.shape[1] == weight.shape[0]:
         return False
-    is_channels_last = x.ndim == 4 and innermost(x) == 1
-    if is_channels_last and groups % ALIGNMENT:  # Without wide loads, cuDNN's is quicker.
-        return False
-    most = MOST_UNROLLED if x.ndim == 3 or is_channels_last else _MOST_TERMS
-    is_short = hint(product(weight.shape[2:])) <= most and hint(product(weight.shape[3:])) <= MOST_UNROLLED
-    return is_short and x.dtype.is_floating_point and hint(x.type.numel) > 0
+    if x.ndim == 4 and innermost(x) == 1 and groups % ALIGNMENT and groups > _FEW_CHANNELS:
+        return False  # Without wide loads, cuDNN's is quicker.
+    return hint(product(weight.shape[2:])) <= MOST_UNROLLED and x.dtype.is_floating_point and hint(x.type.numel) > 0
 
 
 def forward(op: Extern, target: Target, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value | None:
@@ -76,7 +73,4 @@ def _weighted_windows(x: Value, weight: Value, *settings: Sequence[Any]) -> Valu
         x = s.windows(padded(x, dim, border, border, 0), dim, count, step, size, gap)
     terms = wide(x) * wide(s.reshape_to(weight, (shape[1], *[1] * (rank - 2), *weight.shape[2:])))
     terms = terms if inside is None else e.where(inside, terms, 0)  # An infinite weight must not meet the padding.
-    layers = 1 if hint(product(weight.shape[2:])) <= MOST_UNROLLED else hint(weight.shape[2])
-    parts = [terms] if layers == 1 else [s.slice_of(terms, rank, n, 1) for n in range(layers)]
-    first, *others = (reduced(part, "sum", range(rank, len(shape))) for part in parts)
-    return s.reshape_to(sum(others, first), shape[:rank])
+    return s.reshape_to(reduced(terms, "sum", range(rank, len(shape))), shape[:rank])

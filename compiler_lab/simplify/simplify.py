@@ -261,16 +261,6 @@ RULES = (
         language="cpp",
     ),
     Rule(
-        windowed_products.RULE,
-        _CONVOLUTION,
-        windowed_products.forward,
-        windowed_products.REASON,
-        given=lambda graph: graph,
-        needs=GENERATE_PRODUCTS,
-    ),
-    Rule(CHANNELS_LAST, _CONVOLUTION, convolution_calls.forward_as_image, _AS_IMAGE),
-    Rule(CHANNELS_LAST, _CONVOLUTION_BACKWARD, convolution_calls.backward_as_image, _AS_IMAGE),
-    Rule(
         few_channel_convolution.RULE,
         _CONVOLUTION,
         few_channel_convolution.patches_forward,
@@ -294,6 +284,16 @@ RULES = (
         few_channel_convolution.folded_backward,
         few_channel_convolution.FOLDED,
     ),
+    Rule(
+        windowed_products.RULE,
+        _CONVOLUTION,
+        windowed_products.forward,
+        windowed_products.REASON,
+        given=lambda graph: graph,
+        needs=GENERATE_PRODUCTS,
+    ),
+    Rule(CHANNELS_LAST, _CONVOLUTION, convolution_calls.forward_as_image, _AS_IMAGE),
+    Rule(CHANNELS_LAST, _CONVOLUTION_BACKWARD, convolution_calls.backward_as_image, _AS_IMAGE),
     Rule(
         "pad-products",
         _CONVOLUTION,

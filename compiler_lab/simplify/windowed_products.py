@@ -112,5 +112,5 @@ def _repays(
     each, steps = each if x.dtype.itemsize == 2 else _IN_FULL * -(-channels // 32), -(-terms // _DEPTH)
     moving = (x.type.bytes + result.bytes) / target.bytes_rate
     ours = max(steps * _STEP, pixels * steps * _DEPTH * each / target.operations_rate, moving)
-    multiplying = is_plain * _PLAINLY * pixels * channels * terms / target.operations_rate
+    multiplying = is_plain * _PLAINLY * pixels * -(-channels // 32) * 32 * terms / target.operations_rate
     return bool(ours < (_LIBRARY_KERNELS - 1) * target.launch_time + _LIBRARY_PASSES * moving + multiplying + spare)

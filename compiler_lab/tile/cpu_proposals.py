@@ -110,6 +110,12 @@ def _rows(loop: Loop, schedule: Schedule, target: Target) -> Schedule:
     length, last = volume(loop.reduced), extent(loop.reduced[-1])
     schedule = replace(schedule, remembered=4 * (isinstance(length, int) and length <= LONGEST_ON_THE_STACK))
     sums_rows = len(loop.reduced) > 1 and _sums_floats(loop)
+    if _sums_floats(loop) and not sums_rows and schedule.sums == "float" and hint(length) > _LONGEST_PART:
+        # Equal terms all round the same way, so no lane may add up many.
+        wide = replace(schedule, lanes=4 * _LANES)
+        if length % wide.lanes == 0 and not irregular(loop, loop.reduced[-1]) and not refusal(loop, wide, target):
+            return wide
+        schedule = replace(schedule, sums="double")
     if (spelled := _in_lanes(loop, schedule, loop.reduced[-1], target)).lanes:
         if not sums_rows or hint(length) <= _LONGEST_PART:
             return spelled

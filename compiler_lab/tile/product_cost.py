@@ -7,10 +7,11 @@ kernel takes as long as its programs do one after the other, or as the busiest u
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from compiler_lab.fuse.access import is_wide
 from compiler_lab.fuse.contractions import WIDEST, holds_whole_rows
@@ -19,6 +20,7 @@ from compiler_lab.ir.loops import Buffer, Loop, extent
 from compiler_lab.ir.sizes import Atom, hint, symbols_of
 from compiler_lab.ir.target import Target
 from compiler_lab.ir.tiles import For, Statement, Value, Variable, operands_of
+from compiler_lab.prims.halves import is_split
 from compiler_lab.prims.products import FEW_ROWS, has_few_rows, is_in_full, of_split_keys
 from compiler_lab.prims.quick import QUICK, flushed_exp
 from compiler_lab.tile.products import ProductTiler
@@ -32,7 +34,8 @@ _LEAST_FOR_EIGHT_WARPS = 128 * 64
 _MOST_REGISTERS, _REGISTERS = 255, 192  # Of a thread, and those that totals and the state of reductions may take.
 _SHARPNESS = 5  # How much the largest of a kernel's limits outweighs the others.
 _CACHED, _LEAST_BAND = 1 << 22, 12  # Elements of an operand, and the side of a square of tiles that run at once.
-_BY_TMA, _LEAST_FOR_TMA = 0.9, 40  # The share of its time that a kernel then takes, and the microseconds to repay it.
+_PERSISTENT, _LEAST_PERSISTENT = 0.82, 40  # The share of its estimate that it then takes, and microseconds to repay it.
+_FULL = 128  # Totals for each thread. With fewer, a persistent grid gains less.
 _QUICK = 5  # Instructions, for a function that is computed to 16 bits.
 _ROWS_OF_A_WARP_GROUP = 64  # A tile with fewer gets slower instructions.
 
@@ -102,31 +105,33 @@ def ranked(loop: Loop, target: Target) -> dict[Schedule, float]:
     if not loop.reduced and all(x.node.op in of_split_keys() for x in loop.contractions()):
         blocks = tuple(max(power_of_two(hint(x.size)), SHORTEST_DOT) for x in sides_of(loop, Schedule((1, 1))))
         return {Schedule(blocks, warps=4, depth=64, stages=2): target.launch_time + moved / target.bytes_rate}
-    suits_tma = target.has_tma and _suits_tma(loop)
+    loads = _loads_if_persistent(loop) if target.has_tma else None
     for shape in dict.fromkeys(_shapes(loop)):
         work, programs = work_of(loop, shape)
-        is_long = suits_tma and work.in_a_step > 0
         for warps, stages in product(_WARPS, _STAGES if work.in_a_step else (1,)):
             fits = work.kept + stages * work.in_a_step <= target.shared_bytes * 7 // 8 or stages == 1
             fits &= warps == _WARPS[0] or shape.elements >= _LEAST_FOR_EIGHT_WARPS
             if fits and work.registers <= _REGISTERS * 32 * warps:
                 schedule = replace(shape, warps=warps, stages=stages)
                 times[schedule] = microseconds(work, schedule, programs, moved, target)
-                if is_long and times[schedule] > _LEAST_FOR_TMA and programs > target.processors:
+                is_full = work.carried >= _FULL * 32 * warps and programs > target.processors
+                if loads and is_full and times[schedule] > _LEAST_PERSISTENT:
                     at_once = min(target.shared_bytes // (stages * work.in_a_step + 1024), 8 // warps)
-                    persistent = replace(schedule, loads="tma", programs=at_once * target.processors)
-                    times[persistent] = _BY_TMA * times[schedule]
+                    persistent = replace(schedule, loads=loads, programs=at_once * target.processors)
+                    times[persistent] = _PERSISTENT * times[schedule]
     return dict(sorted(times.items(), key=lambda item: item[1]))
 
 
-def _suits_tma(loop: Loop) -> bool:
-    """One long loop for each tile, all of whose loads it can fetch."""
+def _loads_if_persistent(loop: Loop) -> Literal["plain", "tma"] | None:
+    """A persistent grid repays one long loop over plain matrices. TMA gains more only for the four tiles of halves."""
     if loop.reduced or has_symbols(loop) or min(hint(extent(x.contracted)) for x in loop.contractions()) <= WIDEST:
-        return False
+        return None
     program = ProductTiler(loop, Schedule((64, 64), loads="tma", depth=64)).build()
     steps, *others = [x for x in program.body if isinstance(x, For)]
-    kinds = {x.op for x in steps.body if isinstance(x, Value)}
-    return not others and steps.start == 0 and "fetch" in kinds and kinds <= {"fetch", "dot"}
+    kinds = Counter(x.op for x in steps.body if isinstance(x, Value))
+    if others or steps.start != 0 or not kinds.keys() <= {"fetch", "dot"}:
+        return None
+    return "tma" if is_split(loop.contractions()[0].node) else "plain" if kinds["fetch"] == 2 else None
 
 
 def least_time(loop: Loop, target: Target) -> float:

@@ -230,6 +230,18 @@ def test_views_of_outputs_and_inputs_follow_later_writes():
     like_eager(scenario, lambda x: (y := x * 2 + 1, y[1], x[:, 2]))
 
 
+def test_a_view_that_lost_its_history_passes_through_a_break():
+    def fn(x):
+        first = (y := x * 2).unbind()[0]
+        y.mul_(3)
+        x.register_hook(torch.neg)
+        return y.sin(), first
+
+    fast, x = lab.compile(fn), leaf(3, 4)
+    assert_same([each.detach() for each in fast(x)], [each.detach() for each in fn(x)], 1e-6)
+    assert not history_of(fast).errors and any(segment.compiled for segment in history_of(fast).segments)
+
+
 def test_an_input_that_needs_gradients_can_be_written_to():
     def scenario(fn):
         w = leaf(6)

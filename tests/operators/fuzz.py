@@ -183,6 +183,12 @@ def _is_small(program, sizes, most):
     return not isinstance(found, Exception) and all(x.numel() <= most for x in found.values())
 
 
+def _is_huge(program, sizes):
+    """Its lines were chosen at other sizes, and at these may need more than memory holds."""
+    found = attempt(replace(program, device="meta", overlap="").variables, sizes)
+    return not isinstance(found, Exception) and any(x.numel() > 1 << 24 for x in found.values())
+
+
 def settings(rng, seed, motif=None):
     """A program with no lines yet."""
     motif = motif or (rng.choice(MOTIFS) if rng.random() < 0.12 else None)
@@ -227,6 +233,8 @@ def run(program, backend="lab", fast=None):
     fast, is_tried = fast or compiled(program, backend), False
     is_recorded = program.device != "cpu" and program.motif and program.motif.mode == "reduce-overhead"
     for sizes in program.sizes * (4 if is_recorded else 1):
+        if sizes != program.sizes[0] and _is_huge(program, sizes):
+            continue
         expected = attempt(observe, replace(program, device="cpu"), program.function(), sizes)
         if isinstance(expected, Exception):
             if program.device != "cpu" or program.differentiated:

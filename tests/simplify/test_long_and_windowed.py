@@ -43,10 +43,10 @@ def test_the_gradient_of_a_running_product_is_exact_at_zeros(engine):
 DEPTHWISE = {
     "padded": ((2, 8, 9, 10), (3, 3), {"padding": 1}),
     "strided": ((2, 8, 9, 10), (3, 2), {"stride": 2, "padding": (2, 0)}),
-    "wide": ((1, 4, 12, 11), (5, 5), {"padding": 2, "dilation": (2, 1)}),
+    "dilated": ((1, 4, 12, 11), (3, 3), {"padding": 2, "dilation": (2, 1)}),
     "more padding than window": ((1, 4, 6, 6), (1, 2), {"padding": 2}),
     "a sequence": ((2, 8, 30), (4,), {"padding": 3}),
-    "a volume": ((1, 4, 5, 6, 7), (3, 3, 3), {"padding": 1}),
+    "a volume": ((1, 4, 5, 6, 7), (1, 3, 3), {"padding": 1}),
 }
 
 

@@ -92,3 +92,8 @@ def test_a_one_hot_sum_is_looked_up(engine, name, dynamic):
     labels = torch.tensor([0, 11, 3, -1, 12, -100, 5, 5, 8, 2, 10, 1])[:, None]
     compiled = engine.check(fn, labels, torch.randn(12, 12), dynamic=dynamic)
     assert ("one-hot-sum" in rules_fired(compiled)) == (name in ONE_HOT)
+
+
+@pytest.mark.parametrize("length", [2048, 5001, 8192, 70_001])
+def test_a_long_sum_of_equal_terms_is_as_accurate_as_eagers(cpp, length):
+    cpp.check(lambda x: (x * 0.1).sum(1), torch.linspace(1, 2, 3)[:, None].repeat(1, length))

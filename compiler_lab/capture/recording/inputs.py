@@ -76,9 +76,19 @@ def why_opaque(tensor: torch.Tensor) -> Opaque | None:
         _QUANTISED: tensor.is_quantized,
         Opaque("not laid out densely"): tensor.layout is not torch.strided,
         _LAZY: tensor.is_conj() or tensor.is_neg(),
+        Opaque("a view whose history autograd cannot renew after a write"): _has_lost_its_history(tensor),
     }
     found = next((oddity for oddity, present in oddities.items() if present), None)
     return found or (None if tensor.is_meta or tensor.data_ptr() or not tensor.numel() else Opaque("without memory"))
+
+
+def _has_lost_its_history(tensor: torch.Tensor) -> bool:
+    """Eager raises only once an operator takes it."""
+    try:
+        tensor.is_leaf  # noqa: B018
+    except RuntimeError:
+        return True
+    return False
 
 
 def _is_buffer(source: Source) -> bool:
