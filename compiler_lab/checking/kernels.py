@@ -73,7 +73,7 @@ def _wrong(executable: Executable, values: Mapping[str, Any], symbols: Any, tole
                 memory.pop(buffer, None)
         elif isinstance(step, Launch):
             kernel = step.kernel
-            numbers = concrete([*kernel.sizes, *[kernel.programs] * (kernel.language == "triton")])
+            numbers = concrete(step.numbers)
             try:
                 with executable.context():
                     executable.program.namespace[kernel.name](*(tensor(b).data_ptr() for b in step.buffers), *numbers)

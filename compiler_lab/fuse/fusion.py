@@ -85,6 +85,20 @@ class Fuser:
 
 
 def fuse_nests(steps: list[Step], fuser: Fuser, log: list[Decision]) -> list[Step]:
+    """By gain, a recurrence fills a kernel by itself. In the program's order, each step's readers join it too."""
+    tries = [(_fuse(steps, fuser, own := list[Decision](), by_gain=True), own)]
+    if any(isinstance(step, Group) and _is_a_full_chain(step) for step in tries[0][0]):
+        tries.append((_fuse(steps, fuser, own := list[Decision](), by_gain=False), own))
+    fused, decisions = min(tries, key=lambda each: len(each[0]))
+    log += decisions
+    return fused
+
+
+def _is_a_full_chain(group: Group) -> bool:
+    return len(group.members) >= _MOST_MEMBERS - 2 and len(group.elements.keys() & group.writes) > _MOST_MEMBERS // 2
+
+
+def _fuse(steps: list[Step], fuser: Fuser, log: list[Decision], by_gain: bool) -> list[Step]:
     order = Dependences(steps)
     refusals: dict[frozenset[Step], Decision] = {}
 
@@ -103,6 +117,8 @@ def fuse_nests(steps: list[Step], fuser: Fuser, log: list[Decision]) -> list[Ste
         return len(order.steps) < before
 
     offers = _sharing_buffers(steps, order)
+    if not by_gain:  # Those that pass a value on come first.
+        offers.sort(key=lambda pair: (set(steps[pair[0]].writes).isdisjoint(steps[pair[1]].reads), pair))
     while accept_any(offers):  # One merge can clear the way for another that was refused.
         pass
     accept_any(_tiny_and_alike(order, fuser.target_of))

@@ -1,6 +1,6 @@
 """The pass from fusion groups to loop nests, with their printer and verifier.
 
-Groups whose loops differ only in their buffers, as repeated layers' do, share one nest, and so one kernel.
+Groups whose loops differ only in their buffers, as repeated layers' do, or in `offsets`, share one nest and one kernel.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from compiler_lab.fuse import online_softmax
+from compiler_lab.fuse import offsets, online_softmax
 from compiler_lab.fuse.body import build_loop
 from compiler_lab.fuse.naming import kernel_name
 from compiler_lab.fuse.steps import FusedGraph, Group
@@ -57,6 +57,7 @@ class Loops:
     fused: FusedGraph
     of_group: dict[Group, Loop]
     nest_of: dict[Group, Nest]
+    offsets: dict[Group, dict[sizes.Atom, sizes.Size]] = field(default_factory=dict)
 
     @property
     def nests(self) -> list[Nest]:
@@ -73,10 +74,15 @@ def make_loops(
     fused: FusedGraph, target_of: Callable[[Any], Target], off: Collection[str], log: list[Decision]
 ) -> Loops:
     made, names, nests = Loops(fused, {}, {}), Names(), dict[Any, Nest]()
+    alike: dict[Any, list[Group]] = {}
     for group in (step for step in fused.steps if isinstance(step, Group)):
         loop = made.of_group[group] = build_loop(group, fused.homes)
         for total in online_softmax.rewrite(loop, target_of(group.device)) if online_softmax.RULE not in off else ():
             log.append(Decision("rewritten", online_softmax.RULE, (total.node.id,), online_softmax.REASON))
+        alike.setdefault((group.device, structure_of(loop, with_starts=False)), []).append(group)
+    for groups in alike.values():
+        made.offsets.update(zip(groups, offsets.share([made.of_group[group] for group in groups]), strict=True))
+    for group, loop in made.of_group.items():
         if (key := (group.device, structure_of(loop))) not in nests:
             nests[key] = Nest(names.fresh(fused.graph.stage_name(kernel_name(loop))), key[1])
         made.nest_of[group] = nests[key]
@@ -94,7 +100,7 @@ def twins_of(first: Loop, others: Iterable[Loop]) -> Twins:
     return twins
 
 
-def structure_of(loop: Loop) -> Any:
+def structure_of(loop: Loop, with_starts: bool = True) -> Any:
     """All of a loop that shows in its code, but for names."""
     buffers = {buffer: number for number, buffer in enumerate(loop.buffers())}
     numbers: dict[Scalar | None, int] = {scalar: number for number, scalar in enumerate(loop.scalars)}
@@ -102,14 +108,20 @@ def structure_of(loop: Loop) -> Any:
     def detail(value: Any) -> Any:
         return buffers[value] if isinstance(value, Buffer) else repr(value)
 
+    def index(item: Scalar | Store) -> sizes.Size:
+        return item.index if with_starts else item.index - offsets.start_of(item)
+
     return (
         tuple((x, extent(x)) for x in loop.outer),
         tuple((x, extent(x)) for x in loop.reduced),
         tuple(buffer.type.dtype for buffer in buffers),
         tuple(
-            (x.kind, x.dtype, detail(x.detail), x.index, *map(numbers.get, (x.mask, *x.operands))) for x in loop.scalars
+            (x.kind, x.dtype, detail(x.detail), index(x), *map(numbers.get, (x.mask, *x.operands)))
+            for x in loop.scalars
         ),
-        tuple((detail(x.buffer or x.node.args[1]), x.index, x.combine, *map(numbers.get, x.uses)) for x in loop.stores),
+        tuple(
+            (detail(x.buffer or x.node.args[1]), index(x), x.combine, *map(numbers.get, x.uses)) for x in loop.stores
+        ),
     )
 
 

@@ -235,7 +235,7 @@ class _Printer:
     def _launch(self, launch: Launch) -> None:
         kernel = launch.kernel
         arguments = [f"{self._name(buffer)}.data_ptr()" for buffer in launch.buffers]
-        arguments += map(self._value, (*kernel.sizes, *[kernel.programs] * (kernel.language == "triton")))
+        arguments += map(self._value, launch.numbers)
         code = f"{kernel.name}({', '.join(arguments)})"
         self.program.work[len(self.program.lines)] = launch, code
         self._line(code, *(member.node for member in launch.group.members), step=launch.group.id)

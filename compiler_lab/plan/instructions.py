@@ -25,7 +25,7 @@ from compiler_lab.fuse.storage import LONGEST_ON_THE_STACK
 from compiler_lab.ir.graph import Node
 from compiler_lab.ir.listing import Listing
 from compiler_lab.ir.loops import Buffer, Loop, Scalar, volume
-from compiler_lab.ir.sizes import Size, substitute, symbols_of
+from compiler_lab.ir.sizes import Atom, Size, substitute, symbols_of
 from compiler_lab.ir.strides import same_layout
 from compiler_lab.tile.tile import Tiles
 
@@ -52,6 +52,16 @@ class Launch:
     group: Group
     kernel: Kernel
     buffers: list[Buffer]
+    offsets: dict[Atom, Size]
+
+    @property
+    def numbers(self) -> list[Size]:
+        """The kernel's arguments after the pointers. A GPU's ends with the number of programs."""
+        kernel = self.kernel
+        return [
+            *(substitute(x, self.offsets) for x in kernel.sizes),
+            *[kernel.programs] * (kernel.language == "triton"),
+        ]
 
 
 @dataclass
@@ -69,7 +79,7 @@ class Batch:
     @cached_property
     def sizes(self) -> list[Size]:
         """Those that differ from call to call."""
-        every = (x for launch in self.launches for x in (*launch.kernel.sizes, launch.kernel.programs))
+        every = (x for launch in self.launches for x in launch.numbers)
         return list(dict.fromkeys(x for x in every if not isinstance(x, int)))
 
 
@@ -131,7 +141,8 @@ def make_plan(tiles: Tiles, off: Collection[str], stages: Sequence[list[int]] = 
         if all(x.value.kind == "load" and x.buffer and shared.get(x.buffer) is x.value.detail for x in loop.stores):
             return []  # It would copy memory onto itself, as before a scatter that works in place.
         kernel = table.kernel_for(group, loop, shared, tiled)
-        return [Launch(group, kernel, [buffer for buffer in loop.buffers() if buffer not in shared])]
+        buffers = [buffer for buffer in loop.buffers() if buffer not in shared]
+        return [Launch(group, kernel, buffers, tiles.loops.offsets[group])]
 
     for position, step in enumerate(fused.steps):
         plan.instructions += [EndRecording()] * (position == memory.recorded)

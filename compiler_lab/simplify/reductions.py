@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from compiler_lab.prims.lowerings.statistics import LONGEST_ROW, has_bits_to_spa
 from compiler_lab.prims.reductions import identity
 
 _WHOLE_ROW = 512  # A row this long is a chunk by itself, so that the reduction fuses with others along it.
+_LONGEST_CACHED = 1 << 16  # Elements of a row, while every processor of a GPU sweeps its own.
 _SHORT = 64  # Fewer elements side by side than this waste much of a vector, or of a cache line.
 
 
@@ -137,6 +138,20 @@ def split(op: Prim, target: Target, x: Value, *how: Any) -> Value | None:
     apart = means - with_kept(centre, chunks.outer, means)
     apart = e.where(e.eq(apart, apart), apart, 0)  # Two sums that overflow. A NaN among the elements is in `within`.
     return combined(within + _squares(apart, n) * length, "sum")
+
+
+def of_variances(graph: Graph) -> set[Node]:
+    """Each variance, and the sum that gives its mean."""
+    varied = {(node.args[0], *node.args[1]): node for node in graph.nodes if node.op is s.deviation}
+    sums = (node for node in graph.nodes if node.op is s.reduce and node.args[1] == "sum")
+    return {*varied.values(), *(node for node in sums if (node.args[0], *node.args[2]) in varied)}
+
+
+def split_however_many(op: Prim, target: Target, x: Value, *how: Any) -> Value | None:
+    """A row that leaves the cache between two sweeps is split as if there were a processor for each."""
+    if hint(length := count(x, how[-1])) <= _LONGEST_CACHED or innermost(x) not in how[-1]:
+        return None
+    return split(op, replace(target, processors=max(hint(x.type.numel) // hint(length), target.processors)), x, *how)
 
 
 def _one_pass(x: Value, dims: Sequence[int]) -> Value:

@@ -308,6 +308,14 @@ RULES = (
     Rule(
         "split-reduction",
         (s.reduce, s.deviation),
+        reductions.split_however_many,
+        "Its rows are too long for the cache, and in chunks their mean and variance take one trip to memory.",
+        only_in=reductions.of_variances,
+        language="triton",
+    ),
+    Rule(
+        "split-reduction",
+        (s.reduce, s.deviation),
         reductions.split,
         "Too few rows to keep every processor busy, so each is reduced in chunks and the chunks are combined.",
     ),

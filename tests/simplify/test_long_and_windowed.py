@@ -98,3 +98,49 @@ def test_a_misaligned_batch_is_padded_where_that_repays_the_copy():
         return any(decision.rule == "pad-products" for decision in planned(torch.bmm, shapes)[1])
 
     assert is_padded((16, 3839, 317), (16, 317, 1024)) and not is_padded((4, 50, 117), (4, 117, 64))
+
+
+def test_many_long_rows_are_read_twice_for_a_norm():
+    plan, _ = planned(lambda x: F.group_norm(x, 8), [(64, 64, 128, 128)], dtype=torch.float32)
+    assert not any("for start" in kernel.body for kernel in plan.kernels)
+
+
+CONVOLUTIONS = {
+    "strided and padded": lambda x, w: F.conv2d(x, w, w[:, 0, 0, 0], 2, 1),
+    "in groups": lambda x, w: F.conv2d(x, w[:, :4], None, 1, (2, 0), (2, 1), 2),
+    "transposed": lambda x, w: F.conv_transpose2d(x, w[:8], None, 1, 1),
+    "a grouped 1 x 1, channels-last": lambda x, w: F.conv2d(
+        torch.cat([x, x], 1).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2), w[..., :1, :1], groups=2
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_small_convolution_is_a_generated_product(generating, name, dtype):
+    x, w = randn(2, 8, 9, 10, dtype=dtype), randn(12, 8, 3, 3, dtype=dtype) / 8
+    compiled = generating.check(lambda x, w: CONVOLUTIONS[name](x, w).relu(), x, w)
+    assert not compiled.library_calls and "windowed-products" in rules_fired(compiled)
+
+
+def test_in_a_network_only_the_first_convolution_is_generated_and_it_writes_channels_last():
+    def fn(x, first, w):
+        x = F.conv2d(x, first, None, 2, 1).relu()
+        for _ in range(3):
+            x = F.conv2d(x, w, None, 1, 1).relu()
+        return x
+
+    first, *others = planned(fn, [(64, 3, 224, 224), (32, 3, 3, 3), (32, 32, 3, 3)])[0].fused.steps
+    assert first.products and first.stored[0].strides[1] == 1 and sum(not isinstance(x, Group) for x in others) == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shapes", [[(13, 8, 256, 256), (32, 8, 5, 5)], [(50, 8, 19, 19, 19), (32, 8, 3, 3, 3)]])
+def test_a_convolution_that_eager_computes_without_tf32_stays_as_accurate(shapes):
+    def fn(x, w):
+        return getattr(F, f"conv{x.ndim - 2}d")(x, w, None, 2, 1).tanh()
+
+    x, w = (randn(shape, device="cuda") / 4 for shape in shapes)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        assert_agrees(lambda each: each(x, w), fast := lab.compile(fn), fn)
+    assert lab.report_of(fast).kernels and not lab.report_of(fast).errors

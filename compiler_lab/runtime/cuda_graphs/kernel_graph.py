@@ -53,7 +53,7 @@ class KernelGraph:
                 return slots["scratch"], batch.offsets[x]
             return (slots["zero"], x) if isinstance(x, int) else (slots[x], 0)
 
-        self.sources = [[*map(source, (*x.buffers, *x.kernel.sizes, x.kernel.programs))] for x in batch.launches]
+        self.sources = [[*map(source, (*x.buffers, *x.numbers))] for x in batch.launches]
         self._positions = list(range(len(batch.buffers) + 1))
         self._current = itemgetter(*{x.kernel.name for x in batch.launches})
         self._seen: Any = None
