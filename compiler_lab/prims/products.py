@@ -9,6 +9,7 @@ tiles of it. Attention is the usual case, and nothing here asks whether it is at
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cache
@@ -93,7 +94,8 @@ def spare_time(graph: Graph, target: Target) -> float:
     if len(graph.nodes) > _SHORT_GRAPH or graph.phase == "backward":
         return 0
     calls = [x for x in graph.nodes if isinstance(x.op, Extern)]
-    largest = max(x.type.bytes for x in graph.nodes if isinstance(x.type, TensorType) and x.op not in s.VIEWS)
+    types = [x.type for x in graph.nodes if isinstance(x.type, TensorType) and x.op not in s.VIEWS]
+    largest = max(x.bytes if isinstance(x.numel, int) else math.inf for x in types)  # A size that varies may grow.
     trains = any(x.op is SAVE or x.origin.backward for x in graph.nodes)
     is_brief = len(calls) <= _FEW_CALLS and largest < _BRIEF * target.launch_bytes
     return _SPARED / max(len(calls), 1) if is_brief and not trains else 0

@@ -113,4 +113,5 @@ def _repays(
     moving = (x.type.bytes + result.bytes) / target.bytes_rate
     ours = max(steps * _STEP, pixels * steps * _DEPTH * each / target.operations_rate, moving)
     multiplying = is_plain * _PLAINLY * pixels * -(-channels // 32) * 32 * terms / target.operations_rate
-    return bool(ours < (_LIBRARY_KERNELS - 1) * target.launch_time + _LIBRARY_PASSES * moving + multiplying + spare)
+    launching = (_LIBRARY_KERNELS - 1) * target.launch_time * isinstance(result.numel, int)  # Otherwise it may grow.
+    return bool(ours < launching + _LIBRARY_PASSES * moving + multiplying + spare)

@@ -76,7 +76,7 @@ PROGRAMS = {
     "causal mask": (lambda x: x + torch.full((9, 9), -INF, device=x.device).triu(1), lambda: [randn(2, 9, 9)], 1),
     "counters": (lambda x: x + torch.arange(600, device=x.device) * 9_000_000, lambda: [ids(9, 600)], 1),
     "empty": (lambda x, y: (x * 2, x.sum(0) + y), lambda: [randn(0, 3), randn(3)], 1),
-    "products": (lambda a, b: (a.sin() @ b.t()).relu() @ b, lambda: [randn(2, 5, 8), randn(6, 8)], 2),
+    "products": (lambda a, b: (a.sin() @ b.t()).relu() @ b, lambda: [randn(2, 5, 8).double(), randn(6, 8).double()], 2),
 }  # fmt: skip
 
 

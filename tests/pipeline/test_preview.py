@@ -95,7 +95,7 @@ def test_a_fault_in_it_costs_the_graph_nothing(monkeypatch):
 
 
 def test_why_not_fused_answers_for_the_gpu_too():
-    report = explained(lambda x, w: (x.sin() @ w).cos(), torch.ones(8, 8), torch.ones(8, 8))
+    report = explained(lambda x, w: (x.sin() @ w).cos(), *torch.ones(2, 8, 8, dtype=torch.float64))
     first, second = (kernel.groups[0] for kernel in report._document.kernels if not kernel.runs)
     assert "has to run between them" in report.why_not_fused(first, second)
     assert "Pick both in one" in report.why_not_fused(first, "fuse:group0")

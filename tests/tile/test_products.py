@@ -106,7 +106,8 @@ def test_a_pointwise_convolution_is_one_of_them(generating):
     def fn(x, first, w, b):
         return (F.conv2d(y := F.conv2d(x, first, padding=1).sign(), w, b) + y).relu()
 
-    compiled = generating.check(fn, *randn((2, 8, 5, 7), (16, 8, 3, 3), (16, 16, 1, 1), (16,)))
+    off = {"off": ["windowed-products"]}
+    compiled = generating.check(fn, *randn((2, 8, 5, 7), (16, 8, 3, 3), (16, 16, 1, 1), (16,)), options=off)
     assert compiled.library_calls == ["aten.convolution"] and "contract(" in listing(compiled, "loops")
 
 
