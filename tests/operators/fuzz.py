@@ -32,6 +32,8 @@ SIZES = (0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 12, 17, 33, 70)
 MOST_ELEMENTS = 40_000
 EXPONENTS = (-100, -64, -30, 30, 64, 100)  # Of two. Squares of the outer four leave float32's range.
 _MAY_HIDE_A_NAN = ("skip-hidden-blocks", "masked-attention", "varying-attention")  # As the manual says.
+# In the interpreter, eager is the CPU's. It multiplies padding by an infinite weight, which a GPU's does not.
+_UNLIKE_THE_CPU = ("depthwise-as-sum",)
 _SPREAD = 18  # The bits that one exact tensor spans, which leaves room in float32 for a sum in any order.
 
 
@@ -246,7 +248,8 @@ def run(program, backend="lab", fast=None):
             torch.cuda.synchronize()  # So that a crash of eager's is not taken for ours.
         with _on_its_machine(program):
             actual, is_tried = attempt(observe, program, fast, sizes), True
-        if program.motif and program.motif.rule in _MAY_HIDE_A_NAN and not isinstance(actual, Exception):
+        hiding = _MAY_HIDE_A_NAN + (_UNLIKE_THE_CPU if program.device == "cpu" else ())
+        if program.motif and program.motif.rule in hiding and not isinstance(actual, Exception):
             with suppress(ValueError):  # Another structure is for the comparison to report.
                 expected = pytree.tree_map(_without_hidden_nans, expected, actual)
         if program.observer is observers.saved_tensors_moved and outcome_of(fast)[0] == "eager":
