@@ -29,6 +29,7 @@ from compiler_lab.simplify.column_sums import RULE as ROWS_AND_COLUMNS
 
 _MOST_MEMBERS = 48
 _MOST_BUFFERS = 64
+_LONG_CHAIN = 16  # Stored values that a kernel makes and reads itself.
 _FURTHEST_SIBLING = 32  # In steps. Pulling a large nest further forward keeps its result in memory too long.
 _MOST_SIBLINGS_TRIED = 8
 _MOST_LOADS_INTO_COLUMNS = 8
@@ -87,15 +88,15 @@ class Fuser:
 def fuse_nests(steps: list[Step], fuser: Fuser, log: list[Decision]) -> list[Step]:
     """By gain, a recurrence fills a kernel by itself. In the program's order, each step's readers join it too."""
     tries = [(_fuse(steps, fuser, own := list[Decision](), by_gain=True), own)]
-    if any(isinstance(step, Group) and _is_a_full_chain(step) for step in tries[0][0]):
+    if any(isinstance(step, Group) and _is_a_long_chain(step) for step in tries[0][0]):
         tries.append((_fuse(steps, fuser, own := list[Decision](), by_gain=False), own))
     fused, decisions = min(tries, key=lambda each: len(each[0]))
     log += decisions
     return fused
 
 
-def _is_a_full_chain(group: Group) -> bool:
-    return len(group.members) >= _MOST_MEMBERS - 2 and len(group.elements.keys() & group.writes) > _MOST_MEMBERS // 2
+def _is_a_long_chain(group: Group) -> bool:
+    return len(group.elements.keys() & group.writes) >= _LONG_CHAIN
 
 
 def _fuse(steps: list[Step], fuser: Fuser, log: list[Decision], by_gain: bool) -> list[Step]:

@@ -157,7 +157,7 @@ class Replayed:
         outputs = {output: given[position] for position, output in joint.updates.items()}
         for how, value in zip(joint.returns, returned, strict=True):
             if how.source == "output" and (not how.geometry or how.position not in outputs):
-                outputs[how.position] = base_of(value) if how.geometry else value
+                outputs[how.position] = runner.base_of(value) if how.geometry else value
         self.outputs = [runner.beneath.get(n, outputs[position]) for n, position in enumerate(joint.tracked)]
         self.stops = {number: tensor for number, tensor in runner.joined.items() if number in watched}
 
@@ -234,6 +234,12 @@ class _Runner(fx.Interpreter):
             self.born_at.setdefault(max(birth.holder, birth.maker), []).append(number)
             if birth.saves_itself:
                 self.diverting.setdefault(birth.maker, []).append(number)
+
+    def base_of(self, view: Tensor) -> Tensor:
+        """A junction hides the base of a tensor that was itself a view, as the result of `linear` may be."""
+        base = base_of(view)
+        hidden = (self.beneath[number]._base for number, joined in self.joined.items() if joined is base)
+        return base if (deeper := next(hidden, None)) is None else self.base_of(deeper)
 
     def fetch_args_kwargs_from_env(self, n: fx.Node) -> Any:
         arguments = super().fetch_args_kwargs_from_env(n)

@@ -24,7 +24,6 @@ from compiler_lab.prims.products import ALIGNMENT, WIDEST, of_windows, spare_tim
 from compiler_lab.simplify.convolution_calls import (
     FEW_CONVOLUTIONS,
     FORWARD,
-    flipped,
     for_each,
     suits_tensor_cores,
     with_bias,
@@ -43,26 +42,20 @@ _FEW_CHANNELS, _LONGEST_SIDE = 4, 32
 
 
 def forward(graph: Graph, op: Extern, target: Target, x: Value, weight: Value, bias: Any, *settings: Any) -> Any:
-    *steps, transposed, extra, groups = settings
-    stride, padding, dilation, extra = (for_each(each, x.ndim - 2) for each in (*steps, extra))
+    *steps, transposed, _, groups = settings
+    stride, padding, dilation = (for_each(each, x.ndim - 2) for each in steps)
     channels, window = hint(current().replaced_type.shape[1]) // groups, weight.shape[2:]
     is_fixed = all(isinstance(size, int) for size in weight.shape) and hint(x.type.numel) > 0
     if not (target.our_products and is_fixed and suits_tensor_cores(target, x) and 1 < channels <= WIDEST):
         return None
-    if transposed and set(stride) != {1}:
+    if transposed:  # Its windows would need padding that it does not have, which an infinite weight makes NaN.
         return None
-    if transposed:
-        padding = [gap * (n - 1) - m for gap, n, m in zip(dilation, window, padding, strict=True)]
     in_a_network = sum(getattr(node.op, "target", None) is FORWARD for node in graph.nodes) > FEW_CONVOLUTIONS
     if not _repays(target, x, weight, groups, padding, in_a_network, spare_time(graph, target)):
         return None
-    if transposed:
-        weight = s.reshape_to(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
-        weight = flipped(s.permute_to(weight, (0, 2, 1, *range(3, weight.ndim))), range(3, weight.ndim))
     filters, windows = s.reshape_to(weight, (groups, channels, x.shape[1] // groups, *window)), x
-    sides = zip(range(2, x.ndim), window, stride, padding, dilation, extra, strict=True)
-    for dim, size, step, border, gap, more in sides:
-        windows = padded(windows, dim, border, border + more * transposed, 0)
+    for dim, size, step, border, gap in zip(range(2, x.ndim), window, stride, padding, dilation, strict=True):
+        windows = padded(windows, dim, border, border, 0)
         windows = s.windows(windows, dim, current().replaced_type.shape[dim], step, size, gap)
     by_channels = _goes_by_channels(x, groups)
     return with_bias(_multiplied(filters, windows, by_channels, in_a_network or by_channels), bias)

@@ -43,7 +43,8 @@ class RoundingOtherwise(TorchDispatchMode):
                     lost[id(x)] = x.abs() < size * torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
         if name in ("prod", "cumprod") and _is_float(result):
             factors = _widened(args[0]).abs().nan_to_num(1, 1).clamp(min=1)
-            self._look_for_overflow(op(factors, *args[1:], **_widened(kwargs)).nan_to_num(), result.dtype)
+            largest = op(factors, *args[1:], **_widened(kwargs))
+            self.may_overflow |= bool((largest > torch.finfo(result.dtype).max).any())
         precise = pytree.tree_leaves(attempt(lambda: op(*_widened(args), **_widened(kwargs))))
         for x, truth in zip(found, precise, strict=False):
             if _is_float(x) and _is_float(truth) and x.layout == torch.strided and x.shape == truth.shape:

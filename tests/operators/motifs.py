@@ -108,7 +108,7 @@ MOTIFS = (
         ((1, 2), (9, 12), (1, 2, 3, 3, 5)),
         ("f32", *NARROW),
         "m0 = <F.conv2d(a, b, c, 2, 1)|F.conv2d(a.relu(), b[:, :2], None, 1, (2, 0), (2, 1), 2)|"
-        "F.conv_transpose2d(a, b, c, 1, 1)|F.conv_transpose2d(a, b[:, :2], c, 1, 0, (0, 1), 2, 2)|"
+        "F.conv2d(a, b, c, 1, 1)|F.conv_transpose2d(a, b, c, 1, 1)|"
         "F.conv1d(a[:, :, 0], b[:, :, 0], c, 1, 2)|F.conv3d(a[:, :, None], b[:, :, None], c, 1, 1)>"
         "<|.relu()|.mean(2)|.softmax(1)|.amax(1)| * 2>",
         **GENERATED,

@@ -312,6 +312,21 @@ def test_a_second_derivative_of_a_product_of_one_element_that_is_returned_with_i
     assert outcome_of(fast)[0] != "failed" and lab.report_of(fast).kernels
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_second_derivative_of_a_result_of_linear_that_is_returned_with_its_view(order):
+    def fn(x, w):
+        y = torch.nn.functional.linear(x, w, w[0])  # Itself a view, of a matrix.
+        return (y, y.unsqueeze(2), y.sin())[::order]
+
+    def observe(each):
+        x, w = torch.arange(24.0).view(2, 3, 4).sin().requires_grad_(), torch.eye(4).add(1).requires_grad_()
+        (first,) = torch.autograd.grad(sum(y.square().sum() for y in each(x, w)), x, create_graph=True)
+        return first, torch.autograd.grad(first.square().sum(), (x, w))
+
+    assert_matches(observe(fast := lab.compile(fn)), observe(fn))
+    assert outcome_of(fast)[0] != "failed" and lab.report_of(fast).kernels
+
+
 def test_a_mask_that_hides_nothing_still_spreads_a_nan_on_the_cpu():
     def fn(q, k, v):
         return torch.nn.functional.scaled_dot_product_attention(q * 2, k, v, torch.ones(5, 5, dtype=torch.bool))

@@ -108,7 +108,6 @@ def test_many_long_rows_are_read_twice_for_a_norm():
 CONVOLUTIONS = {
     "strided and padded": lambda x, w: F.conv2d(x, w, w[:, 0, 0, 0], 2, 1),
     "in groups": lambda x, w: F.conv2d(x, w[:, :4], None, 1, (2, 0), (2, 1), 2),
-    "transposed": lambda x, w: F.conv_transpose2d(x, w[:8], None, 1, 1),
     "a grouped 1 x 1, channels-last": lambda x, w: F.conv2d(
         torch.cat([x, x], 1).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2), w[..., :1, :1], groups=2
     ),
@@ -121,6 +120,13 @@ def test_a_small_convolution_is_a_generated_product(generating, name, dtype):
     x, w = randn(2, 8, 9, 10, dtype=dtype), randn(12, 8, 3, 3, dtype=dtype) / 8
     compiled = generating.check(lambda x, w: CONVOLUTIONS[name](x, w).relu(), x, w)
     assert not compiled.library_calls and "windowed-products" in rules_fired(compiled)
+
+
+def test_an_infinite_weight_of_a_transposed_convolution_spares_the_border(generating):
+    x, w = randn(1, 4, 12, 7), randn(4, 4, 5, 5)
+    w[0, 0, 0, 0] = torch.inf
+    compiled = generating.check(lambda x, w: F.conv_transpose2d(x, w, None, 1, 1) * 2, x, w)
+    assert compiled.kernels and "windowed-products" not in rules_fired(compiled)
 
 
 def test_in_a_network_only_the_first_convolution_is_generated_and_it_writes_channels_last():

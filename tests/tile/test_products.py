@@ -71,7 +71,8 @@ QUICK = ("activation", "batches", "gated pair", "chain", "minimum of long rows",
 def test_a_product_and_its_neighbours(generating, name):
     fn, operands, count = PROGRAMS[name]
     compiled = generating.check(fn, *operands())
-    assert not compiled.library_calls and "contract(" in listing(compiled, "loops")
+    assert not compiled.library_calls
+    assert ("contract(" in listing(compiled, "loops")) != name.startswith("one ")  # A vector needs no tensor cores.
     assert count in (None, launches(compiled))
 
 
