@@ -141,11 +141,14 @@ def least_time(loop: Loop, target: Target) -> float:
 def _streaming(loop: Loop, target: Target) -> Schedule:
     """For few rows: programs enough for every processor, and deep steps, to keep many bytes on their way."""
     lengths = [hint(side.size) for side in sides_of(loop, Schedule((1, 1)))]
-    across = min(max(power_of_two(max(lengths) // target.processors), SHORTEST_DOT), 64)
+    is_unpacked = any(buffer.type.dtype.itemsize == 1 for buffer in loop.buffers())
+    across = min(max(power_of_two(max(lengths) // target.processors), SHORTEST_DOT), 32 if is_unpacked else 64)
+    warps = 2 if is_unpacked and across == 32 else 4  # Further warps would unpack the same weights again.
     blocks = tuple(across if length > FEW_ROWS else SHORTEST_DOT for length in lengths)
     tiles_in_a_step = SHORTEST_DOT + across * len(loop.contractions())
     depth = power_of_two(target.shared_bytes * 7 // 8 // (2 * _STAGES[-1] * tiles_in_a_step) + 1) // 2
-    return Schedule(blocks, warps=4, depth=max(depth, SHORTEST_DOT), stages=_STAGES[-1])
+    depth = min(depth, 256) if is_unpacked else depth
+    return Schedule(blocks, warps=warps, depth=max(depth, SHORTEST_DOT), stages=_STAGES[-1])
 
 
 def _shapes(loop: Loop) -> Iterator[Schedule]:
