@@ -24,6 +24,9 @@ HELPERS = {
     # It converts a pair, of which the zero becomes the low half. So the result is a float32 with no more work.
     "as_bfloat16": "@triton.jit\ndef as_bfloat16(x):\n"
     '    return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0.0;", "=r,f", [x], tl.float32, True, 1)',
+    # Unlike a broadcast, this keeps the copies of an element in its own thread.
+    "doubled": "@triton.jit\ndef doubled(x, times: tl.constexpr):\n"
+    "    for _ in tl.static_range(times):\n        x = tl.interleave(x, x)\n    return x",
     **quick.TRITON,
     "floor_mod": "@triton.jit\ndef floor_mod(a, b):\n    return (a % b + b) % b",
     "floor_div": "@triton.jit\ndef floor_div(a, b):\n    return (a - floor_mod(a, b)) // b",
@@ -150,6 +153,11 @@ class _Printer(Writer):
                 return Text(f"tl.broadcast_to({x.code}, {list(value.shape)})", ATOM, x.nodes)
             case "broadcast":  # Triton's interpreter broadcasts only blocks.
                 return Text(f"tl.full({list(value.shape)}, {x.code}, {type_name(value.dtype)})", ATOM, x.nodes)
+            case "repeat":
+                turned = ".T" * (value.index == 0)
+                return Text(
+                    f"doubled({x.within(ATOM)}{turned}, {value.detail.bit_length() - 1}){turned}", ATOM, x.nodes
+                )
             case "reduce" if value.detail == "sum":
                 return Text(f"tl.sum({x.code}, {value.index}){_KEPT_DIMENSION[value.index]}", ATOM, x.nodes)  # type: ignore[index]
             case "reduce":

@@ -70,3 +70,9 @@ def is_wide(load: Scalar) -> bool:
     unit = 16 // load.detail.type.dtype.itemsize
     along = [x for x in sizes.symbols_of(load.index) if x.high is not None and stride_along(load.index, x) == 1]
     return any(extent(x) % unit == 0 and sizes.substitute(load.index, {x: 0}) % unit == 0 for x in along)
+
+
+def has_packed_weights(loop: Loop) -> bool:
+    """Whether most of what a product reads is integers, which it has to unpack."""
+    largest = max((x.detail.type for x in loop.scalars if x.kind == "load"), key=lambda x: x.bytes, default=None)
+    return largest is not None and not largest.dtype.is_floating_point

@@ -25,6 +25,7 @@ wherever it is used.
     cast        to `dtype`
     round       its float32 operand, rounded to the 16-bit float `detail` and still held as float32
     broadcast   its operand, repeated to `shape`
+    repeat      each element of its operand, `detail` times in a row along the dimension `index`
     reduce      its operand, combined by the kind `detail` along the dimension `index`, which is kept
     scan        likewise, but running
     across      on a CPU, all the elements of the array that its operand reads, combined by the kind `detail`

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Literal, NamedTuple
 
-from compiler_lab.fuse.access import is_wide
+from compiler_lab.fuse.access import has_packed_weights, is_wide
 from compiler_lab.fuse.contractions import WIDEST, holds_whole_rows
 from compiler_lab.ir import tiles
 from compiler_lab.ir.loops import Buffer, Loop, extent
@@ -141,7 +141,7 @@ def least_time(loop: Loop, target: Target) -> float:
 def _streaming(loop: Loop, target: Target) -> Schedule:
     """For few rows: programs enough for every processor, and deep steps, to keep many bytes on their way."""
     lengths = [hint(side.size) for side in sides_of(loop, Schedule((1, 1)))]
-    is_unpacked = any(buffer.type.dtype.itemsize == 1 for buffer in loop.buffers())
+    is_unpacked = has_packed_weights(loop)
     across = min(max(power_of_two(max(lengths) // target.processors), SHORTEST_DOT), 32 if is_unpacked else 64)
     warps = 2 if is_unpacked and across == 32 else 4  # Further warps would unpack the same weights again.
     blocks = tuple(across if length > FEW_ROWS else SHORTEST_DOT for length in lengths)

@@ -116,7 +116,7 @@ def _wrong_value(value: Value) -> str | None:
         stored = value.detail.type.dtype
         is_right = value.dtype in (stored, computed_in(stored)) and value.shape == operands[0].shape
         return _wrong_access(*operands[:2]) if is_right else "has another type than what it loads"
-    keeps_dtype = value.op in ("fma", "round", "broadcast", "reduce", "scan")
+    keeps_dtype = value.op in ("fma", "round", "broadcast", "repeat", "reduce", "scan")
     return "changes the dtype" if keeps_dtype and any(x.dtype != value.dtype for x in operands) else None
 
 

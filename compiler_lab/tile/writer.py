@@ -292,7 +292,7 @@ class Writer:
             "clamp": [self.index(value.index).code],
             "cast": [dtype_text(value.dtype)],
             "round": [dtype_text(value.detail)] if value.op == "round" else [],
-            **dict.fromkeys(("reduce", "scan"), (repr(value.detail), f"dim={value.index}")),
+            **dict.fromkeys(("repeat", "reduce", "scan"), (repr(value.detail), f"dim={value.index}")),
         }.get(value.op, ())
         return spelled(Call(value.op), [*map(Text, before), *operands, *map(Text, after)])
 

@@ -61,7 +61,7 @@ PROGRAMS = {
     "4 bits": (unpacked, lambda: (*randn((3, 160)), packed(300, 80), *randn((300, 1))), 1),
     "gathered rows": (lambda x, w, at: x[at % 9] @ w, lambda: (*randn((9, 70), (70, 20)), packed(50).long()), None),
     "joined operand": (lambda a, b, w: torch.cat([a, b], 1) @ w, lambda: randn((20, 9), (20, 70), (79, 20)), 1),
-    "one column beside a reduction": (lambda x, w: ((x @ w) * 2, x.sum(1)), lambda: randn((20, 70), (70, 1)), 2),
+    "one column beside a reduction": (lambda x, w: ((x @ w) * 2, x.sum(1)), lambda: randn((20, 70), (70, 1)), 1),
     "scan after": (lambda x, w: (x @ w).float().cumsum(1), lambda: randn((20, 30), (30, 40)), 2),
 }
 QUICK = ("activation", "batches", "gated pair", "chain", "minimum of long rows", "softmax of long rows", "4 bits")
@@ -74,6 +74,19 @@ def test_a_product_and_its_neighbours(generating, name):
     assert not compiled.library_calls
     assert ("contract(" in listing(compiled, "loops")) != name.startswith("one ")  # A vector needs no tensor cores.
     assert count in (None, launches(compiled))
+
+
+@pytest.mark.parametrize(("rows", "group", "along"), [(3, 32, 1), (3, 40, 0), (40, 128, 0), (40, 8, 1)])
+def test_packed_weights_and_the_scales_of_their_groups_are_each_loaded_once(generating, rows, group, along):
+    def fn(x, words, scales):
+        shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=x.device)
+        weights = ((words.movedim(along, 1)[..., None] >> shifts) & 15).to(x.dtype) - 8
+        return F.linear(x, (weights.reshape(300, 5, group) * scales[..., None]).flatten(1))
+
+    words = torch.randint(-(1 << 31), 1 << 31, (300, 5 * group // 8), dtype=torch.int32).movedim(1, along).contiguous()
+    x, scales = randn((rows, 5 * group), (300, 5))
+    (kernel,) = generating.check(fn, x, words, scales).kernels
+    assert kernel.body.count("doubled(") == 2
 
 
 def test_what_lies_past_the_end_of_an_operand_is_never_multiplied(generating):
