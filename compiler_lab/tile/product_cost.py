@@ -34,7 +34,8 @@ _LEAST_FOR_EIGHT_WARPS = 128 * 64
 _MOST_REGISTERS, _REGISTERS = 255, 192  # Of a thread, and those that totals and the state of reductions may take.
 _SHARPNESS = 5  # How much the largest of a kernel's limits outweighs the others.
 _CACHED, _LEAST_BAND = 1 << 22, 12  # Elements of an operand, and the side of a square of tiles that run at once.
-_PERSISTENT, _LEAST_PERSISTENT = 0.82, 40  # The share of its estimate that it then takes, and microseconds to repay it.
+_LEAST_PERSISTENT = 40  # Microseconds, to repay a persistent grid.
+_BY_TMA, _FOR_LATER_TILES = 0.18, 0.21  # The share that it saves with TMA, and otherwise on each tile but the first.
 _FULL = 128  # Totals for each thread. With fewer, a persistent grid gains less.
 _QUICK = 5  # Instructions, for a function that is computed to 16 bits.
 _ROWS_OF_A_WARP_GROUP = 64  # A tile with fewer gets slower instructions.
@@ -118,7 +119,10 @@ def ranked(loop: Loop, target: Target) -> dict[Schedule, float]:
                 if loads and is_full and times[schedule] > _LEAST_PERSISTENT:
                     at_once = min(target.shared_bytes // (stages * work.in_a_step + 1024), 8 // warps)
                     persistent = replace(schedule, loads=loads, programs=at_once * target.processors)
-                    times[persistent] = _PERSISTENT * times[schedule]
+                    later = 1 - 1 / -(-programs // persistent.programs)
+                    times[persistent] = times[schedule] * (
+                        1 - (_BY_TMA if loads == "tma" else _FOR_LATER_TILES * later)
+                    )
     return dict(sorted(times.items(), key=lambda item: item[1]))
 
 

@@ -98,6 +98,6 @@ y = attention(q, q.neg(), q.abs())"""
 
 def test_a_decision_says_what_it_is_about(notebook):
     explorer = notebook.run(
-        notebook.add("%%compile --no-timing --target sm_90 --show why\nz = a.view(-1, 24).exp().sum(0)")
+        notebook.add("%%compile --no-timing --target sm_90 --show why\nz = (a[:, None] - a).abs().sum(-1)")
     )
     expect(explorer.locator(".cl-decision", has_text="estimate-tiles").first).to_contain_text("sum at line 2")
