@@ -217,7 +217,13 @@ class _Differentiator:
         for number in fed | {number for number, position in enumerate(joint.tracked) if position in saved}:
             if holder := holders.get(id(tensor := exposed[number])):
                 saves_itself = any(name.startswith("_raw_saved_result") for name in dir(tensor.grad_fn))
-                joint.births[number] = Birth(holder, self.tape.maker_of(tensor.grad_fn), saves_itself)
+                maker = self.tape.maker_of(tensor.grad_fn)
+                if tensor._is_view():  # After a write, its history is renewed only by the next node that reads it.
+                    written = (
+                        x for x in reversed(traced) if holder < x <= maker and self.tape.was_written([holder], x)
+                    )
+                    maker = next(written, maker)
+                joint.births[number] = Birth(holder, maker, saves_itself)
 
     def _locate(self, survey: Survey, read: list[set[Memory]]) -> tuple[Origin, tuple[str, ...]] | None:
         """The origin of the forward operation whose derivative autograd is running. What it reads is its region's."""

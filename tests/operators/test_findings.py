@@ -327,6 +327,22 @@ def test_a_second_derivative_of_a_result_of_linear_that_is_returned_with_its_vie
     assert outcome_of(fast)[0] != "failed" and lab.report_of(fast).kernels
 
 
+def test_a_differentiable_gradient_passes_the_hook_of_a_view_that_is_older_than_a_write():
+    def fn(x):
+        flat = (y := x.sin()).flatten()
+        y.mul_(2)
+        return flat, y, flat * flat
+
+    def observe(each):
+        results = each(x := torch.ones(2, 2, requires_grad=True))
+        results[0].register_hook(lambda gradient: gradient * 2)
+        (first,) = torch.autograd.grad(sum(y.square().sum() for y in results), x, create_graph=True)
+        return first, torch.autograd.grad(first.sum(), x)
+
+    assert_matches(observe(fast := lab.compile(fn)), observe(fn))
+    assert outcome_of(fast)[0] == "generated"
+
+
 def test_a_mask_that_hides_nothing_still_spreads_a_nan_on_the_cpu():
     def fn(q, k, v):
         return torch.nn.functional.scaled_dot_product_attention(q * 2, k, v, torch.ones(5, 5, dtype=torch.bool))
