@@ -266,11 +266,12 @@ class _Runner(fx.Interpreter):
             below = tensor.detach() if number in self.watched and not is_transformed(self.module) else tensor
             route = partial(self.route.at_the_tensor, number in self.watched)
             self.joined[number] = _Junction.apply(below, self.handles[number], route, False)
-            for node, value in self.env.items():
-                if value is tensor:
-                    self.env[node] = self.joined[number]
-                elif isinstance(value, Tensor) and value._base is tensor:  # A view from before a write follows it too.
-                    self.env[node] = internals.view_again(value, self.joined[number])
+            # A view from before a write follows it too. Several nodes may hold one, and must go on doing so.
+            views = {x for x in self.env.values() if isinstance(x, Tensor) and x._base is tensor}
+            new = {id(x): internals.view_again(x, self.joined[number]) for x in views} | {
+                id(tensor): self.joined[number]
+            }
+            self.env |= {node: new[id(x)] for node, x in self.env.items() if id(x) in new}
         return self.env[n]
 
 

@@ -343,6 +343,21 @@ def test_a_differentiable_gradient_passes_the_hook_of_a_view_that_is_older_than_
     assert outcome_of(fast)[0] == "generated"
 
 
+def test_a_view_that_was_written_to_retains_all_of_a_differentiable_gradient():
+    def fn(x):
+        flat = (y := x.sin()).flatten()
+        flat.mul_(2)
+        return y, flat, flat.exp()
+
+    def observe(each):
+        results = each(x := torch.ones(2, 2, requires_grad=True))
+        results[1].retain_grad()
+        return torch.autograd.grad(sum(y.square().sum() for y in results), x, create_graph=True), results[1].grad
+
+    assert_matches(observe(fast := lab.compile(fn)), observe(fn))
+    assert outcome_of(fast)[0] == "generated"
+
+
 def test_a_mask_that_hides_nothing_still_spreads_a_nan_on_the_cpu():
     def fn(q, k, v):
         return torch.nn.functional.scaled_dot_product_attention(q * 2, k, v, torch.ones(5, 5, dtype=torch.bool))
