@@ -435,15 +435,7 @@ def _shared_with_a_target(op: OpOverload, args: tuple[Any, ...], kwargs: dict[st
 
 def _refuse_partial_overlap(op: OpOverload, targets: list[torch.Tensor], operands: list[torch.Tensor]) -> None:
     """Eager raises for some operands that overlap their target, and reads others half overwritten."""
-
-    def span(tensor: torch.Tensor) -> tuple[int, int]:
-        start = hint(size_of(tensor.storage_offset()))
-        return start, start + hint(type_of(tensor).reach)
-
     for target in targets:
-        for operand in operands:
-            if isinstance(operand, Proxy) and place_of(operand).memory is place_of(target).memory:
-                (a, b), (c, d) = span(target), span(operand)
-                same = a == c and replace(type_of(operand), dtype=target.dtype) == type_of(target)
-                if not same and a < d and c < b and type_of(target).is_dense and type_of(operand).is_dense:
-                    raise Unsupported(f"{op} reads memory that it also writes")
+        for operand in (x for x in operands if isinstance(x, Proxy) and place_of(x).memory is place_of(target).memory):
+            if views.overlap_in_part(*((type_of(x), size_of(x.storage_offset())) for x in (target, operand))):
+                raise Unsupported(f"{op} reads memory that it also writes")

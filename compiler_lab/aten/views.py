@@ -10,8 +10,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
+import numpy
 from torch import Tensor
 
 from compiler_lab import internals
@@ -128,3 +130,17 @@ def may_overlap(type_: TensorType, holds: Callable[[Condition], bool] = Conditio
                 return True
             reach += stride * (size - 1)
     return False
+
+
+def overlap_in_part(*views: tuple[TensorType, Size]) -> bool:
+    """Whether two views of one memory, each with its offset, differ and yet share an element."""
+    places = {(x.shape, x.strides, offset) for x, offset in views}
+    return len(places) > 1 and numpy.shares_memory(*(_addresses(*view) for view in views))
+
+
+def _addresses(type_: TensorType, offset: Size) -> Any:
+    """An array that lies as the view does, and must never be read."""
+    size = type_.dtype.itemsize
+    shape, strides = tuple(map(hint, type_.shape)), tuple(hint(x) * size for x in type_.strides or ())
+    layout = {"shape": shape, "strides": strides, "typestr": f"|V{size}", "data": (64 + hint(offset) * size, True)}
+    return numpy.asarray(SimpleNamespace(__array_interface__=layout | {"version": 3}))

@@ -188,7 +188,9 @@ def _is_small(program, sizes, most):
 def _is_huge(program, sizes):
     """Its lines were chosen at other sizes, and at these may need more than memory holds."""
     found = attempt(replace(program, device="meta", overlap="").variables, sizes)
-    return not isinstance(found, Exception) and any(x.numel() > 1 << 24 for x in found.values())
+    if isinstance(found, Exception):  # Some line needs values, and those before it may not.
+        return bool(program.lines) and _is_huge(replace(program, lines=program.lines[:-1]), sizes)
+    return any(x.numel() > 1 << 24 for x in found.values())
 
 
 def settings(rng, seed, motif=None):

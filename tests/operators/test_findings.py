@@ -358,6 +358,27 @@ def test_a_view_that_was_written_to_retains_all_of_a_differentiable_gradient():
     assert outcome_of(fast)[0] == "generated"
 
 
+@pytest.mark.parametrize(
+    ("write", "outcome"),
+    [
+        (lambda x: x.mul_(x[:, 1:2]), "eager"),
+        (lambda x: x[:, 1:].add_(x[:, :-1]), "eager"),
+        (lambda x: x[:, 1::2].add_(x[:, ::2]), "generated"),
+        (lambda x: x[:, 2:].mul_(x[:, 2:]), "generated"),
+    ],
+)
+def test_a_write_reads_its_own_half_written_target_as_eager_does(write, outcome):
+    def observe(each):
+        return each(torch.arange(12.0).view(3, 4))
+
+    def fn(x):
+        write(y := x + 1)
+        return y
+
+    assert_matches(observe(fast := lab.compile(fn)), observe(fn))
+    assert outcome_of(fast)[0] == outcome
+
+
 def test_a_mask_that_hides_nothing_still_spreads_a_nan_on_the_cpu():
     def fn(q, k, v):
         return torch.nn.functional.scaled_dot_product_attention(q * 2, k, v, torch.ones(5, 5, dtype=torch.bool))
