@@ -268,9 +268,8 @@ class _Runner(fx.Interpreter):
             self.joined[number] = _Junction.apply(below, self.handles[number], route, False)
             # A view from before a write follows it too. Several nodes may hold one, and must go on doing so.
             views = {x for x in self.env.values() if isinstance(x, Tensor) and x._base is tensor}
-            new = {id(x): internals.view_again(x, self.joined[number]) for x in views} | {
-                id(tensor): self.joined[number]
-            }
+            new = {id(x): internals.view_again(x, self.joined[number]) for x in views}
+            new[id(tensor)] = self.joined[number]
             self.env |= {node: new[id(x)] for node, x in self.env.items() if id(x) in new}
         return self.env[n]
 

@@ -46,12 +46,6 @@ def for_each(numbers: Sequence[Any], rank: int = 2) -> list[Any]:
     return (list(numbers) * rank)[:rank]
 
 
-def flipped(weight: Value, dims: Sequence[int]) -> Value:
-    for dim in dims:
-        weight = s.slice_of(weight, dim, weight.shape[dim] - 1, weight.shape[dim], -1)
-    return weight
-
-
 def _laid_out(shape: Sequence[Size], like: Value) -> TensorType:
     return TensorType(tuple(shape), like.dtype, like.device, channels_last(shape) if len(shape) > 1 else (1,))
 

@@ -18,9 +18,10 @@ from compiler_lab.prims.builder import Value, current
 from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.layouts import innermost
 from compiler_lab.prims.lowerings.helpers import along, padded, positions, reduced, settle, wide
+from compiler_lab.prims.lowerings.views import flip
 from compiler_lab.prims.products import ALIGNMENT
 from compiler_lab.prims.reductions import MOST_UNROLLED
-from compiler_lab.simplify.convolution_calls import flipped, for_each, gradient_of_bias, gradients_by, window_count
+from compiler_lab.simplify.convolution_calls import for_each, gradient_of_bias, gradients_by, window_count
 
 RULE = "depthwise-as-sum"
 REASON = "Each channel is a short sum over windows, which a kernel computes together with its neighbours."
@@ -54,8 +55,9 @@ def backward(op: Extern, target: Target, gradient: Value, x: Value, weight: Valu
     gaps = for_each(dilation, x.ndim - 2)
     sides = zip(gaps, weight.shape[2:], for_each(padding, len(gaps)), strict=True)
     borders = [gap * (size - 1) - border for gap, size, border in sides]
+    flipped = flip(weight.type, weight, range(2, x.ndim))
     return (
-        settle(_weighted_windows(gradient, flipped(weight, range(2, x.ndim)), [1] * len(gaps), borders, gaps), x.type),
+        settle(_weighted_windows(gradient, flipped, [1] * len(gaps), borders, gaps), x.type),
         gradients_by(op, gradient, x, weight, *settings[:-1], [False, True])[1] if of_weight else None,
         gradient_of_bias(target, gradient) if of_bias else None,
     )

@@ -119,11 +119,13 @@ def ranked(loop: Loop, target: Target) -> dict[Schedule, float]:
                 if loads and is_full and times[schedule] > _LEAST_PERSISTENT:
                     at_once = min(target.shared_bytes // (stages * work.in_a_step + 1024), 8 // warps)
                     persistent = replace(schedule, loads=loads, programs=at_once * target.processors)
-                    later = 1 - 1 / -(-programs // persistent.programs)
-                    times[persistent] = times[schedule] * (
-                        1 - (_BY_TMA if loads == "tma" else _FOR_LATER_TILES * later)
-                    )
+                    times[persistent] = times[schedule] * (1 - _saved_by(persistent, programs))
     return dict(sorted(times.items(), key=lambda item: item[1]))
+
+
+def _saved_by(persistent: Schedule, all_tiles: int) -> float:
+    turns = -(-all_tiles // persistent.programs)
+    return _BY_TMA if persistent.loads == "tma" else _FOR_LATER_TILES * (1 - 1 / turns)
 
 
 def _loads_if_persistent(loop: Loop) -> Literal["plain", "tma"] | None:

@@ -48,6 +48,7 @@ class ProductTiler(Tiler):
         self.program.grid = self.all_tiles = self.tiles * volume(self.batch)
         if schedule.programs:
             self.program.grid = sizes.minimum(self.all_tiles, schedule.programs)
+        self.is_packed = has_packed_weights(loop)
         self.descriptors: dict[tuple[Tensor, Shape], Value] = {}
         self.number_of: dict[Atom, int] = {}  # The side of each contracted axis.
         for along, nest in sorted({x.contracted: x for x in self.products.all}.items()):
@@ -153,7 +154,7 @@ class ProductTiler(Tiler):
     def _repeated(self, load: Scalar) -> Value | None:
         """Where neighbouring terms share an element, as weights of 4 bits do, each is loaded once, and so widely."""
         is_plain = load.kind == "load" and not load.uses and load not in self.unconverted
-        if self.level is None or not (is_plain and has_packed_weights(self.loop)):
+        if self.level is None or not (is_plain and self.is_packed):
             return None
         side = self.sides[number := self.number_of[self.level]]
         for count in (x for x in _PACKINGS if side.size % x == 0 and side.block >= x):
