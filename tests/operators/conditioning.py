@@ -9,6 +9,7 @@ from compiler_lab.proxy.mode import is_composite
 from tests.operators.compare import attempt
 
 _SUMS = ("mm", "bmm", "addmm", "baddbmm", "mv", "dot", "convolution", "convolution_backward", "sum", "mean", "cumsum")
+_WITH_A_BIAS = ("addmm", "baddbmm", "convolution")
 _CENTRING = ("_layer_norm", "_group_norm", "_batch_norm")  # A result near 0 is rounded like the largest.
 _ATTENTION = "_scaled_dot_product"
 
@@ -22,6 +23,7 @@ class RoundingOtherwise(TorchDispatchMode):
     def __init__(self, seed):
         super().__init__()
         self.generator, self.may_overflow = torch.Generator().manual_seed(seed), False
+        self.adds_bias_last = seed % 2
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
@@ -52,11 +54,17 @@ class RoundingOtherwise(TorchDispatchMode):
                 top = x.abs().nan_to_num(0, 0).max() if name.endswith(_CENTRING) and x.numel() else 0
                 x.copy_(torch.where(is_rounded, shaken(x + top, self.generator) - top, x))
                 if id(x) in lost:  # In another order, what is left of terms that cancel is absorbed by them.
-                    x.masked_fill_(lost[id(x)], 0)
+                    bias = _bias_of(name, op, args, kwargs) if self.adds_bias_last else 0
+                    x.copy_(torch.where(lost[id(x)], bias, x))
         return result
 
     def _look_for_overflow(self, size, dtype):
         self.may_overflow |= bool((size.isfinite() & (size > torch.finfo(dtype).max)).any())
+
+
+def _bias_of(name, op, args, kwargs):
+    """What it gives if its products add up to nothing."""
+    return op(args[0], torch.zeros_like(args[1]), *args[2:], **kwargs) if name in _WITH_A_BIAS else 0
 
 
 def _is_float(x):

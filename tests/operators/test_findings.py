@@ -379,6 +379,21 @@ def test_a_write_reads_its_own_half_written_target_as_eager_does(write, outcome)
     assert outcome_of(fast)[0] == outcome
 
 
+@pytest.mark.parametrize("length", [1, 5])
+@pytest.mark.parametrize("written", [0, 1], ids=["operand", "result"])
+def test_a_write_through_data_reaches_the_gradient_of_a_running_product_as_in_eager(length, written):
+    def observe(each):
+        x = torch.linspace(0.5, 2, 3 * length).view(3, length).requires_grad_()
+        return torch.autograd.grad(each(x).sum(), x)
+
+    def fn(x):
+        (x, y := x.cumprod(1))[written].data.mul_(2)
+        return y.sin()
+
+    assert_matches(observe(fast := lab.compile(fn)), observe(fn))
+    assert outcome_of(fast)[0] == "generated"
+
+
 def test_a_mask_that_hides_nothing_still_spreads_a_nan_on_the_cpu():
     def fn(q, k, v):
         return torch.nn.functional.scaled_dot_product_attention(q * 2, k, v, torch.ones(5, 5, dtype=torch.bool))

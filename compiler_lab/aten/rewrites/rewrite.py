@@ -58,6 +58,9 @@ def rewrite(forward: Forward, off: Collection[str], decisions: list[Decision]) -
 
 
 def _match(node: fx.Node, masks: attention.KnownMasks, off: Collection[str], announce: Announce) -> Override | None:
+    is_differentiated = getattr(node.meta.get("example_value"), "requires_grad", False)
+    if is_differentiated and masks.tape.was_written(node.all_input_nodes, since=node):
+        return None  # Another formula would take other harm than eager's from a write through `.data`.
     if node.target is F.scaled_dot_product_attention:
         named = attention.by_name(node.args, node.kwargs)
         mask = None if attention.RULE in off else masks.kind(node)
@@ -68,7 +71,7 @@ def _match(node: fx.Node, masks: attention.KnownMasks, off: Collection[str], ann
         if named.get("attn_mask") is not None and not mask and masked_attention.RULE not in off:
             return partial(_written_out, simpler, announce)
         return simpler if mask or is_grouped or varies else None
-    if running_product.RULE not in off and running_product.applies(node):
+    if running_product.RULE not in off and running_product.applies(node) and not masks.tape.was_written([node], node):
         return partial(_with_its_gradient, announce)
     written = None if written_attention.RULE in off else written_attention.find(node)
     return partial(_one_call, written, masked_attention.RULE not in off, announce) if written else None
