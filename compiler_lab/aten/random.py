@@ -68,12 +68,12 @@ def generator_of(device: torch.device) -> torch.Generator:
 
 
 def _toss(p: Any, shape: Any, strides: Any, dtype: torch.dtype, is_dropout: bool, *, device: Any) -> torch.Tensor:
-    """`p` is in a tensor on the CPU. It is the chance of a true, or else a dropout's chance of a false."""
-    like = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    """`p` may be in a tensor on the CPU. It is the chance of a true, or else a dropout's chance of a false."""
+    like, p = torch.empty_strided(shape, strides, dtype=dtype, device=device), float(p)
     if is_dropout and like.is_cuda:
-        return torch.native_dropout(like, p.item(), True)[1]
+        return torch.native_dropout(like, p, True)[1]
     drawn = torch.empty_like(like, dtype=torch.bool if like.is_cpu else dtype)
-    return drawn.bernoulli_(1 - p.item() if is_dropout else p.item()).bool()
+    return drawn.bernoulli_(1 - p if is_dropout else p).bool()
 
 
 def _describe_toss(p: Any, shape: Any, strides: Any, dtype: torch.dtype, is_dropout: bool, *, device: Any) -> Any:
@@ -81,13 +81,14 @@ def _describe_toss(p: Any, shape: Any, strides: Any, dtype: torch.dtype, is_drop
 
 
 _library = torch.library.Library("compiler_lab", "FRAGMENT")
-_library.define(
-    "coins(Tensor p, SymInt[] shape, SymInt[] strides, ScalarType dtype, bool is_dropout, *, Device device) -> Tensor",
-    tags=(torch.Tag.nondeterministic_seeded,),
-)
+_AFTER_P = "SymInt[] shape, SymInt[] strides, ScalarType dtype, bool is_dropout, *, Device device) -> Tensor"
+_library.define(f"coins(Tensor p, {_AFTER_P}", tags=(torch.Tag.nondeterministic_seeded,))
+_library.define(f"coins.fixed(float p, {_AFTER_P}", tags=(torch.Tag.nondeterministic_seeded,))
+_library.impl("coins.fixed", _toss, "CompositeExplicitAutograd")
 _library.impl("coins", _toss, "CPU")
 _library.impl("coins", _describe_toss, "Meta")
 coins = torch.ops.compiler_lab.coins.default  # What eager would draw, for a probability that changes between calls.
+fixed_coins = torch.ops.compiler_lab.coins.fixed
 
 
 @contextmanager

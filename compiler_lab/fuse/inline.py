@@ -23,7 +23,7 @@ from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.halves import LOW_SCALE, halves_of, is_split
-from compiler_lab.prims.products import WIDEST, multiplied_as, of_windows
+from compiler_lab.prims.products import WIDEST, is_in_thirds, multiplied_as, of_windows
 from compiler_lab.prims.reductions import COMBINE, PLAIN, is_unrolled
 from compiler_lab.prims.spelling import DTYPES
 
@@ -363,7 +363,8 @@ class Inliner:
         operands = tuple(x.operands[0] if x.kind == "round" and x.detail == dtype else x for x in given)
         as_tf32 = dtype == torch.float32 and node.op is of_windows()  # Triton adds its steps up outside by itself.
         is_careful = node.dtype == torch.float32 and sizes.hint(a.shape[-1]) > WIDEST and not as_tf32
-        total = self.make("contract", torch.float32, node, operands, Factors(dtype, is_careful, as_tf32), along)
+        factors = Factors(dtype, is_careful or is_in_thirds(node), as_tf32, is_in_thirds(node))
+        total = self.make("contract", torch.float32, node, operands, factors, along)
 
         def times(x: Scalar, name: str) -> Scalar:
             factor = node.kwargs.get(name, 1)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from compiler_lab.ir import boundary
 from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.graph import Graph, Node
@@ -36,16 +38,16 @@ def explain(graph: Graph, target_of: Callable[[Any], Target]) -> Iterator[Decisi
 
 
 def _obstacle(scores: Any, readers: list[Node], products: set[Node]) -> str | None:
-    if not multiplied_as(*scores.args[-2:]):
-        return "only products of 16-bit numbers are chained. Autocast would make them so"
-    if scores not in products:
+    if scores.dtype == torch.float64:
+        return "the tensor cores take no float64"
+    if scores not in products and multiplied_as(*scores.args[-2:]):
         return "its product has a single term, or a factor that is zero or not a plain number"
     if not is_cheap(scores):
         return f"its heads are wider than {WIDEST} or than a sequence is long, so that storing it costs less"
     for node in readers:
         if node.op in (boundary.RESULT, boundary.SAVE):
             return "the program, or a backward that needs it whole, keeps it"
-        if not (node.op is s.reduce or node in products):
+        if not (node.op is s.reduce or _is_a_product(node)):
             return f"`{node.name}` ({node.origin.operation}) needs it in memory"
     return None
 

@@ -63,7 +63,8 @@ COLUMNS = "columns"  # A store of the sum over the outer axes that its address l
 class Factors(NamedTuple):
     dtype: torch.dtype  # What each is rounded to.
     is_careful: bool = False  # Tensor cores truncate as they add. If that would show, each step is added outside them.
-    as_tf32: bool = False  # Float32 goes to the tensor cores, as a TF32 number and its remainder.
+    as_tf32: bool = False  # Float32 goes to the tensor cores, as a TF32 number and its remainder,
+    in_thirds: bool = False  # or as three bfloat16 numbers.
 
 
 @dataclass(eq=False, repr=False)

@@ -73,6 +73,11 @@ class Pass:
     applies: Callable[[Job], bool] = lambda job: True
 
 
+def _rewritten(forward: Forward, job: Job) -> Forward:
+    needless = rewrite.FOR_GENERATED_PRODUCTS if {"fusion", PRODUCTS}.intersection(job.off) else ()
+    return rewrite.rewrite(forward, {*job.off, *needless}, job.decisions)
+
+
 def _verify_forward(forward: Forward) -> None:
     verify_graph(forward.graph)
 
@@ -123,7 +128,7 @@ PASSES = (
     Pass(
         "rewrite",
         "Rewritten forward",
-        lambda forward, job: rewrite.rewrite(forward, job.off, job.decisions),
+        _rewritten,
         _verify_forward,
         "The forward after the rules that must come before its backward is derived, such as those for attention.",
     ),

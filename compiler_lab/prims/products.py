@@ -56,6 +56,11 @@ def is_in_full(product: Node) -> bool:
     return product.type.dtype == torch.float32 and not is_split(product) and not multiplied_as(*product.args[-2:])
 
 
+def is_in_thirds(product: Any) -> bool:
+    """Whether its kernel splits them for the tensor cores. See `tile/thirds.py`."""
+    return is_in_full(product) and product.op is not of_windows() and hint(product.args[-1].shape[-2]) > _SHALLOW
+
+
 def widened(products: Collection[Node]) -> set[Node]:
     """The casts of their operands, which the kernels never make."""
     operands = (x for node in products if not (is_split(node) or is_in_full(node)) for x in node.args[-2:])
@@ -72,11 +77,23 @@ def _plain(graph: Graph) -> Iterator[Node]:
 
 def generable(graph: Graph) -> set[Node]:
     """Those that the tensor cores take in 16 bits."""
-    return {*(x for x in _plain(graph) if multiplied_as(*x.args[-2:])), *filter(is_split, graph.nodes)}
+    narrow = (x for x in _plain(graph) if multiplied_as(*x.args[-2:]))
+    return {*narrow, *filter(is_split, graph.nodes), *chained_in_full(graph)}
+
+
+def chained_in_full(graph: Graph) -> set[Node]:
+    """The float32 products on both sides of a transient value that is a batch, or is long both ways."""
+    in_full = {x for x in _plain(graph) if is_in_full(x) and x.op is not of_windows()}
+    narrow = {x for x in in_full if len(x.type.shape) == 2 and min(map(hint, x.type.shape)) <= WIDEST}
+    passing = _transient(graph, in_full, narrow) if len(in_full) > 1 else set()
+    found = {x for x in in_full if not passing.isdisjoint(x.inputs)}
+    for node in reversed(graph.nodes) if found else ():
+        found.update(passing.intersection(node.inputs) if node in found else ())
+    return found & in_full
 
 
 def generated_on(graph: Graph, target_of: Callable[[Any], Target]) -> set[Node]:
-    """Plain float32 arithmetic is slower than the library's, so it is tried only where that takes little time."""
+    """A lone float32 product is tried only where it takes little time. A large one has been split by now."""
 
     def is_slight(x: Any) -> bool:
         is_shallow = hint(x.args[-1].shape[-2]) <= _SHALLOW
@@ -135,8 +152,13 @@ def reduces_a_batch(node: Any) -> bool:
 
 def transient(graph: Graph, products: Collection[Node], stored: Collection[Node] = ()) -> set[Node]:
     """Of those that are made from `products`, but for those that are to be stored."""
-    if not (products := {x for x in products if not (is_split(x) or is_in_full(x) or x.op is of_windows())}):
-        return set()
+    in_full = set(filter(is_in_full, products))
+    apart = in_full and in_full - chained_in_full(graph)
+    products = {x for x in products if not (is_split(x) or x in apart or x.op is of_windows())}
+    return _transient(graph, products, stored) if products else set()
+
+
+def _transient(graph: Graph, products: Collection[Node], stored: Collection[Node]) -> set[Node]:
     users, dissolving, found = graph.users(), set[Node](), set[Node]()
 
     def takes_it_in(user: Node, node: Node) -> bool:

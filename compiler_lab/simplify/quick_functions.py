@@ -9,6 +9,7 @@ from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.elementwise import Elementwise
+from compiler_lab.prims.products import generable, transient
 
 RULE = "quick-functions"
 REASON = "Its result is rounded to 16 bits, so a quicker form that is accurate to 1 part in 2^15 takes its place."
@@ -41,6 +42,12 @@ def soon_rounded(graph: Graph) -> set[Node]:
         ):
             found.add(node)
     return found - _exact_quotients(graph)
+
+
+def after_products(graph: Graph) -> set[Node]:
+    """Those that are never stored. A quick exponential or quotient errs by about as much as their product has."""
+    passing = transient(graph, generable(graph))
+    return passing and passing - _exact_quotients(graph)
 
 
 def _exact_quotients(graph: Graph) -> set[Node]:

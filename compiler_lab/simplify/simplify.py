@@ -24,7 +24,7 @@ from compiler_lab.prims.elementwise import Elementwise, div, exp, rem, where
 from compiler_lab.prims.lowerings.helpers import positions
 from compiler_lab.prims.lowerings.indexing import replacing
 from compiler_lab.prims.products import RULE as GENERATE_PRODUCTS
-from compiler_lab.prims.products import generable, transient
+from compiler_lab.prims.products import chained_in_full
 from compiler_lab.prims.quick import QUICK
 from compiler_lab.simplify import (
     blind_rows,
@@ -172,10 +172,10 @@ RULES = (
     ),
     Rule(
         quick_functions.RULE,
-        (exp,),
+        (exp, div),
         _quickly,
-        "Its operand comes from a product of 16-bit numbers, whose own rounding is far coarser.",
-        only_in=lambda graph: transient(graph, generable(graph)),
+        "Its operand comes from a product, whose own rounding is as coarse.",
+        only_in=quick_functions.after_products,
         language="triton",
         needs=GENERATE_PRODUCTS,
     ),
@@ -206,7 +206,14 @@ RULES = (
         only_in=products.apart_from_transients,
         language="triton",
     ),
-    Rule(split_products.RULE, MATRIX_PRODUCTS, split_products.split, split_products.REASON, needs=GENERATE_PRODUCTS),
+    Rule(
+        split_products.RULE,
+        MATRIX_PRODUCTS,
+        split_products.split,
+        split_products.REASON,
+        only_in=lambda graph: set(graph.nodes) - chained_in_full(graph),
+        needs=GENERATE_PRODUCTS,
+    ),
     Rule(
         "pad-products",
         _PRODUCTS,

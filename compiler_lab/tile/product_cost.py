@@ -23,6 +23,7 @@ from compiler_lab.ir.tiles import For, Statement, Value, Variable, operands_of
 from compiler_lab.prims.halves import is_split
 from compiler_lab.prims.products import FEW_ROWS, has_few_rows, is_in_full, of_split_keys
 from compiler_lab.prims.quick import QUICK, flushed_exp
+from compiler_lab.tile import thirds
 from compiler_lab.tile.products import ProductTiler
 from compiler_lab.tile.schedule import SHORTEST_DOT, Schedule, Side, has_symbols, power_of_two, sides_of
 
@@ -162,11 +163,12 @@ def _shapes(loop: Loop) -> Iterator[Schedule]:
     most = [max(power_of_two(hint(side.size)), SHORTEST_DOT) for side in sides]
     depths = [hint(extent(x.contracted)) for x in loop.contractions()]
     deepest = max(SHORTEST_DOT, *map(power_of_two, depths))
-    in_full = any(is_in_full(x.node) for x in loop.contractions())
+    in_full = any(is_in_full(x.node) and not x.detail.in_thirds for x in loop.contractions())
+    in_thirds = any(x.detail.in_thirds for x in loop.contractions())
     for (rows, columns), depth in product(*(_FOR_FLOAT32 if in_full else (_TILES, _DEPTHS))):
         columns = WIDEST if loop.reduced and holds_whole_rows(loop) else columns
         shape = Schedule((min(rows, most[0]), min(columns, most[1])), depth=min(depth, deepest))
-        if in_full or depth > _DEPTHS[0] or any(x % _DEPTHS[1] for x in depths):
+        if in_full or in_thirds or depth > _DEPTHS[0] or any(x % _DEPTHS[1] for x in depths):
             yield replace(
                 shape,
                 band=1 if loop.reduced else _band(replace(sides[0], block=shape.blocks[0]), sides[1], max(depths)),
@@ -191,7 +193,7 @@ def work_of(loop: Loop, shape: Schedule) -> tuple[Work, int]:
 
 class _Counter:
     def __init__(self, narrow: set[Buffer]) -> None:
-        self.work, self.narrow, self.seen = Work(), narrow, set[Value]()
+        self.work, self.narrow, self.seen, self.thirds = Work(), narrow, set[Value](), set[Value]()
 
     def count(self, body: list[Statement], times: float, outside: float, varying: set[Atom | Value]) -> int:
         """Returns the bytes that it fetches. Triton moves what does not vary in a loop out of it."""
@@ -232,7 +234,11 @@ class _Counter:
             work.results += [] if carried else [elements]
             work.converted += times * work.later * (a.op != "load" and len(work.dots) == 1)
             work.later = work.in_rows = 0
-            return math.prod(b.shape) * b.dtype.itemsize * (b.op != "load")
+            computed = math.prod(b.shape) * b.dtype.itemsize * (b.op != "load")
+            if b.label in thirds.NAMES:  # They are made in each step, and not fetched ahead.
+                work.kept += computed * (b not in self.thirds)
+                self.thirds.add(b)
+            return computed * (b not in self.thirds)
         if value.op == "load":
             size = elements * value.detail.type.dtype.itemsize
             work.loaded += times * size

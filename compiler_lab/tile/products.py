@@ -31,6 +31,7 @@ from compiler_lab.prims import elementwise as e
 from compiler_lab.prims.halves import is_split
 from compiler_lab.prims.quick import QUICK, flushed_exp
 from compiler_lab.prims.reductions import COMBINE
+from compiler_lab.tile import thirds
 from compiler_lab.tile.descriptors import Described, described
 from compiler_lab.tile.gpu import Tiler
 from compiler_lab.tile.schedule import Schedule, Side, contracted_side
@@ -222,6 +223,8 @@ class ProductTiler(Tiler):
                 is_carried = x in states and x not in careful
                 operands = (lefts[x], rights[x], *([so_far(x)] if is_carried else []))
                 dot = Value("dot", torch.float32, self._shape({down, across}), operands, x.detail.as_tf32 or None)
+                if x.detail.in_thirds:
+                    dot = thirds.product(self, lefts[x], rights[x], pairs[x] != x.operands, x.node)
                 if is_carried:
                     self.body.append(Update(states[x], dot))
                 else:

@@ -17,7 +17,7 @@ from compiler_lab.ir.loops import Loop, Scalar, Store, dot, extent, volume
 from compiler_lab.ir.sizes import Atom, Size, ceil_divide, hint, symbols_of
 from compiler_lab.ir.strides import row_major
 from compiler_lab.ir.target import Target
-from compiler_lab.prims.products import WIDEST
+from compiler_lab.prims.products import WIDEST, is_cheap
 
 ALIGNMENT = 8  # In elements. Under `loads="aligned"`, each row's tiles start at the multiple of this before it.
 SHORTEST_DOT = 16  # The tensor cores take no shorter side.
@@ -96,11 +96,14 @@ def sides_of(loop: Loop, schedule: Schedule) -> list[Side]:
 def contracted_side(nest: Scalar, schedule: Schedule) -> Side:
     """Without the tensor cores, a step is written out term by term, so it is short.
 
-    A short product inside another is taken whole, since Triton fetches ahead only in an innermost loop.
+    A short product inside another is taken whole, since Triton fetches ahead only in an innermost loop. So is
+    one in thirds that several kernels may compute, since they must all round it alike.
     """
-    is_plain = nest.kind == "contract" and nest.detail.dtype.itemsize == 4
+    is_plain = nest.kind == "contract" and nest.detail.dtype.itemsize == 4 and not nest.detail.in_thirds
     whole = power_of_two(hint(extent(nest.contracted)))
-    depth = whole if depth_of(nest.contracted) and whole <= _LONGEST_WHOLE else min(schedule.depth, whole)
+    is_shared = nest.kind == "contract" and nest.detail.in_thirds and is_cheap(nest.node)
+    is_whole = is_shared or (depth_of(nest.contracted) and whole <= _LONGEST_WHOLE)
+    depth = whole if is_whole else min(schedule.depth, whole)
     return Side((nest.contracted,), SHORTEST_DOT if is_plain else max(depth, SHORTEST_DOT))
 
 

@@ -31,7 +31,8 @@ from tests.operators.statements import DTYPES, random_line, whole
 SIZES = (0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 12, 17, 33, 70)
 MOST_ELEMENTS = 40_000
 EXPONENTS = (-100, -64, -30, 30, 64, 100)  # Of two. Squares of the outer four leave float32's range.
-_MAY_HIDE_A_NAN = ("skip-hidden-blocks", "masked-attention", "varying-attention")  # As the manual says.
+# As the manual says.
+_MAY_HIDE_A_NAN = ("skip-hidden-blocks", "masked-attention", "float32-attention", "varying-attention")
 # In the interpreter, eager is the CPU's. It multiplies padding by an infinite weight, which a GPU's does not.
 _UNLIKE_THE_CPU = ("depthwise-as-sum",)
 _SPREAD = 18  # The bits that one exact tensor spans, which leaves room in float32 for a sum in any order.

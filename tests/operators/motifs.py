@@ -335,6 +335,22 @@ MOTIFS = (
         **GENERATED,
     ),
     Motif(
+        "float32-attention",
+        "(p, 2, q, r), (p, 2, q, r), (p, 2, q, r)",
+        ((1, 2), (64, 70, 130), (8, 24, 32)),
+        ("f32",),
+        "m0 = F.scaled_dot_product_attention(a, b, c<|, is_causal=True|, b[:, :1, None, :, 0].ge(0)>)",
+        **GENERATED,
+    ),
+    Motif(
+        "dropped-weights",
+        "(p, q, r), (p, q, r), (p, q, r)",
+        ((1, 2), (64, 70), (8, 32)),
+        (*NARROW, "f32"),
+        "m0 = F.dropout((a @ b.mT / 16).<softmax(-1)|sigmoid()>, 0.5) @ c",
+        **GENERATED,
+    ),
+    Motif(
         "masked-attention",
         "(1, 1, q, r), (1, 1, q, r), (1, 1, q, r)",
         ((1,), (1024, 1030), (8,)),

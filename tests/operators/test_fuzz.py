@@ -59,7 +59,7 @@ def test_random_programs_match_eager(engine, seeds):
 ONLY_IN_TRITON = {"odd-rows", "online-softmax", "estimate-tiles", "quick-functions", "pad-products", "few-channels"}
 ONLY_IN_TRITON |= {"generate-products", "skip-hidden-blocks", "masked-attention", "bias-in-passing"}
 ONLY_IN_TRITON |= {"split-scan", "depthwise-as-sum", "windowed-products", "unbatch-products"}
-ONLY_IN_TRITON |= {"split-float32", "joined-scores", "one-row", "split-keys"}
+ONLY_IN_TRITON |= {"split-float32", "joined-scores", "one-row", "split-keys", "float32-attention", "dropped-weights"}
 ONLY_ON_A_GPU = {"cuda-graphs", "tune-tiles", "varying-attention"}
 
 

@@ -122,14 +122,15 @@ def _assembly(self, text, constraints, values, dtypes, is_pure, pack):
 _original_dot = interpreter.InterpreterBuilder.create_dot
 
 
-def _dot(self, a, b, *rest):
-    """The interpreter would multiply the bits of bfloat16 as integers."""
+def _dot(self, a, b, added, *rest):
+    """The interpreter would multiply the bits of bfloat16 as integers, and round by the shape of the tile."""
 
     def widened(x):
         data = _convert(x.data, tl.bfloat16, tl.float32, None).view(np.float32) if x.dtype == tl.bfloat16 else x.data
-        return interpreter.TensorHandle(data.astype(np.float32), tl.float32)
+        return interpreter.TensorHandle(data.astype(np.float64), tl.float64)
 
-    return _original_dot(self, widened(a), widened(b), *rest)
+    total = _original_dot(self, widened(a), widened(b), widened(added), *rest)
+    return interpreter.TensorHandle(total.data.astype(np.float32), tl.float32)
 
 
 def _assert(self, condition, message):

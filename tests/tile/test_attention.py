@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import compiler_lab as lab
 from compiler_lab.aten.rewrites import masked_attention
 from compiler_lab.fuse.steps import Group
-from tests.operators.compare import assert_agrees, with_gradients
+from tests.operators.compare import assert_agrees, assert_matches, with_gradients
 from tests.support.engine import launches, listing
 from tests.support.products import planned, randn
 
@@ -145,6 +145,58 @@ def test_a_mask_that_is_given_to_the_library_is_skipped_too(generating, monkeypa
     assert all(map(skips, agrees(generating, fn, operands(), trains)))
 
 
+def test_float32_goes_to_the_tensor_cores_in_thirds(generating):
+    kernels = agrees(generating, variant(seen=SEEN[1]), operands(70, 100, 32, torch.float32), trains=True)
+    assert len(kernels) == 3 and all(skips(x) and "tl.bfloat16" in x.body and "ieee" not in x.body for x in kernels)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        lambda bias: {"is_causal": True},
+        pytest.param(lambda bias: {"scale": 0.1}, marks=pytest.mark.slow),
+        pytest.param(lambda bias: {"attn_mask": bias[:1] > 0}, marks=pytest.mark.slow),
+        pytest.param(lambda bias: {"attn_mask": bias}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_librarys_float32_attention_is_generated(generating, settings):
+    def fn(q, k, v, bias, *others):
+        return F.scaled_dot_product_attention(q, k, v, **settings(bias))
+
+    assert len(agrees(generating, fn, operands(70, 100, 32, torch.float32), trains=True)) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("queries", "values"), [(1e-30, 1e30), (1e30, 1e-30), (1e7, 1), (1, torch.finfo(torch.float32).max / 1e3)]
+)
+def test_float32_attention_holds_at_any_magnitude(generating, queries, values):
+    q, k, v, *others = operands(70, 100, 32, torch.float32)
+    agrees(generating, variant(), (q * queries, k, v * values, *others), trains=values < 1e31)
+
+
+def test_thirds_keep_the_largest_numbers_and_infinities(generating):
+    q, k, v, *others = operands(70, 100, 32, torch.float32)
+    v[0, 0, 3, :3] = torch.tensor([torch.finfo(v.dtype).max, math.inf, -math.inf])
+    agrees(generating, variant(weights=WEIGHTS[3]), (q, k, v, *others), trains=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)])
+def test_a_dropout_of_the_weights_stores_only_eagers_mask(generating, dtype):
+    def fn(q, k, v):
+        return F.dropout((q @ k.mT / 4).softmax(-1), 0.25).to(v.dtype) @ v
+
+    def observe(each):
+        torch.manual_seed(0)
+        return with_gradients(leaves, *leaves)(each), torch.rand(1, device=leaves[0].device)
+
+    leaves = [x.requires_grad_() for x in generating.place(operands(70, 100, dtype=dtype)[:3])]
+    assert_matches(observe(fast := lab.compile(fn)), observe(fn), floor=4e-2 if dtype.itemsize == 2 else 1e-5)
+    (compiled,) = generating.graphs(fast)
+    saved = [x for x in listing(compiled, "partition").splitlines() if x.startswith("saved") and "70, 100]" in x]
+    assert len(saved) == 1 and "b8[" in saved[0].replace("bool", "b8") and len(compiled.library_calls) == 1
+
+
 def test_a_learned_mask_gets_its_gradient(generating):
     def fn(q, k, v, bias):
         return F.scaled_dot_product_attention(q, k, v, bias.masked_fill(bias[:, :1] > 1, -math.inf))
@@ -182,7 +234,7 @@ def test_other_spellings_store_no_scores(generating, fn, trains):
 
 
 NEARLY = {
-    "Autocast": (lambda s, v: s.softmax(-1) @ v, torch.float32),
+    "no float64": (lambda s, v: s.softmax(-1) @ v, torch.float64),
     "keeps it": (lambda s, v: (w := s.softmax(-1), w @ v), torch.bfloat16),
     r"\(cumsum\) needs it": (lambda s, v: s.softmax(-1).cumsum(-1) @ v, torch.bfloat16),
 }
@@ -209,5 +261,6 @@ def test_attention_stays_whole_before_a_narrow_projection(generating):
 def test_random_variants(generating, seed):
     rng = random.Random(seed)
     fn = variant(*map(rng.choice, (SCORES, SEEN, HIDING, WEIGHTS, PRODUCTS)))
-    sizes = map(rng.choice, ((65, 128, 150), (97, 128, 300), (8, 16, 24), (torch.bfloat16, torch.float16)))
+    dtypes = (torch.bfloat16, torch.float16, torch.float32)
+    sizes = map(rng.choice, ((65, 128, 150), (97, 128, 300), (8, 16, 24), dtypes))
     agrees(generating, fn, operands(*sizes), trains=rng.random() < 0.5)

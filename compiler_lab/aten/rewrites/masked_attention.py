@@ -1,9 +1,9 @@
-"""`scaled_dot_product_attention` with a mask, written out so that generated kernels can skip what the mask hides.
+"""`scaled_dot_product_attention`, written out so that generated kernels can skip what its mask hides.
 
 The library's kernels read every element of a mask, and compute every block. Here the scores are a float32 product of
 16-bit operands, which no kernel stores, and the backward makes the weights again from each row's statistics.
 A mask that is learned is written out too, since the library has only its slowest kernel for one, and so is one over
-many short sequences, which fill little of the library's tiles.
+many short sequences, which fill little of the library's tiles. So is float32, for which it has only that kernel too.
 """
 
 from __future__ import annotations
@@ -18,35 +18,41 @@ from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.symbolic import size_of
 from compiler_lab.ir.target import Target
 
-RULE = "masked-attention"
-REASON = "It is written out as two products and a softmax, so that generated kernels deal with its mask."
+RULE, IN_FLOAT32 = "masked-attention", "float32-attention"
+REASONS = {
+    RULE: "It is written out as two products and a softmax, so that generated kernels deal with its mask.",
+    IN_FLOAT32: "It is written out as two products and a softmax, since generated kernels are faster in float32.",
+}
 
 _LEAST_LENGTH = 1024  # A shorter mask has too few blocks to skip.
 _LEAST_LEARNED = _SHORT = 64
 _WIDEST = 128
 
 
+def rule_for(result: Tensor, is_masked: bool) -> str | None:
+    """The one that may write out a call with this result."""
+    if not Target.of(result.device).our_products:
+        return None
+    return IN_FLOAT32 if result.dtype == torch.float32 else RULE if is_masked else None
+
+
 def attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **settings: Any) -> Tensor | None:
     """None where the library is the better choice."""
     operands, device = (query, key, value), query.device
-    if not isinstance(attn_mask, Tensor) or any(x.ndim != 4 for x in operands):
-        return None
-    is_learned = attn_mask.requires_grad and torch.is_grad_enabled()
-    is_short = has_short_sequences(query, key)
-    if attn_mask.dtype != torch.bool and not (is_learned or is_short):
-        return None
-    if settings.get("dropout_p") or settings.get("is_causal") or not Target.of(device).our_products:
+    if any(x.ndim != 4 for x in operands) or settings.get("dropout_p") or key.shape[:2] != value.shape[:2]:
         return None
     if torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
         query, key, value = (x if x.dtype == torch.float64 else x.to(dtype) for x in operands)
-        attn_mask = attn_mask.to(dtype) if attn_mask.dtype not in (torch.bool, torch.float64) else attn_mask
-    lengths, widths = ([size_of(x.shape[dim]) for x in operands] for dim in (2, 3))
-    suits = all(isinstance(width, int) and 0 < width <= _WIDEST and width % 8 == 0 for width in widths)
-    suits &= is_short or min(map(hint, lengths)) >= (_LEAST_LEARNED if is_learned else _LEAST_LENGTH)
-    suits &= query.dtype in (torch.float16, torch.bfloat16)
-    if not suits or attn_mask.ndim < 2 or attn_mask.shape[-2] == 1 or key.shape[:2] != value.shape[:2]:
+        if attn_mask is not None and attn_mask.dtype not in (torch.bool, torch.float64):
+            attn_mask = attn_mask.to(dtype)
+    widths = [size_of(x.shape[3]) for x in operands]
+    if not all(isinstance(width, int) and 0 < width <= _WIDEST and width % 8 == 0 for width in widths):
         return None
+    if not _gains(query, key, attn_mask) or (attn_mask is not None and settings.get("is_causal")):
+        return None
+    if settings.get("is_causal"):
+        attn_mask = torch.arange(query.shape[2], device=device)[:, None] >= torch.arange(key.shape[2], device=device)
     if settings.get("enable_gqa"):
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     if query.shape[:2] != key.shape[:2]:
@@ -56,20 +62,35 @@ def attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **s
         return _Attention.apply(query, key, value, attn_mask, scale)  # type: ignore[no-any-return]
 
 
+def _gains(query: Tensor, key: Tensor, mask: Any) -> bool:
+    (batch, heads, queries, width), keys = (hint(size_of(x)) for x in query.shape), hint(size_of(key.shape[2]))
+    is_short, shorter = has_short_sequences(query, key), min(queries, keys)
+    if query.dtype == torch.float32:
+        fills_the_card = 2 * batch * heads * -(-queries // _SHORT) >= Target.of(query.device).processors
+        return is_short or (fills_the_card and shorter >= max(width, _SHORT))
+    if query.dtype == torch.float64 or mask is None or mask.ndim < 2 or mask.shape[-2] == 1:
+        return False
+    if mask.requires_grad and torch.is_grad_enabled():
+        return is_short or shorter >= _LEAST_LEARNED
+    return is_short or (mask.dtype == torch.bool and shorter >= _LEAST_LENGTH)
+
+
 def has_short_sequences(query: Tensor, key: Tensor) -> bool:
     batch, heads, queries, width = (hint(size_of(x)) for x in query.shape)
     is_short = width <= min(queries, keys := hint(size_of(key.shape[2]))) and keys <= _SHORT
     return is_short and batch * heads >= 4 * Target.of(query.device).processors
 
 
-def _scores(q: Tensor, k: Tensor, mask: Tensor, scale: float) -> Tensor:
+def _scores(q: Tensor, k: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     scores = q.float() @ k.float().mT * scale
+    if mask is None:
+        return scores
     return torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+    def forward(context: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
         scores = _scores(q, k, mask, scale)
         top = scores.amax(-1, keepdim=True)
         shift = torch.where(top == -math.inf, 0, top)

@@ -11,11 +11,12 @@ from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
-from torch import fx
+from torch import Tensor, fx
 
 from compiler_lab.aten.derivatives import is_transformed
 from compiler_lab.aten.rewrites import (
     attention,
+    dropped_weights,
     grouped_attention,
     masked_attention,
     running_product,
@@ -26,9 +27,11 @@ from compiler_lab.aten.tape import Override, Tape
 from compiler_lab.aten.trace import Forward, record
 from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.graph import Graph, Node
+from compiler_lab.ir.target import Target
 
-_MODULES = (attention, grouped_attention, masked_attention, running_product, varying_attention, written_attention)
-RULES = tuple(module.RULE for module in _MODULES)
+_MODULES = (attention, grouped_attention, running_product, varying_attention, written_attention)
+FOR_GENERATED_PRODUCTS = (*masked_attention.REASONS, dropped_weights.RULE)
+RULES = (*(module.RULE for module in _MODULES), *FOR_GENERATED_PRODUCTS)
 
 # How an override says that it has fired. It may decline, by modes that hold only while its node runs.
 Announce = Callable[[fx.Node, str, str], None]
@@ -58,8 +61,9 @@ def rewrite(forward: Forward, off: Collection[str], decisions: list[Decision]) -
 
 
 def _match(node: fx.Node, masks: attention.KnownMasks, off: Collection[str], announce: Announce) -> Override | None:
-    is_differentiated = getattr(node.meta.get("example_value"), "requires_grad", False)
-    if is_differentiated and masks.tape.was_written(node.all_input_nodes, since=node):
+    if not isinstance(result := node.meta.get("example_value"), Tensor):
+        return None
+    if result.requires_grad and masks.tape.was_written(node.all_input_nodes, since=node):
         return None  # Another formula would take other harm than eager's from a write through `.data`.
     if node.target is F.scaled_dot_product_attention:
         named = attention.by_name(node.args, node.kwargs)
@@ -67,50 +71,51 @@ def _match(node: fx.Node, masks: attention.KnownMasks, off: Collection[str], ann
         copies = [named["key"], named["value"]]
         is_grouped = grouped_attention.RULE not in off and all(map(grouped_attention.repeated, copies))
         varies = varying_attention.RULE not in off and varying_attention.applies(node)
-        simpler = partial(_simpler_call, mask, copies * is_grouped, varies, announce)
-        if named.get("attn_mask") is not None and not mask and masked_attention.RULE not in off:
-            return partial(_written_out, simpler, announce)
-        return simpler if mask or is_grouped or varies else None
+        writing = masked_attention.rule_for(result, named.get("attn_mask") is not None and not mask)
+        writing = None if writing in off else writing
+        simpler = partial(_simpler_call, mask, writing, copies * is_grouped, varies, announce)
+        return simpler if mask or writing or is_grouped or varies else None
     if running_product.RULE not in off and running_product.applies(node) and not masks.tape.was_written([node], node):
-        return partial(_with_its_gradient, announce)
+        return partial(_replaced, running_product.cumprod, running_product.RULE, running_product.REASON, announce)
+    if dropped_weights.RULE not in off and dropped_weights.applies(node) and Target.of(result.device).our_products:
+        return partial(_replaced, dropped_weights.dropout, dropped_weights.RULE, dropped_weights.REASON, announce)
     written = None if written_attention.RULE in off else written_attention.find(node)
     return partial(_one_call, written, masked_attention.RULE not in off, announce) if written else None
 
 
 def _simpler_call(
-    mask: str | None, copies: list[fx.Node], varies: bool, announce: Announce, tape: Tape, node: fx.Node
+    mask: str | None,
+    writing: str | None,
+    copies: list[fx.Node],
+    varies: bool,
+    announce: Announce,
+    tape: Tape,
+    node: fx.Node,
 ) -> Any:
-    named = attention.by_name(*tape.arguments(node))
+    """`mask` is its kind, if that is known, and `writing` the rule that may write the call out."""
+    named, other = attention.by_name(*tape.arguments(node)), None
     with tape.tracer:
         if mask and (simpler := attention.without_mask(named, mask, tape)):
             named = simpler
             announce(node, attention.RULE, attention.REASONS[mask])
-        if copies and (simpler := grouped_attention.ungrouped(named, copies, tape)):
+        if writing and (other := masked_attention.attend(**named)) is not None:
+            announce(node, writing, masked_attention.REASONS[writing])
+        if other is None and copies and (simpler := grouped_attention.ungrouped(named, copies, tape)):
             named = simpler
             announce(node, grouped_attention.RULE, grouped_attention.REASON)
-        other = varying_attention.attend(named) if varies else None
-    if other is None:
-        return tape.run(node, (), named)
-    announce(node, varying_attention.RULE, varying_attention.REASON)
-    return _in_place_of(other, tape, node)
+        if other is None and varies and (other := varying_attention.attend(named)) is not None:
+            announce(node, varying_attention.RULE, varying_attention.REASON)
+    return tape.run(node, (), named) if other is None else _in_place_of(other, tape, node)
 
 
-def _written_out(otherwise: Override, announce: Announce, tape: Tape, node: fx.Node) -> Any:
-    with tape.tracer:
-        written = masked_attention.attend(**attention.by_name(*tape.arguments(node)))
-    if written is None:
-        return otherwise(tape, node)
-    announce(node, masked_attention.RULE, masked_attention.REASON)
-    return _in_place_of(written, tape, node)
-
-
-def _with_its_gradient(announce: Announce, tape: Tape, node: fx.Node) -> Any:
+def _replaced(by: Callable[..., Any], rule: str, reason: str, announce: Announce, tape: Tape, node: fx.Node) -> Any:
+    """`by` takes the node's arguments, and may give None."""
     args, kwargs = tape.arguments(node)
     with tape.tracer:
-        result = running_product.cumprod(*args, **kwargs)
+        result = by(*args, **kwargs)
     if result is None:
         return tape.run(node, args, kwargs)
-    announce(node, running_product.RULE, running_product.REASON)
+    announce(node, rule, reason)
     return result
 
 

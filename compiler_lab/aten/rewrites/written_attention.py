@@ -28,7 +28,7 @@ REASON = "The two products and the softmax between them are one call of attentio
 
 _LEAST_SCORES = 1 << 16  # Below this many they stay in the cache, and nothing is gained.
 _HOMES = ("torch", "torch.nn.functional", "_operator")
-_CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "contiguous")
+CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "contiguous")
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Written:
         return steps
 
 
-def _name(node: Any) -> str:
+def name_of(node: Any) -> str:
     """Of its method, or of its function if that is Python's or PyTorch's own."""
     if node.op == "call_function" and str(node.target.__module__) in _HOMES:
         return str(node.target.__name__)
@@ -63,7 +63,7 @@ def _example(node: Any) -> Any:
 
 
 def _is_product(node: Any) -> bool:
-    return _name(node) in ("matmul", "bmm") and len(node.args) == 2 and not node.kwargs
+    return name_of(node) in ("matmul", "bmm") and len(node.args) == 2 and not node.kwargs
 
 
 def _argument(node: fx.Node, position: int, name: str, default: Any = None) -> Any:
@@ -72,9 +72,9 @@ def _argument(node: fx.Node, position: int, name: str, default: Any = None) -> A
 
 def _changes_nothing(node: Any) -> bool:
     """But for the precision, which the call keeps at least as high as the products'."""
-    if _name(node) == "dropout" and node.target is F.dropout:
+    if name_of(node) == "dropout" and node.target is F.dropout:
         return _argument(node, 1, "p", 0.5) == 0 or _argument(node, 2, "training", True) is False
-    if _name(node) not in _CASTS:
+    if name_of(node) not in CASTS:
         return False
     result, operand = _example(node), _example(node.args[0])
     return bool(result.is_floating_point() and result.device == operand.device)
@@ -88,7 +88,7 @@ def find(last: fx.Node) -> Written | None:
     dtype, bias, scale, normalised = _example(last).dtype, None, 1.0, False
     while isinstance(node, fx.Node) and len(node.users) == 1 and node.args:
         arguments: Any = node.args
-        name, (inner, *others) = _name(node), arguments
+        name, (inner, *others) = name_of(node), arguments
         if name == "mul" and not isinstance(inner, fx.Node):
             inner, others = others[0], [inner]
         if not isinstance(result := _example(node), Tensor) or torch.promote_types(result.dtype, dtype) != result.dtype:
