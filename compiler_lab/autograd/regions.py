@@ -111,10 +111,16 @@ def _by_source(crossing: Crossing) -> tuple[int, int, int]:
 
 
 def _holds_tensors(node: Any) -> bool:
-    return bool(node._raw_saved_tensors) if isinstance(node, internals.FunctionBase) else _is_freed(node.__class__)
+    """A node saves only what its wanted gradients need. A write to a view lets go of the node that it wraps."""
+    if isinstance(node, internals.FunctionBase):
+        return bool(node._raw_saved_tensors)
+    names = _places_to_save(node.__class__)
+    try:
+        return type(node).__name__ == "CopySlices" or any("result" in x or getattr(node, x) is not None for x in names)
+    except RuntimeError:  # It has been overwritten.
+        return True
 
 
 @lru_cache(maxsize=1024)
-def _is_freed(kind: Any) -> bool:
-    """A write to a view lets go of the node that it wraps."""
-    return kind.__name__ == "CopySlices" or any(name.startswith("_raw_saved_") for name in dir(kind))
+def _places_to_save(kind: Any) -> list[str]:
+    return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]

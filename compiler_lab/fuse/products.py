@@ -31,6 +31,7 @@ from compiler_lab.prims.products import (
     FEW_ROWS,
     RULE,
     WIDEST,
+    chained_in_full,
     generable,
     has_few_rows,
     of_split_keys,
@@ -86,7 +87,7 @@ def verdicts(
     fused: FusedGraph, target_of: Callable[[Any], Target], estimate: Estimate, off: Collection[str]
 ) -> dict[Group, Decision]:
     """For each kernel that has products. The outcome is "rewritten" if it is to stay."""
-    found, thin = {}, _with_few_rows(fused.graph)
+    found, thin, in_thirds = {}, _with_few_rows(fused.graph), chained_in_full(fused.graph)
     for group in (x for x in fused.steps if isinstance(x, Group) and x.products and not is_split(x.products[0])):
         target, names = target_of(group.device), " and ".join(f"`{node.name}`" for node in group.products)
         loop, ids = loop_of(group, fused.homes, target, off), tuple(node.id for node in group.products)
@@ -96,6 +97,10 @@ def verdicts(
             continue
         if all(x.op in of_split_keys() or x in thin for x in group.products):
             reason = f"One generated kernel computes {names}, since with so few rows only memory and launches count."
+            found[group] = Decision("rewritten", RULE, ids, reason)
+            continue
+        if in_thirds.issuperset(group.products):  # The library would round them otherwise than other kernels do.
+            reason = f"One generated kernel computes {names} in float32, from three bfloat16 parts of each operand."
             found[group] = Decision("rewritten", RULE, ids, reason)
             continue
         if any(x.op is of_windows() for x in group.products):

@@ -82,8 +82,12 @@ def generable(graph: Graph) -> set[Node]:
 
 
 def chained_in_full(graph: Graph) -> set[Node]:
-    """The float32 products on both sides of a transient value that is a batch, or is long both ways."""
+    """The float32 products on both sides of a transient value that is a batch, or is long both ways.
+
+    With no side of 128 or less, a product's thirds would not fit in a processor.
+    """
     in_full = {x for x in _plain(graph) if is_in_full(x) and x.op is not of_windows()}
+    in_full = {x for x in in_full if min(map(hint, (*x.type.shape[-2:], x.args[-1].shape[-2]))) <= WIDEST // 2}
     narrow = {x for x in in_full if len(x.type.shape) == 2 and min(map(hint, x.type.shape)) <= WIDEST}
     passing = _transient(graph, in_full, narrow) if len(in_full) > 1 else set()
     found = {x for x in in_full if not passing.isdisjoint(x.inputs)}

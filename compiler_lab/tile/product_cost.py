@@ -30,6 +30,7 @@ from compiler_lab.tile.schedule import SHORTEST_DOT, Schedule, Side, has_symbols
 _TILES = ((128, 256), (128, 128), (128, 64), (64, 256), (64, 128), (64, 64), (64, 32))
 _DEPTHS, _WARPS, _STAGES = (32, 64, 128), (4, 8), (2, 3, 4)
 _FOR_FLOAT32 = ((64, 64), (64, 32), (32, 128), (32, 32), (16, 64)), (32,)  # Larger ones spill, and compile slowly.
+_FOR_THIRDS = ((128, 64), (64, 32), (32, 16))  # Rows and depth, the best first.
 _SLOWER = 130  # A product of float32 operands, than a 16-bit one.
 _LEAST_FOR_EIGHT_WARPS = 128 * 64
 _MOST_REGISTERS, _REGISTERS = 255, 192  # Of a thread, and those that totals and the state of reductions may take.
@@ -107,6 +108,8 @@ def ranked(loop: Loop, target: Target) -> dict[Schedule, float]:
     if not loop.reduced and all(x.node.op in of_split_keys() for x in loop.contractions()):
         blocks = tuple(max(power_of_two(hint(x.size)), SHORTEST_DOT) for x in sides_of(loop, Schedule((1, 1))))
         return {Schedule(blocks, warps=4, depth=64, stages=2): target.launch_time + moved / target.bytes_rate}
+    if any(x.detail.in_thirds for x in loop.contractions()):
+        return dict(_in_thirds(loop, target, moved))
     loads = _loads_if_persistent(loop) if target.has_tma else None
     for shape in dict.fromkeys(_shapes(loop)):
         work, programs = work_of(loop, shape)
@@ -122,6 +125,18 @@ def ranked(loop: Loop, target: Target) -> dict[Schedule, float]:
                     persistent = replace(schedule, loads=loads, programs=at_once * target.processors)
                     times[persistent] = times[schedule] * (1 - _saved_by(persistent, programs))
     return dict(sorted(times.items(), key=lambda item: item[1]))
+
+
+def _in_thirds(loop: Loop, target: Target, moved: int) -> Iterator[tuple[Schedule, float]]:
+    """Operands pass through registers, so fetching ahead gains less than the room for a second program does."""
+    sides = sides_of(loop, Schedule((1, 1)))
+    most = [max(power_of_two(hint(side.size)), SHORTEST_DOT) for side in sides]
+    columns = min(most[1], WIDEST if loop.reduced and holds_whole_rows(loop) else 64 if loop.reduced else 128)
+    for rows, depth in _FOR_THIRDS[columns > 64 :]:
+        schedule = Schedule((min(rows, most[0]), columns), warps=8 if min(rows, most[0]) > 64 else 4, depth=depth)
+        work, programs = work_of(loop, schedule)
+        if schedule.warps == 4 or programs >= target.processors // 2:
+            yield schedule, microseconds(work, schedule, programs, moved, target)
 
 
 def _saved_by(persistent: Schedule, all_tiles: int) -> float:
@@ -142,7 +157,7 @@ def _loads_if_persistent(loop: Loop) -> Literal["plain", "tma"] | None:
 
 
 def least_time(loop: Loop, target: Target) -> float:
-    return min(ranked(loop, target).values(), default=math.inf)
+    return next(iter(ranked(loop, target).values()), math.inf)
 
 
 def _streaming(loop: Loop, target: Target) -> Schedule:
@@ -163,12 +178,11 @@ def _shapes(loop: Loop) -> Iterator[Schedule]:
     most = [max(power_of_two(hint(side.size)), SHORTEST_DOT) for side in sides]
     depths = [hint(extent(x.contracted)) for x in loop.contractions()]
     deepest = max(SHORTEST_DOT, *map(power_of_two, depths))
-    in_full = any(is_in_full(x.node) and not x.detail.in_thirds for x in loop.contractions())
-    in_thirds = any(x.detail.in_thirds for x in loop.contractions())
+    in_full = any(is_in_full(x.node) for x in loop.contractions())
     for (rows, columns), depth in product(*(_FOR_FLOAT32 if in_full else (_TILES, _DEPTHS))):
         columns = WIDEST if loop.reduced and holds_whole_rows(loop) else columns
         shape = Schedule((min(rows, most[0]), min(columns, most[1])), depth=min(depth, deepest))
-        if in_full or in_thirds or depth > _DEPTHS[0] or any(x % _DEPTHS[1] for x in depths):
+        if in_full or depth > _DEPTHS[0] or any(x % _DEPTHS[1] for x in depths):
             yield replace(
                 shape,
                 band=1 if loop.reduced else _band(replace(sides[0], block=shape.blocks[0]), sides[1], max(depths)),

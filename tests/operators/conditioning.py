@@ -4,6 +4,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from compiler_lab import internals
 from compiler_lab.checking.rounding import shaken
 from compiler_lab.proxy.mode import is_composite
 from tests.operators.compare import attempt
@@ -32,6 +33,8 @@ class RoundingOtherwise(TorchDispatchMode):
                 return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         result = op(*args, **kwargs)
         is_plain = not any(x.alias_info for x in op._schema.arguments) and "empty" not in name
+        if any(_is_float(x) and x._is_zerotensor() for x in pytree.tree_leaves((args, result))):  # It has no memory.
+            return result
         if name.startswith(_ATTENTION) and not name.endswith("backward"):
             self._look_for_overflow(_widened(args[0]).abs() @ _widened(args[1][:, :1]).abs().mT, torch.float32)
         elif not is_plain or torch.Tag.nondeterministic_seeded in op.tags:
@@ -47,6 +50,9 @@ class RoundingOtherwise(TorchDispatchMode):
             factors = _widened(args[0]).abs().nan_to_num(1, 1).clamp(min=1)
             largest = op(factors, *args[1:], **_widened(kwargs))
             self.may_overflow |= bool((largest > torch.finfo(result.dtype).max).any())
+        if name == "add" and internals.current_graph_task_id() != -1 and all(map(_is_float, args)):
+            # Gradients are accumulated in any order, so two that cancel may first have absorbed a third.
+            result.copy_(torch.where(result == 0, args[0] * torch.finfo(result.dtype).eps, result))
         precise = pytree.tree_leaves(attempt(lambda: op(*_widened(args), **_widened(kwargs))))
         for x, truth in zip(found, precise, strict=False):
             if _is_float(x) and _is_float(truth) and x.layout == torch.strided and x.shape == truth.shape:

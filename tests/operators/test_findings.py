@@ -394,6 +394,19 @@ def test_a_write_through_data_reaches_the_gradient_of_a_running_product_as_in_ea
     assert outcome_of(fast)[0] == "generated"
 
 
+def test_a_backward_runs_again_if_eager_saved_nothing_for_it():
+    def observe(each):
+        for result in each(x := torch.ones(3, 3, requires_grad=True), torch.eye(3)):
+            result.sum().backward()
+        return x.grad
+
+    def fn(x, fixed):
+        return (y := x.addcmul(fixed, fixed).addmm(fixed, fixed)), y.sum(1)
+
+    assert_matches(observe(fast := lab.compile(fn)), observe(fn))
+    assert outcome_of(fast)[0] in ("generated", "library")
+
+
 def test_a_mask_that_hides_nothing_still_spreads_a_nan_on_the_cpu():
     def fn(q, k, v):
         return torch.nn.functional.scaled_dot_product_attention(q * 2, k, v, torch.ones(5, 5, dtype=torch.bool))

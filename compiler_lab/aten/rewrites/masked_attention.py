@@ -65,9 +65,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **s
 def _gains(query: Tensor, key: Tensor, mask: Any) -> bool:
     (batch, heads, queries, width), keys = (hint(size_of(x)) for x in query.shape), hint(size_of(key.shape[2]))
     is_short, shorter = has_short_sequences(query, key), min(queries, keys)
-    if query.dtype == torch.float32:
-        fills_the_card = 2 * batch * heads * -(-queries // _SHORT) >= Target.of(query.device).processors
-        return is_short or (fills_the_card and shorter >= max(width, _SHORT))
+    if query.dtype == torch.float32 and width <= _WIDEST // 2:  # With wider heads it only draws level.
+        fills_the_card = batch * heads * -(-queries // _SHORT) >= Target.of(query.device).processors
+        if is_short or (fills_the_card and shorter >= _SHORT):
+            return True
     if query.dtype == torch.float64 or mask is None or mask.ndim < 2 or mask.shape[-2] == 1:
         return False
     if mask.requires_grad and torch.is_grad_enabled():
