@@ -5,6 +5,7 @@ from __future__ import annotations
 from compiler_lab.ir import sizes
 from compiler_lab.ir.loops import Loop, Scalar, average_step, extent, stride_along, volume
 from compiler_lab.ir.sizes import Atom, Size
+from compiler_lab.prims.elementwise import mul
 
 LONGEST_COLUMN = 512  # That a GPU's tile holds whole.
 
@@ -75,4 +76,5 @@ def is_wide(load: Scalar) -> bool:
 def has_packed_weights(loop: Loop) -> bool:
     """Whether most of what a product reads is integers, which it has to unpack."""
     largest = max((x.detail.type for x in loop.scalars if x.kind == "load"), key=lambda x: x.bytes, default=None)
-    return largest is not None and not largest.dtype.is_floating_point
+    multiplies = any(x.kind == "contract" or (x.kind == "reduce" and x.operands[0].detail is mul) for x in loop.scalars)
+    return multiplies and largest is not None and not largest.dtype.is_floating_point

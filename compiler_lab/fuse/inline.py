@@ -208,6 +208,8 @@ class Inliner:
             return x
         if x.kind == "load" and x.detail.type.dtype == dtype:
             return x
+        if x.kind == "cast" and dtype.is_floating_point and _fits_in_a_byte(x.operands[0]):  # It is exact in any float.
+            return x
         if x.kind == "constant":
             return self.number(torch.tensor(x.detail, dtype=torch.float64).to(dtype).item(), x.dtype, node)
         return self.make("round", x.dtype, node, (x,), dtype)
@@ -436,6 +438,11 @@ def _axes_behind(positions: Sequence[Scalar]) -> frozenset[Atom] | None:
             found |= sizes.symbols_of(scalar.index)
             pending += scalar.uses
     return frozenset(found) if positions else None
+
+
+def _fits_in_a_byte(x: Scalar) -> bool:
+    is_masked = x.detail is e.and_ and any(y.kind == "constant" and 0 <= y.detail < 256 for y in x.operands)
+    return x.dtype.itemsize == 1 or is_masked
 
 
 def _is(x: Scalar | None, truth: bool) -> bool:

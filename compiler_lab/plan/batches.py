@@ -18,7 +18,7 @@ from compiler_lab.plan.instructions import Allocate, Batch, EndRecording, Instru
 
 FEWEST = 2  # Launches.
 _MOST_HELD = 64 << 20  # Bytes that a batch may keep for longer than single launches would.
-_MOST_AWAITED = 16  # Allocations before the first batch. The GPU is idle meanwhile, and busy during those of the next.
+_FIRST_AWAITED = 6  # Allocations before the first batch. The GPU is idle meanwhile, and busy during those of the next.
 _BOUNDARY = 256
 
 
@@ -26,7 +26,8 @@ def in_batches(plan: Plan) -> Plan:
     unbroken: Iterator[Instruction] = (x for x in plan.instructions if not isinstance(x, EndRecording))
     made: list[Instruction] = []
     for run in (list(group) for _, group in groupby(unbroken, _can_join)):
-        made += _batched(run, not made) if _can_join(run[0]) else run
+        parts = [run] if made else _ever_longer(run)
+        made += (x for part in parts for x in _batched(part)) if _can_join(run[0]) else run
     return replace(plan, instructions=made)
 
 
@@ -36,7 +37,25 @@ def _can_join(x: Instruction) -> bool:
     return is_plain or isinstance(x, Allocate | Release)
 
 
-def _batched(run: list[Instruction], is_first: bool) -> Iterator[Instruction]:
+def _ever_longer(run: list[Instruction]) -> Iterator[list[Instruction]]:
+    """Each part makes up to twice as many results as the one before, and so is ready before the GPU has run that."""
+    released = [buffer for x in run if isinstance(x, Release) for buffer in x.buffers]
+    gone = {*released, *(x.reusing for x in run if isinstance(x, Allocate))}
+    results = [n for n, x in enumerate(run) if isinstance(x, Allocate) and x.buffer not in gone]
+    start, count, is_long = 0, _FIRST_AWAITED, sum(isinstance(x, Launch) for x in run) >= 6 * FEWEST
+    while is_long and len(results) > 2 * count:
+        yield run[start : (start := _before_its_allocations(run, results[count]))]
+        results, count = results[count:], 2 * count
+    yield run[start:]
+
+
+def _before_its_allocations(run: list[Instruction], position: int) -> int:
+    while position and isinstance(run[position - 1], Allocate):
+        position -= 1
+    return position
+
+
+def _batched(run: list[Instruction]) -> Iterator[Instruction]:
     launches = [x for x in run if isinstance(x, Launch)]
     if len(launches) < FEWEST:
         yield from run
@@ -49,12 +68,9 @@ def _batched(run: list[Instruction], is_first: bool) -> Iterator[Instruction]:
     offsets, scratch = _pack(run, {x: owner for x, owner in owners.items() if owner in inside})
     late = [x for x in released if x not in offsets]
     before = [x for x in run if isinstance(x, Allocate) and x.buffer not in offsets]
-    is_too_large = scratch + sum(x.type.bytes for x in late) > _MOST_HELD
-    if is_too_large or (is_first and len(before) > _MOST_AWAITED and len(launches) >= 6 * FEWEST):
-        middle = run.index(launches[len(launches) // (2 if is_too_large else 4)])
-        while isinstance(run[middle - 1], Allocate):
-            middle -= 1
-        yield from (*_batched(run[:middle], is_first), *_batched(run[middle:], False))
+    if scratch + sum(x.type.bytes for x in late) > _MOST_HELD:
+        middle = _before_its_allocations(run, run.index(launches[len(launches) // 2]))
+        yield from (*_batched(run[:middle]), *_batched(run[middle:]))
         return
     yield from before
     yield Batch(launches, offsets, scratch)

@@ -17,15 +17,21 @@ from typing import NamedTuple
 
 import torch
 
+from compiler_lab.fuse.access import has_packed_weights
 from compiler_lab.fuse.phases import Phase, Phases
 from compiler_lab.ir import loops, sizes
 from compiler_lab.ir.loops import COLUMNS, Loop, Scalar, axis, extent, unflatten
 from compiler_lab.ir.sizes import Expr, Size
 from compiler_lab.ir.tiles import Check, For, If, Program, Shape, Store, Update, Value, Variable, common_shape
 from compiler_lab.prims import elementwise as e
+from compiler_lab.prims.quick import from_a_byte
 from compiler_lab.prims.reductions import COMBINE
 from compiler_lab.tile.builder import Builder
 from compiler_lab.tile.schedule import ALIGNMENT, Schedule, Side, is_a_stream, sides_of
+
+_BYTES = (torch.int8, torch.uint8)
+_LEAST_REPEATED = 64  # Terms in a step. Fewer interleaved bytes are multiplied wrongly: triton-lang/triton#11691.
+_PACKINGS = (256, 128, 64, 32, 16, 8, 4, 2)  # Terms that share an element.
 
 
 class _Aligned(NamedTuple):
@@ -55,6 +61,7 @@ class Tiler(Builder):
         self.starts: dict[int, Size] = {}  # Where the tile begins, along each side.
         self.carries: dict[Scalar, Variable] = {}
         self.aligned: _Aligned | None = None
+        self.is_packed = has_packed_weights(loop)
 
     def build(self) -> Program:
         program = axis("_program", self.program.grid)
@@ -153,12 +160,44 @@ class Tiler(Builder):
     def _along(self, end: Size, step: int) -> For:
         return For(axis("start", end), 0, end, step, stages=self.schedule.stages, unrolled=self.schedule.unrolled)
 
+    # Packed weights.
+
+    def _value_of(self, scalar: Scalar) -> Value:
+        """On the way into the tensor cores, Triton does better with a plain cast."""
+        value = super()._value_of(scalar)
+        widens = value.op == "cast" and value.dtype == torch.float32 and value.operands[0].dtype in _BYTES
+        if widens and self.is_packed and not self.loop.contractions():
+            return self.apply(from_a_byte, *value.operands)
+        return value
+
+    def _repeated(self, load: Scalar, number: int) -> Value | None:
+        """Where neighbouring terms share an element, as weights of 4 bits do, each is loaded once, and so widely."""
+        side = self.sides[number]
+        if not (self.is_packed and load.kind == "load" and not load.uses) or side.slack or side.block < _LEAST_REPEATED:
+            return None
+        for count in (x for x in _PACKINGS if side.size % x == 0 and side.block >= x):
+            word, part = axis("_word", side.size // count), axis("_part", count)
+            place = {self.counters[number]: count * word.expr + part.expr}
+            index = sizes.substitute(sizes.substitute(load.index, self.axes), place)
+            if part in sizes.symbols_of(index) or word not in sizes.symbols_of(index):
+                continue
+            shape = tuple(max(length // count, 1) for length in self._shape({number}))
+            lanes = self.cast(Value("lanes", torch.int32, shape, (), self._dimension(number)), self.program.index_dtype)
+            words = self.let(self.apply(e.add, self.index(self.starts[number] // count), lanes), "word", binds=word)
+            inside = self.apply(e.lt, words, self.index(extent(word))) if side.is_ragged else None
+            mask = self.all_of([self._mask(self.spans[load] - {number}), inside])
+            once = self.let(self.load(load, self.index(index), mask), "words", load.node)
+            return Value("repeat", once.dtype, self._shape(self.spans[load]), (once,), count, self._dimension(number))
+        return None
+
     # Reductions.
 
     def scheduled(self, scalar: Scalar) -> Value:
         if scalar.kind == "load":
             if self.aligned and is_a_stream(scalar, self.loop):
                 return self.load(scalar, self.aligned.address, self.aligned.near)
+            if self.row and not self.loop.contractions() and (repeated := self._repeated(scalar, 1)):
+                return repeated
             mask = self._mask(self.spans[scalar], scalar.mask)
             return self.load(scalar, self._spread(self.index(scalar.index), mask.shape if mask else ()), mask)
         reduction, terms = scalar.detail, self._terms(scalar)

@@ -20,7 +20,6 @@ from typing import Any
 
 import torch
 
-from compiler_lab.fuse.access import has_packed_weights
 from compiler_lab.fuse.contractions import Contractions
 from compiler_lab.fuse.hidden_blocks import Limit, limits
 from compiler_lab.ir import sizes
@@ -36,8 +35,6 @@ from compiler_lab.tile.descriptors import Described, described
 from compiler_lab.tile.gpu import Tiler
 from compiler_lab.tile.schedule import Schedule, Side, contracted_side
 
-_PACKINGS = (256, 128, 64, 32, 16, 8, 4, 2)  # Terms that share an element.
-
 
 class ProductTiler(Tiler):
     def __init__(self, loop: Loop, schedule: Schedule) -> None:
@@ -49,7 +46,6 @@ class ProductTiler(Tiler):
         self.program.grid = self.all_tiles = self.tiles * volume(self.batch)
         if schedule.programs:
             self.program.grid = sizes.minimum(self.all_tiles, schedule.programs)
-        self.is_packed = has_packed_weights(loop)
         self.descriptors: dict[tuple[Tensor, Shape], Value] = {}
         self.number_of: dict[Atom, int] = {}  # The side of each contracted axis.
         for along, nest in sorted({x.contracted: x for x in self.products.all}.items()):
@@ -144,33 +140,14 @@ class ProductTiler(Tiler):
             return self._advance(scalar)
         if found := self._described(scalar):
             return self._fetch(scalar, found)
-        if repeated := self._repeated(scalar):
+        is_converted = self.level is not None and scalar not in self.unconverted
+        if is_converted and (repeated := self._repeated(scalar, self.number_of[self.level])):
             return repeated
         value = super().scheduled(scalar)
         if scalar in self.unconverted:  # So that it can go from memory to the tensor cores without touching registers.
             zero = [self.constant(0, torch.float32)] * (len(value.operands) > 1)
             return replace(value, dtype=scalar.detail.type.dtype, operands=(*value.operands, *zero))
         return value
-
-    def _repeated(self, load: Scalar) -> Value | None:
-        """Where neighbouring terms share an element, as weights of 4 bits do, each is loaded once, and so widely."""
-        is_plain = load.kind == "load" and not load.uses and load not in self.unconverted
-        if self.level is None or not (is_plain and self.is_packed):
-            return None
-        side = self.sides[number := self.number_of[self.level]]
-        for count in (x for x in _PACKINGS if side.size % x == 0 and side.block >= x):
-            word, part = axis("_word", side.size // count), axis("_part", count)
-            index = sizes.substitute(load.index, {self.level: count * word.expr + part.expr})
-            if part in sizes.symbols_of(index) or word not in sizes.symbols_of(index):
-                continue
-            shape = tuple(max(length // count, 1) for length in self._shape({number}))
-            lanes = self.cast(Value("lanes", torch.int32, shape, (), self._dimension(number)), self.program.index_dtype)
-            words = self.let(self.apply(e.add, self.index(self.starts[number] // count), lanes), "word", binds=word)
-            inside = self.apply(e.lt, words, self.index(extent(word))) if side.is_ragged else None
-            mask = self.all_of([self._mask(self.spans[load] - {number}), inside])
-            once = self.let(self.load(load, self.index(index), mask), "words", load.node)
-            return Value("repeat", once.dtype, self._shape(self.spans[load]), (once,), count, self._dimension(number))
-        return None
 
     def _described(self, load: Scalar) -> Described | None:
         is_asked = self.schedule.loads == "tma" and load in self.unconverted

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
-from compiler_lab.fuse.access import LONGEST_COLUMN, is_wide, reduces_columns, transposed_axis
+from compiler_lab.fuse.access import LONGEST_COLUMN, has_packed_weights, is_wide, reduces_columns, transposed_axis
 from compiler_lab.fuse.phases import Phases
 from compiler_lab.ir.loops import Loop, Scalar, extent, stride_along, volume
 from compiler_lab.ir.sizes import Atom, Size, hint, symbols_of
@@ -64,9 +64,7 @@ def _for_a_gpu(loop: Loop, target: Target) -> Schedule:
     if loop.chunk_axes():
         return _chunks_of_rows(loop, target)
     if matrices := _multiplied(loop, target):
-        width = power_of_two(hint(volume(loop.reduced)))
-        block = max(_STREAMED // power_of_two(width * matrices), 1)
-        return Schedule((block, width), warps=_warps(block * width * min(matrices, 2), 32))
+        return _one_row(loop, matrices)
     if loop.reduced:
         return (_columns if reduces_columns(loop) else _rows)(loop, target)
     if tiled := transposed_axis(loop):
@@ -131,6 +129,15 @@ def _rows(loop: Loop, target: Target) -> Schedule:
     return Schedule((block, width), warps=_warps(block * width, 16 if hint(length) <= width else 8))
 
 
+def _one_row(loop: Loop, matrices: int) -> Schedule:
+    """A row that is packed, or fills little of its tile, has few bytes for a program to fetch, so that takes two."""
+    width = power_of_two(length := hint(volume(loop.reduced)))
+    is_thin = matrices == 1 and (has_packed_weights(loop) or 4 * length <= 3 * width)
+    block = max(_STREAMED // power_of_two(width * matrices), 1 + is_thin)
+    per_thread = 64 if matrices == 1 and block * width > _STREAMED else 32
+    return Schedule((block, width), warps=_warps(block * width * min(matrices, 2), per_thread))
+
+
 def _multiplied(loop: Loop, target: Target) -> int:
     """If all that it does along a row is to multiply large matrices by a vector: how many."""
     length, rows = volume(loop.reduced), hint(volume(loop.outer))
@@ -142,6 +149,7 @@ def _multiplied(loop: Loop, target: Target) -> int:
     is_a_sum = all(x.detail.kind == "sum" for x in loop.scalars if x.kind == "reduce")
     stores_rows = any(not symbols_of(x.index).isdisjoint(loop.reduced) for x in loop.stores)
     has_a_vector = any(symbols_of(x.index).isdisjoint(loop.outer) for x in along)
+    matrices = {x for x in matrices if 8 * x.type.bytes >= max(y.type.bytes for y in matrices)}  # Not their scales.
     return len(matrices) * (is_a_sum and has_a_vector and not stores_rows and all(x.role == "input" for x in matrices))
 
 

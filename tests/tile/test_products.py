@@ -76,7 +76,7 @@ def test_a_product_and_its_neighbours(generating, name):
     assert count in (None, launches(compiled))
 
 
-@pytest.mark.parametrize(("rows", "group", "along"), [(3, 32, 1), (3, 40, 0), (40, 128, 0), (40, 8, 1)])
+@pytest.mark.parametrize(("rows", "group", "along"), [(1, 128, 1), (3, 32, 1), (3, 40, 0), (40, 128, 0), (40, 8, 1)])
 def test_packed_weights_and_the_scales_of_their_groups_are_each_loaded_once(generating, rows, group, along):
     def fn(x, words, scales):
         shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=x.device)
@@ -87,6 +87,20 @@ def test_packed_weights_and_the_scales_of_their_groups_are_each_loaded_once(gene
     x, scales = randn((rows, 5 * group), (300, 5))
     (kernel,) = generating.check(fn, x, words, scales).kernels
     assert kernel.body.count("doubled(") == 2
+
+
+@pytest.mark.parametrize("rows", [1, 3, 70])
+@pytest.mark.parametrize("depth", [16, 32, 64, pytest.param(600, marks=pytest.mark.slow)])
+def test_weights_of_four_bits_at_any_depth(generating, rows, depth):
+    x, scales = randn((rows, depth), (1100, 1))
+    assert not generating.check(unpacked, x, packed(1100, depth // 2), scales).library_calls
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+def test_every_byte_is_widened_exactly_for_one_row(generating, dtype):
+    weights, x = torch.arange(1024 * 32).view(1024, 32).div(32, rounding_mode="floor").to(dtype), torch.eye(32)[:1]
+    (kernel,) = generating.check(lambda x, w: F.linear(x, w.to(x.dtype)), x, weights).kernels
+    assert "from_a_byte(" in kernel.body
 
 
 def test_what_lies_past_the_end_of_an_operand_is_never_multiplied(generating):
