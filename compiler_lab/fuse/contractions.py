@@ -36,7 +36,9 @@ class Contractions:
         axes = frozenset((*loop.outer, *loop.reduced, *self.inner))
         self.axes: dict[Scalar, Axes] = {}  # Those along which each scalar varies.
         self.running: dict[Scalar, list[Scalar]] = {}  # The running maxima that each is in terms of.
+        self.by_rows: set[Scalar] = set()  # What is made from an inner reduction, which is held for each row of a tile.
         for scalar in loop.scalars:
+            self.by_rows.update([scalar] * (scalar.kind == "inner" or not self.by_rows.isdisjoint(scalar.uses)))
             inherited = () if scalar.is_a_nest else (x for operand in scalar.uses for x in self.running[operand])
             self.running[scalar] = [scalar] if scalar.kind == "running" else list(dict.fromkeys(inherited))
             found = (symbols_of(scalar.index) & axes).union(*(self.axes[x] for x in scalar.uses))
@@ -83,7 +85,8 @@ class Contractions:
     def left_and_right(self, scalar: Scalar, rows: Axes, columns: Axes) -> tuple[Scalar, Scalar] | None:
         """Of a product."""
         for left, right in (scalar.operands, scalar.operands[::-1]):
-            if self.axes[left].isdisjoint(columns) and self.axes[right].isdisjoint(rows) and not self.running[right]:
+            is_by_rows = self.running[right] or right in self.by_rows
+            if self.axes[left].isdisjoint(columns) and self.axes[right].isdisjoint(rows) and not is_by_rows:
                 return left, right
         return None
 

@@ -12,7 +12,7 @@ from compiler_lab import internals
 from compiler_lab.ir import sizes
 from compiler_lab.ir.boundary import INPUT, with_strides
 from compiler_lab.ir.data_dependent import FINDS, assumptions, expect, measure
-from compiler_lab.ir.graph import Graph, Node, Op, TensorType, map_arguments, nodes_in
+from compiler_lab.ir.graph import Graph, Node, Op, TensorType, ancestry, map_arguments, nodes_in
 from compiler_lab.ir.sizes import Atom, Expr, Size
 from compiler_lab.ir.symbolic import Condition
 
@@ -76,6 +76,26 @@ def evaluate_with(graph: Graph, symbols: dict[Atom, Size], *inputs: Any, visit: 
                 if last_use[operand] is node:
                     values.pop(operand, None)
     return tuple(map(concrete, graph.outputs))
+
+
+def known_value(graph: Graph, node: Node) -> torch.Tensor | None:
+    """If it is the same in every call."""
+    if not all(map(_is_known, needed := ancestry(graph.nodes, [node]))):
+        return None
+    nodes = [x for x in graph.nodes if x in needed]
+    return evaluate(Graph(graph.stage, graph.env, nodes, [], [node]))[0]  # type: ignore[no-any-return]
+
+
+def _is_known(node: Node) -> bool:
+    """Whether, given known operands, it is the same in every call."""
+    found: list[Any] = []
+    map_arguments(found.append, (node.args, node.kwargs, getattr(node.type, "shape", ())))
+    if node.op is INPUT or any(isinstance(value, Expr) for value in found):
+        return False
+    if isinstance(node.op, Op):
+        return node.op.effects.is_pure
+    is_random = torch.Tag.nondeterministic_seeded in node.op.tags
+    return node.op.namespace == "aten" and not is_random and "empty" not in node.op.__name__
 
 
 def _is_laid_out(node: Node, value: Any) -> bool:

@@ -10,6 +10,7 @@ tiles of it. Attention is the usual case, and nothing here asks whether it is at
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cache
@@ -191,13 +192,15 @@ def feeding(graph: Graph, values: Collection[Node]) -> set[Node]:
 
 
 def scattered_biases(graph: Graph, passing: Collection[Node]) -> set[Node]:
-    """Matrices that are looked up or transposed, and repeated for a batch of transient values. Tiles want rows."""
+    """Matrices that are looked up or transposed, and serve a batch of transient values, or several. Tiles want rows."""
     fed, scattered = feeding(graph, passing).difference(passing), set[Node]()
     for node in filter(fed.__contains__, graph.nodes):
         is_transposed = node.op is s.permute and node.args[1][-1] != len(node.args[1]) - 1
         if node.op is s.gather or is_transposed or (keeps_its_elements(node) and scattered.intersection(node.inputs)):
             scattered.add(node)
-    repeated = (x.args[0] for x in fed if x.op is s.broadcast and x.args[0] in scattered)
+    repeated = [x.args[0] for x in fed if x.op is s.broadcast and x.args[0] in scattered]
+    uses = Counter(x for node in passing if is_pointwise(node) and not node.origin.backward for x in set(node.inputs))
+    repeated += (x for x in scattered if uses[x] > 1)
     return {x for x in repeated if x.dtype.is_floating_point and x.ndim > 1 and 1 not in x.shape[-2:]}
 
 

@@ -178,13 +178,16 @@ def with_bias(result: Value, bias: Value | None) -> Value:
     return result if bias is None else result + along(bias, 1, result.ndim)
 
 
-def _has_its_own_kernel(x: Value, groups: int) -> bool:
-    """PyTorch's for a depthwise convolution adds the bias as it goes."""
-    return groups > 1 and groups == x.shape[1]
+def is_a_network(graph: Graph) -> bool:
+    return sum(getattr(node.op, "target", None) is FORWARD for node in graph.nodes) > FEW_CONVOLUTIONS
 
 
-def forward_without_bias(op: Extern, target: Target, x: Value, weight: Value, bias: Any, *settings: Any) -> Any:
-    if bias is None or x.dtype not in _DTYPES or hint(x.type.numel) == 0 or _has_its_own_kernel(x, settings[-1]):
+def forward_without_bias(
+    in_a_network: bool, op: Extern, target: Target, x: Value, weight: Value, bias: Any, *settings: Any
+) -> Any:
+    """PyTorch's own kernel for a depthwise one adds the bias as it goes. A network runs channels-last, without it."""
+    has_its_own_kernel = settings[-1] > 1 and settings[-1] == x.shape[1] and not in_a_network
+    if bias is None or x.dtype not in _DTYPES or hint(x.type.numel) == 0 or has_its_own_kernel:
         return None
     bare = extern(op.target, op.operand_strides[:2])
     return with_bias(current().emit(bare, (x, weight, None, *settings), {}, current().replaced_type), bias)

@@ -26,11 +26,17 @@ REASON = "It has one row or one column, so it is computed as a multiplication an
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def as_a_sum(trains: bool, op: Extern, target: Target, *operands: Value, alpha: Any = 1, beta: Any = 1) -> Value | None:
+def as_a_sum(trains: bool, op: Extern, target: Target, *operands: Value, **factors: Any) -> Value | None:
+    is_a_vector = 1 in (operands[-2].shape[-2], operands[-1].shape[-1])
+    return summed(target, *operands, **factors) if is_a_vector and not trains else None
+
+
+def summed(target: Target, *operands: Value, alpha: Any = 1, beta: Any = 1) -> Value | None:
+    """Any matrix product as a reduction."""
     *added, a, b = operands
     (*batch, rows, depth), columns = a.shape, b.shape[-1]
     has_factors = all(isinstance(factor, int | float) and factor != 0 for factor in (alpha, beta))
-    if trains or 1 not in (rows, columns) or a.dtype not in _DTYPES or not has_factors:
+    if a.dtype not in _DTYPES or not has_factors:
         return None
     if hint(depth) < 2 or not hint(a.type.numel * columns):
         return None

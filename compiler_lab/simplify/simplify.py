@@ -15,10 +15,11 @@ import torch
 
 from compiler_lab.ir import boundary
 from compiler_lab.ir.decisions import Decision
+from compiler_lab.ir.evaluate import known_value
 from compiler_lab.ir.graph import Graph, Node, map_arguments
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
-from compiler_lab.prims.builder import PRIMS, Builder, Prim, Value
+from compiler_lab.prims.builder import PRIMS, Builder, Prim, Value, current
 from compiler_lab.prims.calls import MATRIX_PRODUCTS
 from compiler_lab.prims.elementwise import Elementwise, div, exp, rem, where
 from compiler_lab.prims.lowerings.helpers import positions
@@ -43,6 +44,7 @@ from compiler_lab.simplify import (
     scans,
     selection,
     short_axes,
+    short_products,
     split_keys,
     split_products,
     transposed_convolution,
@@ -91,6 +93,11 @@ def _rolled(op: Prim, target: Target, parts: Sequence[Value], dim: int) -> Value
     return s.gather(x, replacing(x, dim, s.broadcast_to(at, x.shape)))
 
 
+def _known(op: Any, target: Target, number: Value, device: torch.device) -> Value | None:
+    value = known_value(current().graph, number)
+    return None if value is None else s.full(value.item(), (), number.dtype, device)
+
+
 def _quickly(op: Elementwise, target: Target, *operands: Any) -> Value | None:
     return QUICK[op](*operands)
 
@@ -128,6 +135,13 @@ RULES = (
         "Its two parts are the ends of one tensor, so one load at an index that wraps round does for both.",
         optional=False,
         language="triton",
+    ),
+    Rule(
+        "known-number",
+        (boundary.SEND.reference,),
+        _known,
+        "It is the same in every call, so the GPU's kernels hold it, and nothing is computed on the CPU.",
+        optional=False,
     ),
     Rule(one_hot.RULE, (s.reduce,), one_hot.look_up, one_hot.REASON),
     Rule(
@@ -185,6 +199,15 @@ RULES = (
         one_row.as_a_sum,
         one_row.REASON,
         given=mask_limits.has_a_backward,
+        language="triton",
+        needs=GENERATE_PRODUCTS,
+        takes_keywords=True,
+    ),
+    Rule(
+        short_products.RULE,
+        MATRIX_PRODUCTS,
+        short_products.written_out,
+        short_products.REASON,
         language="triton",
         needs=GENERATE_PRODUCTS,
         takes_keywords=True,
@@ -309,7 +332,14 @@ RULES = (
         given=mask_limits.has_a_backward,
         language="triton",
     ),
-    Rule(BIAS, _CONVOLUTION, convolution_calls.forward_without_bias, _BIAS, language="triton"),
+    Rule(
+        BIAS,
+        _CONVOLUTION,
+        convolution_calls.forward_without_bias,
+        _BIAS,
+        given=convolution_calls.is_a_network,
+        language="triton",
+    ),
     Rule(BIAS, _CONVOLUTION_BACKWARD, convolution_calls.backward_without_bias, _BIAS, language="triton"),
     Rule(scans.RULE, (s.scan,), scans.split, scans.REASON, language="triton"),
     Rule(

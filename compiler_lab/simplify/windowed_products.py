@@ -22,9 +22,8 @@ from compiler_lab.prims.layouts import innermost
 from compiler_lab.prims.lowerings.helpers import padded
 from compiler_lab.prims.products import ALIGNMENT, WIDEST, of_windows, spare_time
 from compiler_lab.simplify.convolution_calls import (
-    FEW_CONVOLUTIONS,
-    FORWARD,
     for_each,
+    is_a_network,
     suits_tensor_cores,
     with_bias,
 )
@@ -38,6 +37,7 @@ _WIDELY, _IN_FULL = 8, 220  # for one that wide loads fetch, and for a float32 o
 _STEP, _DEPTH = 1.0, 32  # Microseconds for which one program waits for so many rows of windows.
 _LIBRARY_KERNELS, _LIBRARY_PASSES = 4, 2.5  # With its transposes.
 _PLAINLY = 4  # Instructions for each multiplication, where the library has no kernel for the tensor cores.
+_IN_TURN = 0.1  # Microseconds for each term of a long window, which the library takes for one group after another.
 _FEW_CHANNELS, _LONGEST_SIDE = 4, 32
 
 
@@ -50,7 +50,7 @@ def forward(graph: Graph, op: Extern, target: Target, x: Value, weight: Value, b
         return None
     if transposed:  # Its windows would need padding that it does not have, which an infinite weight makes NaN.
         return None
-    in_a_network = sum(getattr(node.op, "target", None) is FORWARD for node in graph.nodes) > FEW_CONVOLUTIONS
+    in_a_network = is_a_network(graph)
     if not _repays(target, x, weight, groups, padding, in_a_network, spare_time(graph, target)):
         return None
     filters, windows = s.reshape_to(weight, (groups, channels, x.shape[1] // groups, *window)), x
@@ -106,5 +106,6 @@ def _repays(
     moving = (x.type.bytes + result.bytes) / target.bytes_rate
     ours = max(steps * _STEP, pixels * steps * _DEPTH * each / target.operations_rate, moving)
     multiplying = is_plain * _PLAINLY * pixels * -(-channels // 32) * 32 * terms / target.operations_rate
+    multiplying += (max(window) > _LONGEST_SIDE) * groups * terms * _IN_TURN
     launching = (_LIBRARY_KERNELS - 1) * target.launch_time * isinstance(result.numel, int)  # Otherwise it may grow.
     return bool(ours < launching + _LIBRARY_PASSES * moving + multiplying + spare)

@@ -140,8 +140,8 @@ class ProductTiler(Tiler):
             return self._advance(scalar)
         if found := self._described(scalar):
             return self._fetch(scalar, found)
-        is_converted = self.level is not None and scalar not in self.unconverted
-        if is_converted and (repeated := self._repeated(scalar, self.number_of[self.level])):
+        along = None if scalar in self.unconverted else self.level
+        if along and (repeated := self._repeated(scalar, self.number_of[along])):
             return repeated
         value = super().scheduled(scalar)
         if scalar in self.unconverted:  # So that it can go from memory to the tensor cores without touching registers.

@@ -24,7 +24,7 @@ class RoundingOtherwise(TorchDispatchMode):
     def __init__(self, seed):
         super().__init__()
         self.generator, self.may_overflow = torch.Generator().manual_seed(seed), False
-        self.adds_bias_last = seed % 2
+        self.is_odd = seed % 2
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
@@ -32,6 +32,8 @@ class RoundingOtherwise(TorchDispatchMode):
             with self:
                 return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         result = op(*args, **kwargs)
+        if name == "convolution" and self.is_odd and result.ndim == 4:  # Only some of its kernels multiply the padding.
+            result.copy_(op(args[0].contiguous(memory_format=torch.channels_last), *args[1:]))
         is_plain = not any(x.alias_info for x in op._schema.arguments) and "empty" not in name
         if any(_is_float(x) and x._is_zerotensor() for x in pytree.tree_leaves((args, result))):  # It has no memory.
             return result
@@ -60,7 +62,7 @@ class RoundingOtherwise(TorchDispatchMode):
                 top = x.abs().nan_to_num(0, 0).max() if name.endswith(_CENTRING) and x.numel() else 0
                 x.copy_(torch.where(is_rounded, shaken(x + top, self.generator) - top, x))
                 if id(x) in lost:  # In another order, what is left of terms that cancel is absorbed by them.
-                    bias = _bias_of(name, op, args, kwargs) if self.adds_bias_last else 0
+                    bias = _bias_of(name, op, args, kwargs) if self.is_odd else 0
                     x.copy_(torch.where(lost[id(x)], bias, x))
         return result
 

@@ -395,6 +395,13 @@ MOTIFS = (
         "\n m1 = m0<|.relu()|.amax(-1)|.sign() @ b.mT|.flatten()>",
     ),
     Motif(
+        "short-products",
+        "(2, p, q), (q, r), (r,)",
+        ((1, 7, 150), (2, 3, 4), (2, 4, 40)),
+        (*NARROW, "f32"),
+        f"m0 = {BEFORE} @ b\n m1 = <F.linear(a, b.mT, c)|(b.mT @ a.mT).mT|m0>{AFTER}",
+    ),
+    Motif(
         "split-keys",
         "(p, 4, 2, r), (p, 2, q, r), (p, 2, q, r)",
         ((1, 3), (5, 64, 130, 300), (8, 24)),

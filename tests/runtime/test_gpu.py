@@ -13,6 +13,7 @@ from torch import nn, randn
 import compiler_lab as lab
 from compiler_lab.api import history_of
 from compiler_lab.pipeline.driver import _Driver
+from tests.operators.compare import assert_agrees
 from tests.runtime.test_thread_safety import wait_to_be_joined
 from tests.support.engine import assert_same, rules_fired
 
@@ -195,6 +196,19 @@ def test_a_cpu_scalar_joins_a_gpu_kernel():
         assert_same(fast(x, scale), (x * scale).sin() + scale)
     report = lab.report_of(fast)
     assert len(report.kernels) == 1 and not report.fallbacks and not report.errors
+
+
+@gpu
+def test_a_number_that_the_cpu_works_out_from_constants_needs_no_cpu():
+    def fn(x):
+        scale = (torch.tensor(x.shape[-1], dtype=torch.float) * 3).sqrt()
+        return (x / scale.to(x.dtype)) @ x.T / scale
+
+    fast, x = lab.compile(fn, mode="reduce-overhead"), randn(40, 24, device="cuda").bfloat16()
+    for _ in range(4):
+        assert_agrees(lambda each: each(x), fast, fn)
+    report = lab.report_of(fast)
+    assert not report.errors and {kernel.language for kernel in report.kernels} == {"triton"}
 
 
 @gpu

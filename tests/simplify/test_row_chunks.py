@@ -88,7 +88,7 @@ def test_long_rows_are_overwritten_by_their_gradients(engine):
     def fn(x, w, b, labels):
         return F.cross_entropy(F.linear(x.flatten(0, 1), w), labels)
 
-    plan = run(engine, fn, lengths=(9,), words=33_000).executable.plan
+    plan = run(engine, fn, lengths=(21,), words=33_000).executable.plan
     launches = [x for x in plan.instructions if isinstance(x, Launch)]
     assert max(sum(x.type.shape[1:] == (33_000,) for x in launch.buffers) for launch in launches) == 1
 

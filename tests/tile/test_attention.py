@@ -218,6 +218,25 @@ def test_a_bias_that_is_looked_up_is_stored_once_in_rows(generating):
     assert not compiled.library_calls and torch.int64 not in kernel.pointers and "25 * j + k" in kernel.body
 
 
+def test_a_bias_that_is_looked_up_for_one_sequence_is_stored_once_for_all_layers(generating):
+    def fn(q, k, v, table, places):
+        for _ in range(2):
+            q = F.scaled_dot_product_attention(q, k, v, table[places].permute(2, 0, 1))
+        return q
+
+    compiled = generating.check(fn, *randn(*[(1, 2, 70, 16)] * 3, (9, 2)), torch.randint(9, (70, 70)))
+    assert not compiled.library_calls
+    assert torch.int64 not in compiled.kernels[-1].pointers and compiled.kernels[-1].schedule.depth
+
+
+def test_both_operands_are_normalised_along_the_contracted_axis(generating):
+    def fn(x):
+        q, k, v = x.permute(2, 0, 3, 4, 1)
+        return (F.normalize(q, dim=-1) @ F.normalize(k, dim=-1).mT).softmax(-1) @ v
+
+    generating.check(fn, *randn((1, 196, 3, 2, 32)))
+
+
 def with_sinks(q, k, v, bias, *others):
     scores = torch.cat([q @ k.mT / 4, bias[: q.shape[1], :1, None].to(q.dtype).expand(*q.shape[:3], 1)], -1)
     return (scores - scores.amax(-1, keepdim=True).detach()).softmax(-1)[..., :-1] @ v

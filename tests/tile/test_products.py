@@ -13,7 +13,7 @@ from compiler_lab.ir.target import Target
 from compiler_lab.runtime import clock, executor, tuning
 from compiler_lab.tile import product_cost, search
 from tests.operators.compare import assert_agrees, with_gradients
-from tests.support.engine import launches, listing
+from tests.support.engine import launches, listing, rules_fired
 from tests.support.products import WITHOUT_A_RIVAL, planned, randn
 
 
@@ -101,6 +101,13 @@ def test_every_byte_is_widened_exactly_for_one_row(generating, dtype):
     weights, x = torch.arange(1024 * 32).view(1024, 32).div(32, rounding_mode="floor").to(dtype), torch.eye(32)[:1]
     (kernel,) = generating.check(lambda x, w: F.linear(x, w.to(x.dtype)), x, weights).kernels
     assert "from_a_byte(" in kernel.body
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_product_of_a_few_terms_is_pointwise_work(generating, dtype):
+    given = randn((500, 3), (3, 3), (3,), dtype=dtype)
+    compiled = generating.check(lambda points, turn, shift: F.linear(points.sin(), turn, shift).relu(), *given)
+    assert "short-products" in rules_fired(compiled) and not any("tl.dot" in x.body for x in compiled.kernels)
 
 
 def test_what_lies_past_the_end_of_an_operand_is_never_multiplied(generating):

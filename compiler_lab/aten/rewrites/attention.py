@@ -18,10 +18,9 @@ from compiler_lab import internals
 from compiler_lab.aten.tape import Tape
 from compiler_lab.aten.tracer import Tracer
 from compiler_lab.internals import disable_current_modes
-from compiler_lab.ir.boundary import INPUT
-from compiler_lab.ir.evaluate import evaluate
-from compiler_lab.ir.graph import Graph, Node, Op, ancestry, map_arguments
-from compiler_lab.ir.sizes import Expr
+from compiler_lab.ir.evaluate import known_value
+from compiler_lab.ir.graph import Node
+from compiler_lab.ir.sizes import hint
 
 RULE = "known-mask"
 REASONS = {
@@ -102,20 +101,4 @@ def row_maxima(mask: Any) -> list[float] | None:
 
 
 def _values_of(tracer: Tracer, mask: Node) -> Tensor | None:
-    needed = ancestry(tracer.graph.nodes, [mask])
-    if not all(map(_is_known, needed)) or mask.type.numel > _MOST_ELEMENTS:
-        return None
-    nodes = [node for node in tracer.graph.nodes if node in needed]
-    return evaluate(Graph("aten", tracer.env, nodes, [], [mask]))[0]  # type: ignore[no-any-return]
-
-
-def _is_known(node: Node) -> bool:
-    """Whether, given known operands, it is the same in every call."""
-    found: list[Any] = []
-    map_arguments(found.append, (node.args, node.kwargs, getattr(node.type, "shape", ())))
-    if node.op is INPUT or any(isinstance(value, Expr) for value in found):
-        return False
-    if isinstance(node.op, Op):
-        return node.op.effects.is_pure
-    is_random = torch.Tag.nondeterministic_seeded in node.op.tags
-    return node.op.namespace == "aten" and not is_random and "empty" not in node.op.__name__
+    return None if hint(mask.type.numel) > _MOST_ELEMENTS else known_value(tracer.graph, mask)

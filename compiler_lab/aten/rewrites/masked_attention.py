@@ -2,8 +2,8 @@
 
 The library's kernels read every element of a mask, and compute every block. Here the scores are a float32 product of
 16-bit operands, which no kernel stores, and the backward makes the weights again from each row's statistics.
-A mask that is learned is written out too, since the library has only its slowest kernel for one, and so is one over
-many short sequences, which fill little of the library's tiles. So is float32, for which it has only that kernel too.
+It is also written out where the library has only slow kernels: for float32, for a mask that is learned, is transposed
+or has odd rows, and for many short sequences, which fill little of the library's tiles.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from compiler_lab.ir.target import Target
 
 RULE, IN_FLOAT32 = "masked-attention", "float32-attention"
 REASONS = {
-    RULE: "It is written out as two products and a softmax, so that generated kernels deal with its mask.",
+    RULE: "It is written out as two products and a softmax, which suits its mask, or its short sequences.",
     IN_FLOAT32: "It is written out as two products and a softmax, since generated kernels are faster in float32.",
 }
 
@@ -31,9 +31,11 @@ _WIDEST = 128
 
 def rule_for(result: Tensor, is_masked: bool) -> str | None:
     """The one that may write out a call with this result."""
-    if not Target.of(result.device).our_products:
+    if not Target.of(result.device).our_products or result.ndim != 4:
         return None
-    return IN_FLOAT32 if result.dtype == torch.float32 else RULE if is_masked else None
+    if result.dtype == torch.float32:
+        return IN_FLOAT32
+    return RULE if is_masked or has_short_sequences(result, result) else None
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **settings: Any) -> Tensor | None:
@@ -65,13 +67,14 @@ def attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **s
 def _gains(query: Tensor, key: Tensor, mask: Any) -> bool:
     (batch, heads, queries, width), keys = (hint(size_of(x)) for x in query.shape), hint(size_of(key.shape[2]))
     is_short, shorter = has_short_sequences(query, key), min(queries, keys)
-    if query.dtype == torch.float32 and width <= _WIDEST // 2:  # With wider heads it only draws level.
-        fills_the_card = batch * heads * -(-queries // _SHORT) >= Target.of(query.device).processors
-        if is_short or (fills_the_card and shorter >= _SHORT):
-            return True
+    fills_the_card = batch * heads * -(-queries // _SHORT) >= Target.of(query.device).processors
+    is_narrow = width <= _WIDEST // 2  # With wider heads, float32 only draws level.
+    if query.dtype == torch.float32 and is_narrow and (is_short or (fills_the_card and shorter >= _SHORT)):
+        return True
     if query.dtype == torch.float64 or mask is None or mask.ndim < 2 or mask.shape[-2] == 1:
-        return False
-    if mask.requires_grad and torch.is_grad_enabled():
+        return is_short and query.dtype.itemsize == 2
+    is_awkward = mask.dtype != torch.bool and (size_of(mask.stride(-1)) != 1 or (keys % 8 and fills_the_card))
+    if is_awkward or (mask.requires_grad and torch.is_grad_enabled()):
         return is_short or shorter >= _LEAST_LEARNED
     return is_short or (mask.dtype == torch.bool and shorter >= _LEAST_LENGTH)
 
