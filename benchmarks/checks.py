@@ -64,6 +64,7 @@ def grouped_product(rows: Tensor, matrices: Tensor, offs: Tensor, **unused: None
 def in_float64(workload: Workload) -> list[Tensor]:
     model = model_of(workload)
     values = (*workload.args, *captured(workload), *model.parameters(), *model.buffers())
+    values += tuple(x for module in model.modules() for x in vars(module).values())  # Some keep a table of their own.
     originals = {x: x.data for x in values if isinstance(x, Tensor) and x.is_floating_point()}
     for tensor in originals:
         tensor.grad, tensor.data = None, tensor.data.double()

@@ -44,15 +44,22 @@ def _launches(plan: Plan) -> dict[Tiled, Launch]:
 
 def fit(plan: Plan, log: list[Decision]) -> None:
     """Refuse each schedule that needs more shared memory than the card has. Too few registers only cost time."""
-    for tiled, launch in _launches(plan).items():
+    launches = _launches(plan)
+    if sum(map(_may_not_fit, launches)) > 1:  # All are needed soon, and are built far sooner together.
+        triton_build.compile_all([launch.kernel for launch in launches.values()])
+    for tiled, launch in launches.items():
         most = tiled.target.shared_bytes
-        # No more than a tile or two of float64 passes through shared memory, so most need not be built to know.
-        while 16 * tiled.schedule.elements > most or tiled.schedule.depth:
+        while _may_not_fit(tiled):
             if (needed := triton_build.compile_all([launch.kernel])[0].shared_bytes) <= most:
                 break
             tiled.refuse(tiled.schedule, f"it needs {needed} bytes of shared memory, and the card has {most}", log)
             tiled.use_the_next(log)
             plan.table.follow(tiled)
+
+
+def _may_not_fit(tiled: Tiled) -> bool:
+    """No more than a tile or two of float64 passes through shared memory, so most need not be built to know."""
+    return 16 * tiled.schedule.elements > tiled.target.shared_bytes or bool(tiled.schedule.depth)
 
 
 def tune(plan: Plan, log: list[Decision], notes: list[str]) -> None:
