@@ -8,6 +8,8 @@ from typing import Literal
 
 import torch
 
+from compiler_lab import internals
+
 _ACHIEVED = 0.89  # The share of a card's nominal bandwidth that a large copy reaches.
 
 
@@ -114,6 +116,11 @@ def _attached(device: torch.device) -> Target:
         operations_rate=like.operations_rate * share,
         product_rate=like.product_rate * share,
     )
+
+
+def multiplies_in_tf32() -> bool:
+    """Whether the library may round the operands of a float32 matrix product."""
+    return bool(internals.get_fp32_precision_getter("cuda", "matmul") == "tf32")
 
 
 def capability_of(architecture: str) -> int:

@@ -21,7 +21,7 @@ import torch
 from compiler_lab.ir.boundary import SAVE
 from compiler_lab.ir.graph import Graph, Node, TensorType
 from compiler_lab.ir.sizes import hint
-from compiler_lab.ir.target import Target
+from compiler_lab.ir.target import Target, multiplies_in_tf32
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.calls import MATRIX_PRODUCTS, Extern, extern
 from compiler_lab.prims.elementwise import Elementwise, implied
@@ -85,12 +85,14 @@ def generable(graph: Graph) -> set[Node]:
 def chained_in_full(graph: Graph) -> set[Node]:
     """The float32 products on both sides of a transient value that is a batch, or is long both ways.
 
-    With no side of 128 or less, a product's thirds would not fit in a processor.
+    With no side of 128 or less, a product's thirds would not fit in a processor. TF32 is faster than thirds, so where
+    that is allowed, they are only for a value that would take too much memory.
     """
     in_full = {x for x in _plain(graph) if is_in_full(x) and x.op is not of_windows()}
     in_full = {x for x in in_full if min(map(hint, (*x.type.shape[-2:], x.args[-1].shape[-2]))) <= WIDEST // 2}
-    narrow = {x for x in in_full if len(x.type.shape) == 2 and min(map(hint, x.type.shape)) <= WIDEST}
-    passing = _transient(graph, in_full, narrow) if len(in_full) > 1 else set()
+    stored = {x for x in in_full if len(x.type.shape) == 2 and min(map(hint, x.type.shape)) <= WIDEST}
+    stored |= {x for x in in_full if x.type.bytes < Target.huge_bytes} if multiplies_in_tf32() else set()
+    passing = _transient(graph, in_full, stored) if len(in_full) > 1 else set()
     found = {x for x in in_full if not passing.isdisjoint(x.inputs)}
     for node in reversed(graph.nodes) if found else ():
         found.update(passing.intersection(node.inputs) if node in found else ())

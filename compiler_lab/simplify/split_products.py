@@ -9,11 +9,10 @@ import math
 
 import torch
 
-from compiler_lab import internals
 from compiler_lab.ir.graph import TensorType
 from compiler_lab.ir.sizes import Size, ceil_divide, hint, product
 from compiler_lab.ir.strides import Strides, row_major
-from compiler_lab.ir.target import Target, capability_of
+from compiler_lab.ir.target import Target, capability_of, multiplies_in_tf32
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value, current
@@ -49,7 +48,7 @@ def split(op: Extern, target: Target, *operands: Value) -> Value | None:
         return None
     if capability_of(target.architecture) in _MISCOMPILED:
         return None
-    if internals.get_fp32_precision_getter("cuda", "matmul") == "tf32" or multiplied_as(a, b):
+    if multiplies_in_tf32() or multiplied_as(a, b):
         return None
     sides: tuple[Value, ...] = (a, _transposed(b))
     ways = [innermost(x) != x.ndim - 2 for x in sides]  # Whether memory runs along the contracted axis.

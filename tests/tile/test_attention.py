@@ -175,6 +175,17 @@ def test_float32_attention_holds_at_any_magnitude(generating, queries, values):
     agrees(generating, variant(), (q * queries, k, v * values, *others), trains=values < 1e31)
 
 
+def test_where_tf32_is_allowed_only_huge_float32_scores_are_left_unstored(request):
+    def has_thirds(length):
+        plan, _ = planned(lambda q, k, v: (q @ k.mT).tanh() @ v, [(8, length, 64)] * 3, dtype=torch.float32)
+        return any("middle" in kernel.body for kernel in plan.kernels)
+
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(lambda before=matmul.fp32_precision: setattr(matmul, "fp32_precision", before))
+    matmul.fp32_precision = "tf32"
+    assert has_thirds(8192) and not has_thirds(1024)
+
+
 def test_thirds_keep_the_largest_numbers_and_infinities(generating):
     q, k, v, *others = operands(70, 100, 32, torch.float32)
     v[0, 0, 3, :3] = torch.tensor([torch.finfo(v.dtype).max, math.inf, -math.inf])

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.symbolic import size_of
-from compiler_lab.ir.target import Target
+from compiler_lab.ir.target import Target, multiplies_in_tf32
 
 RULE, IN_FLOAT32 = "masked-attention", "float32-attention"
 REASONS = {
@@ -34,7 +34,7 @@ def rule_for(result: Tensor, is_masked: bool) -> str | None:
     if not Target.of(result.device).our_products or result.ndim != 4:
         return None
     if result.dtype == torch.float32:
-        return IN_FLOAT32
+        return None if multiplies_in_tf32() else IN_FLOAT32  # The library's attention never uses TF32.
     return RULE if is_masked or has_short_sequences(result, result) else None
 
 
