@@ -31,7 +31,6 @@ _TILES = ((128, 256), (128, 128), (128, 64), (64, 256), (64, 128), (64, 64), (64
 _DEPTHS, _WARPS, _STAGES = (32, 64, 128), (4, 8), (2, 3, 4)
 _FOR_FLOAT32 = ((64, 64), (64, 32), (32, 128), (32, 32), (16, 64)), (32,)  # Larger ones spill, and compile slowly.
 _FOR_THIRDS = ((128, 64), (64, 32), (32, 16))  # Rows and depth, the best first.
-_BUSY = 0.75  # The share of processors that its largest tiles must keep at work.
 _SLOWER = 130  # A product of float32 operands, than a 16-bit one.
 _LEAST_FOR_EIGHT_WARPS = 128 * 64
 _MOST_REGISTERS, _REGISTERS = 255, 192  # Of a thread, and those that totals and the state of reductions may take.
@@ -136,8 +135,7 @@ def _in_thirds(loop: Loop, target: Target, moved: int) -> Iterator[tuple[Schedul
     for rows, depth in _FOR_THIRDS[columns > 64 :]:
         schedule = Schedule((min(rows, most[0]), columns), warps=8 if min(rows, most[0]) > 64 else 4, depth=depth)
         work, programs = work_of(loop, schedule)
-        waves = -(-programs // target.processors)
-        if schedule.warps == 4 or programs >= _BUSY * waves * target.processors:
+        if schedule.warps == 4 or programs >= target.processors // 2:
             yield schedule, microseconds(work, schedule, programs, moved, target)
 
 
