@@ -16,14 +16,22 @@ from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim
 from compiler_lab.prims.calls import MATRIX_PRODUCTS
 from compiler_lab.prims.halves import is_split
-from compiler_lab.prims.products import RULE, WIDEST, generable, is_cheap, keeps_its_elements, multiplied_as, transient
+from compiler_lab.prims.products import (
+    RULE,
+    WIDEST,
+    generated_on,
+    is_cheap,
+    keeps_its_elements,
+    multiplied_as,
+    transient,
+)
 
 
 def explain(graph: Graph, target_of: Callable[[Any], Target]) -> Iterator[Decision]:
     batches = [x for x in graph.nodes if _is_a_product(x) and len(x.type.shape) == 3 and not x.origin.backward]
     if len(batches) < 2 or not target_of(batches[0].type.device).our_products:
         return
-    users, products = graph.users(), generable(graph)
+    users, products = graph.users(), generated_on(graph, target_of)
     passing = transient(graph, products)
     for scores in (x for x in batches if x not in passing):
         made, pending = {scores}, [scores]
@@ -49,6 +57,8 @@ def _obstacle(scores: Any, readers: list[Node], products: set[Node]) -> str | No
             return "the program, or a backward that needs it whole, keeps it"
         if not (node.op is s.reduce or _is_a_product(node)):
             return f"`{node.name}` ({node.origin.operation}) needs it in memory"
+    if not multiplied_as(*scores.args[-2:]):
+        return "float32 needs heads of up to 128, TF32 off, and an A100, H100 or H200. Autocast would lift those limits"
     return None
 
 

@@ -65,6 +65,16 @@ class Target:
         """Later cards have it too, but none of them has been timed."""
         return capability_of(self.architecture) == 90
 
+    @property
+    def can_split_floats(self) -> bool:
+        """Not where two products with one total have gone wrong: triton-lang/triton#10821."""
+        return bool(self.our_products) and capability_of(self.architecture) not in range(100, 120)
+
+    @property
+    def gains_by_thirds(self) -> bool:
+        """Whether six products of bfloat16 numbers are faster than one in plain float32."""
+        return self.can_split_floats and self.our_products * self.product_rate / 6 > 2 * self.operations_rate
+
     @classmethod
     def gpu(cls, architecture: str) -> Target:
         """A common card of that architecture, or else of the nearest older one."""

@@ -106,8 +106,11 @@ def generated_on(graph: Graph, target_of: Callable[[Any], Target]) -> set[Node]:
         is_shallow = hint(x.args[-1].shape[-2]) <= _SHALLOW
         return x.op is of_windows() or is_shallow or spare_time(graph, target_of(x.device)) > 0
 
+    def suits(x: Any) -> bool:
+        return target_of(x.device).gains_by_thirds if is_in_thirds(x) else bool(target_of(x.device).our_products)
+
     slight = (x for x in _plain(graph) if is_in_full(x) and is_slight(x))
-    return {node for node in (*generable(graph), *slight) if target_of(node.type.device).our_products}
+    return set(filter(suits, (*generable(graph), *slight)))
 
 
 def spare_time(graph: Graph, target: Target) -> float:

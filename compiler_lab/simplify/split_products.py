@@ -12,7 +12,7 @@ import torch
 from compiler_lab.ir.graph import TensorType
 from compiler_lab.ir.sizes import Size, ceil_divide, hint, product
 from compiler_lab.ir.strides import Strides, row_major
-from compiler_lab.ir.target import Target, capability_of, multiplies_in_tf32
+from compiler_lab.ir.target import Target, multiplies_in_tf32
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value, current
@@ -35,7 +35,6 @@ _NEED = 8.0  # So this much, for the root of their number, keeps the loss under 
 _NEVER_ENOUGH = 1e30
 _FEW, _SHORT = 8, 2.0**11 + 1  # Entries of a row, and the factor that rounds a number to 13 bits.
 
-_MISCOMPILED = range(100, 120)  # There two products with one total have gone wrong: triton-lang/triton#10821.
 _TILE, _DEPTH = 128, 64
 _BETWEEN_TILES = 4  # What starting and ending a tile costs, in steps.
 _MOST_CHUNKS = 64
@@ -44,9 +43,7 @@ _SURELY_FASTER = 0.9
 
 def split(op: Extern, target: Target, *operands: Value) -> Value | None:
     *added, a, b = operands
-    if a.dtype != torch.float32 or not target.our_products or min(map(hint, (*a.shape[-2:], b.shape[-1]))) < 2:
-        return None
-    if capability_of(target.architecture) in _MISCOMPILED:
+    if a.dtype != torch.float32 or not target.can_split_floats or min(map(hint, (*a.shape[-2:], b.shape[-1]))) < 2:
         return None
     if multiplies_in_tf32() or multiplied_as(a, b):
         return None

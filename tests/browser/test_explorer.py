@@ -93,6 +93,7 @@ def test_a_selection_marks_its_relatives_in_both_directions(layers):
     expect(layers.locator(".cl-marked")).to_have_count(0)
     press(pane(layers, "cpp"), "Find")
     layers.page.keyboard.type("exp(")
+    expect(pane(layers, "cpp").locator(".cl-match")).to_have_count(1)  # Those of "ex" may still be showing.
     pane(layers, "cpp").locator(".cl-match").click()
     press(pane(layers, "cpp"), "Find")
     expect(marked(layers, "source")).to_have_text([re.compile("scores = hidden.softmax")])

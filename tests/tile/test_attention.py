@@ -186,6 +186,15 @@ def test_where_tf32_is_allowed_only_huge_float32_scores_are_left_unstored(reques
     assert has_thirds(8192) and not has_thirds(1024)
 
 
+@pytest.mark.parametrize("card", ["sm_80", "sm_89", "sm_100"])
+def test_float32_scores_are_stored_on_cards_that_gain_nothing_by_thirds(card):
+    plan, decisions = planned(
+        lambda q, k, v: (q @ k.mT).tanh().softmax(-1) @ v, [(8, 512, 64)] * 3, card, torch.float32
+    )
+    has_thirds = any("middle" in kernel.body for kernel in plan.kernels)
+    assert has_thirds == (card == "sm_80") != any("float32 needs" in x.reason for x in decisions)
+
+
 def test_thirds_keep_the_largest_numbers_and_infinities(generating):
     q, k, v, *others = operands(70, 100, 32, torch.float32)
     v[0, 0, 3, :3] = torch.tensor([torch.finfo(v.dtype).max, math.inf, -math.inf])

@@ -33,8 +33,8 @@ def rule_for(result: Tensor, is_masked: bool) -> str | None:
     """The one that may write out a call with this result."""
     if not Target.of(result.device).our_products or result.ndim != 4:
         return None
-    if result.dtype == torch.float32:
-        return None if multiplies_in_tf32() else IN_FLOAT32  # The library's attention never uses TF32.
+    if result.dtype == torch.float32:  # The library's attention never uses TF32, and its products would.
+        return IN_FLOAT32 if Target.of(result.device).gains_by_thirds and not multiplies_in_tf32() else None
     return RULE if is_masked or has_short_sequences(result, result) else None
 
 
