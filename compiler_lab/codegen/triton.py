@@ -27,6 +27,9 @@ HELPERS = {
     # Unlike a broadcast, this keeps the copies of an element in its own thread.
     "doubled": "@triton.jit\ndef doubled(x, times: tl.constexpr):\n"
     "    for _ in tl.static_range(times):\n        x = tl.interleave(x, x)\n    return x",
+    # From 2^23 on, a float's last bits count in ones. The GPU's own conversion of a byte runs at an eighth of the rate.
+    "from_a_byte": "@triton.jit\ndef from_a_byte(x):\n"
+    "    return (x.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0",
     **quick.TRITON,
     "floor_mod": "@triton.jit\ndef floor_mod(a, b):\n    return (a % b + b) % b",
     "floor_div": "@triton.jit\ndef floor_div(a, b):\n    return (a - floor_mod(a, b)) // b",
@@ -143,6 +146,8 @@ class _Printer(Writer):
                 return spelled(Call("tl.dot"), [*map(self._typed, value.operands), *in_full])
             case "cast" if value.dtype == torch.bool:
                 return Text(f"{x.within(SUM)} != 0", LOOSE, x.nodes)
+            case "cast" if value.detail == "by bits":
+                return spelled(Call("from_a_byte"), [x])
             case "cast":
                 return Text(f"{x.within(ATOM)}.to({type_name(value.dtype)})", ATOM, x.nodes)
             case "round" if value.detail == torch.bfloat16 and self.has_bfloat16:

@@ -22,7 +22,7 @@ wherever it is used.
     apply       the elementwise prim `detail`
     fma         the product of its first two operands plus the third, rounded once
     dot         the matrix product of its first two operands, plus the third if there is one
-    cast        to `dtype`
+    cast        to `dtype`. With the `detail` "by bits", a byte becomes a float32 by integer arithmetic.
     round       its float32 operand, rounded to the 16-bit float `detail` and still held as float32
     broadcast   its operand, repeated to `shape`
     repeat      each element of its operand, `detail` times in a row along the dimension `index`

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import torch
-
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims.spelling import Call, Infix, Spelling, Template
 
@@ -23,11 +21,6 @@ def bare_exp2(x):
 @triton.jit
 def bare_reciprocal(x):
     return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)""",
-    # From 2^23 on, a float's last bits count in ones. The GPU's own conversion of a byte runs at an eighth of the rate.
-    "from_a_byte": """\
-@triton.jit
-def from_a_byte(x):
-    return (x.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0""",
     "quick_tanh": """\
 @triton.jit
 def quick_tanh(x):
@@ -54,7 +47,6 @@ QUICK = {
     e.tanh: _quick(e.tanh, Call("quick_tanh")),
     e.erf: _quick(e.erf, Call("quick_erf")),
 }
-from_a_byte = replace(e.neg, name="from_a_byte", triton=Call("from_a_byte"), gives=torch.float32, summary="A cast.")
 flushed_exp = replace(
     QUICK[e.exp],
     name="flushed_exp",

@@ -13,6 +13,7 @@ time. With aligned loads a row's tiles start at the multiple of 8 before it, and
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -24,7 +25,6 @@ from compiler_lab.ir.loops import COLUMNS, Loop, Scalar, axis, extent, unflatten
 from compiler_lab.ir.sizes import Expr, Size
 from compiler_lab.ir.tiles import Check, For, If, Program, Shape, Store, Update, Value, Variable, common_shape
 from compiler_lab.prims import elementwise as e
-from compiler_lab.prims.quick import from_a_byte
 from compiler_lab.prims.reductions import COMBINE
 from compiler_lab.tile.builder import Builder
 from compiler_lab.tile.schedule import ALIGNMENT, Schedule, Side, is_a_stream, sides_of
@@ -167,7 +167,7 @@ class Tiler(Builder):
         value = super()._value_of(scalar)
         widens = value.op == "cast" and value.dtype == torch.float32 and value.operands[0].dtype in _BYTES
         if widens and self.is_packed and not self.loop.contractions():
-            return self.apply(from_a_byte, *value.operands)
+            return replace(value, detail="by bits")
         return value
 
     def _repeated(self, load: Scalar, number: int) -> Value | None:

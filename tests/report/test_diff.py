@@ -54,7 +54,7 @@ def test_an_edit_shows_the_break_and_the_kernels_that_went_and_came(explained):
 def test_new_names_comments_and_line_numbers_are_no_difference(explained, target):
     moved = "# A comment.\n\n" + BRANCH.replace("(x)", "(data)").replace("x.sin()", "data.sin()  # Here too.")
     renamed = moved.replace("return (y @ y).exp()", "product = y @ y\n    return product.exp()")
-    before, after = explained(BRANCH, target=target), explained(renamed, target=target)
+    before, after = explained(BRANCH, 16, target=target), explained(renamed, 16, target=target)
     assert [kernel.source for kernel in before.kernels] != [kernel.source for kernel in after.kernels]
     assert not lab.diff(before, after) and "The same graph breaks and kernels" in repr(lab.diff(before, after))
     prints = [[fingerprint(kernel) for kernel in report._document.kernels] for report in (before, after)]
