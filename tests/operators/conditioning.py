@@ -32,8 +32,8 @@ class RoundingOtherwise(TorchDispatchMode):
             with self:
                 return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         result = op(*args, **kwargs)
-        if name == "convolution" and self.is_odd and result.ndim == 4:  # Only some of its kernels multiply the padding.
-            result.copy_(op(args[0].contiguous(memory_format=torch.channels_last), *args[1:]))
+        if name == "convolution" and self.is_odd and result.ndim < 5:  # Only some of its kernels multiply the padding.
+            result.copy_(_channels_last(op, *args).view_as(result))
         is_plain = not any(x.alias_info for x in op._schema.arguments) and "empty" not in name
         if any(_is_float(x) and x._is_zerotensor() for x in pytree.tree_leaves((args, result))):  # It has no memory.
             return result
@@ -68,6 +68,14 @@ class RoundingOtherwise(TorchDispatchMode):
 
     def _look_for_overflow(self, size, dtype):
         self.may_overflow |= bool((size.isfinite() & (size > torch.finfo(dtype).max)).any())
+
+
+def _channels_last(convolve, x, weight, bias, stride, padding, dilation, transposed, extra, groups):
+    if x.ndim == 3:
+        x, weight = x[:, :, None], weight[:, :, None]
+        stride, padding, dilation, extra = [1, *stride], [0, *padding], [1, *dilation], [0, *extra]
+    x = x.clone(memory_format=torch.channels_last)
+    return convolve(x, weight, bias, stride, padding, dilation, transposed, extra, groups)
 
 
 def _bias_of(name, op, args, kwargs):

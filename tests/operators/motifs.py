@@ -335,11 +335,11 @@ MOTIFS = (
         **GENERATED,
     ),
     Motif(
-        "float32-attention",
+        "float32-attention",  # Eager's own kernel crashes on the inputs themselves, whose addresses are not aligned.
         "(p, 2, q, r), (p, 2, q, r), (p, 2, q, r)",
         ((1, 2), (64, 70, 130), (8, 24, 32)),
         ("f32",),
-        "m0 = F.scaled_dot_product_attention(a, b, c<|, is_causal=True|, b[:, :1, None, :, 0].ge(0)>)",
+        "m0 = F.scaled_dot_product_attention(a / 4, b + 0, c + 0<|, is_causal=True|, b[:, :1, None, :, 0].ge(0)>)",
         **GENERATED,
     ),
     Motif(
