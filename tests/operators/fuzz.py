@@ -247,8 +247,10 @@ def run(program, backend="lab", fast=None):
         elif not program.is_fair(sizes):
             continue
         elif program.device != "cpu":
-            expected = observe(program, program.function(), sizes)
+            expected = attempt(observe, program, program.function(), sizes)
             torch.cuda.synchronize()  # So that a crash of eager's is not taken for ours.
+            if isinstance(expected, Exception):  # Some of its kernels refuse strides that the CPU's take.
+                continue
         with _on_its_machine(program):
             actual, is_tried = attempt(observe, program, fast, sizes), True
         hiding = _MAY_HIDE_A_NAN + (_UNLIKE_THE_CPU if program.device == "cpu" else ())
