@@ -27,6 +27,7 @@ from compiler_lab.prims.lowerings.indexing import replacing
 from compiler_lab.prims.products import RULE as GENERATE_PRODUCTS
 from compiler_lab.prims.products import chained_in_full
 from compiler_lab.prims.quick import QUICK
+from compiler_lab.prims.spelling import DTYPES
 from compiler_lab.simplify import (
     blind_rows,
     column_sums,
@@ -94,7 +95,7 @@ def _rolled(op: Prim, target: Target, parts: Sequence[Value], dim: int) -> Value
 
 
 def _known(op: Any, target: Target, number: Value, device: torch.device) -> Value | None:
-    value = known_value(current().graph, number)
+    value = known_value(current().graph, number) if number.dtype in DTYPES else None
     return None if value is None else s.full(value.item(), (), number.dtype, device)
 
 

@@ -13,7 +13,7 @@ import compiler_lab as lab
 from compiler_lab.aten.rewrites import masked_attention
 from compiler_lab.fuse.steps import Group
 from tests.operators.compare import assert_agrees, assert_matches, with_gradients
-from tests.support.engine import launches, listing
+from tests.support.engine import launches, listing, rules_fired
 from tests.support.products import planned, randn
 
 VARIANTS = int(os.environ.get("ATTENTION_VARIANTS", 40))
@@ -204,7 +204,8 @@ def test_thirds_keep_the_largest_numbers_and_infinities(generating):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)])
 def test_a_dropout_of_the_weights_stores_only_eagers_mask(generating, dtype):
     def fn(q, k, v):
-        return F.dropout((q @ k.mT / 4).softmax(-1), 0.25).to(v.dtype) @ v
+        weights = F.dropout((q @ k.mT / 4).softmax(-1), 0.25).to(v.dtype)
+        return weights @ v if dtype.itemsize == 2 else torch.einsum("bhij,bhjd->bhid", weights, v)
 
     def observe(each):
         torch.manual_seed(0)
@@ -214,7 +215,7 @@ def test_a_dropout_of_the_weights_stores_only_eagers_mask(generating, dtype):
     assert_matches(observe(fast := lab.compile(fn)), observe(fn), floor=4e-2 if dtype.itemsize == 2 else 1e-5)
     (compiled,) = generating.graphs(fast)
     saved = [x for x in listing(compiled, "partition").splitlines() if x.startswith("saved") and "70, 100]" in x]
-    assert len(saved) == 1 and "b8[" in saved[0].replace("bool", "b8") and len(compiled.library_calls) == 1
+    assert len(saved) == 1 and "bool[" in saved[0] and "dropped-weights" in rules_fired(compiled)
 
 
 def test_a_learned_mask_gets_its_gradient(generating):

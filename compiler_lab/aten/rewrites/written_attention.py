@@ -27,7 +27,7 @@ RULE = "written-attention"
 REASON = "The two products and the softmax between them are one call of attention, which never stores the scores."
 
 _LEAST_SCORES = 1 << 16  # Below this many they stay in the cache, and nothing is gained.
-_HOMES = ("torch", "torch.nn.functional", "_operator")
+_HOMES = ("torch", "torch.functional", "torch.nn.functional", "_operator")
 CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "contiguous")
 
 
