@@ -40,7 +40,7 @@ def fuse(
     generated: set[Node] = set()
     if {"fusion", GENERATE_PRODUCTS}.isdisjoint(off):
         generated = generated_on(graph, target_of)
-        log += near_attention.explain(graph, target_of)
+        log += near_attention.explain(graph, target_of, generated)
     estimate, unchained = products.remembering(estimate), set[Node]()
     while True:
         stored = choose_stored(graph, target_of, "fusion" not in off, trial := list[Decision](), generated, unchained)

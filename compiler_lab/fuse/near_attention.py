@@ -16,23 +16,15 @@ from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim
 from compiler_lab.prims.calls import MATRIX_PRODUCTS
 from compiler_lab.prims.halves import is_split
-from compiler_lab.prims.products import (
-    RULE,
-    WIDEST,
-    generated_on,
-    is_cheap,
-    keeps_its_elements,
-    multiplied_as,
-    transient,
-)
+from compiler_lab.prims.products import RULE, WIDEST, is_cheap, keeps_its_elements, multiplied_as, transient
 
 
-def explain(graph: Graph, target_of: Callable[[Any], Target]) -> Iterator[Decision]:
+def explain(graph: Graph, target_of: Callable[[Any], Target], products: set[Node]) -> Iterator[Decision]:
+    """`products` are those that kernels may compute."""
     batches = [x for x in graph.nodes if _is_a_product(x) and len(x.type.shape) == 3 and not x.origin.backward]
     if len(batches) < 2 or not target_of(batches[0].type.device).our_products:
         return
-    users, products = graph.users(), generated_on(graph, target_of)
-    passing = transient(graph, products)
+    users, passing = graph.users(), transient(graph, products)
     for scores in (x for x in batches if x not in passing):
         made, pending = {scores}, [scores]
         while pending:

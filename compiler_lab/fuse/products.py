@@ -100,7 +100,7 @@ def verdicts(
             found[group] = Decision("rewritten", RULE, ids, reason)
             continue
         if in_thirds.issuperset(group.products):  # The library would round them otherwise than other kernels do.
-            reason = f"One generated kernel computes {names} in float32, from three bfloat16 parts of each operand."
+            reason = f"One generated kernel computes {names} in float32, so that their scores need no memory."
             found[group] = Decision("rewritten", RULE, ids, reason)
             continue
         if any(x.op is of_windows() for x in group.products):

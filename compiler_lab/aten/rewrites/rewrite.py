@@ -50,6 +50,7 @@ def rewrite(forward: Forward, off: Collection[str], decisions: list[Decision]) -
 
     module, masks = forward.tape.module, attention.KnownMasks(forward.tape)
     overrides = {node: found for node in module.graph.nodes if (found := _match(node, masks, off, announce))}
+    overrides = {node: found for node, found in overrides.items() if not _needs_eagers_derivative(node, masks.tape)}
     tape = record(module, overrides) if overrides else None
     if tape is None or not fired:
         return forward
@@ -63,8 +64,6 @@ def rewrite(forward: Forward, off: Collection[str], decisions: list[Decision]) -
 def _match(node: fx.Node, masks: attention.KnownMasks, off: Collection[str], announce: Announce) -> Override | None:
     if not isinstance(result := node.meta.get("example_value"), Tensor):
         return None
-    if result.requires_grad and masks.tape.was_written(node.all_input_nodes, since=node):
-        return None  # Another formula would take other harm than eager's from a write through `.data`.
     if node.target is F.scaled_dot_product_attention:
         named = attention.by_name(node.args, node.kwargs)
         mask = None if attention.RULE in off else masks.kind(node)
@@ -81,6 +80,11 @@ def _match(node: fx.Node, masks: attention.KnownMasks, off: Collection[str], ann
         return partial(_replaced, dropped_weights.dropout, dropped_weights.RULE, dropped_weights.REASON, announce)
     written = None if written_attention.RULE in off else written_attention.find(node)
     return partial(_one_call, written, masked_attention.RULE not in off, announce) if written else None
+
+
+def _needs_eagers_derivative(node: fx.Node, tape: Tape) -> bool:
+    """If an operand is later written through `.data`, another formula would take other harm than eager's."""
+    return bool(node.meta["example_value"].requires_grad) and tape.was_written(node.all_input_nodes, since=node)
 
 
 def _simpler_call(
