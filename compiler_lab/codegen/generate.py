@@ -42,7 +42,7 @@ class KernelTable:
         if key not in self.kernels:
             recipe = _Recipe(tiled, loop, shared)
             kernel = self.kernels[key] = self._generate(self._names.fresh(tiled.nest.name), recipe, tiled.schedule)
-            described = repr((tiled.target.architecture, tiled.nest.structure, key[1:]))
+            described = repr((tiled.target.architecture, tiled.nest.structure, key[1:], *loop.early))
             kernel.structure = hashlib.sha256(described.encode()).hexdigest()[:16]
             self._recipes[kernel] = recipe
         kernel = self.kernels[key]

@@ -54,6 +54,7 @@ def type_name(dtype: torch.dtype) -> str:
 
 class _Printer(Writer):
     quotes_source = True
+    waits = "tl.extra.cuda.gdc_wait()  # For the kernel before, which may still be running."
 
     def __init__(self, name: str, program: Program, shared: Mapping[Buffer, Buffer], has_bfloat16: bool) -> None:
         super().__init__(program, shared, [*_RESERVED, *HELPERS, name])
@@ -179,7 +180,8 @@ class _Printer(Writer):
 
     def _load(self, value: Value) -> Text:
         (address, *mask), dtype = value.operands, value.detail.type.dtype
-        text = spelled(Call("tl.load"), [self._pointer(value.detail, address), *map(self.operand, mask)])
+        once = [Text('eviction_policy="evict_first"')] * bool(value.index)
+        text = spelled(Call("tl.load"), [self._pointer(value.detail, address), *map(self.operand, mask), *once])
         return Text(text.code + (" != 0" if dtype == torch.bool else "" if dtype == value.dtype else ".to(tl.float32)"))
 
     def _apply(self, value: Value) -> Text:

@@ -122,7 +122,8 @@ def _fuse(steps: list[Step], fuser: Fuser, log: list[Decision], by_gain: bool) -
         offers.sort(key=lambda pair: (set(steps[pair[0]].writes).isdisjoint(steps[pair[1]].reads), pair))
     while accept_any(offers):  # One merge can clear the way for another that was refused.
         pass
-    accept_any(_tiny_and_alike(order, fuser.target_of))
+    while accept_any(_tiny_and_alike(order, fuser.target_of)):
+        pass
     final = set(order.steps.values())
     log += [decision for pair, decision in refusals.items() if pair <= final]
     return order.in_order()
@@ -145,15 +146,22 @@ def _sharing_buffers(steps: list[Step], order: Dependences) -> list[tuple[int, i
 
 
 def _tiny_and_alike(order: Dependences, target_of: Callable[[Any], Target]) -> list[tuple[int, int]]:
-    """Only groups that wait for the same step are batched, so that batching never delays anything."""
+    """Only groups that wait for the same step, or that follow each other, so that batching never delays anything."""
+    shapes = {position: _shape_if_tiny(step, target_of) for position, step in order.steps.items()}
     alike: dict[Any, list[int]] = defaultdict(list)
     for position, step in order.steps.items():
-        if isinstance(step, Group):
-            shape = (volume(step.outer), volume(step.reduced))
-            if hint(shape[0] * shape[1]) * 4 < target_of(step.device).launch_bytes:
-                batch = step.members[0].buffer if _is_one_element(step) else order.waits_for(position)
-                alike[step.device, shape, batch].append(position)
-    return [pair for positions in alike.values() for pair in pairwise(positions)]
+        if isinstance(step, Group) and shapes[position]:
+            batch = step.members[0].buffer if _is_one_element(step) else order.waits_for(position)
+            alike[shapes[position], batch].append(position)
+    neighbours = [(a, b) for a, b in pairwise(shapes) if shapes[a] == shapes[b] and shapes[a] and shapes[a][1] != 1]
+    return [*(pair for positions in alike.values() for pair in pairwise(positions)), *neighbours]
+
+
+def _shape_if_tiny(step: Step, target_of: Callable[[Any], Target]) -> Any:
+    if not isinstance(step, Group):
+        return None
+    outer, reduced = volume(step.outer), volume(step.reduced)
+    return (step.device, outer, reduced) if hint(outer * reduced) * 4 < target_of(step.device).launch_bytes else None
 
 
 def _try(order: Dependences, first: int, second: int, fuser: Fuser) -> tuple[Group | None, Decision]:

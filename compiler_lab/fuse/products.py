@@ -16,32 +16,29 @@ from compiler_lab.fuse.body import build_loop
 from compiler_lab.fuse.loops import structure_of
 from compiler_lab.fuse.steps import FusedGraph, Group
 from compiler_lab.fuse.work import multiplications, traffic
-from compiler_lab.ir import boundary
 from compiler_lab.ir.decisions import Decision
-from compiler_lab.ir.graph import Graph, Node
+from compiler_lab.ir.graph import Node
 from compiler_lab.ir.loops import Buffer, Loop
 from compiler_lab.ir.sizes import hint
-from compiler_lab.ir.symbolic import Condition
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.elementwise import HEAVY
 from compiler_lab.prims.halves import is_split
 from compiler_lab.prims.products import (
     ALIGNMENT,
-    FEW_ROWS,
     RULE,
     WIDEST,
     chained_in_full,
-    generable,
-    has_few_rows,
     of_split_keys,
     of_windows,
     spare_time,
+    with_few_rows,
 )
 
 Estimate: TypeAlias = Callable[[Loop, Target], float]  # Microseconds under its best schedule.
 
 _SURELY_FASTER = 0.9
+_TO_START = 2.3  # Microseconds that the library's kernel takes to fill and to drain, besides its launch.
 _OF_A_COPY = 0.9  # The share of a copy's speed that the library, and the kernels around it, reach.
 _UNALIGNED = 2  # How much slower the library's kernels are for rows that are not aligned.
 
@@ -87,7 +84,7 @@ def verdicts(
     fused: FusedGraph, target_of: Callable[[Any], Target], estimate: Estimate, off: Collection[str]
 ) -> dict[Group, Decision]:
     """For each kernel that has products. The outcome is "rewritten" if it is to stay."""
-    found, thin, in_thirds = {}, _with_few_rows(fused.graph), chained_in_full(fused.graph)
+    found, thin, in_thirds = {}, with_few_rows(fused.graph), chained_in_full(fused.graph)
     for group in (x for x in fused.steps if isinstance(x, Group) and x.products and not is_split(x.products[0])):
         target, names = target_of(group.device), " and ".join(f"`{node.name}`" for node in group.products)
         loop, ids = loop_of(group, fused.homes, target, off), tuple(node.id for node in group.products)
@@ -119,14 +116,6 @@ def verdicts(
     return found
 
 
-def _with_few_rows(graph: Graph) -> set[Node]:
-    """In inference. Where the number varies, a guard keeps it small."""
-    if any(node.op is boundary.SAVE for node in graph.nodes) or graph.phase == "backward":
-        return set()
-    few = (x for x in generable(graph) if has_few_rows(x) and not graph.env.last_data_dependent(x.type.shape[0]))
-    return {x for x in few if graph.env.decide(Condition(x.type.shape[0] - FEW_ROWS - 1, "<"))}
-
-
 def chained(group: Group) -> set[Node]:
     """The products that it computes inside others."""
     return set(group.products) - {member.node for member in group.members} if len(group.products) > 1 else set()
@@ -139,7 +128,7 @@ def _at_best(group: Group, target: Target) -> float:
 
 
 def _with_the_library(group: Group, homes: Mapping[Node, Buffer], target: Target) -> tuple[float, int]:
-    """The microseconds, and the bytes that would be moved besides. The library is taken to be perfect at any size."""
+    """The microseconds, and the bytes that would be moved besides. The library's tiles are taken to suit any size."""
     products, stored = group.products, {buffer.node for buffer in group.stored}
     operands = {s.viewed(x) for node in products for x in node.args[-2:]}
     computed = [x for x in operands if x not in homes and x not in products]
@@ -154,7 +143,9 @@ def _with_the_library(group: Group, homes: Mapping[Node, Buffer], target: Target
         rate = target.product_rate if node.type.dtype.itemsize == 2 else 2 * target.operations_rate
         multiplying = 2 * hint(multiplications(node)) / (target.library_products * rate)
         is_odd = any(size % ALIGNMENT != 0 for size in node.args[-1].shape[-2:] if isinstance(size, int))
-        time += target.launch_time + max(multiplying, own / rate_of_memory) * (_UNALIGNED if is_odd else 1)
+        working = max(multiplying, own / rate_of_memory) * (_UNALIGNED if is_odd else 1)
+        is_fixed = isinstance(multiplications(node), int)  # Sizes that vary may grow, and then the start is nothing.
+        time += target.launch_time + _TO_START * is_fixed + working
         moved += own
     kernels = len(computed) + len(copied) + any(member.node not in products for member in group.members)
     around = max(traffic(group) + besides - moved, 0) if kernels else 0

@@ -17,7 +17,7 @@ from compiler_lab.ir import boundary
 from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.ir.printer import bytes_text
-from compiler_lab.ir.sizes import hint
+from compiler_lab.ir.sizes import Size, hint
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim
@@ -33,6 +33,7 @@ _MOST_SOURCES = 12  # Buffers that one expression reads.
 MOST_INLINED_PARTS = 4  # Of a concat. Each element of an inlined one pays for every part.
 LONGEST_ON_THE_STACK = 1 << 15  # Elements of a row that a CPU keeps between sweeps. They should stay in the cache.
 _STENCIL = 16  # Operations.
+_SLIVER, _THINNEST, _LEAST_JOINED = 1, 16, 1 << 19  # Its operations, the concat's size over its own, and that size.
 _DISPLACING = (s.slice_, s.concat, s.gather)
 _DISPLACED_LOAD = 8  # In operations. It has an address and a mask of its own, and is seldom aligned.
 
@@ -44,6 +45,7 @@ class _Demand:
     from_memory: bool = False  # A consumer is not a kernel, so it needs memory.
     spread: bool = False  # Through a broadcast, or over several tiles of a product.
     is_gathered: bool = False
+    joined: float = 0  # The elements of the largest concat that it is a part of. Infinite for one that may grow.
     is_multiplied: bool = False  # Its latest consumer is a generated product, or pointwise work for one alone.
 
     @property
@@ -84,6 +86,7 @@ def choose_stored(
             is_held_up = node in scanned and cost.operations >= HEAVY
             is_needed = around.needs(node, cost.sources, is_trivial=cost.operations <= 1 and not cost.displaced)
             is_needed |= _lets_go_of_much(node, cost, target_of) or node in after_stencils
+            is_needed |= _is_a_sliver(node, demands[node], cost, target_of)
             if _is_a_stencil(node, cost, target_of):
                 is_needed = True
                 after_stencils.add(_end_of_its_chain(node, users))
@@ -113,6 +116,16 @@ def _lets_go_of_much(node: Node, cost: _Cost, target_of: Callable[[Any], Target]
     """A few elements that are picked from a huge value are stored at once, so that it can be freed."""
     least = max(target_of(node.type.device).huge_bytes // 8, 16 * node.type.bytes) if node.op is s.gather else math.inf
     return any(x.op is not boundary.INPUT and x.type.bytes >= least for x in cost.sources)
+
+
+def _is_a_sliver(node: Node, demand: _Demand, cost: _Cost, target_of: Callable[[Any], Target]) -> bool:
+    """Of a concat, as a cache's newest keys are. On a GPU, each of the other elements would compute it too."""
+    is_thin = demand.joined > max(_THINNEST * _at_most(node.type.numel), _LEAST_JOINED) and node.op not in s.VIEWS
+    return is_thin and cost.operations >= _SLIVER and target_of(node.type.device).language == "triton"
+
+
+def _at_most(size: Size) -> float:
+    return size if isinstance(size, int) else math.inf
 
 
 def _is_a_stencil(node: Node, cost: _Cost, target_of: Callable[[Any], Target]) -> bool:
@@ -145,6 +158,7 @@ def _demands(graph: Graph, products: Collection[Node]) -> dict[Node, _Demand]:
                 demand.consumers += through.consumers
                 demand.elements += through.elements
                 demand.from_memory |= through.from_memory
+                demand.joined = max(demand.joined, through.joined)
                 demand.spread |= through.from_memory and (through.spread or user.op is s.broadcast)
                 demand.is_multiplied = through.is_multiplied and user.op in (s.reshape, s.permute)
             elif user in products:
@@ -153,6 +167,7 @@ def _demands(graph: Graph, products: Collection[Node]) -> dict[Node, _Demand]:
                 demand.consumers += 1
                 demand.elements += hint((user if user.op is s.gather else operand).type.numel)
                 demand.from_memory |= not isinstance(user.op, Prim)
+                demand.joined = max(demand.joined, _at_most(user.type.numel) if user.op is s.concat else 0)
                 demand.is_gathered |= user.op is s.gather and operand is user.args[0]
                 demand.is_multiplied = through.is_chained and is_pointwise(user)
     return demands

@@ -144,6 +144,7 @@ class Loop:
     reduced: list[Atom]
     scalars: list[Scalar]
     stores: list[Store]
+    early: tuple[int, ...] = ()  # The numbers of the loads that need not wait for the kernel before.
 
     def accesses(self) -> Iterator[tuple[Buffer, Size]]:
         yield from ((scalar.detail, scalar.index) for scalar in self.scalars if scalar.kind == "load")
@@ -163,12 +164,16 @@ class Loop:
     def indexed(self) -> list[Scalar | Store]:
         return [*self.scalars, *self.stores]
 
-    def drop_unused(self) -> None:
-        live = {scalar for store in self.stores for scalar in store.uses}
+    def needed_for(self, items: Iterable[Scalar | Store]) -> list[Scalar]:
+        """All that they are made from, in order."""
+        live = {scalar for item in items for scalar in item.uses}
         for scalar in reversed(self.scalars):
             if scalar in live:
                 live.update(scalar.uses)
-        self.scalars = [scalar for scalar in self.scalars if scalar in live]
+        return [scalar for scalar in self.scalars if scalar in live]
+
+    def drop_unused(self) -> None:
+        self.scalars = self.needed_for(self.stores)
 
     def substitute(self, values: Mapping[Atom, Size]) -> None:
         for item in self.indexed():

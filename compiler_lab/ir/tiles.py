@@ -15,7 +15,8 @@ wherever it is used.
     lanes       0, 1, 2 and so on along the dimension `detail`
     clamp       its operand, brought between 0 and `index`
     load        from the buffer `detail` at its first operand, where the second, if any, holds. Elsewhere it gives the
-                third, or else anything. 16-bit floats are widened, unless its dtype is theirs.
+                third, or else anything. 16-bit floats are widened, unless its dtype is theirs. With `index`, nothing
+                reads the same memory soon again.
     descriptor  of the `Tensor` in `detail`, for tiles of `shape`
     fetch       the tile of its first operand, a descriptor, whose corner the others give. Transposed if `detail`.
     read        the variable `detail`, at the subscripts that are its operands
@@ -111,6 +112,11 @@ class Check:
 
 
 @dataclass(eq=False)
+class Wait:
+    """For the end of the kernel before, which may still be running. A kernel with none waits at its start."""
+
+
+@dataclass(eq=False)
 class Transpose:
     """Copies `height` by `width` elements between `variable[i][j]` and the buffer at `corner + i + j * stride`."""
 
@@ -150,7 +156,7 @@ class If:
     otherwise: list[Statement] = field(default_factory=list)
 
 
-Statement: TypeAlias = Value | Variable | Update | Store | Check | Transpose | For | If
+Statement: TypeAlias = Value | Variable | Update | Store | Check | Wait | Transpose | For | If
 
 
 @dataclass

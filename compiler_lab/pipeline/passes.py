@@ -29,7 +29,7 @@ from compiler_lab.prims.products import RULE as PRODUCTS
 from compiler_lab.runtime import tuning
 from compiler_lab.runtime.cuda_graphs import choice
 from compiler_lab.simplify import freezing, products, row_chunks, simplify, sliced_rows
-from compiler_lab.tile import cost, product_cost, proposals, tile
+from compiler_lab.tile import cost, early_loads, product_cost, proposals, tile
 from compiler_lab.tile.verify import verify_tiles
 
 
@@ -236,6 +236,7 @@ RULES = (
     sliced_rows.RULE,
     online_softmax.RULE,
     proposals.ODD_ROWS,
+    early_loads.RULE,
     cost.RULE,
     *instructions.RULES,
     *rewrite.RULES,

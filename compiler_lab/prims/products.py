@@ -21,8 +21,11 @@ import torch
 from compiler_lab.ir.boundary import SAVE
 from compiler_lab.ir.graph import Graph, Node, TensorType
 from compiler_lab.ir.sizes import hint
+from compiler_lab.ir.strides import row_major
+from compiler_lab.ir.symbolic import Condition
 from compiler_lab.ir.target import Target, multiplies_in_tf32
 from compiler_lab.prims import structure as s
+from compiler_lab.prims.builder import Value, current
 from compiler_lab.prims.calls import MATRIX_PRODUCTS, Extern, extern
 from compiler_lab.prims.elementwise import Elementwise, implied
 from compiler_lab.prims.halves import is_split, made_for
@@ -32,8 +35,9 @@ RULE = "generate-products"
 WIDEST = 256  # The most columns in a tile of a product.
 ALIGNMENT = 8  # 16-bit elements. Tensor cores' fast kernels need rows that start on 16 bytes.
 FEW_ROWS = 16  # They fit in the shortest tile, so that the other operand is read once, at the speed of memory.
+STREAMED_COLUMNS = 64  # Of such a tile, for each of four warps to have its own.
 
-_FEWEST_WEIGHTS = 1 << 14
+_LAYER = 1 << 14  # The fewest weights.
 _SHALLOW = 16  # Terms. A float32 product with no more takes as long as its memory does.
 _SHORT_GRAPH, _FEW_CALLS, _BRIEF = 400, 3, 4  # Nodes, library calls, and launches for a pass over the largest value.
 _SPARED = 16  # Microseconds.
@@ -140,10 +144,31 @@ def of_split_keys() -> tuple[Extern, ...]:
     return tuple(replace(extern(torch.ops.aten.bmm.default, ((), ()))) for _ in range(2))
 
 
+@cache
+def of_shares() -> Extern:
+    """The product that `simplify/few_rows.py` makes."""
+    return replace(extern(torch.ops.aten.bmm.default, ((), ())))
+
+
+def in_float32(op: Extern, a: Value, b: Value) -> Value:
+    """One of those, of batches of 16-bit matrices, with a result that is not rounded."""
+    shape = (*a.shape[:2], b.shape[2])
+    type_ = TensorType(shape, torch.float32, a.device, row_major(shape))
+    return current().emit(op, (s.cast(a, torch.float32), s.cast(b, torch.float32)), {}, type_)
+
+
+def with_few_rows(graph: Graph) -> set[Node]:
+    """In inference. Where the number varies, a guard keeps it small."""
+    if any(node.op is SAVE or node.origin.backward for node in graph.nodes) or graph.phase == "backward":
+        return set()
+    few = (x for x in generable(graph) if has_few_rows(x) and not graph.env.last_data_dependent(x.type.shape[-2]))
+    return {x for x in few if graph.env.decide(Condition(x.type.shape[-2] - FEW_ROWS - 1, "<"))}
+
+
 def has_few_rows(product: Any) -> bool:
     """Then the library has nothing to add to reading the weights, and calling it takes longer than that."""
-    is_a_layer = product.ndim == 2 and hint(product.args[-1].type.numel) >= _FEWEST_WEIGHTS
-    return is_a_layer and not (is_split(product) or is_in_full(product)) and hint(product.shape[0]) <= FEW_ROWS
+    is_a_layer = product.op is of_shares() or (product.ndim == 2 and hint(product.args[-1].type.numel) >= _LAYER)
+    return is_a_layer and not (is_split(product) or is_in_full(product)) and hint(product.shape[-2]) <= FEW_ROWS
 
 
 def is_read_once(product: Any, operand: Node) -> bool:

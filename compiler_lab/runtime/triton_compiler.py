@@ -39,16 +39,17 @@ _DESCRIPTOR = re.compile(r"\b(add\.s|or\.b)64\s+(%rd\d+), (%rd\d+), (-?\d{18,});
 # Before 13.3, it may also give an operand's registers to another value while a product still reads them
 # (triton-lang/triton#11781). So none whose operand is in registers is left running by the wait that follows it.
 _LEFT_RUNNING = re.compile(r"(wgmma\.mma_async\S* \{[^}]*\}, \{.*?wgmma\.wait_group\S*) \d+;", re.DOTALL)
-# From sm_90 on, a CUDA graph may start a kernel while the one before still runs. It then waits for that one before its
-# first branch or use of memory, and lets the next start. Under an ordinary launch these two do nothing.
+# From sm_90 on, a CUDA graph may start a kernel while the one before still runs. It lets the next start too, and waits
+# where its source says, or else before its first branch or use of memory. Under an ordinary launch both do nothing.
 _FIRST_USE = re.compile(r"^.*(\b(ld(?!\.param)|st|atom|red|cp|bra|call|ret)[.; \t]|\$L__BB)", re.MULTILINE)
-_WAIT = "\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;\n"
+_LET_START, _WAIT = "griddepcontrol.launch_dependents;", "griddepcontrol.wait;"
 
 
 def _waiting_its_turn(ptx: str) -> str:
     first = _FIRST_USE.search(ptx, ptx.index("{", ptx.index(".entry ")))
     assert first is not None
-    return ptx[: first.start()] + _WAIT + ptx[first.start() :]
+    added = f"\t{_LET_START}\n" + f"\t{_WAIT}\n" * (_WAIT not in ptx)
+    return ptx[: first.start()] + added + ptx[first.start() :]
 
 
 def _without_traps(ptx: str) -> str:

@@ -15,7 +15,7 @@ from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim, Value
 from compiler_lab.prims.layouts import innermost
-from compiler_lab.prims.lowerings.helpers import as_tensor, count, mean, padded, with_kept
+from compiler_lab.prims.lowerings.helpers import as_tensor, count, mean, padded, reduced, with_kept
 from compiler_lab.prims.lowerings.statistics import LONGEST_ROW, has_bits_to_spare
 from compiler_lab.prims.reductions import identity
 
@@ -93,13 +93,19 @@ def _centre(target: Target, x: Value, dims: Sequence[int]) -> Value:
         return mean(x, dims)
     if target.language == "cpp" and x.dtype == torch.float32:
         return s.cast(mean(s.cast(x, torch.float64), dims), x.dtype)
-    estimate = mean(x, dims)
-    return estimate + mean(x - estimate, dims) if hint(count(x, dims)) <= LONGEST_ROW else estimate
+    if hint(n := count(x, dims)) > LONGEST_ROW:
+        return mean(x, dims)
+    estimate = reduced(_over(x, n), "sum", dims)
+    return estimate + reduced(_over(x - estimate, n), "sum", dims)
+
+
+def _over(x: Value, n: Size) -> Value:
+    """Terms are divided before they are added, so that a mean overflows only if it is itself too large."""
+    return x * (1 / n if isinstance(n, int) else 1 / as_tensor(n, x.dtype, x.device))
 
 
 def _squares(centred: Value, n: Size) -> Value:
-    """Each over `n` already, so that their sum overflows only if the variance does."""
-    return centred * (centred * (1 / n if isinstance(n, int) else 1 / as_tensor(n, centred.dtype, centred.device)))
+    return centred * _over(centred, n)
 
 
 def two_pass(op: Prim, target: Target, x: Value, dims: Sequence[int]) -> Value:

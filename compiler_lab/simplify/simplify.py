@@ -35,6 +35,7 @@ from compiler_lab.simplify import (
     convolutions,
     depthwise,
     few_channel_convolution,
+    few_rows,
     joined_scores,
     mask_limits,
     one_hot,
@@ -212,6 +213,15 @@ RULES = (
         language="triton",
         needs=GENERATE_PRODUCTS,
         takes_keywords=True,
+    ),
+    Rule(
+        few_rows.RULE,
+        _PRODUCTS,
+        few_rows.split,
+        few_rows.REASON,
+        only_in=few_rows.products,
+        language="triton",
+        needs=GENERATE_PRODUCTS,
     ),
     Rule(
         split_keys.RULE,

@@ -17,16 +17,15 @@ import torch
 
 from compiler_lab import internals
 from compiler_lab.ir import boundary
-from compiler_lab.ir.graph import Graph, Node, TensorType
+from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.ir.sizes import Size, ceil_divide, hint
-from compiler_lab.ir.strides import row_major
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
-from compiler_lab.prims.builder import Value, current
+from compiler_lab.prims.builder import Value
 from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.lowerings.helpers import padded, reduced, to, wide
-from compiler_lab.prims.products import ALIGNMENT, FEW_ROWS, WIDEST, of_split_keys
+from compiler_lab.prims.products import ALIGNMENT, FEW_ROWS, WIDEST, in_float32, of_split_keys
 from compiler_lab.prims.quick import QUICK
 
 RULE = "split-keys"
@@ -72,7 +71,7 @@ def split(op: Extern, target: Target, *args: Any, **kwargs: Any) -> tuple[Value]
 
     repeated = in_a_batch(s.broadcast_to(s.reshape_to(q, (batch, groups, 1, rows, width)), (*outer, rows, width)))
     for_scores, for_values = of_split_keys()
-    scores = _product(for_scores, repeated, s.permute_to(shared(k), (0, 2, 1))) * (
+    scores = in_float32(for_scores, repeated, s.permute_to(shared(k), (0, 2, 1))) * (
         width**-0.5 if scale is None else scale
     )
     scores = scores if bias is None else scores + as_scores(wide(bias), 0)
@@ -80,7 +79,7 @@ def split(op: Extern, target: Target, *args: Any, **kwargs: Any) -> tuple[Value]
     top = reduced(scores, "max", (2,))
     weights = _relative(scores, top)
     total = reduced(weights, "sum", (2,))
-    out = _product(for_values, to(weights * _inverse(total), v.dtype), shared(v))
+    out = in_float32(for_values, to(weights * _inverse(total), v.dtype), shared(v))
     if shares > 1:  # All three take the result's shape, so that one kernel reduces them.
         shape = (*outer, rows, v.shape[3])
         top, total, out = (s.reshape_to(s.broadcast_to(x, out.shape), shape) for x in (top, total, out))
@@ -114,12 +113,6 @@ def _each_head_once(x: Any) -> Value:
 def _shares(sequences: int, keys: Size, target: Target) -> int:
     most = min(-(-keys // _STEP), _MOST_SHARES) if isinstance(keys, int) else _MOST_SHARES
     return max(min(2 * target.processors // sequences, most), 1)
-
-
-def _product(op: Extern, a: Value, b: Value) -> Value:
-    shape = (*a.shape[:2], b.shape[2])
-    type_ = TensorType(shape, torch.float32, a.device, row_major(shape))
-    return current().emit(op, (wide(a), wide(b)), {}, type_)
 
 
 def _relative(x: Value, top: Value) -> Value:

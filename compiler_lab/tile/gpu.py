@@ -23,7 +23,7 @@ from compiler_lab.fuse.phases import Phase, Phases
 from compiler_lab.ir import loops, sizes
 from compiler_lab.ir.loops import COLUMNS, Loop, Scalar, axis, extent, unflatten
 from compiler_lab.ir.sizes import Expr, Size
-from compiler_lab.ir.tiles import Check, For, If, Program, Shape, Store, Update, Value, Variable, common_shape
+from compiler_lab.ir.tiles import Check, For, If, Program, Shape, Store, Update, Value, Variable, Wait, common_shape
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims.reductions import COMBINE
 from compiler_lab.tile.builder import Builder
@@ -31,6 +31,7 @@ from compiler_lab.tile.schedule import ALIGNMENT, Schedule, Side, is_a_stream, s
 
 _BYTES = (torch.int8, torch.uint8)
 _LEAST_REPEATED = 64  # Terms in a step. Fewer interleaved bytes are multiplied wrongly: triton-lang/triton#11691.
+_LEAST_STREAMED = 1 << 20  # Bytes of an input that would only push smaller values out of the cache.
 _PACKINGS = (256, 128, 64, 32, 16, 8, 4, 2)  # Terms that share an element.
 
 
@@ -77,8 +78,22 @@ class Tiler(Builder):
         elif self.sides[0].chunk:
             self._chunk(*self.sides)
         else:
-            self.define(self.loop.scalars)
+            self._load_early()
+            self.define([x for x in self.loop.scalars if not (self.loop.early and x in self.values)])
             self._stores(self.loop.stores)
+
+    def _load_early(self) -> None:
+        """They are widened or unpacked after the wait, and so take fewer registers meanwhile."""
+        loads, loaded = [self.loop.scalars[n] for n in self.loop.early], {}
+        self.define(self.loop.needed_for(loads))
+        for load in loads:
+            if (value := self.scheduled(load)).op == "load":
+                is_streamed = load.detail.type.bytes >= _LEAST_STREAMED and len(self.spans[load]) == len(self.sides)
+                value = replace(value, dtype=load.detail.type.dtype, index=int(is_streamed))
+                value = self.cast(self.let(value, "", load.node), load.dtype)
+            loaded[load] = value
+        self.body += [Wait()] * bool(loads)
+        self.values |= {x: value if value.op == "load" else self.let(value, "", x.node) for x, value in loaded.items()}
 
     # The tile. Its sides are known by their numbers.
 

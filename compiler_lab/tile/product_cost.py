@@ -16,12 +16,12 @@ from typing import Literal, NamedTuple
 from compiler_lab.fuse.access import has_packed_weights, is_wide
 from compiler_lab.fuse.contractions import WIDEST, holds_whole_rows
 from compiler_lab.ir import tiles
-from compiler_lab.ir.loops import Buffer, Loop, extent
+from compiler_lab.ir.loops import Buffer, Loop, extent, volume
 from compiler_lab.ir.sizes import Atom, hint, symbols_of
 from compiler_lab.ir.target import Target
 from compiler_lab.ir.tiles import For, Statement, Value, Variable, operands_of
 from compiler_lab.prims.halves import is_split
-from compiler_lab.prims.products import FEW_ROWS, has_few_rows, is_in_full, of_split_keys
+from compiler_lab.prims.products import FEW_ROWS, STREAMED_COLUMNS, has_few_rows, is_in_full, of_split_keys
 from compiler_lab.prims.quick import QUICK, flushed_exp
 from compiler_lab.tile import thirds
 from compiler_lab.tile.products import ProductTiler
@@ -39,6 +39,7 @@ _CACHED, _LEAST_BAND = 1 << 22, 12  # Elements of an operand, and the side of a 
 _LEAST_PERSISTENT = 40  # Microseconds, to repay a persistent grid.
 _BY_TMA, _FOR_LATER_TILES = 0.18, 0.21  # The share that it saves with TMA, and otherwise on each tile but the first.
 _FULL = 128  # Totals for each thread. With fewer, a persistent grid gains less.
+_DEEP = 4096
 _QUICK = 5  # Instructions, for a function that is computed to 16 bits.
 _ROWS_OF_A_WARP_GROUP = 64  # A tile with fewer gets slower instructions.
 
@@ -164,12 +165,14 @@ def _streaming(loop: Loop, target: Target) -> Schedule:
     """For few rows: programs enough for every processor, and deep steps, to keep many bytes on their way."""
     lengths = [hint(side.size) for side in sides_of(loop, Schedule((1, 1)))]
     is_unpacked = has_packed_weights(loop)
-    across = min(max(power_of_two(max(lengths) // target.processors), SHORTEST_DOT), 32 if is_unpacked else 64)
+    each = hint(volume(loop.outer)) // min(lengths) // target.processors
+    across = min(max(power_of_two(each), SHORTEST_DOT), STREAMED_COLUMNS // (1 + is_unpacked))
     warps = 2 if is_unpacked and across == 32 else 4  # Further warps would unpack the same weights again.
     blocks = tuple(across if length > FEW_ROWS else SHORTEST_DOT for length in lengths)
     tiles_in_a_step = SHORTEST_DOT + across * len(loop.contractions())
     depth = power_of_two(target.shared_bytes * 7 // 8 // (2 * _STAGES[-1] * tiles_in_a_step) + 1) // 2
     depth = min(depth, 256) if is_unpacked else depth
+    depth = min(depth, _DEEP)
     return Schedule(blocks, warps=warps, depth=max(depth, SHORTEST_DOT), stages=_STAGES[-1])
 
 

@@ -52,7 +52,7 @@ def proposed(
     if ODD_ROWS not in off and (aligned := _with_aligned_loads(loop, schedule)) and not refusal(loop, aligned, target):
         note(ODD_ROWS, _ALIGNED)
         yield aligned
-    elif cost.RULE not in off and not _multiplied(loop, target) and (found := cost.improved(loop, schedule, target)):
+    elif cost.RULE not in off and not multiplied(loop, target) and (found := cost.improved(loop, schedule, target)):
         note(cost.RULE, f"With {found[0]}, it is estimated to take {found[1]:.0%} of its time with {schedule}.")
         yield found[0]
     while min(schedule.blocks):
@@ -63,7 +63,7 @@ def proposed(
 def _for_a_gpu(loop: Loop, target: Target) -> Schedule:
     if loop.chunk_axes():
         return _chunks_of_rows(loop, target)
-    if matrices := _multiplied(loop, target):
+    if matrices := multiplied(loop, target):
         return _one_row(loop, matrices)
     if loop.reduced:
         return (_columns if reduces_columns(loop) else _rows)(loop, target)
@@ -138,7 +138,7 @@ def _one_row(loop: Loop, matrices: int) -> Schedule:
     return Schedule((block, width), warps=_warps(block * width * min(matrices, 2), per_thread))
 
 
-def _multiplied(loop: Loop, target: Target) -> int:
+def multiplied(loop: Loop, target: Target) -> int:
     """If all that it does along a row is to multiply large matrices by a vector: how many."""
     length, rows = volume(loop.reduced), hint(volume(loop.outer))
     is_long = isinstance(length, int) and _STREAMED // 8 <= length <= target.longest_in_registers

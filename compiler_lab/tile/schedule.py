@@ -183,6 +183,8 @@ def _refusal_on_a_gpu(loop: Loop, schedule: Schedule) -> str | None:
             return f"TMA needs fixed sizes, and fetches at most {WIDEST} elements along a side"
     if sides[0].chunk and sides[-1].tiles != 1:
         return "a kernel that also sums columns must hold each row whole"
+    if schedule.loads == "aligned" and sides[-1].block < ALIGNMENT:
+        return f"aligned loads take at least {ALIGNMENT} elements of a row at a time"
     if schedule.loads == "aligned":
         is_regular = isinstance(sides[-1].size, int) and volume((*loop.outer, *loop.reduced)) % ALIGNMENT == 0
         if len(sides) != 2 or sides[0].chunk or sides[0].block != 1 or sides[-1].tiles == 1 or not is_regular:

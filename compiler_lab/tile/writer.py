@@ -32,6 +32,7 @@ from compiler_lab.ir.tiles import (
     Update,
     Value,
     Variable,
+    Wait,
     operands_of,
 )
 from compiler_lab.prims.spelling import Call, Infix, Spelling
@@ -72,6 +73,7 @@ class Writer:
     quotes_source: ClassVar[bool] = False
     opens_if: ClassVar[str] = "if {}:"
     opens_else: ClassVar[str] = "else:"
+    waits: ClassVar[str] = "wait_for_the_kernel_before()"
 
     def __init__(self, program: Program, shared: Mapping[Buffer, Buffer], reserved: Iterable[str]) -> None:
         """`shared` maps a buffer to another whose memory it takes, and which then has the only pointer to it."""
@@ -135,6 +137,7 @@ class Writer:
     def write(self, body: Sequence[Statement]) -> None:
         writers: dict[type, Any] = {For: self.loop, If: self.branch, Update: self.update, Store: self.store}
         writers |= {Check: self.check, Transpose: self.transpose, Variable: self._declare}
+        writers[Wait] = lambda _: self.line(self.waits)
         stretches, updates = {}, 0
         for statement in body:
             stretches[statement] = updates

@@ -143,6 +143,7 @@ def _interpreting():
     patches = [
         (JITFunction, "__call__", lambda self, *args, **kwargs: _rewritten(self.fn)(*args, **kwargs)),
         (interpreter, "_convert_float", _convert),
+        (tl.extra.cuda, "gdc_wait", lambda: None),
         (interpreter.InterpreterBuilder, "binary_op", _binary),
         (interpreter, "_patch_lang_tensor", _patch_tensor),
         (interpreter.ReduceOps, "generic_reduce", _reduce),

@@ -55,9 +55,9 @@ def test_rows_that_vary_are_few_only_under_a_guard(triton):
 def test_a_kernel_touches_no_memory_before_the_one_before_it_has_ended(card, overlaps, rows):
     pytest.importorskip("triton")
     plan, _ = planned(lambda x, w: F.linear(x, w).relu(), [(rows, 2048), (4096, 2048)], card, torch.float16)
-    (binary,) = triton_build.compile_all(plan.kernels)
-    before, wait, _ = binary.assembly["ptx"].partition(".entry")[2].partition("griddepcontrol.wait")
-    assert bool(wait) == overlaps and (not overlaps or not re.search(r"(ld|st|shared)\.global", before))
+    for binary in triton_build.compile_all(plan.kernels):
+        before, wait, _ = binary.assembly["ptx"].partition(".entry")[2].partition("griddepcontrol.wait")
+        assert bool(wait) == overlaps and (not overlaps or not re.search(r"(ld|st|shared)\.global", before))
 
 
 MASKS = {

@@ -3,7 +3,7 @@
 The library's kernels read every element of a mask, and compute every block. Here the scores are a float32 product of
 16-bit operands, which no kernel stores, and the backward makes the weights again from each row's statistics.
 It is also written out where the library has only slow kernels: for float32, for a mask that is learned, is transposed
-or has odd rows, and for many short sequences, which fill little of the library's tiles.
+or has odd rows, for many short sequences, which fill little of the library's tiles, and for very little work.
 """
 
 from __future__ import annotations
@@ -20,13 +20,14 @@ from compiler_lab.ir.target import Target, multiplies_in_tf32
 
 RULE, IN_FLOAT32 = "masked-attention", "float32-attention"
 REASONS = {
-    RULE: "It is written out as two products and a softmax, which suits its mask, or its short sequences.",
+    RULE: "It is written out as two products and a softmax, which suits its mask, or its small sizes.",
     IN_FLOAT32: "It is written out as two products and a softmax, since generated kernels are faster in float32.",
 }
 
 _LEAST_LENGTH = 1024  # A shorter mask has too few blocks to skip.
 _LEAST_LEARNED = _SHORT = 64
 _WIDEST = 128
+_SLIGHT = 1 << 29  # Multiplications in one of its products.
 
 
 def rule_for(result: Tensor, is_masked: bool) -> str | None:
@@ -35,7 +36,7 @@ def rule_for(result: Tensor, is_masked: bool) -> str | None:
         return None
     if result.dtype == torch.float32:  # The library's attention never uses TF32, and its products would.
         return IN_FLOAT32 if Target.of(result.device).gains_by_thirds and not multiplies_in_tf32() else None
-    return RULE if is_masked or has_short_sequences(result, result) else None
+    return RULE if is_masked or is_small(result, result) else None
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **settings: Any) -> Tensor | None:
@@ -66,23 +67,39 @@ def attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **s
 
 def _gains(query: Tensor, key: Tensor, mask: Any) -> bool:
     (batch, heads, queries, width), keys = (hint(size_of(x)) for x in query.shape), hint(size_of(key.shape[2]))
-    is_short, shorter = has_short_sequences(query, key), min(queries, keys)
+    is_short, shorter = _has_short_sequences(query, key), min(queries, keys)
     fills_the_card = batch * heads * -(-queries // _SHORT) >= Target.of(query.device).processors
+    is_learned = mask is not None and mask.requires_grad and torch.is_grad_enabled()
     is_narrow = width <= _WIDEST // 2  # With wider heads, float32 only draws level.
     if query.dtype == torch.float32 and is_narrow and (is_short or (fills_the_card and shorter >= _SHORT)):
+        return True
+    if _is_slight(query, key) and not is_learned:
         return True
     if query.dtype == torch.float64 or mask is None or mask.ndim < 2 or mask.shape[-2] == 1:
         return is_short and query.dtype.itemsize == 2
     is_awkward = mask.dtype != torch.bool and (size_of(mask.stride(-1)) != 1 or (keys % 8 and fills_the_card))
-    if is_awkward or (mask.requires_grad and torch.is_grad_enabled()):
+    if is_awkward or is_learned:
         return is_short or shorter >= _LEAST_LEARNED
     return is_short or (mask.dtype == torch.bool and shorter >= _LEAST_LENGTH)
 
 
-def has_short_sequences(query: Tensor, key: Tensor) -> bool:
+def is_small(query: Tensor, key: Tensor) -> bool:
+    return _has_short_sequences(query, key) or _is_slight(query, key)
+
+
+def _has_short_sequences(query: Tensor, key: Tensor) -> bool:
     batch, heads, queries, width = (hint(size_of(x)) for x in query.shape)
     is_short = width <= min(queries, keys := hint(size_of(key.shape[2]))) and keys <= _SHORT
     return is_short and batch * heads >= 4 * Target.of(query.device).processors
+
+
+def _is_slight(query: Tensor, key: Tensor) -> bool:
+    """In inference, work that takes the library longer to start than to do. Few queries have a rule of their own."""
+    *_, queries, width, keys = sizes = [*map(size_of, (*query.shape, key.shape[2]))]
+    trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad)
+    if trains or query.dtype.itemsize != 2 or not all(isinstance(n, int) for n in sizes):
+        return False
+    return bool(min(queries, keys) >= max(width, _SHORT // 2) and keys <= _LEAST_LENGTH and math.prod(sizes) <= _SLIGHT)
 
 
 def _scores(q: Tensor, k: Tensor, mask: Tensor | None, scale: float) -> Tensor:

@@ -139,7 +139,7 @@ def attend(written: Written, value_of: Callable[[Any], Any], result: Tensor, gen
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in operands)
     out = None
     if _is_on_a_gpu(q):
-        is_ours = generates and Target.of(q.device).our_products and masked_attention.has_short_sequences(q, k)
+        is_ours = generates and Target.of(q.device).our_products and masked_attention.is_small(q, k)
         out = None if is_ours else gpu_attention.attend(q, k, v, bias, written.scale)
     elif q.device.type == "cpu":
         out = cpu_attention.attend(q, k, v, bias, written.scale)

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from compiler_lab.capture.points import Point
 
 _EASILY_MADE = frozenset([tuple, list, dict, Proxy, torch.Size, super])
+_MAKE_A_FRAME = ("make_cell", "make_generator")  # A frame cannot be handed back to Python before these have run.
 SAVED_OFFSET = 3  # Stands for the offset that CPython keeps on the stack while it handles an exception.
 
 
@@ -144,7 +145,7 @@ class Interpreter:
                 self.step += 1
                 if self.step == stop:
                     return None
-                if dropping.must_pause:
+                if dropping.must_pause and instruction.op not in _MAKE_A_FRAME:
                     raise Unsupported("Python drops an object that has clean-up.", "", "pause", self.step)
             frame.index += 1
             self.executed += 1
