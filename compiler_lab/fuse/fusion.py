@@ -158,7 +158,7 @@ def _tiny_and_alike(order: Dependences, target_of: Callable[[Any], Target]) -> l
 
 
 def _shape_if_tiny(step: Step, target_of: Callable[[Any], Target]) -> Any:
-    if not isinstance(step, Group):
+    if not isinstance(step, Group) or step.products:
         return None
     outer, reduced = volume(step.outer), volume(step.reduced)
     return (step.device, outer, reduced) if hint(outer * reduced) * 4 < target_of(step.device).launch_bytes else None

@@ -10,8 +10,9 @@ from typing import Any
 from compiler_lab.fuse.inline import Read
 from compiler_lab.fuse.steps import View
 from compiler_lab.ir.loops import Buffer, average_step, stride_along
-from compiler_lab.ir.sizes import Atom, Expr, Size, hint, symbols_of
+from compiler_lab.ir.sizes import Atom, Expr, Size, hint, substitute, symbols_of
 from compiler_lab.ir.strides import Strides, channels_last, row_major, same_layout
+from compiler_lab.prims import structure as s
 from compiler_lab.prims.calls import MATRIX_PRODUCTS
 
 _FEWEST_FOR_WEIGHTS = 1 << 18  # Points, to repay the kernel that copies them.
@@ -41,7 +42,7 @@ def following_reads(shape: Sequence[Size], at: Sequence[Size], reads: Sequence[R
         return want.strides
     axes = {dim: i.atom for dim, i in enumerate(at) if isinstance(i, Expr) and i.atom}
     for read in sorted(reads, key=lambda read: (-read.buffer.type.bytes, read.buffer.role == "input")):
-        steps = {dim: average_step(read.address, axis) for dim, axis in axes.items()}
+        steps = {dim: _usual_step(read.address, axis) for dim, axis in axes.items()}
         if read.leaps is not None and 1 in steps.values() and len(read.buffer.strides) == len(shape):
             steps = {dim: step or hint(read.buffer.strides[dim]) for dim, step in steps.items()}
         if all(steps.values()):
@@ -49,6 +50,15 @@ def following_reads(shape: Sequence[Size], at: Sequence[Size], reads: Sequence[R
             ranked = iter(sorted(movable, key=lambda dim: -steps[dim]))
             return row_major(shape, [next(ranked) if dim in movable else dim for dim in range(len(shape))])
     return row_major(shape)
+
+
+def _usual_step(address: Size, along: Atom) -> float:
+    """An axis that joins several, as attention's heads are joined, mostly takes the step of the innermost."""
+    average = average_step(address, along)
+    if stride_along(address, along) is not None:
+        return average
+    first, second = (hint(substitute(address, {along: n})) for n in (0, 1))
+    return min(average, abs(second - first) or average)
 
 
 def misfits(reads: Sequence[Read], axes: Sequence[Atom], points: int) -> dict[Buffer, Strides]:
@@ -102,6 +112,14 @@ def is_large(buffer: Buffer, points: int) -> bool:
 def way_of(address: Size, axes: Sequence[Atom]) -> Atom | None:
     """The axis along which an address walks memory."""
     return next((x for x in axes if stride_along(address, x) in (1, -1)), None)
+
+
+def before_a_reshape(reshape: Any, want: Want) -> Strides:
+    """Strides that make it a view. Matrices that are only put in a batch may stay transposed."""
+    x = reshape.args[0]
+    order = list(range(x.ndim))
+    is_transposed = x.op is s.permute and x.args[1][-2] == x.ndim - 1 and reshape.shape[-2:] == x.shape[-2:]
+    return row_major(x.shape, [*order[:-2], *order[:-3:-1]] if want.matrix and is_transposed else order)
 
 
 def wants_of(call: Any, is_channels_last: bool) -> list[Want]:

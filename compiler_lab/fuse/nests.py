@@ -95,7 +95,7 @@ class _Nests:
                 wishes[node.args[1]] = Want(node.args[0].type.strides)
             elif node.op is s.reshape and node in wishes:
                 if wishes[node].accepts(View(None, node.type.shape, row_major(node.type.shape))):  # type: ignore[arg-type]
-                    wishes[node.args[0]] = Want(row_major(node.args[0].shape))
+                    wishes[node.args[0]] = Want(layout.before_a_reshape(node, wishes[node]))
             elif node.op is s.permute and (strides := wishes.get(node, Want()).strides):
                 wishes[node.args[0]] = Want(tuple(strides[node.args[1].index(dim)] for dim in range(len(strides))))
             elif is_pointwise(node) and wishes.get(node, Want()).strides:

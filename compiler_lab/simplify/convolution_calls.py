@@ -34,6 +34,7 @@ FORWARD, BACKWARD = aten.convolution.default, aten.convolution_backward.default
 FEW_CONVOLUTIONS = 3
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_BLOCK = 16  # Channels that oneDNN takes together.
 _MOST_FOR_PLAIN_LOOPS = 20480  # Elements of one volume. Up to here PyTorch has CPU loops of its own, channels-first.
 
 
@@ -82,6 +83,7 @@ def gradient_of_bias(target: Target, gradient: Value) -> Value:
 def run_channels_last(graph: Graph, target_of: Callable[[Any], Target]) -> set[Node]:
     calls = [x for x in graph.nodes if isinstance(x.op, Extern) and x.op.target in (FORWARD, BACKWARD)]
     calls = [x for x in calls if x.args[0].ndim in (4, 5) and x.args[0].dtype in _DTYPES]
+    calls = [x for x in calls if x.op.target is FORWARD or not _overruns(target_of(x.args[0].device), *x.args[1:5])]
     is_shared = sum(x.args[0].ndim == 4 for x in calls) > 1  # Then the values between them need no transposing.
     calls = [x for x in calls if (is_shared and x.args[0].ndim == 4) or _repays(x, target_of(x.args[0].device))]
     # A deep network whose widest layer rounds is no more accurate for a few that do not.
@@ -89,6 +91,12 @@ def run_channels_last(graph: Graph, target_of: Callable[[Any], Target]) -> set[N
     if len(calls) > FEW_CONVOLUTIONS and not is_exact_in_eager(widest[0].op, widest[0].args):
         return set(calls)
     return {x for x in calls if not is_exact_in_eager(x.op, x.args)}
+
+
+def _overruns(target: Target, x: Value, weight: Value, bias_sizes: Any, stride: Sequence[int]) -> bool:
+    """Channels-last, the CPU's library would write past a buffer in this backward: uxlfoundation/oneDNN#6035."""
+    skips_pixels = set(weight.shape[2:]) == {1} and set(stride) != {1}
+    return target.language == "cpp" and skips_pixels and any(n % _BLOCK != 0 for n in (x.shape[1], *weight.shape[:2]))
 
 
 def _repays(call: Any, target: Target) -> bool:
@@ -149,7 +157,7 @@ def forward_as_image(op: Extern, target: Target, x: Value, weight: Value, bias: 
 def backward_as_image(op: Extern, target: Target, gradient: Value, x: Value, weight: Value, *settings: Any) -> Any:
     if (widened := _for_an_image(target, x, weight, *settings[1:])) is None:
         return None
-    if is_exact_in_eager(op, (gradient, x, weight, *settings)):
+    if is_exact_in_eager(op, (gradient, x, weight, *settings)) or _overruns(target, x, weight, *settings[:2]):
         return None
     found = gradients(*map(as_image, (gradient, x, weight)), *widened)
     of_bias = gradient_of_bias(target, gradient) if settings[-1][2] else None

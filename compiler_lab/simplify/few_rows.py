@@ -23,7 +23,7 @@ REASON = "It has too few tiles to keep memory busy, so programs share its terms,
 
 _SHARES = (2, 4, 8)
 _STEP, _FEWEST_TERMS = 64, 256  # Of a share.
-_FILL = 0.7
+_FILL = 0.7  # The share of the processors that is enough to keep memory busy.
 
 
 def products(graph: Graph) -> set[Node]:
@@ -37,7 +37,7 @@ def split(op: Extern, target: Target, *operands: Any) -> Value | None:
         return None
     tiles, enough = -(-columns // STREAMED_COLUMNS), _FILL * target.processors
     possible = [n for n in _SHARES if depth % (n * _STEP) == 0 and depth // n >= _FEWEST_TERMS]
-    if tiles >= 0.7 * target.processors or not possible:
+    if tiles >= enough or not possible:
         return None
     shares = next((n for n in possible if n * tiles >= enough), possible[-1])
     left = s.permute_to(s.reshape(a, (rows, shares, depth // shares)), (1, 0, 2))

@@ -39,7 +39,6 @@ _CACHED, _LEAST_BAND = 1 << 22, 12  # Elements of an operand, and the side of a 
 _LEAST_PERSISTENT = 40  # Microseconds, to repay a persistent grid.
 _BY_TMA, _FOR_LATER_TILES = 0.18, 0.21  # The share that it saves with TMA, and otherwise on each tile but the first.
 _FULL = 128  # Totals for each thread. With fewer, a persistent grid gains less.
-_DEEP = 4096
 _QUICK = 5  # Instructions, for a function that is computed to 16 bits.
 _ROWS_OF_A_WARP_GROUP = 64  # A tile with fewer gets slower instructions.
 
@@ -170,9 +169,9 @@ def _streaming(loop: Loop, target: Target) -> Schedule:
     warps = 2 if is_unpacked and across == 32 else 4  # Further warps would unpack the same weights again.
     blocks = tuple(across if length > FEW_ROWS else SHORTEST_DOT for length in lengths)
     tiles_in_a_step = SHORTEST_DOT + across * len(loop.contractions())
-    depth = power_of_two(target.shared_bytes * 7 // 8 // (2 * _STAGES[-1] * tiles_in_a_step) + 1) // 2
+    room = target.shared_bytes * 7 // 8 // (1 + (each > across))  # Further programs should not wait for a place.
+    depth = power_of_two(room // (2 * _STAGES[-1] * tiles_in_a_step) + 1) // 2
     depth = min(depth, 256) if is_unpacked else depth
-    depth = min(depth, _DEEP)
     return Schedule(blocks, warps=warps, depth=max(depth, SHORTEST_DOT), stages=_STAGES[-1])
 
 

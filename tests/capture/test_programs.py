@@ -77,7 +77,7 @@ def test_model(name):
 
 
 @pytest.mark.parametrize(
-    "first", [n if n < 300 else pytest.param(n, marks=pytest.mark.slow) for n in range(0, 10_000, 100)]
+    "first", [n if n in (0, 100, 800) else pytest.param(n, marks=pytest.mark.slow) for n in range(0, 10_000, 100)]
 )
 def test_random_programs(first):
     results = [random_programs.check(seed) for seed in range(first, first + 100)]

@@ -395,6 +395,21 @@ MOTIFS = (
         "\n m1 = m0<|.relu()|.amax(-1)|.sign() @ b.mT|.flatten()>",
     ),
     Motif(
+        "split-few-rows",
+        "(p, q), (r, q), (r,)",
+        ((2, 5, 16), (512, 768, 1024), (33, 72, 150)),
+        NARROW,
+        "m0 = <F.linear(a / 16, b, c)|a.relu() / 16 @ b.mT|F.linear(a / 16, b.sign())>"
+        "\n m1 = m0<|.relu()|.amax(-1)|.softmax(-1)>",
+    ),
+    Motif(
+        "early-loads",
+        "(p, q), (q,), (r, q)",
+        ((12, 40), (8, 75, 300), (1, 3, 20)),
+        (*NARROW, "f32"),
+        "m0 = <a.amax(0)|a.cumsum(0)|a.amin(0).flip(0)> + b\n m1 = (m0 * c)<|.amax(-1)|.softmax(-1)>",
+    ),
+    Motif(
         "short-products",
         "(2, p, q), (q, r), (r,)",
         ((1, 7, 150), (2, 3, 4), (2, 4, 40)),

@@ -60,7 +60,7 @@ ONLY_IN_TRITON = {"odd-rows", "online-softmax", "estimate-tiles", "quick-functio
 ONLY_IN_TRITON |= {"generate-products", "skip-hidden-blocks", "masked-attention", "bias-in-passing"}
 ONLY_IN_TRITON |= {"split-scan", "depthwise-as-sum", "windowed-products", "unbatch-products"}
 ONLY_IN_TRITON |= {"split-float32", "joined-scores", "one-row", "split-keys", "float32-attention", "dropped-weights"}
-ONLY_IN_TRITON |= {"short-products"}
+ONLY_IN_TRITON |= {"short-products", "split-few-rows", "early-loads"}
 ONLY_ON_A_GPU = {"cuda-graphs", "tune-tiles", "varying-attention"}
 
 

@@ -28,3 +28,21 @@ def test_values_and_gradients_are_eagers(name, dynamic):
     report = lab.report_of(fast)
     assert report.kernels and not report.errors and not report.fallbacks
     assert sum("convolution" in call for call in report.library_calls) == library_calls
+
+
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize("channels", [3, 4])
+def test_the_gradient_of_a_strided_layer_with_few_channels_and_no_window(kind, channels):
+    """Channels-last, oneDNN writes past its workspace here, which spoils the gradient or ends the process."""
+    sides = (48, channels) if kind is nn.ConvTranspose2d else (channels, 48)
+    layers = nn.ModuleList([kind(*sides, 1, stride=2), kind(*sides, 3, stride=2, padding=1)])
+    x = torch.randn(8, sides[0], *([1024] if kind is nn.Conv1d else [32, 32]))
+
+    def fn(x):
+        return (layers[0](x) + layers[1](x)).tanh()
+
+    fast = lab.compile(fn)
+    for _ in range(3):
+        assert_agrees(with_gradients(list(layers.parameters()), x), fast, fn)
+    report = lab.report_of(fast)
+    assert report.kernels and not report.errors

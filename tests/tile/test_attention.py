@@ -288,6 +288,25 @@ def test_scores_that_are_stored_say_why(reason):
     assert re.search(reason, decision.reason)
 
 
+def test_slight_attention_is_generated_and_leaves_rows_that_the_library_reads_quickly():
+    def fn(q, k, v, cos, w):
+        q, k, v = (x.view(1, 197, 12, 64).transpose(1, 2) for x in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k * cos + k.roll(32, -1), v)
+        return out.transpose(1, 2).reshape(197, 768) @ w
+
+    plan, _ = planned(fn, [*[(197, 768)] * 3, (197, 64), (768, 8192)])
+    groups = [x for x in plan.fused.steps if isinstance(x, Group)]
+    assert any(len(x.products) == 2 for x in groups)
+    assert all(buffer.strides[-1] == 1 for group in groups for buffer in group.stored)
+
+
+@pytest.mark.parametrize("settings", [{}, {"is_causal": True}, {"enable_gqa": True, "scale": 0.3}], ids=str)
+def test_slight_attention_is_right(generating, settings):
+    q, k, v = randn((1, 4, 37, 16), *[(1, 2 if "scale" in settings else 4, 45, 16)] * 2)
+    compiled = generating.check(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, **settings), q, k, v)
+    assert not compiled.library_calls and launches(compiled) == 1
+
+
 def test_attention_stays_whole_before_a_narrow_projection(generating):
     def fn(x, w):
         q, k, v = x.permute(2, 0, 3, 1, 4)

@@ -41,6 +41,40 @@ def test_a_layer_of_few_rows_calls_no_library(triton, name, rows):
     assert ("one-row" in rules_fired(compiled)) == (rows == 1)
 
 
+@pytest.mark.parametrize("rows", [2, 13])
+@pytest.mark.parametrize("name", ["siblings", "by columns", "four bits", "eight bits"])
+def test_a_deep_layer_of_few_rows_and_columns_is_shared_among_programs(triton, name, rows):
+    x, scales = randn((rows, 1024), (72, 1))
+    fn, others = {
+        "siblings": (lambda x, k, v: F.linear(x, k) * F.linear(x, v).sigmoid(), randn((72, 1024), (72, 1024))),
+        "by columns": (lambda x, w, b: torch.addmm(b, x, w).softmax(-1), randn((1024, 75), (75,))),
+        "four bits": (in_four_bits, [torch.randint(256, (72, 512), dtype=torch.uint8), scales]),
+        "eight bits": (in_eight_bits, [torch.randint(-128, 128, (72, 1024), dtype=torch.int8), scales]),
+    }[name]
+    compiled = triton.check(fn, x / 32, *others)
+    assert not compiled.library_calls and launches(compiled) == 2 and "split-few-rows" in rules_fired(compiled)
+
+
+def test_only_what_is_an_input_in_every_use_of_a_kernel_is_loaded_early():
+    def layers(x, *weights):
+        for w in weights:
+            x = F.linear(x, w)
+        return x
+
+    plan, _ = planned(layers, [(1, 2048), *[(2048, 2048)] * 3], dtype=torch.float32)
+    (kernel,) = plan.kernels
+    early, later = kernel.body.split("gdc_wait")
+    assert [re.findall(r"load\((x|weights)", part) for part in (early, later)] == [["weights"], ["x"]]
+
+
+def test_the_newest_keys_of_a_cache_are_computed_once():
+    def append(cache, k, cos):
+        return torch.cat([cache, k * cos + k.flip(-1)], 2)
+
+    plan, _ = planned(append, [(1, 32, 400, 64), (1, 32, 1, 64), (64,)])
+    assert [kernel.body.count("tl.load") for kernel in plan.kernels] == [3, 2]
+
+
 def test_rows_that_vary_are_few_only_under_a_guard(triton):
     fast, (w,) = lab.compile(F.linear, dynamic=True), randn((272, 256))
     w = torch.nn.Parameter(w.to(triton.device))
