@@ -99,7 +99,7 @@ class Ways(dict[FunctionType, Any]):
             return None  # A loss that is made in each call is searched for ever more rarely.
         del self.strangers[type(module)]
         program = Program(replace(self.program.options, fullgraph=False), self.program.history)
-        program.owner = program.module = weakref.ref(module)
+        program.owner, program.module = weakref.ref(module), self.module
         self.programs = {key: kept for key, kept in self.programs.items() if kept.owner() is not None}
         return self.programs.setdefault(id(vars(module)), program)
 

@@ -91,7 +91,7 @@ class Program:
         self.starts: dict[tuple[int, int], tuple[Point, int]] = {}
         self.points: dict[Any, Point] = {}
         self.owner: Callable[[], Any] = type(None)  # Gives the module, if that or one of its methods was compiled.
-        self.module: Callable[[], Any] = type(None)  # The same, but not for a method.
+        self.module: Callable[[], Any] = type(None)  # The same, but not for a method. For a submodule, the whole.
         self._usual_stance: Any = None  # The latest of PyTorch's under which calls go on as usual.
         self._forced: dict[Any, Program] = {}  # By the back end that a stance has asked for.
         self.catcher = hook.Catcher(self.enter, self.note)
@@ -263,9 +263,11 @@ class Program:
         return False
 
     def _is_called_by_its_module(self) -> bool:
-        """Whether the call comes from another method of the module that was compiled."""
+        """Whether the call comes from another method of the module that was compiled. A part's must not train."""
         frame = next((frame for frame, _ in traceback.walk_stack(None) if not breaks.is_hidden(frame.f_code)), None)
         module = self.module()
+        if module is not self.owner() and torch.is_grad_enabled():
+            return False
         if module is None or frame is None or not frame.f_code.co_argcount or frame.f_code.co_name == "__call__":
             return False
         caller = frame.f_locals.get(frame.f_code.co_varnames[0])

@@ -13,15 +13,18 @@ from typing import Any
 import torch
 
 from compiler_lab.ir.sizes import hint
+from compiler_lab.ir.symbolic import Condition
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
-from compiler_lab.prims.builder import Value
+from compiler_lab.prims.builder import Value, current
 from compiler_lab.prims.calls import Extern
-from compiler_lab.prims.lowerings.helpers import to, wide
+from compiler_lab.prims.lowerings.helpers import positions, reduced, to, wide
+from compiler_lab.prims.lowerings.indexing import replacing
 from compiler_lab.simplify import reductions
 
 RULE = "one-row"
 REASON = "It has one row or one column, so it is computed as a multiplication and a sum, with its neighbours."
+BY_EXPERTS = "Its groups have about one row each, so each row is multiplied by its own group's matrix and summed."
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -29,6 +32,23 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 def as_a_sum(trains: bool, op: Extern, target: Target, *operands: Value, **factors: Any) -> Value | None:
     is_a_vector = 1 in (operands[-2].shape[-2], operands[-1].shape[-1])
     return summed(target, *operands, **factors) if is_a_vector and not trains else None
+
+
+def by_experts(trains: bool, op: Extern, target: Target, a: Value, b: Value, ends: Any = None, *more: Any) -> Any:
+    """A grouped product with no more rows than groups, as a mixture of experts has for a few tokens.
+
+    Each row looks up its own matrix. For rows past the last group's end, the library leaves whatever was in memory.
+    """
+    if trains or ends is None or any(more) or (a.ndim, b.ndim) != (2, 3) or not a.shape[0] * b.shape[0]:
+        return None
+    rows, groups, env = a.shape[0], b.shape[0], current().graph.env
+    if env.last_data_dependent(rows) or groups == 1 or not env.decide(Condition(rows - groups - 1, "<")):
+        return None
+    has_ended = to(s.slice_of(ends, 0, 0, groups - 1), torch.int64) <= positions((rows, groups - 1), 0, a.device)
+    group = s.reshape_to(reduced(to(has_ended, torch.int64), "sum", (1,)), (rows, 1, 1))
+    own = s.gather(b, replacing(b, 0, s.broadcast_to(group, (rows, *b.shape[1:]))))
+    total = summed(target, s.reshape_to(a, (rows, 1, a.shape[1])), own)
+    return total and s.reshape_to(total, (rows, b.shape[2]))
 
 
 def summed(target: Target, *operands: Value, alpha: Any = 1, beta: Any = 1) -> Value | None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from compiler_lab import internals
 from compiler_lab.ir import boundary
 from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.evaluate import known_value
@@ -204,6 +205,15 @@ RULES = (
         language="triton",
         needs=GENERATE_PRODUCTS,
         takes_keywords=True,
+    ),
+    Rule(
+        one_row.RULE,
+        (internals.aten._grouped_mm.default,),
+        one_row.by_experts,
+        one_row.BY_EXPERTS,
+        given=mask_limits.has_a_backward,
+        language="triton",
+        needs=GENERATE_PRODUCTS,
     ),
     Rule(
         short_products.RULE,

@@ -97,3 +97,16 @@ def test_generation_compiles_the_prompt_and_the_step(cache):
         assert torch.equal(fast.generate(prompt, **options), model.generate(prompt, **options))
     assert reasons(fast) == []
     assert [segment.calls for segment in graphs(fast)] == [2, 19]
+
+
+def test_an_encoder_takes_prompts_of_any_length_from_the_first_call():
+    pytest.importorskip("transformers")
+    model, _, _ = zoo.ZOO["hf/T5ForConditionalGeneration"]()
+    fast, counts = compiled(model), set()
+    for length in (7, 12, 9):
+        prompt = torch.randint(5, 100, (1, length))
+        options = {"attention_mask": torch.ones_like(prompt), "max_length": 6, "min_length": 6}
+        options |= {"decoder_start_token_id": 0}
+        assert torch.equal(fast.generate(prompt, **options), model.generate(prompt, **options))
+        counts.add(len(graphs(fast)))
+    assert counts == {4} and reasons(fast) == []

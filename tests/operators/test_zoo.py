@@ -19,7 +19,12 @@ from tests.programs import zoo
 
 QUICK = {"hf/BertForMaskedLM", "other/unet", "other/nn_embedding_bag_recommender", "other/spatial_transformer"}
 # Channels-last convolutions round more, in eager too, so here eager must use the same kernels as we do.
-AMPLIFY_ROUNDING = {"other/maskrcnn_resnet50_fpn", "other/raft_large", "timm/inception_v4"}
+AMPLIFY_ROUNDING = {
+    "other/keypointrcnn_resnet50_fpn",
+    "other/maskrcnn_resnet50_fpn",
+    "other/raft_large",
+    "timm/inception_v4",
+}
 FALLBACKS = {
     **{
         f"hf/{name}ForCausalLM": {"transformers.grouped_mm_fallback"}

@@ -307,6 +307,20 @@ def test_slight_attention_is_right(generating, settings):
     assert not compiled.library_calls and launches(compiled) == 1
 
 
+def test_written_out_attention_leaves_lengths_free(generating):
+    def fn(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, bias.mT)
+
+    fast = lab.compile(fn)
+    for length in (70, 83):
+        given = [x.to(generating.device) for x in randn(*[(1, 2, length, 16)] * 3, (2, length, length))]
+        for x, dim in zip([*given, given[3]], (2, 2, 2, 1, 2), strict=True):
+            lab.mark_dynamic(x, dim)
+        generating.agree(fast, fn, *given)
+    (compiled,) = generating.graphs(fast)
+    assert "masked-attention" in rules_fired(compiled)
+
+
 def test_attention_stays_whole_before_a_narrow_projection(generating):
     def fn(x, w):
         q, k, v = x.permute(2, 0, 3, 1, 4)

@@ -55,6 +55,18 @@ def test_a_deep_layer_of_few_rows_and_columns_is_shared_among_programs(triton, n
     assert not compiled.library_calls and launches(compiled) == 2 and "split-few-rows" in rules_fired(compiled)
 
 
+@pytest.mark.parametrize("by_columns", [False, True])
+@pytest.mark.parametrize("counts", [[0, 1, 0, 0, 2, 1], [2, 0], [1] * 12, [0] * 11 + [3], [5, 0, 1]], ids=str)
+def test_a_few_rows_look_up_their_experts(triton, counts, by_columns):
+    x, w = randn((sum(counts), 64), (len(counts), 64, 40))
+    ends = torch.tensor(counts).cumsum(0).int()
+    fast = lab.compile(lambda x, w, ends: torch._grouped_mm(x, w if by_columns else w.mT, ends).relu())
+    got = fast(*(t.to(triton.device) for t in (x, w if by_columns else w.mT.contiguous(), ends)))
+    want = torch.cat([rows.double() @ own.double() for rows, own in zip(x.split(counts), w, strict=True)]).relu()
+    torch.testing.assert_close(got.cpu().double(), want, atol=1e-4, rtol=2**-8)
+    assert bool(triton.graphs(fast)[0].library_calls) == (sum(counts) > len(counts))
+
+
 def test_only_what_is_an_input_in_every_use_of_a_kernel_is_loaded_early():
     def layers(x, *weights):
         for w in weights:

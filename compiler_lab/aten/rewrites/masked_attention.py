@@ -102,8 +102,13 @@ def _is_slight(query: Tensor, key: Tensor) -> bool:
     return bool(min(queries, keys) >= max(width, _SHORT // 2) and keys <= _LEAST_LENGTH and math.prod(sizes) <= _SLIGHT)
 
 
+def _times(a: Tensor, b: Tensor) -> Tensor:
+    """Before PyTorch 2.14, `a @ b` would fix the sizes that vary."""
+    return torch.bmm(a.flatten(0, 1), b.flatten(0, 1)).view(*a.shape[:3], b.shape[3])
+
+
 def _scores(q: Tensor, k: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    scores = q.float() @ k.float().mT * scale
+    scores = _times(q.float(), k.float().mT) * scale
     if mask is None:
         return scores
     return torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
@@ -118,7 +123,7 @@ class _Attention(torch.autograd.Function):
         weights = (scores - shift).exp()
         total = weights.sum(-1, keepdim=True)
         share = torch.where(total == 0, 0, 1 / total)  # A row that sees nothing gives zeros.
-        out = (weights * share).to(v.dtype) @ v
+        out = _times((weights * share).to(v.dtype), v)
         context.save_for_backward(q, k, v, mask, out, shift, share)
         context.scale = scale
         return out
@@ -128,11 +133,11 @@ class _Attention(torch.autograd.Function):
         q, k, v, mask, out, shift, share = context.saved_tensors
         weights = (_scores(q, k, mask, context.scale) - shift).exp() * share
         mean = (gradient.float() * out.float()).sum(-1, keepdim=True)
-        into_sum = weights * (gradient.float() @ v.float().mT - mean)
-        into_values = weights.to(v.dtype).mT @ gradient
+        into_sum = weights * (_times(gradient.float(), v.float().mT) - mean)
+        into_values = _times(weights.to(v.dtype).mT, gradient)
         if not context.needs_input_grad[3]:
             into_scores = (into_sum * context.scale).to(q.dtype)
-            return into_scores @ k, into_scores.mT @ q, into_values, None, None
+            return _times(into_scores, k), _times(into_scores.mT, q), into_values, None, None
         stored = into_sum.to(q.dtype)
-        into_q, into_k = (x * context.scale for x in (stored @ k, stored.mT @ q))
+        into_q, into_k = (x * context.scale for x in (_times(stored, k), _times(stored.mT, q)))
         return into_q, into_k, into_values, stored.sum_to_size(mask.shape).to(mask.dtype), None
