@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from compiler_lab.fuse import contractions, online_softmax
+from compiler_lab.fuse.access import is_wide
 from compiler_lab.fuse.body import build_loop
 from compiler_lab.fuse.loops import structure_of
 from compiler_lab.fuse.steps import FusedGraph, Group
@@ -104,7 +105,7 @@ def verdicts(
             found[group] = Decision("rewritten", RULE, ids, f"One generated kernel computes {names} from its windows.")
             continue
         (library, saved), ours = _with_the_library(group, fused.homes, target), _at_best(group, target)
-        library += spare_time(fused.graph, target)
+        library += spare_time(fused.graph, target) + _TO_START * len(group.products) * _starts_sooner(loop)
         ours = estimate(loop, target) if ours < _SURELY_FASTER * library else ours
         figures = f"an estimated {ours:.1f} µs, against {library:.1f} µs for the library and the kernels around it"
         if ours < _SURELY_FASTER * library:
@@ -114,6 +115,12 @@ def verdicts(
             reason = f"{instead}, since a generated kernel would take {figures}."
             found[group] = Decision("not fused", RULE, ids, reason)
     return found
+
+
+def _starts_sooner(loop: Loop) -> bool:
+    """Not if it waits for narrow loads in each step. Sizes that vary may grow, and then a start counts for nothing."""
+    operands = [x for x in loop.needed_for(loop.contractions()) if x.kind == "load"]
+    return all(map(is_wide, operands)) and all(isinstance(multiplications(x.node), int) for x in loop.contractions())
 
 
 def chained(group: Group) -> set[Node]:
@@ -143,9 +150,7 @@ def _with_the_library(group: Group, homes: Mapping[Node, Buffer], target: Target
         rate = target.product_rate if node.type.dtype.itemsize == 2 else 2 * target.operations_rate
         multiplying = 2 * hint(multiplications(node)) / (target.library_products * rate)
         is_odd = any(size % ALIGNMENT != 0 for size in node.args[-1].shape[-2:] if isinstance(size, int))
-        working = max(multiplying, own / rate_of_memory) * (_UNALIGNED if is_odd else 1)
-        is_fixed = isinstance(multiplications(node), int)  # Sizes that vary may grow, and then the start is nothing.
-        time += target.launch_time + _TO_START * is_fixed + working
+        time += target.launch_time + max(multiplying, own / rate_of_memory) * (_UNALIGNED if is_odd else 1)
         moved += own
     kernels = len(computed) + len(copied) + any(member.node not in products for member in group.members)
     around = max(traffic(group) + besides - moved, 0) if kernels else 0

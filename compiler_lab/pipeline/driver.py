@@ -183,6 +183,7 @@ class _Driver:
             del stages[shown:], job.decisions[decided:]
             reason = f"The library computes this graph's matrix products, because {failure}."
             job.decisions.append(Decision("not fused", products.RULE, (), reason))
+            job.notes += [reason] * (failure.__cause__ is not None)
             job.options = replace(job.options, off=job.options.off | {products.RULE})
             return run_passes(FOR_EACH_GRAPH, graph, job, stages)
 

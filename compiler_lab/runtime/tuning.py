@@ -33,7 +33,7 @@ _APART, _MOST_APART = 0.05, 0.02  # Two candidates disagree if more than this sh
 
 
 class ProductFailed(Exception):
-    """The search could not vouch for a generated matrix product. The message says why."""
+    """A generated matrix product could not be built, or the search could not vouch for it. The message says why."""
 
 
 def _launches(plan: Plan) -> dict[Tiled, Launch]:
@@ -46,15 +46,24 @@ def fit(plan: Plan, log: list[Decision]) -> None:
     """Refuse each schedule that needs more shared memory than the card has. Too few registers only cost time."""
     launches = _launches(plan)
     if sum(map(_may_not_fit, launches)) > 1:  # All are needed soon, and are built far sooner together.
-        triton_build.compile_all([launch.kernel for launch in launches.values()])
+        _build(list(launches.values()))
     for tiled, launch in launches.items():
         most = tiled.target.shared_bytes
         while _may_not_fit(tiled):
-            if (needed := triton_build.compile_all([launch.kernel])[0].shared_bytes) <= most:
+            if (needed := _build([launch])[0].shared_bytes) <= most:
                 break
             tiled.refuse(tiled.schedule, f"it needs {needed} bytes of shared memory, and the card has {most}", log)
             tiled.use_the_next(log)
             plan.table.follow(tiled)
+
+
+def _build(launches: list[Launch]) -> list[triton_build.Binary]:
+    try:
+        return triton_build.compile_all([launch.kernel for launch in launches])
+    except RuntimeError as error:  # Triton 3.6 fails on a few kernels that have two loops of products.
+        if any(launch.group.products for launch in launches):
+            raise ProductFailed(f"Triton could not build a kernel: {str(error).partition(chr(10))[0]}") from error
+        raise
 
 
 def _may_not_fit(tiled: Tiled) -> bool:

@@ -139,16 +139,17 @@ def _one_row(loop: Loop, matrices: int) -> Schedule:
 
 
 def multiplied(loop: Loop, target: Target) -> int:
-    """If all that it does along a row is to multiply large matrices by a vector: how many."""
+    """If all that it does along a row is to multiply large matrices, or batches of them, by a vector: how many."""
     length, rows = volume(loop.reduced), hint(volume(loop.outer))
     is_long = isinstance(length, int) and _STREAMED // 8 <= length <= target.longest_in_registers
     if not is_long or rows < 2 * target.processors or reduces_columns(loop):
         return 0
     along = _loads_along(loop, loop.reduced)
-    matrices = {x.detail for x in _loads_along(loop, loop.outer) if x in along}
+    by_rows = [x for x in _loads_along(loop, [max(loop.outer, key=lambda x: hint(extent(x)))]) if x in along]
+    matrices = {x.detail for x in by_rows if x.operands or symbols_of(x.index).issuperset(loop.outer)}
     is_a_sum = all(x.detail.kind == "sum" for x in loop.scalars if x.kind == "reduce")
     stores_rows = any(not symbols_of(x.index).isdisjoint(loop.reduced) for x in loop.stores)
-    has_a_vector = any(symbols_of(x.index).isdisjoint(loop.outer) for x in along)
+    has_a_vector = len(along) > len(by_rows)
     matrices = {x for x in matrices if 8 * x.type.bytes >= max(y.type.bytes for y in matrices)}  # Not their scales.
     return len(matrices) * (is_a_sum and has_a_vector and not stores_rows and all(x.role == "input" for x in matrices))
 

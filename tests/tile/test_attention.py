@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import compiler_lab as lab
 from compiler_lab.aten.rewrites import masked_attention
 from compiler_lab.fuse.steps import Group
+from compiler_lab.runtime import triton_build
 from tests.operators.compare import assert_agrees, assert_matches, with_gradients
 from tests.support.engine import launches, listing, rules_fired
 from tests.support.products import planned, randn
@@ -307,18 +308,27 @@ def test_slight_attention_is_right(generating, settings):
     assert not compiled.library_calls and launches(compiled) == 1
 
 
-def test_written_out_attention_leaves_lengths_free(generating):
-    def fn(q, k, v, bias):
-        return F.scaled_dot_product_attention(q, k, v, bias.mT)
-
-    fast = lab.compile(fn)
-    for length in (70, 83):
-        given = [x.to(generating.device) for x in randn(*[(1, 2, length, 16)] * 3, (2, length, length))]
-        for x, dim in zip([*given, given[3]], (2, 2, 2, 1, 2), strict=True):
-            lab.mark_dynamic(x, dim)
-        generating.agree(fast, fn, *given)
-    (compiled,) = generating.graphs(fast)
+def test_written_out_attention_leaves_lengths_free(generating, monkeypatch):
+    monkeypatch.setattr(masked_attention, "_LEAST_LENGTH", 64)
+    fast = lab.compile(fn := F.scaled_dot_product_attention)
+    for length in (70, 83, 91):
+        given = [*randn(*[(1, 2, length, 16)] * 3), torch.rand(length, length) < 0.7]
+        generating.agree(fast, fn, *(x.to(generating.device) for x in given))
+    _, compiled = generating.graphs(fast)
     assert "masked-attention" in rules_fired(compiled)
+
+
+def test_the_library_takes_over_if_triton_cannot_build_a_product(generating, monkeypatch):
+    def failing(kernels, build=triton_build.compile_all):
+        if any("tl.dot" in kernel.body for kernel in kernels):
+            raise RuntimeError("PassManager::run failed")
+        return build(kernels)
+
+    monkeypatch.setattr(triton_build, "compile_all", failing)
+    fast = lab.compile(fn := lambda q, k, v: F.scaled_dot_product_attention(q, k, v).relu())
+    generating.agree(fast, fn, *(x.to(generating.device) for x in randn(*[(1, 2, 40, 16)] * 3)))
+    report = lab.report_of(fast)
+    assert report.kernels and not report.errors and "could not build" in " ".join(report.notes)
 
 
 def test_attention_stays_whole_before_a_narrow_projection(generating):
