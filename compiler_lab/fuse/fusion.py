@@ -13,12 +13,13 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from compiler_lab.fuse import absorbing, axes, column_sums, contractions, products
+from compiler_lab.fuse.inline import Member
 from compiler_lab.fuse.layout import cross
 from compiler_lab.fuse.order import Dependences
 from compiler_lab.fuse.steps import Group, Step
 from compiler_lab.fuse.storage import is_serial
 from compiler_lab.ir.decisions import Decision
-from compiler_lab.ir.loops import Buffer, Loop, dot, volume
+from compiler_lab.ir.loops import Buffer, Loop, dot, extent, stride_along, volume
 from compiler_lab.ir.printer import bytes_text
 from compiler_lab.ir.sizes import Size, hint, symbols_of
 from compiler_lab.ir.strides import row_major
@@ -55,10 +56,12 @@ class Fuser:
         assert isinstance(a, Group) and isinstance(b, Group)
         if between := order.between(first, second) or order.between(second, first):
             return f"{name_of(between)} has to run between them"
-        for rows, product in ((a, b), (b, a)):
-            if (inside := absorbing.absorbed(rows, product)) and not contractions.obstacle(self._loop(inside)):
-                shared = set(rows.reads).intersection(product.reads)
+        for rows, other in ((a, b), (b, a)):
+            if (inside := absorbing.absorbed(rows, other)) and not contractions.obstacle(self._loop(inside)):
+                shared = set(rows.reads).intersection(other.reads)
                 return Joined(inside, absorbing.REASON, sum(buffer.type.bytes for buffer in shared))
+            if (scatter := self._by_rows(other, rows)) and not isinstance(both := merge(rows, scatter), str):
+                return Joined(*both)
         outcome = _too_heavy(a, b, self.target_of) or merge(a, b)
         if a.products or b.products:
             return outcome if isinstance(outcome, str) else self._misfit(outcome[0], a, b) or Joined(*outcome)
@@ -73,6 +76,19 @@ class Fuser:
         ):
             return Joined(*transposed, ROWS_AND_COLUMNS)
         return outcome if isinstance(outcome, str) else Joined(*outcome)
+
+    def _by_rows(self, scatter: Group, rows: Group) -> Group | None:
+        """On a GPU, scatters that add whole rows, on the axes of a reduction along such rows."""
+        every = [*rows.outer, *rows.reduced]
+        if len(rows.reduced) != 1 or not all(map(_adds, scatter.members)) or rows.products or scatter.reduced:
+            return None
+        is_alike = list(map(extent, scatter.outer)) == list(map(extent, every))
+        if self.target_of(rows.device).language != "triton" or not is_alike:
+            return None
+        values = {old: new.expr for old, new in zip(scatter.outer, every, strict=True)}
+        moved = scatter.renumbered(rows.outer, rows.reduced, values)
+        loop = self._loop(moved)
+        return moved if all(stride_along(x.index, loop.reduced[0]) == 1 for x in loop.stores) else None
 
     def _misfit(self, joined: Group, a: Group, b: Group) -> str | None:
         """Why a group with a matrix product cannot, or should not, be one kernel."""
@@ -223,7 +239,7 @@ def merge(a: Group, b: Group) -> tuple[Group, str, int] | str:
     passed = [buffer for buffer in a.writes if buffer in b.elements]
     shared = [buffer for buffer in a.reads if buffer in b.elements]
     meetings: list[Any] = sorted(passed or shared, key=lambda buffer: -buffer.type.bytes) or [None]
-    if a.members[0].role == "scatter":  # Its loops keep their order, so they must be the same already.
+    if _scatters(a) or _scatters(b):  # Its loops keep their order, so they must be the same already.
         meetings = [None]
     if passed and not b.reduced and len(b.elements[meetings[0]]) == 1:
         b = axes.forwards(b, _element(b, meetings[0]))
@@ -259,8 +275,8 @@ def _forbidden(a: Group, b: Group) -> str | None:
         return "they run on different devices"
     if _is_one_element(a) != _is_one_element(b):
         return "single elements of a concat are written together, so that the kernels before them stay alike"
-    if any(member.role == "scatter" for member in (*a.members, *b.members)) and not _add_to_separate_buffers(a, b):
-        return "a scatter writes to places that depend on data, so it shares a kernel only with others that add"
+    if (_scatters(a) or _scatters(b)) and not _add_to_separate_buffers(a, b):
+        return "a scatter writes to places that depend on data, so it joins only others that add, or their rows' sums"
     if any(member.role == "part" and member.buffer in b.elements for member in a.members):
         return "a concat of many parts is written by several kernels"
     if any(member.role == "columns" and member.buffer in b.elements for member in a.members):
@@ -270,9 +286,18 @@ def _forbidden(a: Group, b: Group) -> str | None:
     return None
 
 
+def _scatters(group: Group) -> set[Buffer | None]:
+    return {x.buffer for x in group.members if x.role == "scatter"}
+
+
+def _adds(member: Member) -> bool:
+    return bool(member.role == "scatter" and member.node.args[-1] == "sum")
+
+
 def _add_to_separate_buffers(a: Group, b: Group) -> bool:
-    are_sums = all(x.role == "scatter" and x.node.args[-1] == "sum" for x in (*a.members, *b.members))
-    return are_sums and a.outer == b.outer and set(a.writes).isdisjoint(b.reads) and set(b.writes).isdisjoint(a.reads)
+    are_sums = all(_adds(x) or (a.reduced and x.role in ("compute", "copy", "check")) for x in (*a.members, *b.members))
+    are_apart = all(_scatters(x).isdisjoint((*y.reads, *y.writes)) for x, y in ((a, b), (b, a)))
+    return are_sums and are_apart and (a.outer, a.reduced) == (b.outer, b.reduced)
 
 
 def _is_one_element(group: Group) -> bool:

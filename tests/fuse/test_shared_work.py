@@ -1,5 +1,6 @@
 """Work that several results share is done once, in one kernel."""
 
+import pytest
 import torch
 from torch import randn
 
@@ -14,6 +15,23 @@ def test_scatters_of_one_gather_share_a_kernel_that_walks_memory(engine):
     compiled = engine.check(exchange, randn(9, 24), *torch.randint(9, (2, 50)))
     (both,) = [part for part in listing(compiled, "fuse").split("\ngroup") if "= scatter(" in part]
     assert both.count("= scatter(") == 2 and "loops [50 x 24]" in both
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_on_a_gpu_a_scatter_joins_a_sum_along_the_rows_that_it_adds(triton, dynamic):
+    def exchange(x, source, target):
+        flow = (x[source] - x[target]).relu()
+        return flow.sum(1), x.index_add(0, target, flow / flow.amax(1, keepdim=True).clamp(min=1))
+
+    compiled = triton.check(exchange, randn(9, 75), *torch.randint(9, (2, 50)), dynamic=dynamic)
+    assert any("atomic_add" in x.body and "tl.sum" in x.body for x in compiled.kernels)
+
+
+def test_a_scatter_that_adds_a_whole_row_to_one_place_adds_every_element(triton):
+    def totals(x, at):
+        return x.amax(1), x.new_zeros(7).index_put((at[:, None].expand(x.shape),), x[:, :1], accumulate=True)
+
+    triton.check(totals, randn(50, 24), torch.randint(7, (50,)))
 
 
 def test_a_weight_for_each_pair_of_points_is_never_stored(engine):

@@ -142,7 +142,8 @@ MOTIFS = (
         ((3, 8), (5, 17), (4, 30)),
         WIDE,
         "m0 = whole(c * 8) % a.shape[0]\n m1 = a.index_add(0, m0, b * a[m0])"
-        "\n m2 = <a|m1|a.sign()>.index_add(0, <m0|m0.flip(0)>, <b|a[m0]|-b * a[m0]>)",
+        "\n m2 = <a|m1|a.sign()>.index_add(0, <m0|m0.flip(0)>, <b|a[m0]|-b * a[m0]>)"
+        "\n m3 = (b * a[m0])<.sum(1)|.amax(1)|.softmax(1)>",
     ),
     Motif(
         "rows-and-columns",

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import compiler_lab as lab
 from compiler_lab.runtime.cuda_graphs import capture
+from compiler_lab.runtime.cuda_graphs import recorder as recording
 from tests.runtime.test_gpu import recorder, small_network
 from tests.support.engine import assert_same
 
@@ -150,3 +151,22 @@ def test_the_order_of_attention_kernels_is_guarded(inside):
         assert_same(fast(order, attend, q) if inside else in_order(order, fast, q), in_order(order, attend, q))
         report = lab.report_of(fast)
         assert kernels[order[0]] in report.library_calls[-1] and not report.errors
+
+
+@torch.no_grad()
+def test_the_recordings_of_all_graphs_share_one_cap(monkeypatch):
+    def recorded(width):
+        x, w = randn(2048, width, device="cuda"), randn(width, 4096, device="cuda")
+        fast = lab.compile(lambda x, w: (x @ w).sort().values[:, 0], mode="reduce-overhead")
+        for _ in range(4):
+            assert_same(fast(x, w), (x @ w).amin(1), 1e-3)
+        return fast
+
+    monkeypatch.setattr(recording, "_holders", type(recording._holders)())
+    monkeypatch.setattr(recording, "room_on", lambda device: 1 << 20)
+    first, second = recorded(24), recorded(40)
+    assert recorder(first).replays and not recorder(second).replays
+    assert recording.NO_ROOM in lab.report_of(second).notes
+    del first
+    gc.collect()
+    assert recorder(recorded(56)).replays

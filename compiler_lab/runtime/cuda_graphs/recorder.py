@@ -33,7 +33,11 @@ _MOST_RECORDINGS = 8  # For one graph, over all its sizes, streams and moved wei
 _MOST_SHARING = 64  # or this many where they can share their scratch memory.
 _REPAYING_REPLAYS = 16  # A recording that was replayed this often no longer counts once it is replaced.
 _MOST_IDLE_BYTES = 16 << 20
+_FOR_ALL = 2  # The room for the recordings of the whole process, over that for one graph's.
+NO_ROOM = "A CUDA graph was not recorded, since those that there are hold as much of the GPU's memory as they may."
 IN_COMPANY = "A CUDA graph was not recorded while other threads were using PyTorch, since that could make them fail."
+
+_holders: weakref.WeakKeyDictionary[Recorder, None] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -65,7 +69,7 @@ class Recorder:
         self.is_scoped = any(self.paths)
         self.shapes: dict[Any, _Shape] = {}
         self.recordings = self.replays = 0
-        self._room = room_on(self.device)
+        self.held, self._has_failed = 0, False  # Bytes, by its recordings.
         self._latest: dict[Any, torch.cuda.CUDAGraph] = {}  # By stream, since replays on one never overlap.
         self._lock = threading.Lock()
         addresses.expect(len(graph.inputs))
@@ -94,7 +98,7 @@ class Recorder:
     def _recording_for(self, inputs: tuple[Any, ...]) -> Recording | None:
         sizes = [(x.shape, x.stride()) if isinstance(x := inputs[n], Tensor) else x for n in self.varying]
         key = (internals.cuda_getCurrentRawStream(self.device.index), *[ask() for ask in self.settings], *sizes)
-        may_record = self.recordings < self.most_recordings and self._room > 0
+        may_record = self.recordings < self.most_recordings and not self._has_failed
         if (shape := self.shapes.get(key)) is None:
             if not may_record or len(self.shapes) > 1024:
                 return None
@@ -102,9 +106,17 @@ class Recorder:
         if (now := addresses.of(inputs, shape.staying)) != shape.addresses:
             self._follow(shape, inputs, addresses.changed(shape.staying, shape.addresses, now))
         shape.calls += 1
-        if shape.recording is None and shape.calls > _WARM_CALLS and may_record:
+        if shape.recording is None and shape.calls > _WARM_CALLS and may_record and self._has_room():
             shape.recording = self._try_to_record(inputs, shape, key[0])
         return shape.recording
+
+    def _has_room(self) -> bool:
+        """`keyrefs` copies in one step, so other threads may add to it."""
+        holders = (holder for reference in _holders.keyrefs() if (holder := reference()))
+        in_all = sum(holder.held for holder in holders if holder.device == self.device)
+        if not (has_room := max(self.held, in_all / _FOR_ALL) < room_on(self.device)):
+            self.notes += [NO_ROOM] * (NO_ROOM not in self.notes)
+        return has_room
 
     def _first_seen(self, inputs: tuple[Any, ...], tensors: list[int]) -> _Shape:
         return _Shape(tensors, addresses.of(inputs, tensors))
@@ -131,10 +143,11 @@ class Recorder:
             with torch.cuda.device(self.device):
                 recording = self._record(inputs, shape, stream)
         except RuntimeError as error:  # Out of memory, or an operator that waits for the GPU.
-            self._room = 0
+            self._has_failed = True
             self.notes.append(f"Recording a CUDA graph failed, so kernels are launched one by one: {str(error)[:200]}")
             return None
-        self._room -= torch.cuda.memory_reserved(self.device) - before
+        self.held += max(torch.cuda.memory_reserved(self.device) - before, 0)
+        _holders[self] = None
         return recording
 
     def _record(self, inputs: tuple[Any, ...], shape: _Shape, stream: Any) -> Recording:
@@ -190,6 +203,9 @@ class _BackwardRecorder(Recorder):
         halves = halves or Halves(from_a_list, None, None)
         super().__init__(lambda *inputs: from_a_list(list(inputs)), graph, [], forward.notes, halves)
         self.lent, self.is_last = forward.lent, is_last
+
+    def _has_room(self) -> bool:
+        return True
 
     def _first_seen(self, inputs: tuple[Any, ...], tensors: list[int]) -> _Shape:
         staying = [n for n in tensors if self.lent.stays(inputs[n]) or not inputs[n].is_cuda]
