@@ -71,6 +71,8 @@ def too_slow(joined: Group, parts: Sequence[Group], target: Target, time_of: Cal
         return "the tensor cores would wait for its costly functions, which can run while the next operand is split"
     if all(x.op in of_split_keys() for x in joined.products):
         return None
+    if len(kept) > 1 and all(_has_a_chunk(*pair, target) for pair in (kept, kept[::-1])):
+        return "each has a huge value of its own, and one kernel would need both in memory at once"
     if len(kept) == 1 and bool(joined.reduced) == bool(kept[0].reduced):
         return None
     if any(len(kept) > 1 or hint(x.args[-1].shape[-2]) > WIDEST for x in filter(is_split, joined.products)):
@@ -79,6 +81,12 @@ def too_slow(joined: Group, parts: Sequence[Group], target: Target, time_of: Cal
     if (together := time_of(joined)) > apart:
         return f"one kernel would take an estimated {together:.1f} µs, and the two take {apart:.1f} µs"
     return None
+
+
+def _has_a_chunk(group: Group, other: Group, target: Target) -> bool:
+    """As `row-chunks` makes them, of about a quarter of a huge value."""
+    own = {*group.reads, *group.writes}.difference(other.reads, other.writes)
+    return any(x.role == "scratch" and 5 * x.type.bytes >= target.huge_bytes for x in own)
 
 
 def verdicts(

@@ -42,9 +42,9 @@ def test_a_misaligned_product_is_padded(engine):
 
 
 def test_the_last_columns_of_a_wide_layer_are_split_off(engine):
-    inputs = [(randn(shape) / 20).bfloat16() for shape in ((16, 8192), (515, 8192), (515,))]
+    inputs = [(randn(shape) / 20).bfloat16() for shape in ((24, 8192), (515, 8192), (515,))]
     text = listing(engine.check(lambda *x: F.linear(*x) * 2, *inputs), "simplify")
-    assert all(f"bf16[16, {n}] = aten.addmm" in text for n in (512, 3)) == (engine.language == "triton")
+    assert all(f"bf16[24, {n}] = aten.addmm" in text for n in (512, 3)) == (engine.language == "triton")
 
 
 @pytest.mark.parametrize("size", [(16, 24), (17, 24)])

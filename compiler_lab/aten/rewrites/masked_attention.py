@@ -95,9 +95,10 @@ def _has_short_sequences(query: Tensor, key: Tensor) -> bool:
 
 def _is_slight(query: Tensor, key: Tensor) -> bool:
     """In inference, work that takes the library longer to start than to do. Few queries have a rule of their own."""
-    *_, queries, width, keys = sizes = [*map(size_of, (*query.shape, key.shape[2]))]
+    given = [*map(size_of, (*query.shape, key.shape[2]))]
+    *_, queries, width, keys = sizes = [*map(hint, given)]
     trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad)
-    if trains or query.dtype.itemsize != 2 or not all(isinstance(n, int) for n in sizes):
+    if trains or query.dtype.itemsize != 2 or not all(isinstance(n, int) for n in given):
         return False
     return bool(min(queries, keys) >= max(width, _SHORT // 2) and keys <= _LEAST_LENGTH and math.prod(sizes) <= _SLIGHT)
 
