@@ -408,7 +408,7 @@ MOTIFS = (
         "(p, q), (q,), (r, q)",
         ((12, 40), (8, 75, 300), (1, 3, 20)),
         (*NARROW, "f32"),
-        "m0 = <a.amax(0)|a.cumsum(0)|a.amin(0).flip(0)> + b\n m1 = (m0 * c)<|.amax(-1)|.softmax(-1)>",
+        "m0 = <a.amax(0)|a.cumsum(0)[-1]|a.amin(0).flip(0)> + b\n m1 = (m0 * c)<|.amax(-1)|.softmax(-1)>",
     ),
     Motif(
         "short-products",
