@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from compiler_lab.fuse.steps import Call, Group, View
-from compiler_lab.internals import OpOverload
+from compiler_lab.internals import OpOverload, aten
 from compiler_lab.ir import boundary, sizes
 from compiler_lab.ir.data_dependent import FINDS, assumptions, expect
 from compiler_lab.ir.evaluate import symbol_sources
@@ -34,7 +34,8 @@ from compiler_lab.plan.instructions import (
 
 _MOST_COPIED_SINGLY = 4
 _LARGE = 4 << 20  # A CPU buffer of this many bytes asks for huge pages.
-_FROM_THE_RUNTIME = ("conform", "empty_large")
+_FROM_THE_RUNTIME = ("conform", "aligned", "empty_large")
+_NEED_ALIGNMENT = [getattr(aten, f"_scaled_dot_product_{x}_attention").default for x in ("flash", "efficient")]
 _NAMESPACE = {
     "torch": torch,
     "aten": torch.ops.aten,
@@ -249,6 +250,9 @@ class _Printer:
     def _call(self, call: Call) -> None:
         op = call.node.op
         arguments = [*map(self._value, call.args)]
+        for n, x in enumerate(call.args[:3] if op.target in _NEED_ALIGNMENT else ()):
+            if x.buffer.role == "input" or x.offset % 8 != 0:
+                arguments[n] = f"aligned({arguments[n]})"
         kwargs = dict(call.kwargs)
         found = kwargs.pop(FINDS, None)
         for key, value in kwargs.items():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from compiler_lab import internals
-from compiler_lab.ir.boundary import with_strides
+from compiler_lab.ir.boundary import copy_with_strides, with_strides
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -47,6 +47,11 @@ def conform(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dt
         raise RuntimeError(f"Expected {dtype} {list(shape)}, but got {tensor.dtype} {list(tensor.shape)}.")
     tensor = in_memory(tensor)
     return tensor if tensor.stride() == strides else with_strides(tensor, strides)
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """For the library's attention, where it runs in the place of a kernel that takes any address."""
+    return copy_with_strides(tensor, tensor.stride()) if tensor.data_ptr() % 16 else tensor
 
 
 def restore(saved: Tensor | None, layout: Layout | None) -> Tensor | None:

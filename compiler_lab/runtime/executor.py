@@ -27,7 +27,11 @@ class Executable:
         """With `batches`, runs of kernels on a GPU are launched as CUDA graphs."""
         self.plan, self.eager, self.program = plan, eager, print_plan(plan)
         launches = [instruction for instruction in plan.instructions if isinstance(instruction, Launch)]
-        self.program.namespace |= {"conform": entry.conform, "empty_large": memory.empty_large}
+        self.program.namespace |= {
+            "conform": entry.conform,
+            "aligned": entry.aligned,
+            "empty_large": memory.empty_large,
+        }
         self.program.namespace |= _build({launch.kernel: launch.group.device for launch in launches})
         graph = plan.fused.graph
         self.written = [graph.inputs.index(x.target.node) for x in plan.instructions if isinstance(x, WriteBack)]

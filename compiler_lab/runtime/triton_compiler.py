@@ -39,6 +39,10 @@ _DESCRIPTOR = re.compile(r"\b(add\.s|or\.b)64\s+(%rd\d+), (%rd\d+), (-?\d{18,});
 # Before 13.3, it may also give an operand's registers to another value while a product still reads them
 # (triton-lang/triton#11781). So none whose operand is in registers is left running by the wait that follows it.
 _LEFT_RUNNING = re.compile(r"(wgmma\.mma_async\S* \{[^}]*\}, \{.*?wgmma\.wait_group\S*) \d+;", re.DOTALL)
+# To save registers, ptxas 12.8 computes a thread's addresses again, and may do so from a register that it has since
+# overwritten. That was seen in a small product with many narrow loads, so such a kernel may have all the registers.
+_MANY_NARROW_LOADS = 32
+_THREADS = re.compile(r"^\.(reqntid|maxntid) .*", re.MULTILINE)
 # From sm_90 on, a CUDA graph may start a kernel while the one before still runs. It lets the next start too, and waits
 # where its source says, or else before its first branch or use of memory. Under an ordinary launch both do nothing.
 _FIRST_USE = re.compile(r"^.*(\b(ld(?!\.param)|st|atom|red|cp|bra|call|ret)[.; \t]|\$L__BB)", re.MULTILINE)
@@ -55,6 +59,8 @@ def _waiting_its_turn(ptx: str) -> str:
 def _without_traps(ptx: str) -> str:
     used = set(re.findall(r"%rd\d+", " ".join(re.findall(r"wgmma\.mma_async.*", ptx))))
     widened = set(_WIDENED.findall(ptx))
+    if "mma.sync" in ptx and len(re.findall(r"ld\.global\.b(8|16)\b", ptx)) >= _MANY_NARROW_LOADS:
+        ptx = _THREADS.sub(r"\g<0>\n.minnctapersm 1", ptx)
 
     def by_halves(match: re.Match[str]) -> str:
         how, result, address, constant = match.groups()

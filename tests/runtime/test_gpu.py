@@ -268,3 +268,15 @@ def test_a_recorded_dropout_draws_anew_and_its_backward_agrees():
         assert_same(torch.autograd.grad(y.sum(), x)[0], y.detach())
         masks.add(tuple(y.tolist()))
     assert len(masks) == 9 and recorder(fast).forward.replays == 7
+
+
+@pytest.mark.parametrize("strides", [(8240, 8240, 8, 1), (1, 1, 8, 1)])
+@torch.no_grad()
+def test_attention_of_varying_length_takes_any_address(strides):
+    q = randn(8241, device="cuda", dtype=torch.bfloat16).as_strided((1, 1, 1030, 8), strides, 1)
+    seen = torch.ones(1030, 1030, dtype=torch.bool, device="cuda").triu(-40)
+    fast = lab.compile(torch.nn.functional.scaled_dot_product_attention, dynamic=True)
+    plain = q.flatten().clone().view(q.shape)
+    assert_same(fast(q, q, q, seen), torch.nn.functional.scaled_dot_product_attention(plain, plain, plain, seen), 0.02)
+    report = lab.report_of(fast)
+    assert report.graphs and not report.errors

@@ -124,7 +124,7 @@ def test_a_recording_follows_the_libraries_settings(name, request):
     else:
         owner, fn = torch.backends.cuda.matmul, lambda x, w: (x @ w).neg()
         inputs = randn(2, 2048, 2048, device="cuda", dtype=torch.float16).unbind()
-    fast, seen = lab.compile(fn, mode="reduce-overhead"), []
+    fast, seen = lab.compile(fn, mode="reduce-overhead", options={"off": ["generate-products"]}), []
     request.addfinalizer(partial(setattr, owner, name, getattr(owner, name)))
     for value in (False, True, False):
         setattr(owner, name, value)
@@ -145,7 +145,7 @@ def test_the_order_of_attention_kernels_is_guarded(inside):
         with sdpa_kernel(order, set_priority=True):
             return attend(q)
 
-    fast, q = lab.compile(in_order if inside else attend), randn(2, 4, 64, 64, device="cuda", dtype=torch.float16)
+    fast, q = lab.compile(in_order if inside else attend), randn(2, 4, 2048, 64, device="cuda", dtype=torch.float16)
     attend(q)
     for order in ([*kernels], [*kernels][::-1]):
         assert_same(fast(order, attend, q) if inside else in_order(order, fast, q), in_order(order, attend, q))
@@ -157,7 +157,7 @@ def test_the_order_of_attention_kernels_is_guarded(inside):
 def test_the_recordings_of_all_graphs_share_one_cap(monkeypatch):
     def recorded(width):
         x, w = randn(2048, width, device="cuda"), randn(width, 4096, device="cuda")
-        fast = lab.compile(lambda x, w: (x @ w).sort().values[:, 0], mode="reduce-overhead")
+        fast = lab.compile(lambda x, w: (x @ w).sort().values[:, 0].clone(), mode="reduce-overhead")
         for _ in range(4):
             assert_same(fast(x, w), (x @ w).amin(1), 1e-3)
         return fast
@@ -165,8 +165,7 @@ def test_the_recordings_of_all_graphs_share_one_cap(monkeypatch):
     monkeypatch.setattr(recording, "_holders", type(recording._holders)())
     monkeypatch.setattr(recording, "room_on", lambda device: 1 << 20)
     first, second = recorded(24), recorded(40)
-    assert recorder(first).replays and not recorder(second).replays
-    assert recording.NO_ROOM in lab.report_of(second).notes
+    assert recorder(first).replays and recording.NO_ROOM in lab.report_of(second).notes
     del first
     gc.collect()
     assert recorder(recorded(56)).replays

@@ -313,7 +313,7 @@ def test_written_out_attention_leaves_lengths_free(generating, monkeypatch):
     fast = lab.compile(fn := F.scaled_dot_product_attention)
     for length in (70, 83, 91):
         given = [*randn(*[(1, 2, length, 16)] * 3), torch.rand(length, length) < 0.7]
-        generating.agree(fast, fn, *(x.to(generating.device) for x in given))
+        generating.agree(fast, fn, *given)
     _, compiled = generating.graphs(fast)
     assert "masked-attention" in rules_fired(compiled)
 
@@ -326,7 +326,7 @@ def test_the_library_takes_over_if_triton_cannot_build_a_product(generating, mon
 
     monkeypatch.setattr(triton_build, "compile_all", failing)
     fast = lab.compile(fn := lambda q, k, v: F.scaled_dot_product_attention(q, k, v).relu())
-    generating.agree(fast, fn, *(x.to(generating.device) for x in randn(*[(1, 2, 40, 16)] * 3)))
+    generating.agree(fast, fn, *randn(*[(1, 2, 40, 16)] * 3))
     report = lab.report_of(fast)
     assert report.kernels and not report.errors and "could not build" in " ".join(report.notes)
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import compiler_lab as lab
 from compiler_lab.runtime import triton_build
+from tests.operators.compare import assert_agrees, with_gradients
 from tests.support.engine import Engine, launches, rules_fired
 from tests.support.products import planned, randn
 
@@ -65,6 +66,22 @@ def test_a_few_rows_look_up_their_experts(triton, counts, by_columns):
     want = torch.cat([rows.double() @ own.double() for rows, own in zip(x.split(counts), w, strict=True)]).relu()
     torch.testing.assert_close(got.cpu().double(), want, atol=1e-4, rtol=2**-8)
     assert bool(triton.graphs(fast)[0].library_calls) == (sum(counts) > len(counts))
+
+
+@pytest.mark.parametrize(("columns", "dtype"), [(72, torch.float16), (150, torch.bfloat16)])
+def test_a_deep_product_trains_on_weights_that_are_not_aligned(triton, columns, dtype):
+    """Left to save registers, ptxas 12.8 reads past the end of shared memory here."""
+
+    def fn(x, w):
+        return x.relu() / 16 @ w.mT
+
+    x, w = (torch.randn(1 + rows * 512).to(dtype)[1:].view(rows, 512) for rows in (5, columns))
+    x, w = (t.requires_grad_() for t in triton.place((x, w)))
+    with torch.enable_grad():
+        assert_agrees(with_gradients([x, w], x, w), fast := lab.compile(fn), fn)
+    (compiled,) = triton.graphs(fast)
+    product = next(kernel for kernel in compiled.kernels if "tl.dot" in kernel.body)
+    assert ".minnctapersm" in triton_build.compile_kernel(product, aligned=False).assembly["ptx"]
 
 
 def test_only_what_is_an_input_in_every_use_of_a_kernel_is_loaded_early():

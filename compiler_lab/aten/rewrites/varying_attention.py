@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from compiler_lab.aten.rewrites.attention import by_name, chosen_kernel
+from compiler_lab.ir.sizes import hint
 from compiler_lab.ir.symbolic import size_of
 
 RULE = "varying-attention"
@@ -39,7 +40,9 @@ def attend(named: dict[str, Any]) -> Tensor | None:
             return None
         if (mask := named.get("attn_mask")) is not None:
             named = named | {"attn_mask": _added_and_aligned(mask, named["query"].dtype, named["key"].shape[2])}
-        return F.scaled_dot_product_attention(**named)
+        odd = (x for x in ("query", "key", "value") if any(hint(size_of(n)) % 8 for n in named[x].stride()[:-1]))
+        copies = {x: named[x].new_empty(named[x].shape).copy_(named[x]) for x in odd}  # Only cuDNN takes such strides.
+        return F.scaled_dot_product_attention(**named | copies)
 
 
 def _added_and_aligned(mask: Tensor, dtype: torch.dtype, keys: int) -> Tensor:
