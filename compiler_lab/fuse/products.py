@@ -71,7 +71,7 @@ def too_slow(joined: Group, parts: Sequence[Group], target: Target, time_of: Cal
         return "the tensor cores would wait for its costly functions, which can run while the next operand is split"
     if all(x.op in of_split_keys() for x in joined.products):
         return None
-    if len(kept) > 1 and all(_has_a_chunk(*pair, target) for pair in (kept, kept[::-1])):
+    if len(kept) > 1 and all(_has_a_chunk(x, y, target) for x, y in (kept, kept[::-1])):
         return "each has a huge value of its own, and one kernel would need both in memory at once"
     if len(kept) == 1 and bool(joined.reduced) == bool(kept[0].reduced):
         return None
