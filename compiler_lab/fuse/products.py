@@ -21,12 +21,12 @@ from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.graph import Node
 from compiler_lab.ir.loops import Buffer, Loop
 from compiler_lab.ir.sizes import hint
+from compiler_lab.ir.strides import ALIGNMENT
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.elementwise import HEAVY
 from compiler_lab.prims.halves import is_split
 from compiler_lab.prims.products import (
-    ALIGNMENT,
     RULE,
     WIDEST,
     chained_in_full,

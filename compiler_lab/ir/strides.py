@@ -8,6 +8,8 @@ from typing import Any
 
 from compiler_lab.ir.sizes import Size, hint
 
+ALIGNMENT = 8  # In elements. Wide loads and the tensor cores need rows that start on 16 bytes, even in 16 bits.
+
 
 def row_major(shape: Sequence[Size], order: Sequence[int] | None = None) -> tuple[Size, ...]:
     """Strides with no gaps. `order` lists the dimensions outermost first."""

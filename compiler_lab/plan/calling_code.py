@@ -19,6 +19,7 @@ from compiler_lab.ir.listing import Line, Listing
 from compiler_lab.ir.loops import Buffer
 from compiler_lab.ir.names import Names
 from compiler_lab.ir.sizes import Atom, Expr
+from compiler_lab.ir.strides import ALIGNMENT
 from compiler_lab.plan.instructions import (
     TAKE_OUT,
     Allocate,
@@ -251,7 +252,7 @@ class _Printer:
         op = call.node.op
         arguments = [*map(self._value, call.args)]
         for n, x in enumerate(call.args[:3] if op.target in _NEED_ALIGNMENT else ()):
-            if x.buffer.role == "input" or x.offset % 8 != 0:
+            if x.buffer.role == "input" or x.offset % ALIGNMENT != 0:
                 arguments[n] = f"aligned({arguments[n]})"
         kwargs = dict(call.kwargs)
         found = kwargs.pop(FINDS, None)

@@ -33,7 +33,6 @@ from compiler_lab.prims.reductions import is_unrolled
 
 RULE = "generate-products"
 WIDEST = 256  # The most columns in a tile of a product.
-ALIGNMENT = 8  # 16-bit elements. Tensor cores' fast kernels need rows that start on 16 bytes.
 FEW_ROWS = 16  # They fit in the shortest tile, so that the other operand is read once, at the speed of memory.
 STREAMED_COLUMNS = 64  # Of such a tile, for each of four warps to have its own.
 

@@ -15,14 +15,13 @@ from compiler_lab import internals
 from compiler_lab.ir.boundary import GETITEM
 from compiler_lab.ir.graph import Graph, Node, TensorType
 from compiler_lab.ir.sizes import Size, hint
-from compiler_lab.ir.strides import channels_last
+from compiler_lab.ir.strides import ALIGNMENT, channels_last
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value, current
 from compiler_lab.prims.calls import Extern, extern
 from compiler_lab.prims.layouts import innermost
 from compiler_lab.prims.lowerings.helpers import along, padded, settle, wide
-from compiler_lab.prims.products import ALIGNMENT
 from compiler_lab.simplify import reductions
 from compiler_lab.simplify.tf32 import is_exact_in_eager
 

@@ -15,14 +15,13 @@ import torch
 
 from compiler_lab import internals
 from compiler_lab.ir.sizes import hint, product
-from compiler_lab.ir.strides import row_major
+from compiler_lab.ir.strides import ALIGNMENT, row_major
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
 from compiler_lab.prims.calls import Extern, extern
 from compiler_lab.prims.layouts import innermost
 from compiler_lab.prims.lowerings.helpers import padded
-from compiler_lab.prims.products import ALIGNMENT
 from compiler_lab.simplify import products
 from compiler_lab.simplify.convolution_calls import for_each, gradient_of_bias, window_count
 

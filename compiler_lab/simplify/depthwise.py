@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from compiler_lab.ir.sizes import hint, product
+from compiler_lab.ir.strides import ALIGNMENT
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
@@ -19,7 +20,6 @@ from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.layouts import innermost
 from compiler_lab.prims.lowerings.helpers import along, padded, positions, reduced, settle, wide
 from compiler_lab.prims.lowerings.views import flip
-from compiler_lab.prims.products import ALIGNMENT
 from compiler_lab.prims.reductions import MOST_UNROLLED
 from compiler_lab.simplify.convolution_calls import for_each, gradient_of_bias, gradients_by, window_count
 

@@ -9,13 +9,13 @@ import torch
 from compiler_lab import internals
 from compiler_lab.ir.graph import Graph, Node, TensorType
 from compiler_lab.ir.sizes import hint
-from compiler_lab.ir.strides import row_major
+from compiler_lab.ir.strides import ALIGNMENT, row_major
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value, current
 from compiler_lab.prims.calls import Extern, extern
 from compiler_lab.prims.lowerings.helpers import padded
-from compiler_lab.prims.products import ALIGNMENT, generable, is_pointwise, transient
+from compiler_lab.prims.products import generable, is_pointwise, transient
 
 ONEDNN = "onednn-products"
 

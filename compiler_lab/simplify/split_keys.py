@@ -19,13 +19,14 @@ from compiler_lab import internals
 from compiler_lab.ir import boundary
 from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.ir.sizes import Size, ceil_divide, hint
+from compiler_lab.ir.strides import ALIGNMENT
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
 from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.lowerings.helpers import padded, reduced, to, wide
-from compiler_lab.prims.products import ALIGNMENT, FEW_ROWS, WIDEST, in_float32, of_split_keys
+from compiler_lab.prims.products import FEW_ROWS, WIDEST, in_float32, of_split_keys
 from compiler_lab.prims.quick import QUICK
 
 RULE = "split-keys"

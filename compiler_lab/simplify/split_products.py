@@ -11,7 +11,7 @@ import torch
 
 from compiler_lab.ir.graph import TensorType
 from compiler_lab.ir.sizes import Size, ceil_divide, hint, product
-from compiler_lab.ir.strides import Strides, row_major
+from compiler_lab.ir.strides import ALIGNMENT, Strides, row_major
 from compiler_lab.ir.target import Target, multiplies_in_tf32
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
@@ -20,7 +20,7 @@ from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.halves import LOW_SCALE, Halves, split_product
 from compiler_lab.prims.layouts import innermost
 from compiler_lab.prims.lowerings.helpers import padded
-from compiler_lab.prims.products import ALIGNMENT, multiplied_as
+from compiler_lab.prims.products import multiplied_as
 from compiler_lab.simplify import reductions
 
 RULE = "split-float32"

@@ -13,14 +13,14 @@ from typing import Any
 
 from compiler_lab.ir.graph import Graph, TensorType
 from compiler_lab.ir.sizes import hint, product
-from compiler_lab.ir.strides import row_major
+from compiler_lab.ir.strides import ALIGNMENT, row_major
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value, current
 from compiler_lab.prims.calls import Extern
 from compiler_lab.prims.layouts import innermost
 from compiler_lab.prims.lowerings.helpers import padded
-from compiler_lab.prims.products import ALIGNMENT, WIDEST, of_windows, spare_time
+from compiler_lab.prims.products import WIDEST, of_windows, spare_time
 from compiler_lab.simplify.convolution_calls import (
     for_each,
     is_a_network,

@@ -20,17 +20,15 @@ _MOST = 6  # Loads. All are held in registers at once.
 _AT_ONCE = 4096  # Points that a processor surely works on at once. Only the first programs can start early.
 
 
-def mark(nest: Nest, target: Target) -> bool:
-    """Whether it has any. All its uses share one kernel, so a load must be of an input in each."""
+def mark(nest: Nest, target: Target) -> None:
+    """All its uses share one kernel, so a load must be of an input in each. A row that is swept loads none early."""
     loop, uses = nest.loop, list(nest.uses.values())
     is_short = hint(volume((*loop.outer, *loop.reduced))) <= _AT_ONCE * target.processors
     if not target.overlaps_kernels or loop.contractions() or not (is_short or multiplied(loop, target)):
-        return False
+        return
     loads = [n for n, x in enumerate(loop.scalars) if x.kind == "load"]
     steady = [n for n in loads if all(use.scalars[n].detail.role == "input" for use in uses)]
     early = [n for n in steady if all(x.kind in _FROM_PLACES for x in loop.needed_for([loop.scalars[n]]))]
-    if len(steady) == len(loads) or not 0 < len(early) <= _MOST:
-        return False
-    for use in uses:
-        use.early = tuple(early)
-    return True
+    if len(steady) < len(loads) and len(early) <= _MOST:
+        for use in uses:
+            use.early = tuple(early)

@@ -23,11 +23,12 @@ from compiler_lab.fuse.phases import Phase, Phases
 from compiler_lab.ir import loops, sizes
 from compiler_lab.ir.loops import COLUMNS, Loop, Scalar, axis, extent, unflatten
 from compiler_lab.ir.sizes import Expr, Size
+from compiler_lab.ir.strides import ALIGNMENT
 from compiler_lab.ir.tiles import Check, For, If, Program, Shape, Store, Update, Value, Variable, Wait, common_shape
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims.reductions import COMBINE
 from compiler_lab.tile.builder import Builder
-from compiler_lab.tile.schedule import ALIGNMENT, Schedule, Side, is_a_stream, sides_of
+from compiler_lab.tile.schedule import Schedule, Side, is_a_stream, sides_of
 
 _BYTES = (torch.int8, torch.uint8)
 _LEAST_REPEATED = 64  # Terms in a step. Fewer interleaved bytes are multiplied wrongly: triton-lang/triton#11691.

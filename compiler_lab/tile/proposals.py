@@ -12,11 +12,11 @@ from compiler_lab.fuse.access import LONGEST_COLUMN, has_packed_weights, is_wide
 from compiler_lab.fuse.phases import Phases
 from compiler_lab.ir.loops import Loop, Scalar, extent, stride_along, volume
 from compiler_lab.ir.sizes import Atom, Size, hint, symbols_of
+from compiler_lab.ir.strides import ALIGNMENT
 from compiler_lab.ir.target import Target
 from compiler_lab.simplify.mask_limits import RULE as SKIPPING
 from compiler_lab.tile import cost, cpu_proposals, product_cost
 from compiler_lab.tile.schedule import (
-    ALIGNMENT,
     SHORTEST_DOT,
     Schedule,
     halved,

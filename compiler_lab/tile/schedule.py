@@ -15,11 +15,10 @@ from compiler_lab.fuse.access import ordered_axes
 from compiler_lab.fuse.contractions import Contractions, depth_of
 from compiler_lab.ir.loops import Loop, Scalar, Store, dot, extent, volume
 from compiler_lab.ir.sizes import Atom, Size, ceil_divide, hint, symbols_of
-from compiler_lab.ir.strides import row_major
+from compiler_lab.ir.strides import ALIGNMENT, row_major
 from compiler_lab.ir.target import Target
 from compiler_lab.prims.products import WIDEST, is_cheap
 
-ALIGNMENT = 8  # In elements. Under `loads="aligned"`, each row's tiles start at the multiple of this before it.
 SHORTEST_DOT = 16  # The tensor cores take no shorter side.
 _LONGEST_WHOLE = 128
 _MOST_IN_A_BLOCK = 1 << 20  # Triton's limit.
@@ -88,7 +87,7 @@ def sides_of(loop: Loop, schedule: Schedule) -> list[Side]:
     sides = [Side(tuple(axes), block) for axes, block in zip(families, schedule.blocks, strict=True)]
     if chunk_axes := loop.chunk_axes():
         sides[0] = replace(sides[0], chunk=hint(volume(chunk_axes)))
-    if schedule.loads == "aligned":
+    if schedule.loads == "aligned":  # Each row's tiles start at the aligned place before it.
         sides[-1] = replace(sides[-1], slack=ALIGNMENT - 1)
     return sides
 

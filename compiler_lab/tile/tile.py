@@ -16,7 +16,7 @@ from compiler_lab.ir.loops import Loop, Scalar, volume
 from compiler_lab.ir.sizes import atoms_in, symbols_of, upper_bound
 from compiler_lab.ir.symbolic import Condition, SizeEnv
 from compiler_lab.ir.target import Target
-from compiler_lab.ir.tiles import Program
+from compiler_lab.ir.tiles import Program, Wait
 from compiler_lab.tile import early_loads, proposals
 from compiler_lab.tile.cpu import tile_for_a_cpu
 from compiler_lab.tile.gpu import Tiler
@@ -89,11 +89,13 @@ def tile(
     for nest in loops.nests:
         target, env = target_of(nest.device), loops.fused.graph.env
         wide = target.language == "triton" and any(_needs_wide_indices(x, env, may_guard) for x in nest.uses.values())
-        if early_loads.RULE not in off and early_loads.mark(nest, target):
-            _note(log, nest, early_loads.RULE, early_loads.REASON)
+        if early_loads.RULE not in off:
+            early_loads.mark(nest, target)
         candidates = proposals.proposed(nest.loop, target, off, wide, partial(_note, log, nest))
-        tiles.of_nest[nest] = Tiled(nest, target, candidates)
-        tiles.of_nest[nest].use_the_next(log)
+        tiled = tiles.of_nest[nest] = Tiled(nest, target, candidates)
+        tiled.use_the_next(log)
+        if any(isinstance(statement, Wait) for statement in tiled.program.body):
+            tiled.note(log, early_loads.RULE, early_loads.REASON)
     return tiles
 
 

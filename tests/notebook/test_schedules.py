@@ -211,7 +211,7 @@ def test_a_knob_that_needs_another_moved_moves_it():
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_without_fusion_the_same_operations_are_more_kernels(notebook, trains):
-    notebook.run(f"x, z = torch.ones(64, requires_grad={trains}), torch.ones(8, 8)")
+    notebook.run(f"x, z = torch.ones(64, requires_grad={trains}), torch.ones(6, 6)")
     report = notebook.compile("y = (x * 3).sin() + 1\nu = (z @ z).exp()" + "\ny.sum().backward()" * trains)
     kernel = {"segment": 0, "name": next(x.name for x in report.kernels if "sin" in x.name), "language": "cpp"}
     before = notebook.names["x"].grad.clone() if trains else None

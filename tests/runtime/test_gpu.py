@@ -270,6 +270,7 @@ def test_a_recorded_dropout_draws_anew_and_its_backward_agrees():
     assert len(masks) == 9 and recorder(fast).forward.replays == 7
 
 
+@gpu
 @pytest.mark.parametrize("strides", [(8240, 8240, 8, 1), (1, 1, 8, 1)])
 @torch.no_grad()
 def test_attention_of_varying_length_takes_any_address(strides):

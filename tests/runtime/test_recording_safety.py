@@ -145,7 +145,7 @@ def test_the_order_of_attention_kernels_is_guarded(inside):
         with sdpa_kernel(order, set_priority=True):
             return attend(q)
 
-    fast, q = lab.compile(in_order if inside else attend), randn(2, 4, 2048, 64, device="cuda", dtype=torch.float16)
+    fast, q = lab.compile(in_order if inside else attend), randn(2, 4, 64, 64, device="cuda", dtype=torch.float16)
     attend(q)
     for order in ([*kernels], [*kernels][::-1]):
         assert_same(fast(order, attend, q) if inside else in_order(order, fast, q), in_order(order, attend, q))

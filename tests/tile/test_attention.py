@@ -8,6 +8,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import compiler_lab as lab
 from compiler_lab.aten.rewrites import masked_attention
@@ -306,6 +307,25 @@ def test_slight_attention_is_right(generating, settings):
     q, k, v = randn((1, 4, 37, 16), *[(1, 2 if "scale" in settings else 4, 45, 16)] * 2)
     compiled = generating.check(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, **settings), q, k, v)
     assert not compiled.library_calls and launches(compiled) == 1
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_choice_of_attention_kernels_is_obeyed(generating, inside):
+    def choosing(allowed, attend, q):
+        with sdpa_kernel(allowed):
+            return attend(q)
+
+    def attend(q):
+        return F.scaled_dot_product_attention(q, q, q) * 2
+
+    (q,), flash, written = randn((1, 4, 37, 16)), SDPBackend.FLASH_ATTENTION, SDPBackend.MATH
+    fast = lab.compile(choosing if inside else attend)
+    for n, allowed in enumerate(([flash, written], [flash], [written])):
+        found = fast(allowed, attend, q) if inside else choosing(allowed, fast, q)
+        torch.testing.assert_close(found, choosing(allowed, attend, q), atol=0.04, rtol=0.01)
+        compiled = generating.graphs(fast)[n]
+        assert ("masked-attention" in rules_fired(compiled)) == (len(allowed) == 2)
+        assert any("flash" in call for call in compiled.library_calls) == (allowed == [flash])
 
 
 def test_written_out_attention_leaves_lengths_free(generating, monkeypatch):

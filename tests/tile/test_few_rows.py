@@ -90,10 +90,11 @@ def test_only_what_is_an_input_in_every_use_of_a_kernel_is_loaded_early():
             x = F.linear(x, w)
         return x
 
-    plan, _ = planned(layers, [(1, 2048), *[(2048, 2048)] * 3], dtype=torch.float32)
+    plan, decisions = planned(layers, [(1, 2048), *[(2048, 2048)] * 3], dtype=torch.float32)
     (kernel,) = plan.kernels
     early, later = kernel.body.split("gdc_wait")
     assert [re.findall(r"load\((x|weights)", part) for part in (early, later)] == [["weights"], ["x"]]
+    assert [decision.rule for decision in decisions].count("early-loads") == 1
 
 
 def test_the_newest_keys_of_a_cache_are_computed_once():

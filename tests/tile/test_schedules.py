@@ -71,6 +71,7 @@ def test_a_schedule_changes_no_result(engine, monkeypatch, name, seed):
         ({"blocks": (1 << 12, 1 << 12)}, "at most"),
         ({"blocks": (64,)}, "2 sides"),
         ({"blocks": (2, 16), "loads": "aligned"}, "one row at a time"),
+        ({"blocks": (1, 4), "loads": "aligned"}, "at least 8 elements"),
     ],
 )
 @pytest.mark.parametrize("engine", ["interpreter"], indirect=True)

@@ -44,6 +44,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **s
     operands, device = (query, key, value), query.device
     if any(x.ndim != 4 for x in operands) or settings.get("dropout_p") or key.shape[:2] != value.shape[:2]:
         return None
+    if not _is_left_to_us():
+        return None
     if torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
         query, key, value = (x if x.dtype == torch.float64 else x.to(dtype) for x in operands)
@@ -63,6 +65,13 @@ def attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **s
     scale = query.shape[-1] ** -0.5 if settings.get("scale") is None else settings["scale"]
     with torch.autocast(device.type, enabled=False):
         return _Attention.apply(query, key, value, attn_mask, scale)  # type: ignore[no-any-return]
+
+
+def _is_left_to_us() -> bool:
+    """Ours is the written form, rounded as a fused kernel rounds it. So `sdpa_kernel` must allow both kinds."""
+    cuda = torch.backends.cuda
+    fused = (cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.cudnn_sdp_enabled)
+    return bool(cuda.math_sdp_enabled()) and any(is_on() for is_on in fused)
 
 
 def _gains(query: Tensor, key: Tensor, mask: Any) -> bool:

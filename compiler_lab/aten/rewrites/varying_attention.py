@@ -11,12 +11,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from compiler_lab.aten.rewrites.attention import by_name, chosen_kernel
 from compiler_lab.ir.sizes import hint
+from compiler_lab.ir.strides import ALIGNMENT
 from compiler_lab.ir.symbolic import size_of
 
 RULE = "varying-attention"
 REASON = "Its length varies, and cuDNN would make a plan for each, so another of the library's kernels computes it."
 
-_ALIGNMENT = 16  # Of a mask's rows. The library pads any others, and asking whether it must would be a guard.
+_MASK_ALIGNMENT = 16  # Of a mask's rows. The library pads any others, and asking whether it must would be a guard.
 
 
 def applies(call: fx.Node) -> bool:
@@ -40,13 +41,17 @@ def attend(named: dict[str, Any]) -> Tensor | None:
             return None
         if (mask := named.get("attn_mask")) is not None:
             named = named | {"attn_mask": _added_and_aligned(mask, named["query"].dtype, named["key"].shape[2])}
-        odd = (x for x in ("query", "key", "value") if any(hint(size_of(n)) % 8 for n in named[x].stride()[:-1]))
+        odd = (x for x in ("query", "key", "value") if _has_odd_strides(named[x]))
         copies = {x: named[x].new_empty(named[x].shape).copy_(named[x]) for x in odd}  # Only cuDNN takes such strides.
         return F.scaled_dot_product_attention(**named | copies)
+
+
+def _has_odd_strides(x: Tensor) -> bool:
+    return any(hint(size_of(n)) % ALIGNMENT for n in x.stride()[:-1])
 
 
 def _added_and_aligned(mask: Tensor, dtype: torch.dtype, keys: int) -> Tensor:
     if mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, -torch.inf).to(dtype)
-    rows = mask.new_zeros(*mask.shape[:-1], (keys + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT)
+    rows = mask.new_zeros(*mask.shape[:-1], (keys + _MASK_ALIGNMENT - 1) // _MASK_ALIGNMENT * _MASK_ALIGNMENT)
     return rows[..., :keys].copy_(mask)
