@@ -68,7 +68,7 @@ class _Printer(Writer):
         with self.block(") {"):
             if self.failures:
                 self.line("int failed = 0;")
-            if any(isinstance(x, Value) and x.op == "clamp" for x in statements):
+            if any(x.op == "clamp" for x in program.values()):
                 self.line("const int64 zero = hidden_zero();")
             self.write(program.body)
             self.line(f"return {'failed' if self.failures else 0};")

@@ -138,35 +138,47 @@ inline float16 to_float16(float x) {  // To the nearest, and ties to even.
     unsigned tiny = bit_cast<unsigned>(bit_cast<float>(rest) + 0.5f) - 0x3F000000;  // The addition rounds.
     return sign | (rest > 0x7F800000 ? 0x7E00 : rest >= 0x47800000 ? 0x7C00 : rest < 0x38800000 ? tiny : normal);
 }""",
+    "transpose_eight": """\
+#if defined(__clang__) || __GNUC__ >= 12
+// Three rounds of interleaving transpose 8 x 8 elements in registers.
+template <class T> __attribute__((always_inline))
+inline void transpose_eight(T* to, int64 pitch, const T* from, int64 stride, int64 ahead) {
+    typedef T Row __attribute__((vector_size(8 * sizeof(T))));
+    // For the next block, since the processor cannot follow so many rows. Past the end it is harmless.
+    #pragma GCC unroll 8
+    for (int k = 0; k < 8; k++) __builtin_prefetch(&from[k * stride + ahead], 0, 2);
+    Row rows[4][8];
+    #pragma GCC unroll 8
+    for (int k = 0; k < 8; k++) __builtin_memcpy(&rows[0][k], &from[k * stride], sizeof(Row));
+    #pragma GCC unroll 12
+    for (int k = 0; k < 12; k++) {
+        const Row a = rows[k / 4][k % 4], b = rows[k / 4][k % 4 + 4];
+        rows[k / 4 + 1][k % 4 * 2] = __builtin_shufflevector(a, b, 0, 8, 1, 9, 2, 10, 3, 11);
+        rows[k / 4 + 1][k % 4 * 2 + 1] = __builtin_shufflevector(a, b, 4, 12, 5, 13, 6, 14, 7, 15);
+    }
+    #pragma GCC unroll 8
+    for (int k = 0; k < 8; k++) __builtin_memcpy(&to[k * pitch], &rows[3][k], sizeof(Row));
+}
+#endif""",
     "transpose_block": """\
-// to[i * pitch + j] = from[j * stride + i]. Three rounds of interleaving transpose 8 x 8 of them in registers.
+// to[i * pitch + j] = from[j * stride + i]. The last eight along a side overlap those before.
 template <class T>
 inline void transpose_block(T* to, int64 pitch, const T* from, int64 stride, int64 height, int64 width) {
-    int64 done_down = 0, done_across = 0;
 #if defined(__clang__) || __GNUC__ >= 12
-    typedef T Row __attribute__((vector_size(8 * sizeof(T))));
-    done_down = height & -8, done_across = width & -8;
-    for (int64 j = 0; j < done_across; j += 8) {
-        for (int64 i = 0; i < done_down; i += 8) {
-            // For the next block, since the processor cannot follow so many rows. Past the end it is harmless.
-            #pragma GCC unroll 8
-            for (int k = 0; k < 8; k++) __builtin_prefetch(&from[(j + k) * stride + i + height], 0, 2);
-            Row rows[4][8];
-            #pragma GCC unroll 8
-            for (int k = 0; k < 8; k++) __builtin_memcpy(&rows[0][k], &from[(j + k) * stride + i], sizeof(Row));
-            #pragma GCC unroll 12
-            for (int k = 0; k < 12; k++) {
-                const Row a = rows[k / 4][k % 4], b = rows[k / 4][k % 4 + 4];
-                rows[k / 4 + 1][k % 4 * 2] = __builtin_shufflevector(a, b, 0, 8, 1, 9, 2, 10, 3, 11);
-                rows[k / 4 + 1][k % 4 * 2 + 1] = __builtin_shufflevector(a, b, 4, 12, 5, 13, 6, 14, 7, 15);
+    if (height >= 8 && width >= 8) {
+        for (int64 across = 0; across < width; across += 8) {
+            const int64 j = across + 8 > width ? width - 8 : across;
+            for (int64 i = 0; i + 8 <= height; i += 8) {
+                transpose_eight(&to[i * pitch + j], pitch, &from[j * stride + i], stride, height);
             }
-            #pragma GCC unroll 8
-            for (int k = 0; k < 8; k++) __builtin_memcpy(&to[(i + k) * pitch + j], &rows[3][k], sizeof(Row));
+            const int64 i = height - 8;
+            if (height % 8) transpose_eight(&to[i * pitch + j], pitch, &from[j * stride + i], stride, height);
         }
+        return;
     }
 #endif
-    for (int64 j = done_down < height ? 0 : done_across; j < width; j++) {
-        for (int64 i = j < done_across ? done_down : 0; i < height; i++) to[i * pitch + j] = from[j * stride + i];
+    for (int64 j = 0; j < width; j++) {
+        for (int64 i = 0; i < height; i++) to[i * pitch + j] = from[j * stride + i];
     }
 }""",
     "load_transposed": """\
@@ -188,32 +200,31 @@ inline float multiply_add(float a, float b, float c) {
     return a * b + c;
 #endif
 }""",
-    "vector_exp": """\
-// Within two units in the last place. Unlike libmvec's, it stays fast on the -inf of a masked softmax.
-IN_PLACE float vector_exp(float x) {
-    float clamped = x < -104.0f ? 0.0f : x > 89.0f ? 89.0f : x;
-    float shifted = multiply_add(clamped, 1.44269504f, 0x1.8p23f);  // Its low bits are round(x / ln 2).
-    float n = shifted - 0x1.8p23f;
-    float r = multiply_add(n, 2.12194440e-4f, multiply_add(n, -0.693359375f, clamped));
-    float series = multiply_add(r, 1.0f / 5040, 1.0f / 720);
-    series = multiply_add(r, multiply_add(r, series, 1.0f / 120), 1.0f / 24);
-    series = multiply_add(r, multiply_add(r, series, 1.0f / 6), 0.5f);
-    series = multiply_add(r, multiply_add(r, series, 1.0f), 1.0f);
-    int power = bit_cast<int>(shifted) - 0x4B400000, half = power >> 1;  // 2^n in two factors, so that both fit.
-    float y = series * bit_cast<float>((half + 127) << 23) * bit_cast<float>((power - half + 127) << 23);
-    return x < -104.0f ? 0.0f : y;
-}""",
     "polynomial": """\
 inline float polynomial(float x, float c) { return c; }  // The constant term comes first.
 template <class... Rest> inline float polynomial(float x, float c, Rest... rest) {
     return multiply_add(x, polynomial(x, rest...), c);
 }""",
+    "exp_near_zero": """\
+inline float exp_near_zero(float r) {  // Up to ln(2) / 2 either way.
+    return polynomial(r, 1.0f, 1.0f, 0.49999989f, 0.16666518f, 0.041669544f, 0.0083689872f, 0.001375115f);
+}""",
+    "vector_exp": """\
+// Within two units in the last place. Unlike libmvec's, it stays fast on the -inf of a masked softmax.
+IN_PLACE float vector_exp(float x) {
+    const int unless_zero = -int(!(x < -104.0f));
+    float kept = bit_cast<float>(bit_cast<int>(x) & unless_zero);
+    float shifted = multiply_add(kept, 1.44269504f, 0x1.8p23f + 254), n = shifted - (0x1.8p23f + 254);
+    float r = multiply_add(n, 2.12194440e-4f, multiply_add(n, -0.693359375f, kept));
+    unsigned both = bit_cast<unsigned>(shifted), one = both >> 1;  // The exponents of two factors that make 2^n.
+    float y = exp_near_zero(r) * bit_cast<float>(one << 23) * bit_cast<float>((both - one) << 23 & unless_zero);
+    return x > 89.0f ? __builtin_inff() : y;
+}""",
     "bounded_exp": """\
 inline float bounded_exp(float x) {  // For x between -20 and 20, or NaN.
     float shifted = multiply_add(x, 1.44269504f, 0x1.8p23f + 127);  // Its low bits are the result's exponent.
     float r = multiply_add(shifted - (0x1.8p23f + 127), -0.693147181f, x);
-    float series = polynomial(r, 1.0f, 1.0f, 0.49999989f, 0.16666518f, 0.041669544f, 0.0083689872f, 0.001375115f);
-    return series * bit_cast<float>(bit_cast<unsigned>(shifted) << 23);
+    return exp_near_zero(r) * bit_cast<float>(bit_cast<unsigned>(shifted) << 23);
 }""",
     # The coefficients are least-squares fits at Chebyshev points. libmvec's forms of these two have up to three times
     # eager's error, which shows when results near 1 are subtracted.

@@ -35,7 +35,11 @@ def short_axis(loop: Loop) -> Atom | None:
     if loop.reduced or len(loop.outer) < 2 or ordered_axes(loop):
         return None
     candidates = (loop.outer[-1], transposed_axis(loop))
-    return next((x for x in candidates if x and isinstance(length := extent(x), int) and length <= 4), None)
+    return next((x for x in candidates if x and is_tiny(x)), None)
+
+
+def is_tiny(along: Atom) -> bool:
+    return isinstance(length := extent(along), int) and length <= 4
 
 
 def reduces_columns(loop: Loop) -> bool:

@@ -122,7 +122,7 @@ def without_divisions(group: Group) -> Group:
 
 def _divided_axes(group: Group) -> Iterator[tuple[Atom, Size]]:
     every = {*group.outer, *group.reduced}
-    indices = sorted((index for indices in group.elements.values() for index in indices), key=repr)
+    indices = sorted({index for indices in (*group.elements.values(), group.walks) for index in indices}, key=repr)
     for division in (atom for index in indices for atom in sizes.atoms_in(index) if atom.kind in ("//", "%")):
         dividend, divisor = division.args
         for monomial, coefficient in sizes.terms_of(dividend).items():

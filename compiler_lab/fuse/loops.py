@@ -76,7 +76,7 @@ def make_loops(
     made, names, nests = Loops(fused, {}, {}), Names(), dict[Any, Nest]()
     alike: dict[Any, list[Group]] = {}
     for group in (step for step in fused.steps if isinstance(step, Group)):
-        loop = made.of_group[group] = build_loop(group, fused.homes)
+        loop = made.of_group[group] = build_loop(group, fused.homes, target_of(group.device))
         for total in online_softmax.rewrite(loop, target_of(group.device)) if online_softmax.RULE not in off else ():
             log.append(Decision("rewritten", online_softmax.RULE, (total.node.id,), online_softmax.REASON))
         alike.setdefault((group.device, structure_of(loop, with_starts=False)), []).append(group)

@@ -45,7 +45,7 @@ _UNALIGNED = 2  # How much slower the library's kernels are for rows that are no
 
 
 def loop_of(group: Group, homes: Mapping[Node, Buffer], target: Target, off: Collection[str]) -> Loop:
-    loop = build_loop(group, homes)
+    loop = build_loop(group, homes, target)
     if online_softmax.RULE not in off:
         online_softmax.rewrite(loop, target)
     return loop

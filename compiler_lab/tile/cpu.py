@@ -10,6 +10,7 @@ import math
 
 import torch
 
+from compiler_lab.fuse.access import is_tiny
 from compiler_lab.fuse.phases import Phase, Phases, used_by, varying_along
 from compiler_lab.ir import loops
 from compiler_lab.ir.loops import Loop, Scalar, axis, dot, extent, volume
@@ -43,8 +44,7 @@ class _Tiler(Loops):
             if not in_lanes and not self.short and (costly := cpu_stages.costly_values(scalars, self.loop.stores)):
                 self._scatter(sides[-1], scalars, costly)
                 return
-            with self._innermost(sides[-1:], scalars, [], self.loop.stores, in_lanes):
-                self._stores(self.loop.stores)
+            self._innermost(sides[-1:], scalars, [], self.loop.stores, in_lanes=in_lanes)
 
     def _reduction(self) -> None:
         phases, along = Phases(self.loop), (self.loop.outer if self.in_columns else self.loop.reduced)[-1]
@@ -80,9 +80,7 @@ class _Tiler(Loops):
         later = {x for item in self.loop.indexed() if item not in (*scalars, *stores) for x in item.uses}
         arrays = {x: self._array(x, "lanes", self.schedule.blocks[0]) for x in scalars if x in later}
         if stores or scalars:
-            with self._innermost(self.loop.outer[-1:], scalars, arrays, stores):
-                self._remember(arrays, *self.at)
-                self._stores(stores)
+            self._innermost(self.loop.outer[-1:], scalars, arrays, stores, lambda: self._remember(arrays, *self.at))
         self._recall(arrays, *self.at)
 
     def _sweep(self, phase: Phase, body: list[Scalar], remembered: list[Scalar]) -> None:
@@ -93,7 +91,8 @@ class _Tiler(Loops):
         lengths = (hint(volume(row)), self.width) if self.in_columns else (hint(volume(row)) + self.width,)
         arrays = {x: self._array(x, "row", *lengths) for x in remembered}
         self._start([*phase.reductions, *scans])
-        in_lanes = bool(self.width) or (not scans and all(len(self.states[x]) == 1 for x in phase.reductions))
+        is_plain = not scans and all(len(self.states[x]) == 1 for x in phase.reductions)
+        in_lanes = bool(self.width) or (is_plain and (any(map(cpu_stages.is_heavy, body)) or not is_tiny(row[-1])))
         # OpenMP's maximum ignores NaN, so each of those gets a flag beside it.
         extremes = [x for x in phase.reductions if x.detail.kind in ("max", "min") and in_lanes and not self.width]
         flags = {x: self._number("saw_nan", x, torch.int32) for x in extremes if x.dtype.is_floating_point}
@@ -106,7 +105,8 @@ class _Tiler(Loops):
             joined = [(x.detail.kind, parts.get(x, self.states[x][0])) for x in phase.reductions]
             joined = [] if self.width else [*joined, *(("any", flag) for flag in flags.values())]
             self.define(alike)
-            with self._innermost([along], [x for x in body if x not in alike], results, phase.stores, in_lanes, joined):
+
+            def take_in() -> None:
                 for scalar in phase.reductions:
                     state = [parts[scalar]] if scalar in parts else self.states[scalar]
                     if scalar in extremes:
@@ -114,7 +114,9 @@ class _Tiler(Loops):
                     else:
                         self._accumulate(scalar, state, self.values[scalar.operands[0]])
                 self._remember(arrays, *place)
-                self._stores(phase.stores)
+
+            varying = [x for x in body if x not in alike]
+            self._innermost([along], varying, results, phase.stores, take_in, in_lanes, joined)
             for scalar, part in parts.items():
                 self._accumulate(scalar, self.states[scalar], self.read(part))
         for scalar, flag in flags.items():

@@ -1,27 +1,28 @@
 """The loops of a CPU's kernel, with their loads and stores: threads share the outer ones, and lanes the innermost.
 
 The C++ compiler ends a loop with single elements. Where that would be much of the work, the schedule spells the lanes
-out, and the last vector is masked.
+out, and the last vector is masked. It may also peel that vector off, and any borders, so that the rest is plain.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from compiler_lab.fuse.access import ordered_axes, short_axis
+from compiler_lab.fuse.access import is_tiny, ordered_axes, short_axis
 from compiler_lab.fuse.phases import used_by, varying_along
 from compiler_lab.ir import loops, sizes
 from compiler_lab.ir.loops import COLUMNS, Loop, Scalar, axis, extent, stride_along, volume
 from compiler_lab.ir.sizes import Atom, Size, hint
-from compiler_lab.ir.tiles import Check, For, If, Store, Transpose, Update, Value, Variable
+from compiler_lab.ir.tiles import Check, For, Store, Transpose, Update, Value, Variable
 from compiler_lab.prims import elementwise as e
 from compiler_lab.tile import cpu_stages
 from compiler_lab.tile.builder import Builder
+from compiler_lab.tile.cpu_borders import Middle, Piece, pieces_of
 from compiler_lab.tile.schedule import Schedule
 
 _PADDING = 16  # After each row of a transposed tile, so that rows do not evict each other from the cache.
@@ -39,11 +40,11 @@ class Loops(Builder):
         self.in_columns = bool(loop.reduced and self.blocks)
         self.width = schedule.blocks[0] if self.in_columns else schedule.lanes  # Of an array of running results.
         self.lane = axis("_lane" if self.in_columns else "lane", self.width or 1)
+        self.middle: Middle | None = None  # While the middle of the innermost loop is being written.
         self.at = (self.index(self.lane.expr),) if self.width else ()  # Where a running result is in its array.
         self.along: Atom | None = None  # The axis that lanes share, inside its loop.
         self.is_live: Value | None = None  # Whether a lane is short of its loop's end, where some are not.
         self.masked: set[Scalar] = set()  # The scalars that then differ between lanes.
-        self.waiting: dict[loops.Store, tuple[Variable, Value]] = {}  # Where a value is until its vector is stored.
         self.ordered, self.along_lanes = ordered_axes(loop), varying_along(loop, loop.outer[-1:])
         self.tiles: dict[Scalar | loops.Store, tuple[Variable, tuple[Value, ...]]] = {}  # Those that are transposed.
         self.positions: list[Scalar] = []  # Those that an array holds for each lane.
@@ -90,30 +91,58 @@ class Loops(Builder):
                 )
             yield
 
-    @contextmanager
     def _innermost(
         self,
         axes: Sequence[Atom],
         scalars: Sequence[Scalar],
         results: Iterable[Scalar],
         stores: Sequence[loops.Store],
+        use: Callable[[], None] = lambda: None,
         in_lanes: bool = True,
         reductions: Sequence[tuple[str, Variable]] = (),
-    ) -> Iterator[None]:
-        """The loop over the one of `axes`, if there is one. It defines `scalars`, for `results` and `stores`."""
-        with ExitStack() as stack:
-            self.along = axes[0] if axes and in_lanes else None
-            stack.callback(setattr, self, "along", None)
-            if self.along and self.schedule.lanes:
-                yield from self._vectors(self._range(self.along), scalars, [*results, *used_by(stores)], stores)
-                return
-            for x in axes:
-                statement = replace(self._range(x), shared_by="lanes", reductions=reductions) if in_lanes else None
-                stack.enter_context(self.looping(statement or self._range(x)))
-                self._find_the_column(x)
-            stack.enter_context(self._loops(self.short, is_unrolled=True))
-            self.define(scalars)
-            yield
+    ) -> None:
+        """The loop over the one of `axes`, if there is one. It defines `scalars`, for `use` to take their `results`."""
+
+        def finish() -> None:
+            use()
+            self._stores(stores)
+
+        if not (axes and in_lanes):
+            with ExitStack() as stack:
+                for x in axes:
+                    stack.enter_context(self._loops([x], is_unrolled=is_tiny(x)))
+                    self._find_the_column(x)
+                stack.enter_context(self._loops(self.short, is_unrolled=True))
+                self.define(scalars)
+                finish()
+            return
+        self.along, wanted = axes[0], [*results, *used_by(stores)]
+        for piece in pieces_of(self.loop, self.schedule, self._range(self.along)):
+            self.middle = piece.middle
+            stages = self._stages(piece, scalars, wanted)
+            with (
+                self._fetching(piece.range, scalars, stages, piece.is_whole) as (part, arrays),
+                self._lanes(piece, part, reductions),
+                self._loops(self.short, is_unrolled=True),
+            ):
+                self._recall(arrays, self.index(self.along.expr - part.start))
+                self.define(cpu_stages.needed(scalars, wanted, arrays))
+                finish()
+        self.along = self.middle = None
+
+    def _stages(self, piece: Piece, scalars: Sequence[Scalar], results: list[Scalar]) -> list[list[Scalar]]:
+        if piece.is_single or self.short:
+            return []
+        along, lanes = piece.range.counter, self.schedule.lanes
+        early = cpu_stages.fetched_first(scalars, results, self._awkward(along), along) if lanes else []
+        is_staged = self.schedule.staged and piece.is_whole
+        return [early, *(cpu_stages.links(scalars, results, early) if is_staged else ())]
+
+    def index(self, size: Size) -> Value:
+        return super().index(self.middle.simplified(size) if self.middle else size)
+
+    def test(self, size: Size) -> Value:
+        return super().test(self.middle.tested(size) if self.middle else size)
 
     def _find_the_column(self, along: Atom) -> None:
         if self.in_columns:
@@ -133,48 +162,28 @@ class Loops(Builder):
             self.define(cpu_stages.needed(scalars, used_by(stores), arrays))
             self._stores(stores)
 
-    # Lanes that are spelled out.
-
-    def _vectors(
-        self, whole: For, scalars: Sequence[Scalar], results: list[Scalar], stores: Sequence[loops.Store]
-    ) -> Iterator[None]:
-        """That loop, a vector at a time."""
-        along, lanes = whole.counter, self.schedule.lanes
-        early = cpu_stages.fetched_first(scalars, results, self._awkward(along), along)
+    @contextmanager
+    def _lanes(self, piece: Piece, part: For, reductions: Sequence[tuple[str, Variable]]) -> Iterator[None]:
+        """The loop over a part of that piece. If lanes are spelled out, it goes a vector at a time."""
+        along, lanes = part.counter, self.schedule.lanes
+        if not lanes:
+            with self.looping(replace(part, body=[], shared_by="lanes", reductions=reductions)):
+                self._find_the_column(along)
+                yield
+            return
         first, lane = axis(f"{along.name}_first", extent(along)), axis("k", lanes) if self.in_columns else self.lane
-        place, is_ragged = self.index(lane.expr), extent(along) % lanes != 0
-
-        @contextmanager
-        def each_lane(is_masked: bool) -> Iterator[None]:
-            with self._from(first.expr, For(lane, 0, lanes, is_narrow=True), along):
-                if is_masked:
-                    count = sizes.minimum(part.end - first.expr, lanes)
-                    numbers = (self.cast(self.index(x), torch.int32) for x in (lane.expr, count))
-                    self.is_live = self.let(self.apply(e.lt, *numbers), "live")
-                yield
-            self.is_live = None
-
         with (
-            self._fetching(whole, scalars, [early]) as (part, arrays),
             self.looping(For(first, part.start, part.end, lanes)),
+            self._from(first.expr, For(lane, 0, 1 if piece.is_single else lanes, is_narrow=True), along),
         ):
-            if is_ragged:
+            if not (piece.is_whole or piece.is_single):
+                # GCC cannot see through a clamp. With a count that it knew, it would take the lanes in turn.
+                count = Value("clamp", torch.int64, (), (self.index(part.end - first.expr),), index=lanes)
                 self.masked = cpu_stages.changing(self.loop, along)
-                plain = [x for x in stores if cpu_stages.is_plain(x) and x not in self.tiles]
-                self.waiting = {
-                    x: (self._array(x.value, "out", lanes), place) for x in plain if self.schedule.stores_whole
-                }
-            with each_lane(is_ragged):
-                self._recall(arrays, self.index(along.expr - part.start))
-                self.define(cpu_stages.needed(scalars, results, early))
-                yield
-            if self.waiting:
-                self.body.append(choice := If(self.test(part.end - first.expr - lanes), []))
-                for branch in (choice.body, choice.otherwise):
-                    with self.inside(branch), each_lane(is_masked=branch is choice.otherwise):
-                        for x, (array, _) in self.waiting.items():
-                            self._store(x, self.read(array, place))
-        self.masked, self.waiting = set(), {}
+                numbers = (self.cast(x, torch.int32) for x in (self.index(lane.expr), count))
+                self.is_live = self.let(self.apply(e.lt, *numbers), "live")
+            yield
+        self.masked, self.is_live = set(), None
 
     @contextmanager
     def _from(self, start: Size, steps: For, along: Atom) -> Iterator[None]:
@@ -185,18 +194,18 @@ class Loops(Builder):
             yield
 
     def _awkward(self, along: Atom) -> set[Scalar | loops.Store]:
-        return cpu_stages.irregular(self.loop, along) - {*self.tiles}
+        return cpu_stages.irregular(self.loop, along, self.middle) - {*self.tiles}
 
     @contextmanager
     def _fetching(
-        self, whole: For, scalars: Sequence[Scalar], stages: list[list[Scalar]]
+        self, whole: For, scalars: Sequence[Scalar], stages: list[list[Scalar]], is_whole: bool = True
     ) -> Iterator[tuple[For, dict[Scalar, Variable]]]:
         """Gives each stretch of the loop, with the values of `stages` in arrays. Each stage has a loop of its own.
 
         A stretch is long, since a vector is slow to read just after its elements were written one by one.
         """
         along, lanes, early = whole.counter, self.schedule.lanes or 1, [x for stage in stages for x in stage]
-        length, most = self.blocks.get(along, extent(along)), max(_STRETCH, lanes)
+        length, most = self.blocks.get(along, whole.end - whole.start), max(_STRETCH, lanes)
         with ExitStack() as stack:
             if early and not (isinstance(length, int) and length <= most):
                 start = axis(f"{along.name}_stretch", extent(along))
@@ -204,9 +213,9 @@ class Loops(Builder):
                 whole, length = For(along, start.expr, sizes.minimum(start.expr + most, whole.end)), most
             room, count = -(-hint(length) // lanes) * lanes, whole.end - whole.start
             arrays, step = {x: self._array(x, "fetched", room) for x in early}, axis("step", room)
-            if early and extent(along) % lanes != 0:
+            if early and not is_whole:
                 with self.looping(For(step, 0, lanes, shared_by="lanes")):
-                    at = (self.index((count - 1) // lanes * lanes + step.expr),)
+                    at = (self.index(sizes.maximum(count - 1, 0) // lanes * lanes + step.expr),)
                     self.body += [Update(x, self.constant(_PAST_THE_END, x.dtype), at) for x in arrays.values()]
             known: dict[Scalar, Variable] = {}
             for stage in filter(None, stages):
@@ -279,11 +288,7 @@ class Loops(Builder):
 
     def _stores(self, stores: Sequence[loops.Store]) -> None:
         for store in stores:
-            if store in self.waiting:
-                array, place = self.waiting[store]
-                self.body.append(Update(array, self.values[store.value], (place,)))
-            else:
-                self._store(store, self.values[store.value])
+            self._store(store, self.values[store.value])
 
     def _store(self, store: loops.Store, value: Value) -> None:
         address = self.index(store.index)

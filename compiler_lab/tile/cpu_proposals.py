@@ -6,17 +6,19 @@ from dataclasses import replace
 
 import torch
 
-from compiler_lab.fuse.access import ordered_axes, reduces_columns, short_axis
+from compiler_lab.fuse.access import ordered_axes, reduces_columns, short_axis, weighted_accesses
 from compiler_lab.fuse.phases import Phases
 from compiler_lab.fuse.storage import LONGEST_ON_THE_STACK
-from compiler_lab.ir.loops import Loop, Scalar, Store, extent, stride_along, volume
+from compiler_lab.ir.loops import Loop, Scalar, Store, average_step, extent, stride_along, volume
 from compiler_lab.ir.sizes import Atom, hint
 from compiler_lab.ir.target import Target
+from compiler_lab.tile.cpu_borders import can_have_borders, middle_of
 from compiler_lab.tile.cpu_stages import (
     MOST_TRANSPOSED,
     buffer_of,
     can_transpose,
     changing,
+    depths,
     irregular,
     is_heavy,
     positions_of,
@@ -27,6 +29,7 @@ _WORTH_THREADS = 100_000  # Operations. Below this, waking a CPU's threads takes
 _LANES, _COLUMNS, _STRETCH = 16, 256, 4096
 _TRANSPOSED = {True: (32, 256), False: (128, 64)}  # By whether it has AVX-512, where long rows save a fifth.
 _LONGEST_IN_LANES = 1024  # A longer loop spends little of its time on its end.
+_MOST_PEELED = 200  # Scalars. Each piece of the loop repeats them.
 _SHUFFLED = (-1, 1, 2, 3, 4)  # The steps for which the C++ compiler makes vectors by itself.
 _LONGEST_FLOAT_SUM = {False: 8192, True: 256}  # Along rows, and along columns. Longer ones add up in double.
 _LONGEST_PART = 1024  # Of a sum over several axes, whose innermost loop adds up in float and the rest in double.
@@ -38,12 +41,21 @@ def proposed(loop: Loop, target: Target) -> Schedule:
     schedule = Schedule((0,), threads_from=_WORTH_THREADS // max(operations, 1) + 1)
     if not loop.reduced:
         return _pointwise(loop, schedule, target)
-    length, in_columns = volume(loop.reduced), reduces_columns(loop) and not ordered_axes(loop)
+    length, in_columns = volume(loop.reduced), _suits_columns(loop) and not ordered_axes(loop)
     is_long = not isinstance(length, int) or length > _LONGEST_FLOAT_SUM[reduces_columns(loop)]
     schedule = replace(schedule, blocks=(0, 0), sums="double" if is_long and _sums_floats(loop) else "float")
     if in_columns:
         return _columns(loop, schedule, target)
     return _rows_side_by_side(loop, schedule, target) or _rows(loop, schedule, target)
+
+
+def _suits_columns(loop: Loop) -> bool:
+    """Not if the largest load, though it walks neither way, takes shorter steps along the row."""
+    if not reduces_columns(loop):
+        return False
+    address, _ = max(weighted_accesses(loop), key=lambda access: access[1])
+    across, along = (average_step(address, axes[-1]) for axes in (loop.outer, loop.reduced))
+    return not (0 < along < across and across > _LANES)
 
 
 def _pointwise(loop: Loop, schedule: Schedule, target: Target) -> Schedule:
@@ -102,13 +114,16 @@ def _rows_side_by_side(loop: Loop, schedule: Schedule, target: Target) -> Schedu
         return None
     block = min(max(_LONGEST_IN_LANES // length // _LANES, 1), 4) * _LANES
     together = replace(schedule, blocks=(block, 0), loads="transposed", remembered=2, lanes=target.masked_lanes)
+    if _gains_by_stages(loop, along) and length <= _LONGEST_IN_LANES // 2:  # A stage needs several vectors to overlap.
+        together = replace(together, blocks=(max(block, 2 * _LANES), 0), staged=True)
     is_possible = all(can_transpose(x, loop.reduced[0], along) for x in awkward) and not refusal(loop, together, target)
     return together if is_possible else None
 
 
 def _rows(loop: Loop, schedule: Schedule, target: Target) -> Schedule:
     length, last = volume(loop.reduced), extent(loop.reduced[-1])
-    schedule = replace(schedule, remembered=4 * (isinstance(length, int) and length <= LONGEST_ON_THE_STACK))
+    is_held = isinstance(length, int) and length <= LONGEST_ON_THE_STACK
+    schedule = replace(schedule, remembered=4 * is_held, staged=_gains_by_stages(loop, loop.reduced[-1]))
     sums_rows = len(loop.reduced) > 1 and _sums_floats(loop)
     if _sums_floats(loop) and not sums_rows and schedule.sums == "float" and hint(length) > _LONGEST_PART:
         # Equal terms all round the same way, so no lane may add up many.
@@ -116,7 +131,9 @@ def _rows(loop: Loop, schedule: Schedule, target: Target) -> Schedule:
         if length % wide.lanes == 0 and not irregular(loop, loop.reduced[-1]) and not refusal(loop, wide, target):
             return wide
         schedule = replace(schedule, sums="double")
-    if (spelled := _in_lanes(loop, schedule, loop.reduced[-1], target)).lanes:
+    spelled = _in_lanes(loop, schedule, loop.reduced[-1], target)
+    schedule = replace(spelled, lanes=0, peels=spelled.peels and not spelled.lanes)
+    if spelled.lanes:
         if not sums_rows or hint(length) <= _LONGEST_PART:
             return spelled
         if hint(last) < _SHORTEST_PART or irregular(loop, loop.reduced[-1]):
@@ -133,7 +150,10 @@ def _in_lanes(loop: Loop, schedule: Schedule, along: Atom, target: Target) -> Sc
     lanes = target.masked_lanes or _LANES
     lanes = min(power_of_two(length), lanes) if isinstance(length, int) and not any(schedule.blocks) else lanes
     is_short, is_ragged = hint(length) <= _LONGEST_IN_LANES, length % lanes != 0
-    awkward = irregular(loop, along)
+    may_peel = len(varying) <= _MOST_PEELED
+    middle = middle_of(loop, along) if may_peel and can_have_borders(loop, schedule) else None
+    schedule = replace(schedule, peels=bool(middle), staged=_gains_by_stages(loop, along))
+    awkward = irregular(loop, along, middle)
     if schedule.loads == "transposed":
         down = loop.outer[-1 if schedule.flipped else schedule.cut - 1]
         awkward = {x for x in awkward if not can_transpose(x, down, along)}
@@ -142,12 +162,20 @@ def _in_lanes(loop: Loop, schedule: Schedule, along: Atom, target: Target) -> Sc
     if awkward:
         is_narrow = any(buffer_of(x).type.dtype.itemsize < 4 for x in awkward)
         is_hard = is_short or any(x.uses or stride_along(x.index, along) not in _SHUFFLED for x in awkward)
-        pays = (is_hard and any(map(is_heavy, varying))) or (is_narrow and hint(length) < 4 * _LANES)
+        stays_scalar = is_narrow and (hint(length) < 4 * _LANES or along in loop.reduced)
+        pays = stays_scalar or (is_hard and any(map(is_heavy, varying)))
     else:
         pays = is_short and (is_ragged or along in loop.reduced)
-    has_slow_masks = target.masked_lanes < _LANES  # Under AVX2, AMD's processors take a dozen cycles for such a store.
-    spelled = replace(schedule, lanes=lanes, stores_whole=has_slow_masks and is_ragged and hint(length) > lanes)
+    has_slow_masks = target.masked_lanes < _LANES  # Under AVX2, a masked store can take a dozen cycles.
+    peels = bool(middle) or (may_peel and has_slow_masks and is_ragged and hint(length) > lanes)
+    spelled = replace(schedule, lanes=lanes, peels=peels)
     return spelled if pays and not refusal(loop, spelled, target) else schedule
+
+
+def _gains_by_stages(loop: Loop, along: Atom) -> bool:
+    varying = changing(loop, along)
+    longest = max(depths([x for x in loop.scalars if x in varying]).values(), default=0)
+    return longest > 1 and hint(extent(along)) >= _LANES
 
 
 def _has_several_sweeps(loop: Loop) -> bool:

@@ -1,7 +1,8 @@
 """What a CPU kernel computes apart from the rest, and passes on in an array on the stack.
 
 One statement that has no vector form makes the C++ compiler take a whole loop an element at a time. A scan is such a
-statement, and so may be a load that does not walk memory. Those get loops of their own.
+statement, and so may be a load that does not walk memory. Those get loops of their own, as do the links of a
+chain of costly functions.
 """
 
 from __future__ import annotations
@@ -14,8 +15,10 @@ from compiler_lab.fuse.phases import Phase, Phases, used_by
 from compiler_lab.ir.loops import Buffer, Loop, Scalar, Store, stride_along
 from compiler_lab.ir.sizes import Atom, hint, symbols_of
 from compiler_lab.prims.elementwise import HEAVY
+from compiler_lab.tile.cpu_borders import Middle
 
 MOST_TRANSPOSED = 4  # Tiles on the stack at once.
+_INSTRUCTIONS = ("div", "quick_div", "sqrt", "rsqrt")  # Costly, but only one or two each.
 
 
 def is_heavy(scalar: Scalar) -> bool:
@@ -32,14 +35,11 @@ def positions_of(access: Scalar | Store) -> tuple[Scalar, ...]:
     return access.positions if isinstance(access, Store) else access.operands
 
 
-def is_plain(store: Store) -> bool:
-    return store.buffer is not None and not store.combine and not store.positions
-
-
 def can_transpose(access: Scalar | Store, down: Atom, across: Atom) -> bool:
     """Whether a tile of it is a plain block of memory that runs down."""
     if isinstance(access, Store):
-        is_a_copy = is_plain(access) and buffer_of(access).type.dtype == access.value.dtype
+        is_plain = access.buffer is not None and not access.combine and not access.positions
+        is_a_copy = is_plain and buffer_of(access).type.dtype == access.value.dtype
     else:
         is_a_copy = access.kind == "load" and not access.uses
     return is_a_copy and stride_along(access.index, down) == 1 and hint(stride_along(access.index, across) or 0) > 2
@@ -55,7 +55,7 @@ def changing(loop: Loop, along: Atom) -> set[Scalar]:
     return found
 
 
-def irregular(loop: Loop, along: Atom) -> set[Scalar | Store]:
+def irregular(loop: Loop, along: Atom, middle: Middle | None = None) -> set[Scalar | Store]:
     """The loads and stores that are not one whole vector, or one number for all lanes.
 
     Narrow numbers count too. To fill a vector with them, the compiler would take several of everything else.
@@ -63,7 +63,7 @@ def irregular(loop: Loop, along: Atom) -> set[Scalar | Store]:
     varying, found = changing(loop, along), set[Scalar | Store]()
     for item in loop.indexed():
         if item.buffer if isinstance(item, Store) else item.kind == "load":
-            step = stride_along(item.index, along)
+            step = stride_along(middle.simplified(item.index) if middle else item.index, along)
             is_narrow = step != 0 and buffer_of(item).type.dtype.itemsize < 4
             is_masked_alone = step == 0 and getattr(item, "mask", None) in varying
             if step not in (0, 1) or is_narrow or is_masked_alone or not varying.isdisjoint(positions_of(item)):
@@ -96,6 +96,32 @@ def fetched_first(
     passed = early & {*results, *used_by(late)}
     remade = {x for x in passed if x.kind == "apply" and passed.issuperset(early.intersection(x.uses))}
     return [x for x in scalars if x in passed - remade and x.kind != "position"]
+
+
+def depths(scalars: Sequence[Scalar]) -> dict[Scalar, int]:
+    """For each, the longest chain of transcendental functions that ends there. A scan counts as being in one."""
+    found: dict[Scalar, int] = {}
+    for x in scalars:
+        before = max((found.get(y, 0) for y in x.uses), default=0)
+        found[x] = max(before + (is_heavy(x) and x.detail.name not in _INSTRUCTIONS), x.kind == "scan")
+    return found
+
+
+def links(scalars: Sequence[Scalar], results: Collection[Scalar], fetched: Iterable[Scalar]) -> list[list[Scalar]]:
+    """What each link of such a chain, but for the last, passes on.
+
+    A processor overlaps the turns of a loop only as far as it can look ahead, which is less than two such functions.
+    """
+    depth, known, found = depths(scalars), set(fetched), []
+    if any(depth[x] and x.kind == "position" for x in scalars):
+        return []
+    for number in range(1, max(depth.values(), default=0)):
+        work = needed(scalars, [x for x in scalars if depth[x] == number], known)
+        made = {x for x in work if depth[x] or (x.kind == "apply" and x.dtype.is_floating_point)}
+        later = {*results, *used_by(needed(scalars, results, known | made))}
+        found.append([x for x in work if x in made and x in later])
+        known.update(found[-1])
+    return found
 
 
 def costly_values(scalars: Sequence[Scalar], stores: Iterable[Store]) -> list[Scalar]:

@@ -43,7 +43,8 @@ class Schedule:
     threads_from: int = 0  # The number of points from which threads share the work.
     flipped: bool = False  # Whether the two sides change places, so that vector lanes share the first.
     lanes: int = 0  # If not 0, the innermost loop takes this many at a time, and masks those past its end.
-    stores_whole: bool = False  # Whether all but the last of those vectors are stored without a mask.
+    peels: bool = False  # Whether its borders and its last vector have loops of their own.
+    staged: bool = False  # Whether each function in a chain of costly ones has a loop of its own.
     remembered: int = 0  # How many costly values of a row may be kept from one sweep to the next.
     sums: Literal["float", "parts", "double"] = "float"  # With "parts", only the innermost loop adds in float.
 

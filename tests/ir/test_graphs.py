@@ -12,13 +12,9 @@ from compiler_lab.ir.boundary import CALL, RESULT
 from compiler_lab.ir.evaluate import evaluate
 from compiler_lab.ir.verify import VerifierError, verify_graph
 from compiler_lab.prims.elementwise import neg, sin
-from tests.support.engine import listing
+from tests.support.engine import artifact, listing
 
 aten = torch.ops.aten
-
-
-def artifact(compiled, stage):
-    return next(found.artifact for found in compiled.stages if found.name == stage)
 
 
 @pytest.mark.parametrize("op", [sin, RESULT], ids=str)

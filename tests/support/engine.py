@@ -73,5 +73,9 @@ def rules_fired(compiled):
     return {decision.rule for decision in compiled.decisions if decision.outcome == "rewritten"}
 
 
+def artifact(compiled, stage):
+    return next(found.artifact for found in compiled.stages if found.name == stage)
+
+
 def listing(compiled, stage):
-    return str(next(found for found in compiled.stages if found.name == stage).artifact.listing())
+    return str(artifact(compiled, stage).listing())

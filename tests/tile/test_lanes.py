@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
-from tests.support.engine import Engine, launches, listing
+import compiler_lab as lab
+from tests.support.engine import Engine, artifact, launches, listing
 
 CPP = Engine("cpp")
 
@@ -124,3 +125,52 @@ def test_a_mask_that_all_lanes_share_moves_the_address_instead():
 def test_costly_work_stays_out_of_a_scan_that_is_too_long_for_the_stack():
     compiled = CPP.check(lambda x: x.tanh().cumsum(0).atan(), torch.rand(40_000))
     assert launches(compiled) == 3 and source(compiled).count("#pragma omp simd") == 2
+
+
+def schedules(compiled):
+    return [tiled.schedule for tiled in artifact(compiled, "tiles").of_nest.values()]
+
+
+BORDERED = {
+    "zeros": lambda x: F.pad(x, (3, 2)).exp(),
+    "a reflection": lambda x: F.pad(x, (2, 1), mode="reflect").sin(),
+    "a roll": lambda x: x + x.roll(3, 2) * x.roll(-2, 2),
+    "a pool": lambda x: F.avg_pool2d(x, 3, 1, 1).tanh(),
+    "a reduction": lambda x: F.pad(x, (1, 4), value=-1.0).exp().sum(2),
+    "a concatenation": lambda x: torch.cat([x[..., -2:], x], 2).sin().amax(2),
+}
+
+
+@pytest.mark.parametrize("length", [32, 45, 4099])
+@pytest.mark.parametrize("name", BORDERED)
+def test_borders_get_loops_of_their_own(name, length):
+    assert any(x.peels for x in schedules(CPP.check(BORDERED[name], randn(2, 3, length))))
+
+
+CHAINS = {
+    "pointwise": lambda x: F.mish(x.tanh()) * x,
+    "a sum": lambda x: F.silu(x.sin()).sum(1),
+    "a softmax": lambda x: F.gelu(x).softmax(1),
+    "columns": lambda x: x.exp().log1p().amax(0),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("length", [37, 1300])
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_of_costly_functions_goes_by_stages(name, length, dynamic):
+    assert any(x.staged for x in schedules(CPP.check(CHAINS[name], randn(9, length), dynamic=dynamic)))
+
+
+@pytest.mark.parametrize("groups", [4, 12, 24])
+def test_the_few_channels_of_a_group_share_vectors_with_their_neighbours(groups):
+    x = randn(2, 24, 9, 13).contiguous(memory_format=torch.channels_last)
+    compiled = CPP.check(lambda x, gain: F.group_norm(x, groups, gain).relu(), x, randn(24))
+    assert all(x.blocks[0] >= 16 for x in schedules(compiled) if len(x.blocks) == 2)
+
+
+def test_exp_is_within_two_units_in_the_last_place():
+    ends = torch.tensor([-torch.inf, -1e30, -104.1, -0.0, 88.72, 88.73, 89.1, 1e30, torch.inf, torch.nan])
+    x, fast = torch.cat([torch.linspace(-105, 88.7, 1_000_003), ends]), lab.compile(lambda x: x.exp())
+    torch.testing.assert_close(fast(x), x.double().exp().float(), rtol=2 * 2**-23, atol=2**-149, equal_nan=True)
+    assert "vector_exp" in source(*CPP.graphs(fast))

@@ -15,7 +15,7 @@ from compiler_lab.ir.verify import VerifierError
 from compiler_lab.tile import proposals
 from compiler_lab.tile.schedule import refusal
 from compiler_lab.tile.verify import verify_tiles
-from tests.support.engine import listing, rules_fired
+from tests.support.engine import artifact, listing, rules_fired
 
 PROGRAMS = {
     "pointwise": lambda x: x.sin() * x[:1] + x[:, :1],
@@ -23,6 +23,8 @@ PROGRAMS = {
     "softmax": lambda x: x.softmax(-1),
     "columns": lambda x: x.softmax(0) * x.amin(0),
     "scan": lambda x: x.cumsum(1) + x.sum(1, keepdim=True),
+    "borders": lambda x: F.pad(x.roll(2, 1), (1, 3), value=2.0).sin().exp(),
+    "borders of a sum": lambda x: (F.pad(x, (3, 1)).tanh().exp() * F.pad(x, (0, 4))).sum(1),
     "gather": lambda x: x[x[:, 0].argsort()].t()[x[0].argsort()].sum(0),
 }
 
@@ -41,7 +43,7 @@ def varied(rng, loop, schedule, target):
             blocks = tuple(rng.choice([0, 5, 8, 16]) if loop.outer else 0 for _ in schedule.blocks)
             changes = {"blocks": blocks, "threads_from": 0, "remembered": rng.choice([0, 2])}
             changes |= {"sums": rng.choice(["float", "parts", "double"]), "lanes": rng.choice([0, 4, 16])}
-            changes |= {"flipped": rng.random() < 0.5, "stores_whole": rng.random() < 0.5}
+            changes |= {"flipped": rng.random() < 0.5, "peels": rng.random() < 0.5, "staged": rng.random() < 0.5}
         if not refusal(loop, candidate := replace(schedule, **changes), target):
             return candidate
 
@@ -113,10 +115,6 @@ def test_each_card_has_its_own_rates():
     t4, h200 = Target.gpu("sm_75"), Target.gpu("sm_90")
     assert t4.operations_per_byte > h200.operations_per_byte and t4.launch_bytes < h200.launch_bytes / 10
     assert Target.gpu("sm_121").shared_bytes < h200.shared_bytes
-
-
-def artifact(compiled, name):
-    return next(stage.artifact for stage in compiled.stages if stage.name == name)
 
 
 def first(items, **wanted):

@@ -29,7 +29,8 @@ ABOUT = {
     "threads_from": "The number of points from which threads share the work.",
     "flipped": "Makes vector lanes share the first side of a tile rather than the second.",
     "lanes": "How many elements the innermost loop takes at a time. With 0 the C++ compiler decides.",
-    "stores_whole": "Stores all but the last vector of a loop without a mask.",
+    "peels": "Gives the ends of the innermost loop their own code, so that its middle needs no mask and no clamp.",
+    "staged": "Gives each function in a chain of costly ones its own loop, whose turns the processor can overlap.",
     "remembered": "How many costly values of a row are kept from one sweep to the next.",
     "sums": "Whether sums add up in float, in double, or in float only within the innermost loop.",
 }
