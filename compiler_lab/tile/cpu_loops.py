@@ -6,6 +6,7 @@ out, and the last vector is masked. It may also peel that vector off, and any bo
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -27,6 +28,7 @@ from compiler_lab.tile.schedule import Schedule
 
 _PADDING = 16  # After each row of a transposed tile, so that rows do not evict each other from the cache.
 _STRETCH = 128
+_MANY = 8  # Of so many blocks, only the last is ragged, and it counts for little.
 _PAST_THE_END = 1  # What a masked lane reads. With 0, a logarithm or a power would take the library's slow path.
 
 
@@ -135,7 +137,8 @@ class Loops(Builder):
             return []
         along, lanes = piece.range.counter, self.schedule.lanes
         early = cpu_stages.fetched_first(scalars, results, self._awkward(along), along) if lanes else []
-        is_staged = self.schedule.staged and piece.is_whole
+        is_mostly_whole = piece.is_whole or hint(extent(along)) >= _MANY * self.blocks.get(along, math.inf)
+        is_staged = self.schedule.staged and is_mostly_whole  # A stage ends with single elements.
         return [early, *(cpu_stages.links(scalars, results, early) if is_staged else ())]
 
     def index(self, size: Size) -> Value:
