@@ -21,6 +21,8 @@ QUICK = [
     "other/vae",
     "other/nn_lstm_language_model",
 ]
+# Rounding decides on which side of a ReLU one element falls, in eager too, so eager must call the kernels that we do.
+AT_A_KINK = {"other/retinanet_resnet50_fpn"}
 
 
 def gradients(net, model, args, kwargs):
@@ -35,6 +37,8 @@ def gradients(net, model, args, kwargs):
 @pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in ZOO])
 def test_zoo_gradients(name):
     model, args, kwargs = ZOO[name]()
+    if name in AT_A_KINK:
+        model.to(memory_format=torch.channels_last)
     try:
         expected = gradients(model, model, args, kwargs)
     except RuntimeError:
