@@ -26,7 +26,8 @@ PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("perfor
 TABLE = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 ELSEWHERE = ("capture", "viewer")  # The groups that other pages show.
 SINGLE = ("lengths", "generation", "explorer", "overheads", *ELSEWHERE)  # Those that are not from `benchmarks.run`.
-WIDE = re.compile(r"seed\d+|single|batch")  # Groups with too many members to list.
+SEED = re.compile(r"seed\d+")
+WIDE = re.compile(rf"{SEED.pattern}|single|batch")  # Groups with too many members to list.
 BEST = "torch best"  # For each workload, the faster of these two:
 BEST_OF = ("torch default", "torch reduce-overhead")
 RIVALS = {
@@ -224,14 +225,26 @@ def runs(everything: Results) -> Rows:
     return rows
 
 
+def latest_seed(figures: list[Figure]) -> str:
+    """Earlier ones may have been tuned on since. With no seed, it names no group."""
+    return next((figure.group for figure in reversed(figures) if SEED.fullmatch(figure.group)), "seed")
+
+
 def headline(everything: Results) -> Rows:
     columns = [(device, rival) for device in DEVICES for rival in ("eager", BEST)]
     rows = [["Speed-up", *(f"{DEVICES[device]}, over {RIVALS[rival]}" for device, rival in columns)]]
+    fresh = {device: latest_seed(figures) for device, figures in everything.items()}
+    ratios = ([f.ratio or 0 for f in in_group(everything[d], "milliseconds", r, fresh[d])] for d, r in columns)
+    untuned_means = (mean_ratio(everything[d], "milliseconds", r, fresh[d]) for d, r in columns)
+    rows.append(["**Programs that nobody tuned for**", *untuned_means])
+    rows.append(["The worst of those", *(times(min(found)) if found else "" for found in ratios)])
     for group, title in HEADLINES.items():
         rows.append([title, *(mean_ratio(everything[d], "milliseconds", rival, group) for d, rival in columns)])
     cold = (mean_ratio(everything[d], "compile_seconds", "torch default", "train") * (r == BEST) for d, r in columns)
     rows.append(["Compiling a training step, with empty caches", *cold])
-    shown = ([f for g in HEADLINES for f in in_group(everything[d], "milliseconds", r, g)] for d, r in columns)
+    shown = (
+        [f for g in (fresh[d], *HEADLINES) for f in in_group(everything[d], "milliseconds", r, g)] for d, r in columns
+    )
     return [*rows, ["Measured on", *("; ".join(dict.fromkeys(f.run.hardware for f in found)) for found in shown)]]
 
 

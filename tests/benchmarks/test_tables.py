@@ -65,6 +65,12 @@ def test_a_mean_takes_their_faster_mode_and_says_what_it_lacks():
     assert table("GPU steps", *figures)[2][3] == "timed out"
 
 
+def test_the_headline_is_the_untuned_programs_and_their_worst():
+    figures = [step("kernel/a", "eager", 1.0, 9.0), step("seed1/0", "eager", 1.0, 7.0)]
+    figures += [step("seed3/0", "eager", 2.0, 1.0), step("seed3/1", "eager", 1.0, 8.0)]
+    assert [row[1] for row in table("headline", *figures)[:3]] == ["2.00", "0.50", "9.00"]
+
+
 def test_a_workload_that_we_left_to_eager_is_marked():
     assert table("GPU steps", replace(step("k/a", "eager", 1.0, 1.0), kernels=0))[0][1] == "1 (no kernel generated)"
 
