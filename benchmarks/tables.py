@@ -209,9 +209,10 @@ def runs(everything: Results) -> Rows:
     rows = [["Commit", "Date", "Hardware", "Software", "Figures"]]
     for figures in everything.values():
         shown = [figure for figure in figures if not figure.rival.startswith(EARLIER) and figure.group not in ELSEWHERE]
-        for run in dict.fromkeys(figure.run for figure in shown):
-            own = [figure for figure in shown if figure.run == run]
-            others = {figure.key for figure in shown if figure.run != run}
+        origins = {figure.key: (figure.run.commit, figure.run.hardware, figure.run.software) for figure in shown}
+        for origin in dict.fromkeys(origins.values()):
+            own = [figure for figure in shown if origins[figure.key] == origin]
+            others = {key for key, other in origins.items() if other != origin}
             by_rivals: dict[str, list[str]] = {}
             for group in dict.fromkeys(figure.group for figure in own):
                 members = [figure for figure in own if figure.group == group]
@@ -221,7 +222,7 @@ def runs(everything: Results) -> Rows:
                 rivals = ", ".join(dict.fromkeys(RIVALS.get(figure.rival, figure.rival) for figure in members))
                 by_rivals.setdefault(f" beside {rivals}" if others else "", []).extend(f"`{name}`" for name in names)
             what = "; ".join(", ".join(names) + rivals for rivals, names in by_rivals.items())
-            rows.append([run.commit, run.date, run.hardware, run.software, what])
+            rows.append([origin[0], max(figure.run.date for figure in own), *origin[1:], what])
     return rows
 
 
