@@ -10,6 +10,7 @@ import torch
 from compiler_lab.codegen.cpp_helpers import HELPERS
 from compiler_lab.ir.listing import Line
 from compiler_lab.ir.loops import Buffer, stride_along
+from compiler_lab.ir.sizes import Atom
 from compiler_lab.ir.tiles import Check, For, Program, Statement, Store, Transpose, Value, Variable
 from compiler_lab.prims.elementwise import HEAVY, ceil, floor, round_, where
 from compiler_lab.prims.reductions import COMBINE
@@ -39,6 +40,7 @@ _KEYWORDS = (
 )
 _OPERATORS = {"sum": "+", "prod": "*", "max": "max", "min": "min", "any": "|"}
 _PROMOTED = (torch.uint8, torch.int8, torch.int16)  # C++ computes these as int.
+_FAR = 16  # Elements between one lane's load and the next lane's.
 
 
 def print_cpp(name: str, program: Program, shared: Mapping[Buffer, Buffer]) -> tuple[list[str], list[Line]]:
@@ -56,7 +58,8 @@ class _Printer(Writer):
         statements = list(program.statements())
         self.failures = ["reduction(| : failed)"] * any(isinstance(x, Check) for x in statements)
         self.collapsed: set[For] = set()
-        self.reads_singly = False
+        self.reads_singly, self.needs_zero = False, False
+        self.in_lanes: For | None = None
         written = {self.pointers[x.buffer] for x in statements if isinstance(x, Store)}
         written |= {self.pointers[x.buffer] for x in statements if isinstance(x, Transpose) and x.writes}
         types = {self.pointers[buffer]: _stored_type(buffer.type.dtype) for buffer in self.parameters}
@@ -68,9 +71,11 @@ class _Printer(Writer):
         with self.block(") {"):
             if self.failures:
                 self.line("int failed = 0;")
-            if any(x.op == "clamp" for x in program.values()):
-                self.line("const int64 zero = hidden_zero();")
+            self.line("const int64 zero = hidden_zero();")
+            declared_at = len(self.lines) - 1
             self.write(program.body)
+            if not self.needs_zero:
+                del self.lines[declared_at]
             self.line(f"return {'failed' if self.failures else 0};")
 
     # Statements.
@@ -106,11 +111,12 @@ class _Printer(Writer):
             self.line(f"#pragma GCC unroll {statement.unrolled}")
         name, (start, end) = self.counter(statement), (self.index(x).code for x in (statement.start, statement.end))
         step = f"{name}++" if statement.step == 1 else f"{name} += {statement.step}"
-        outside, self.reads_singly = self.reads_singly, _may_be_packed(statement)
+        outside, self.reads_singly = (self.reads_singly, self.in_lanes), _may_be_packed(statement)
+        self.in_lanes = statement if statement.shared_by == "lanes" else self.in_lanes
         self.write_loop(
             statement, f"for ({'int' if statement.is_narrow else 'int64'} {name} = {start}; {name} < {end}; {step}) {{"
         )
-        self.reads_singly = outside
+        self.reads_singly, self.in_lanes = outside
 
     def store(self, statement: Store) -> None:
         value, dtype = self.operand(statement.value), statement.buffer.type.dtype
@@ -145,12 +151,13 @@ class _Printer(Writer):
             case "constant":
                 return _literal(value.detail, value.dtype)
             case "clamp":
+                self.needs_zero = True
                 clamped = self.extreme(
                     "min", self.extreme("max", operands[0].code, "zero"), self.index(value.index).code
                 )
                 return Text(clamped, ATOM, nodes)
             case "load":
-                place = f"{self.pointers[value.detail]}[{operands[0].code}]"
+                place = f"{self.pointers[value.detail]}[{operands[0].code}{self._veil(value.operands[0])}]"
                 place = f"singly({place})" if operands[1:] and self.reads_singly else place
                 text = _fetched(place, value.detail.type.dtype)
                 otherwise = operands[2].within(ATOM) if operands[2:] else "0"
@@ -169,6 +176,18 @@ class _Printer(Writer):
                 return _cast(text, value.dtype) if value.dtype in _PROMOTED else text
         return super().expression(value)
 
+    def _veil(self, address: Value) -> str:
+        """A term that hides a long stride. If it saw a power of two, GCC would load and shuffle all that lies between
+        the lanes, which can take minutes to compile.
+        """
+        if not self.in_lanes or address.op != "index":
+            return ""
+        stride = stride_along(address.index, _axis_of(self.in_lanes))
+        if not isinstance(stride, int) or abs(stride) < _FAR or stride.bit_count() > 1:
+            return ""
+        self.needs_zero = True
+        return f" + zero * {self.atoms[self.in_lanes.counter]}"
+
     def extreme(self, kind: str, a: str, b: str) -> str:
         return f"{kind}imum<int64>({a}, {b})"
 
@@ -180,9 +199,13 @@ def _may_be_packed(loop: For) -> bool:
     """Whether the C++ compiler may fill a vector from several of its statements, and not from one in several turns."""
     if loop.shared_by != "lanes":
         return not any(isinstance(x, For) for x in loop.body)
-    counter = getattr(loop.body[0], "binds", None) or loop.counter
-    apart = [x.buffer for x in loop.body if isinstance(x, Store) and stride_along(x.address.index, counter) != 1]
+    apart = [x.buffer for x in loop.body if isinstance(x, Store) and stride_along(x.address.index, _axis_of(loop)) != 1]
     return len(set(apart)) < len(apart)
+
+
+def _axis_of(lanes: For) -> Atom:
+    """The axis that a loop in lanes walks. Its counter may only be an offset along that."""
+    return getattr(lanes.body[0], "binds", None) or lanes.counter
 
 
 def _stored_type(dtype: torch.dtype) -> str:

@@ -174,3 +174,17 @@ def test_exp_is_within_two_units_in_the_last_place():
     x, fast = torch.cat([torch.linspace(-105, 88.7, 1_000_003), ends]), lab.compile(lambda x: x.exp())
     torch.testing.assert_close(fast(x), x.double().exp().float(), rtol=2 * 2**-23, atol=2**-149, equal_nan=True)
     assert "vector_exp" in source(*CPP.graphs(fast))
+
+
+APART = {
+    "pointwise": lambda x: (x[:, 2] - x[:, 0]) * (x[:, 3] - x[:, 1]),
+    "a sum": lambda x: (x[:, 0] * x[:, 3]).sum(),
+    "backwards": lambda x: (x[:, 0] - x[:, 1]).flip(0).exp(),
+    "a pair in each lane": lambda x: x[:, :2].flip(1).t().contiguous(),
+}
+
+
+@pytest.mark.parametrize("name", APART)
+def test_a_long_stride_between_lanes_is_hidden_from_the_cpp_compiler(name):
+    loads = [line for line in source(CPP.check(APART[name], randn(75, 256))).splitlines() if "x_ptr[" in line]
+    assert any(" + zero * " in line for line in loads)
