@@ -34,6 +34,7 @@ FEW_CONVOLUTIONS = 3
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _BLOCK = 16  # Channels that oneDNN takes together.
+_WIDEST_DEPTHWISE = 3  # Of a window in an image, for oneDNN's own kernel for the gradient of the weights.
 _MOST_FOR_PLAIN_LOOPS = 20480  # Elements of one volume. Up to here PyTorch has CPU loops of its own, channels-first.
 
 
@@ -89,6 +90,7 @@ def run_channels_last(graph: Graph, target_of: Callable[[Any], Target]) -> set[N
     widest = sorted(calls, key=lambda x: hint(x.args[0].shape[1]))[-1:]
     if len(calls) > FEW_CONVOLUTIONS and not is_exact_in_eager(widest[0].op, widest[0].args):
         return set(calls)
+    calls = [x for x in calls if x.op.target is FORWARD or not _sums_loosely(target_of(x.args[0].device), *x.args)]
     return {x for x in calls if not is_exact_in_eager(x.op, x.args)}
 
 
@@ -96,6 +98,13 @@ def _overruns(target: Target, x: Value, weight: Value, bias_sizes: Any, stride: 
     """Channels-last, the CPU's library would write past a buffer in this backward: uxlfoundation/oneDNN#6035."""
     skips_pixels = set(weight.shape[2:]) == {1} and set(stride) != {1}
     return target.language == "cpp" and skips_pixels and any(n % _BLOCK != 0 for n in (x.shape[1], *weight.shape[:2]))
+
+
+def _sums_loosely(target: Target, gradient: Value, x: Value, weight: Value, *settings: Any) -> bool:
+    """Channels-last, the CPU's library would give the weights' gradient ten times the error that it has in eager."""
+    *_, groups, wanted = settings
+    has_no_kernel = x.ndim == 5 or hint(weight.shape[-1]) > _WIDEST_DEPTHWISE
+    return target.language == "cpp" and wanted[1] and groups > 1 and groups == x.shape[1] and has_no_kernel
 
 
 def _repays(call: Any, target: Target) -> bool:
@@ -157,6 +166,8 @@ def backward_as_image(op: Extern, target: Target, gradient: Value, x: Value, wei
     if (widened := _for_an_image(target, x, weight, *settings[1:])) is None:
         return None
     if is_exact_in_eager(op, (gradient, x, weight, *settings)) or _overruns(target, x, weight, *settings[:2]):
+        return None
+    if _sums_loosely(target, gradient, x, weight, *settings):
         return None
     found = gradients(*map(as_image, (gradient, x, weight)), *widened)
     of_bias = gradient_of_bias(target, gradient) if settings[-1][2] else None

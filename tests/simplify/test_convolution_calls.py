@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 import compiler_lab as lab
+from benchmarks import checks
+from benchmarks.workloads import Workload
 from compiler_lab.simplify import transposed_convolution
 from tests.operators.compare import assert_agrees, with_gradients
 from tests.support.engine import Engine, rules_fired
@@ -66,3 +68,20 @@ def test_an_infinity_reaches_only_the_places_that_its_taps_do(at_any_size):
 )
 def test_beside_triton_our_kernels_add_the_bias(engine, build, shape):
     assert "bias-in-passing" in rules_for(engine, build(), shape)
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda: nn.Conv1d(16, 16, 4, groups=16), (8, 16, 9000)),
+        (lambda: nn.Conv2d(16, 16, 5, groups=16), (8, 16, 96, 96)),
+        (lambda: nn.Conv3d(16, 16, 1, groups=16), (4, 16, 25, 25, 25)),
+    ],
+)
+def test_long_sums_for_depthwise_weights_are_as_accurate_as_eagers_on_a_cpu(build, shape):
+    layer, x = build(), torch.randn(shape)
+    direction = torch.randn(layer(x).shape)
+    workload = Workload(lambda x: (layer(x) * direction).sum(), (x,), [layer.weight])
+    fast = lab.compile(workload.fn, fullgraph=True)
+    assert checks.is_right(*checks.check(workload, fast))
+    checks.require_kernels(lab.report_of(fast))
