@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -81,20 +82,26 @@ def _max_pool(
     ceil: bool = False,
 ) -> tuple[Value, Value]:
     windows = _windows(out[0], rank, kernel, stride, padding, dilation)
-    return _largest(x, rank, lambda y, border: _unfolded(y, windows, border, may_repeat=True))
+    turns = _in_turn(windows, pays=_shares_work(x, windows))
+    return _largest(x, rank, *(partial(_unfolded, windows=some, may_repeat=True) for some in turns))
 
 
-def _largest(x: Value, rank: int, unfold: Callable[[Value, Any], Value]) -> tuple[Value, Value]:
-    """Each window's maximum, and the position in the image of its first maximum or its last NaN."""
-    inside, area = range(x.ndim, x.ndim + rank), sizes.product(x.shape[-rank:])
-    values = unfold(x, -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min)
-    best = to(reduced(values, "max", inside), x.dtype)
-    at = unfold(s.reshape_to(s.iota(area, x.device), (*[1] * (x.ndim - rank), *x.shape[-rank:])), area)
-    at = to(at, _position_dtype(area))
-    first = reduced(e.where(e.eq(values, best), at, area), "min", inside)
-    if x.dtype.is_floating_point:
-        first = e.where(is_nan(best), reduced(e.where(is_nan(values), at, 0), "max", inside), first)
-    return best, to(s.reshape_to(first, first.shape[: x.ndim]), torch.int64)
+def _largest(x: Value, rank: int, *unfolds: Callable[..., Value]) -> tuple[Value, Value]:
+    """Each window's maximum, and the position in the image of its first maximum or its last NaN.
+
+    The windows may be unfolded a side at a time, from the last, since positions grow along each side.
+    """
+    area, lowest = sizes.product(x.shape[-rank:]), -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
+    best, first = x, s.reshape_to(s.iota(area, x.device), (*[1] * (x.ndim - rank), *x.shape[-rank:]))
+    for unfold in unfolds:
+        values, at = unfold(best, border=lowest), to(unfold(first, border=area), _position_dtype(area))
+        inside = range(x.ndim, values.ndim)
+        best = to(reduced(values, "max", inside), x.dtype)
+        first = reduced(e.where(e.eq(values, best), at, area), "min", inside)
+        if x.dtype.is_floating_point:
+            first = e.where(is_nan(best), reduced(e.where(is_nan(values), at, 0), "max", inside), first)
+        best, first = (s.reshape_to(y, y.shape[: x.ndim]) for y in (best, first))
+    return best, to(first, torch.int64)
 
 
 def _position_dtype(area: Size) -> torch.dtype:
@@ -118,19 +125,23 @@ def _average_pool(
     divisor: Any = None,
 ) -> Value:
     windows, x = _windows(out, rank, kernel, stride, padding), wide(x)
-    total = x
-    for some in _in_turn(windows):
+    total, can_unroll_sides = x, all(w.size <= MOST_UNROLLED for w in windows) and windows[-1].count != 1
+    for some in _in_turn(windows, pays=can_unroll_sides or _shares_work(x, windows)):
         unfolded = _unfolded(total, some, 0)
         total = s.reshape_to(reduced(unfolded, "sum", range(x.ndim, unfolded.ndim)), unfolded.shape[: x.ndim])
     divisor = divisor or _counted(windows, x.type, out, count_padding, ceil)
     return total / to(divisor, x.dtype) if x.dtype.is_floating_point else e.quotient(total, divisor)
 
 
-def _in_turn(windows: Sequence[Window]) -> list[Sequence[Window]]:
-    """A sum over a box is one along each side in turn. That suits one whose sides alone can be unrolled."""
+def _in_turn(windows: Sequence[Window], pays: bool) -> list[Sequence[Window]]:
+    """A sum or a maximum over a box is one along each side in turn. A small box is unrolled whole instead."""
     is_large = math.prod(w.size for w in windows) > MOST_UNROLLED
-    has_short_sides = all(w.size <= MOST_UNROLLED for w in windows) and windows[-1].count != 1
-    return [[w] for w in reversed(windows)] if is_large and has_short_sides else [windows]
+    return [[w] for w in reversed(windows)] if is_large and pays else [windows]
+
+
+def _shares_work(x: Value, windows: Sequence[Window]) -> bool:
+    """Whether the boxes overlap, on a CPU, where the work that is saved costs more than the passes through memory."""
+    return x.device.type == "cpu" and any(w.step < w.size and w.count != 1 for w in windows)
 
 
 def _counted(windows: Sequence[Window], image: TensorType, out: TensorType, count_padding: bool, ceil: bool) -> Any:
