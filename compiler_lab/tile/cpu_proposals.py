@@ -42,7 +42,7 @@ def proposed(loop: Loop, target: Target) -> Schedule:
     if not loop.reduced:
         return _pointwise(loop, schedule, target)
     length, in_columns = volume(loop.reduced), _suits_columns(loop) and not ordered_axes(loop)
-    is_long = not isinstance(length, int) or length > _LONGEST_FLOAT_SUM[reduces_columns(loop)]
+    is_long = not isinstance(length, int) or length > _LONGEST_FLOAT_SUM[in_columns or reduces_columns(loop)]
     schedule = replace(schedule, blocks=(0, 0), sums="double" if is_long and _sums_floats(loop) else "float")
     if in_columns:
         return _columns(loop, schedule, target)
@@ -51,11 +51,24 @@ def proposed(loop: Loop, target: Target) -> Schedule:
 
 def _suits_columns(loop: Loop) -> bool:
     """Not if the largest load, though it walks neither way, takes shorter steps along the row."""
+    if _slides(loop):
+        return True
     if not reduces_columns(loop):
         return False
     address, _ = max(weighted_accesses(loop), key=lambda access: access[1])
     across, along = (average_step(address, axes[-1]) for axes in (loop.outer, loop.reduced))
     return not (0 < along < across and across > _LANES)
+
+
+def _slides(loop: Loop) -> bool:
+    """Whether each row is a window that begins one element after the last, and there are more of them than it has."""
+    if not loop.outer or loop.chunk_axes():
+        return False
+    axes = loop.outer[-1], loop.reduced[-1]
+    across, along = (hint(extent(x)) for x in axes)
+    swept = [x.index for x in loop.scalars if x.kind == "load" and all(stride_along(x.index, a) != 0 for a in axes)]
+    is_a_window = bool(swept) and all(stride_along(index, a) in (1, -1) for index in swept for a in axes)
+    return is_a_window and across >= max(along, _LANES)
 
 
 def _pointwise(loop: Loop, schedule: Schedule, target: Target) -> Schedule:

@@ -188,3 +188,17 @@ APART = {
 def test_a_long_stride_between_lanes_is_hidden_from_the_cpp_compiler(name):
     loads = [line for line in source(CPP.check(APART[name], randn(75, 256))).splitlines() if "x_ptr[" in line]
     assert any(" + zero * " in line for line in loads)
+
+
+SLIDING = {
+    "a mean": lambda x: x - F.avg_pool1d(x, 25, 1, 12),
+    "a maximum": lambda x: F.max_pool1d(x, 12, 1, 5),
+    "a deviation": lambda x: x.unfold(1, 20, 1).std(2),
+    "a filter": lambda x: (x.unfold(1, 11, 1) * x[0, :11].flip(0)).sum(2),
+    "a long sum": lambda x: (x + 100).unfold(1, 300, 1).sum(2),
+}
+
+
+@pytest.mark.parametrize("name", SLIDING)
+def test_windows_that_slide_get_a_lane_each(name):
+    assert schedules(CPP.check(SLIDING[name], randn(3, 723)))[-1].blocks[0]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from compiler_lab.ir.graph import TensorType
-from compiler_lab.ir.sizes import Size, ceil_divide
+from compiler_lab.ir.sizes import Size, ceil_divide, hint
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
@@ -30,7 +30,9 @@ from compiler_lab.prims.lowerings.helpers import (
     wide,
 )
 from compiler_lab.prims.lowerings.indexing import scattered
+from compiler_lab.prims.lowerings.pooling import to_the_maxima
 from compiler_lab.prims.lowerings.views import select_scatter, slice_scatter
+from compiler_lab.prims.reductions import MOST_UNROLLED
 
 
 @lowers(aten.threshold_backward)
@@ -222,9 +224,14 @@ def _covering_windows(
 def max_pool(
     out: TensorType, grad: Value, x: Value, kernel: Any, stride: Any, padding: Any, gaps: Any, ceil: bool, chosen: Value
 ) -> Value:
-    """Each pixel asks the windows over it whether they chose it, which needs no atomic additions."""
+    """Each pixel asks the windows over it whether they chose it, which needs no atomic additions.
+
+    Nor does a scatter on a CPU, which is quicker where there are many to ask.
+    """
     reach = [(size - 1) * gap + 1 for size, gap in zip(_pair(kernel), _pair(gaps), strict=True)]
     coordinates, covers, shape = _covering_windows(x, grad, reach, stride or kernel, padding)
+    if x.device.type == "cpu" and set(gaps) == {1} and hint(shape[-2] * shape[-1]) > MOST_UNROLLED:
+        return to_the_maxima(out, 2, grad, chosen)
     own = positions(shape, x.ndim - 2, x.device) * x.shape[-1] + positions(shape, x.ndim - 1, x.device)
     if chosen.op is s.cast:  # The forward found them in fewer bits.
         chosen, own = chosen.args[0], to(own, chosen.args[0].dtype)

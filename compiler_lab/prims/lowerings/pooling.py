@@ -83,7 +83,8 @@ def _max_pool(
 ) -> tuple[Value, Value]:
     windows = _windows(out[0], rank, kernel, stride, padding, dilation)
     turns = _in_turn(windows, pays=_shares_work(x, windows))
-    return _largest(x, rank, *(partial(_unfolded, windows=some, may_repeat=True) for some in turns))
+    slides = x.device.type == "cpu" and windows[-1].size > MOST_UNROLLED  # In a loop, only a mask keeps loads whole.
+    return _largest(x, rank, *(partial(_unfolded, windows=some, may_repeat=not slides) for some in turns))
 
 
 def _largest(x: Value, rank: int, *unfolds: Callable[..., Value]) -> tuple[Value, Value]:
@@ -235,13 +236,13 @@ lowers(aten._adaptive_avg_pool2d_backward)(lambda out, grad, x: _adaptive_averag
 lowers(aten._adaptive_avg_pool3d_backward)(lambda out, grad, x: _adaptive_average_pool_backward(out, 3, grad))
 
 
-def _to_the_maxima(out: TensorType, rank: int, grad: Value, indices: Value) -> Value:
+def to_the_maxima(out: TensorType, rank: int, grad: Value, indices: Value) -> Value:
     """Each gradient, added where its window had its maximum."""
     planes = filled(0, TensorType((*out.shape[:-rank], sizes.product(out.shape[-rank:])), out.dtype, out.device))
     return s.reshape_to(scattered(planes, [*range(planes.ndim - 1), indices], grad, "sum"), out.shape)
 
 
-lowers(aten.adaptive_max_pool2d_backward)(lambda out, grad, *args: _to_the_maxima(out, 2, grad, args[-1]))
+lowers(aten.adaptive_max_pool2d_backward)(lambda out, grad, *args: to_the_maxima(out, 2, grad, args[-1]))
 lowers(aten.adaptive_max_pool3d_backward, aten.max_pool3d_with_indices_backward)(
-    lambda out, grad, *args: _to_the_maxima(out, 3, grad, args[-1])
+    lambda out, grad, *args: to_the_maxima(out, 3, grad, args[-1])
 )
