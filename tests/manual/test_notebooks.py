@@ -56,7 +56,7 @@ CLAIMS = {
     "models": [
         "all((len(r.graphs), r.breaks, r.fallbacks) == (1, [], []) for r in (resnet_report, bert_report, timm_report))",
         "words == ['paris', 'code'] and any('uniform' in label for label in labels)",
-        "len(running(bert_report)) < 12",
+        "4 * len(running(bert_report)) < len(bert_report.library_calls)",  # With kernels for each layer, about as many.
     ],
     "generation": [
         "torch.equal(tokens, model.generate(**prompt, **settings))",
