@@ -394,7 +394,7 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(64, 1024), nn.Linear(1024, 64)
     def forward(self, x):
         h = self.up(x)
-        h = h.clamp(max=float(np.percentile(h.numpy(), 99)))  # <- python
+        h = h.clamp(max=np.percentile(h.numpy(), 99).item())  # <- python
         return self.down(h)
 model = Block()
 with torch.no_grad():

@@ -41,6 +41,7 @@ class _Built:
     def __init__(self, graph: Graph, variant: Variant, compiler: Compiler) -> None:
         assert graph.segment.compiled is not None
         self._graph, self._variant, self._written = graph, variant, _facts_of(graph.segment.compiled).written
+        variant.module.recompile()  # Dynamo skips a `forward` that was generated while it was compiling.
         with self._running(), warnings.catch_warnings(action="ignore"):
             history = compiler(variant.module.forward, variant.arguments, self._first_calls)
         graphs = [segment for segment in history.segments if segment.compiled]

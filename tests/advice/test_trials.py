@@ -189,7 +189,6 @@ def test_the_programs_python_never_runs_again_and_its_strings_stay_out(notebook,
     ]
 
 
-@pytest.mark.slow
 def test_torch_compile_gets_the_timeline_the_limits_and_the_advice(notebook, clock):
     report = notebook.compile(
         "for _ in range(4):\n    z = x.double()\n    y = (z @ z).sin()", "--no-timing --engine torch"
