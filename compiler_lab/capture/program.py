@@ -263,7 +263,7 @@ class Program:
         return False
 
     def _is_called_by_its_module(self) -> bool:
-        """Whether the call comes from another method of the module that was compiled. A part's must not train."""
+        """Whether the call comes from a method of the compiled module or a submodule. A part's must not train."""
         frame = next((frame for frame, _ in traceback.walk_stack(None) if not breaks.is_hidden(frame.f_code)), None)
         module = self.module()
         if module is not self.owner() and torch.is_grad_enabled():
@@ -271,7 +271,7 @@ class Program:
         if module is None or frame is None or not frame.f_code.co_argcount or frame.f_code.co_name == "__call__":
             return False
         caller = frame.f_locals.get(frame.f_code.co_varnames[0])
-        return issubclass(type(caller), nn.Module) and vars(caller) is vars(module)
+        return issubclass(type(caller), nn.Module) and any(vars(caller) is vars(x) for x in nn.Module.modules(module))
 
     def _may_recompile(self, controls: Controls, point: Point, state: Sequence[Any], misfit: Misfit) -> bool:
         """Record why the segments so far do not fit, and count that against the limit."""
