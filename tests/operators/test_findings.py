@@ -415,3 +415,32 @@ def test_a_mask_that_hides_nothing_still_spreads_a_nan_on_the_cpu():
     q[0, 0, 0, 0] = torch.nan
     assert_matches((fast := lab.compile(fn))(q, k, v), fn(q, k, v))
     assert outcome_of(fast)[0] == "library"
+
+
+def fill_by_mask(x, value):
+    return (x + 1).masked_fill(x > 1, value)
+
+
+def fill_by_index(x, value):
+    return (x + 1).index_fill(0, torch.arange(2), value)
+
+
+def assign_by_mask(x, value):
+    y = x + 1
+    y[x > 1] = value
+    return y
+
+
+@pytest.mark.parametrize("program", [fill_by_mask, fill_by_index, assign_by_mask])
+@pytest.mark.parametrize(
+    ("dtype", "fitting", "too_large"),
+    [(torch.half, [2.5, -torch.inf], -1e9), (torch.uint8, [255, -255], 256), (torch.int64, [-2.5], torch.nan)],
+)
+def test_a_fill_value_of_another_dtype_must_fit(program, dtype, fitting, too_large):
+    x, fast = torch.arange(4).to(dtype), lab.compile(program)
+    for value in map(torch.tensor, fitting):
+        assert_matches(fast(x, value), program(x, value))
+    assert outcome_of(fast)[0] == "generated"
+    for each in (program, fast):
+        with pytest.raises(RuntimeError, match="without overflow"):
+            each(x, torch.tensor(too_large))

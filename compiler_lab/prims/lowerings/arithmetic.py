@@ -17,6 +17,7 @@ from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
 from compiler_lab.prims.lowerings.helpers import (
     NoLowering,
+    as_number,
     as_tensor,
     aten,
     filled,
@@ -293,7 +294,7 @@ def where(out: TensorType, condition: Value, a: Any, b: Any) -> Value:
     return select(truth(condition), to(a, out.dtype), to(b, out.dtype), out.dtype)
 
 
-lowers(aten.masked_fill)(lambda out, x, mask, value: where(out, mask, value, x))
+lowers(aten.masked_fill)(lambda out, x, mask, value: where(out, mask, as_number(value, out), x))
 
 
 @lowers(aten.addcmul)

@@ -46,6 +46,7 @@ _NUMBERS = {
     "fill_value",
     "s",
 }  # Not positions or masks.
+_REFUSE_TO_DROP = (aten.masked_fill.Tensor, aten.index_put.default)  # An imaginary part that a real tensor is given.
 _REAL_VALUED = _packets("ones ones_like new_ones eye")
 _FAR = 64.0  # Past this, an exponential may overflow where its product with a cosine would not.
 _FLAT = 20.0  # Past this, tanh is 1 to the last bit.
@@ -96,7 +97,7 @@ def _part_by_part(op: Any, lowering: Callable[..., Value], out: TensorType, *arg
 
     if out.dtype == torch.bool and op.overloadpacket in (aten._to_copy, aten.copy):
         return lowered(False) | lowered(True)
-    if out.dtype == torch.bool:
+    if out.dtype == torch.bool or (not out.dtype.is_complex and op in _REFUSE_TO_DROP):
         raise NoLowering
     return Pair(lowered(False), lowered(True)) if out.dtype.is_complex else lowered(False)
 

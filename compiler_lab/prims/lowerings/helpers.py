@@ -62,6 +62,22 @@ def to(x: Any, dtype: torch.dtype) -> Any:
     return s.cast(x, dtype) if isinstance(x, Value) and x.dtype != dtype else x
 
 
+def as_number(x: Any, out: TensorType) -> Any:
+    """Eager reads a fill value out of its tensor, and refuses one that the result's dtype cannot hold.
+
+    One on the host is not checked for a result on a GPU, where that would keep the graph from being recorded.
+    """
+    if isinstance(x, Value) and x.dtype not in (out.dtype, torch.bool) and out.dtype != torch.bool:
+        own, room = ((torch.finfo if t.is_floating_point else torch.iinfo)(t) for t in (x.dtype, out.dtype))
+        if (own.max > room.max or own.min < room.min) and x.device == out.device:
+            number = to(x, torch.float64)
+            fits = (number >= float(room.min or -room.max)) & (number <= float(room.max))  # Unsigned ones wrap.
+            if out.dtype.is_floating_point:
+                fits = fits | is_nan(number - number)
+            s.check(fits, "a fill value cannot be converted to the tensor's dtype without overflow")
+    return to(x, out.dtype)
+
+
 def wide(x: Any, dtype: torch.dtype | None = None) -> Any:
     """`x` in the dtype that arithmetic on `dtype`, or on its own, is done in."""
     return to(x, e.computed_in(dtype or x.dtype)) if isinstance(x, Value) else x

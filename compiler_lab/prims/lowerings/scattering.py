@@ -17,6 +17,7 @@ from compiler_lab.prims.builder import Value, current
 from compiler_lab.prims.lowerings.helpers import (
     NoLowering,
     along,
+    as_number,
     aten,
     dim_of,
     filled,
@@ -38,7 +39,12 @@ _KINDS = {"add": "sum", "sum": "sum", "mean": "sum", "amax": "max", "amin": "min
 @lowers(aten.index_put.default, aten._unsafe_index_put)
 def index_put(out: TensorType, x: Value, indices: Sequence[Any], values: Value, accumulate: bool = False) -> Value:
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    if len(given) == 1 and given[0][1].dtype in (torch.bool, torch.uint8):
+    is_masked = len(given) == 1 and given[0][1].dtype in (torch.bool, torch.uint8)
+    if is_masked and not accumulate and values.type.numel == 1 and values.device.type == "cpu":
+        values = as_number(values, out)  # Eager takes this for `masked_fill`.
+    if values.dtype != x.dtype:
+        raise NoLowering
+    if is_masked:
         return _put_where(x, *given[0], values, accumulate)
     coordinates, shape = subscript(x, indices, check=True)
     values = s.reshape_to(values, values.shape[max(values.ndim - len(shape), 0) :])
@@ -156,7 +162,7 @@ def index_add(out: TensorType, x: Value, dim: int, index: Value, source: Value, 
 
 @lowers(aten.index_fill)
 def index_fill(out: TensorType, x: Value, dim: int, index: Value, value: Any) -> Value:
-    return write_rows(out, x, dim, checked(index, at_least_1d(x).shape[dim], wraps=True), value)
+    return write_rows(out, x, dim, checked(index, at_least_1d(x).shape[dim], wraps=True), as_number(value, out))
 
 
 @lowers(aten.histc)
