@@ -48,6 +48,8 @@ class RoundingOtherwise(TorchDispatchMode):
                 if _is_float(x):
                     self._look_for_overflow(size, x.dtype)
                     lost[id(x)] = x.abs() < size * torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+        if name.endswith(_CENTRING):  # Where a variance overflows, eager gives 0 or NaN by the order of its steps.
+            self._look_for_overflow(_widened(args[0]).square(), torch.promote_types(args[0].dtype, torch.float32))
         if name in ("prod", "cumprod") and _is_float(result):
             factors = _widened(args[0]).abs().nan_to_num(1, 1).clamp(min=1)
             largest = op(factors, *args[1:], **_widened(kwargs))

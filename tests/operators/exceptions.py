@@ -41,10 +41,11 @@ EXCUSES = (
         f"{_NORMS}|(var|std)_mean", _INFINITE, "One is NaN where the other is infinite, by the order of their steps."
     ),
     Excuse(
-        r".*cross|_softmax_backward_data|.*embedding_bag|.*hinge_embedding_loss",
+        r".*cross|_softmax_backward_data|.*embedding_bag|.*hinge_embedding_loss|.*\.conv2d",
         _HUGE,
         "Both overflow, one to NaN and the other to infinity.",
     ),
+    Excuse(r".*linear_cross_entropy", r"far from zero", "Its one number is a difference of huge, rounded logits."),
     Excuse(r"masked.(var|std)", r"all alike", "PyTorch writes these as sums, whose rounding is then squared."),
     Excuse(r".*soft_margin_loss", r"times|every|inf|masked", "Eager's exponential overflows to NaN.", gradients=True),
     Excuse(r".*grid_sample.*", r"NaN in float 1|inf|every magnitude", "Eager's kernels disagree on such a point."),

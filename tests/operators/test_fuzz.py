@@ -1,6 +1,7 @@
 """A seeded slice of the fuzzer, and proof that it can fail."""
 
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -25,18 +26,12 @@ from tests.operators.motifs import MOTIFS
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     ("engine", "seeds"),
     [
         ("cpp", range(60)),
         ("interpreter", range(60, 70)),
         pytest.param("gpu", range(75, 175), marks=pytest.mark.gpu),
-        slow("cpp", range(1000, 4000)),
-        slow("interpreter", range(4000, 4500)),
     ],
     ids=str,
 )
@@ -114,6 +109,16 @@ def test_a_planted_fault_is_found_and_shrunk(fault):
 def command(*flags):
     words = [sys.executable, "-m", "tests.operators.fuzz_many", *flags]
     return subprocess.run(words, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--start=1000 --count=3000", "--start=4000 --count=500 --interpret"])
+def test_many_programs_match_eager(flags):
+    """In workers, since a few of them crash eager."""
+    done = command(*flags.split())
+    assert done.returncode == 0, done.stdout + done.stderr
+    counts = Counter({name: int(count) for count, name in re.findall(r"(?m)^ *(\d+) (\w+)$", done.stdout)})
+    assert counts["generated"] + counts["library"] > 0.5 * counts.total(), counts
 
 
 @pytest.mark.slow

@@ -56,7 +56,8 @@ class _Libdevice:
     """The interpreter has none, so PyTorch's functions stand in."""
 
     def __getattr__(self, name):
-        function = getattr(torch, {"rint": "round"}.get(name, name))
+        # PyTorch's `fmod` gives NaN where the quotient overflows, and libdevice's is exact.
+        function = {"rint": torch.round, "fmod": np.fmod}.get(name) or getattr(torch, name)
 
         def call(*operands):
             result = function(*(torch.from_numpy(np.array(x.handle.data)) for x in operands)).numpy()
