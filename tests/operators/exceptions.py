@@ -52,6 +52,13 @@ EXCUSES = (
     Excuse(r".*_aa|.*interpolate", _INFINITE, "Eager multiplies a pixel outside the filter by 0, which gives NaN."),
     Excuse(r"char|short|byte", r"times|every|alike|masked", "C leaves a cast of a float that does not fit undefined."),
     Excuse(r".*max_unpool.*", r"", "The samples write twice to one place, and either write may win."),
+    Excuse(
+        r"true_divide|div",
+        r"masked by -3",
+        "Huge terms of a sum cancel, and in another order they first absorb the small ones.",
+        gradients=True,
+    ),
+    Excuse(r".*\.conv1d", r"in float -1", "Only some of PyTorch's kernels multiply the padding.", gradients=True),
     Excuse(r".*quantile", r"alike|zeros|masked", "A tie may go to either element.", gradients=True),
     Excuse(r"fmod|remainder|__rmod__", r"every magnitude|masked", "Eager gives NaN where the quotient overflows."),
     Excuse(r".*(var|std).*", r"all alike|masked by -3", "Eager's formula subtracts a rounded mean.", gradients=True),
