@@ -103,7 +103,9 @@ class Notebook:
         self.page.wait_for_function("panel.sessionContext.session?.kernel?.status === 'idle'", timeout=PATIENCE)
         self.activate(index)
         self.command("notebook:run-cell")
-        assert self.cell(index).locator("[data-mime-type='application/vnd.jupyter.stderr']").all_inner_texts() == []
+        printed = self.cell(index).locator("[data-mime-type='application/vnd.jupyter.stderr']").all_inner_texts()
+        lines = [line for text in printed for line in text.splitlines()]
+        assert [line for line in lines if "register_constant()" not in line] == []  # Importing torchao logs that.
         return self.explorer(index)
 
     def start(self, index):

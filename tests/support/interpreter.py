@@ -52,12 +52,17 @@ def _tensor_at(address, dtype):
 _NOWHERE = ctypes.c_int64()
 
 
+def _exact_fmod(a, b):
+    """As libdevice's. PyTorch's gives NaN where the quotient overflows."""
+    with np.errstate(invalid="ignore"):
+        return torch.as_tensor(np.fmod(a.numpy(), b.numpy()))
+
+
 class _Libdevice:
     """The interpreter has none, so PyTorch's functions stand in."""
 
     def __getattr__(self, name):
-        # PyTorch's `fmod` gives NaN where the quotient overflows, and libdevice's is exact.
-        function = {"rint": torch.round, "fmod": np.fmod}.get(name) or getattr(torch, name)
+        function = {"rint": torch.round, "fmod": _exact_fmod}.get(name) or getattr(torch, name)
 
         def call(*operands):
             result = function(*(torch.from_numpy(np.array(x.handle.data)) for x in operands)).numpy()
