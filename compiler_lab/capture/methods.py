@@ -23,7 +23,7 @@ from torch import nn
 from compiler_lab.capture import hook
 from compiler_lab.capture.breaks import is_library
 from compiler_lab.capture.hook import AS_IS, AS_IS_UNHOOKED
-from compiler_lab.capture.program import Program
+from compiler_lab.capture.program import Program, is_within
 from compiler_lab.capture.semantics.registry import handles
 from compiler_lab.capture.semantics.wrappers import is_compiled, name_of_region, stops_the_hook
 from compiler_lab.capture.tally import Tally
@@ -95,7 +95,7 @@ class Ways(dict[FunctionType, Any]):
             return known
         root = self.module()
         misses = self.strangers[type(module)] = self.strangers[type(module)] + 1
-        if root is None or misses.bit_count() > 1 or all(vars(x) is not vars(module) for x in nn.Module.modules(root)):
+        if root is None or misses.bit_count() > 1 or not is_within(module, root):
             return None  # A loss that is made in each call is searched for ever more rarely.
         del self.strangers[type(module)]
         program = Program(replace(self.program.options, fullgraph=False), self.program.history)

@@ -83,6 +83,11 @@ def why_unavailable() -> str | None:
     return None
 
 
+def is_within(module: nn.Module, root: nn.Module) -> bool:
+    """Whether it is `root` or a submodule. A compiled module has its `__dict__` in common with its original."""
+    return any(vars(x) is vars(module) for x in nn.Module.modules(root))
+
+
 class Program:
     """`varying` names the variables that are known to change between calls, such as a loop's counter."""
 
@@ -270,8 +275,8 @@ class Program:
             return False
         if module is None or frame is None or not frame.f_code.co_argcount or frame.f_code.co_name == "__call__":
             return False
-        caller = frame.f_locals.get(frame.f_code.co_varnames[0])
-        return issubclass(type(caller), nn.Module) and any(vars(caller) is vars(x) for x in nn.Module.modules(module))
+        caller: Any = frame.f_locals.get(frame.f_code.co_varnames[0])
+        return issubclass(type(caller), nn.Module) and is_within(caller, module)
 
     def _may_recompile(self, controls: Controls, point: Point, state: Sequence[Any], misfit: Misfit) -> bool:
         """Record why the segments so far do not fit, and count that against the limit."""

@@ -46,9 +46,13 @@ def test_random_programs_match_eager(engine, seeds):
             outcome, why = fuzz.run(program)
             assert outcome != "failed", fuzz.describe(program, why)
             outcomes[outcome] += 1
+    assert_mostly_compiled(outcomes)
+
+
+def assert_mostly_compiled(outcomes):
     # "eager" means that some part was, as at a break. `nonzero` is a fallback.
-    assert outcomes["generated"] + outcomes["library"] > 0.5 * len(seeds), outcomes
-    assert outcomes["eager"] + outcomes["untried"] < 0.4 * len(seeds), outcomes
+    assert outcomes["generated"] + outcomes["library"] > 0.5 * outcomes.total(), outcomes
+    assert outcomes["eager"] + outcomes["untried"] < 0.4 * outcomes.total(), outcomes
 
 
 ONLY_IN_TRITON = {"odd-rows", "online-softmax", "estimate-tiles", "quick-functions", "pad-products", "few-channels"}
@@ -117,8 +121,7 @@ def test_many_programs_match_eager(flags):
     """In workers, since a few of them crash eager."""
     done = command(*flags.split())
     assert done.returncode == 0, done.stdout + done.stderr
-    counts = Counter({name: int(count) for count, name in re.findall(r"(?m)^ *(\d+) (\w+)$", done.stdout)})
-    assert counts["generated"] + counts["library"] > 0.5 * counts.total(), counts
+    assert_mostly_compiled(Counter({name: int(n) for n, name in re.findall(r"(?m)^ *(\d+) (\w+)$", done.stdout)}))
 
 
 @pytest.mark.slow
