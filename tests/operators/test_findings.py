@@ -431,7 +431,11 @@ def assign_by_mask(x, value):
     return y
 
 
-@pytest.mark.parametrize("program", [fill_by_mask, fill_by_index, assign_by_mask])
+def space_up_to(x, value):
+    return x + torch.linspace(0, value, 4, dtype=x.dtype)
+
+
+@pytest.mark.parametrize("program", [fill_by_mask, fill_by_index, assign_by_mask, space_up_to])
 @pytest.mark.parametrize(
     ("dtype", "fitting", "too_large"),
     [(torch.half, [2.5, -torch.inf], -1e9), (torch.uint8, [255, -255], 256), (torch.int64, [-2.5], torch.nan)],

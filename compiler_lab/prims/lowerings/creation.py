@@ -11,7 +11,7 @@ from compiler_lab.ir.graph import TensorType
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
-from compiler_lab.prims.lowerings.helpers import NoLowering, aten, filled, lowers, positions, to
+from compiler_lab.prims.lowerings.helpers import NoLowering, as_number, aten, filled, lowers, positions, to
 
 _EMPTY = (aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided)
 _ZEROS = (aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)
@@ -64,8 +64,10 @@ def linspace(out: TensorType, start: Any, end: Any, steps: Any, **options: Any) 
     """The second half is measured back from the end, so that both ends are exact."""
     exact = torch.float64 if out.device.type == "cpu" else torch.float32
     dtype = e.computed_in(out.dtype) if out.dtype.is_floating_point else exact
+    if (count := out.shape[0]) != 0:
+        start, end = as_number(start, out), end if count == 1 else as_number(end, out)
     start, end = (to(_constant(replace(out, shape=()), x, options), dtype) for x in (start, end))
-    if (count := out.shape[0]) == 1:
+    if count == 1:
         return start
     at, step = s.iota(count, out.device), (end - start) / (count - 1)
     return e.where(at < count // 2, start + step * to(at, dtype), end - step * to(count - 1 - at, dtype))
