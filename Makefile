@@ -11,6 +11,8 @@ LINK := .venv/share/jupyter/labextensions/compiler-lab
 
 # Two workers. OpenMP threads that spin while they wait would take the other worker's core.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+# This one file takes as long as all the others, so its tests are shared between the workers.
+SWEEPS := tests/operators/test_opinfo.py
 
 .PHONY: lab test test-all lint setup extension chromium clang fuzz dist clean
 .DEFAULT_GOAL := lab
@@ -23,7 +25,8 @@ test: lint chromium clang
 
 test-all: lint chromium clang
 	$(BIN)/python -m pip install --editable ".[dev,libraries]"
-	$(PYTEST)
+	$(PYTEST) --ignore $(SWEEPS)
+	$(PYTEST) --dist load --maxschedchunk 1 $(SWEEPS)
 
 lint: setup
 	$(BIN)/ruff check

@@ -34,6 +34,7 @@ from benchmarks.trial import Contender, Task, Trial
 from benchmarks.worker import PROCESSES, Worker
 
 MODULES = ["benchmarks.workloads", "benchmarks.field_workloads"]
+WITH_MODELS = [*MODULES, "benchmarks.architectures"]
 LIBRARIES = ["timm", "transformers.modeling_utils"]  # What those modules import late.
 MODES = ["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 OURS = Contender("ours", "lab", tree=ROOT, is_checked=True)
@@ -242,7 +243,7 @@ def main(words: list[str] | None = None) -> int:
         print(f"Commit {run.commit} on {run.hardware}, with {run.software}.", flush=True)
         for tree in {contender.tree for contender in contenders if contender.tree}:
             compileall.compile_dir(tree / "compiler_lab", quiet=1)  # Or compile times would include Python's own.
-        libraries = LIBRARIES if any(task.module in MODULES for task in tasks) else []
+        libraries = LIBRARIES if any(task.module in WITH_MODELS for task in tasks) else []
         PROCESSES.set_forkserver_preload(["benchmarks.trial", *libraries])
         if arguments.device == "cpu" and arguments.modes:
             precompile_header(Path(scratch), arguments.limit)

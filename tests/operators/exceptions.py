@@ -30,6 +30,7 @@ class Excuse(NamedTuple):
     fills: str
     reason: str
     gradients: bool = False  # Whether it is only their gradients that differ.
+    interpreted: bool = False  # Whether they differ only where Triton's interpreter stands in for a GPU.
 
 
 _NORMS = r".*(layer|group|batch|instance)_norm"
@@ -44,6 +45,12 @@ EXCUSES = (
         r".*cross|_softmax_backward_data|.*embedding_bag|.*hinge_embedding_loss|.*\.conv2d",
         _HUGE,
         "Both overflow, one to NaN and the other to infinity.",
+    ),
+    Excuse(
+        r".*conv_transpose.d",
+        r"times 1e(3|18|20|30)$|every magnitude|masked by -(3|1e\+04)",
+        "The CPU's library gets the layout that suits a GPU. It then sums in another order, and other sums overflow.",
+        interpreted=True,
     ),
     Excuse(r".*linear_cross_entropy", r"far from zero", "Its one number is a difference of huge, rounded logits."),
     Excuse(r"masked.(var|std)", r"all alike", "PyTorch writes these as sums, whose rounding is then squared."),
@@ -80,8 +87,6 @@ EXCUSES = (
 )
 
 
-def is_excused(entry, fill, differentiated):
-    return any(
-        re.fullmatch(x.entries, entry) and re.search(x.fills, fill) and (differentiated or not x.gradients)
-        for x in EXCUSES
-    )
+def is_excused(entry, fill, differentiated, interpreted=False):
+    apply = (x for x in EXCUSES if differentiated >= x.gradients and interpreted >= x.interpreted)
+    return any(re.fullmatch(x.entries, entry) and re.search(x.fills, fill) for x in apply)

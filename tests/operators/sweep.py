@@ -50,7 +50,8 @@ def run_sample(name, op, sample, arguments, determined=True):
     if arguments.inputs == "extreme" and determined and _is_our_arithmetic(fast):
         given, after = (sample.input, sample.args, sample.kwargs), sample.output_process_fn_grad
         found = extremes.faults(fast, call, given, arguments.dtype, arguments.gradients, after)
-        if found := {fill: how for fill, how in found.items() if not is_excused(name, fill, arguments.gradients)}:
+        setting = arguments.gradients, arguments.interpret
+        if found := {fill: how for fill, how in found.items() if not is_excused(name, fill, *setting)}:
             (fill, how), *others = found.items()
             return "failed", f"{fill}: {how}" + f" And: {', '.join(fill for fill, _ in others)}" * bool(others)
     outcome = outcome_of(fast)
