@@ -14,7 +14,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -47,6 +47,7 @@ class Ways(dict[FunctionType, Any]):
         self.module, self.program = weakref.ref(module), program
         # By the id of a module's `__dict__`, which a compiled module has in common with its original.
         self.programs: dict[int, Program] = {id(vars(module)): program}
+        self.closures: dict[int, tuple[CodeType, Any]] = {}  # The verdicts on nested functions, by their code's id.
         self.strangers = Counter[type]()
         self.settled: set[str] = set()  # The methods whose latest watched call compiled nothing, or was long.
         self.notes: dict[str, str] = {}
@@ -72,10 +73,14 @@ class Ways(dict[FunctionType, Any]):
 
     def __missing__(self, function: FunctionType) -> Any:
         code = function.__code__
+        if (known := self.closures.get(id(code))) is not None:
+            return known[1]
         verdict = AS_IS_UNHOOKED if stops_the_hook(function) else AS_IS
         if function is _CALL_OF_A_MODULE or (verdict is AS_IS and code.co_name == "forward" and code.co_argcount):
             verdict = self._call_submodule
-        if "<" not in code.co_qualname:  # Any other may be a new one in each call, with tensors in its cells.
+        if "<" in code.co_qualname:  # It may be a new one in each call, with tensors in its cells.
+            self.closures[id(code)] = code, verdict
+        else:
             self[function] = verdict
         return verdict
 

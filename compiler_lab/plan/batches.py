@@ -26,8 +26,7 @@ def in_batches(plan: Plan) -> Plan:
     unbroken: Iterator[Instruction] = (x for x in plan.instructions if not isinstance(x, EndRecording))
     made: list[Instruction] = []
     for run in (list(group) for _, group in groupby(unbroken, _can_join)):
-        parts = [run] if made else _ever_longer(run)
-        made += (x for part in parts for x in _batched(part)) if _can_join(run[0]) else run
+        made += _batched(run, is_awaited=not made) if _can_join(run[0]) else run
     return replace(plan, instructions=made)
 
 
@@ -38,10 +37,8 @@ def _can_join(x: Instruction) -> bool:
 
 
 def _ever_longer(run: list[Instruction]) -> Iterator[list[Instruction]]:
-    """Each part makes up to twice as many results as the one before, and so is ready before the GPU has run that."""
-    released = [buffer for x in run if isinstance(x, Release) for buffer in x.buffers]
-    gone = {*released, *(x.reusing for x in run if isinstance(x, Allocate))}
-    results = [n for n, x in enumerate(run) if isinstance(x, Allocate) and x.buffer not in gone]
+    """Each part allocates up to twice as often as the one before, and so is ready before the GPU has run that."""
+    results = [n for n, x in enumerate(run) if isinstance(x, Allocate) and not x.reusing]
     start, count, is_long = 0, _FIRST_AWAITED, sum(isinstance(x, Launch) for x in run) >= 6 * FEWEST
     while is_long and len(results) > 2 * count:
         yield run[start : (start := _before_its_allocations(run, results[count]))]
@@ -55,7 +52,8 @@ def _before_its_allocations(run: list[Instruction], position: int) -> int:
     return position
 
 
-def _batched(run: list[Instruction]) -> Iterator[Instruction]:
+def _batched(run: list[Instruction], is_awaited: bool) -> Iterator[Instruction]:
+    """`is_awaited` says that nothing comes before it, so the GPU is idle until its first batch."""
     launches = [x for x in run if isinstance(x, Launch)]
     if len(launches) < FEWEST:
         yield from run
@@ -67,13 +65,15 @@ def _batched(run: list[Instruction]) -> Iterator[Instruction]:
     inside = {owner for x in released if (owner := owners.get(x)) in owners and isinstance(owner.type.reach, int)}
     offsets, scratch = _pack(run, {x: owner for x, owner in owners.items() if owner in inside})
     late = [x for x in released if x not in offsets]
-    before = [x for x in run if isinstance(x, Allocate) and x.buffer not in offsets]
     if scratch + sum(x.type.bytes for x in late) > _MOST_HELD:
         middle = _before_its_allocations(run, run.index(launches[len(launches) // 2]))
-        yield from (*_batched(run[:middle]), *_batched(run[middle:]))
+        yield from (*_batched(run[:middle], is_awaited), *_batched(run[middle:], False))
         return
-    yield from before
-    yield Batch(launches, offsets, scratch)
+    rest = [x for x in run if isinstance(x, Launch) or (isinstance(x, Allocate) and x.buffer not in offsets)]
+    for part in _ever_longer(rest) if is_awaited else [rest]:
+        yield from (x for x in part if isinstance(x, Allocate))
+        if own := [x for x in part if isinstance(x, Launch)]:
+            yield Batch(own, offsets, scratch, own[0] is launches[0], own[-1] is launches[-1])
     yield Release(late)
 
 

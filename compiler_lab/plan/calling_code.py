@@ -86,6 +86,7 @@ class _Printer:
             "run",
             "results",
             "inputs",
+            "scratch",
             *(kernel.name for kernel in plan.kernels),
             *(x.name for x in (*symbols, *graph.env.data_dependent)),
         ]
@@ -94,7 +95,10 @@ class _Printer:
         self.constants: dict[Any, str] = {}
         self.fresh: set[Buffer] = set()  # Those whose tensor is surely no view of another.
         self.read = plan.fused.kept_to_the_end() | {b for step in plan.fused.steps for b in step.reads}
-
+        # A kernel takes only an address, so any other buffer makes do with the tensor whose memory it takes over.
+        calls = [step for step in plan.fused.steps if isinstance(step, Call)]
+        self.seen = plan.fused.kept_to_the_end() | {b for call in calls for b in (*call.reads, *call.writes)}
+        self.held: dict[Buffer, TensorType] = {}  # The types of those tensors.
         self.used_by_kernels = {b for step in plan.fused.steps if isinstance(step, Group) for b in step.reads}
         self.plan, self.is_backward = plan, graph.phase == "backward"
 
@@ -220,13 +224,13 @@ class _Printer:
 
     def _allocate(self, instruction: Allocate) -> None:
         buffer, donor, type_ = instruction.buffer, instruction.reusing, instruction.buffer.type
-        if donor is None or (donor in self.fresh and donor.type == type_):
-            self.fresh.add(buffer)
         if donor is None:
+            self.fresh.add(buffer)
             empty = "empty_large" if _is_large(type_) else "empty"
             code = f"{empty}({self._geometry(type_)}, dtype={type_.dtype}, device={self._value(type_.device)})"
-        elif donor.type == type_:  # The variable passes to the new buffer with the memory.
-            self.variables[buffer] = self._name(donor)
+        elif (held := self.held.get(donor, donor.type)) == type_ or not (buffer in self.seen or donor.role == "input"):
+            self.variables[buffer], self.held[buffer] = self._name(donor), held  # It passes with the memory.
+            self.fresh.update([buffer] * (donor in self.fresh))
             return
         else:
             code = f"{self._name(donor)}.as_strided({self._geometry(type_)})"
@@ -243,10 +247,13 @@ class _Printer:
         self._line(code, *(member.node for member in launch.group.members), step=launch.group.id)
 
     def _batch(self, batch: Batch) -> None:
-        device = self._value(batch.launches[0].group.device)
-        scratch = f"empty(({batch.scratch_bytes},), (1,), dtype=torch.uint8, device={device})"
-        tensors = ", ".join([*map(self._name, batch.buffers), scratch])
+        if batch.is_first:
+            device = self._value(batch.launches[0].group.device)
+            self._line(f"scratch = empty(({batch.scratch_bytes},), (1,), dtype=torch.uint8, device={device})")
+        tensors = ", ".join([*map(self._name, batch.buffers), "scratch"])
         self._line(f"{self._constant(batch, 'batch')}(({tensors},), {', '.join(map(self._value, batch.sizes))})")
+        if batch.is_last:
+            self._line("del scratch")
 
     def _call(self, call: Call) -> None:
         op = call.node.op

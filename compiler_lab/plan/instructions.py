@@ -66,11 +66,13 @@ class Launch:
 
 @dataclass
 class Batch:
-    """Launches that reach the driver together. The buffers in `offsets` lie in its own scratch memory."""
+    """Launches that reach the driver together. The buffers in `offsets` lie in a block of scratch memory."""
 
     launches: list[Launch]
     offsets: dict[Buffer, int]
     scratch_bytes: int
+    is_first: bool  # Of the batches that share that block.
+    is_last: bool
 
     @cached_property
     def buffers(self) -> list[Buffer]:

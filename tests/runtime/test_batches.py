@@ -10,6 +10,7 @@ from torch import randn
 
 import compiler_lab as lab
 from compiler_lab.plan import batches
+from compiler_lab.plan.calling_code import print_plan
 from compiler_lab.runtime import cuda
 from compiler_lab.runtime.cuda_graphs import kernel_graph
 from tests.support.engine import Engine, assert_same, rules_fired
@@ -45,6 +46,22 @@ def test_a_batch_ends_before_it_holds_too_much(triton, monkeypatch):
     graphs = kernel_graphs(triton, fast)
     assert all(graph.batch.scratch_bytes <= 20_000 for graph in graphs)
     assert len(graphs[0].batch.launches) < len(triton.graphs(fast)[0].executable.plan.fused.steps)
+
+
+def test_a_long_run_allocates_only_its_results_and_one_block(triton):
+    def fn(x):
+        kept = []
+        for turn in range(16):
+            x = x.softmax(turn % 2) + x.flip(0).sum(1 - turn % 2, keepdim=True).tanh()
+            kept.append(x[:3] * 2)
+        return kept
+
+    fast, x = lab.compile(fn), randn(40, 30, device=triton.device)
+    for _ in range(3):
+        assert_same(fast(x), fn(x), 1e-4)
+    graphs = kernel_graphs(triton, fast)
+    code = "".join(x.text for x in print_plan(batches.in_batches(triton.graphs(fast)[0].executable.plan)).lines)
+    assert len(graphs) > 1 and code.count("empty(") == 16 + 1 and "as_strided" not in code
 
 
 def test_only_the_nodes_whose_arguments_have_changed_are_patched():
