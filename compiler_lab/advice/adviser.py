@@ -113,8 +113,8 @@ class Adviser:
         trial, span = self._trials.get(finding.change), finding.span or facts.caller
         saves, step, is_measured = _saving(facts, finding, findings, trial)
         least = _LEAST_SECONDS / (5 if facts.on_gpu else 1)
-        is_worth_it = saves >= finding.least_share * step and (saves if finding.least_share else finding.spent) >= least
-        if span is None or is_library(span.filename) or not is_worth_it:
+        at_stake = saves if finding.least_share else finding.spent * max(finding.count, 1)
+        if span is None or is_library(span.filename) or saves < finding.least_share * step or at_stake < least:
             return None
         return Advice(
             words.sentence(finding, self._document),

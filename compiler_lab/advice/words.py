@@ -40,6 +40,7 @@ _SENTENCES: dict[tuple[Cause, str], str] = {
     "it in a `DataLoader`'s workers.",
     ("python", ""): "Plain Python takes {spent} here. Do it with tensor operations, or once before the loop.",
     ("eager", ""): "Tensor work here runs eagerly, and takes {spent}. Move it into the compiled code.",
+    ("eager", "break"): "Tensor work here breaks the graph, runs eagerly and takes {spent}. {reason} {hint}",
     ("eager", "optimizer"): "The optimizer's step runs eagerly, and takes {spent}. Use `fused=True`, or call "
     "it from the compiled code.",
     ("eager", "graph"): "This graph could not be compiled, so it runs eagerly and takes {spent}. Details says why.",

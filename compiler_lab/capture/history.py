@@ -41,7 +41,7 @@ class SecondRun(Aside):
 
 
 # What CPython does at a break: branch on a tensor, read its values, show something, or nothing, as was asked.
-Cause = Literal["branch", "value", "print", "asked", "other"]
+Cause = Literal["branch", "value", "mask", "print", "asked", "other"]
 
 
 @dataclass

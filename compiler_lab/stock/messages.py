@@ -92,6 +92,12 @@ _PLAIN = (  # For the commonest breaks. Any other keeps Dynamo's own explanation
         "Keep the value as a tensor, or set torch._dynamo.config.capture_scalar_outputs = True.",
     ),
     Plain(
+        r"Dynamic shape operator.*aten\.(nonzero|masked_select)\.",
+        "mask",
+        "The size of this selection depends on tensor values, which are unknown during capture.",
+        f"{breaks.USE_A_MASK} Or set torch._dynamo.config.capture_dynamic_output_shape_ops = True.",
+    ),
+    Plain(
         r"builtin operator `?print",
         "print",
         "print has an effect that a graph cannot hold.",

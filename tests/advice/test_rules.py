@@ -148,16 +148,17 @@ def test_gradients_that_nobody_uses(notebook, clock):
 def test_a_small_batch_and_the_cells_own_loop_over_rows(notebook, clock):
     notebook.run(SET_UP)
     assert ranked(notebook.compile("for x in batches:\n    y = layers[0](x[:1])", EAGER)) == [("small-batch", 3)]
-    clock.graph = 1e-4
+    clock.graph = 1e-5  # One turn is too short to be worth an edit, but the loop is not.
     assert ranked(notebook.compile("for i in range(64):\n    y = w[i].sin()", EAGER)) == [("loop", 2)]
     assert ranked(notebook.compile("for i in range(64):\n    y = w.sin()", EAGER)) == []
 
 
+@pytest.mark.parametrize("flags", [EAGER, "--no-timing --engine torch --backend eager"])
 @pytest.mark.parametrize(("depths", "expected"), [(range(1, 7), [("recompile", 3)]), ([1, 2, 2, 2, 2], [])])
-def test_a_recompile_that_keeps_coming(notebook, clock, depths, expected):
+def test_a_recompile_that_keeps_coming(notebook, clock, depths, expected, flags):
     notebook.names["depths"] = depths
     cell = "def f(y, k):\n    for _ in range(k):\n        y = y.cos()\n    return y\nfor n in depths:\n    f(x, n)"
-    assert ranked(notebook.compile(cell, EAGER)) == expected
+    assert ranked(notebook.compile(cell, flags)) == expected
 
 
 def test_a_recompile_for_a_size_is_blamed_on_the_line_that_needs_it(notebook, clock):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from compiler_lab.activity import Activity, Kind
@@ -12,7 +13,7 @@ from compiler_lab.advice.kinds import kind_of
 from compiler_lab.advice.operations import costliest, seconds_of
 from compiler_lab.advice.syntax import holds, is_own, own_span
 from compiler_lab.capture.breaks import is_library
-from compiler_lab.capture.history import Segment
+from compiler_lab.capture.history import Break, Segment
 from compiler_lab.ir.origin import Span
 from compiler_lab.proxy.tensor import tensors_in
 from compiler_lab.report.collect import compile_seconds
@@ -40,12 +41,14 @@ def breaks(facts: Facts) -> Iterator[Finding]:
     for (kind, span, _), seconds in _host(facts):
         if span and kind in ("break", "wait", "guards"):
             spent[facts.syntax.name(span.filename), span.line] += seconds
-    ends = {shown.ends_in: own.ends_in for own, shown in zip(facts.segments, facts.document.segments, strict=True)}
+    ends = _own_breaks(facts)
     for index, stop in enumerate(facts.document.breaks):
         seconds, own = spent.pop((stop.filename, stop.line), 0.0), ends.get(index)
         if own is None or is_library(stop.filename) or (own.stack and not is_own(own.stack)):
             continue
         place = Span(stop.filename, stop.line)
+        if kind_of(facts.syntax.callees(place)) == "backward":  # Autograd runs between graphs wherever it is called.
+            continue
         seconds += sum(spent.pop((stop.filename, loop.lineno), 0.0) for loop in _inner_loops(facts, place))
         cause: Cause = "wait" if own.cause in ("value", "branch") else "break"
         cause = "copy" if own.cause == "value" and kind_of(facts.syntax.callees(place)) == "copy" else cause
@@ -54,9 +57,14 @@ def breaks(facts: Facts) -> Iterator[Finding]:
             yield Finding(cause, place, seconds, saves, detail="break", index=index)
 
 
+def _own_breaks(facts: Facts) -> dict[int | None, Break | None]:
+    """The live record of each of the document's breaks, by its index."""
+    return {shown.ends_in: own.ends_in for own, shown in zip(facts.segments, facts.document.segments, strict=True)}
+
+
 def plain_lines(facts: Facts) -> Iterator[Finding]:
     """The lines of one loop, and all of a loader's, are one cause. The costliest of them stands for it."""
-    at_breaks = {(stop.filename, stop.line) for stop in facts.document.breaks}
+    at_breaks = {(stop.filename, stop.line): index for index, stop in enumerate(facts.document.breaks)}
     groups: dict[Hashable, list[tuple[Activity, float]]] = defaultdict(list)
     for activity, seconds in _host(facts):
         kind, span, _ = activity
@@ -77,7 +85,16 @@ def plain_lines(facts: Facts) -> Iterator[Finding]:
         if _is_worth_telling(facts, saves / share) and not (kind == "data" and _only_collates(facts, span, spent)):
             is_step = any(callee.endswith(".step") for callee in callees)
             detail = "optimizer" if kind == "eager" and is_step else "gpu" if kind == "copy" and facts.on_gpu else ""
-            yield Finding(cause, span, spent, saves, detail=detail)
+            found = Finding(cause, span, spent, saves, detail=detail)
+            index = at_breaks.get((facts.syntax.name(span.filename), span.line))
+            yield _at_a_break(facts, found, index) if kind == "eager" and index is not None else found
+
+
+def _at_a_break(facts: Facts, eager: Finding, index: int) -> Finding:
+    """The work is in compiled code already, so the remedy is the break's."""
+    if (own := _own_breaks(facts).get(index)) and own.cause == "mask":
+        return replace(eager, cause="mask")
+    return replace(eager, detail="break", index=index)
 
 
 def _only_collates(facts: Facts, span: Span, seconds: float) -> bool:
@@ -173,7 +190,7 @@ def recompiles(facts: Facts) -> Iterator[Finding]:
     if has_settled or not (document.recompiles and run and run.compiling):
         return
     for alike in (alike for alike in versions.values() if len(alike) > _FEWEST_RECOMPILES):
-        span = next(filter(None, map(own_span, _where_they_differ(*alike[-2:]))), None)
+        span = next(filter(None, map(own_span, _where_they_differ(facts, *alike[-2:]))), None)
         names = (alike[-1].original.co_name, alike[-1].original.co_qualname)
         own = (at for at, each in enumerate(document.recompiles) if each.function in names)
         index = max(own, default=len(document.recompiles) - 1)
@@ -183,13 +200,15 @@ def recompiles(facts: Facts) -> Iterator[Finding]:
         yield Finding("recompile", span, seconds, seconds, count=len(alike) - 1, index=index)
 
 
-def _where_they_differ(before: Segment, latest: Segment) -> Iterator[Sequence[Span]]:
-    """What relied on a new guard. One on a size has no line, so then the first operation that is another."""
+def _where_they_differ(facts: Facts, before: Segment, latest: Segment) -> Iterator[Sequence[Span]]:
+    """What relied on a new guard. If that has no line, the first operation that differs, or the loop around it."""
     known = set(before.guards)
     yield from (stack for guard, stack in zip(latest.guards, latest.guard_stacks, strict=False) if guard not in known)
     old, new = (
         [x for x in each.fx.graph.nodes if x.op != "placeholder"] if each.fx else [] for each in (before, latest)
     )
     others = (b for a, b in zip(old, new, strict=False) if (a.target, str(a.args)) != (b.target, str(b.args)))
-    yield from (node.meta["origin"].stack for node in others if "origin" in node.meta)
+    for span in filter(None, (own_span(node.meta["origin"].stack) for node in others if "origin" in node.meta)):
+        loops = _inner_loops(facts, span) if len(new) > len(old) else []
+        yield [Span(span.filename, loops[-1].lineno, span.function) if loops else span]
     yield [Span(latest.original.co_filename, latest.original.co_firstlineno)]
