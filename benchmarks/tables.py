@@ -25,7 +25,7 @@ DEVICES = {"cuda": "GPU", "cpu": "CPU"}
 PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("performance", "capture", "explorer"))]
 TABLE = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 ELSEWHERE = ("capture", "viewer")  # The groups that other pages show.
-SINGLE = ("lengths", "generation", "explorer", "overheads", *ELSEWHERE)  # Those that are not from `benchmarks.run`.
+SINGLE = ("lengths", "generation", "explorer", "overheads", "ways", *ELSEWHERE)  # Those not from `benchmarks.run`.
 SEED = re.compile(r"seed\d+")
 WIDE = re.compile(rf"{SEED.pattern}|single|batch")  # Groups with too many members to list.
 BEST = "torch best"  # For each workload, the faster of these two:
@@ -190,6 +190,16 @@ def singles(groups: Sequence[str], everything: Results) -> Rows:
     return rows
 
 
+def ways_in(everything: Results) -> Rows:
+    rows = [["Way in", "Device", "First step, s", "A later step, µs", "In eager, µs"]]
+    for device, figures in everything.items():
+        firsts = {f.workload: f for f in figures if f.group == "ways" and f.measure == "seconds"}
+        for f in (f for f in figures if f.workload in firsts and f.measure == "microseconds"):
+            values = (firsts[f.workload].ours, f.ours, f.theirs)
+            rows.append([f"`{f.workload}`", DEVICES[device], *map(number, values)])
+    return rows
+
+
 def labelled(group: str, headings: list[str], everything: Results) -> Rows:
     """For a page with no table of runs."""
     rows, last = [[*headings, "Measured at"]], None
@@ -260,6 +270,7 @@ TABLES: dict[str, Callable[[Results], Rows]] = {
     "memory": memory,
     "explorer": partial(singles, ["explorer"]),
     "other": partial(singles, ["lengths", "generation", "overheads"]),
+    "ways in": ways_in,
     "runs": runs,
     "capture": partial(labelled, "capture", ["", "Compiler Lab", "`torch.compile`"]),
     "viewer": partial(labelled, "viewer", ["", "BERT-base training step", "Repeated to 20,000 prims"]),

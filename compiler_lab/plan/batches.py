@@ -69,7 +69,7 @@ def _batched(run: list[Instruction], is_awaited: bool) -> Iterator[Instruction]:
         middle = _before_its_allocations(run, run.index(launches[len(launches) // 2]))
         yield from (*_batched(run[:middle], is_awaited), *_batched(run[middle:], False))
         return
-    rest = [x for x in run if isinstance(x, Launch) or (isinstance(x, Allocate) and x.buffer not in offsets)]
+    rest = [x for x in run if not (isinstance(x, Release) or (isinstance(x, Allocate) and x.buffer in offsets))]
     for part in _ever_longer(rest) if is_awaited else [rest]:
         yield from (x for x in part if isinstance(x, Allocate))
         if own := [x for x in part if isinstance(x, Launch)]:
