@@ -1,4 +1,4 @@
-"""Large windows that overlap, which a CPU takes a side at a time."""
+"""Pools whose windows are large, overlap or are uneven. A CPU takes those a side at a time."""
 
 import pytest
 import torch
@@ -38,3 +38,16 @@ def test_no_loop_visits_a_whole_box(pool, size):
     x, fast = torch.randn(2, 3, 20, 21, requires_grad=True), lab.compile(fn, fullgraph=True)
     assert_agrees(with_gradients([x], x), fast, fn)
     assert all("r1" not in kernel.body for kernel in CPP.check(fn, x.detach()).kernels)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("sizes", [(5, 4), (13, 7), (20, 31), (1, 6)], ids=str)
+def test_uneven_windows_choose_and_share_as_eagers_do(engine, layout, sizes):
+    def fn(x):
+        return *F.adaptive_max_pool2d(x, sizes, return_indices=True), F.adaptive_avg_pool2d(x, sizes)
+
+    x = torch.randint(3, (2, 3, 13, 14), device=engine.device).float().contiguous(memory_format=layout)
+    with torch.enable_grad():
+        assert_agrees(with_gradients([x.requires_grad_()], x), fast := lab.compile(fn, fullgraph=True), fn)
+    engine.graphs(fast)
+    engine.agree(fast, fn, x.detach().masked_fill(torch.rand_like(x) < 0.1, torch.nan))

@@ -30,7 +30,7 @@ from compiler_lab.prims.lowerings.helpers import (
     wide,
 )
 from compiler_lab.prims.lowerings.indexing import scattered
-from compiler_lab.prims.lowerings.pooling import to_the_maxima
+from compiler_lab.prims.lowerings.pooling import is_by_rows, to_the_maxima
 from compiler_lab.prims.lowerings.views import select_scatter, slice_scatter
 from compiler_lab.prims.reductions import MOST_UNROLLED
 
@@ -226,12 +226,13 @@ def max_pool(
 ) -> Value:
     """Each pixel asks the windows over it whether they chose it, which needs no atomic additions.
 
-    Nor does a scatter on a CPU, which is quicker where there are many to ask.
+    Nor does a scatter on a CPU, which is quicker where there are many to ask, or where neighbours in memory ask others.
     """
     reach = [(size - 1) * gap + 1 for size, gap in zip(_pair(kernel), _pair(gaps), strict=True)]
     coordinates, covers, shape = _covering_windows(x, grad, reach, stride or kernel, padding)
-    if x.device.type == "cpu" and set(gaps) == {1} and hint(shape[-2] * shape[-1]) > MOST_UNROLLED:
-        return to_the_maxima(out, 2, grad, chosen)
+    are_many = x.device.type == "cpu" and hint(shape[-2] * shape[-1]) > MOST_UNROLLED
+    if set(gaps) == {1} and (are_many or is_by_rows(x)):
+        return to_the_maxima(out, 2, grad, x, chosen)
     own = positions(shape, x.ndim - 2, x.device) * x.shape[-1] + positions(shape, x.ndim - 1, x.device)
     if chosen.op is s.cast:  # The forward found them in fewer bits.
         chosen, own = chosen.args[0], to(own, chosen.args[0].dtype)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,6 +16,7 @@ from compiler_lab.ir.sizes import Size
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
+from compiler_lab.prims.layouts import innermost
 from compiler_lab.prims.lowerings.helpers import (
     aten,
     filled,
@@ -26,10 +27,11 @@ from compiler_lab.prims.lowerings.helpers import (
     reduced,
     to,
     wide,
-    with_window,
 )
-from compiler_lab.prims.lowerings.indexing import replacing, scattered, spread
+from compiler_lab.prims.lowerings.indexing import replacing, scattered
 from compiler_lab.prims.reductions import MOST_UNROLLED
+
+_Side = TypeVar("_Side")
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,16 @@ def _windows(out: TensorType, rank: int, kernel: Any, stride: Any, padding: Any,
     dims = range(len(out.shape) - rank, len(out.shape))
     settings = zip(dims, *map(each, (kernel, stride or kernel, padding, dilation)), strict=True)
     return [Window(dim, out.shape[dim], *rest) for dim, *rest in settings]
+
+
+def is_by_rows(x: Value) -> bool:
+    """Whether a CPU's vectors run along the image's rows, where each lane is under other windows."""
+    return x.device.type == "cpu" and innermost(x) == x.ndim - 1
+
+
+def _sides(x: Value, each: Sequence[_Side]) -> Sequence[_Side]:
+    """In the order to pool them. By rows, the first side takes whole vectors, and leaves less for the last."""
+    return each if is_by_rows(x) else each[::-1]
 
 
 def _unfolded(x: Value, windows: Sequence[Window], border: Any, may_repeat: bool = False) -> Value:
@@ -82,7 +94,7 @@ def _max_pool(
     ceil: bool = False,
 ) -> tuple[Value, Value]:
     windows = _windows(out[0], rank, kernel, stride, padding, dilation)
-    turns = _in_turn(windows, pays=_shares_work(x, windows))
+    turns = _in_turn(x, windows, pays=_shares_work(x, windows))
     slides = x.device.type == "cpu" and windows[-1].size > MOST_UNROLLED  # In a loop, only a mask keeps loads whole.
     return _largest(x, rank, *(partial(_unfolded, windows=some, may_repeat=not slides) for some in turns))
 
@@ -90,7 +102,7 @@ def _max_pool(
 def _largest(x: Value, rank: int, *unfolds: Callable[..., Value]) -> tuple[Value, Value]:
     """Each window's maximum, and the position in the image of its first maximum or its last NaN.
 
-    The windows may be unfolded a side at a time, from the last, since positions grow along each side.
+    The windows may be unfolded a side at a time, in any order, since each maximum takes its position with it.
     """
     area, lowest = sizes.product(x.shape[-rank:]), -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
     best, first = x, s.reshape_to(s.iota(area, x.device), (*[1] * (x.ndim - rank), *x.shape[-rank:]))
@@ -127,17 +139,17 @@ def _average_pool(
 ) -> Value:
     windows, x = _windows(out, rank, kernel, stride, padding), wide(x)
     total, can_unroll_sides = x, all(w.size <= MOST_UNROLLED for w in windows) and windows[-1].count != 1
-    for some in _in_turn(windows, pays=can_unroll_sides or _shares_work(x, windows)):
+    for some in _in_turn(x, windows, pays=can_unroll_sides or _shares_work(x, windows)):
         unfolded = _unfolded(total, some, 0)
         total = s.reshape_to(reduced(unfolded, "sum", range(x.ndim, unfolded.ndim)), unfolded.shape[: x.ndim])
     divisor = divisor or _counted(windows, x.type, out, count_padding, ceil)
     return total / to(divisor, x.dtype) if x.dtype.is_floating_point else e.quotient(total, divisor)
 
 
-def _in_turn(windows: Sequence[Window], pays: bool) -> list[Sequence[Window]]:
+def _in_turn(x: Value, windows: Sequence[Window], pays: bool) -> list[Sequence[Window]]:
     """A sum or a maximum over a box is one along each side in turn. A small box is unrolled whole instead."""
     is_large = math.prod(w.size for w in windows) > MOST_UNROLLED
-    return [[w] for w in reversed(windows)] if is_large and pays else [windows]
+    return [[w] for w in _sides(x, windows)] if is_large and pays else [windows]
 
 
 def _shares_work(x: Value, windows: Sequence[Window]) -> bool:
@@ -182,24 +194,29 @@ def _adaptive_windows(x: Value, dim: int, count: Size, border: Any) -> tuple[Val
     size = x.shape[dim]
     if (width := sizes.exact_quotient(size, count)) is not None:
         return s.windows(x, dim, count, width, width, 1), width
-    at, start, end = _uneven_windows((*x.shape[:dim], count, *x.shape[dim + 1 :]), dim, size, x.device)
+    shape = (*x.shape[:dim], count, *x.shape[dim + 1 :], _most_covered(size, count))
+    start, end = _bounds(positions(shape, dim, x.device), size, count)
+    at = s.broadcast_to(start + positions(shape, x.ndim, x.device), shape)
     return e.where(at < end, s.gather(x, replacing(x, dim, at)), border), end - start
 
 
-def _uneven_windows(shape: Sequence[Size], dim: int, size: Size, device: torch.device) -> tuple[Value, Value, Value]:
-    """For a result of this shape: the positions that each window may cover, and where it starts and ends."""
-    count = shape[dim]
-    shape = (*shape, sizes.ceil_divide(size, count) + 1)
-    which = positions(shape, dim, device)
-    start, end = e.quotient(which * size, count), e.quotient((which + 1) * size + (count - 1), count)
-    return s.broadcast_to(start + positions(shape, len(shape) - 1, device), shape), start, end
+def _most_covered(size: Size, count: Size) -> Size:
+    """The most places that `_bounds` spans."""
+    if isinstance(size, int) and isinstance(count, int):
+        return (size + 2 * count - math.gcd(size, count) - 1) // count
+    return sizes.ceil_divide(size, count) + 1
+
+
+def _bounds(which: Value, size: Size, count: Size) -> tuple[Value, Value]:
+    """Of one of `count` windows over `size` places. With the two swapped, of the windows that cover one place."""
+    return e.quotient(which * size, count), e.quotient((which + 1) * size + (count - 1), count)
 
 
 @lowers(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
 def adaptive_average_pool(out: TensorType, x: Value, output_size: Sequence[Size]) -> Value:
     """An average over a box is an average along each of its sides in turn."""
     x = wide(x)
-    for dim in reversed(range(x.ndim - len(output_size), x.ndim)):
+    for dim in _sides(x, range(x.ndim - len(output_size), x.ndim)):
         windows, width = _adaptive_windows(x, dim, out.shape[dim], 0)
         x = s.reshape_to(reduced(windows, "sum", [x.ndim]) / to(width, x.dtype), windows.shape[:-1])
     return x
@@ -210,25 +227,32 @@ def adaptive_max_pool(out: Any, x: Value, output_size: Sequence[Size]) -> tuple[
     if out[0].numel == 0:
         return None, None
 
-    def unfold(y: Value, border: Any) -> Value:
-        for dim in range(x.ndim - len(output_size), x.ndim):
+    def unfold(dims: Sequence[int], y: Value, border: Any) -> Value:
+        for dim in dims:
             y, _ = _adaptive_windows(y, dim, out[0].shape[dim], border)
         return y
 
-    return _largest(x, len(output_size), unfold)
+    sides = range(x.ndim - len(output_size), x.ndim)
+    turns = [[dim] for dim in sides] if x.device.type == "cpu" else [sides]
+    return _largest(x, len(sides), *(partial(unfold, dims) for dims in turns))
 
 
 def _adaptive_average_pool_backward(out: TensorType, rank: int, grad: Value) -> Value:
+    """Each pixel looks up the windows over it. The last side goes first, while there is least to look up for."""
     grad = wide(grad)
-    for dim in range(grad.ndim - rank, grad.ndim):
-        size, shape = out.shape[dim], grad.shape
-        if (width := sizes.exact_quotient(size, shape[dim])) is not None:
-            shape = (*shape[:dim], size, *shape[dim + 1 :])
+    for dim in reversed(range(grad.ndim - rank, grad.ndim)):
+        size, count = out.shape[dim], grad.shape[dim]
+        shape = (*grad.shape[:dim], size, *grad.shape[dim + 1 :])
+        if (width := sizes.exact_quotient(size, count)) is not None:
             which = s.broadcast_to(e.quotient(positions(shape, dim, grad.device), width), shape)
             grad = s.gather(grad, replacing(grad, dim, which)) / width
-        else:
-            at, start, end = _uneven_windows(shape, dim, size, grad.device)
-            grad = spread(e.where(at < end, with_window(grad) / to(end - start, grad.dtype), 0), dim, size, at)
+            continue
+        start, end = _bounds(positions(grad.shape, dim, grad.device), size, count)
+        shares, over = grad / to(end - start, grad.dtype), (*shape, _most_covered(count, size))
+        first, past = _bounds(positions(over, dim, grad.device), count, size)
+        which = s.broadcast_to(first + positions(over, grad.ndim, grad.device), over)
+        terms = e.where(which < past, s.gather(shares, replacing(shares, dim, which)), 0)
+        grad = s.reshape_to(reduced(terms, "sum", [grad.ndim]), shape)
     return grad
 
 
@@ -236,13 +260,17 @@ lowers(aten._adaptive_avg_pool2d_backward)(lambda out, grad, x: _adaptive_averag
 lowers(aten._adaptive_avg_pool3d_backward)(lambda out, grad, x: _adaptive_average_pool_backward(out, 3, grad))
 
 
-def to_the_maxima(out: TensorType, rank: int, grad: Value, indices: Value) -> Value:
-    """Each gradient, added where its window had its maximum."""
-    planes = filled(0, TensorType((*out.shape[:-rank], sizes.product(out.shape[-rank:])), out.dtype, out.device))
-    return s.reshape_to(scattered(planes, [*range(planes.ndim - 1), indices], grad, "sum"), out.shape)
+def to_the_maxima(out: TensorType, rank: int, grad: Value, x: Value, indices: Value) -> Value:
+    """Each gradient, added where its window had its maximum. Channels that lie along memory stay so."""
+    lead, area = out.shape[:-rank], sizes.product(out.shape[-rank:])
+    if len(lead) == 2 and innermost(x) == 1:
+        pixels = filled(0, TensorType((lead[0], area, lead[1]), out.dtype, out.device))
+        return s.reshape_to(s.permute(scattered(pixels, [0, indices, 1], grad, "sum"), (0, 2, 1)), out.shape)
+    planes = filled(0, TensorType((*lead, area), out.dtype, out.device))
+    return s.reshape_to(scattered(planes, [*range(len(lead)), indices], grad, "sum"), out.shape)
 
 
-lowers(aten.adaptive_max_pool2d_backward)(lambda out, grad, *args: to_the_maxima(out, 2, grad, args[-1]))
+lowers(aten.adaptive_max_pool2d_backward)(lambda out, *args: to_the_maxima(out, 2, *args))
 lowers(aten.adaptive_max_pool3d_backward, aten.max_pool3d_with_indices_backward)(
-    lambda out, grad, *args: to_the_maxima(out, 3, grad, args[-1])
+    lambda out, grad, x, *args: to_the_maxima(out, 3, grad, x, args[-1])
 )
