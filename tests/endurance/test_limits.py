@@ -1,5 +1,7 @@
 """Large programs compile, and one that passes a limit still gives eager's answer and is told which limit."""
 
+import linecache
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +10,7 @@ import compiler_lab as lab
 from compiler_lab.api import history_of
 from compiler_lab.capture import limits
 from tests.endurance.support import graphs_that_ran
+from tests.operators.compare import assert_agrees, with_gradients
 
 
 def chain(x, length):
@@ -79,6 +82,56 @@ def test_past_a_limit_capture_stops_at_once_and_names_it(monkeypatch, limit, pro
     assert len(history_of(fast).segments) <= 1  # The second call did not try again.
     with pytest.raises(lab.GraphBreakError, match=words):
         lab.compile(program, fullgraph=True)(x, size)
+
+
+def cell(x, h):
+    return (x.sin() * h + 0.5).tanh() - h / 2
+
+
+def by_index(x):
+    h, states = x[0], []
+    for t in range(len(x)):
+        states.append(h := cell(x[t], h))
+    return torch.stack(states)
+
+
+def by_rows(x):
+    h, out = x[0], torch.zeros_like(x)
+    for t, (row, other) in enumerate(zip(x[:30].unbind(), x[1:31], strict=True)):
+        out[t] = h = cell(row, h) * other
+        if t == 27:
+            break
+    return out
+
+
+def from_a_list(x):
+    h, rows = x[0], list(x[:50])
+    for t in reversed(range(50)):
+        h = cell(rows[t], h)
+    return h
+
+
+def in_layers(x):
+    for layer in range(8):
+        x = by_index(x[:5]) + layer
+    return x
+
+
+def comprehended(x):
+    return torch.stack([cell(x[t], x[0]) for t in range(len(x))])
+
+
+@pytest.mark.parametrize("program", [by_index, by_rows, from_a_list, in_layers, comprehended])
+def test_a_loop_that_passes_the_limit_repeats_its_compiled_body(monkeypatch, program):
+    monkeypatch.setattr(limits, "MOST_NODES", 150)
+    fast, x = lab.compile(program), torch.randn(60, 4, requires_grad=True)
+    for _ in range(2):
+        assert_agrees(with_gradients([x], x), fast, program)
+    (found,) = history_of(fast).breaks
+    assert "Its body is compiled" in found.reason and "for " in linecache.getline(found.filename, found.line)
+    busiest = max((each for each in history_of(fast).segments if each.compiled), key=lambda each: each.calls)
+    assert busiest.calls >= 14 and busiest.compiled.kernels and not lab.report_of(fast).errors
+    assert len(history_of(fast).segments) < 12
 
 
 CUTS = {

@@ -1,6 +1,7 @@
 """`explain`, `report_of`, and what a report holds."""
 
 import dis
+import inspect
 import json
 import re
 import subprocess
@@ -172,7 +173,7 @@ def test_so_does_everything_in_a_random_program(seeds, tmp_path):
         if isinstance(fuzz.attempt(fuzz.observe, program, program.function(), program.sizes[0]), Exception):
             continue  # Eager has no gradient for it.
         path.write_text(program.source())
-        namespace = dict(program.function().__globals__)
+        namespace = dict(inspect.unwrap(program.function()).__globals__)
         exec(compile(program.source(), path, "exec"), namespace)
         report = lab.explain(namespace["program"], dynamic=program.dynamic)(*program.inputs(program.sizes[0]))
         assert_all_leads_to_source(report)

@@ -14,6 +14,16 @@ from compiler_lab.capture.bytecode.decode import Decoded, Instruction
 from compiler_lab.ir.origin import Span
 
 
+@dataclass(slots=True)
+class Laps:
+    """How far one `for` loop has come."""
+
+    step: int  # That took its first item.
+    first: int  # The graph's operations by then,
+    latest: int = 0  # and by the latest item.
+    count: int = 0  # Of items.
+
+
 @dataclass(slots=True, eq=False)
 class Frame:
     """`slots` and `stack` are laid out as CPython lays them out."""
@@ -29,6 +39,7 @@ class Frame:
     operands: Any = None  # Of the call that its instruction is making.
     turns: int = 0  # Backward jumps so far,
     first_turn: int = 0  # and the step that made the first.
+    loops: dict[int, Laps] = field(default_factory=dict)  # By the index of their instruction, outermost first.
     hidden: bool = field(init=False)
 
     def __post_init__(self) -> None:

@@ -270,6 +270,12 @@ class Interpreter:
             raise self._too_long(limit)
 
     def _too_long(self, limit: str) -> Unsupported:
+        if rolled := self._loop_to_roll():
+            frame, index = rolled
+            reason = f"This loop is too long to unroll: it passes {limit}. Its body is compiled, and Python repeats it."
+            why = Unsupported(reason, "Replace the loop by operations on whole tensors.", step=frame.loops[index].step)
+            why.stack = (*self.spans(self.frames.index(frame)), frame.decoded.instructions[index - 1].span)
+            return why
         busiest = max(self.frames, key=lambda frame: frame.turns)
         if not busiest.turns:
             hint = "Compile the functions that do the work, and leave the one that calls them to Python."
@@ -279,6 +285,19 @@ class Interpreter:
         why = Unsupported(reason, hint, "break" if busiest.born else "eager", busiest.born or busiest.first_turn)
         why.stack = self.spans(self.frames.index(busiest) + 1)
         return why
+
+    def _loop_to_roll(self) -> tuple[Frame, int] | None:
+        """The outermost `for` whose finished turns made most of the graph, if each has work enough to repay its guards.
+
+        After a break at its first item, its iterator comes from outside, so that each turn is a segment.
+        """
+        for frame in self.frames[: self._saveable or None]:
+            is_own = not (frame.hidden or is_plumbing(frame.decoded.code, frame.globals))
+            for index, laps in frame.loops.items() if is_own else ():
+                made = laps.latest - laps.first
+                if laps.count > 2 and made >= max(self.graph.count / 2, limits.FEWEST_IN_A_TURN * laps.count):
+                    return frame, index
+        return None
 
     # What handlers ask of the machine.
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from compiler_lab.capture.breaks import Unsupported
 from compiler_lab.capture.bytecode.decode import NULL_ABOVE_CALLABLE, Instruction
 from compiler_lab.capture.interpreting import polyfills
-from compiler_lab.capture.interpreting.frames import Frame
+from compiler_lab.capture.interpreting.frames import Frame, Laps
 from compiler_lab.capture.interpreting.values import DONE, MISSING, NULL
 from compiler_lab.capture.semantics import attributes
 
@@ -197,6 +197,9 @@ def _branch(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
 
 @operation(next=loop)
 def _next(vm: Interpreter, frame: Frame, i: Instruction) -> Call:
+    if (laps := frame.loops.get(frame.index)) is None:
+        laps = frame.loops[frame.index] = Laps(vm.step, vm.graph.count)
+    laps.latest, laps.count = vm.graph.count, laps.count + 1
     vm.turn(frame)
     return next, (frame.stack[-1], DONE), {}
 
