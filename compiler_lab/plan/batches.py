@@ -8,7 +8,7 @@ inside gets a place in one block of scratch memory.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -36,7 +36,7 @@ def _can_join(x: Instruction) -> bool:
     return is_plain or isinstance(x, Allocate | Release)
 
 
-def _ever_longer(run: list[Instruction]) -> Iterator[list[Instruction]]:
+def _ever_longer(run: Sequence[Instruction]) -> Iterator[Sequence[Instruction]]:
     """Each part allocates up to twice as often as the one before, and so is ready before the GPU has run that."""
     results = [n for n, x in enumerate(run) if isinstance(x, Allocate) and not x.reusing]
     start, count, is_long = 0, _FIRST_AWAITED, sum(isinstance(x, Launch) for x in run) >= 6 * FEWEST
@@ -46,7 +46,7 @@ def _ever_longer(run: list[Instruction]) -> Iterator[list[Instruction]]:
     yield run[start:]
 
 
-def _before_its_allocations(run: list[Instruction], position: int) -> int:
+def _before_its_allocations(run: Sequence[Instruction], position: int) -> int:
     while position and isinstance(run[position - 1], Allocate):
         position -= 1
     return position
@@ -69,7 +69,7 @@ def _batched(run: list[Instruction], is_awaited: bool) -> Iterator[Instruction]:
         middle = _before_its_allocations(run, run.index(launches[len(launches) // 2]))
         yield from (*_batched(run[:middle], is_awaited), *_batched(run[middle:], False))
         return
-    rest = [x for x in run if not (isinstance(x, Release) or (isinstance(x, Allocate) and x.buffer in offsets))]
+    rest = [x for x in run if isinstance(x, Launch) or (isinstance(x, Allocate) and x.buffer not in offsets)]
     for part in _ever_longer(rest) if is_awaited else [rest]:
         yield from (x for x in part if isinstance(x, Allocate))
         if own := [x for x in part if isinstance(x, Launch)]:
