@@ -58,7 +58,8 @@ class _Printer(Writer):
         statements = list(program.statements())
         self.failures = ["reduction(| : failed)"] * any(isinstance(x, Check) for x in statements)
         self.collapsed: set[For] = set()
-        self.reads_singly, self.needs_zero = False, False
+        self.of_data: set[Value] = set()  # Those that depend on what is in memory, and not on positions alone.
+        self.reads_singly, self.needs_zero, self.may_branch = False, False, False
         self.in_lanes: For | None = None
         written = {self.pointers[x.buffer] for x in statements if isinstance(x, Store)}
         written |= {self.pointers[x.buffer] for x in statements if isinstance(x, Transpose) and x.writes}
@@ -111,12 +112,13 @@ class _Printer(Writer):
             self.line(f"#pragma GCC unroll {statement.unrolled}")
         name, (start, end) = self.counter(statement), (self.index(x).code for x in (statement.start, statement.end))
         step = f"{name}++" if statement.step == 1 else f"{name} += {statement.step}"
-        outside, self.reads_singly = (self.reads_singly, self.in_lanes), _may_be_packed(statement)
+        outside = self.reads_singly, self.may_branch, self.in_lanes
+        self.reads_singly, self.may_branch = _may_be_packed(statement), _may_stay_scalar(statement)
         self.in_lanes = statement if statement.shared_by == "lanes" else self.in_lanes
         self.write_loop(
             statement, f"for ({'int' if statement.is_narrow else 'int64'} {name} = {start}; {name} < {end}; {step}) {{"
         )
-        self.reads_singly, self.in_lanes = outside
+        self.reads_singly, self.may_branch, self.in_lanes = outside
 
     def store(self, statement: Store) -> None:
         value, dtype = self.operand(statement.value), statement.buffer.type.dtype
@@ -144,8 +146,11 @@ class _Printer(Writer):
 
     def expression(self, value: Value) -> Text:
         if value.op == "read":
+            self.of_data.add(value)
             return _fetched(self.place(value.detail, value.operands), value.detail.dtype)
         operands = [self.operand(x) for x in value.operands]
+        if value.op == "load" or not self.of_data.isdisjoint(value.operands):
+            self.of_data.add(value)
         nodes = operands[0].nodes if operands else ()
         match value.op:
             case "constant":
@@ -171,6 +176,8 @@ class _Printer(Writer):
                 return _cast(operands[0], value.dtype)
             case "round":
                 return Text(f"from_{TYPES[value.detail]}(to_{TYPES[value.detail]}({operands[0].code}))", ATOM, nodes)
+            case "apply" if value.detail is where and self.may_branch and value.operands[0] in self.of_data:
+                return spelled(Call("choose") if value.dtype == torch.float32 else where.cpp, operands)
             case "apply":
                 text = spelled(choose(value.detail.cpp, value.operands[-1].dtype), operands)
                 return _cast(text, value.dtype) if value.dtype in _PROMOTED else text
@@ -201,6 +208,14 @@ def _may_be_packed(loop: For) -> bool:
         return not any(isinstance(x, For) for x in loop.body)
     apart = [x.buffer for x in loop.body if isinstance(x, Store) and stride_along(x.address.index, _axis_of(loop)) != 1]
     return len(set(apart)) < len(apart)
+
+
+def _may_stay_scalar(loop: For) -> bool:
+    """Whether the C++ compiler may take its turns one at a time, and so make a branch of a choice."""
+    if loop.shared_by != "lanes":
+        return True
+    addresses = (x.operands[0] for x in loop.body if isinstance(x, Value) and x.op == "load")
+    return any(x.op != "index" or stride_along(x.index, _axis_of(loop)) not in (-1, 0, 1) for x in addresses)
 
 
 def _axis_of(lanes: For) -> Atom:

@@ -220,6 +220,11 @@ IN_PLACE float vector_exp(float x) {
     float y = exp_near_zero(r) * bit_cast<float>(one << 23) * bit_cast<float>((both - one) << 23 & unless_zero);
     return x > 89.0f ? __builtin_inff() : y;
 }""",
+    "choose": """\
+inline float choose(bool first, float a, float b) {  // With no branch, which data would mispredict.
+    unsigned mask = -unsigned(first);
+    return bit_cast<float>(bit_cast<unsigned>(a) & mask | bit_cast<unsigned>(b) & ~mask);
+}""",
     "bounded_exp": """\
 inline float bounded_exp(float x) {  // For x between -20 and 20, or NaN.
     float shifted = multiply_add(x, 1.44269504f, 0x1.8p23f + 127);  // Its low bits are the result's exponent.

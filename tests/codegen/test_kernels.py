@@ -307,3 +307,17 @@ def test_indices_with_different_strides_give_eagers_layout(engine):
     rows, columns = torch.randint(6, (2, 4)).T, torch.randint(4, (1, 1))
     engine.check(lambda x, rows, columns: x[rows, columns], torch.randn(6, 4), rows, columns)
     engine.check(lambda x, rows: x[rows, rows], torch.randn(6, 6), rows)
+
+
+def test_a_choice_by_data_in_a_scalar_loop_has_no_branch_and_keeps_every_bit(cpp):
+    def fn(x, y, at):
+        return torch.zeros(300).index_copy(0, at, torch.where(x > 0, x, y)), torch.where(x > 0, y, x)
+
+    x, y = randn(2, 200)
+    x[::7], y[::3], y[1::3] = NAN, -0.0, -INF
+    scatter, pointwise = (cpp.check(lambda *given, n=n: fn(*given)[n], x, y, torch.randperm(200)) for n in (0, 1))
+    assert any("choose(" in kernel.body for kernel in scatter.kernels)
+    assert not any("choose(" in kernel.body for kernel in pointwise.kernels)
+    assert torch.equal(
+        lab.compile(fn)(x, y, at := torch.arange(200))[0].view(torch.int32), fn(x, y, at)[0].view(torch.int32)
+    )
