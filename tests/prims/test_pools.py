@@ -1,4 +1,4 @@
-"""Pools whose windows are large, overlap or are uneven. A CPU takes those a side at a time."""
+"""Pools whose windows are large, overlap or are uneven, and the gradient of padding."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import compiler_lab as lab
 from tests.operators.compare import assert_agrees, with_gradients
-from tests.support.engine import Engine
+from tests.support.engine import Engine, launches
 
 CPP = Engine("cpp")
 
@@ -51,3 +51,13 @@ def test_uneven_windows_choose_and_share_as_eagers_do(engine, layout, sizes):
         assert_agrees(with_gradients([x.requires_grad_()], x), fast := lab.compile(fn, fullgraph=True), fn)
     engine.graphs(fast)
     engine.agree(fast, fn, x.detach().masked_fill(torch.rand_like(x) < 0.1, torch.nan))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+@pytest.mark.parametrize("pad", [(4, 4, 0, 3), (1, 0, 3, 3)], ids=str)
+def test_the_gradient_of_padding_is_folded_back_in_one_kernel(engine, mode, pad):
+    """The margins are as wide as a reflection allows, so they meet."""
+    backward = getattr(torch.ops.aten, f"{'reflection' if mode == 'reflect' else 'replication'}_pad2d_backward")
+    x = torch.randn(2, 3, 4, 5)
+    compiled = engine.check(lambda grad, x: backward(grad, x, pad), torch.randn_like(F.pad(x, pad)), x)
+    assert launches(compiled) == 1

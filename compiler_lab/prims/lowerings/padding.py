@@ -11,8 +11,7 @@ from compiler_lab.ir.sizes import Size
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value, current
-from compiler_lab.prims.lowerings.helpers import NoLowering, aten, lowers, padded, positions, wide, with_window
-from compiler_lab.prims.lowerings.indexing import spread
+from compiler_lab.prims.lowerings.helpers import NoLowering, aten, lowers, padded, positions, reduced, wide
 
 Source = Callable[[Value, Size], Value]  # From a position that may be outside, and the last one inside.
 
@@ -51,9 +50,21 @@ def _pad_from_inside(source: Source, out: TensorType, x: Value, pad: Sequence[Si
 
 
 def _pad_backward(source: Source, out: TensorType, grad: Value, x: Value, pad: Sequence[Size]) -> Value:
-    for dim, before, _ in _amounts(x, pad):
-        at = source(positions(grad.shape, dim, x.device) - before, x.shape[dim] - 1)
-        grad = spread(with_window(wide(grad)), dim, x.shape[dim], with_window(at))
+    """Each margin is folded back onto what it was copied from."""
+    env, grad = current().graph.env, wide(grad)
+    if any(env.wrap(amount) < 0 for amount in pad):
+        raise NoLowering
+    for dim, before, after in _amounts(x, pad):
+        size, total = x.shape[dim], s.slice_of(grad, dim, before, x.shape[dim])
+        for is_first, start, count in ((True, 0, before), (False, before + size, after)):
+            if env.wrap(count) > 0:
+                if source is _reflected:
+                    margin, gap = s.slice_of(grad, dim, start + count - 1, count, -1), 1
+                else:
+                    margin, gap = reduced(s.slice_of(grad, dim, start, count), "sum", [dim]), 0
+                around = gap, size - gap - margin.shape[dim]
+                total = total + padded(margin, dim, *(around if is_first else around[::-1]), 0)
+        grad = total
     return grad
 
 

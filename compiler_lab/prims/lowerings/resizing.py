@@ -28,6 +28,7 @@ from compiler_lab.prims.lowerings.helpers import (
     with_window,
 )
 from compiler_lab.prims.lowerings.indexing import replacing, spread
+from compiler_lab.prims.lowerings.pooling import is_by_rows
 
 Scale = float | None  # The factor that the caller gave, which then stands in for the ratio of the sizes.
 Taps = list[tuple[Value, Any]]  # Positions along one dimension, each with its weight, which is a tensor or 1.
@@ -107,12 +108,25 @@ def _resize(mode: str, out: TensorType, x: Value, output_size: Any, *options: An
             raise NoLowering
         x = wide(x)
     corners, scales = _settings(mode, x.ndim, options)
-    taps = {dim: _taps(mode, out.shape, dim, x.shape[dim], corners, scales[dim], x) for dim in range(2, x.ndim)}
+    for dims in _in_turn(x, out):
+        shape = tuple(out.shape[dim] if dim in dims else size for dim, size in enumerate(x.shape))
+        taps = {dim: _taps(mode, shape, dim, x.shape[dim], corners, scales[dim], x) for dim in dims}
+        x = _blend(taps, partial(_read, x, shape), {})
+    return x
 
-    def read(at: dict[int, Value]) -> Value:  # `gather` clamps, which repeats the border.
-        return s.gather(x, [0, 1, *(s.broadcast_to(at[dim], out.shape) for dim in taps)])
 
-    return _blend(taps, read, {})
+def _in_turn(x: Value, out: TensorType) -> list[Sequence[int]]:
+    """A CPU gathers along a row an element at a time, so it does that apart, while there are fewest rows."""
+    *others, last = sides = range(2, x.ndim)
+    if not others or not is_by_rows(x):
+        return [sides]
+    grows = hint(sizes.product(out.shape[2:-1])) > hint(sizes.product(x.shape[2:-1]))
+    return [[last], others] if grows else [others, [last]]
+
+
+def _read(x: Value, shape: Sequence[Size], at: dict[int, Value]) -> Value:
+    """`gather` clamps, which repeats the border."""
+    return s.gather(x, [s.broadcast_to(at[dim], shape) if dim in at else dim for dim in range(x.ndim)])
 
 
 def _resize_backward(
