@@ -100,7 +100,8 @@ class Writer:
 
     def line(self, code: str, *nodes: Node | None) -> None:
         distinct = dict.fromkeys(filter(None, nodes))
-        if self.quotes_source and distinct and (first := next(iter(distinct))).op.name not in ("input", "constant"):
+        first = next(iter(distinct), None)  # A saved value is an input, but it has the line that computed it.
+        if self.quotes_source and first and (first.origin.operation or first.op.name not in ("input", "constant")):
             self._quote(first)
         origins = tuple(dict.fromkeys(node.origin for node in distinct))
         self.lines.append(Line("    " * self._depth + code, "", (), tuple(n.id for n in distinct), origins))
