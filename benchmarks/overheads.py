@@ -142,12 +142,8 @@ MEASURES: dict[str, Callable[[], Any]] = {
 
 def main() -> None:
     parser = results.parser_for(__doc__, devices=("cpu",))
-    parser.add_argument("measures", nargs="*", default=list(MEASURES), help=f"any of: {', '.join(MEASURES)}")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.measures) - set(MEASURES):
-        parser.error(f"there is no measure {min(unknown)!r}. They are: {', '.join(MEASURES)}")
-    run = results.start_run(parser, arguments)
-    for wanted in arguments.measures:
+    run = results.start_run(parser, arguments := results.parse_with_parts(parser, MEASURES))
+    for wanted in arguments.parts:
         for name, measure, rival, ours, theirs in MEASURES[wanted]():
             tables.publish([Figure(f"overheads/{name}", measure, rival, ours, theirs, run)], arguments.results)
 

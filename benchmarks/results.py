@@ -11,7 +11,7 @@ import json
 import platform
 import re
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from importlib import import_module
@@ -138,6 +138,15 @@ def parser_for(description: str | None, devices: tuple[str, ...] = ("cpu", "cuda
     parser.add_argument("--results", type=Path, help="the file to write to, in place of the manual's own")
     parser.add_argument("--commit", help="what to call this tree, where git cannot say")
     return parser
+
+
+def parse_with_parts(parser: argparse.ArgumentParser, known: Collection[str]) -> argparse.Namespace:
+    """For a benchmark whose `parts` are named on the command line. By default they are all."""
+    parser.add_argument("parts", nargs="*", default=list(known), help=f"any of: {', '.join(known)}")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts).difference(known):
+        parser.error(f"there is no part {min(unknown)!r}. They are: {', '.join(known)}")
+    return arguments
 
 
 def departures(parser: argparse.ArgumentParser, arguments: argparse.Namespace, *flags: str) -> str:

@@ -103,12 +103,8 @@ def beside_eager(way: str, rows: int, device: str) -> list[tuple[float, float]]:
 
 def main() -> None:
     parser = results.parser_for(__doc__)
-    parser.add_argument("ways", nargs="*", default=list(WAYS), help=f"any of: {', '.join(WAYS)}")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.ways) - set(WAYS):
-        parser.error(f"there is no way {min(unknown)!r}. They are: {', '.join(WAYS)}")
-    run = results.start_run(parser, arguments)
-    for way in arguments.ways:
+    run = results.start_run(parser, arguments := results.parse_with_parts(parser, WAYS))
+    for way in arguments.parts:
         for size, rows in ROWS.items():
             ours, eager = measured(beside_eager, way, rows, arguments.device)
             figure = partial(Figure, f"ways/{way}, {size}", rival="eager", run=run)
