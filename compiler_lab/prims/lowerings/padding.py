@@ -62,8 +62,8 @@ def _pad_backward(source: Source, out: TensorType, grad: Value, x: Value, pad: S
                     margin, gap = s.slice_of(grad, dim, start + count - 1, count, -1), 1
                 else:
                     margin, gap = reduced(s.slice_of(grad, dim, start, count), "sum", [dim]), 0
-                around = gap, size - gap - margin.shape[dim]
-                total = total + padded(margin, dim, *(around if is_first else around[::-1]), 0)
+                rest = size - gap - margin.shape[dim]
+                total = total + (padded(margin, dim, gap, rest, 0) if is_first else padded(margin, dim, rest, gap, 0))
         grad = total
     return grad
 
