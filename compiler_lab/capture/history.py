@@ -40,7 +40,7 @@ class SecondRun(Aside):
     """A note on how the second engine was run, which bears on the comparison of the two."""
 
 
-# What CPython does at a break: branch on a tensor, read its values, show something, or nothing, as was asked.
+# What CPython does at a break: branch on a tensor, read its values, select by one, show something, or nothing.
 Cause = Literal["branch", "value", "mask", "print", "asked", "other"]
 
 

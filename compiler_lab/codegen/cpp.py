@@ -176,12 +176,16 @@ class _Printer(Writer):
                 return _cast(operands[0], value.dtype)
             case "round":
                 return Text(f"from_{TYPES[value.detail]}(to_{TYPES[value.detail]}({operands[0].code}))", ATOM, nodes)
-            case "apply" if value.detail is where and self.may_branch and value.operands[0] in self.of_data:
-                return spelled(Call("choose") if value.dtype == torch.float32 else where.cpp, operands)
+            case "apply" if self._would_mispredict(value):
+                return spelled(Call("choose"), operands)
             case "apply":
                 text = spelled(choose(value.detail.cpp, value.operands[-1].dtype), operands)
                 return _cast(text, value.dtype) if value.dtype in _PROMOTED else text
         return super().expression(value)
+
+    def _would_mispredict(self, value: Value) -> bool:
+        is_a_choice = value.detail is where and value.dtype == torch.float32
+        return is_a_choice and self.may_branch and value.operands[0] in self.of_data
 
     def _veil(self, address: Value) -> str:
         """A term that hides a long stride. If it saw a power of two, GCC would load and shuffle all that lies between

@@ -94,10 +94,11 @@ class _Printer:
         self.variables: dict[Any, str] = {node: self.names.fresh(node.name) for node in graph.inputs}
         self.constants: dict[Any, str] = {}
         self.fresh: set[Buffer] = set()  # Those whose tensor is surely no view of another.
-        self.read = plan.fused.kept_to_the_end() | {b for step in plan.fused.steps for b in step.reads}
+        kept = plan.fused.kept_to_the_end()
+        self.read = kept | {b for step in plan.fused.steps for b in step.reads}
         # A kernel takes only an address, so any other buffer makes do with the tensor whose memory it takes over.
         calls = [step for step in plan.fused.steps if isinstance(step, Call)]
-        self.seen = plan.fused.kept_to_the_end() | {b for call in calls for b in (*call.reads, *call.writes)}
+        self.seen = kept | {b for call in calls for b in (*call.reads, *call.writes)}
         self.held: dict[Buffer, TensorType] = {}  # The types of those tensors.
         self.used_by_kernels = {b for step in plan.fused.steps if isinstance(step, Group) for b in step.reads}
         self.plan, self.is_backward = plan, graph.phase == "backward"

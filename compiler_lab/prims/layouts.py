@@ -28,6 +28,11 @@ def innermost(x: Value) -> int:
     return (_guess(x, {}, _DEEPEST) or _Guess(_long(x)[-1])).dim
 
 
+def is_by_rows(x: Value) -> bool:
+    """Whether a CPU's vectors run along the image's rows, where each lane is under other windows."""
+    return x.device.type == "cpu" and innermost(x) == x.ndim - 1
+
+
 def _long(x: Value) -> list[int]:
     return [dim for dim, size in enumerate(x.shape) if size != 1] or [0]
 

@@ -318,6 +318,6 @@ def test_a_choice_by_data_in_a_scalar_loop_has_no_branch_and_keeps_every_bit(cpp
     scatter, pointwise = (cpp.check(lambda *given, n=n: fn(*given)[n], x, y, torch.randperm(200)) for n in (0, 1))
     assert any("choose(" in kernel.body for kernel in scatter.kernels)
     assert not any("choose(" in kernel.body for kernel in pointwise.kernels)
-    assert torch.equal(
-        lab.compile(fn)(x, y, at := torch.arange(200))[0].view(torch.int32), fn(x, y, at)[0].view(torch.int32)
-    )
+    fast, at = lab.compile(fn), torch.arange(200)
+    assert torch.equal(fast(x, y, at)[0].view(torch.int32), fn(x, y, at)[0].view(torch.int32))
+    cpp.graphs(fast)

@@ -13,6 +13,7 @@ from compiler_lab.ir.sizes import Size, ceil_divide, hint
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
+from compiler_lab.prims.layouts import is_by_rows
 from compiler_lab.prims.lowerings.activations import is_under
 from compiler_lab.prims.lowerings.helpers import (
     NoLowering,
@@ -30,7 +31,7 @@ from compiler_lab.prims.lowerings.helpers import (
     wide,
 )
 from compiler_lab.prims.lowerings.indexing import scattered
-from compiler_lab.prims.lowerings.pooling import is_by_rows, to_the_maxima
+from compiler_lab.prims.lowerings.pooling import to_the_maxima
 from compiler_lab.prims.lowerings.views import select_scatter, slice_scatter
 from compiler_lab.prims.reductions import MOST_UNROLLED
 

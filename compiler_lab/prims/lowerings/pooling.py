@@ -16,7 +16,7 @@ from compiler_lab.ir.sizes import Size
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
-from compiler_lab.prims.layouts import innermost
+from compiler_lab.prims.layouts import innermost, is_by_rows
 from compiler_lab.prims.lowerings.helpers import (
     aten,
     filled,
@@ -54,11 +54,6 @@ def _windows(out: TensorType, rank: int, kernel: Any, stride: Any, padding: Any,
     dims = range(len(out.shape) - rank, len(out.shape))
     settings = zip(dims, *map(each, (kernel, stride or kernel, padding, dilation)), strict=True)
     return [Window(dim, out.shape[dim], *rest) for dim, *rest in settings]
-
-
-def is_by_rows(x: Value) -> bool:
-    """Whether a CPU's vectors run along the image's rows, where each lane is under other windows."""
-    return x.device.type == "cpu" and innermost(x) == x.ndim - 1
 
 
 def _sides(x: Value, each: Sequence[_Side]) -> Sequence[_Side]:

@@ -15,6 +15,7 @@ from compiler_lab.ir.sizes import Size, hint
 from compiler_lab.prims import elementwise as e
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Value
+from compiler_lab.prims.layouts import is_by_rows
 from compiler_lab.prims.lowerings.helpers import (
     NoLowering,
     as_tensor,
@@ -28,7 +29,6 @@ from compiler_lab.prims.lowerings.helpers import (
     with_window,
 )
 from compiler_lab.prims.lowerings.indexing import replacing, spread
-from compiler_lab.prims.lowerings.pooling import is_by_rows
 
 Scale = float | None  # The factor that the caller gave, which then stands in for the ratio of the sizes.
 Taps = list[tuple[Value, Any]]  # Positions along one dimension, each with its weight, which is a tensor or 1.
