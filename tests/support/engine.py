@@ -56,7 +56,7 @@ class Engine:
 
 
 def copy_to(x, device):
-    storage = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).to(device, copy=True)
+    storage = x.new_empty(0).set_(x.untyped_storage()).to(device, copy=True)
     return storage.as_strided(x.shape, x.stride(), x.storage_offset())
 
 
