@@ -33,6 +33,11 @@ def test_a_long_scan_has_work_for_every_processor(shape, dim):
     assert max(kernel.programs for kernel in plan.kernels) > 1000
 
 
+@pytest.mark.parametrize("shape, dim", [((20_000, 3), 0), ((2, 40_000), 1)])
+def test_a_long_product_of_factors_near_one_keeps_its_digits(engine, shape, dim):
+    trained(engine, lambda x: x.cumprod(dim), 1 + torch.rand(shape) / shape[dim])
+
+
 def test_the_gradient_of_a_running_product_is_exact_at_zeros(engine):
     x = torch.rand(4, 70) + 0.5
     x[1, 0] = x[2, 9] = x[3, 5] = x[3, 40] = 0

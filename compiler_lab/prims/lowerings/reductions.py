@@ -136,8 +136,11 @@ lowers(aten.cumsum)(lambda out, x, dim, dtype=None: _scan(out, x, "sum", dim))
 
 @lowers(aten.cumprod)
 def cumprod(out: TensorType, x: Value, dim: int, dtype: Any = None) -> Value:
-    """On the CPU eager keeps a float32 product in float64, so that it comes back from an underflow."""
-    if out.dtype == torch.float32 and out.device.type == "cpu":
+    """A float32 product is kept in float64. On the CPU eager's is too, so that it comes back from an underflow.
+
+    A GPU multiplies neighbours first. Near 1, `(1 + a) * (1 + b)` would lose all of `a * b`, and those losses add up.
+    """
+    if out.dtype == torch.float32:
         x, out = to(x, out.dtype), replace(out, dtype=torch.float64)
     return _scan(out, x, "prod", dim)
 
