@@ -78,6 +78,7 @@ def choose_stored(
     costs: dict[Node, _Cost] = {}
     stored: set[Node] = set()
     users, after_stencils = graph.users(), set[Node]()
+    rejoined = _rejoined(graph, users)
     for node in graph.nodes:
         if (isinstance(node.op, Prim) and node.op is not s.check) or node in products:
             cost = costs[node] = _cost(node, costs)
@@ -91,7 +92,7 @@ def choose_stored(
                 is_needed = True
                 after_stencils.add(_end_of_its_chain(node, users))
             if not (is_held_up or is_needed or _must_store(node, demands[node], cost, fusion)) and (
-                node.op in s.VIEWS or not _pays_to_store(node, demands[node], cost, target_of, log)
+                node.op in s.VIEWS or node in rejoined or not _pays_to_store(node, demands[node], cost, target_of, log)
             ):
                 continue
             if fusion and _widens_a_computed_value(node) and not demands[node].from_memory:
@@ -102,6 +103,18 @@ def choose_stored(
             stored.add(node)
         costs[node] = _Cost(sources={node: None})
     return stored
+
+
+def _rejoined(graph: Graph, users: dict[Node, list[Node]]) -> set[Node]:
+    """The values whose uses all meet again in pointwise work, as in `x * sigmoid(x)`. That computes them once."""
+    order, meeting = {node: n for n, node in enumerate(graph.nodes)}, dict[Node, Node]()
+    for node in reversed(graph.nodes):
+        ends = set(users[node]) if all(map(is_pointwise, users[node])) else set()
+        while len(ends) > 1 and (first := min(ends, key=order.__getitem__)) in meeting:
+            ends = ends - {first} | {meeting[first]}
+        if len(ends) == 1:
+            meeting[node] = ends.pop()
+    return {node for node in meeting if len(set(users[node])) > 1}
 
 
 def is_serial(node: Any, target_of: Callable[[Any], Target]) -> bool:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import randn
 
-from tests.support.engine import listing
+from tests.support.engine import launches, listing
 
 
 def test_scatters_of_one_gather_share_a_kernel_that_walks_memory(engine):
@@ -32,6 +32,14 @@ def test_a_scatter_that_adds_a_whole_row_to_one_place_adds_every_element(triton)
         return x.amax(1), x.new_zeros(7).index_put((at[:, None].expand(x.shape),), x[:, :1], accumulate=True)
 
     triton.check(totals, randn(50, 24), torch.randint(7, (50,)))
+
+
+def test_a_value_whose_uses_meet_again_is_not_stored_before_a_pool(engine):
+    def fn(x):
+        x = x.tanh().exp().erf()
+        return torch.max_pool2d(torch.where(x > 0.5, x, x.sin()), 2)
+
+    assert launches(engine.check(fn, randn(2, 3, 16, 16))) == 1
 
 
 def test_a_weight_for_each_pair_of_points_is_never_stored(engine):
