@@ -38,6 +38,8 @@ class Executable:
         self.gpus = {launch.group.device for launch in launches if launch.group.device.type == "cuda"}
         if len(self.gpus) > 1:
             raise Unsupported("it computes on several GPUs")
+        if not self.gpus:
+            memory.keep_freed_blocks()
         # The plan has made its own casts, and needs no gradients. Capture guards these modes, so they are known now.
         self.modes = Modes.current()
         self.kernel_graphs: list[KernelGraph] = []
