@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -29,9 +29,11 @@ from compiler_lab.prims.lowerings.helpers import (
     with_window,
 )
 from compiler_lab.prims.lowerings.indexing import replacing, spread
+from compiler_lab.prims.reductions import MOST_UNROLLED
 
 Scale = float | None  # The factor that the caller gave, which then stands in for the ratio of the sizes.
 Taps = list[tuple[Value, Any]]  # Positions along one dimension, each with its weight, which is a tensor or 1.
+_MOST_LOOKED_UP = 5 * MOST_UNROLLED  # Terms of one pixel's gradient that are written out.
 
 
 def _step(size: Size, count: Size, scale: Scale, like: Value, corners: bool = False) -> Value:
@@ -132,6 +134,7 @@ def _read(x: Value, shape: Sequence[Size], at: dict[int, Value]) -> Value:
 def _resize_backward(
     mode: str, out: TensorType, grad: Value, output_size: Any, input_size: Any, *options: Any
 ) -> Value:
+    scatters = is_by_rows(grad)  # A CPU would look up an element at a time, and scatters whole rows quickly.
     grad, (corners, scales) = wide(grad), _settings(mode, grad.ndim, options)
     for dim in range(2, grad.ndim):
         size, count = out.shape[dim], grad.shape[dim]
@@ -139,12 +142,44 @@ def _resize_backward(
         if factor in (1, 2, 4) and scales[dim] in (None, factor) and (factor == 1 or mode.startswith("nearest")):
             terms = reduced(s.windows(grad, dim, size, factor, factor, 1), "sum", [grad.ndim])
             grad = s.reshape_to(terms, terms.shape[:-1])
+        elif not scatters and (found := _looked_up(mode, grad, dim, size, corners, scales[dim])) is not None:
+            grad = found
         else:
             taps = _taps(mode, grad.shape, dim, size, corners, scales[dim], grad)
             at = joined([with_window(at) for at, _ in taps], grad.ndim - dim)
             terms = joined([with_window(_weighted(grad, weight)) for _, weight in taps], grad.ndim)
             grad = spread(terms, dim, size, at)
     return grad
+
+
+def _looked_up(mode: str, grad: Value, dim: int, size: Size, corners: bool, scale: Scale) -> Value | None:
+    """Each pixel sums the gradients of those that read it. They are neighbours, since a resize keeps the order.
+
+    Its window is found in real numbers, with a margin for rounding. The taps then say who in it really read the pixel.
+    """
+    count = grad.shape[dim]
+    if not (isinstance(size, int) and isinstance(count, int) and min(size, count) > 1):
+        return None
+    step = (size - 1) / (count - 1) if corners else 1 / scale if scale else size / count
+    before = 0.5 * (mode != "nearest" and not corners)  # The source of `n` is `(n + before) * step - after`.
+    after, margin = before * (mode != "nearest-exact"), count * 2**-20
+    if count * step > size + 1e-9:  # A scale that does not suit the sizes sends any number to the last pixel.
+        return None
+    taps = _taps(mode, (count,), 0, size, corners, scale, grad)
+    reach, width = len(taps) // 2, int((len(taps) + after) / step + 2 * margin) + 1
+    shape = (*grad.shape[:dim], size, *grad.shape[dim + 1 :], width)
+    pixel = positions(shape, dim, grad.device)
+    first = e.floor((to(pixel, torch.float64) + (after - reach)) / step + (1 - before - margin))
+    which = e.where(pixel > reach, to(first, torch.int64), 0) + positions(shape, grad.ndim, grad.device)
+    hits = [e.eq(e.minimum(e.maximum(s.gather(at, [which]), 0), size - 1), pixel) for at, _ in taps]
+    terms = s.gather(grad, replacing(grad, dim, s.broadcast_to(which, shape)))
+    if len(taps) > 1:
+        weights = (e.where(hit, s.gather(weight, [which]), 0) for hit, (_, weight) in zip(hits, taps, strict=True))
+        terms = terms * reduce(e.add, weights)
+    terms = e.where(reduce(e.or_, hits) & (which < count), terms, 0)
+    piece = MOST_UNROLLED if width <= _MOST_LOOKED_UP else width  # Pieces are written out, and need no loop.
+    pieces = (s.slice_of(terms, grad.ndim, at, min(piece, width - at)) for at in range(0, width, piece))
+    return s.reshape_to(reduce(e.add, map(_window_sum, pieces)), shape[:-1])
 
 
 _MODES = {
