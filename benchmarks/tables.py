@@ -214,6 +214,18 @@ def labelled(group: str, headings: list[str], everything: Results) -> Rows:
     return rows
 
 
+def in_ranges(workloads: Iterable[str]) -> list[str]:
+    """Of a seed's programs that follow each other, only the first and the last are named."""
+    ranges: list[list[str]] = []
+    for name in dict.fromkeys(workloads):
+        group, _, number = name.partition("/")
+        if ranges and number.isdigit() and ranges[-1][-1] == f"{group}/{int(number) - 1}":
+            ranges[-1][1:] = [name]
+        else:
+            ranges.append([name])
+    return [" to ".join(f"`{name}`" for name in ends) for ends in ranges]
+
+
 def runs(everything: Results) -> Rows:
     """Where each figure comes from."""
     rows = [["Commit", "Date", "Hardware", "Software", "Figures"]]
@@ -228,9 +240,9 @@ def runs(everything: Results) -> Rows:
                 members = [figure for figure in own if figure.group == group]
                 kinds = {figure.key[1:] for figure in members}
                 is_whole = not any(key[0].startswith(f"{group}/") and key[1:] in kinds for key in others)
-                names = [f"{group}/*"] if is_whole else dict.fromkeys(figure.workload for figure in members)
+                names = [f"`{group}/*`"] if is_whole else in_ranges(figure.workload for figure in members)
                 rivals = ", ".join(dict.fromkeys(RIVALS.get(figure.rival, figure.rival) for figure in members))
-                by_rivals.setdefault(f" beside {rivals}" if others else "", []).extend(f"`{name}`" for name in names)
+                by_rivals.setdefault(f" beside {rivals}" if others else "", []).extend(names)
             what = "; ".join(", ".join(names) + rivals for rivals, names in by_rivals.items())
             rows.append([origin[0], max(figure.run.date for figure in own), *origin[1:], what])
     return rows

@@ -104,3 +104,11 @@ def test_a_damaged_file_is_named_and_left_alone(tmp_path):
     with pytest.raises(SystemExit, match=r"results\.jsonl:2: this line is not a figure"):
         results.save(path, [step("k/b", "eager", 1.0, 2.0)])
     assert path.read_text() == damaged
+
+
+def test_a_seed_that_two_runs_shared_is_named_in_ranges():
+    figures = [step(f"seed1/{n}", "eager", 1.0, 2.0, NEW if n in (3, 5, 6) else OLD) for n in range(7)]
+    assert sorted(row[-1] for row in table("runs", *figures)) == [
+        "`seed1/0` to `seed1/2`, `seed1/4` beside eager",
+        "`seed1/3`, `seed1/5` to `seed1/6` beside eager",
+    ]
