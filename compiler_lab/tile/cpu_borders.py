@@ -67,9 +67,12 @@ def pieces_of(loop: Loop, schedule: Schedule, whole: For) -> list[Piece]:
             return whole.start if place == 0 else whole.end
         return sizes.maximum(sizes.minimum(place, whole.end), whole.start)
 
+    # A row's running results are one vector, which is slow to read just after one of its lanes was written.
+    may_be_single = lanes > 1 and bool(middle or schedule.blocks[0] or not loop.reduced)
+
     def border(first: Size, last: Size) -> Piece:
         count = last - first
-        return Piece(For(along, inside(first), inside(last)), count % lanes == 0, is_single=count == 1 and lanes > 1)
+        return Piece(For(along, inside(first), inside(last)), count % lanes == 0, is_single=count == 1 and may_be_single)
 
     end = start + (end - start) // lanes * lanes
     pieces = [border(0, start), Piece(For(along, inside(start), inside(end)), True, middle), border(end, length)]

@@ -179,8 +179,8 @@ def _in_lanes(loop: Loop, schedule: Schedule, along: Atom, target: Target) -> Sc
         pays = stays_scalar or (is_hard and any(map(is_heavy, varying)))
     else:
         pays = is_short and (is_ragged or along in loop.reduced)
-    has_slow_masks = target.masked_lanes < _LANES  # Under AVX2, a masked store can take a dozen cycles.
-    peels = bool(middle) or (may_peel and has_slow_masks and is_ragged and hint(length) > lanes)
+    # Under AVX2, a masked store can take a dozen cycles. Under AVX-512, masked vectors stream at a third of the speed.
+    peels = bool(middle) or (may_peel and is_ragged and hint(length) > lanes)
     spelled = replace(schedule, lanes=lanes, peels=peels)
     return spelled if pays and not refusal(loop, spelled, target) else schedule
 
