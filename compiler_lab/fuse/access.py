@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from compiler_lab.fuse.phases import varying_along
 from compiler_lab.ir import sizes
 from compiler_lab.ir.loops import Loop, Scalar, average_step, extent, stride_along, volume
 from compiler_lab.ir.sizes import Atom, Size
@@ -49,7 +50,9 @@ def reduces_columns(loop: Loop) -> bool:
     """
     if not (loop.outer and loop.reduced) or loop.chunk_axes():
         return False
-    swept = [(a, weight) for a, weight in weighted_accesses(loop) if not sizes.symbols_of(a).isdisjoint(loop.reduced)]
+    picked = (x.index for x in varying_along(loop, loop.reduced) if x.kind == "position")  # As rows of a table are.
+    moving = set(loop.reduced).union(*map(sizes.symbols_of, picked))
+    swept = [(a, weight) for a, weight in weighted_accesses(loop) if not sizes.symbols_of(a).isdisjoint(moving)]
     across, along = (
         sum(weight for address, weight in swept if 0 < average_step(address, innermost) <= 2)
         for innermost in (loop.outer[-1], loop.reduced[-1])

@@ -72,7 +72,9 @@ def pieces_of(loop: Loop, schedule: Schedule, whole: For) -> list[Piece]:
 
     def border(first: Size, last: Size) -> Piece:
         count = last - first
-        return Piece(For(along, inside(first), inside(last)), count % lanes == 0, is_single=count == 1 and may_be_single)
+        return Piece(
+            For(along, inside(first), inside(last)), count % lanes == 0, is_single=count == 1 and may_be_single
+        )
 
     end = start + (end - start) // lanes * lanes
     pieces = [border(0, start), Piece(For(along, inside(start), inside(end)), True, middle), border(end, length)]

@@ -136,7 +136,9 @@ class Loops(Builder):
         if piece.is_single or self.short:
             return []
         along, lanes = piece.range.counter, self.schedule.lanes
-        early = cpu_stages.fetched_first(scalars, results, self._awkward(along), along) if lanes else []
+        awkward = self._awkward(along)
+        is_held_up = any(map(cpu_stages.is_heavy, scalars)) and cpu_stages.is_hard(awkward.intersection(scalars), along)
+        early = cpu_stages.fetched_first(scalars, results, awkward, along) if lanes or is_held_up else []
         is_mostly_whole = piece.is_whole or hint(extent(along)) >= _MANY * self.blocks.get(along, math.inf)
         is_staged = self.schedule.staged and is_mostly_whole  # A stage ends with single elements.
         return [early, *(cpu_stages.links(scalars, results, early) if is_staged else ())]

@@ -20,6 +20,7 @@ from compiler_lab.tile.cpu_stages import (
     changing,
     depths,
     irregular,
+    is_hard,
     is_heavy,
     positions_of,
 )
@@ -30,7 +31,6 @@ _LANES, _COLUMNS, _STRETCH = 16, 256, 4096
 _TRANSPOSED = {True: (32, 256), False: (128, 64)}  # By whether it has AVX-512, where long rows save a fifth.
 _LONGEST_IN_LANES = 1024  # A longer loop spends little of its time on its end.
 _MOST_PEELED = 200  # Scalars. Each piece of the loop repeats them.
-_SHUFFLED = (-1, 1, 2, 3, 4)  # The steps for which the C++ compiler makes vectors by itself.
 _LONGEST_FLOAT_SUM = {False: 8192, True: 256}  # Along rows, and along columns. Longer ones add up in double.
 _LONGEST_PART = 1024  # Of a sum over several axes, whose innermost loop adds up in float and the rest in double.
 _SHORTEST_PART = 256  # With fewer, joining the lanes of each takes longer than adding in double.
@@ -170,13 +170,15 @@ def _in_lanes(loop: Loop, schedule: Schedule, along: Atom, target: Target) -> Sc
     if schedule.loads == "transposed":
         down = loop.outer[-1 if schedule.flipped else schedule.cut - 1]
         awkward = {x for x in awkward if not can_transpose(x, down, along)}
-    if any(isinstance(x, Store) for x in awkward) or (is_ragged and not target.masked_lanes):
+    stores = {x for x in awkward if isinstance(x, Store)}
+    if any(x.positions or stride_along(x.index, along) != 1 for x in stores) or (is_ragged and not target.masked_lanes):
         return schedule
+    if stores and hint(length) >= 2 * _LANES and not is_hard(awkward - stores, along):
+        return schedule  # Narrow results are stored sooner in the compiler's own, longer vectors.
     if awkward:
         is_narrow = any(buffer_of(x).type.dtype.itemsize < 4 for x in awkward)
-        is_hard = is_short or any(x.uses or stride_along(x.index, along) not in _SHUFFLED for x in awkward)
         stays_scalar = is_narrow and (hint(length) < 4 * _LANES or along in loop.reduced)
-        pays = stays_scalar or (is_hard and any(map(is_heavy, varying)))
+        pays = stays_scalar or ((is_short or is_hard(awkward - stores, along)) and any(map(is_heavy, varying)))
     else:
         pays = is_short and (is_ragged or along in loop.reduced)
     # Under AVX2, a masked store can take a dozen cycles. Under AVX-512, masked vectors stream at a third of the speed.

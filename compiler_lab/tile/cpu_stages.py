@@ -19,6 +19,7 @@ from compiler_lab.tile.cpu_borders import Middle
 
 MOST_TRANSPOSED = 4  # Tiles on the stack at once.
 _INSTRUCTIONS = ("div", "quick_div", "sqrt", "rsqrt")  # Costly, but only one or two each.
+_SHUFFLED = (-1, 1, 2, 3, 4)  # Steps between the lanes.
 
 
 def is_heavy(scalar: Scalar) -> bool:
@@ -69,6 +70,11 @@ def irregular(loop: Loop, along: Atom, middle: Middle | None = None) -> set[Scal
             if step not in (0, 1) or is_narrow or is_masked_alone or not varying.isdisjoint(positions_of(item)):
                 found.add(item)
     return found
+
+
+def is_hard(loads: Iterable[Scalar | Store], along: Atom) -> bool:
+    """Whether one of these irregular loads is beyond what the C++ compiler shuffles into vectors by itself."""
+    return any(x.uses or stride_along(x.index, along) not in _SHUFFLED for x in loads)
 
 
 def needed(scalars: Sequence[Scalar], results: Iterable[Scalar], known: Collection[Scalar] = ()) -> list[Scalar]:
