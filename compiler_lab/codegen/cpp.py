@@ -172,20 +172,26 @@ class _Printer(Writer):
             case "cast" if value.dtype == torch.int64 and value.operands[0].detail in (floor, ceil, round_):
                 # Adding zero keeps GCC from joining the two into `lfloor`, which has no vector form.
                 return _cast(Text(f"{operands[0].within(SUM)} + 0", SUM, nodes), value.dtype)
+            case "cast" if value.dtype.is_floating_point and value.operands[0].dtype == torch.bool:
+                return _cast(_cast(operands[0], torch.int32), value.dtype)  # In one step, GCC may find no vector form.
             case "cast":
                 return _cast(operands[0], value.dtype)
             case "round":
                 return Text(f"from_{TYPES[value.detail]}(to_{TYPES[value.detail]}({operands[0].code}))", ATOM, nodes)
-            case "apply" if self._would_mispredict(value):
+            case "apply" if self._is_chosen_by_bits(value):
                 return spelled(Call("choose"), operands)
             case "apply":
                 text = spelled(choose(value.detail.cpp, value.operands[-1].dtype), operands)
                 return _cast(text, value.dtype) if value.dtype in _PROMOTED else text
         return super().expression(value)
 
-    def _would_mispredict(self, value: Value) -> bool:
-        is_a_choice = value.detail is where and value.dtype == torch.float32
-        return is_a_choice and self.may_branch and value.operands[0] in self.of_data
+    def _is_chosen_by_bits(self, value: Value) -> bool:
+        """Where a branch would be mispredicted, or `?:` would mask a load, which then streams at half the speed."""
+        if value.detail is not where or value.dtype != torch.float32:
+            return False
+        condition, *sides = value.operands
+        is_of_a_load = any(x.op == "load" and len(x.operands) == 1 and x not in condition.operands for x in sides)
+        return is_of_a_load or (self.may_branch and condition in self.of_data)
 
     def _veil(self, address: Value) -> str:
         """A term that hides a long stride. If it saw a power of two, GCC would load and shuffle all that lies between

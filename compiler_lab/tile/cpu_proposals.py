@@ -51,13 +51,20 @@ def proposed(loop: Loop, target: Target) -> Schedule:
 
 def _suits_columns(loop: Loop) -> bool:
     """Not if the largest load, though it walks neither way, takes shorter steps along the row."""
-    if _slides(loop):
+    if _slides(loop) or _only_columns_are_whole(loop):
         return True
     if not reduces_columns(loop):
         return False
     address, _ = max(weighted_accesses(loop), key=lambda access: access[1])
     across, along = (average_step(address, axes[-1]) for axes in (loop.outer, loop.reduced))
     return not (0 < along < across and across > _LANES)
+
+
+def _only_columns_are_whole(loop: Loop) -> bool:
+    """Whether lanes along a row would have to gather, where lanes across rows load whole vectors or one number."""
+    if not loop.outer or loop.chunk_axes() or hint(extent(loop.outer[-1])) < _LANES:
+        return False
+    return bool(irregular(loop, loop.reduced[-1])) and not irregular(loop, loop.outer[-1])
 
 
 def _slides(loop: Loop) -> bool:

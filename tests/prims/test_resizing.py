@@ -12,7 +12,7 @@ RESIZES = {
     "nearest, up": {"mode": "nearest-exact", "scale_factor": (1.5, 3.3)},
     "doubled": {"mode": "bilinear", "scale_factor": 2},
     "wide windows": {"mode": "bilinear", "size": (31, 4)},
-    "windows that need a loop": {"mode": "bilinear", "size": (7, 300), "align_corners": True},
+    "windows that need a loop": {"mode": "bilinear", "size": (8, 300), "align_corners": True},
     "cubic": {"mode": "bicubic", "scale_factor": (1.7, 0.6)},
 }
 
