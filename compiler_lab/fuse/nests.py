@@ -10,7 +10,7 @@ from compiler_lab.fuse import axes, layout
 from compiler_lab.fuse.inline import MOST_MENTIONS, Index, Inliner, Member, viewed_index
 from compiler_lab.fuse.layout import Want
 from compiler_lab.fuse.steps import Call, FusedGraph, Group, View
-from compiler_lab.fuse.storage import MOST_INLINED_PARTS
+from compiler_lab.fuse.storage import is_written_in_parts
 from compiler_lab.internals import OpOverload
 from compiler_lab.ir import boundary, sizes
 from compiler_lab.ir.graph import Graph, Node, Op, TensorType, map_arguments
@@ -156,7 +156,7 @@ class _Nests:
     def _store(self, node: Any) -> None:
         want = self._wish(node)
         buffer = self._scratch(node, want)
-        if node.op is s.concat and len(node.args[0]) > MOST_INLINED_PARTS:
+        if is_written_in_parts(node, self.target_of):
             self._store_parts(node, buffer, want)
         elif node.op is s.reduce and not is_unrolled(node):
             index, outer, reduced = _axes_over(node.args[0].shape, node.args[2])

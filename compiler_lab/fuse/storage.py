@@ -17,7 +17,7 @@ from compiler_lab.ir import boundary
 from compiler_lab.ir.decisions import Decision
 from compiler_lab.ir.graph import Graph, Node
 from compiler_lab.ir.printer import bytes_text
-from compiler_lab.ir.sizes import Size, hint
+from compiler_lab.ir.sizes import Size, hint, product
 from compiler_lab.ir.target import Target
 from compiler_lab.prims import structure as s
 from compiler_lab.prims.builder import Prim
@@ -30,7 +30,8 @@ from compiler_lab.prims.reductions import is_unrolled
 
 _MOST_INLINED = 100  # Prims in one expression. This also bounds the inliner's recursion.
 _MOST_SOURCES = 12  # Buffers that one expression reads.
-MOST_INLINED_PARTS = 4  # Of a concat. Each element of an inlined one pays for every part.
+_MOST_INLINED_PARTS = 4  # Of a concat. Each element of an inlined one pays for every part.
+_LEAST_IN_PARTS, _SHORTEST_RUN = 1 << 15, 32  # Elements of a CPU's concat, and of a part that lie together.
 LONGEST_ON_THE_STACK = 1 << 15  # Elements of a row that a CPU keeps between sweeps. They should stay in the cache.
 _STENCIL = 16  # Operations.
 _SLIVER, _THINNEST, _LEAST_JOINED = 1, 16, 1 << 19  # Its operations, the concat's size over its own, and that size.
@@ -88,6 +89,7 @@ def choose_stored(
             is_needed = around.needs(node, cost.sources, is_trivial=cost.operations <= 1 and not cost.displaced)
             is_needed |= _lets_go_of_much(node, cost, target_of) or node in after_stencils
             is_needed |= _is_a_sliver(node, demands[node], cost, target_of)
+            is_needed |= demands[node].from_memory and is_written_in_parts(node, target_of)
             if _is_a_stencil(node, cost, target_of):
                 is_needed = True
                 after_stencils.add(_end_of_its_chain(node, users))
@@ -123,6 +125,19 @@ def is_serial(node: Any, target_of: Callable[[Any], Target]) -> bool:
         return False
     length = node.shape[node.args[2]]
     return not (isinstance(length, int) and length <= LONGEST_ON_THE_STACK) and innermost(node.args[0]) == node.args[2]
+
+
+def is_written_in_parts(node: Any, target_of: Callable[[Any], Target]) -> bool:
+    """Whether it is a concat that gets a loop for each part if it is stored. A CPU's launches cost next to nothing."""
+    if node.op is not s.concat:
+        return False
+    parts, dim = node.args
+    if len(parts) > _MOST_INLINED_PARTS:
+        return True
+    if target_of(node.device).language != "cpp" or hint(node.type.numel) < _LEAST_IN_PARTS:
+        return False
+    is_padding = any(s.viewed(x).op is s.full for x in parts)
+    return not is_padding and all(hint(product(x.shape[dim:])) >= _SHORTEST_RUN for x in parts)
 
 
 def _lets_go_of_much(node: Node, cost: _Cost, target_of: Callable[[Any], Target]) -> bool:
@@ -235,7 +250,7 @@ def _must_store(node: Node, demand: _Demand, cost: _Cost, fusion: bool) -> bool:
         return True
     if node.op in s.VIEWS:
         return cost.prims > 2 * _MOST_INLINED and not demand.spread
-    if node.op is s.concat and len(node.args[0]) > MOST_INLINED_PARTS:
+    if node.op is s.concat and len(node.args[0]) > _MOST_INLINED_PARTS:
         return True
     if demand.spread or (demand.from_memory and demand.consumers > 1 and bool(cost.sources)):
         return True

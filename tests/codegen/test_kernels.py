@@ -311,7 +311,7 @@ def test_indices_with_different_strides_give_eagers_layout(engine):
 
 def test_a_choice_by_data_in_a_scalar_loop_has_no_branch_and_keeps_every_bit(cpp):
     def fn(x, y, at):
-        return torch.zeros(300).index_copy(0, at, torch.where(x > 0, x, y)), torch.where(x > 0, y, x)
+        return torch.zeros(300).index_copy(0, at, torch.where(x > 0, x, y)), torch.where(x > 0, y * 2, x)
 
     x, y = randn(2, 200)
     x[::7], y[::3], y[1::3] = NAN, -0.0, -INF

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import randn
 
-from tests.support.engine import launches, listing
+from tests.support.engine import Engine, launches, listing
 
 
 def test_scatters_of_one_gather_share_a_kernel_that_walks_memory(engine):
@@ -50,3 +50,14 @@ def test_a_weight_for_each_pair_of_points_is_never_stored(engine):
     compiled = engine.check(pull, randn(96, 3), torch.rand(96))  # A ragged end may get a loop of its own.
     assert sum(kernel.body.count("sqrt") for kernel in compiled.kernels) == 1
     assert "[96, 96]" not in "".join(x for x in listing(compiled, "fuse").splitlines() if x.endswith("# stored"))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_cpu_computes_only_the_part_of_a_large_concat_that_it_writes(dim, dynamic):
+    def fn(x):
+        joined = torch.cat([x.sin(), x.cos(), x], dim)
+        return joined, joined.amax(1)
+
+    compiled = Engine("cpp").check(fn, randn(200, 70), dynamic=dynamic)
+    assert not any("inside" in kernel.body for kernel in compiled.kernels)

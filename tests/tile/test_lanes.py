@@ -202,3 +202,31 @@ SLIDING = {
 @pytest.mark.parametrize("name", SLIDING)
 def test_windows_that_slide_get_a_lane_each(name):
     assert schedules(CPP.check(SLIDING[name], randn(3, 723)))[-1].blocks[0]
+
+
+@pytest.mark.parametrize("length", [81, 140])
+def test_only_the_last_vector_of_a_ragged_row_is_masked(length):
+    compiled = CPP.check(lambda x, w: (x + w).softmax(1), randn(50, length), randn(length))
+    assert any(x.peels and x.lanes for x in schedules(compiled))
+
+
+ACROSS_ROWS = {
+    "a bag of embeddings": lambda table, ids: table[ids].mean(1),
+    "weighted neighbours": lambda table, ids: (table[ids] * ids[..., None]).amax(1),
+    "a step of a chain": lambda table, ids: (ids[:, :, None] + table[:20]).logsumexp(1),
+}
+
+
+@pytest.mark.parametrize("name", ACROSS_ROWS)
+def test_lanes_take_the_columns_of_rows_that_they_would_have_to_gather(name):
+    compiled = CPP.check(ACROSS_ROWS[name], randn(30, 37), torch.randint(30, (300, 20)))
+    assert any(x.blocks[0] for x in schedules(compiled) if len(x.blocks) == 2)
+    assert not any("_fetched" in kernel.body for kernel in compiled.kernels)
+
+
+def test_a_choice_of_loaded_values_keeps_their_bits():
+    x = torch.tensor([torch.nan, -0.0, torch.inf, 1e-42, 3.0]).repeat(20)
+    fast = lab.compile(fn := lambda x, mask: x.masked_fill(mask, -0.0))
+    mask = torch.arange(100) % 3 == 0
+    assert torch.equal(fast(x, mask).view(torch.int32), fn(x, mask).view(torch.int32))
+    assert "choose(" in CPP.graphs(fast)[0].kernels[0].body
