@@ -272,7 +272,10 @@ def _without_hidden_nans(expected, actual):
     is_alike = all(isinstance(x, torch.Tensor) and x.is_floating_point() for x in (expected, actual))
     if not is_alike or (expected.shape, expected.dtype) != (actual.shape, actual.dtype) or not expected.isnan().any():
         return expected
-    return copy_of(expected.detach()).copy_(torch.where(expected.isnan(), actual, expected).detach())
+    mended, values = copy_of(expected.detach()), torch.where(expected.isnan(), actual, expected).detach()
+    distinct = tuple(slice(None) if step else slice(1) for step in mended.stride())  # It may be expanded.
+    mended[distinct] = values[distinct]
+    return mended
 
 
 def _difference(program, sizes, actual, expected):
