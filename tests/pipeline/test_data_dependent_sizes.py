@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import compiler_lab as lab
 from compiler_lab.api import history_of
+from compiler_lab.capture.recording.sampling import Sampler
 from tests.operators.compare import assert_agrees, with_gradients
 from tests.support.engine import assert_same
 
@@ -226,6 +227,30 @@ def test_guessing_a_size_changes_nothing():
     got = lab.compile(fn, backend="eager", fullgraph=True)(ours), torch.rand(1)
     torch.manual_seed(0)
     assert_same((got, ours), ((fn(theirs), torch.rand(1)), theirs))
+
+
+@pytest.mark.parametrize("wrapped", [lambda at, n: at % n, lambda at, n: (at * 0 + (n - 0.5)).long()])
+def test_guessing_a_size_reads_nothing_out_of_range_after_a_selection_of_one(engine, monkeypatch, wrapped):
+    """On a GPU that would end the process's context, though the error is caught."""
+
+    def fn(x, at):
+        kept = x[x > 0]
+        picked = kept[wrapped(at, len(kept))]
+        return picked[picked > 1] * 2
+
+    def watched(self, *arguments, run=Sampler._run):
+        try:
+            return run(self, *arguments)
+        except IndexError as error:
+            errors.append(error)
+            raise
+
+    monkeypatch.setattr(Sampler, "_run", watched)
+    fast, errors = lab.compile(fn), []
+    for values in ([-1.0, 5, -1], [3.0, 4, -5]):
+        engine.agree(fast, fn, torch.tensor(values), torch.arange(4))
+    report = lab.report_of(fast)
+    assert not errors and report.kernels and not report.errors
 
 
 def test_a_running_total_needs_no_break():

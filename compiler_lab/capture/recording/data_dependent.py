@@ -65,6 +65,7 @@ class DataDependentSizes:
             raise DataDependent(str(op)) from None
         if op is not ITEM and guess < _LEAST and not args[0].numel() >= _LEAST:
             raise DataDependent(str(op))
+        self.sampler.has_false_guess |= op is not ITEM and guess < _LEAST
         reason = "Python needs a size here that depends on tensor values, which are unknown during capture."
         why = self._item or vm.break_here(reason, USE_A_MASK, "value")
         name = f"{'item' if op is ITEM else 'size'}_on_line_{users_span(why.stack).line}"

@@ -17,6 +17,7 @@ import torch
 from compiler_lab import internals
 from compiler_lab.internals import OpOverload
 from compiler_lab.ir.graph import map_arguments
+from compiler_lab.ir.symbolic import IntNode
 from compiler_lab.proxy import Proxy
 from compiler_lab.proxy.tensor import tensors_in
 from compiler_lab.runtime.replay import generators_kept
@@ -35,11 +36,17 @@ class Ran(NamedTuple):
     written: list[Proxy]
 
 
+def _may_depend_on_values(number: Any) -> bool:
+    node = number.node
+    return not isinstance(node, IntNode) or bool(node.env.last_data_dependent(node.expr))
+
+
 class Sampler:
     def __init__(self, inputs: Mapping[int, Input], written: Container[object]) -> None:
         """`inputs` go by their proxy's id, and `written` holds each memory that has been written to."""
         self.inputs, self.written = inputs, written
         self.log: list[Ran] = []
+        self.has_false_guess = False  # A size that was really 0 or 1 has been taken for 2.
         self._values: dict[int, torch.Tensor] = {}
         self._touching: dict[object, list[int]] = defaultdict(list)  # The log's positions, by result and by memory.
         self._indexed = 0
@@ -94,6 +101,8 @@ class Sampler:
 
     def _real(self, value: Any) -> Any:
         if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            if self.has_false_guess and _may_depend_on_values(value):
+                raise NotImplementedError("An index made from it may be out of range, which ends a GPU's context.")
             return value.node.hint
         if type(value) is not Proxy:
             return value.clone() if isinstance(value, torch.Tensor) else value
